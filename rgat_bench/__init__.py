@@ -1,0 +1,41 @@
+"""MLPerf Inference harness for R-GAT. The names exported here are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rgat_bench.backends.base import Backend, Workload
+    from rgat_bench.datasets.igbh import IGBH
+    from rgat_bench.errors import InputError, RunError
+    from rgat_bench.tools.accuracy import accuracy
+    from rgat_bench.tools.generate import generate
+    from rgat_bench.tools.run import run
+    from rgat_bench.tools.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "IGBH",
+    "Backend",
+    "InputError",
+    "RunError",
+    "Workload",
+    "accuracy",
+    "generate",
+    "run",
+    "train",
+]
+
+_MODULES = {
+    "IGBH": "datasets.igbh",
+    "Backend": "backends.base",
+    "Workload": "backends.base",
+    "InputError": "errors",
+    "RunError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `--help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, f'tools.{name}')}"), name)

@@ -1,0 +1,1 @@
+"""The graph and feature store, and the readers that fill it."""

@@ -1,0 +1,64 @@
+"""Opens array files without running code from them, and checks what they hold."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rgat_bench.errors import InputError, reading
+
+
+def load_tensors(file: Path) -> Any:
+    """The contents of a `torch.save` file that holds nothing but tensors and plain values."""
+    with reading(file, "a file written by torch.save"):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{file} holds something other than tensors and plain values, so it was not loaded"
+            ) from error
+
+
+def load_integers(file: Path) -> np.ndarray:
+    tensor = load_tensors(file)
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != 1 or tensor.is_floating_point():
+        raise InputError(f"{file} must hold a one-dimensional tensor of integers")
+    return tensor.long().numpy()
+
+
+def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.ndarray:
+    """Maps a .npy file or, given the shape of one row, a file of bare float32 rows."""
+    with reading(file, "a .npy file"), file.open("rb") as stream:
+        size = file.stat().st_size
+        magic = np.lib.format.MAGIC_PREFIX
+        if headerless_row is not None and stream.peek(len(magic))[: len(magic)] != magic:
+            row_bytes = 4 * int(np.prod(headerless_row))
+            rows = max(1, -(-size // row_bytes))
+            shape, fortran, dtype = (rows, *headerless_row), False, np.dtype("<f4")
+        elif np.lib.format.read_magic(stream) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
+        if dtype.kind not in "iuf":
+            raise InputError(f"{file} holds {dtype} values, not numbers")
+        needed = stream.tell() + int(np.prod(shape)) * dtype.itemsize
+        if size < needed:
+            raise InputError(f"{file} is truncated: it has {size:,} bytes and needs {needed:,}")
+        return np.memmap(file, dtype, "r", stream.tell(), shape, "F" if fortran else "C")
+
+
+def check_range(values: np.ndarray, count: int, file: object, what: str) -> None:
+    """Compiled code indexes with these values unchecked, so each must be in [0, count)."""
+    for extreme in (values.min(), values.max()) if values.size else ():
+        if not 0 <= extreme < count:
+            raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}")
+
+
+def find_folder(root: Path, candidates: list[str], marker: str) -> Path:
+    """The first of `root`'s candidate subfolders that holds `marker`."""
+    for candidate in candidates:
+        if (root / candidate / marker).exists():
+            return root / candidate
+    raise InputError(f"no dataset at {root}: expected {root / candidates[0] / marker}")

@@ -1,0 +1,92 @@
+"""Planetoid's citation graphs (Cora, CiteSeer, PubMed) with their public split."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.files import check_range, find_folder
+from rgat_bench.datasets.graph import Graph, Relation, compress_with_self_loops
+from rgat_bench.errors import reading
+
+_VALIDATION_PAPERS = 500
+
+
+class Planetoid(Dataset):
+    """Serves the test papers. `name` is spelt as PyG's folders are: Cora, CiteSeer or PubMed."""
+
+    seed_type = "paper"
+
+    def __init__(self, path: Path, name: str) -> None:
+        prefix = f"ind.{name.lower()}"
+        folder = find_folder(path, [f"{name}/raw", "raw", "."], f"{prefix}.graph")
+        y, allx, ally, tx, ty, neighbours = (
+            _unpickle(folder / f"{prefix}.{part}")
+            for part in ("y", "allx", "ally", "tx", "ty", "graph")
+        )
+        index_file = folder / f"{prefix}.test.index"
+        with reading(index_file, "a list of paper ids"):
+            test = np.array(index_file.read_text("utf-8-sig").split(), np.int64)
+        with reading(folder, f"Planetoid's {name}"):
+            # CiteSeer has papers in its graph that have no row of features or labels.
+            count = max(len(ally) + len(ty), max(neighbours) + 1)
+            check_range(test, count, index_file, "paper")
+            features = np.zeros((count, allx.shape[1]), np.float32)
+            features[: len(ally)], features[test] = allx, tx
+            self.labels = np.zeros(count, np.int64)
+            self.labels[: len(ally)], self.labels[test] = ally.argmax(1), ty.argmax(1)
+            pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited])
+        check_range(pairs, count, folder / f"{prefix}.graph", "paper")
+        sources, targets = np.unique(np.vstack([pairs, pairs[:, ::-1]]), axis=0).T
+        cites = compress_with_self_loops([(sources, targets)], count)
+
+        self.graph = Graph({"paper": count}, {Relation("paper", "cites", "paper"): cites})
+        self.features = {"paper": FeatureTable.over(features)}
+        self.class_count = y.shape[1]
+        self.train_nodes = np.arange(len(y))
+        self.validation_nodes = np.arange(len(y), min(len(y) + _VALIDATION_PAPERS, len(ally)))
+        self.query_nodes = np.sort(test)
+
+
+class _SparseMatrix:
+    """Receives the fields of a pickled `scipy.sparse.csr_matrix`."""
+
+    _shape: tuple[int, int]
+    indptr: np.ndarray
+    indices: np.ndarray
+    data: np.ndarray
+
+    def dense(self) -> np.ndarray:
+        matrix = np.zeros(self._shape, np.float32)
+        rows = np.repeat(np.arange(len(matrix)), np.diff(self.indptr))
+        np.add.at(matrix, (rows, self.indices), self.data)
+        return matrix
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """Builds arrays and containers only, so that a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        package = module.partition(".")[0]
+        if (package, name) == ("scipy", "csr_matrix"):
+            return _SparseMatrix
+        if (package, name) == ("numpy", "_reconstruct"):
+            return np.empty(0).__reduce__()[0]
+        if f"{module}.{name}" in (
+            "numpy.ndarray",
+            "numpy.dtype",
+            "collections.defaultdict",
+            "__builtin__.list",
+            "builtins.list",
+        ):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, so it was not loaded")
+
+
+def _unpickle(file: Path) -> Any:
+    with reading(file, "a Planetoid file"), file.open("rb") as stream:
+        value = _DataUnpickler(stream, encoding="latin1").load()
+        return value.dense() if isinstance(value, _SparseMatrix) else value

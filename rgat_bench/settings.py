@@ -1,0 +1,51 @@
+"""The base of every job's settings. A field is both a keyword of the API and a flag."""
+
+import os
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from rgat_bench.errors import InputError
+
+_Self = TypeVar("_Self", bound="Settings")
+_Item = TypeVar("_Item")
+
+
+def _split(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+Listed = Annotated[tuple[_Item, ...], BeforeValidator(_split), Field(min_length=1)]
+"""A sequence, or its items joined by commas."""
+Fanouts = Listed[PositiveInt]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
+    )
+
+    @classmethod
+    def of(cls: type[_Self], options: dict[str, Any]) -> _Self:
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = flag(str(first["loc"][0]))
+            if first["type"] == "missing":
+                raise InputError(f"{name} is required") from None
+            raise InputError(f"{name} {first['input']}: {first['msg']}") from None
+
+
+def option(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+def flag(field: str) -> str:
+    """MLCommons' reference spells its two `_conf` flags with an underscore."""
+    return f"--{field}" if field.endswith("_conf") else f"--{field.replace('_', '-')}"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
