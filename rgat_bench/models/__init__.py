@@ -1,0 +1,1 @@
+"""R-GAT in plain torch, and its checkpoints."""

@@ -1,0 +1,86 @@
+"""The sampler's inner loops.
+
+A node travels as a 64-bit key: its id in the low half and, in `disjoint` mode, the position of the
+seed that reached it in the high half. Equal keys are one node of the subgraph.
+"""
+
+import numpy as np
+from numba import njit
+
+ID_BITS = 32
+ID_MASK = (1 << ID_BITS) - 1
+
+# SplitMix64's constants.
+GAMMA = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
+
+
+@njit(inline="always")
+def _random(stream: int, counter: int) -> int:
+    """The `counter`th number of a SplitMix64 stream, cut to 63 bits."""
+    bits = np.uint64(stream) + np.uint64(counter + 1) * np.uint64(GAMMA)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(MIX_1)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(MIX_2)
+    return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
+
+
+@njit(cache=True, nogil=True)
+def draw(
+    offsets: np.ndarray, sources: np.ndarray, frontier: np.ndarray, fanout: int, stream: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many edges each frontier node draws, and the keys of their sources."""
+    counts = np.empty(len(frontier), np.int64)
+    for row, key in enumerate(frontier):
+        node = key & ID_MASK
+        counts[row] = min(fanout, offsets[node + 1] - offsets[node])
+
+    # Positions first and sources after, so that the reads from a large graph overlap.
+    drawn = np.empty(counts.sum(), np.int64)
+    start = 0
+    for row, key in enumerate(frontier):
+        node = key & ID_MASK
+        first, degree = offsets[node], offsets[node + 1] - offsets[node]
+        node_stream = _random(stream, node)
+        for slot in range(counts[row]):
+            # Floyd's algorithm: every subset is equally likely, at a cost free of the degree.
+            last = degree - counts[row] + slot
+            pick = last if degree <= fanout else _random(node_stream, slot) % (last + 1)
+            for earlier in range(start, start + slot if degree > fanout else start):
+                if drawn[earlier] == first + pick:
+                    pick = last
+            drawn[start + slot] = first + pick
+        start += counts[row]
+
+    start = 0
+    for row, key in enumerate(frontier):
+        for edge in range(start, start + counts[row]):
+            drawn[edge] = (key & ~ID_MASK) | sources[drawn[edge]]
+        start += counts[row]
+    return counts, drawn
+
+
+@njit(cache=True, nogil=True)
+def number(known: np.ndarray, drawn: np.ndarray, most_new: int) -> tuple[np.ndarray, np.ndarray]:
+    """`known` followed by the keys that are new in `drawn`, and each drawn key's place in that."""
+    keys = np.empty(len(known) + min(len(drawn), most_new), np.int64)
+    bits = int(np.log2(len(keys) + 1)) + 2
+    table = np.full(1 << bits, -1, np.int32)
+    places = np.empty(len(drawn), np.int32)
+    count = 0
+    for item in range(len(known) + len(drawn)):
+        is_known = item < len(known)
+        key = known[item] if is_known else drawn[item - len(known)]
+        slot = np.int64((np.uint64(key) * np.uint64(GAMMA)) >> np.uint64(64 - bits))
+        while table[slot] >= 0 and keys[table[slot]] != key:
+            slot = (slot + 1) & (len(table) - 1)
+        is_new = table[slot] < 0
+        if is_new:
+            table[slot] = count
+        # A repeated seed is known twice, and keeps both rows.
+        if is_new or is_known:
+            keys[count] = key
+            count += 1
+        if not is_known:
+            places[item - len(known)] = table[slot]
+    return keys[:count], places
