@@ -1,0 +1,1 @@
+"""Backends turn node ids into logits."""

@@ -1,0 +1,88 @@
+"""What a backend is given, and what it must do."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock
+
+import numpy as np
+import torch
+
+from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.errors import InputError
+from rgat_bench.models.rgat import RGAT
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+
+class Stopwatch:
+    """Seconds spent in each stage, over all threads: `with stopwatch("sample"): ...`."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._lock = Lock()
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.add(stage, time.perf_counter() - start)
+
+    def add(self, stage: str, seconds: float) -> None:
+        with self._lock:
+            self._seconds[stage] += seconds
+
+    def take(self) -> dict[str, float]:
+        """The totals so far. Counting starts again."""
+        with self._lock:
+            totals, self._seconds = dict(self._seconds), defaultdict(float)
+        return totals
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """All that a backend sees. It has no labels, query ids or test mode."""
+
+    sampler: NeighbourSampler
+    features: dict[str, FeatureTable]
+    model: RGAT
+    device: str = "cpu"
+    dtype: str = "fp32"
+    feature_dtype: str | None = None
+    """None leaves the format of the stored rows to the backend."""
+    max_batchsize: int = 1024
+    threads: int = 1
+    gpu_memory: int | None = None
+    """The most bytes of GPU memory to use; None for all that is free."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    def require(self, backend: str, **supported: Collection[str | None]) -> None:
+        """Refuses a setting that the backend cannot honour: `require("mine", dtype=["fp32"])`."""
+        for setting, values in supported.items():
+            if (value := getattr(self, setting)) is not None and value not in values:
+                choice = f"; choose from {', '.join(map(str, values))}" if values else ""
+                flag = setting.replace("_", "-")
+                raise InputError(f"{backend} on {self.device} cannot do --{flag} {value}{choice}")
+
+
+class Backend(ABC):
+    """Made by a factory that takes a `Workload`. Nothing computed may outlive its batch."""
+
+    concurrency: int = 1
+    """How many threads call `predict` at once. More than one lets batches overlap."""
+
+    @abstractmethod
+    def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
+        """Logits, or classes, for 1 to `max_batchsize` node ids, in their order.
+
+        The result must stay unchanged by later calls.
+        """
+
+    def describe(self) -> dict[str, str]:
+        """Facts for `results.json`."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, after the last batch."""

@@ -1,0 +1,112 @@
+"""Runs the layers over a sampled subgraph. The gathered input matrix never exists."""
+
+import numba
+import numpy as np
+import psutil
+import torch
+from torch.nn.functional import linear, pad
+
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.folded import fold, round_up
+from rgat_bench.backends.fused_cpu import outputs
+from rgat_bench.backends.fused_cpu.convolution import Convolution
+from rgat_bench.backends.fused_cpu.products import can_convert_fp16, fast_dtypes, projection_for
+from rgat_bench.backends.fused_cpu.rows import Rows
+from rgat_bench.backends.fused_cpu.simd import LANES, as_array
+from rgat_bench.backends.fused_cpu.workspace import Workspace
+from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.errors import InputError
+from rgat_bench.progress import log
+from rgat_bench.sampling.subgraph import Subgraph
+
+_NO_SCALES = np.empty(0, np.float32)
+
+
+class FusedCpuBackend(Backend):
+    def __init__(self, workload: Workload) -> None:
+        _check(workload)
+        self._workload = workload
+        shape = workload.model.shape
+        self._feature_dtype = workload.feature_dtype or "fp32"
+        self._features = {
+            node_type: _stored_rows(table, DTYPES[self._feature_dtype])
+            for node_type, table in workload.features.items()
+        }
+        widths = round_up(shape.features, LANES), round_up(shape.hidden // shape.heads, LANES)
+        folded = fold(workload.model, workload.sampler.graph, *widths)
+        self._workspace = Workspace(workload.threads)
+        self._convolutions = [
+            {
+                relation: Convolution(weights, workload, self._workspace)
+                for relation, weights in layer.relations.items()
+            }
+            for layer in folded.layers
+        ]
+        self._biases = [layer.biases for layer in folded.layers]
+        self._classifier = folded.classifier, folded.classifier_bias
+
+    def predict(self, seeds: np.ndarray) -> torch.Tensor:
+        sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
+        numba.set_num_threads(self._workload.threads)  # holds for the calling thread only
+        with stopwatch("sample"):
+            subgraph = sampler.sample(seeds)
+        h = {name: Rows(*self._features[name], ids) for name, ids in subgraph.nodes.items()}
+        for layer in range(len(self._convolutions)):
+            h = self._layer(layer, h, subgraph)
+        with stopwatch("project"):
+            return linear(torch.from_numpy(h[sampler.seed_type].rows), *self._classifier)
+
+    def describe(self) -> dict[str, str]:
+        engine = projection_for(self._workload.dtype).engine
+        return {"products": engine, "feature_dtype": self._feature_dtype}
+
+    def _layer(self, layer: int, h: dict[str, Rows], subgraph: Subgraph) -> dict[str, Rows]:
+        hops = len(self._convolutions) - 1 - layer
+        stopwatch = self._workload.stopwatch
+        result = {}
+        for node_type, bias in self._biases[layer].items():
+            count = subgraph.reached[node_type][hops]
+            out = self._workspace.matrix((layer % 2, node_type), count, len(bias))
+            result[node_type] = Rows(out, _NO_SCALES, np.arange(count))
+            if not count:
+                continue
+            with stopwatch("aggregate"):
+                outputs.fill(out, bias.numpy())
+            for relation, convolution in self._convolutions[layer].items():
+                if relation.target == node_type:
+                    edges = subgraph.edges_within(relation, hops)
+                    if len(edges.sources):
+                        convolution.add_to(out, h[relation.source], h[node_type], edges)
+            if hops:
+                with stopwatch("aggregate"):
+                    outputs.activate(out)
+        return result
+
+
+def _check(workload: Workload) -> None:
+    formats = ["fp32", "bf16", "int8", *(["fp16"] if can_convert_fp16() else [])]
+    workload.require("fused", dtype=formats, feature_dtype=formats)
+    if workload.threads > (most := numba.config.NUMBA_NUM_THREADS):
+        raise InputError(f"--threads {workload.threads} is more than the {most} cores available")
+    if workload.dtype not in (fast := fast_dtypes()):
+        log.warning(
+            "This CPU has no fast path for %s products; --dtype %s will be faster.",
+            workload.dtype,
+            " or ".join(reversed(fast)),
+        )
+    if workload.feature_dtype not in (None, "fp32"):
+        values = sum(table.rows.numel() for table in workload.features.values())
+        needed = values * DTYPES[workload.feature_dtype].itemsize
+        if needed > (free := psutil.virtual_memory().available):
+            raise InputError(
+                f"--feature-dtype {workload.feature_dtype} converts the features in memory, which "
+                f"takes {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free"
+            )
+
+
+def _stored_rows(table: FeatureTable, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Rows and scales. fp32 rows of a whole number of vectors stay where they lie."""
+    if spare := -table.width % LANES:
+        table = FeatureTable(pad(table.rows, (0, spare)), table.scales)
+    table = table.converted(dtype)
+    return as_array(table.rows), _NO_SCALES if table.scales is None else table.scales.numpy()

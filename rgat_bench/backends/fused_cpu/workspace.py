@@ -1,0 +1,34 @@
+"""Memory that every batch reuses. Each batch overwrites whatever it goes on to read."""
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.folded import round_up
+from rgat_bench.backends.fused_cpu.products import TILE_MULTIPLE, Tile, new_tile
+
+_TILE_BYTES_A_THREAD = 2 << 20
+_HEADROOM = 1.25  # costs nothing until it is touched
+
+
+class Workspace:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._buffers: dict[object, np.ndarray] = {}
+        self._tiles: dict[int, Tile] = {}
+
+    def matrix(self, name: object, rows: int, columns: int) -> np.ndarray:
+        size = rows * columns
+        if len(self._buffers.get(name, ())) <= size:
+            # NumPy asks for huge pages, but does not align to a cache line.
+            buffer = np.empty(int(size * _HEADROOM) + 32, np.float32)
+            self._buffers[name] = buffer[-buffer.ctypes.data % 64 // buffer.itemsize :]
+        return self._buffers[name][:size].reshape(rows, columns)
+
+    def tile(self, width: int, heads: int, dtype: torch.dtype) -> Tile:
+        """Room for as many targets as stay in cache between being aggregated and projected."""
+        if width not in self._tiles:
+            targets = self._threads * _TILE_BYTES_A_THREAD // (heads * width * dtype.itemsize)
+            self._tiles[width] = new_tile(
+                heads * round_up(targets + 1, TILE_MULTIPLE), width, dtype
+            )
+        return self._tiles[width]

@@ -1,0 +1,29 @@
+"""Finds backends by name, by entry point or as `module:factory`, importing only the one wanted."""
+
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.errors import InputError
+
+Factory = Callable[[Workload], Backend]
+
+_BUILT_IN = {
+    "fused": "rgat_bench.backends.fused:create",
+    "pyg": "rgat_bench.backends.pyg:PygBackend",
+    "null": "rgat_bench.backends.null:NullBackend",
+}
+
+
+def find_backend(name: str) -> Factory:
+    known = {entry.name: entry.value for entry in entry_points(group="rgat_bench.backends")}
+    known |= _BUILT_IN
+    if name not in known and ":" not in name:
+        raise InputError(
+            f"there is no backend {name!r}; give --backend {', '.join(known)} or module:factory"
+        )
+    try:
+        return pkgutil.resolve_name(known.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot load backend {name!r}: {error}") from error
