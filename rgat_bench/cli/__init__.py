@@ -1,0 +1,1 @@
+"""Flags in, text out. Errors become exit codes here and nowhere else."""

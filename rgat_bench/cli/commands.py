@@ -1,0 +1,52 @@
+"""Each command: its settings, its job and what it prints. Jobs load only when they are run."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import rgat_bench
+from rgat_bench.cli.summary import describe_target, summarise
+from rgat_bench.harness.settings import RunSettings
+from rgat_bench.settings import Settings
+from rgat_bench.tools.settings import AccuracySettings, GenerateSettings, TrainSettings
+
+
+class Outcome(NamedTuple):
+    text: str
+    passed: bool = True
+
+
+class Command(NamedTuple):
+    about: str
+    settings: type[Settings]
+    job: Callable[..., Outcome]
+
+
+def _run(**options: Any) -> Outcome:
+    result = rgat_bench.run(**options)
+    return Outcome(summarise(result), result.valid)
+
+
+def _accuracy(**options: Any) -> Outcome:
+    score = rgat_bench.accuracy(**options)
+    return Outcome(f"{score}\nTarget: {describe_target(score)}", score.passed)
+
+
+def _generate(**options: Any) -> Outcome:
+    return Outcome(f"Wrote {rgat_bench.generate(**options)}")
+
+
+def _train(**options: Any) -> Outcome:
+    accuracy = rgat_bench.train(**options)
+    return Outcome(f"Wrote {options['output']}, with validation accuracy {accuracy:.2%}")
+
+
+RUN = Command(
+    "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
+    RunSettings,
+    _run,
+)
+SUBCOMMANDS = {
+    "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
+    "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
+    "train": Command("Trains R-GAT and writes a checkpoint.", TrainSettings, _train),
+}

@@ -1,0 +1,43 @@
+"""Makes a command's flags from its settings, which also do the checking."""
+
+import argparse
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rgat_bench.errors import InputError
+from rgat_bench.settings import Settings, flag
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, program: str, settings: type[Settings], about: str, more: str = "") -> None:
+        super().__init__(
+            program,
+            usage="%(prog)s [flags]",
+            description=about,
+            epilog=more,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # an abbreviation would stop working when a flag is added
+        )
+        for name, field in settings.model_fields.items():
+            spellings = dict.fromkeys([flag(name), f"--{name.replace('_', '-')}"])
+            self.add_argument(*spellings, dest=name, **_describe(name, field))
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
+    text = (field.description or "").replace("%", "%%")
+    if field.annotation is bool:
+        return {"action": "store_true", "help": text}
+    if field.is_required():
+        text += " (required)"
+    elif isinstance(default := field.default, tuple):
+        text += f" (default: {','.join(map(str, default))})"
+    elif default is not None:
+        text += f" (default: {default})"
+    kinds = [field.annotation, *get_args(field.annotation)]
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    return {"help": text, "metavar": "|".join(choices) or name.rpartition("_")[2].upper()}

@@ -1,0 +1,49 @@
+"""The program's entry. Errors become exit codes here and nowhere else."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from rgat_bench import __version__
+from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
+from rgat_bench.cli.display import showing_progress
+from rgat_bench.cli.flags import Parser
+from rgat_bench.errors import InputError, RunError
+
+_PROGRAM = "rgat-bench"
+_SUCCESS, _FAILED, _BAD_INPUT, _NOT_PASSED, _INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        outcome = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        return _fail(f"error: {error}", _BAD_INPUT)
+    except RunError as error:
+        return _fail(f"error: the run failed: {error}", _FAILED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", _INTERRUPTED)
+    print(outcome.text)
+    return _SUCCESS if outcome.passed else _NOT_PASSED
+
+
+def _dispatch(arguments: list[str]) -> Outcome:
+    if arguments and not arguments[0].startswith("-"):
+        name = arguments.pop(0)
+        if not (command := SUBCOMMANDS.get(name)):
+            raise InputError(f"there is no command {name!r}; choose from {', '.join(SUBCOMMANDS)}")
+        parser = Parser(f"{_PROGRAM} {name}", command.settings, command.about)
+    else:
+        command = RUN
+        listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
+        parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
+        parser.add_argument("--version", action="version", version=__version__)
+    options = vars(parser.parse_args(arguments))
+    with showing_progress(options.get("debug", False)):
+        return command.job(**options)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

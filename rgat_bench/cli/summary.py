@@ -1,0 +1,60 @@
+"""The few lines that end a run."""
+
+from collections.abc import Iterator
+
+from rgat_bench.harness.result import Performance, RunResult, Score
+
+
+def summarise(result: RunResult) -> str:
+    args = result.args
+    title = (
+        f"R-GAT {args['scenario']}, {result.mode}: {result.runtime} on {args['device']}, "
+        f"{args['dtype']}, batch {args['max_batchsize']:,}"
+    )
+    return "\n".join(["", title, *(f"  {label:<16} {text}" for label, text in _rows(result))])
+
+
+def describe_target(score: Score) -> str:
+    if not score.is_complete:
+        return "a partial score cannot pass"
+    if score.target is None:
+        return "none for this dataset"
+    return f"{score.target:.4%}, {'met' if score.passed else 'NOT met'}"
+
+
+def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
+    demo = "DEMO: a small generated graph and model; its figures say nothing about IGBH"
+    yield (
+        "Dataset",
+        demo if result.demo else f"{result.args['dataset']} at {result.args['dataset_path']}",
+    )
+    if result.performance:
+        yield "Result", _headline(result, result.performance)
+    if score := result.accuracy_results:
+        yield "Result", str(score)
+        yield "Target", describe_target(score)
+    yield "Validity", "VALID" if result.valid else "INVALID"
+    yield from (("", reason) for reason in result.invalid_reasons)
+    if result.audit is not None:
+        yield "Audit", f"settings from {result.args['audit_conf']} were applied"
+    if total := sum(result.stage_seconds.values()):
+        shares = (f"{name} {spent / total:.0%}" for name, spent in result.stage_seconds.items())
+        yield "Time", ", ".join(shares)
+    for number, reason in enumerate(result.not_submittable):
+        yield "" if number else "Not submittable", reason
+    yield "Logs", result.args["output"]
+
+
+def _headline(result: RunResult, performance: Performance) -> str:
+    rate = f"{performance.samples_per_second:,.1f} samples/s"
+    if result.args["scenario"] == "Server":
+        bound = result.loadgen["target_latency_ns"] / 1e6
+        latency = 1e3 * performance.latencies["99"]
+        peak = "peak " if result.mode == "find-peak" and result.valid else ""
+        return f"{peak}{rate}; 99th percentile latency {latency:,.2f} ms, bound {bound:g} ms"
+    if performance.percentile is None:
+        return rate
+    if performance.percentile_latency is None:
+        return f"too few queries to estimate the latency ({rate})"
+    latency = 1e3 * performance.percentile_latency
+    return f"{performance.percentile:g}th percentile latency {latency:,.3f} ms ({rate})"

@@ -1,0 +1,89 @@
+"""Reads LoadGen's detail log."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rgat_bench.errors import reading
+from rgat_bench.harness.result import Mode, Performance
+
+DETAIL_LOG = "mlperf_log_detail.txt"
+_PREFIX = ":::MLLOG "
+_MODES: dict[str, Mode] = {"AccuracyOnly": "accuracy", "FindPeakPerformance": "find-peak"}
+_LATENCY_KEY = re.compile(r"result_([a-z]+|[\d.]+)_(?:percentile_)?(query_|per_query_)?latency_ns")
+_METRICS = {
+    "Offline": ("throughput", "result_samples_per_second"),
+    "Server": ("throughput", "result_completed_samples_per_sec"),
+    "SingleStream": ("latency", "early_stopping_latency_ss"),
+    "MultiStream": ("latency", "early_stopping_latency_ms"),
+}
+
+
+@dataclass(frozen=True)
+class DetailLog:
+    values: dict[str, Any]
+    """The last value logged under each key."""
+    errors: list[str]
+
+    @classmethod
+    def read(cls, file: Path) -> "DetailLog":
+        with reading(file, "LoadGen's detail log"):
+            lines = file.read_text(encoding="utf-8-sig").splitlines()
+            entries = [
+                json.loads(line.removeprefix(_PREFIX), strict=False)
+                for line in lines
+                if line.startswith(_PREFIX)
+            ]
+            errors = [str(entry["value"]) for entry in entries if entry["metadata"]["is_error"]]
+            return cls({entry["key"]: entry["value"] for entry in entries}, errors)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
+    @property
+    def mode(self) -> Mode:
+        return _MODES.get(self["effective_test_mode"], "performance")
+
+    @property
+    def effective_settings(self) -> dict[str, Any]:
+        prefix = "effective_"
+        return {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+
+    @property
+    def latencies(self) -> dict[str, float]:
+        """Seconds a query, under "min", "mean", "max" and percentiles such as "99.9"."""
+        found = {}
+        for key, nanoseconds in self.values.items():
+            if match := _LATENCY_KEY.fullmatch(key):
+                name = match[1] if match[1].isalpha() else f"{float(match[1]):g}"
+                # MultiStream logs its samples' latencies too.
+                if match[2] or name not in found:
+                    found[name] = nanoseconds / 1e9
+        return found
+
+    @property
+    def ended_early(self) -> bool:
+        return self.values.get("result_min_duration_met") is False
+
+    def invalid_reasons(self) -> list[str]:
+        """Empty for a VALID run."""
+        reasons = list(dict.fromkeys(self.errors))
+        if self.values.get("result_validity", "VALID") != "VALID":
+            reasons.append(" ".join(self.values.get("result_invalid_reason", "INVALID").split()))
+        return reasons
+
+    def performance(self) -> Performance:
+        scenario, latencies = self["effective_scenario"], self.latencies
+        kind, key = _METRICS[scenario]
+        if kind == "throughput":
+            return Performance(samples_per_second=self[key], latencies=latencies)
+        percentile = 100 * self["effective_target_latency_percentile"]
+        estimate = self.values.get(key)
+        return Performance(
+            samples_per_second=self["effective_samples_per_query"] / latencies["mean"],
+            latencies=latencies,
+            percentile=round(percentile, 3),
+            percentile_latency=estimate / 1e9 if estimate else None,
+        )

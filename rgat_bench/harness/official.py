@@ -1,0 +1,52 @@
+"""What MLPerf asks of an R-GAT submission, and where a run falls short of it."""
+
+from collections.abc import Iterator
+
+from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.harness.logs import DetailLog
+from rgat_bench.harness.settings import RunSettings
+from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
+
+ACCURACY_TARGET = 0.721314  # 99% of the reference's 72.86%
+SAMPLES = 788_379
+SECONDS = 600
+_PAPERS = 269_346_174
+_CLASSES = 2_983
+_CHECKPOINT_MD5 = "81225f862db03e6042f68b088b84face"
+
+
+def is_official(dataset: Dataset) -> bool:
+    sizes = len(dataset.labels), len(dataset.query_nodes), dataset.class_count
+    return sizes == (_PAPERS, SAMPLES, _CLASSES) and not dataset.generated
+
+
+def obstacles(
+    run: RunSettings, dataset: Dataset, checkpoint_md5: str | None, detail: DetailLog
+) -> Iterator[str]:
+    """Each reason why the run could not be submitted in the closed division."""
+    if dataset.generated:
+        yield "the graph is generated"
+    elif not is_official(dataset):
+        yield f"the dataset is not IGBH-full with {_CLASSES:,} classes and {SAMPLES:,} samples"
+    if run.backend == "null":
+        yield "the null backend computes nothing"
+    elif run.random_weights:
+        yield "the weights are random"
+    elif checkpoint_md5 != _CHECKPOINT_MD5:
+        yield "the checkpoint is not MLCommons' RGAT.pt"
+    if run.fanouts != OFFICIAL_FANOUTS:
+        yield "the fan-outs are not 15,10,5"
+    if run.scenario != "Offline":
+        yield "only Offline can be submitted"
+    if detail.mode == "accuracy":
+        if detail["effective_accuracy_sample_count"] < len(dataset.query_nodes):
+            yield "some samples were left out"
+        return
+    if detail["effective_min_duration_ms"] < 1e3 * SECONDS:
+        yield f"the minimum duration is below {SECONDS} s"
+    if detail["effective_min_sample_count"] < SAMPLES:
+        yield f"the minimum sample count is below {SAMPLES:,}"
+    if detail["effective_performance_sample_count"] < len(dataset.query_nodes):
+        yield "some samples were not loaded"
+    if not detail["effective_sample_concatenate_permutation"]:
+        yield "samples were not issued equally often"

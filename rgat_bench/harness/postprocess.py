@@ -1,0 +1,47 @@
+"""From a backend's output to responses, and from responses to a score."""
+
+import numpy as np
+import torch
+
+from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.errors import RunError
+from rgat_bench.harness.official import ACCURACY_TARGET, is_official
+from rgat_bench.harness.result import Score
+
+RESPONSE_TYPE = np.dtype("<i8")
+
+
+class PostProcessIGBH:
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def __call__(self, output: torch.Tensor | np.ndarray, count: int) -> np.ndarray:
+        """The classes of a batch of `count`, from logits or from classes."""
+        output, class_count = torch.as_tensor(output), self._dataset.class_count
+        if output.shape == (count, class_count) and output.is_floating_point():
+            largest, classes = output.max(dim=1)
+            if not largest.isfinite().all():
+                raise RunError("the backend's logits are not finite; a wider --dtype may help")
+            return classes.cpu().numpy()
+        if output.shape != (count,) or output.is_floating_point():
+            raise RunError(
+                f"the backend answered {count} seeds with {output.dtype} {list(output.shape)}, "
+                f"not logits [{count}, {class_count}] or integer classes [{count}]"
+            )
+        answers = output.cpu().numpy()
+        if not 0 <= answers.min() <= answers.max() < class_count:
+            raise RunError(f"the backend answered with a class outside 0 to {class_count - 1}")
+        return answers
+
+    def score(self, indices: np.ndarray, classes: np.ndarray) -> Score:
+        """A sample that was answered more than once counts once, by its first answer."""
+        dataset = self._dataset
+        distinct, first = np.unique(indices, return_index=True)
+        good = int((dataset.labels_of(dataset.query_nodes[distinct]) == classes[first]).sum())
+        return Score(
+            accuracy=good / len(distinct),
+            good=good,
+            total=len(distinct),
+            dataset_total=len(dataset.query_nodes),
+            target=ACCURACY_TARGET if is_official(dataset) else None,
+        )

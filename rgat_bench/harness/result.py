@@ -1,0 +1,75 @@
+"""What a run returns, and writes as `results.json`."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+RESULTS_FILE = "results.json"
+
+Mode = Literal["performance", "accuracy", "find-peak"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Score(_Record):
+    accuracy: float
+    """A fraction."""
+    good: int
+    total: int
+    """The distinct samples answered."""
+    dataset_total: int
+    target: float | None
+    """None for any dataset but MLPerf's."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self.total == self.dataset_total
+
+    @property
+    def passed(self) -> bool:
+        return self.is_complete and self.accuracy >= (self.target or 0)
+
+    def __str__(self) -> str:
+        """MLPerf's checker takes a line that starts with `accuracy=` as the whole result."""
+        line = f"accuracy={self.accuracy:.3%}, good={self.good}, total={self.total}"
+        return (
+            line if self.is_complete else f"partial ({self.total} of {self.dataset_total}): {line}"
+        )
+
+
+class Performance(_Record):
+    samples_per_second: float
+    latencies: dict[str, float]
+    """Seconds."""
+    percentile: float | None = None
+    percentile_latency: float | None = None
+    """LoadGen's early-stopping estimate, in seconds: the result of the two stream scenarios."""
+
+
+class RunResult(_Record):
+    format: Literal[1] = 1
+    # MLCommons' reference writes these five and `accuracy_results`.
+    runtime: str
+    version: str
+    time: int
+    args: dict[str, Any]
+    cmdline: str
+
+    demo: bool
+    mode: Mode
+    valid: bool
+    invalid_reasons: list[str]
+    not_submittable: list[str]
+    performance: Performance | None
+    accuracy_results: Score | None = None
+    stage_seconds: dict[str, float]
+    peak_memory_bytes: int
+    """Resident memory, which counts the mapped pages of the dataset that were read."""
+    loadgen: dict[str, Any]
+    """LoadGen's effective settings."""
+    audit: list[str] | None
+    checkpoint_md5: str | None
+    backend: dict[str, str]
+    system: dict[str, str]

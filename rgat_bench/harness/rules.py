@@ -1,0 +1,157 @@
+"""LoadGen's settings for a run: MLPerf's rules, then user.conf, the flags and an audit file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlperf_loadgen as lg
+
+from rgat_bench.errors import InputError
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.settings import RunSettings
+from rgat_bench.progress import log
+from rgat_bench.settings import flag
+
+_QUICK_SECONDS = 5
+# With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
+_FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
+_SCENARIO_FLAGS = {
+    "qps": ("Offline", "Server"),
+    "max_latency": ("Server", "SingleStream", "MultiStream"),
+    "samples_per_query": ("MultiStream",),
+}
+_PERFORMANCE_FLAGS = ("time", "quick")
+
+
+@dataclass(frozen=True)
+class Rules:
+    run: RunSettings
+    user_conf: Conf
+    audit_conf: Conf
+    sample_count: int
+
+    @property
+    def rate(self) -> float | None:
+        """The target rate, if the user gave one."""
+        return self.run.qps or self._from_user_conf("target_qps")
+
+    @property
+    def latency(self) -> float | None:
+        """The target latency in seconds, if the user gave one."""
+        milliseconds = self._from_user_conf("target_latency")
+        return self.run.max_latency or (milliseconds and milliseconds / 1e3)
+
+    def test_settings(self) -> lg.TestSettings:
+        """A new object at each call."""
+        run, test = self.run, lg.TestSettings()
+        test.scenario = getattr(lg.TestScenario, run.scenario)
+        # Type 0 and then type 2 can be repeated. A second type 1 would drop MLPerf's rules.
+        test.FromConfig("", run.model_name, run.scenario, 0)
+        if run.is_demo:
+            self._shorten(test, _QUICK_SECONDS)
+        self._apply(self.user_conf, run.model_name, test)
+        self._apply_flags(test)
+        self._apply(self.audit_conf, "*", test)
+        for name in ("performance_sample_count_override", "accuracy_sample_count_override"):
+            setattr(test, name, min(getattr(test, name) or self.sample_count, self.sample_count))
+        return test
+
+    def check(self) -> None:
+        run, test = self.run, self.test_settings()
+        for name, scenarios in _SCENARIO_FLAGS.items():
+            if getattr(run, name) and run.scenario not in scenarios:
+                log.warning("%s has no effect in %s.", flag(name), run.scenario)
+        for name in _PERFORMANCE_FLAGS:
+            if getattr(run, name) and test.mode == lg.TestMode.AccuracyOnly:
+                log.warning("%s has no effect on an accuracy run; --count does.", flag(name))
+        if (run.performance_sample_count or 0) > self.sample_count:
+            raise InputError(
+                f"--performance-sample-count is above the {self.sample_count:,} samples"
+            )
+        if test.mode not in (lg.TestMode.PerformanceOnly, lg.TestMode.AccuracyOnly) and (
+            not run.find_peak_performance
+        ):
+            raise InputError("a conf file's mode must be 1 (accuracy) or 2 (performance)")
+        loaded = test.performance_sample_count_override
+        if test.performance_issue_same and test.performance_issue_same_index >= loaded:
+            raise InputError(f"performance_issue_same_index must be below the {loaded:,} samples")
+        if not test.multi_stream_samples_per_query:
+            raise InputError("samples_per_query cannot be 0")
+        if run.scenario == "Offline" and not (test.min_query_count or test.min_duration_ms):
+            raise InputError("min_query_count and min_duration cannot both be 0")
+
+    def _from_user_conf(self, key: str) -> float | None:
+        return self.user_conf.get(self.run.model_name, self.run.scenario, key)
+
+    def _apply(self, conf: Conf, model: str, test: lg.TestSettings) -> None:
+        with TemporaryDirectory() as scratch:
+            test.FromConfig(conf.write(Path(scratch) / "conf"), model, self.run.scenario, 2)
+
+    def _apply_flags(self, test: lg.TestSettings) -> None:
+        run = self.run
+        if run.quick or run.time or run.count:
+            self._shorten(test, run.time or (0 if run.count else _QUICK_SECONDS))
+        if run.time:
+            test.max_duration_ms = test.min_duration_ms
+        if run.count:
+            test.min_query_count = test.max_query_count = run.count
+            test.accuracy_sample_count_override = run.count
+        if run.accuracy:
+            test.mode = lg.TestMode.AccuracyOnly
+        if run.find_peak_performance:
+            test.mode = lg.TestMode.FindPeakPerformance
+            test.server_find_peak_qps_decimals_of_precision = 0
+        if run.samples_per_query:
+            test.multi_stream_samples_per_query = run.samples_per_query
+        if run.performance_sample_count:
+            test.performance_sample_count_override = run.performance_sample_count
+        if self.rate:
+            set_rate(test, self.rate)
+        if self.latency:
+            set_latency(test, self.latency)
+
+    def _shorten(self, test: lg.TestSettings, seconds: float) -> None:
+        test.min_duration_ms = round(1e3 * seconds)
+        test.min_query_count = _FEWEST_QUERIES[self.run.scenario]
+        # Equal issue would round the run up to a whole pass over the dataset.
+        test.sample_concatenate_permutation = False
+
+
+def set_rate(test: lg.TestSettings, samples_per_second: float) -> None:
+    test.offline_expected_qps = test.server_target_qps = samples_per_second
+
+
+def set_latency(test: lg.TestSettings, seconds: float) -> None:
+    nanoseconds = max(1, round(1e9 * seconds))
+    if test.scenario == lg.TestScenario.Server:
+        test.server_target_latency_ns = nanoseconds
+    else:
+        test.single_stream_expected_latency_ns = test.multi_stream_expected_latency_ns = nanoseconds
+
+
+def planned_samples(test: lg.TestSettings) -> int:
+    """The fewest samples that LoadGen will issue."""
+    if test.mode == lg.TestMode.AccuracyOnly:
+        return test.accuracy_sample_count_override
+    count, loaded = test.min_query_count, test.performance_sample_count_override
+    if test.scenario == lg.TestScenario.Offline:
+        count = max(count, int(1.1 * test.min_duration_ms / 1e3 * test.offline_expected_qps))
+    if test.sample_concatenate_permutation:
+        count += -count % loaded
+    return count * query_size(test)
+
+
+def planned_seconds(test: lg.TestSettings) -> float:
+    """How long LoadGen will keep issuing, however fast the answers come."""
+    if test.scenario == lg.TestScenario.Server:
+        paced = planned_samples(test) / test.server_target_qps
+    else:
+        paced = 0
+    timed = test.scenario != lg.TestScenario.Offline and test.mode != lg.TestMode.AccuracyOnly
+    return max(paced, test.min_duration_ms / 1e3 if timed else 0)
+
+
+def query_size(test: lg.TestSettings) -> int:
+    """Outside Offline, whose one query holds every sample."""
+    is_multi = test.scenario == lg.TestScenario.MultiStream
+    return test.multi_stream_samples_per_query if is_multi else 1

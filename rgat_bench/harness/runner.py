@@ -1,0 +1,116 @@
+"""Runs LoadGen tests on a backend.
+
+LoadGen cannot be stopped, and a test whose backend fails never ends. So it gets a thread that may
+be abandoned, in a process that then exits.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event, Thread
+
+import mlperf_loadgen as lg
+import numpy as np
+
+from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
+from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.qsl import QSL
+from rgat_bench.harness.rules import planned_samples, planned_seconds, query_size
+from rgat_bench.harness.sut import SUT
+from rgat_bench.progress import report_progress
+
+_PROGRESS_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Runner:
+    backend: Backend
+    qsl: QSL
+    post_process: PostProcessIGBH
+    max_batchsize: int
+    stopwatch: Stopwatch
+
+    def warm_up(self, test: lg.TestSettings) -> float:
+        """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
+        is_offline = test.scenario == lg.TestScenario.Offline
+        size = min(self.max_batchsize, self.max_batchsize if is_offline else query_size(test))
+        for count in (1, size):
+            start = time.perf_counter()
+            seeds = self.qsl.nodes_of(np.arange(count) % len(self.qsl))
+            self.post_process(self.backend.predict(seeds), count)
+        return size / (time.perf_counter() - start)
+
+    def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
+        """A test whose logs are not kept."""
+        with TemporaryDirectory() as scratch:
+            return self.run(test, task, Path(scratch))
+
+    def run(
+        self,
+        test: lg.TestSettings,
+        task: str,
+        folder: Path,
+        audit: Conf | None = None,
+        trace: bool = False,
+    ) -> DetailLog:
+        """Writes LoadGen's logs into `folder`. The calling thread is the backend's first."""
+        sut = SUT(self.backend, self.qsl, self.post_process, self.max_batchsize, self.stopwatch)
+        logging = lg.LogSettings()
+        logging.log_output.outdir = str(folder)
+        logging.enable_trace = trace
+        failures: list[BaseException] = []
+        finished = Event()
+
+        def or_stop(work: Callable[[], None]) -> None:
+            try:
+                work()
+            except BaseException as error:
+                failures.append(error)
+            finally:
+                sut.stop()
+                finished.set()
+
+        def start(work: Callable[[], None]) -> Thread:
+            thread = Thread(target=or_stop, args=[work], daemon=True)
+            thread.start()
+            return thread
+
+        self.stopwatch.take()
+        with TemporaryDirectory() as scratch:
+            # Given no name, LoadGen would look for audit.config in the working directory.
+            audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
+            threads = [start(sut.serve) for _ in range(self.backend.concurrency - 1)]
+            threads.append(start(lambda: _show_progress(task, test, sut, finished)))
+            threads.append(start(lambda: self._start_test(sut, test, logging, audit_file)))
+            or_stop(sut.serve)
+        if failures:
+            raise failures[0]
+        for thread in threads:
+            thread.join()
+        report_progress(task, 1.0)
+        return DetailLog.read(folder / DETAIL_LOG)
+
+    def _start_test(
+        self, sut: SUT, test: lg.TestSettings, logging: lg.LogSettings, audit_file: str
+    ) -> None:
+        loaded = test.performance_sample_count_override
+        qsl_handle = lg.ConstructQSL(len(self.qsl), loaded, self.qsl.load, self.qsl.unload)
+        sut_handle = lg.ConstructFastSUT(sut.issue, sut.flush)
+        lg.StartTestWithLogSettings(sut_handle, qsl_handle, test, logging, audit_file)
+        lg.DestroyFastSUT(sut_handle)
+        lg.DestroyQSL(qsl_handle)
+
+
+def _show_progress(task: str, test: lg.TestSettings, sut: SUT, finished: Event) -> None:
+    start = time.perf_counter()
+    while not finished.wait(_PROGRESS_SECONDS):
+        if not sut.answered or test.mode == lg.TestMode.FindPeakPerformance:
+            report_progress(task, 0.0)
+            continue
+        elapsed = time.perf_counter() - start
+        total = max(elapsed * planned_samples(test) / sut.answered, planned_seconds(test), elapsed)
+        report_progress(task, min(elapsed / total, 0.99), total - elapsed)

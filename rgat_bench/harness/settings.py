@@ -1,0 +1,84 @@
+"""What a run can be told. Importing this is cheap, for `--help`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from rgat_bench.datasets.catalog import DataSettings
+from rgat_bench.errors import InputError
+from rgat_bench.settings import Fanouts, Seed, option
+
+PROFILES = {
+    "debug-dgl": "igbh-dgl-tiny",
+    "rgat-dgl-small": "igbh-dgl-small",
+    "rgat-dgl-medium": "igbh-dgl-medium",
+    "rgat-dgl-large": "igbh-dgl-large",
+    "rgat-dgl-full": "igbh-dgl",
+}
+
+Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
+_Count = Annotated[int, Field(gt=0, lt=2**40)]
+_Amount = Annotated[float, Field(gt=0, lt=1e9)]
+
+
+class RunSettings(DataSettings):
+    """None means that the run chooses; `results.json` records what it chose."""
+
+    profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
+    model_name: Literal["rgat"] = option("rgat", "the model, as conf files name it")
+    model_path: Path | None = option(None, "a checkpoint, official or from MLPerf Training")
+    random_weights: bool = option(False, "run the official size of model with no checkpoint")
+
+    backend: str | None = option(None, "fused (default), pyg, null, a plug-in or module:factory")
+    device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
+    dtype: Literal["fp32", "bf16", "fp16", "int8"] = option("fp32", "the type of the products")
+    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
+        None, "the type of the stored feature rows (default: fp32 on cpu, --dtype on cuda)"
+    )
+    max_batchsize: Annotated[int, Field(gt=0, le=2**20)] | None = option(
+        None, "the most samples in a batch (default: 1024 on cpu, 4096 on cuda)"
+    )
+    threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
+    gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
+    sampling: Literal["shared", "disjoint"] = option(
+        "shared", "disjoint makes each answer independent of its batch"
+    )
+    fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5)")
+    seed: Seed = option(0, "for the neighbour sampler and random weights")
+
+    scenario: Scenario = option("Offline", "LoadGen's scenario")
+    accuracy: bool = option(False, "answer every sample once and score the answers")
+    find_peak_performance: bool = option(False, "search for the highest rate that Server holds")
+    quick: bool = option(False, "a run of a few seconds")
+    time: _Amount | None = option(None, "run for this many seconds")
+    count: _Count | None = option(None, "run this many queries (in Offline and accuracy, samples)")
+    qps: _Amount | None = option(None, "Offline's or Server's target rate (default: measured)")
+    max_latency: _Amount | None = option(
+        None, "seconds: Server's latency bound, or a stream's expected latency"
+    )
+    samples_per_query: _Count | None = option(None, "MultiStream's query size (default: 8)")
+    performance_sample_count: _Count | None = option(
+        None, "how many distinct samples a performance run draws on (default: all)"
+    )
+    user_conf: Path | None = option(None, "LoadGen settings (default: ./user.conf if present)")
+    audit_conf: Path | None = option(
+        None, "a compliance test's (default: ./audit.config if present)"
+    )
+
+    output: Path = option(Path("output"), "the folder for the logs and results.json")
+    debug: bool = option(False, "write LoadGen's trace, and show tracebacks")
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.dataset or self.dataset_path or self.profile)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> "RunSettings":
+        if self.profile is not None and self.profile not in PROFILES:
+            raise InputError(f"unknown profile {self.profile!r}; choose from {', '.join(PROFILES)}")
+        if self.model_path and self.random_weights:
+            raise InputError("give --model-path or --random-weights, not both")
+        if self.find_peak_performance and (self.accuracy or self.scenario != "Server"):
+            raise InputError("--find-peak-performance needs --scenario Server and no --accuracy")
+        return self

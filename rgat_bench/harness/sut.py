@@ -1,0 +1,101 @@
+"""LoadGen's system under test: it queues samples, batches them and answers them."""
+
+from collections import deque
+from threading import Condition
+
+import mlperf_loadgen as lg
+import numpy as np
+
+from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.harness.postprocess import RESPONSE_TYPE, PostProcessIGBH
+from rgat_bench.harness.qsl import QSL
+
+_SET_ID = lg.QuerySampleResponse.id.fset
+
+
+class SUT:
+    """Serves one test. A free worker takes whatever is waiting, in order, and never waits for more.
+
+    So Offline's batches are full, and Server's grow with the load.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        qsl: QSL,
+        post_process: PostProcessIGBH,
+        max_batchsize: int,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._backend = backend
+        self._qsl = qsl
+        self._post_process = post_process
+        self._max_batchsize = max_batchsize
+        self._stopwatch = stopwatch
+        self._changed = Condition()
+        self._queries: deque[tuple[list[int], list[int]]] = deque()
+        self._taken_from_first = 0
+        self._stopped = False
+        self.answered = 0
+
+    def issue(self, ids: list[int], indices: list[int]) -> None:
+        """LoadGen's callback. It only queues, because an exception here would crash LoadGen."""
+        with self._changed:
+            self._queries.append((ids, indices))
+            self._changed.notify()
+
+    def flush(self) -> None:
+        pass
+
+    def serve(self) -> None:
+        """Answers batches until `stop`. Each of the backend's threads runs this."""
+        responder = _Responder(self._max_batchsize)
+        while batch := self._next_batch():
+            ids, indices = batch
+            output = self._backend.predict(self._qsl.nodes_of(indices))
+            with self._stopwatch("respond"):
+                responder.send(ids, self._post_process(output, len(ids)))
+            with self._changed:
+                self.answered += len(ids)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+    def _next_batch(self) -> tuple[list[int], list[int]] | None:
+        ids: list[int] = []
+        indices: list[int] = []
+        with self._changed:
+            self._changed.wait_for(lambda: self._queries or self._stopped)
+            if self._stopped:
+                return None
+            while self._queries and (room := self._max_batchsize - len(ids)):
+                query_ids, query_indices = self._queries[0]
+                span = slice(self._taken_from_first, self._taken_from_first + room)
+                ids += query_ids[span]
+                indices += query_indices[span]
+                self._taken_from_first = span.stop
+                if span.stop >= len(query_ids):
+                    self._queries.popleft()
+                    self._taken_from_first = 0
+            if self._queries:
+                self._changed.notify()
+        return ids, indices
+
+
+class _Responder:
+    """Reuses its response objects, which cost far more to make than to fill."""
+
+    def __init__(self, capacity: int) -> None:
+        self._classes = np.zeros(capacity, RESPONSE_TYPE)
+        first, size = self._classes.ctypes.data, RESPONSE_TYPE.itemsize
+        self._responses = [
+            lg.QuerySampleResponse(0, first + size * i, size) for i in range(capacity)
+        ]
+
+    def send(self, ids: list[int], classes: np.ndarray) -> None:
+        self._classes[: len(ids)] = classes
+        responses = self._responses[: len(ids)]
+        deque(map(_SET_ID, responses, ids), maxlen=0)
+        lg.QuerySamplesComplete(responses)  # copies the data before it returns

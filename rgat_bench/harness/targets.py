@@ -1,0 +1,86 @@
+"""Measures the target that LoadGen needs, when the user has given none."""
+
+import math
+
+import mlperf_loadgen as lg
+
+from rgat_bench.errors import RunError
+from rgat_bench.harness.logs import DetailLog
+from rgat_bench.harness.rules import Rules, query_size, set_latency, set_rate
+from rgat_bench.harness.runner import Runner
+from rgat_bench.progress import log
+
+_TASK = "Measuring a target"
+_OFFLINE_MARGIN = 1.1  # on top of LoadGen's own 1.1
+_SERVER_TRIALS = 8
+# MLPerf sets no Server bound for R-GAT, and LoadGen's 10 ms is less than one sample may take.
+_LEAST_BOUND_SECONDS = 0.1
+_BOUND_IN_LATENCIES = 20
+
+
+def aim(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) -> bool:
+    """Sets the missing targets in `test`. Returns whether `aim_again` may correct them."""
+    scenario = rules.run.scenario
+    if scenario == "Server":
+        _aim_server(test, rules, runner, rough_rate)
+        return False
+    given = rules.rate if scenario == "Offline" else rules.latency
+    if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
+        return False
+    trial = _trial(rules)
+    count = rough_rate * _trial_seconds(test) / query_size(test)
+    # Whole batches, and enough to keep every thread of the backend busy.
+    step = runner.max_batchsize * runner.backend.concurrency if scenario == "Offline" else 16
+    trial.min_query_count = step * math.ceil(count / step)
+    aim_again(test, runner.trial(trial, _TASK))
+    return True
+
+
+def aim_again(test: lg.TestSettings, earlier: DetailLog) -> None:
+    """From what an earlier test achieved."""
+    if test.scenario == lg.TestScenario.Offline:
+        set_rate(test, _OFFLINE_MARGIN * earlier["result_samples_per_second"])
+    else:
+        set_latency(test, earlier.latencies["50"])
+
+
+def _aim_server(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) -> None:
+    """Finds a rate that holds with room to spare. `--find-peak-performance` finds the highest."""
+    bound = rules.latency or max(_LEAST_BOUND_SECONDS, round(_BOUND_IN_LATENCIES / rough_rate, 1))
+    set_latency(test, bound)
+    if rules.rate:
+        return
+    rate = rough_rate / 2
+    if test.mode == lg.TestMode.AccuracyOnly:
+        set_rate(test, rate)
+        return
+    for _ in range(_SERVER_TRIALS):
+        trial = _trial(rules)
+        trial.min_duration_ms = round(1e3 * _trial_seconds(test))
+        set_latency(trial, bound)
+        set_rate(trial, rate)
+        latencies = runner.trial(trial, _TASK).latencies
+        if latencies["99"] < (bound + latencies["min"]) / 2:
+            log.info("Server will run at %.1f samples/s within %g ms.", rate, 1e3 * bound)
+            set_rate(test, rate)
+            return
+        if latencies["min"] > bound:
+            break
+        rate /= 2
+    raise RunError(
+        f"no rate holds a latency of {1e3 * bound:g} ms, since a sample takes "
+        f"{1e3 * latencies['min']:.3g} to {1e3 * latencies['max']:.3g} ms: raise --max-latency"
+    )
+
+
+def _trial(rules: Rules) -> lg.TestSettings:
+    trial = rules.test_settings()
+    trial.mode = lg.TestMode.PerformanceOnly
+    trial.min_duration_ms = trial.max_duration_ms = trial.max_query_count = 0
+    trial.min_query_count = 8
+    trial.sample_concatenate_permutation = False
+    return trial
+
+
+def _trial_seconds(test: lg.TestSettings) -> float:
+    return min(max(test.min_duration_ms / 1e3 / 30, 1.0), 20.0)

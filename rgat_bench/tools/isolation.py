@@ -1,0 +1,102 @@
+"""Calls a function in a process of its own.
+
+LoadGen keeps global state, ignores Ctrl-C and cannot abandon a test. Ending its process is the one
+clean way out, and it gives every run the same start.
+"""
+
+import logging
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from threading import Lock, Thread
+from types import SimpleNamespace
+from typing import Any
+
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.progress import log
+
+_BOOT = (
+    "import sys; descriptor, *sys.path[:] = sys.argv[1:];"
+    f"from {__name__} import _serve; _serve(int(descriptor))"
+)
+
+
+def call_isolated(function: str, *arguments: object, scratch: Path) -> Any:
+    """Calls `module:name`. Its log records appear here, and its temporary files in `scratch`."""
+    ours, theirs = Pipe()
+    # The working directory comes last, for `--backend module:factory`.
+    command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path, str(Path.cwd())]
+    with theirs:
+        child = subprocess.Popen(
+            command,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            env=os.environ | {"TMPDIR": str(scratch)},
+        )
+    try:
+        ours.send((function, arguments))
+        while isinstance(message := ours.recv(), logging.LogRecord):
+            if log.isEnabledFor(message.levelno):
+                log.handle(message)
+    except (EOFError, ConnectionError):
+        raise RunError(_obituary(child.wait())) from None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        ours.close()
+    if isinstance(message, Exception):
+        raise message
+    return message
+
+
+def _obituary(status: int) -> str:
+    if status >= 0:
+        return f"the run's process exited with status {status}"
+    hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+    return f"the run's process was killed by {signal.Signals(-status).name}{hint}"
+
+
+def _serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    parent, lock = Connection(descriptor), Lock()
+
+    def send(message: object) -> None:
+        with lock:
+            parent.send(message)
+
+    log.addHandler(QueueHandler(SimpleNamespace(put_nowait=send)))
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    function, arguments = parent.recv()
+    watcher = Thread(target=_end_with, args=[parent], daemon=True)
+    watcher.start()
+    outcome = _outcome(lambda: pkgutil.resolve_name(function)(*arguments))
+    sys.stdout.flush()
+    send(outcome)
+    watcher.join()  # an orderly exit would wait for a test that may never end
+
+
+def _outcome(call: Callable[[], object]) -> object:
+    try:
+        return call()
+    except (InputError, RunError) as error:
+        log.debug(traceback.format_exc())
+        return error
+    except BaseException as error:
+        log.debug(traceback.format_exc())
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return RunError(f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
+
+
+def _end_with(parent: Connection) -> None:
+    parent.poll(None)  # wakes when the parent's end closes
+    os.killpg(0, signal.SIGKILL)

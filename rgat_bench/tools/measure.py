@@ -1,0 +1,122 @@
+"""A run, from inside its own process."""
+
+import hashlib
+import resource
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+from rgat_bench import __version__
+from rgat_bench.backends.registry import find_backend
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, score_log
+from rgat_bench.harness.conf import read_conf
+from rgat_bench.harness.logs import DetailLog
+from rgat_bench.harness.official import obstacles
+from rgat_bench.harness.output import clear_output
+from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.qsl import QSL
+from rgat_bench.harness.result import RESULTS_FILE, RunResult
+from rgat_bench.harness.rules import Rules, planned_samples, planned_seconds
+from rgat_bench.harness.runner import Runner
+from rgat_bench.harness.settings import RunSettings
+from rgat_bench.harness.targets import aim, aim_again
+from rgat_bench.progress import log
+from rgat_bench.tools.devices import describe_system
+from rgat_bench.tools.loading import backend_name, set_up
+
+_ATTEMPTS = 3
+
+
+def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
+    """Writes the logs and `results.json` into `folder`."""
+    given = _with_conf_files(given)
+    confs = [read_conf(file, given.model_name) for file in (given.user_conf, given.audit_conf)]
+    make_backend = find_backend(backend_name(given))
+    setup = set_up(given)
+    settings, dataset = setup.settings, setup.dataset
+    rules = Rules(given, confs[0], confs[1], len(dataset.query_nodes))
+    rules.check()
+
+    with ThreadPoolExecutor(1) as pool:  # naming the CPU takes a second
+        system = pool.submit(describe_system, settings.device)
+        workload = setup.workload()
+        log.info("Preparing the %s backend; its first use may compile kernels.", settings.backend)
+        backend = make_backend(workload)
+    with closing(backend):
+        clear_output(settings.output)
+        qsl, post_process = QSL(dataset.query_nodes), PostProcessIGBH(dataset)
+        runner = Runner(backend, qsl, post_process, workload.max_batchsize, workload.stopwatch)
+        detail = _run_test(runner, rules, folder)
+        description = backend.describe()
+
+    score, invalid_reasons = None, detail.invalid_reasons()
+    if detail.mode == "accuracy":
+        score = score_log(folder / ACCURACY_LOG, dataset, folder / ACCURACY_TEXT)
+        if score.target and score.is_complete and not score.passed:
+            invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
+    md5 = _md5(settings.model_path) if settings.model_path else None
+    result = RunResult(
+        runtime=backend_name(settings),
+        version=__version__,
+        time=int(time.time()),
+        args=settings.model_dump(mode="json"),
+        cmdline=command,
+        demo=given.is_demo,
+        mode=detail.mode,
+        valid=not invalid_reasons,
+        invalid_reasons=invalid_reasons,
+        not_submittable=list(obstacles(settings, dataset, md5, detail)),
+        performance=None if score else detail.performance(),
+        accuracy_results=score,
+        stage_seconds=workload.stopwatch.take(),
+        peak_memory_bytes=_peak_memory(),
+        loadgen=detail.effective_settings,
+        audit=rules.audit_conf.lines() if settings.audit_conf else None,
+        checkpoint_md5=md5,
+        backend=description,
+        system=system.result(),
+    )
+    text = result.model_dump_json(indent=2, exclude=None if score else {"accuracy_results"})
+    (folder / RESULTS_FILE).write_text(f"{text}\n", encoding="utf-8")
+    return result
+
+
+def _with_conf_files(settings: RunSettings) -> RunSettings:
+    """Adds the files that the working directory holds, as LoadGen's users expect."""
+    found = {}
+    if not settings.user_conf and (file := Path("user.conf")).is_file():
+        found["user_conf"] = file
+    if not settings.audit_conf and (file := Path("audit.config")).is_file():
+        log.warning("audit.config is in the working directory, so this is a compliance run.")
+        found["audit_conf"] = file
+    return settings.model_copy(update=found)
+
+
+def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
+    run, test = rules.run, rules.test_settings()
+    rough_rate = runner.warm_up(test)
+    target_is_ours = aim(test, rules, runner, rough_rate)
+    if not run.find_peak_performance:
+        rate = test.offline_expected_qps if target_is_ours and run.scenario == "Offline" else None
+        seconds = max(planned_samples(test) / (rate or rough_rate), planned_seconds(test))
+        log.info("Expect the run to take about %s.", timedelta(seconds=round(seconds)))
+    audit = rules.audit_conf if run.audit_conf else None
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        detail = runner.run(test, run.scenario, folder, audit, trace=run.debug)
+        if not (target_is_ours and detail.ended_early and attempts_left) or run.count:
+            break
+        log.info("The run was faster than measured and ended early; running it again.")
+        aim_again(test, detail)
+    return detail
+
+
+def _md5(file: Path) -> str:
+    return hashlib.md5(file.read_bytes(), usedforsecurity=False).hexdigest()
+
+
+def _peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
