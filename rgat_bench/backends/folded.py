@@ -18,6 +18,7 @@ class FoldedRelation(NamedTuple):
     weights: Tensor  # [heads, head width, inputs]
     source_vectors: Tensor  # [heads, inputs]
     target_vectors: Tensor
+    source_attention: Tensor  # [hidden], which scores a projection
 
 
 class FoldedLayer(NamedTuple):
@@ -53,10 +54,13 @@ def fold(model: RGAT, graph: Graph, feature_width: int, head_width: int) -> Fold
         biases = {name: torch.zeros(shape.heads * head_width) for name in graph.node_counts}
         for relation in graph.adjacency:
             attention = model.attention(layer, relation.name)
+            left, right = attention.folded()
             weights = pad_heads(pad_inputs(attention.fc.weight, layer).T).T
             relations[relation] = FoldedRelation(
                 weights.unflatten(0, (shape.heads, -1)).contiguous(),
-                *(pad_inputs(vectors, layer).contiguous() for vectors in attention.folded()),
+                pad_inputs(left, layer).contiguous(),
+                pad_inputs(right, layer).contiguous(),
+                pad_heads(attention.attn_l.flatten()),
             )
             biases[relation.target] += pad_heads(attention.bias)
         layers.append(FoldedLayer(relations, biases))

@@ -1,5 +1,8 @@
 """Stock `HeteroConv` and `GATConv` on the built-in sampler: the readable baseline."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+
 import numpy as np
 import torch
 import torch_geometric
@@ -8,11 +11,24 @@ from torch.nn.functional import leaky_relu
 from torch_geometric.nn import GATConv, HeteroConv
 
 from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.datasets.features import DTYPES
+from rgat_bench.backends.lanes import Lane, Pool, pinned
+from rgat_bench.backends.placement import (
+    PlacedTable,
+    describe_placement,
+    index_bytes,
+    memory_budget,
+    place_features,
+    row_bytes,
+)
+from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.datasets.graph import Graph, Relation
+from rgat_bench.errors import RunError
 from rgat_bench.models.checkpoint import PYG_NAMES
 from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
 from rgat_bench.sampling.subgraph import Subgraph
+
+_LANES = 2  # one copies while the other computes
+_MOST_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
 
 
 class PygRGAT(nn.Module):
@@ -44,28 +60,64 @@ class PygRGAT(nn.Module):
 
 class PygBackend(Backend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("pyg", dtype=["fp32", "fp16", "bf16"], feature_dtype=["fp32"])
+        workload.require("pyg", dtype=["fp32", "fp16", "bf16"])
         self._workload = workload
         self._dtype = DTYPES[workload.dtype]
-        self._model = PygRGAT(workload.model, workload.sampler.graph).to(self._dtype).eval()
+        model = PygRGAT(workload.model, workload.sampler.graph)
+        self._model = model.to(workload.device, self._dtype).eval()
+        self._description = {"torch_geometric": torch_geometric.__version__}
+        self._features: Mapping[str, FeatureTable | PlacedTable] = workload.features
+        if workload.device == "cuda":
+            self._features = placed = _place(workload)
+            self._description["features"] = describe_placement(placed)
+            self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
+        else:
+            workload.require("pyg", feature_dtype=["fp32"])
+        self._lanes = Pool(Lane(workload.device, workload.stopwatch) for _ in range(_LANES))
 
-    @torch.inference_mode()
     def predict(self, seeds: np.ndarray) -> Tensor:
-        sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
-        with stopwatch("sample"):
-            subgraph = sampler.sample(seeds)
-            hops = len(sampler.fanouts) - 1
-            edge_index = {r: torch.from_numpy(subgraph.edge_index(r, hops)) for r in subgraph.edges}
-        with stopwatch("fetch"):
-            x = {
-                name: self._workload.features[name].read(torch.from_numpy(ids), self._dtype)
-                for name, ids in subgraph.nodes.items()
-            }
-        with stopwatch("infer"):
-            return self._model.lin(self._model(subgraph, x, edge_index)[sampler.seed_type])
+        if (logits := self._logits_if_they_fit(seeds)) is not None:
+            return logits
+        size = len(seeds) // 2
+        while size and self._logits_if_they_fit(seeds[:size]) is None:
+            size //= 2
+        remedy = (
+            f"--max-batchsize {max(1, size // _LANES)} would" if size else "nor does one sample"
+        )
+        raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
 
     def describe(self) -> dict[str, str]:
-        return {"torch_geometric": torch_geometric.__version__}
+        return self._description
+
+    def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
+        with suppress(torch.cuda.OutOfMemoryError):
+            return self._logits(seeds)
+        return None
+
+    @torch.inference_mode()
+    def _logits(self, seeds: np.ndarray) -> Tensor:
+        sampler, device = self._workload.sampler, self._workload.device
+        with self._workload.stopwatch("sample"):
+            subgraph = sampler.sample(seeds)
+            hops = len(sampler.fanouts) - 1
+            edges = {r: pinned(subgraph.edge_index(r, hops), device) for r in subgraph.edges}
+            nodes = {name: pinned(ids, device) for name, ids in subgraph.nodes.items()}
+        with self._lanes.take() as lane, lane.batch():
+            with lane.stage("fetch"):
+                edge_index = {r: e.to(device, non_blocking=True) for r, e in edges.items()}
+                x = {
+                    name: self._features[name].read(ids.to(device, non_blocking=True), self._dtype)
+                    for name, ids in nodes.items()
+                }
+            with lane.stage("infer"):
+                return self._model.lin(self._model(subgraph, x, edge_index)[sampler.seed_type])
+
+
+def _place(workload: Workload) -> dict[str, PlacedTable]:
+    """Half of the GPU's memory is left for PyG's activations."""
+    width, dtype = workload.model.shape.features, DTYPES[workload.feature_dtype or workload.dtype]
+    room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
+    return place_features(workload, width, dtype, room // row_bytes(width, dtype), {})
 
 
 def _gat_conv(model: RGAT, layer: int, relation: Relation) -> GATConv:

@@ -91,7 +91,7 @@ class Rules:
         run = self.run
         if run.quick or run.time or run.count:
             self._shorten(test, run.time or (0 if run.count else _QUICK_SECONDS))
-        if run.time:
+        if run.time and run.scenario != "Server":  # whose schedule already ends on time
             test.max_duration_ms = test.min_duration_ms
         if run.count:
             test.min_query_count = test.max_query_count = run.count

@@ -37,7 +37,7 @@ class RunSettings(DataSettings):
         None, "the type of the stored feature rows (default: fp32 on cpu, --dtype on cuda)"
     )
     max_batchsize: Annotated[int, Field(gt=0, le=2**20)] | None = option(
-        None, "the most samples in a batch (default: 1024 on cpu, 4096 on cuda)"
+        None, "the most samples in a batch (default: 1024)"
     )
     threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
     gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")

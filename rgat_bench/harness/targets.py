@@ -12,6 +12,7 @@ from rgat_bench.progress import log
 
 _TASK = "Measuring a target"
 _OFFLINE_MARGIN = 1.1  # on top of LoadGen's own 1.1
+_MOST_TRIAL_SAMPLES = 2_000_000
 _SERVER_TRIALS = 8
 # MLPerf sets no Server bound for R-GAT, and LoadGen's 10 ms is less than one sample may take.
 _LEAST_BOUND_SECONDS = 0.1
@@ -28,7 +29,7 @@ def aim(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) 
     if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
         return False
     trial = _trial(rules)
-    count = rough_rate * _trial_seconds(test) / query_size(test)
+    count = min(rough_rate * _trial_seconds(test), _MOST_TRIAL_SAMPLES) / query_size(test)
     # Whole batches, and enough to keep every thread of the backend busy.
     step = runner.max_batchsize * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)

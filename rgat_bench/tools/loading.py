@@ -18,7 +18,7 @@ from rgat_bench.settings import usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
 
-_BATCH_SIZES = {"cpu": 1024, "cuda": 4096}
+_BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,9 @@ def set_up(given: RunSettings) -> Setup:
     device = choose_device(given.device or ("cpu" if backend == "null" else None))
     if given.gpu_memory and device != "cuda":
         raise InputError("--gpu-memory needs --device cuda")
+    if given.gpu_memory:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, 1e9 * given.gpu_memory / total))
     threads = given.threads or usable_cores()
     torch.set_num_threads(threads)
     name = given.dataset or PROFILES.get(given.profile or "", DEFAULT_DATASET)
@@ -87,7 +90,7 @@ def set_up(given: RunSettings) -> Setup:
         "threads": threads,
         "fanouts": fanouts,
         # A larger batch would hold a sample twice, and time less work than it seems to.
-        "max_batchsize": given.max_batchsize or min(_BATCH_SIZES[device], len(dataset.query_nodes)),
+        "max_batchsize": given.max_batchsize or min(_BATCH_SIZE, len(dataset.query_nodes)),
     }
     return Setup(settings.model_copy(update=chosen), dataset, checkpoint)
 

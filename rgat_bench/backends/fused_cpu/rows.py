@@ -4,7 +4,7 @@
 in `scales` unless that is empty. Heads are taken four at a time, so vectors are padded to match.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit, prange
@@ -93,7 +93,7 @@ def _encode(
         largest = splat(1e-30)
         for column in range(0, width, LANES):
             largest = larger_magnitude(largest, load(rows, row * width + column))
-        factor = np.float32(127) / lane_max(largest)  # type: ignore[assignment]
+        factor = np.float32(127) / lane_max(largest)
         tile_scales[place] = scale / factor
     for column in range(0, width, LANES):
         x = times(load(rows, row * width + column), splat(factor))
@@ -129,6 +129,11 @@ def _weighted_sums(
 
 
 @njit(inline="always")
+def _row_and_upcoming(ids: np.ndarray, nodes: np.ndarray, place: Any) -> tuple[int, int]:
+    return ids[nodes[place]], ids[nodes[min(place + 2, len(nodes) - 1)]]
+
+
+@njit(inline="always")
 def share(count: int, part: int, parts: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
@@ -144,7 +149,7 @@ def score(
 ) -> None:
     """`scores[i]` = each vector . the row of `nodes[i]`."""
     for place in prange(len(nodes)):
-        row, upcoming = ids[nodes[place]], ids[nodes[min(np.int64(place) + 2, len(nodes) - 1)]]
+        row, upcoming = _row_and_upcoming(ids, nodes, np.int64(place))
         _score(rows, row, _scale(scales, row), vectors, scores, np.int64(place), upcoming)
 
 
@@ -161,7 +166,7 @@ def gather(
 ) -> None:
     """As `score`, and copies the rows into the tile."""
     for place in prange(len(nodes)):
-        row, upcoming = ids[nodes[place]], ids[nodes[min(np.int64(place) + 2, len(nodes) - 1)]]
+        row, upcoming = _row_and_upcoming(ids, nodes, np.int64(place))
         _score(rows, row, _scale(scales, row), vectors, scores, np.int64(place), upcoming)
         _encode(rows, row, _scale(scales, row), tile, tile_scales, np.int64(place))
 

@@ -1,0 +1,1 @@
+"""`fused` on a GPU: Triton kernels from sampling to the last layer, replayed as CUDA graphs."""

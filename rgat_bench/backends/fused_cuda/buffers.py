@@ -1,0 +1,28 @@
+"""A lane's memory, and the size of a launch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class Buffers:
+    """Allocates, and keeps count. On the meta device it only counts."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.bytes = 0
+        on_gpu = device == "cuda"
+        self._processors = (
+            torch.cuda.get_device_properties(0).multi_processor_count if on_gpu else 1
+        )
+
+    def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        shape = tuple(max(1, size) for size in shape)  # an empty tensor has no address
+        self.bytes += math.prod(shape) * dtype.itemsize
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def grid(self, most_items: int, items_a_program: int, programs_a_processor: int) -> tuple[int]:
+        """Enough programs to fill the GPU. Each loops over its share of the actual items."""
+        wanted = math.ceil(most_items / items_a_program)
+        return (max(1, min(wanted, programs_a_processor * self._processors)),)

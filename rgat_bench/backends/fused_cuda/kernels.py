@@ -1,0 +1,213 @@
+"""The layers' kernels. Sums and softmaxes are in fp32 whatever is stored.
+
+Node `n`'s input is row `n` of `rows`, or the row that the low half of `ids[n]` names, times that
+row's entry in `scales`. Either may be None.
+"""
+
+import triton
+import triton.language as tl
+
+from rgat_bench.models.rgat import ATTENTION_SLOPE
+
+_ATTENTION_SLOPE = tl.constexpr(ATTENTION_SLOPE)
+_LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def _decode(stored: tl.tensor) -> tl.tensor:
+    """fp8 arrives as bytes, because GPUs before Ada have no instruction that converts it."""
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        values = bits.to(tl.float16, bitcast=True) * 256.0
+    else:
+        values = stored
+    return values
+
+
+@triton.jit
+def _row_of(nodes: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    if ids is not None:
+        nodes = tl.load(ids + nodes).to(tl.int32)
+    return nodes.to(tl.int64)
+
+
+@triton.jit
+def _softmax_step(score: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """A softmax one edge at a time: the edge's weight, and the factor for what came before."""
+    score = tl.maximum(score, _ATTENTION_SLOPE * score)
+    rises = score > largest
+    power = tl.exp(-tl.abs(score - largest))
+    weight, decay = tl.where(rises, 1.0, power), tl.where(rises, power, 1.0)
+    return weight, decay, tl.maximum(largest, score), total * decay + weight
+
+
+@triton.jit(do_not_specialize=["first", "most"])
+def project(
+    rows: tl.tensor,
+    scales: tl.tensor,
+    ids: tl.tensor,
+    nodes: tl.tensor,
+    node_count: tl.tensor,
+    first: tl.tensor,
+    most: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    attention: tl.tensor,
+    scores: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
+    BY_HEAD: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`out[first + i]` = `weights` x the input of `nodes[i]`, gathered as it is multiplied.
+
+    `BY_HEAD` gives each head a row of its own. With `attention`, `scores` gets each head's dot
+    product with it, in one part for each tile that the head spans.
+    """
+    count = tl.minimum(tl.load(node_count) - first, most)
+    across: tl.constexpr = OUTPUTS // COLUMNS
+    for tile in range(tl.program_id(0), tl.cdiv(count, ROWS) * across, tl.num_programs(0)):
+        items = tile // across * ROWS + tl.arange(0, ROWS)
+        left = tile % across * COLUMNS
+        columns = left + tl.arange(0, COLUMNS)
+        chosen = tl.minimum(items, count - 1)
+        if nodes is not None:
+            chosen = tl.load(nodes + chosen)
+        if BY_HEAD:
+            chosen = chosen * (OUTPUTS // HEAD_WIDTH) + left // HEAD_WIDTH
+        row = _row_of(chosen, ids)
+        inputs = rows + row[:, None] * INPUTS + tl.arange(0, DEPTH)[None, :]
+        panel = weights + columns[None, :] * INPUTS + tl.arange(0, DEPTH)[:, None]
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for depth in range(0, INPUTS, DEPTH):
+            x = _decode(tl.load(inputs + depth)).to(weights.dtype.element_ty)
+            # Three TF32 products carry fp32's precision; one would not.
+            sums = tl.dot(x, tl.load(panel + depth), sums, input_precision="tf32x3")
+        if scales is not None:
+            sums *= tl.load(scales + row)[:, None]
+
+        live = items[:, None] < count
+        places = (first + items).to(tl.int64)[:, None]
+        if attention is not None:
+            span: tl.constexpr = min(HEAD_WIDTH, COLUMNS)
+            terms = sums * tl.load(attention + columns)[None, :]
+            parts = tl.sum(tl.reshape(terms, (ROWS, COLUMNS // span, span)), 2)
+            part = left // span + tl.arange(0, COLUMNS // span)[None, :]
+            tl.store(scores + places * (OUTPUTS // span) + part, parts, mask=live)
+        at = out + places * OUTPUTS + columns[None, :]
+        if ADD:
+            sums += tl.load(at, mask=live)
+        tl.store(at, sums.to(out.dtype.element_ty), mask=live)
+
+
+@triton.jit(do_not_specialize=["first", "most", "score_column"])
+def aggregate(
+    rows: tl.tensor,
+    scales: tl.tensor,
+    ids: tl.tensor,
+    degrees: tl.tensor,
+    places: tl.tensor,
+    senders: tl.tensor,
+    target_count: tl.tensor,
+    first: tl.tensor,
+    most: tl.tensor,
+    vectors: tl.tensor,
+    target_scores: tl.tensor,
+    score_column: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCORE_COLUMNS: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+) -> None:
+    """`out[i, head]` = the attention-weighted sum of the raw rows sent to target `first + i`.
+
+    Each row is read once: it is gathered, scored, normalised and added in one pass.
+    """
+    heads, columns = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, INPUT_LANES)[None, :]
+    cells, inside = heads * INPUTS + columns, (heads < HEADS) & (columns < INPUTS)
+    folded = tl.load(vectors + cells, mask=inside, other=0.0)
+    count = tl.minimum(tl.load(target_count) - first, most)
+    for item in range(tl.program_id(0), count, tl.num_programs(0)):
+        target = (first + item).to(tl.int64)
+        own = target_scores + target * SCORE_COLUMNS + score_column + heads
+        own = tl.load(own, mask=heads < HEADS, other=0.0)
+        largest = tl.full((HEAD_LANES, 1), _LOWEST, tl.float32)
+        total = tl.zeros((HEAD_LANES, 1), tl.float32)
+        sums = tl.zeros((HEAD_LANES, INPUT_LANES), tl.float32)
+        for edge in range(tl.load(degrees + target)):
+            row = _row_of(tl.load(senders + tl.load(places + target * WIDTH + edge)), ids)
+            x = tl.load(rows + row * INPUTS + columns + 0 * heads, mask=columns < INPUTS, other=0)
+            x = _decode(x).to(tl.float32)
+            if scales is not None:
+                x *= tl.load(scales + row)
+            score = tl.sum(folded * x, 1, keep_dims=True) + own
+            weight, decay, largest, total = _softmax_step(score, largest, total)
+            sums = sums * decay + weight * x
+        sums *= 1 / tl.maximum(total, 1.0)
+        at = out + (target - first) * (HEADS * INPUTS) + cells
+        tl.store(at, sums.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def attend(
+    degrees: tl.tuple,
+    places: tl.tuple,
+    projected: tl.tuple,
+    source_scores: tl.tuple,
+    target_scores: tl.tensor,
+    target_count: tl.tensor,
+    partial: tl.tensor,
+    bias: tl.tensor,
+    slope: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCORE_COLUMNS: tl.constexpr,
+    SCORE_PARTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Writes a node type's outputs once, with every relation, the bias and the activation.
+
+    The tuples hold the relations that were projected first, and `partial` the sum of the others.
+    The unit of work is a pair of a target and a head.
+    """
+    count = tl.load(target_count) * HEADS
+    columns = tl.arange(0, HEAD_WIDTH)[None, :]
+    for first in range(tl.program_id(0) * PAIRS, count, tl.num_programs(0) * PAIRS):
+        pairs = first + tl.arange(0, PAIRS)[:, None]
+        live = pairs < count
+        targets, heads = (pairs // HEADS).to(tl.int64), pairs % HEADS
+        cells = pairs.to(tl.int64) * HEAD_WIDTH + columns
+        result = tl.load(bias + heads * HEAD_WIDTH + columns)
+        if partial is not None:
+            result += tl.load(partial + cells, mask=live, other=0.0)
+        for relation in tl.static_range(len(degrees)):
+            degree = tl.load(degrees[relation] + targets, mask=live, other=0)
+            own = target_scores + targets * SCORE_COLUMNS + relation * HEADS + heads
+            own = tl.load(own, mask=live, other=0.0)
+            largest = tl.full((PAIRS, 1), _LOWEST, tl.float32)
+            total = tl.zeros((PAIRS, 1), tl.float32)
+            sums = tl.zeros((PAIRS, HEAD_WIDTH), tl.float32)
+            for edge in range(tl.max(degree)):
+                real = edge < degree
+                place = tl.load(places[relation] + targets * WIDTH + edge, mask=real, other=0)
+                source = place.to(tl.int64) * HEADS + heads
+                z = tl.load(projected[relation] + source * HEAD_WIDTH + columns, real, other=0.0)
+                score = own
+                for part in tl.static_range(SCORE_PARTS):
+                    at = source_scores[relation] + source * SCORE_PARTS + part
+                    score += tl.load(at, mask=real, other=_LOWEST / SCORE_PARTS)
+                weight, decay, largest, total = _softmax_step(score, largest, total)
+                sums = sums * decay + weight * z.to(tl.float32)
+            result += sums * (1 / tl.maximum(total, 1.0))
+        result = tl.where(result < 0, slope * result, result)
+        tl.store(out + cells, result.to(out.dtype.element_ty), mask=live)

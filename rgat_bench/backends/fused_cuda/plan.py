@@ -1,0 +1,75 @@
+"""What is settled before the first batch: buffer sizes, and each relation's order of work."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.datasets.graph import Relation
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.subgraph import Subgraph
+
+# Operations that the tensor cores do while memory moves one byte, by the size of a value.
+_OPERATIONS_A_BYTE = {2: 200, 4: 35}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a batch can reach, so that no kernel can overrun a buffer."""
+
+    nodes: dict[str, list[int]]
+    """`nodes[type][h]`: within `h` hops."""
+    senders: dict[Relation, list[int]]
+    """`senders[relation][h]`: distinct sources of the edges into targets within `h` hops."""
+
+    @classmethod
+    def of(cls, sampler: NeighbourSampler, degrees: dict[Relation, int], batch: int) -> "Capacity":
+        """`degrees` holds each relation's largest."""
+        copies = batch if sampler.disjoint else 1
+        limits = {name: count * copies for name, count in sampler.graph.node_counts.items()}
+        frontier = {name: batch * (name == sampler.seed_type) for name in limits}
+        repeats = dict(frontier)  # a repeated seed keeps each of its rows
+        nodes = {name: [count] for name, count in frontier.items()}
+        edges = dict.fromkeys(degrees, 0)
+        senders: dict[Relation, list[int]] = {relation: [] for relation in degrees}
+        for fanout in sampler.fanouts:
+            drawn = dict.fromkeys(limits, 0)
+            for relation, degree in degrees.items():
+                new = frontier[relation.target] * min(fanout, degree)
+                drawn[relation.source] += new
+                edges[relation] += new
+                senders[relation].append(min(edges[relation], limits[relation.source]))
+            frontier = {name: min(drawn[name], limit) for name, limit in limits.items()}
+            for name, counts in nodes.items():
+                counts.append(min(counts[-1] + frontier[name], limits[name] + repeats[name]))
+        return cls(nodes, senders)
+
+
+class Sizes(NamedTuple):
+    """One layer's, padded."""
+
+    inputs: int
+    heads: int
+    hidden: int
+    row_bytes: int
+    value_bytes: int
+
+
+def trial_subgraph(sampler: NeighbourSampler, batch: int) -> Subgraph:
+    """A typical batch, of which only the counts are used."""
+    count = sampler.graph.node_counts[sampler.seed_type]
+    return sampler.sample(np.random.default_rng(0).integers(count, size=batch))
+
+
+def projects_first(trial: Subgraph, relation: Relation, hops: int, sizes: Sizes) -> bool:
+    """Compares the orders in bytes moved, since a GPU has far more arithmetic than bandwidth."""
+    offsets, sources = trial.edges_within(relation, hops)
+    senders, edges, targets = np.count_nonzero(np.bincount(sources)), len(sources), len(offsets) - 1
+    product = 2 * sizes.inputs * sizes.hidden / _OPERATIONS_A_BYTE[sizes.value_bytes]
+    projected = sizes.hidden * sizes.value_bytes
+    sums = sizes.heads * sizes.inputs * sizes.value_bytes
+    project_first = senders * max(product, sizes.row_bytes + projected) + edges * projected
+    aggregate_first = edges * sizes.row_bytes + targets * (
+        sums + max(product, sums + 8 * sizes.hidden)
+    )
+    return bool(project_first <= aggregate_first)

@@ -1,0 +1,82 @@
+"""CUDA streams for backends that keep several batches in flight."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Stopwatch
+
+_Item = TypeVar("_Item")
+
+
+class Lane:
+    """The stream of one batch at a time. On the CPU, the work is simply done."""
+
+    def __init__(self, device: str, stopwatch: Stopwatch) -> None:
+        self._stream = torch.cuda.Stream() if device == "cuda" else None
+        self._stopwatch = stopwatch
+        self._stages: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Queues the block's GPU work on this lane, and waits for it once, at the end."""
+        if self._stream is None:
+            yield
+            return
+        self._stages.clear()
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+        for name, start, end in self._stages:
+            self._stopwatch.add(name, start.elapsed_time(end) / 1e3)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Times the block by the GPU's clock, without waiting for it."""
+        if self._stream is None:
+            with self._stopwatch(name):
+                yield
+            return
+        start = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        yield
+        end = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        self._stages.append((name, start, end))
+
+    def recorded(self, work: Callable[[], object]) -> Callable[[], object]:
+        """`work` as a CUDA graph: one launch for all its kernels. Its buffers must not move."""
+        if self._stream is None:
+            return work
+        torch.cuda.synchronize()
+        with self.batch():
+            work()  # compiles the kernels
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            work()
+        return graph.replay
+
+
+class Pool(Generic[_Item]):
+    """Lends each item to one thread at a time."""
+
+    def __init__(self, items: Iterable[_Item]) -> None:
+        self._free: SimpleQueue[_Item] = SimpleQueue()
+        for item in items:
+            self._free.put(item)
+
+    @contextmanager
+    def take(self) -> Iterator[_Item]:
+        item = self._free.get()
+        try:
+            yield item
+        finally:
+            self._free.put(item)
+
+
+def pinned(array: np.ndarray, device: str) -> torch.Tensor:
+    """In memory that `device` can read, or copy from while it computes."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device == "cuda" else tensor

@@ -1,0 +1,105 @@
+"""Features on the GPU when they fit. Otherwise the most-read rows, the rest on the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rgat_bench.backends.base import Workload
+from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.graph import Graph
+from rgat_bench.progress import report_progress
+
+_PIECE_ROWS = 16_384
+_USABLE_SHARE = 0.9  # the rest is for CUDA's libraries, logits and pieces in transit
+
+
+@dataclass(frozen=True)
+class PlacedTable:
+    host: FeatureTable
+    resident: FeatureTable
+    """The hot rows, then spare ones into which a batch's cold rows may be loaded."""
+    hot_count: int
+    places: Tensor | None
+    """Each node's row of `resident`, or -1. None when every node is at its own id."""
+
+    def load(self, ids: Tensor, table: FeatureTable, start: int) -> None:
+        """Copies the host's rows `ids` into `table`, on the GPU, from `start` on."""
+        pinned = table.rows.is_cuda
+        for first in range(0, len(ids), _PIECE_ROWS):
+            piece = ids[first : first + _PIECE_ROWS]
+            rows = torch.empty(len(piece), self.host.width, pin_memory=pinned)
+            torch.index_select(self.host.rows, 0, piece, out=rows)
+            rows = rows.to(table.rows.device, non_blocking=True)
+            table.write(start + first, pad(rows, (0, table.width - self.host.width)))
+
+    def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """The decoded rows, on the GPU, as `ids` is."""
+        if self.places is None:
+            return self.resident.read(ids, dtype)
+        places = self.places[ids].long()
+        rows = self.resident.read(places.clamp_min(0), dtype)
+        cold = (places < 0).nonzero()[:, 0]
+        loaded = FeatureTable.empty(len(cold), self.resident.width, dtype, ids.device)
+        self.load(ids[cold].cpu(), loaded, 0)
+        return rows.index_copy_(0, cold, loaded.rows)
+
+
+def memory_budget(workload: Workload) -> int:
+    on_gpu = workload.device == "cuda"
+    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    return int(_USABLE_SHARE * min(free, workload.gpu_memory or free))
+
+
+def row_bytes(width: int, dtype: torch.dtype) -> int:
+    return width * dtype.itemsize + (4 if dtype.itemsize == 1 else 0)
+
+
+def index_bytes(graph: Graph) -> int:
+    """The cost of knowing where each row is, when some are cold."""
+    return 4 * sum(graph.node_counts.values())
+
+
+def place_features(
+    workload: Workload, width: int, dtype: torch.dtype, hot_rows: int, spare_rows: dict[str, int]
+) -> dict[str, PlacedTable]:
+    """`hot_rows` is for all node types together. Rows are padded with zeros to `width`."""
+    device, placed = workload.device, {}
+    hot_ids = _most_read(workload.sampler.graph, hot_rows)
+    for node_type, host in workload.features.items():
+        hot, places, count = hot_ids[node_type], None, len(host)
+        if len(hot) < len(host):
+            places = torch.full([len(host)], -1, dtype=torch.int32, device=device)
+            places[hot.to(device)] = torch.arange(len(hot), dtype=torch.int32, device=device)
+            count = max(1, len(hot) + spare_rows.get(node_type, 0))
+        resident = FeatureTable.empty(count, width, dtype, device)
+        placed[node_type] = PlacedTable(host, resident, len(hot), places)
+        placed[node_type].load(hot, resident, 0)
+        report_progress("Placing features", len(placed) / len(workload.features))
+    return placed
+
+
+def describe_placement(tables: dict[str, PlacedTable]) -> str:
+    hot = sum(table.hot_count for table in tables.values())
+    return f"{hot:,} of {sum(len(table.host) for table in tables.values()):,} rows on the GPU"
+
+
+def _most_read(graph: Graph, count: int) -> dict[str, Tensor]:
+    """The ids, ascending, of the `count` nodes of highest degree."""
+    sizes = list(graph.node_counts.values())
+    chosen = np.ones(sum(sizes), bool)
+    bounds = np.cumsum(sizes)[:-1]
+    if count < len(chosen):
+        degrees = np.zeros(len(chosen), np.int64)
+        by_type = dict(zip(graph.node_counts, np.split(degrees, bounds), strict=True))
+        for relation, adjacency in graph.adjacency.items():
+            by_type[relation.target] += np.diff(adjacency.offsets)
+        left_out = len(chosen) - max(count, 0)
+        chosen[np.argpartition(degrees, left_out - 1)[:left_out]] = False
+    return {
+        node_type: torch.from_numpy(np.flatnonzero(part))
+        for node_type, part in zip(graph.node_counts, np.split(chosen, bounds), strict=True)
+    }

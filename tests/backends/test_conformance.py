@@ -1,0 +1,136 @@
+"""What every backend must do. Add a new one to BACKENDS."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from numpy.testing import assert_allclose
+
+from rgat_bench import InputError, Workload
+from rgat_bench.backends.registry import find_backend
+from rgat_bench.models.rgat import Shape
+from rgat_bench.sampling.sampler import NeighbourSampler
+from tests.support import cases, expected_logits, logits_of, medium_case
+
+INTERPRETED = "rgat_bench.backends.fused_cuda.backend:FusedCudaBackend"
+_HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
+BACKENDS = [
+    pytest.param(("fused", "cpu"), id="fused-cpu"),
+    pytest.param(("pyg", "cpu"), id="pyg-cpu"),
+    pytest.param((INTERPRETED, "cpu"), id="fused-interpreted", marks=_HAS_GPU),
+    pytest.param(("fused", "cuda"), id="fused-cuda", marks=pytest.mark.gpu),
+    pytest.param(("pyg", "cuda"), id="pyg-cuda", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=BACKENDS, scope="module")
+def kind(request):
+    if request.param[0] == INTERPRETED:
+        pytest.importorskip("triton")
+    return request.param
+
+
+def make(kind, workload):
+    name, device = kind
+    return find_backend(name)(replace(workload, device=device))
+
+
+@pytest.mark.parametrize("batch", [1, 7, 64])
+@pytest.mark.parametrize("disjoint", [False, True], ids=["shared", "disjoint"])
+def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
+    dataset = golden.dataset
+    sampler = NeighbourSampler(dataset.graph, "paper", disjoint=disjoint)
+    workload = Workload(
+        sampler=sampler, features=dataset.features, model=golden.model, max_batchsize=batch
+    )
+    backend = make(kind, workload)
+    # The interpreter takes a second a seed, so it runs all 64 only where they share the work.
+    slow = kind[0] == INTERPRETED and (batch < 64 or disjoint)
+    wanted = slice(-min(batch + 1, 8) if slow else 0, None)
+    seeds = dataset.query_nodes[wanted]
+    logits = [logits_of(backend, seeds[i : i + batch]) for i in range(0, len(seeds), batch)]
+    assert_allclose(np.concatenate(logits), golden.logits[wanted], rtol=0, atol=1e-4)
+
+
+def test_follows_the_equations_on_random_graphs(kind):
+    is_triton = kind in (("fused", "cuda"), (INTERPRETED, "cpu"))  # each shape costs seconds
+
+    @settings(max_examples=10 if is_triton else 150)
+    @given(cases())
+    def check(case):
+        logits = logits_of(make(kind, case.workload), case.seeds)
+        assert_allclose(logits, expected_logits(*case), rtol=1e-4, atol=1e-4)
+
+    check()
+
+
+def test_follows_the_equations_at_the_official_widths(kind):
+    case = medium_case(Shape(1024, 2983, 512, 4, 2), max_batchsize=3)
+    logits = logits_of(make(kind, case.workload), case.seeds)
+    assert_allclose(logits, expected_logits(*case), rtol=0, atol=1e-4)
+
+
+def test_a_repeated_seed_gets_the_same_answer_twice(kind):
+    workload, seeds = medium_case()[0], np.array([5, 9, 5, 5])
+    logits = logits_of(make(kind, workload), seeds)
+    assert_allclose(logits, expected_logits(workload, seeds), atol=1e-4)
+    assert_allclose(logits[[2, 3]], logits[[0, 0]], atol=1e-6)
+
+
+def test_a_disjoint_answer_does_not_depend_on_its_batch(kind):
+    workload, seeds = medium_case(disjoint=True, max_batchsize=4)
+    backend = make(kind, workload)
+    alone = np.concatenate([logits_of(backend, [seed]) for seed in seeds])
+    assert_allclose(logits_of(backend, seeds), alone, atol=1e-5)
+
+
+def test_batches_leave_no_trace_on_each_other(kind):
+    workload, seeds = medium_case(max_batchsize=4)
+    backend = make(kind, workload)
+    batches = [seeds, seeds[:1] + 1, seeds + 2, seeds[:2]] * 2
+    # The interpreter keeps its program's position in a global.
+    with ThreadPoolExecutor(1 if kind[0] == INTERPRETED else backend.concurrency) as pool:
+        outputs = list(pool.map(backend.predict, batches))
+    for batch, output in zip(batches, outputs, strict=True):
+        assert_allclose(output.cpu(), expected_logits(workload, batch), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "feature_dtype", "tolerance"),
+    [
+        ("fp16", None, 0.004),
+        ("bf16", None, 0.03),
+        ("int8", None, 0.04),
+        ("fp32", "fp16", 0.002),
+        ("fp32", "bf16", 0.01),
+        ("fp32", "int8", 0.02),
+        ("fp16", "fp32", 0.004),
+        ("fp16", "int8", 0.02),
+        ("fp16", "fp8", 0.08),
+        ("bf16", "bf16", 0.03),
+        ("int8", "int8", 0.05),
+    ],
+)
+def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, tolerance):
+    if kind[0] == INTERPRETED and dtype == "bf16":
+        pytest.skip("Triton's interpreter cannot multiply bf16 matrices")
+    workload, seeds = medium_case(dtype=dtype, feature_dtype=feature_dtype, max_batchsize=4)
+    refused = {
+        ("fused", "cpu"): feature_dtype == "fp8",
+        ("pyg", "cpu"): dtype == "int8" or feature_dtype not in (None, "fp32"),
+    }.get(kind, dtype == "int8")
+    if refused:
+        with pytest.raises(InputError, match=r"cannot do --(feature-)?dtype"):
+            make(kind, workload)
+        return
+    expected = expected_logits(workload, seeds)
+    error = np.abs(logits_of(make(kind, workload), seeds) - expected).max() / np.abs(expected).max()
+    assert 1e-6 < error < tolerance  # no error at all would mean that the setting was ignored
+
+
+def test_a_seed_outside_the_graph_is_never_read(kind):
+    with pytest.raises(IndexError):
+        make(kind, medium_case().workload).predict(np.array([300]))

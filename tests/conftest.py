@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import rgat_bench
+from rgat_bench.models.checkpoint import load_checkpoint
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["RGAT_BENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip(f"the golden case and public data are not at {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def golden(shared):
+    folder = shared / "golden"
+    return SimpleNamespace(
+        options={"dataset_path": folder / "igbh", "model_path": folder / "RGAT.pt"},
+        dataset=rgat_bench.IGBH(folder / "igbh"),
+        model=load_checkpoint(folder / "RGAT.pt"),
+        logits=np.load(folder / "logits.npy"),
+    )
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The options for a generated graph of 2,000 papers, 200 to validate, and a trained model."""
+    folder = tmp_path_factory.mktemp("small")
+    rgat_bench.generate(output=folder, scale=0.02, features=32, classes=4, validation=200)
+    training = {"hidden": 32, "epochs": 8, "learning_rate": 0.01, "device": "cpu"}
+    rgat_bench.train(dataset_path=folder, output=folder / "RGAT.pt", **training)
+    return {"dataset_path": folder, "model_path": folder / "RGAT.pt"}

@@ -1,0 +1,99 @@
+"""Random workloads, and answers worked out the slow way, sharing no code with the backends."""
+
+from collections import namedtuple
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from rgat_bench import Workload
+from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.graph import Graph, Relation, compress
+from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+Case = namedtuple("Case", "workload seeds")
+
+
+def random_graph(rng, counts, edge_counts):
+    """`edge_counts` is by (source type, target type)."""
+    adjacency = {}
+    for number, ((source, target), edges) in enumerate(edge_counts):
+        # Targets are skewed, so that some exceed any fan-out and others are isolated.
+        targets = (counts[target] * rng.random(edges) ** 2).astype(int)
+        ends = rng.integers(counts[source], size=edges), targets
+        adjacency[Relation(source, f"r{number}", target)] = compress([ends], counts[target])
+    return Graph(counts, adjacency)
+
+
+def random_workload(rng, sampler, shape, **settings):
+    model = random_rgat([r.name for r in sampler.graph.adjacency], shape, int(rng.integers(2**31)))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
+    features = {
+        name: FeatureTable.over(rng.standard_normal((count, shape.features), np.float32))
+        for name, count in sampler.graph.node_counts.items()
+    }
+    return Workload(sampler=sampler, features=features, model=model, **settings)
+
+
+@st.composite
+def cases(draw):
+    """Empty relations, isolated nodes, repeated seeds and edges, any width and head count."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    counts = {name: draw(st.integers(1, 24)) for name in "abc"[: draw(st.integers(1, 3))]}
+    ends = st.tuples(st.sampled_from(list(counts)), st.sampled_from(list(counts)))
+    others = draw(st.lists(st.tuples(ends, st.sampled_from([0, 3, 40, 90])), max_size=4))
+    graph = random_graph(rng, counts, [((list(counts)[-1], "a"), 50), *others])
+    fanouts = tuple(draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)))
+    sampler = NeighbourSampler(graph, "a", fanouts, draw(st.booleans()), draw(st.integers(0, 99)))
+    heads = draw(st.integers(1, 6))
+    hidden = heads * draw(st.sampled_from([1, 5, 16, 24, 70, 130]))
+    shape = Shape(draw(st.integers(1, 150)), draw(st.integers(2, 9)), hidden, heads, len(fanouts))
+    seeds = rng.integers(counts["a"], size=draw(st.integers(1, 8)))
+    threads = draw(st.integers(1, min(2, torch.get_num_threads())))
+    return Case(random_workload(rng, sampler, shape, max_batchsize=8, threads=threads), seeds)
+
+
+def expected_logits(workload, seeds):
+    """R-GAT's equations in float64, one node at a time, on the CPU sampler's subgraph."""
+    subgraph = workload.sampler.sample(seeds)
+    shape = workload.model.shape
+    state = {key: tensor.double().numpy() for key, tensor in workload.model.state_dict().items()}
+    h = {name: workload.features[name].rows.numpy()[ids] for name, ids in subgraph.nodes.items()}
+    for layer in range(shape.layers):
+        hops = shape.layers - 1 - layer
+        out = {name: np.zeros((n[hops], shape.hidden)) for name, n in subgraph.reached.items()}
+        for (source, name, target), (offsets, sources) in subgraph.edges.items():
+            w, left, right, bias = (
+                state[f"layers.{layer}.mods.{name}.{part}"]
+                for part in ("fc.weight", "attn_l", "attn_r", "bias")
+            )
+            out[target] += bias
+            for v in range(len(out[target])):
+                if len(heard := sources[offsets[v] : offsets[v + 1]]):
+                    z_u = (h[source][heard] @ w.T).reshape(len(heard), shape.heads, -1)
+                    z_v = (w @ h[target][v]).reshape(shape.heads, -1)
+                    scores = (z_u * left).sum(-1) + (z_v * right).sum(-1)
+                    scores = np.where(scores > 0, scores, 0.2 * scores)
+                    powers = np.exp(scores - scores.max(0))
+                    out[target][v] += ((powers / powers.sum(0))[..., None] * z_u).sum(0).ravel()
+        h = {name: np.where(x > 0, x, 0.01 * x) if hops else x for name, x in out.items()}
+    return h[workload.sampler.seed_type] @ state["linear.weight"].T + state["linear.bias"]
+
+
+def logits_of(backend, seeds):
+    return backend.predict(np.asarray(seeds)).float().cpu().numpy()
+
+
+def medium_case(shape=None, disjoint=False, **settings):
+    """Two node types, with degrees both above and below the fan-outs."""
+    rng = np.random.default_rng(0)
+    edges = [(("a", "a"), 900), (("b", "a"), 500), (("a", "b"), 500), (("b", "a"), 20)]
+    sampler = NeighbourSampler(
+        random_graph(rng, {"a": 300, "b": 900}, edges), "a", (4, 2), disjoint
+    )
+    shape = shape or Shape(96, 7, 64, 4, 2)
+    workload = random_workload(rng, sampler, shape, **{"max_batchsize": 8} | settings)
+    return Case(workload, rng.integers(100, size=workload.max_batchsize))
