@@ -3,6 +3,7 @@
 from collections import namedtuple
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -97,3 +98,8 @@ def medium_case(shape=None, disjoint=False, **settings):
     shape = shape or Shape(96, 7, 64, 4, 2)
     workload = random_workload(rng, sampler, shape, **{"max_batchsize": 8} | settings)
     return Case(workload, rng.integers(100, size=workload.max_batchsize))
+
+
+cpu_and_gpu = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)

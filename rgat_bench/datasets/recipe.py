@@ -32,7 +32,7 @@ EDGES = {
 }
 PRESETS: dict[str, dict[str, float]] = {
     "benchmark": {},
-    "demo": {"scale": 0.04, "features": 64, "classes": 8, "validation": 1_024},
+    "demo": {"scale": 0.04, "features": 32, "classes": 8, "validation": 1_024},
 }
 _LARGEST_SCALE = (2**31 - 1) // max(NODES.values())  # node ids have 32 bits
 

@@ -66,7 +66,8 @@ class RunResult(_Record):
     accuracy_results: Score | None = None
     stage_seconds: dict[str, float]
     peak_memory_bytes: int
-    """Resident memory, which counts the mapped pages of the dataset that were read."""
+    """Private memory, which leaves out the mapped dataset."""
+    peak_gpu_memory_bytes: int | None
     loadgen: dict[str, Any]
     """LoadGen's effective settings."""
     audit: list[str] | None

@@ -4,6 +4,7 @@ LoadGen cannot be stopped, and a test whose backend fails never ends. So it gets
 be abandoned, in a process that then exits.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from rgat_bench.harness.sut import SUT
 from rgat_bench.progress import report_progress
 
 _PROGRESS_SECONDS = 0.5
+_WARM_UP_SECONDS = 0.5
+_MOST_WARM_UP_BATCHES = 20
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,12 @@ class Runner:
     def warm_up(self, test: lg.TestSettings) -> float:
         """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
         is_offline = test.scenario == lg.TestScenario.Offline
-        size = min(self.max_batchsize, self.max_batchsize if is_offline else query_size(test))
-        for count in (1, size):
-            start = time.perf_counter()
-            seeds = self.qsl.nodes_of(np.arange(count) % len(self.qsl))
-            self.post_process(self.backend.predict(seeds), count)
-        return size / (time.perf_counter() - start)
+        size = self.max_batchsize if is_offline else min(self.max_batchsize, query_size(test))
+        self._time_batch(0, 1)
+        seconds: list[float] = []
+        while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
+            seconds.append(self._time_batch(len(seconds) * size, size))
+        return size / statistics.median(seconds)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
         """A test whose logs are not kept."""
@@ -93,6 +96,12 @@ class Runner:
             thread.join()
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
+
+    def _time_batch(self, first: int, size: int) -> float:
+        start = time.perf_counter()
+        seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
+        self.post_process(self.backend.predict(seeds), size)
+        return time.perf_counter() - start
 
     def _start_test(
         self, sut: SUT, test: lg.TestSettings, logging: lg.LogSettings, audit_file: str

@@ -35,7 +35,7 @@ def demo_options(settings: RunSettings) -> dict[str, Path]:
                     output=checkpoint,
                     num_classes=19,
                     hidden=32,
-                    epochs=3,
+                    epochs=8,
                     learning_rate=0.01,
                     device="cpu",
                 )

@@ -1,13 +1,14 @@
 """A run, from inside its own process."""
 
 import hashlib
-import resource
-import sys
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
+
+import torch
 
 from rgat_bench import __version__
 from rgat_bench.backends.registry import find_backend
@@ -26,13 +27,14 @@ from rgat_bench.harness.targets import aim, aim_again
 from rgat_bench.progress import log
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import backend_name, set_up
+from rgat_bench.tools.memory import PeakMemory
 
 _ATTEMPTS = 3
 
 
 def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     """Writes the logs and `results.json` into `folder`."""
-    given = _with_conf_files(given)
+    given, memory = _with_conf_files(given), PeakMemory()
     confs = [read_conf(file, given.model_name) for file in (given.user_conf, given.audit_conf)]
     make_backend = find_backend(backend_name(given))
     setup = set_up(given)
@@ -72,7 +74,10 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         performance=None if score else detail.performance(),
         accuracy_results=score,
         stage_seconds=workload.stopwatch.take(),
-        peak_memory_bytes=_peak_memory(),
+        peak_memory_bytes=memory.read(),
+        peak_gpu_memory_bytes=torch.cuda.max_memory_reserved()
+        if settings.device == "cuda"
+        else None,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() if settings.audit_conf else None,
         checkpoint_md5=md5,
@@ -102,7 +107,7 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
     if not run.find_peak_performance:
         rate = test.offline_expected_qps if target_is_ours and run.scenario == "Offline" else None
         seconds = max(planned_samples(test) / (rate or rough_rate), planned_seconds(test))
-        log.info("Expect the run to take about %s.", timedelta(seconds=round(seconds)))
+        log.info("Expect the run to take about %s.", timedelta(seconds=math.ceil(seconds)))
     audit = rules.audit_conf if run.audit_conf else None
     for attempts_left in reversed(range(_ATTEMPTS)):
         detail = runner.run(test, run.scenario, folder, audit, trace=run.debug)
@@ -115,8 +120,3 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
 
 def _md5(file: Path) -> str:
     return hashlib.md5(file.read_bytes(), usedforsecurity=False).hexdigest()
-
-
-def _peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak

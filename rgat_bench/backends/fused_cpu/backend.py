@@ -15,6 +15,7 @@ from rgat_bench.backends.fused_cpu.rows import Rows
 from rgat_bench.backends.fused_cpu.simd import LANES, as_array
 from rgat_bench.backends.fused_cpu.workspace import Workspace
 from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.datasets.graph import Adjacency
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
 from rgat_bench.sampling.subgraph import Subgraph
@@ -44,6 +45,7 @@ class FusedCpuBackend(Backend):
         ]
         self._biases = [layer.biases for layer in folded.layers]
         self._classifier = folded.classifier, folded.classifier_bias
+        self._compile(folded.hidden)
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
         sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
@@ -59,6 +61,16 @@ class FusedCpuBackend(Backend):
     def describe(self) -> dict[str, str]:
         engine = projection_for(self._workload.dtype).engine
         return {"products": engine, "feature_dtype": self._feature_dtype}
+
+    def _compile(self, hidden: int) -> None:
+        """Takes both orders now, so that no timed batch is the first to need a kernel."""
+        out, ids = np.zeros((2, hidden), np.float32), np.zeros(2, np.int64)
+        features = Rows(*self._features[self._workload.sampler.seed_type], ids)
+        inputs = features, Rows(out.copy(), _NO_SCALES, ids)
+        for convolutions, rows in zip(self._convolutions, inputs, strict=False):
+            for targets in (1, 2):
+                edges = Adjacency(np.arange(targets + 1), np.zeros(targets, np.int32))
+                next(iter(convolutions.values())).add_to(out, rows, rows, edges)
 
     def _layer(self, layer: int, h: dict[str, Rows], subgraph: Subgraph) -> dict[str, Rows]:
         hops = len(self._convolutions) - 1 - layer

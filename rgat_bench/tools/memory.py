@@ -1,0 +1,27 @@
+"""A process's peak private memory: what it needs beyond the files that it maps."""
+
+import time
+from threading import Thread
+
+import psutil
+
+_SECONDS_BETWEEN_READINGS = 0.1
+
+
+class PeakMemory:
+    """Watches for the rest of the process's life. The system's own peak would count the dataset."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._peak = 0
+        Thread(target=self._watch, daemon=True).start()
+
+    def read(self) -> int:
+        memory = self._process.memory_info()
+        self._peak = max(self._peak, memory.rss - getattr(memory, "shared", 0))
+        return self._peak
+
+    def _watch(self) -> None:
+        while True:
+            self.read()
+            time.sleep(_SECONDS_BETWEEN_READINGS)

@@ -1,0 +1,157 @@
+"""The real command line."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from rgat_bench.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = [sys.executable, str(ROOT / "main.py")]
+
+
+def flags(options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+def cli(*arguments, timeout=300):
+    return subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True, timeout=timeout)
+
+
+def test_with_no_arguments_the_demo_is_valid_and_labelled():
+    done = cli()
+    assert done.returncode == 0, done.stderr
+    assert "DEMO" in done.stdout
+    assert "Result is : VALID" in Path("output/mlperf_log_summary.txt").read_text()
+    assert "\x1b" not in done.stdout + done.stderr
+
+    again = cli("--accuracy")
+    assert "Training" not in again.stderr
+    assert float(again.stdout.partition("accuracy=")[2].partition("%")[0]) > 50  # chance is 12.5
+
+
+def test_generate_train_run_and_score():
+    data = ["--dataset", "igbh-dgl-small", "--dataset-path", "graph"]
+    steps = [
+        ["generate", "--output", "graph", "--size", "small", "--scale", "0.005", "--features", "8"],
+        ["train", *data, "--output", "m.pt", "--hidden=8", "--epochs=1",
+         "--num-classes=19", "--fanouts=3,2"],
+        [*data, "--model-path", "m.pt", "--accuracy", "--output", "[run]"],
+        ["accuracy", "--mlperf-accuracy-file", "[run]/mlperf_log_accuracy.json", "--num-classes=19",
+         "--dataset-path", "graph", "--dataset-size", "small", "--output-file", "again.txt"],
+    ]  # fmt: skip
+    done = [cli(*step) for step in steps]
+    assert [step.returncode for step in done] == [0] * 4, [step.stderr for step in done]
+    assert Path("again.txt").read_text() == Path("[run]/accuracy.txt").read_text()
+    assert "[run]" in done[2].stdout
+
+
+def test_takes_every_flag_of_the_reference(small):
+    Path("my.conf").write_text("")
+    done = cli(
+        *flags(small), "--profile", "debug-dgl", "--backend", "fused", "--dataset", "igbh-dgl-tiny",
+        "--layout", "COO", "--scenario", "MultiStream", "--max-batchsize", "2", "--threads", "1",
+        "--model-name", "rgat", "--output", "out", "--qps", "5", "--dtype", "fp32",
+        "--device", "cpu", "--user_conf", "my.conf", "--audit_conf", "my.conf", "--time", "60",
+        "--count", "5", "--debug", "--performance-sample-count", "10", "--max-latency", "10",
+        "--samples-per-query", "3",
+    )  # fmt: skip
+    assert done.returncode == 3, done.stderr  # five queries cannot last a minute
+    assert "INVALID" in done.stdout
+    assert "--qps has no effect in MultiStream" in done.stderr
+    assert "samples_per_query : 3" in Path("out/mlperf_log_summary.txt").read_text()
+    assert Path("out/mlperf_log_trace.json").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--scenario Ofline", "'Offline', 'Server'"),
+        ("--max-batchsize 0", "--max-batchsize 0"),
+        ("--qps nan", "--qps nan"),
+        ("--fanouts 15,x", "--fanouts x"),
+        ("--colour", "unrecognized arguments: --colour"),
+        ("acuracy", "no command 'acuracy'"),
+        ("train", "--output is required"),
+        ("--find-peak-performance", "needs --scenario Server"),
+        ("--profile fast", "unknown profile"),
+        ("--backend fusd", "no backend 'fusd'"),
+        ("--user_conf missing.conf", "cannot read missing.conf"),
+        ("--audit_conf missing.config", "cannot read missing.config"),
+        ("--dataset-path DATA", "--model-path, or --random-weights"),
+        ("--dataset-path nowhere --model-path missing.pt", "cannot read missing.pt"),
+        ("--dataset-path nowhere --model-path MODEL", "no dataset at nowhere"),
+        ("--dataset cora --random-weights", "--dataset-path"),
+        ("--dataset-path DATA --model-path MODEL --num-classes 19", "2,983 classes"),
+        ("--dataset-path DATA --model-path MODEL --fanouts 5,5", "has 3 layers"),
+        ("--dataset-path DATA --random-weights --backend null --dtype int8", "cannot do --dtype"),
+        ("--dataset-path DATA --backend null --output /dev/null/x", "cannot write /dev/null/x"),
+        pytest.param(
+            "--device gpu",
+            "needs an NVIDIA GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is one"),
+        ),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_code_2(small, arguments, message, capsys):
+    paths = {"DATA": str(small["dataset_path"]), "MODEL": str(small["model_path"])}
+    assert main([paths.get(word, word) for word in arguments.split()]) == 2
+    output = capsys.readouterr()
+    assert output.err.splitlines()[-1].startswith("error: ")
+    assert message in output.err.splitlines()[-1]
+    assert not output.out
+    assert not Path("output").exists()
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [
+        ("Raises", "ValueError: the accelerator [bold]caught fire"),
+        ("RaisesOnAnotherThread", "caught fire"),
+        ("IsKilled", "SIGKILL"),
+        ("AnswersTooFew", "answered 2 seeds with"),
+        ("Overflows", "not finite"),
+    ],
+)
+def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend, cause):
+    arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
+    done = cli(*flags(small), *arguments, timeout=60)
+    assert done.returncode == 1
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list(Path("output").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
+def test_a_signal_ends_the_run_and_its_process(small, sent, status, tmp_path):
+    arguments = "--backend=tests.plugins:Hangs", "--max-batchsize=2", "--count=1000"
+    (scratch := tmp_path / "scratch").mkdir()
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen([*PROGRAM, *flags(small), *arguments], env=environment) as program:
+        while not Path("pid").exists():
+            assert program.poll() is None
+            time.sleep(0.05)
+        worker = psutil.Process(int(Path("pid").read_text()))
+        program.send_signal(sent)
+        assert program.wait(timeout=5) == status
+    _, alive = psutil.wait_procs([worker], timeout=2)
+    assert not alive or worker.status() == psutil.STATUS_ZOMBIE
+    assert not list(Path("output").iterdir())
+    assert sent == signal.SIGKILL or not list(scratch.iterdir())
+
+
+def test_help_does_not_wait_for_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *PROGRAM[1:], "--help"], capture_output=True, text=True
+    )
+    assert "--scenario Offline|Server" in done.stdout
+    assert "torch" not in done.stderr

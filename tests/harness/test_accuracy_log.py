@@ -1,0 +1,91 @@
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rgat_bench import IGBH, InputError, accuracy
+from rgat_bench.harness.accuracy_log import read_answers
+
+LOG = Path("log.json")
+
+
+@pytest.fixture
+def labels(small):
+    dataset = IGBH(small["dataset_path"])
+    return dataset.labels_of(dataset.query_nodes)
+
+
+def write_log(answers, dtype="int64"):
+    entries = [
+        json.dumps(
+            {"seq_id": n, "qsl_idx": index, "data": np.array(c, dtype).tobytes().hex().upper()}
+        )
+        for n, (index, c) in enumerate(answers)
+    ]
+    LOG.write_text("[\n" + ",\n".join(entries) + "\n]\n")
+
+
+def score(small, **options):
+    return accuracy(mlperf_accuracy_file=LOG, dataset_path=small["dataset_path"], **options)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "float32", "int64"])
+@pytest.mark.parametrize("told", [False, True])
+def test_any_response_type_is_scored(small, labels, dtype, told):
+    write_log([(i, label + (i < 50)) for i, label in enumerate(labels)][::-1], dtype)
+    assert score(small, dtype=dtype if told else None).passed
+    digest = hashlib.sha256(LOG.read_bytes()).hexdigest()
+    expected = f"accuracy=75.000%, good=150, total=200\nhash={digest}\n"
+    assert Path("accuracy.txt").read_text() == expected
+
+
+def test_a_sample_counts_once_by_its_first_answer(small, labels):
+    write_log([(0, labels[0] + 1), *enumerate(labels), (1, labels[1] + 1)])
+    assert (score(small).good, score(small).total) == (199, 200)
+
+
+def test_a_partial_log_never_poses_as_complete(small, labels):
+    write_log(enumerate(labels[:10]))
+    assert not score(small).passed
+    assert Path("accuracy.txt").read_text().startswith("partial (10 of 200): ")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: "", "is empty"),
+        (lambda text: "[\n]\n", "is empty"),
+        (lambda text: text[:500], "is cut off"),
+        (lambda text: f"{text[:500]}\n\n...\n\n{text[-500:]}", "truncated for submission"),
+        (lambda text: text.replace('"qsl_idx": 7,', '"qsl_idx": 200,'), "qsl_idx 200"),
+        (lambda text: text.replace('0000"', '"', 1), r"\[6, 8\] bytes"),
+        (lambda text: text.replace("qsl_idx", "index"), "not a LoadGen accuracy log"),
+    ],
+)
+def test_a_damaged_log_says_how(small, labels, damage, message):
+    write_log(enumerate(labels))
+    LOG.write_text(damage(LOG.read_text()))
+    with pytest.raises(InputError, match=message):
+        score(small)
+    assert not Path("accuracy.txt").exists()
+
+
+def test_the_wrong_response_type_is_refused(small, labels):
+    write_log(enumerate(labels), "float32")
+    with pytest.raises(InputError, match="4-byte responses"):
+        score(small, dtype="int64")
+    with pytest.raises(InputError, match="read as int32"):
+        score(small, dtype="int32")
+
+
+@pytest.mark.parametrize(("submitter", "dtype"), [("intel", "float32"), ("nvidia", "int64")])
+def test_published_logs_are_recognised(shared, submitter, dtype):
+    file = shared / f"data/logs/{submitter}_v5.1/accuracy/mlperf_log_accuracy.json"
+    with pytest.raises(InputError, match="truncated for submission"):
+        read_answers(file)
+    LOG.write_text("\n".join(file.read_text().splitlines()[:20]).rstrip(",") + "]")
+    classes = read_answers(LOG)[1]
+    assert classes.dtype == dtype
+    assert 0 < classes.max() < 2983

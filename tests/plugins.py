@@ -1,0 +1,80 @@
+"""Backends as a user would write them, for `--backend tests.plugins:Name`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from rgat_bench import Backend
+
+
+class Echo(Backend):
+    """Answers with the paper's id, and writes each batch to batches.txt."""
+
+    def __init__(self, workload):
+        self.calls = 0
+
+    def predict(self, seeds):
+        self.calls += 1
+        with Path("batches.txt").open("a") as file:
+            print(*seeds, file=file)
+        return seeds
+
+
+class Sleepy(Echo):
+    def predict(self, seeds):
+        time.sleep(0.01)
+        return super().predict(seeds)
+
+
+class Overlapping(Sleepy):
+    concurrency = 4
+
+
+class SpeedsUp(Echo):
+    """Slow while it is being measured, which ends with the one trial's last batch."""
+
+    def predict(self, seeds):
+        if not any(Path(os.environ["TMPDIR"], "logs").iterdir()):
+            time.sleep(0.02)
+        return seeds
+
+
+class _Misbehaves(Echo):
+    """Behaves through the warm-up, and then not."""
+
+    def predict(self, seeds):
+        return super().predict(seeds) if self.calls < 25 else self.misbehave(seeds)
+
+
+class Raises(_Misbehaves):
+    def misbehave(self, seeds):
+        raise ValueError("the accelerator [bold]caught fire")
+
+
+class RaisesOnAnotherThread(Raises):
+    concurrency = 3
+
+
+class IsKilled(_Misbehaves):
+    def misbehave(self, seeds):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class AnswersTooFew(_Misbehaves):
+    def misbehave(self, seeds):
+        return seeds[1:]
+
+
+class Overflows(_Misbehaves):
+    def misbehave(self, seeds):
+        return np.full((len(seeds), 2983), np.nan, np.float32)
+
+
+class Hangs(_Misbehaves):
+    def misbehave(self, seeds):
+        Path("pid.partial").write_text(str(os.getpid()))
+        Path("pid.partial").rename("pid")
+        time.sleep(600)
