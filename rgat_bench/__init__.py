@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from rgat_bench.datasets.igbh import IGBH
     from rgat_bench.errors import InputError, RunError
     from rgat_bench.tools.accuracy import accuracy
+    from rgat_bench.tools.bench import bench
     from rgat_bench.tools.generate import generate
     from rgat_bench.tools.run import run
     from rgat_bench.tools.train import train
+    from rgat_bench.tools.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,9 +22,11 @@ __all__ = [
     "RunError",
     "Workload",
     "accuracy",
+    "bench",
     "generate",
     "run",
     "train",
+    "tune",
 ]
 
 _MODULES = {

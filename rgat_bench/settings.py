@@ -37,6 +37,10 @@ class Settings(BaseModel):
                 raise InputError(f"{name} is required") from None
             raise InputError(f"{name} {first['input']}: {first['msg']}") from None
 
+    def given(self, kind: type["Settings"]) -> dict[str, Any]:
+        """The options that the user set, among those that `kind` takes."""
+        return self.model_dump(include=self.model_fields_set & kind.model_fields.keys())
+
 
 def option(default: Any, description: str) -> Any:
     return Field(default, description=description)

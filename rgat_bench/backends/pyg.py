@@ -70,6 +70,7 @@ class PygBackend(Backend):
         if workload.device == "cuda":
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
+            self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
         else:
             workload.require("pyg", feature_dtype=["fp32"])

@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 
 import rgat_bench
 from rgat_bench.cli.summary import describe_target, summarise
+from rgat_bench.cli.tables import bench_table, tune_table
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.settings import Settings
-from rgat_bench.tools.settings import AccuracySettings, GenerateSettings, TrainSettings
+from rgat_bench.tools.settings import (
+    AccuracySettings,
+    BenchSettings,
+    GenerateSettings,
+    TrainSettings,
+    TuneSettings,
+)
 
 
 class Outcome(NamedTuple):
@@ -40,6 +47,14 @@ def _train(**options: Any) -> Outcome:
     return Outcome(f"Wrote {options['output']}, with validation accuracy {accuracy:.2%}")
 
 
+def _bench(**options: Any) -> Outcome:
+    return Outcome(bench_table(rgat_bench.bench(**options)))
+
+
+def _tune(**options: Any) -> Outcome:
+    return Outcome(tune_table(rgat_bench.tune(**options)))
+
+
 RUN = Command(
     "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
     RunSettings,
@@ -49,4 +64,10 @@ SUBCOMMANDS = {
     "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
     "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
     "train": Command("Trains R-GAT and writes a checkpoint.", TrainSettings, _train),
+    "bench": Command(
+        "Compares backends, types and batch sizes, by default on the benchmark graph.",
+        BenchSettings,
+        _bench,
+    ),
+    "tune": Command("Finds this machine's fastest settings for Offline.", TuneSettings, _tune),
 }

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -12,12 +13,12 @@ from rgat_bench.progress import log
 _RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt")
 
 
-def clear_output(folder: Path) -> None:
+def clear_output(folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
     """Makes sure that `folder` can be written and holds no result."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
-        if not (earlier := [file for pattern in _RUN_FILES for file in folder.glob(pattern)]):
+        if not (earlier := [file for pattern in patterns for file in folder.glob(pattern)]):
             return
         stamp = time.strftime("%Y-%m-%d_%H%M%S", time.localtime(earlier[0].lstat().st_mtime))
         names = itertools.chain([stamp], (f"{stamp}_{n}" for n in itertools.count(2)))

@@ -9,11 +9,11 @@ RESULTS_FILE = "results.json"
 Mode = Literal["performance", "accuracy", "find-peak"]
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Score(_Record):
+class Score(Record):
     accuracy: float
     """A fraction."""
     good: int
@@ -39,7 +39,7 @@ class Score(_Record):
         )
 
 
-class Performance(_Record):
+class Performance(Record):
     samples_per_second: float
     latencies: dict[str, float]
     """Seconds."""
@@ -48,7 +48,7 @@ class Performance(_Record):
     """LoadGen's early-stopping estimate, in seconds: the result of the two stream scenarios."""
 
 
-class RunResult(_Record):
+class RunResult(Record):
     format: Literal[1] = 1
     # MLCommons' reference writes these five and `accuracy_results`.
     runtime: str

@@ -91,11 +91,12 @@ class Rules:
         run = self.run
         if run.quick or run.time or run.count:
             self._shorten(test, run.time or (0 if run.count else _QUICK_SECONDS))
-        if run.time and run.scenario != "Server":  # whose schedule already ends on time
-            test.max_duration_ms = test.min_duration_ms
         if run.count:
-            test.min_query_count = test.max_query_count = run.count
-            test.accuracy_sample_count_override = run.count
+            test.min_query_count = test.accuracy_sample_count_override = run.count
+        # Server's schedule ends by itself, and LoadGen would count reaching a limit as an error.
+        if run.scenario != "Server" and (run.time or run.count):
+            test.max_duration_ms = test.min_duration_ms
+            test.max_query_count = run.count or 0
         if run.accuracy:
             test.mode = lg.TestMode.AccuracyOnly
         if run.find_peak_performance:

@@ -18,34 +18,40 @@ PROFILES = {
 }
 
 Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
+Dtype = Literal["fp32", "bf16", "fp16", "int8"]
+BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
 _Amount = Annotated[float, Field(gt=0, lt=1e9)]
 
 
-class RunSettings(DataSettings):
+class WorkloadSettings(DataSettings):
     """None means that the run chooses; `results.json` records what it chose."""
 
-    profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
     model_name: Literal["rgat"] = option("rgat", "the model, as conf files name it")
     model_path: Path | None = option(None, "a checkpoint, official or from MLPerf Training")
     random_weights: bool = option(False, "run the official size of model with no checkpoint")
-
-    backend: str | None = option(None, "fused (default), pyg, null, a plug-in or module:factory")
-    device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
-    dtype: Literal["fp32", "bf16", "fp16", "int8"] = option("fp32", "the type of the products")
-    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
-        None, "the type of the stored feature rows (default: fp32 on cpu, --dtype on cuda)"
-    )
-    max_batchsize: Annotated[int, Field(gt=0, le=2**20)] | None = option(
-        None, "the most samples in a batch (default: 1024)"
-    )
-    threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
-    gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
     sampling: Literal["shared", "disjoint"] = option(
         "shared", "disjoint makes each answer independent of its batch"
     )
     fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5)")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
+    device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
+    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
+        None, "the type of the stored feature rows (default: fp32 on cpu, --dtype on cuda)"
+    )
+    threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
+    gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
+
+
+class BackendSettings(WorkloadSettings):
+    backend: str | None = option(None, "fused (default), pyg, null, a plug-in or module:factory")
+    dtype: Dtype = option("fp32", "the type of the products")
+
+
+class RunSettings(BackendSettings):
+    max_batchsize: BatchSize | None = option(None, "the most samples in a batch (default: 1024)")
+    profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
+    tuned: Path | None = option(None, "a folder that tune wrote; other flags change its settings")
 
     scenario: Scenario = option("Offline", "LoadGen's scenario")
     accuracy: bool = option(False, "answer every sample once and score the answers")

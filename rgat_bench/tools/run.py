@@ -10,11 +10,14 @@ from rgat_bench.harness.output import publish
 from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.tools.isolation import call_isolated
+from rgat_bench.tools.tuned import with_tuned
 
 
 def run(**options: Any) -> RunResult:
     """Runs the benchmark in a fresh process. The logs reach `output` only if the run finishes."""
     settings = RunSettings.of(options)
+    if settings.tuned:
+        settings = RunSettings.of(with_tuned(settings))
     with TemporaryDirectory(prefix="rgat-bench-") as scratch:
         staging = Path(scratch) / "logs"
         staging.mkdir()

@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rgat_bench.datasets.catalog import DataSettings
 from rgat_bench.datasets.recipe import GraphRecipe
-from rgat_bench.settings import Fanouts, Seed, option
+from rgat_bench.harness.settings import BackendSettings, BatchSize, Dtype, WorkloadSettings
+from rgat_bench.settings import Fanouts, Listed, Seed, option
 
 
 class GenerateSettings(GraphRecipe):
@@ -37,3 +38,26 @@ class AccuracySettings(DataSettings):
     dtype: Literal["uint8", "float32", "int32", "int64"] | None = option(
         None, "the responses' type (default: read from the log)"
     )
+
+
+class BenchSettings(WorkloadSettings):
+    backends: Listed[str] = option(("fused", "pyg"), "the last is the baseline, without --command")
+    dtypes: Listed[Dtype] = option(("fp32",), "fp32, bf16, fp16, int8")
+    batch_sizes: Listed[BatchSize] = option((256, 1024), "for Offline")
+    scenario: Literal["Offline", "SingleStream"] = option("Offline", "LoadGen's scenario")
+    repeats: PositiveInt = option(3, "rounds, each running every configuration once")
+    time: PositiveFloat = option(10.0, "about how many seconds each run lasts")
+    command: str | None = option(
+        None,
+        "another harness to run as the baseline; {batch}, {scenario}, {user_conf} and {output} "
+        "are filled in, and it must write LoadGen's logs in {output}",
+    )
+    output: Path = option(Path("output/bench"), "the folder for bench.json")
+
+
+class TuneSettings(BackendSettings):
+    budget: PositiveFloat = option(120.0, "seconds to spend")
+    memory_limit: PositiveFloat | None = option(
+        None, "the most GB of private memory that a run may use (default: what is free)"
+    )
+    output: Path = option(Path("output/tuned"), "the folder to give as --tuned afterwards")

@@ -46,7 +46,7 @@ def write_planetoid(name, test_ids):
     parts = {"x": x[:9], "y": y[:9], "allx": x[:known], "ally": y[:known], "graph": graph}
     for part, value in (parts | {"tx": x[known:], "ty": y[known:]}).items():
         Path(f"ind.{name}.{part}").write_bytes(pickle.dumps(value))
-    Path(f"ind.{name}.test.index").write_text("\n".join(map(str, test_ids)))
+    Path(f"ind.{name}.test.index").write_text("".join(f"{n}\n" for n in test_ids))
 
 
 def test_cora_is_as_pyg_reads_it(shared):

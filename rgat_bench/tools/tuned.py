@@ -1,0 +1,46 @@
+"""What `tune` saves, and how a run takes it up."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from rgat_bench.errors import reading
+from rgat_bench.harness.result import Record
+from rgat_bench.harness.settings import BackendSettings, RunSettings
+from rgat_bench.progress import log
+
+TUNED_FILE = "tuned.json"
+TUNED_CONF = "user.conf"
+
+
+class TuneTrial(Record):
+    options: dict[str, int]
+    samples_per_second: float | None
+    """None if it could not run."""
+    peak_memory_bytes: int | None
+    problem: str | None = None
+    """Why it could not be chosen."""
+
+
+class TuneResult(Record):
+    format: Literal[1] = 1
+    folder: Path
+    options: dict[str, Any]
+    """For `run`."""
+    samples_per_second: float
+    system: dict[str, str]
+    trials: list[TuneTrial]
+
+
+def with_tuned(settings: RunSettings) -> dict[str, Any]:
+    """The saved options under the given ones. The saved target holds only if none differs."""
+    assert settings.tuned
+    with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
+        saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
+    options = saved | settings.given(RunSettings)
+    speed = {*BackendSettings.model_fields, *saved}
+    if RunSettings.of(options).model_dump(include=speed) == RunSettings.of(saved).model_dump(
+        include=speed
+    ):
+        return {"user_conf": settings.tuned / TUNED_CONF} | options
+    log.info("The flags change what was tuned, so its target rate is not used.")
+    return options
