@@ -8,11 +8,10 @@ from torch.nn.functional import linear, pad
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.folded import fold, round_up
-from rgat_bench.backends.fused_cpu import outputs
-from rgat_bench.backends.fused_cpu.convolution import Convolution
 from rgat_bench.backends.fused_cpu.products import can_convert_fp16, fast_dtypes, projection_for
 from rgat_bench.backends.fused_cpu.rows import Rows
 from rgat_bench.backends.fused_cpu.simd import LANES, as_array
+from rgat_bench.backends.fused_cpu.update import Update
 from rgat_bench.backends.fused_cpu.workspace import Workspace
 from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.datasets.graph import Adjacency
@@ -36,16 +35,13 @@ class FusedCpuBackend(Backend):
         widths = round_up(shape.features, LANES), round_up(shape.hidden // shape.heads, LANES)
         folded = fold(workload.model, workload.sampler.graph, *widths)
         self._workspace = Workspace(workload.threads)
-        self._convolutions = [
-            {
-                relation: Convolution(weights, workload, self._workspace)
-                for relation, weights in layer.relations.items()
-            }
+        self._layers = [
+            {name: Update(layer, name, workload, self._workspace) for name in layer.biases}
             for layer in folded.layers
         ]
-        self._biases = [layer.biases for layer in folded.layers]
+        self._hidden = folded.hidden
         self._classifier = folded.classifier, folded.classifier_bias
-        self._compile(folded.hidden)
+        self._compile()
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
         sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
@@ -53,7 +49,7 @@ class FusedCpuBackend(Backend):
         with stopwatch("sample"):
             subgraph = sampler.sample(seeds)
         h = {name: Rows(*self._features[name], ids) for name, ids in subgraph.nodes.items()}
-        for layer in range(len(self._convolutions)):
+        for layer in range(len(self._layers)):
             h = self._layer(layer, h, subgraph)
         with stopwatch("project"):
             return linear(torch.from_numpy(h[sampler.seed_type].rows), *self._classifier)
@@ -62,36 +58,28 @@ class FusedCpuBackend(Backend):
         engine = projection_for(self._workload.dtype).engine
         return {"products": engine, "feature_dtype": self._feature_dtype}
 
-    def _compile(self, hidden: int) -> None:
+    def _compile(self) -> None:
         """Takes both orders now, so that no timed batch is the first to need a kernel."""
-        out, ids = np.zeros((2, hidden), np.float32), np.zeros(2, np.int64)
+        out, ids = np.zeros((2, self._hidden), np.float32), np.zeros(2, np.int64)
         features = Rows(*self._features[self._workload.sampler.seed_type], ids)
         inputs = features, Rows(out.copy(), _NO_SCALES, ids)
-        for convolutions, rows in zip(self._convolutions, inputs, strict=False):
-            for targets in (1, 2):
-                edges = Adjacency(np.arange(targets + 1), np.zeros(targets, np.int32))
-                next(iter(convolutions.values())).add_to(out, rows, rows, edges)
+        for updates, rows in zip(self._layers, inputs, strict=False):
+            update = updates[self._workload.sampler.seed_type]
+            for offsets in ([0, 2, 2], [0, 1, 2]):
+                edges = Adjacency(np.array(offsets), np.zeros(2, np.int32))
+                h = dict.fromkeys(self._features, rows)
+                update.write(out, h, dict.fromkeys(update.convolutions, edges), activate=True)
 
     def _layer(self, layer: int, h: dict[str, Rows], subgraph: Subgraph) -> dict[str, Rows]:
-        hops = len(self._convolutions) - 1 - layer
-        stopwatch = self._workload.stopwatch
+        hops = len(self._layers) - 1 - layer
+        edges = {relation: subgraph.edges_within(relation, hops) for relation in subgraph.edges}
         result = {}
-        for node_type, bias in self._biases[layer].items():
+        for node_type, update in self._layers[layer].items():
             count = subgraph.reached[node_type][hops]
-            out = self._workspace.matrix((layer % 2, node_type), count, len(bias))
+            out = self._workspace.matrix((layer % 2, node_type), count, self._hidden)
+            if count:
+                update.write(out, h, edges, activate=hops > 0)
             result[node_type] = Rows(out, _NO_SCALES, np.arange(count))
-            if not count:
-                continue
-            with stopwatch("aggregate"):
-                outputs.fill(out, bias.numpy())
-            for relation, convolution in self._convolutions[layer].items():
-                if relation.target == node_type:
-                    edges = subgraph.edges_within(relation, hops)
-                    if len(edges.sources):
-                        convolution.add_to(out, h[relation.source], h[node_type], edges)
-            if hops:
-                with stopwatch("aggregate"):
-                    outputs.activate(out)
         return result
 
 

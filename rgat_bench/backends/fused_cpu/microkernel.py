@@ -12,6 +12,7 @@ from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rgat_bench.backends.fused_cpu.rows import share
 from rgat_bench.backends.fused_cpu.simd import (
     FLOATS,
     LANES,
@@ -29,6 +30,7 @@ from rgat_bench.backends.fused_cpu.simd import (
 # 6 x 4 accumulators, four vectors of weights and a broadcast fit in the 32 registers.
 BLOCK_ROWS = 6
 PANEL_COLUMNS = 4 * LANES
+_BLOCKS_WORTH_THE_WEIGHTS = 4
 
 
 class _BFloat(ir.Type):
@@ -126,15 +128,17 @@ def multiply(
     width = out.shape[1]
     head_width = width // heads
     blocks = -(-len(out_rows) // BLOCK_ROWS)
-    work = heads * head_panels * blocks
+    by_rows = blocks >= _BLOCKS_WORTH_THE_WEIGHTS * threads
     for thread in prange(threads):
         block = np.empty((BLOCK_ROWS, PANEL_COLUMNS), np.float32)
+        # A thread keeps to the rows that it wrote or, if they are few, to a part of the weights.
+        part = np.int64(thread)
+        own = share(blocks, part, threads) if by_rows else range(blocks)
+        work = heads * head_panels * len(own)
         # Blocks vary fastest, so a panel stays in this core's cache while the rows stream by.
-        for item in range(
-            work * np.int64(thread) // threads, work * (np.int64(thread) + 1) // threads
-        ):
-            head, panel = divmod(item // blocks, head_panels)
-            first = item % blocks * BLOCK_ROWS
+        for item in range(work) if by_rows else share(work, part, threads):
+            head, panel = divmod(item // len(own), head_panels)
+            first = (own.start + item % len(own)) * BLOCK_ROWS
             count = min(BLOCK_ROWS, len(out_rows) - first)
             left = head * head_width + panel * PANEL_COLUMNS
             columns = min(PANEL_COLUMNS, head_width - panel * PANEL_COLUMNS)

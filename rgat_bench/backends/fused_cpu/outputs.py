@@ -64,7 +64,7 @@ def add_attended(
                 ahead[edge] = places[sources[min(first + degree + edge, len(sources) - 1)]]
                 for head in range(weights.shape[1]):
                     weights[edge, head] = source_scores[chosen[edge], head]
-            softmax(weights, degree, target_scores, place)
+            softmax(weights, degree, target_scores[target])
             upcoming = targets[min(place + 1, len(targets) - 1)]
             for head in range(heads):
                 for column in range(head * head_width, (head + 1) * head_width, LANES):

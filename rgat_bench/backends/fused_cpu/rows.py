@@ -1,29 +1,28 @@
 """Kernels that read raw rows, straight from the feature store or the layer below.
 
-`rows` is a matrix whose width is a multiple of `LANES`. Node `n` is row `ids[n]`, times its entry
-in `scales` unless that is empty. Heads are taken four at a time, so vectors are padded to match.
+Node `n` is row `ids[n]` of `rows`, times its entry in `scales` unless that is empty. Score arrays
+have a column for each head, padded to whole quads, and spare rows to make up a last group.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit, prange
 
+from rgat_bench.backends.fused_cpu.groups import GROUP, dots, group_at, mix
 from rgat_bench.backends.fused_cpu.simd import (
     LANES,
+    QUAD,
     lane_max,
-    lane_sum,
     larger_magnitude,
     load,
-    multiply_add,
     prefetch,
     splat,
     store,
     times,
+    vectors_of,
 )
 from rgat_bench.models.rgat import ATTENTION_SLOPE
-
-HEAD_GROUP = 4
 
 
 class Rows(NamedTuple):
@@ -33,45 +32,17 @@ class Rows(NamedTuple):
 
 
 @njit(inline="always")
-def _scale(scales: np.ndarray, row: int) -> np.float32:
-    return scales[row] if len(scales) else np.float32(1)
+def share(count: int, part: int, parts: int) -> range:
+    return range(count * part // parts, count * (part + 1) // parts)
 
 
 @njit(fastmath=True, cache=True)
-def _score(
-    rows: np.ndarray,
-    row: int,
-    scale: float,
-    vectors: np.ndarray,
-    scores: np.ndarray,
-    place: int,
-    upcoming: int,
-) -> None:
-    """`scores[place]` = each vector . the row, while row `upcoming` is fetched from memory."""
-    width = rows.shape[1]
-    for head in range(0, len(vectors), HEAD_GROUP):
-        a = b = c = d = splat(0.0)
-        for column in range(0, width, LANES):
-            prefetch(rows, upcoming * width + column)
-            x = load(rows, row * width + column)
-            at = head * width + column
-            a = multiply_add(x, load(vectors, at), a)
-            b = multiply_add(x, load(vectors, at + width), b)
-            c = multiply_add(x, load(vectors, at + 2 * width), c)
-            d = multiply_add(x, load(vectors, at + 3 * width), d)
-        scores[place, head] = scale * lane_sum(a)
-        scores[place, head + 1] = scale * lane_sum(b)
-        scores[place, head + 2] = scale * lane_sum(c)
-        scores[place, head + 3] = scale * lane_sum(d)
-
-
-@njit(fastmath=True, cache=True)
-def softmax(scores: np.ndarray, degree: int, target_scores: np.ndarray, target: int) -> None:
+def softmax(scores: np.ndarray, degree: int, target_scores: np.ndarray) -> None:
     """Turns the first `degree` rows of sources' scores into attention weights, in place."""
     for head in range(scores.shape[1]):
         largest = np.float32(-3e38)
         for edge in range(degree):
-            score = scores[edge, head] + target_scores[target, head]
+            score = scores[edge, head] + target_scores[head]
             scores[edge, head] = max(score, np.float32(ATTENTION_SLOPE) * score)
             largest = max(largest, scores[edge, head])
         total = np.float32(0)
@@ -83,59 +54,25 @@ def softmax(scores: np.ndarray, degree: int, target_scores: np.ndarray, target: 
 
 
 @njit(fastmath=True, cache=True)
-def _encode(
-    rows: np.ndarray, row: int, scale: float, tile: np.ndarray, tile_scales: np.ndarray, place: int
-) -> None:
-    """Writes a row into a tile in the products' format; int8 gets a scale of its own."""
-    width = rows.shape[1]
-    factor = scale
-    if tile.itemsize == 1:
-        largest = splat(1e-30)
-        for column in range(0, width, LANES):
-            largest = larger_magnitude(largest, load(rows, row * width + column))
-        factor = np.float32(127) / lane_max(largest)
-        tile_scales[place] = scale / factor
-    for column in range(0, width, LANES):
-        x = times(load(rows, row * width + column), splat(factor))
-        store(tile, place * tile.shape[1] + column, x)
+def _apply_scales(scales: np.ndarray, ids: np.ndarray, nodes: np.ndarray, out: np.ndarray) -> None:
+    if len(scales):
+        for place, node in enumerate(nodes):
+            for head in range(out.shape[1]):
+                out[place, head] *= scales[ids[node]]
 
 
 @njit(fastmath=True, cache=True)
-def _weighted_sums(
-    rows: np.ndarray,
-    chosen: np.ndarray,
-    degree: int,
-    weights: np.ndarray,
-    sums: np.ndarray,
-    upcoming: int,
+def _encode(
+    rows: np.ndarray, start: int, width: int, factor: float, tile: np.ndarray, place: int
 ) -> None:
-    """`sums[head]` = the chosen rows weighted by `weights[:, head]`."""
-    width = rows.shape[1]
-    for head in range(0, len(sums), HEAD_GROUP):
-        for column in range(0, width, LANES):
-            prefetch(rows, upcoming * width + column)
-            a = b = c = d = splat(0.0)
-            for edge in range(degree):
-                x = load(rows, chosen[edge] * width + column)
-                a = multiply_add(x, splat(weights[edge, head]), a)
-                b = multiply_add(x, splat(weights[edge, head + 1]), b)
-                c = multiply_add(x, splat(weights[edge, head + 2]), c)
-                d = multiply_add(x, splat(weights[edge, head + 3]), d)
-            at = head * width + column
-            store(sums, at, a)
-            store(sums, at + width, b)
-            store(sums, at + 2 * width, c)
-            store(sums, at + 3 * width, d)
+    for column in range(0, width, LANES):
+        x = times(load(rows, start + column), splat(factor))
+        store(tile, place * tile.shape[1] + column, x)
 
 
 @njit(inline="always")
-def _row_and_upcoming(ids: np.ndarray, nodes: np.ndarray, place: Any) -> tuple[int, int]:
-    return ids[nodes[place]], ids[nodes[min(place + 2, len(nodes) - 1)]]
-
-
-@njit(inline="always")
-def share(count: int, part: int, parts: int) -> range:
-    return range(count * part // parts, count * (part + 1) // parts)
+def _int8_factor(largest: object) -> np.float32:
+    return np.float32(127) / max(lane_max(largest), np.float32(1e-30))
 
 
 @njit(parallel=True, fastmath=True, cache=True)
@@ -148,9 +85,12 @@ def score(
     scores: np.ndarray,
 ) -> None:
     """`scores[i]` = each vector . the row of `nodes[i]`."""
-    for place in prange(len(nodes)):
-        row, upcoming = _row_and_upcoming(ids, nodes, np.int64(place))
-        _score(rows, row, _scale(scales, row), vectors, scores, np.int64(place), upcoming)
+    last = len(nodes) - 1
+    for number in prange(last // GROUP + 1):
+        first = GROUP * np.int64(number)
+        group = group_at(rows, ids, nodes, first, last)
+        dots(rows, group, group_at(rows, ids, nodes, first + GROUP, last), vectors, scores, first)
+        _apply_scales(scales, ids, nodes[first : first + GROUP], scores[first:])
 
 
 @njit(parallel=True, fastmath=True, cache=True)
@@ -159,16 +99,21 @@ def gather(
     scales: np.ndarray,
     ids: np.ndarray,
     nodes: np.ndarray,
-    vectors: np.ndarray,
-    scores: np.ndarray,
     tile: np.ndarray,
     tile_scales: np.ndarray,
 ) -> None:
-    """As `score`, and copies the rows into the tile."""
+    """Copies the rows into the tile, in the products' format. int8 gets a scale for each row."""
+    width = rows.shape[1]
     for place in prange(len(nodes)):
-        row, upcoming = _row_and_upcoming(ids, nodes, np.int64(place))
-        _score(rows, row, _scale(scales, row), vectors, scores, np.int64(place), upcoming)
-        _encode(rows, row, _scale(scales, row), tile, tile_scales, np.int64(place))
+        row = ids[nodes[place]]
+        factor = scale = scales[row] if len(scales) else np.float32(1)
+        if tile.itemsize == 1:
+            largest = splat(0.0)
+            for column in range(0, width, LANES):
+                largest = larger_magnitude(largest, load(rows, row * width + column))
+            factor = _int8_factor(largest)
+            tile_scales[place] = scale / factor
+        _encode(rows, row * width, width, factor, tile, np.int64(place))
 
 
 @njit(parallel=True, fastmath=True, cache=True)
@@ -185,30 +130,48 @@ def aggregate(
     most_edges: int,
     tile: np.ndarray,
     tile_scales: np.ndarray,
-    threads: int,
+    all_sums: np.ndarray,
 ) -> None:
-    """Tile row `i * heads + h` = head h's attention-weighted sum of the rows sent to target i."""
-    last_edge = len(sources) - 1
+    """Tile row `i * heads + h` = head h's attention-weighted sum of the rows sent to target i.
+
+    `all_sums` is scratch memory: a row for each padded head, for each thread.
+    """
+    final, width, threads = len(sources) - 1, rows.shape[1], len(all_sums)
+    # int8 needs a whole row before it has a scale, and a padded head has no row in the tile.
+    straight_to_tile = tile.itemsize > 1 and heads % QUAD == 0
     for thread in prange(threads):
-        chosen = np.empty(most_edges, np.int64)
-        weights = np.empty((most_edges, len(vectors)), np.float32)
-        sums = np.empty((len(vectors), rows.shape[1]), np.float32)
+        sums = all_sums[thread]
+        weights = np.empty((most_edges + GROUP, len(sums)), np.float32)
         for place in share(len(targets), np.int64(thread), threads):
-            first = offsets[targets[place]]
-            degree = offsets[targets[place] + 1] - first
-            for edge in range(degree):
-                chosen[edge] = ids[sources[first + edge]]
-            upcoming = ids[sources[min(first + degree + 1, last_edge)]]
+            start, end = offsets[targets[place]], offsets[targets[place] + 1]
+            degree, heard = end - start, sources[start:end]
+            for edge in range(end + GROUP, min(end + GROUP + degree, final)):
+                prefetch(ids, np.int64(sources[edge]))
             if degree == 1:
                 weights[0] = 1
             else:
-                for edge in range(degree):
-                    row, ahead = chosen[edge], ids[sources[min(first + edge + 2, last_edge)]]
-                    _score(rows, row, _scale(scales, row), vectors, weights, edge, ahead)
-                softmax(weights, degree, target_scores, place)
-            for edge in range(degree):
-                for head in range(heads):
-                    weights[edge, head] *= _scale(scales, chosen[edge])
-            _weighted_sums(rows, chosen, degree, weights, sums, upcoming)
-            for head in range(heads):
-                _encode(sums, head, np.float32(1), tile, tile_scales, place * heads + head)
+                for first in range(0, degree, GROUP):
+                    group = group_at(rows, ids, sources, start + first, end - 1)
+                    ahead = group_at(rows, ids, sources, min(start + first + GROUP, end), final)
+                    dots(rows, group, ahead, vectors, weights, first)
+                _apply_scales(scales, ids, heard, weights)
+                softmax(weights, degree, target_scores[targets[place]])
+            _apply_scales(scales, ids, heard, weights)
+            weights[degree : degree + GROUP] = 0
+
+            last = (degree - 1) // GROUP * GROUP
+            ahead = group_at(rows, ids, sources, end, final)
+            for head in range(0, heads, QUAD):
+                for first in range(0, last, GROUP):
+                    group = group_at(rows, ids, sources, start + first, end - 1)
+                    mix(rows, group, ahead, weights, first, head, sums, sums, head)
+                group = group_at(rows, ids, sources, start + last, end - 1)
+                at = place * heads + head
+                if straight_to_tile:
+                    mix(rows, group, ahead, weights, last, head, sums, tile, at)
+                    continue
+                largest = vectors_of(mix(rows, group, ahead, weights, last, head, sums, sums, head))
+                for part in range(min(QUAD, heads - head)):
+                    factor = _int8_factor(largest[part]) if tile.itemsize == 1 else np.float32(1)
+                    tile_scales[at + part] = 1 / factor
+                    _encode(sums, (head + part) * sums.shape[1], width, factor, tile, at + part)

@@ -1,9 +1,10 @@
 """Vectors of sixteen float32 values for Numba, which LLVM maps onto any CPU's registers.
 
-Numba has no 16-bit floats, so arrays of fp16 arrive as uint16 and arrays of bf16 as int16.
+A quad is four vectors side by side, one for each of four attention heads. Numba has no 16-bit
+floats, so arrays of fp16 arrive as uint16 and arrays of bf16 as int16.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
+QUAD = 4
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
@@ -33,16 +35,18 @@ def cpu_features() -> set[str]:
 
 
 class _Vector(types.Type):
-    pass
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Vector{lanes}")
+        self.lanes = lanes
 
 
-_vector = _Vector("Vector")
+_vector, _quad = _Vector(LANES), _Vector(QUAD * LANES)
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
+        super().__init__(manager, numba_type, ir.VectorType(FLOATS.element, numba_type.lanes))
 
 
 def call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
@@ -57,8 +61,11 @@ def broadcast(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, empty, ir.Constant(WORDS, None))
 
 
-def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a Numba intrinsic of `emit(builder, *values)`; an array arrives as (dtype, data)."""
+def _instruction(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a Numba intrinsic of `emit(builder, *values)`; an array arrives as (dtype, data).
+
+    With no `result`, it has the type of its first argument.
+    """
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -73,7 +80,7 @@ def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
             return emit(builder, *values) or context.get_dummy_value()
 
         def declare(typing_context: Any, *args: Any) -> Any:
-            return result(types.StarArgTuple.from_types(args)), generate
+            return (args[0] if result is None else result)(types.StarArgTuple.from_types(args)), generate
 
         return intrinsic(declare)
 
@@ -132,14 +139,14 @@ def times(builder: Any, a: Any, b: Any) -> Any:
     return builder.fmul(a, b)
 
 
-@_instruction(_vector)
+@_instruction()
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
-@_instruction(_vector)
+@_instruction()
 def larger_magnitude(builder: Any, largest: Any, values: Any) -> Any:
-    magnitudes = call(builder, "llvm.fabs.v16f32", FLOATS, values)
+    magnitudes = call(builder, f"llvm.fabs.v{values.type.count}f32", values.type, values)
     return builder.select(builder.fcmp_ordered(">", magnitudes, largest), magnitudes, largest)
 
 
@@ -153,6 +160,35 @@ def lane_sum(builder: Any, values: Any) -> Any:
 def lane_max(builder: Any, values: Any) -> Any:
     name = "llvm.vector.reduce.fmax.v16f32"
     return call(builder, name, FLOATS.element, values, fastmath=("nnan",))
+
+
+@_instruction(_quad)
+def load_quad(builder: Any, array: Any, offset: Any) -> Any:
+    kind = ir.VectorType(FLOATS.element, QUAD * LANES)
+    return builder.load(builder.bitcast(builder.gep(array[1], [offset]), kind.as_pointer()), align=4)
+
+
+@_instruction(_quad)
+def repeat(builder: Any, vector: Any) -> Any:
+    return _pick(builder, vector, vector, [*range(LANES)] * QUAD)
+
+
+@_instruction(_quad)
+def quad_of(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    low, high = (_pick(builder, *pair, range(2 * LANES)) for pair in ((a, b), (c, d)))
+    return _pick(builder, low, high, range(QUAD * LANES))
+
+
+@_instruction(types.UniTuple(_vector, QUAD))
+def vectors_of(builder: Any, quad: Any) -> Any:
+    starts = range(0, QUAD * LANES, LANES)
+    return cgutils.pack_array(
+        builder, [_pick(builder, quad, quad, range(start, start + LANES)) for start in starts]
+    )
+
+
+def _pick(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
 def _halves() -> Any:
