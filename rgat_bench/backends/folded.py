@@ -42,11 +42,10 @@ def fold(model: RGAT, graph: Graph, feature_width: int, head_width: int) -> Fold
     shape = model.shape
 
     def pad_heads(values: Tensor) -> Tensor:
-        by_head = values.unflatten(-1, (shape.heads, -1))
-        return pad(by_head, (0, head_width - by_head.shape[-1])).flatten(-2)
+        return widened(values.unflatten(-1, (shape.heads, -1)), head_width).flatten(-2)
 
     def pad_inputs(values: Tensor, layer: int) -> Tensor:
-        return pad_heads(values) if layer else pad(values, (0, feature_width - shape.features))
+        return pad_heads(values) if layer else widened(values, feature_width)
 
     layers = []
     for layer in range(shape.layers):
@@ -65,6 +64,12 @@ def fold(model: RGAT, graph: Graph, feature_width: int, head_width: int) -> Fold
             biases[relation.target] += pad_heads(attention.bias)
         layers.append(FoldedLayer(relations, biases))
     return FoldedModel(layers, pad_heads(model.linear.weight), model.linear.bias.detach())
+
+
+def widened(values: Tensor, width: int) -> Tensor:
+    """Padded with zeros, and not copied if it is wide enough."""
+    missing = width - values.shape[-1]
+    return pad(values, (0, missing)) if missing else values.detach()
 
 
 def round_up(count: int, multiple: int) -> int:

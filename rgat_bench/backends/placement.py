@@ -6,9 +6,9 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.folded import widened
 from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Graph
 from rgat_bench.progress import report_progress
@@ -34,7 +34,7 @@ class PlacedTable:
             rows = torch.empty(len(piece), self.host.width, pin_memory=pinned)
             torch.index_select(self.host.rows, 0, piece, out=rows)
             rows = rows.to(table.rows.device, non_blocking=True)
-            table.write(start + first, pad(rows, (0, table.width - self.host.width)))
+            table.write(start + first, widened(rows, table.width))
 
     def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The decoded rows, on the GPU, as `ids` is."""

@@ -46,9 +46,9 @@ class Attention(nn.Module):
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """Source and target vectors, [heads, inputs], that score a row without projecting it."""
-        by_head = self.fc.weight.detach().double().unflatten(0, (self.heads, -1))
+        by_head = self.fc.weight.detach().unflatten(0, (self.heads, -1))
         left, right = (
-            torch.einsum("hd,hdi->hi", vector.detach()[0].double(), by_head).float()
+            torch.einsum("hd,hdi->hi", vector.detach()[0], by_head)
             for vector in (self.attn_l, self.attn_r)
         )
         return left, right

@@ -25,7 +25,7 @@ def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int
     return Ceilings(
         operations_per_second={dtype: _matrix_rate(workload, dtype) for dtype in dtypes},
         bytes_per_second=_MEMORY_BYTES / _least_seconds(values.sum, workload.device),
-        work={batch: _work(workload, setup.dataset.query_nodes, batch) for batch in batches},
+        work={batch: needed_work(workload, setup.dataset.query_nodes, batch) for batch in batches},
     )
 
 
@@ -68,7 +68,7 @@ def _least_seconds(work: Callable[[], object], device: str) -> float:
     return min(seconds[1:] or seconds)
 
 
-def _work(workload: Workload, nodes: np.ndarray, batch: int) -> Work:
+def needed_work(workload: Workload, nodes: np.ndarray, batch: int) -> Work:
     batches = np.resize(nodes, (-(-_SAMPLES_COUNTED // batch), batch))
     subgraphs = [workload.sampler.sample(seeds) for seeds in batches]
     rows = sum(len(np.unique(ids)) for subgraph in subgraphs for ids in subgraph.nodes.values())

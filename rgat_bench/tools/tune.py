@@ -31,10 +31,11 @@ def tune(**options: Any) -> TuneResult:
     batch, samples = first.args["max_batchsize"], first.loadgen["performance_sample_count"]
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
-    search.climb("max_batchsize", [*larger, *([samples] if samples > batch else [])])
-    search.climb("max_batchsize", [2 * search.best.options["max_batchsize"]], most=samples)
     if search.best.problem:
         search.climb("max_batchsize", [batch // 4, batch // 16, 1])
+    else:
+        search.climb("max_batchsize", [*larger, samples])
+        search.climb("max_batchsize", [min(2 * search.best.options["max_batchsize"], samples)])
     if not settings.threads:
         search.climb("threads", [first.args["threads"] >> step for step in range(1, 4)])
     if search.best.problem or not search.best.samples_per_second:
@@ -83,11 +84,11 @@ class _Search:
         self.trials.append(self.best)
         return result
 
-    def climb(self, name: str, values: Iterable[int], most: float = float("inf")) -> None:
+    def climb(self, name: str, values: Iterable[int]) -> None:
         """Tries the values in turn, until one is no better or time is short."""
         for value in values:
             options = self.best.options | {name: value}
-            if not 0 < value <= most or any(trial.options == options for trial in self.trials):
+            if not value or any(trial.options == options for trial in self.trials):
                 continue
             if self._is_too_long(options):
                 log.warning("The budget ran out before %s %d was tried.", flag(name), value)

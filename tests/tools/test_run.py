@@ -22,6 +22,12 @@ def batches():
     return [[int(n) for n in line.split()] for line in Path("batches.txt").read_text().splitlines()]
 
 
+def assert_reduced_precision_keeps_99_percent(fp32, **options):
+    for dtype in ("bf16", "int8"):
+        reduced = run(**options, accuracy=True, dtype=dtype, feature_dtype=dtype).accuracy_results
+        assert reduced.accuracy >= 0.99 * fp32.accuracy
+
+
 @cpu_and_gpu
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
 def test_the_golden_case_scores_48_of_64(golden, backend, device):
@@ -39,10 +45,13 @@ def test_rgat_trained_on_acm_scores_88_percent(shared):
     score = run(**acm, model_path="acm.pt", accuracy=True).accuracy_results
     assert score.total == 2118
     assert score.accuracy >= 0.88
+    assert_reduced_precision_keeps_99_percent(score, **acm, model_path="acm.pt")
 
 
 def test_generated_labels_can_be_learnt(small):
-    assert run(**small, accuracy=True).accuracy_results.accuracy > 0.6  # chance is 0.25
+    score = run(**small, accuracy=True, device="cpu").accuracy_results
+    assert score.accuracy > 0.6  # chance is 0.25
+    assert_reduced_precision_keeps_99_percent(score, **small, device="cpu")
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])

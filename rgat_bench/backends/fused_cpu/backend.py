@@ -4,10 +4,10 @@ import numba
 import numpy as np
 import psutil
 import torch
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.folded import fold, round_up
+from rgat_bench.backends.folded import fold, round_up, widened
 from rgat_bench.backends.fused_cpu.products import can_convert_fp16, fast_dtypes, projection_for
 from rgat_bench.backends.fused_cpu.rows import Rows
 from rgat_bench.backends.fused_cpu.simd import LANES, as_array
@@ -106,7 +106,6 @@ def _check(workload: Workload) -> None:
 
 def _stored_rows(table: FeatureTable, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Rows and scales. fp32 rows of a whole number of vectors stay where they lie."""
-    if spare := -table.width % LANES:
-        table = FeatureTable(pad(table.rows, (0, spare)), table.scales)
+    table = FeatureTable(widened(table.rows, round_up(table.width, LANES)), table.scales)
     table = table.converted(dtype)
     return as_array(table.rows), _NO_SCALES if table.scales is None else table.scales.numpy()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from rgat_bench.backends.folded import round_up, widened
 from rgat_bench.backends.fused_cpu import microkernel
 from rgat_bench.backends.fused_cpu.simd import as_array, cpu_features
 from rgat_bench.datasets.features import FeatureTable
@@ -70,10 +70,9 @@ class MicrokernelProjection(Projection):
         # Takes back the 128 that makes int8 tiles unsigned.
         shifts = -128 * weights.flatten(0, 1).sum(1, dtype=torch.float32)
         self._shifts = (shifts[: len(self._scales)] * self._scales).numpy()
-        words = pad(
-            weights.view(torch.int32), (0, 0, 0, -self._head_width % microkernel.PANEL_COLUMNS)
-        )
-        panels = words.unflatten(1, (-1, microkernel.PANEL_COLUMNS)).transpose(2, 3)
+        columns = round_up(self._head_width, microkernel.PANEL_COLUMNS)
+        words = widened(weights.view(torch.int32).transpose(1, 2), columns)
+        panels = words.unflatten(2, (-1, microkernel.PANEL_COLUMNS)).transpose(1, 2)
         self._panels = panels.contiguous().numpy()
 
     def apply(self, tile: Tile, groups: int, out: np.ndarray, rows: np.ndarray, keep: bool) -> None:
@@ -95,7 +94,7 @@ class TorchProjection(Projection):
     def apply(self, tile: Tile, groups: int, out: np.ndarray, rows: np.ndarray, keep: bool) -> None:
         count = len(rows)
         # oneDNN compiles a kernel for each shape, so few shapes are used.
-        padded = -(-count // TILE_MULTIPLE) * TILE_MULTIPLE
+        padded = round_up(count, TILE_MULTIPLE)
         inputs = tile.rows[: padded * groups, : self._inputs].unflatten(0, (padded, groups))
         weights = self._by_head if groups > 1 else self._weights[None]
         if inputs.dtype == torch.int8:

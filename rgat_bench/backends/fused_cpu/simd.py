@@ -80,7 +80,9 @@ def _instruction(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
             return emit(builder, *values) or context.get_dummy_value()
 
         def declare(typing_context: Any, *args: Any) -> Any:
-            return (args[0] if result is None else result)(types.StarArgTuple.from_types(args)), generate
+            return (args[0] if result is None else result)(
+                types.StarArgTuple.from_types(args)
+            ), generate
 
         return intrinsic(declare)
 
@@ -165,7 +167,9 @@ def lane_max(builder: Any, values: Any) -> Any:
 @_instruction(_quad)
 def load_quad(builder: Any, array: Any, offset: Any) -> Any:
     kind = ir.VectorType(FLOATS.element, QUAD * LANES)
-    return builder.load(builder.bitcast(builder.gep(array[1], [offset]), kind.as_pointer()), align=4)
+    return builder.load(
+        builder.bitcast(builder.gep(array[1], [offset]), kind.as_pointer()), align=4
+    )
 
 
 @_instruction(_quad)

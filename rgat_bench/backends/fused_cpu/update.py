@@ -29,7 +29,9 @@ class Update:
         with self._stopwatch("aggregate"):
             outputs.fill(out, self._bias)
             all_scores = self._target_scores(h[self._node_type], len(out))
-        for (relation, convolution), scores in zip(self.convolutions.items(), all_scores, strict=True):
+        for (relation, convolution), scores in zip(
+            self.convolutions.items(), all_scores, strict=True
+        ):
             if len(edges[relation].sources):
                 convolution.add_to(out, h[relation.source], edges[relation], scores)
         if activate:

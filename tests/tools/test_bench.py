@@ -1,0 +1,72 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rgat_bench import InputError, RunError, Workload, bench, run, tune
+from rgat_bench.cli.tables import bench_table, tune_table
+from rgat_bench.datasets.graph import Graph, Relation, compress
+from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.tools.ceilings import needed_work
+
+MAIN = Path(__file__).parents[2] / "main.py"
+
+
+def test_sets_backends_against_an_outside_command(small, caplog):
+    Path("user.conf").write_text("this file is not for bench")
+    program = [sys.executable, MAIN, "--backend", "tests.plugins:Sleepy", "--dataset-path"]
+    command = shlex.join(map(str, [*program, small["dataset_path"], "--random-weights"]))
+    command += " --max-batchsize {batch} --user_conf {user_conf} --output {output}/nested"
+    settings = {"dtypes": "fp32,int8", "batch_sizes": [4], "repeats": 2, "time": 0.1}
+    result = bench(**small, **settings, backends="null", command=command, device="cpu")
+
+    own, outside = result.rows
+    assert "Leaving out null in int8" in caplog.text
+    assert [len(row.samples_per_second) for row in result.rows] == [2, 2]
+    assert outside.median <= 400  # four samples each 10 ms
+    ratios = np.divide(own.samples_per_second, outside.samples_per_second)
+    assert own.speedup == pytest.approx(ratios.mean())
+    assert f"{own.speedup:.1f}x" in bench_table(result)
+    assert (
+        json.loads(Path("output/bench/bench.json").read_text())["rows"][1]["median"]
+        == outside.median
+    )
+
+
+def test_a_failing_outside_command_shows_its_last_words(small):
+    command = shlex.join([sys.executable, "-c", "exit('no such dataset')"])
+    with pytest.raises(RunError, match="no such dataset"):
+        bench(**small, backends="null", batch_sizes=[4], command=command, device="cpu")
+
+
+def test_the_work_of_a_sample_takes_the_cheaper_order():
+    """Two seeds hear from three nodes in one relation, and from one in the other."""
+    edges = {"wide": ([0, 1, 2], [0, 0, 1]), "narrow": ([0, 0], [0, 1])}
+    adjacency = {Relation("b", name, "a"): compress([ends], 2) for name, ends in edges.items()}
+    sampler = NeighbourSampler(Graph({"a": 2, "b": 3}, adjacency), "a", (5,))
+    model = random_rgat(list(edges), Shape(features=10, classes=3, hidden=8, layers=1), seed=0)
+    work = needed_work(Workload(sampler=sampler, features={}, model=model), np.arange(2), batch=2)
+    assert work.operations == (2 + 1) * 2 * 10 * 8 / 2 + 2 * 8 * 3
+    assert work.feature_values == (2 + 3) * 10 / 2
+
+
+def test_tune_finds_the_best_batch_and_later_runs_use_it(small):
+    result = tune(**small, backend="tests.plugins:Sleepy", budget=40, threads=1, output="tuned")
+    assert result.options["max_batchsize"] == 200  # a batch takes 10 ms whatever its size
+    assert "--max-batchsize 200" in tune_table(result)
+
+    later = run(tuned="tuned", time=0.2)
+    assert (later.runtime, later.args["max_batchsize"]) == ("tests.plugins:Sleepy", 200)
+    assert later.loadgen["target_qps"] == pytest.approx(1.05 * result.samples_per_second, rel=1e-3)
+    changed = run(tuned="tuned", time=0.2, max_batchsize=10)
+    assert changed.loadgen["target_qps"] <= 1100
+
+
+def test_tune_saves_nothing_that_passes_the_memory_limit(small):
+    with pytest.raises(InputError, match="no setting that was tried fits"):
+        tune(**small, backend="null", memory_limit=0.001, budget=1)
+    assert not Path("output").exists()
