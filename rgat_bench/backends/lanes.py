@@ -18,6 +18,8 @@ class Lane:
 
     def __init__(self, device: str, stopwatch: Stopwatch) -> None:
         self._stream = torch.cuda.Stream() if device == "cuda" else None
+        if self._stream is not None:  # the weights and rows may still be on their way
+            self._stream.wait_stream(torch.cuda.current_stream())
         self._stopwatch = stopwatch
         self._stages: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
 

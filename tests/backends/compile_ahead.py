@@ -16,7 +16,7 @@ from rgat_bench import Workload
 from rgat_bench.backends.fused_cuda import layout
 from rgat_bench.backends.fused_cuda.backend import FusedCudaBackend
 from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Graph, Relation, compress_with_self_loops
+from rgat_bench.datasets.graph import Graph, Relation, compress
 from rgat_bench.models.rgat import Shape, random_rgat
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -40,7 +40,10 @@ def main(capability):
         shared[compiled.name] = max(shared.get(compiled.name, 0), compiled.metadata.shared)
 
     triton.JITFunction.run = compile_only
-    graph = Graph({"a": 4}, {Relation("a", "cites", "a"): compress_with_self_loops([], 4)})
+    graph = Graph(
+        {"a": 4},
+        {Relation("a", "cites", "a"): compress([np.indices((8, 4)).reshape(2, -1) % 4], 4)},
+    )
     for dtype, feature_dtype in FORMATS:
         for projects_first in (True, False):
             layout.projects_first = lambda *_, answer=projects_first, **__: answer

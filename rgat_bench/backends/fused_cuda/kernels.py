@@ -1,5 +1,7 @@
 """The layers' kernels. Sums and softmaxes are in fp32 whatever is stored.
 
+A softmax is taken in one pass: when a larger score turns up, what came before is scaled down.
+
 Node `n`'s input is row `n` of `rows`, or the row that the low half of `ids[n]` names, times that
 row's entry in `scales`. Either may be None.
 """
@@ -33,13 +35,8 @@ def _row_of(nodes: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax_step(score: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """A softmax one edge at a time: the edge's weight, and the factor for what came before."""
-    score = tl.maximum(score, _ATTENTION_SLOPE * score)
-    rises = score > largest
-    power = tl.exp(-tl.abs(score - largest))
-    weight, decay = tl.where(rises, 1.0, power), tl.where(rises, power, 1.0)
-    return weight, decay, tl.maximum(largest, score), total * decay + weight
+def _activate(score: tl.tensor) -> tl.tensor:
+    return tl.maximum(score, _ATTENTION_SLOPE * score)
 
 
 @triton.jit(do_not_specialize=["first", "most"])
@@ -148,9 +145,10 @@ def aggregate(
             x = _decode(x).to(tl.float32)
             if scales is not None:
                 x *= tl.load(scales + row)
-            score = tl.sum(folded * x, 1, keep_dims=True) + own
-            weight, decay, largest, total = _softmax_step(score, largest, total)
-            sums = sums * decay + weight * x
+            score = _activate(tl.sum(folded * x, 1, keep_dims=True) + own)
+            peak = tl.maximum(largest, score)
+            weight, decay, largest = tl.exp(score - peak), tl.exp(largest - peak), peak
+            sums, total = sums * decay + weight * x, total * decay + weight
         sums *= 1 / tl.maximum(total, 1.0)
         at = out + (target - first) * (HEADS * INPUTS) + cells
         tl.store(at, sums.to(out.dtype.element_ty), mask=inside)
@@ -174,6 +172,7 @@ def attend(
     SCORE_COLUMNS: tl.constexpr,
     SCORE_PARTS: tl.constexpr,
     PAIRS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """Writes a node type's outputs once, with every relation, the bias and the activation.
 
@@ -197,17 +196,26 @@ def attend(
             largest = tl.full((PAIRS, 1), _LOWEST, tl.float32)
             total = tl.zeros((PAIRS, 1), tl.float32)
             sums = tl.zeros((PAIRS, HEAD_WIDTH), tl.float32)
-            for edge in range(tl.max(degree)):
-                real = edge < degree
-                place = tl.load(places[relation] + targets * WIDTH + edge, mask=real, other=0)
-                source = place.to(tl.int64) * HEADS + heads
-                z = tl.load(projected[relation] + source * HEAD_WIDTH + columns, real, other=0.0)
-                score = own
-                for part in tl.static_range(SCORE_PARTS):
-                    at = source_scores[relation] + source * SCORE_PARTS + part
-                    score += tl.load(at, mask=real, other=_LOWEST / SCORE_PARTS)
-                weight, decay, largest, total = _softmax_step(score, largest, total)
-                sums = sums * decay + weight * z.to(tl.float32)
+            for start in range(0, tl.max(degree), GROUPS[relation]):
+                # A group's rows are all asked for before the first is needed.
+                rows, scores, peak = (), (), largest
+                for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
+                    real = start + edge < degree
+                    at = places[relation] + targets * WIDTH + start + edge
+                    source = tl.load(at, mask=real, other=0).to(tl.int64) * HEADS + heads
+                    at = projected[relation] + source * HEAD_WIDTH + columns
+                    rows += (tl.load(at, mask=real, other=0.0),)
+                    score = own
+                    for part in tl.static_range(SCORE_PARTS):
+                        at = source_scores[relation] + source * SCORE_PARTS + part
+                        score += tl.load(at, mask=real, other=_LOWEST / SCORE_PARTS)
+                    scores += (_activate(score),)
+                    peak = tl.maximum(peak, scores[edge])
+                decay, largest = tl.exp(largest - peak), peak
+                sums, total = sums * decay, total * decay
+                for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
+                    weight = tl.exp(scores[edge] - peak)
+                    sums, total = sums + weight * rows[edge].to(tl.float32), total + weight
             result += sums * (1 / tl.maximum(total, 1.0))
         result = tl.where(result < 0, slope * result, result)
         tl.store(out + cells, result.to(out.dtype.element_ty), mask=live)

@@ -31,6 +31,7 @@ class Projected(NamedTuple):
     edges: Edges
     rows: Tensor
     scores: Tensor
+    largest_degree: int
 
 
 class _Tiling(NamedTuple):
@@ -44,7 +45,7 @@ class _Tiling(NamedTuple):
 
 # By the size of a value. Each fits the 99 KB of shared memory that every GPU since Ampere has.
 TILINGS = {2: _Tiling(128, 128, 64, 4, 3, 2), 4: _Tiling(64, 64, 32, 4, 3, 4)}
-ATTEND = {"values": 512, "warps": 1, "programs": 32}
+ATTEND = {"values": 512, "warps": 1, "programs": 128, "group": 5}
 AGGREGATE = {"values": 1024, "programs": 8}
 
 
@@ -119,5 +120,6 @@ def attend(
         target_scores, span.end, partial, bias, slope, out,
         heads, head_width, relations[0].edges.places.shape[1] if relations else 0,
         target_scores.shape[1], score_parts(head_width, out.dtype), pairs,
+        tuple(min(ATTEND["group"], relation.largest_degree) for relation in relations),
         num_warps=ATTEND["warps"],
     )  # fmt: skip

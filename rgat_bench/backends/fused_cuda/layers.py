@@ -124,7 +124,7 @@ class Layers:
             self._buffers, inputs, senders, weights, rows[start:],
             nodes=edges.senders, attention=attention, scores=scores[start:],
         )  # fmt: skip
-        return Projected(edges, rows[start:], scores[start:])
+        return Projected(edges, rows[start:], scores[start:], sampler.capacity.degrees[relation])
 
     def _aggregate(
         self, step: Step, relation: Relation, inputs: Rows, scores: Tensor, position: int

@@ -21,10 +21,11 @@ class Capacity:
     """`nodes[type][h]`: within `h` hops."""
     senders: dict[Relation, list[int]]
     """`senders[relation][h]`: distinct sources of the edges into targets within `h` hops."""
+    degrees: dict[Relation, int]
+    """The graph's largest."""
 
     @classmethod
     def of(cls, sampler: NeighbourSampler, degrees: dict[Relation, int], batch: int) -> "Capacity":
-        """`degrees` holds each relation's largest."""
         copies = batch if sampler.disjoint else 1
         limits = {name: count * copies for name, count in sampler.graph.node_counts.items()}
         frontier = {name: batch * (name == sampler.seed_type) for name in limits}
@@ -42,7 +43,7 @@ class Capacity:
             frontier = {name: min(drawn[name], limit) for name, limit in limits.items()}
             for name, counts in nodes.items():
                 counts.append(min(counts[-1] + frontier[name], limits[name] + repeats[name]))
-        return cls(nodes, senders)
+        return cls(nodes, senders, degrees)
 
 
 class Sizes(NamedTuple):
