@@ -32,7 +32,8 @@ class Settings(BaseModel):
             return cls(**options)
         except ValidationError as error:
             first = error.errors()[0]
-            name = flag(str(first["loc"][0]))
+            field = cls.model_fields.get(name := str(first["loc"][0]))
+            name = name.upper() if field and field.json_schema_extra else flag(name)
             if first["type"] == "missing":
                 raise InputError(f"{name} is required") from None
             raise InputError(f"{name} {first['input']}: {first['msg']}") from None
@@ -46,9 +47,13 @@ def option(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
+def operand(default: Any, description: str) -> Any:
+    """An option that the command line takes by position."""
+    return Field(default, description=description, json_schema_extra={"operand": True})
+
+
 def flag(field: str) -> str:
-    """MLCommons' reference spells its two `_conf` flags with an underscore."""
-    return f"--{field}" if field.endswith("_conf") else f"--{field.replace('_', '-')}"
+    return f"--{field.replace('_', '-')}"
 
 
 def usable_cores() -> int:

@@ -28,12 +28,9 @@ class PlacedTable:
 
     def load(self, ids: Tensor, table: FeatureTable, start: int) -> None:
         """Copies the host's rows `ids` into `table`, on the GPU, from `start` on."""
-        pinned = table.rows.is_cuda
         for first in range(0, len(ids), _PIECE_ROWS):
-            piece = ids[first : first + _PIECE_ROWS]
-            rows = torch.empty(len(piece), self.host.width, pin_memory=pinned)
-            torch.index_select(self.host.rows, 0, piece, out=rows)
-            rows = rows.to(table.rows.device, non_blocking=True)
+            piece = self.host.select(ids[first : first + _PIECE_ROWS], pinned=table.rows.is_cuda)
+            rows = piece.to(table.rows.device).decoded()
             table.write(start + first, widened(rows, table.width))
 
     def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -72,8 +72,10 @@ class PygBackend(Backend):
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
-        else:
-            workload.require("pyg", feature_dtype=["fp32"])
+        elif workload.feature_dtype:
+            stored = DTYPES[workload.feature_dtype]
+            self._features = {name: t.converted(stored) for name, t in workload.features.items()}
+            self._description["feature_dtype"] = workload.feature_dtype
         self._lanes = Pool(Lane(workload.device, workload.stopwatch) for _ in range(_LANES))
 
     def predict(self, seeds: np.ndarray) -> Tensor:

@@ -16,9 +16,12 @@ _BUILT_IN = {
 }
 
 
+def known_backends() -> dict[str, str]:
+    return {e.name: e.value for e in entry_points(group="rgat_bench.backends")} | _BUILT_IN
+
+
 def find_backend(name: str) -> Factory:
-    known = {entry.name: entry.value for entry in entry_points(group="rgat_bench.backends")}
-    known |= _BUILT_IN
+    known = known_backends()
     if name not in known and ":" not in name:
         raise InputError(
             f"there is no backend {name!r}; give --backend {', '.join(known)} or module:factory"

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 import rgat_bench
 from rgat_bench.cli.summary import describe_target, summarise
 from rgat_bench.cli.tables import bench_table, tune_table
+from rgat_bench.harness.result import Check
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.settings import Settings
 from rgat_bench.tools.settings import (
     AccuracySettings,
     BenchSettings,
+    DoctorSettings,
+    DownloadSettings,
     GenerateSettings,
+    PrepareSettings,
+    SplitSettings,
+    StoreSettings,
     TrainSettings,
     TuneSettings,
 )
@@ -55,6 +61,33 @@ def _tune(**options: Any) -> Outcome:
     return Outcome(tune_table(rgat_bench.tune(**options)))
 
 
+def _download(**options: Any) -> Outcome:
+    return Outcome(f"Downloaded {rgat_bench.download(**options)}")
+
+
+def _split(**options: Any) -> Outcome:
+    return Outcome(f"The split is in {rgat_bench.split(**options)}")
+
+
+def _prepare(**options: Any) -> Outcome:
+    return Outcome(f"The prepared store is {rgat_bench.prepare(**options)}")
+
+
+def _store(**options: Any) -> Outcome:
+    lines = [f"{name}  {size / 1e9:,.2f} GB" for name, size in rgat_bench.store(**options).items()]
+    return Outcome("\n".join(lines) or "There are no stores.")
+
+
+def _doctor(**options: Any) -> Outcome:
+    return _checks_outcome(rgat_bench.doctor(**options))
+
+
+def _checks_outcome(checks: list[Check]) -> Outcome:
+    marks = {True: "ok  ", False: "FAIL", None: "note"}
+    lines = [f"{marks[check.passed]}  {check.name}: {check.detail}" for check in checks]
+    return Outcome("\n".join(lines), all(check.passed is not False for check in checks))
+
+
 RUN = Command(
     "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
     RunSettings,
@@ -64,6 +97,11 @@ SUBCOMMANDS = {
     "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
     "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
     "train": Command("Trains R-GAT and writes a checkpoint.", TrainSettings, _train),
+    "download": Command("Fetches IGBH, the checkpoint or Cora.", DownloadSettings, _download),
+    "split": Command("Writes IGBH's training and validation papers.", SplitSettings, _split),
+    "prepare": Command("Prepares IGBH ahead of the first run.", PrepareSettings, _prepare),
+    "store": Command("Publishes, lists or drops datasets in shared memory.", StoreSettings, _store),
+    "doctor": Command("Checks the data, the checkpoint and this machine.", DoctorSettings, _doctor),
     "bench": Command(
         "Compares backends, types and batch sizes, by default on the benchmark graph.",
         BenchSettings,

@@ -1,6 +1,7 @@
 """Makes a command's flags from its settings, which also do the checking."""
 
 import argparse
+import re
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -11,9 +12,10 @@ from rgat_bench.settings import Settings, flag
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, program: str, settings: type[Settings], about: str, more: str = "") -> None:
+        operands = [n.upper() for n, f in settings.model_fields.items() if f.json_schema_extra]
         super().__init__(
             program,
-            usage="%(prog)s [flags]",
+            usage=" ".join(["%(prog)s", *operands, "[flags]"]),
             description=about,
             epilog=more,
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -21,8 +23,15 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # an abbreviation would stop working when a flag is added
         )
         for name, field in settings.model_fields.items():
-            spellings = dict.fromkeys([flag(name), f"--{name.replace('_', '-')}"])
-            self.add_argument(*spellings, dest=name, **_describe(name, field))
+            if field.json_schema_extra:
+                self.add_argument(name, nargs="?", **_describe(name, field))
+            else:
+                self.add_argument(flag(name), **_describe(name, field))
+
+    def options(self, arguments: list[str]) -> dict[str, Any]:
+        """MLCommons' tools spell some flags with underscores, so either spelling serves."""
+        spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
+        return vars(self.parse_args(spelt))
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")

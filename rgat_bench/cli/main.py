@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(f"error: {error}", _BAD_INPUT)
     except RunError as error:
-        return _fail(f"error: the run failed: {error}", _FAILED)
+        return _fail(f"failed: {error}", _FAILED)
     except KeyboardInterrupt:
         return _fail("Interrupted.", _INTERRUPTED)
     print(outcome.text)
@@ -39,7 +39,7 @@ def _dispatch(arguments: list[str]) -> Outcome:
         listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
         parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
         parser.add_argument("--version", action="version", version=__version__)
-    options = vars(parser.parse_args(arguments))
+    options = parser.options(arguments)
     with showing_progress(options.get("debug", False)):
         return command.job(**options)
 

@@ -24,10 +24,13 @@ def describe_target(score: Score) -> str:
 
 def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     demo = "DEMO: a small generated graph and model; its figures say nothing about IGBH"
-    yield (
-        "Dataset",
-        demo if result.demo else f"{result.args['dataset']} at {result.args['dataset_path']}",
+    args = result.args
+    data = (
+        f"store {args['store']}"
+        if args["store"]
+        else f"{args['dataset']} at {args['dataset_path']}"
     )
+    yield "Dataset", demo if result.demo else data
     if result.performance:
         yield "Result", _headline(result, result.performance)
     if score := result.accuracy_results:

@@ -1,10 +1,11 @@
 """Datasets by name. Importing this is cheap; each reader loads when it is asked for."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Settings, option
+from rgat_bench.settings import Settings, flag, option
 
 if TYPE_CHECKING:
     from rgat_bench.datasets.dataset import Dataset
@@ -20,37 +21,61 @@ _PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 _HGB = {"acm": "ACM"}
 DEFAULT_DATASET = "igbh-dgl-tiny"
 DATASET_NAMES = (*IGBH_SIZES, *_PLANETOID, *_HGB)
+_IGBH_ONLY = ("layout", "num_classes", "prepared")
+
+IgbhSize = Literal["tiny", "small", "medium", "large", "full"]
 
 
-class DataSettings(Settings):
+class LabelSettings(Settings):
     dataset: str | None = option(None, f"{', '.join(DATASET_NAMES)} (default: {DEFAULT_DATASET})")
     dataset_path: Path | None = option(None, "the dataset's folder")
-    layout: Literal["COO", "CSC", "CSR"] = option("COO", "which of IGBH's edge files to read")
     num_classes: int | None = option(None, "IGBH's label set: 2983 or 19")
+    prepared: Path | None = option(
+        None, "the folder for IGBH's prepared store (default: the cache)"
+    )
+    store: str | None = option(None, "a dataset in shared memory, instead of --dataset-path")
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.dataset or self.dataset_path or self.store)
+
+
+class DataSettings(LabelSettings):
+    layout: Literal["COO", "CSC", "CSR"] = option("COO", "which of IGBH's edge files to read")
     in_memory: bool = option(False, "read IGBH's features into memory instead of mapping them")
+    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
+        None, "the type of the feature rows (default: as stored on cpu, --dtype on cuda)"
+    )
 
 
-def open_dataset(settings: DataSettings, likely_classes: int | None = None) -> "Dataset":
+def open_dataset(
+    settings: DataSettings, likely_classes: int | None = None, **more: Any
+) -> "Dataset":
     """`likely_classes`, from a checkpoint, picks IGBH's label set when the settings do not."""
     from rgat_bench.datasets.hgb import HGB
     from rgat_bench.datasets.igbh import IGBH
     from rgat_bench.datasets.planetoid import Planetoid
+    from rgat_bench.datasets.shared import SharedDataset
 
+    if settings.store:
+        _refuse(settings, ["dataset", "dataset_path", "in_memory", *_IGBH_ONLY], "--store")
+        return SharedDataset(settings.store).with_features_in(settings.feature_dtype)
     name, path = settings.dataset or DEFAULT_DATASET, settings.dataset_path
     if name not in DATASET_NAMES:
         raise InputError(f"unknown dataset {name!r}; choose from {', '.join(DATASET_NAMES)}")
     if path is None:
         raise InputError(f"say where {name} is with --dataset-path")
-    if name in IGBH_SIZES:
-        return IGBH(
-            path,
-            IGBH_SIZES[name],
-            num_classes=(19 if likely_classes == 19 else 2983)
-            if settings.num_classes is None
-            else settings.num_classes,
-            layout=settings.layout,
-            in_memory=settings.in_memory,
-        )
-    if settings.layout != "COO" or settings.num_classes:
-        raise InputError(f"--layout and --num-classes are for IGBH, not {name}")
-    return Planetoid(path, _PLANETOID[name]) if name in _PLANETOID else HGB(path, _HGB[name])
+    if name not in IGBH_SIZES:
+        _refuse(settings, _IGBH_ONLY, name)
+        dataset = Planetoid(path, _PLANETOID[name]) if name in _PLANETOID else HGB(path, _HGB[name])
+        return dataset.with_features_in(settings.feature_dtype)
+    if (classes := settings.num_classes) is None:
+        classes = 19 if likely_classes == 19 else 2983
+    options = settings.model_dump(include={"layout", "in_memory", "feature_dtype", "prepared"})
+    return IGBH(path, IGBH_SIZES[name], num_classes=classes, **options, **more)
+
+
+def _refuse(settings: DataSettings, names: Sequence[str], what: str) -> None:
+    for name in names:
+        if getattr(settings, name) != DataSettings.model_fields[name].default:
+            raise InputError(f"{flag(name)} does not apply to {what}")

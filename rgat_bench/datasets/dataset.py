@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.datasets.graph import Graph
 
 
@@ -29,6 +29,13 @@ class Dataset:
     @property
     def feature_width(self) -> int:
         return self.features[self.seed_type].width
+
+    def with_features_in(self, dtype: str | None) -> "Dataset":
+        if dtype:
+            self.features = {
+                n: table.converted(DTYPES[dtype]) for n, table in self.features.items()
+            }
+        return self
 
     def labels_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.labels[nodes].astype(np.int64)

@@ -1,10 +1,14 @@
 """One node type's feature rows, in any of the supported number formats."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import psutil
 import torch
+
+from rgat_bench.datasets import read_ahead
+from rgat_bench.errors import InputError
 
 DTYPES = {
     "fp32": torch.float32,
@@ -23,13 +27,11 @@ class FeatureTable:
 
     rows: torch.Tensor
     scales: torch.Tensor | None = None
+    reads_ahead: bool = False
 
     @classmethod
     def over(cls, array: np.ndarray) -> "FeatureTable":
-        """Shares the array's memory, so a mapped file stays on disk."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return cls(torch.from_numpy(array))
+        return cls(tensor_over(array))
 
     @classmethod
     def empty(
@@ -45,32 +47,87 @@ class FeatureTable:
     def width(self) -> int:
         return self.rows.shape[1]
 
+    @property
+    def bytes(self) -> int:
+        return self.rows.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def between(self, start: int, end: int) -> "FeatureTable":
+        return FeatureTable(
+            self.rows[start:end], None if self.scales is None else self.scales[start:end]
+        )
+
+    def on_disk(self) -> "FeatureTable":
+        """The same mapped table, for when it will not stay in memory."""
+        read_ahead.expect_scattered_reads(self.rows)
+        return replace(self, reads_ahead=True)
+
+    def will_read(self, ids: np.ndarray) -> None:
+        if self.reads_ahead:
+            read_ahead.request(self.rows, ids)
+
+    def select(self, ids: torch.Tensor, pinned: bool = False) -> "FeatureTable":
+        """These nodes' rows, as stored."""
+        if self.reads_ahead:
+            self.will_read(ids.numpy())
+        # index_select has no fp8 kernel in older torch.
+        stored = self.rows if self.scales is None else self.rows.view(torch.int8)
+        rows = stored.new_empty(len(ids), stored.shape[1], pin_memory=pinned)
+        torch.index_select(stored, 0, ids, out=rows)
+        return FeatureTable(
+            rows.view(self.rows.dtype), None if self.scales is None else self.scales[ids]
+        )
+
+    def to(self, device: torch.device | str) -> "FeatureTable":
+        scales = None if self.scales is None else self.scales.to(device)
+        return FeatureTable(self.rows.to(device, non_blocking=True), scales)
+
+    def decoded(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if self.scales is None:
+            return self.rows.to(dtype)
+        return (self.rows.float() * self.scales[:, None]).to(dtype)
+
     def read(self, ids: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The features of these nodes, decoded."""
-        if self.scales is None:
-            return self.rows.index_select(0, ids).to(dtype)
-        # index_select has no fp8 kernel in older torch.
-        stored = self.rows.view(torch.int8).index_select(0, ids).view(self.rows.dtype)
-        return (stored.float() * self.scales[ids, None]).to(dtype)
+        return self.select(ids).decoded(dtype)
 
     def write(self, start: int, values: torch.Tensor) -> None:
         """Encodes `values` into the rows from `start` on."""
         span = slice(start, start + len(values))
-        values = values.to(self.rows.device, non_blocking=True)
         if self.scales is not None:
             scales = values.abs().amax(dim=1).clamp_min(1e-30) / _LARGEST[self.rows.dtype]
             self.scales[span] = scales
             values = values / scales[:, None]
         self.rows[span] = values if self.rows.is_floating_point() else values.round()
 
-    def fill_from(self, source: "FeatureTable", ids: torch.Tensor) -> None:
-        """Writes the source's rows `ids` to the start of this table, with little spare memory."""
-        for start in range(0, len(ids), _PIECE_ROWS):
-            self.write(start, source.read(ids[start : start + _PIECE_ROWS]))
-
     def converted(self, dtype: torch.dtype) -> "FeatureTable":
         if dtype == self.rows.dtype:
             return self
         table = FeatureTable.empty(len(self), self.width, dtype)
-        table.fill_from(self, torch.arange(len(self)))
+        for start in range(0, len(self), _PIECE_ROWS):
+            table.write(start, self.between(start, start + _PIECE_ROWS).decoded())
         return table
+
+    def copied(self) -> "FeatureTable":
+        """In private memory, for which NumPy asks huge pages."""
+        buffer = np.empty(self.rows.nbytes + 64, np.int8)
+        aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][: self.rows.nbytes])
+        rows = aligned.view(self.rows.dtype).view(self.rows.shape).copy_(self.rows)
+        return FeatureTable(rows, None if self.scales is None else self.scales.clone())
+
+
+def tensor_over(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory, so a mapped file stays on disk."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in DTYPES.items() if known == dtype)
+
+
+def require_memory(needed: int, what: str) -> None:
+    if needed > (free := psutil.virtual_memory().available):
+        raise InputError(
+            f"{what} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free"
+        )

@@ -1,5 +1,6 @@
 """Opens array files without running code from them, and checks what they hold."""
 
+import hashlib
 import pickle
 from pathlib import Path
 from typing import Any
@@ -10,22 +11,22 @@ import torch
 from rgat_bench.errors import InputError, reading
 
 
-def load_tensors(file: Path) -> Any:
+def load_tensors(file: Path, mapped: bool = False) -> Any:
     """The contents of a `torch.save` file that holds nothing but tensors and plain values."""
     with reading(file, "a file written by torch.save"):
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(str(file), map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise InputError(
                 f"{file} holds something other than tensors and plain values, so it was not loaded"
             ) from error
 
 
-def load_integers(file: Path) -> np.ndarray:
-    tensor = load_tensors(file)
+def map_integers(file: Path) -> np.ndarray:
+    tensor = load_tensors(file, mapped=True)
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != 1 or tensor.is_floating_point():
         raise InputError(f"{file} must hold a one-dimensional tensor of integers")
-    return tensor.long().numpy()
+    return tensor.numpy()
 
 
 def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.ndarray:
@@ -54,6 +55,14 @@ def check_range(values: np.ndarray, count: int, file: object, what: str) -> None
     for extreme in (values.min(), values.max()) if values.size else ():
         if not 0 <= extreme < count:
             raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}")
+
+
+def md5_of(file: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def find_folder(root: Path, candidates: list[str], marker: str) -> Path:

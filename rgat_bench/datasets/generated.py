@@ -4,7 +4,6 @@ Edges are drawn with no regard to labels. Every other node then takes the class 
 that point to it, and each node's features are its class's centre plus noise.
 """
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +11,8 @@ import numpy as np
 import torch
 from numpy.lib.format import open_memmap
 
-from rgat_bench.datasets.igbh import (
+from rgat_bench.datasets.arrays import require_space
+from rgat_bench.datasets.igbh_layout import (
     CITES,
     GENERATED_MARKER,
     LABEL_FILES,
@@ -58,10 +58,7 @@ def write_graph(root: Path, recipe: GraphRecipe) -> Path:
 def _check_space(folder: Path, recipe: GraphRecipe, counts: dict[str, int]) -> None:
     edges = sum(recipe.scaled(edges.total) for edges in EDGES.values())
     needed = 4 * recipe.features * sum(counts.values()) + 16 * (edges + counts["paper"])
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise InputError(
-            f"the graph needs {needed / 1e9:,.1f} GB and {folder} has {free / 1e9:,.1f} GB free"
-        )
+    require_space(folder, needed, "the graph")
 
 
 def _write_edges(

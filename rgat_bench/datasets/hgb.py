@@ -86,8 +86,10 @@ class HGB(Dataset):
                 self._within_type(targets, relation.target, file),
             )
             # As in IGBH, a self-loop is the only way for a node's own features to reach it.
-            build = compress_with_self_loops if relation.source == relation.target else compress
-            adjacency[relation] = build([edges], counts[relation.target])
+            if relation.source == relation.target:
+                adjacency[relation] = compress_with_self_loops(edges, counts[relation.target])
+            else:
+                adjacency[relation] = compress([edges], counts[relation.target])
         return Graph(counts, adjacency)
 
     def _read_labels(self, file: _Folder) -> np.ndarray:

@@ -1,46 +1,42 @@
 """The heterogeneous Illinois Graph Benchmark, read from its own files."""
 
+import hashlib
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import psutil
 
+from rgat_bench.datasets.arrays import map_adjacency, map_table, write_array
+from rgat_bench.datasets.cache import cache_folder
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.files import check_range, find_folder, load_integers, map_array
-from rgat_bench.datasets.graph import (
-    MAX_NODES,
-    Adjacency,
-    EdgeList,
-    Graph,
-    Relation,
-    compress,
-    compress_with_self_loops,
-)
+from rgat_bench.datasets.features import DTYPES, FeatureTable, require_memory
+from rgat_bench.datasets.files import check_range, find_folder, map_array, map_integers
+from rgat_bench.datasets.graph import Graph, Relation
+from rgat_bench.datasets.igbh_edges import adjacency_parts
+from rgat_bench.datasets.igbh_features import FeatureFile, feature_files
+from rgat_bench.datasets.igbh_layout import GENERATED_MARKER, LABEL_FILES
+from rgat_bench.datasets.prepared import Part, PreparedStore
+from rgat_bench.datasets.splits import split_papers
 from rgat_bench.errors import InputError
-
-NODE_TYPES = ("paper", "author", "institute", "fos", "journal", "conference")
-CITES = Relation("paper", "cites", "paper")
-STORED_RELATIONS = (
-    CITES,
-    Relation("paper", "written_by", "author"),
-    Relation("author", "affiliated_to", "institute"),
-    Relation("paper", "topic", "fos"),
-    Relation("paper", "published", "journal"),
-    Relation("paper", "venue", "conference"),
-)
-LABEL_FILES = {2983: "node_label_2K.npy", 19: "node_label_19.npy"}
-GENERATED_MARKER = "generated.json"
-_OFFICIAL_WIDTH = 1024
+from rgat_bench.progress import log
 
 
-def folder_name(relation: Relation) -> str:
-    return "__".join(relation)
+def processed_folder(path: Path, size: str) -> Path:
+    return find_folder(path, [f"{size}/processed", "processed", "."], "paper")
+
+
+def map_labels(folder: Path, num_classes: int) -> np.ndarray:
+    if num_classes not in LABEL_FILES:
+        raise InputError(f"IGBH has 2983 or 19 classes, not {num_classes}")
+    return map_array(folder / "paper" / LABEL_FILES[num_classes], headerless_row=()).reshape(-1)
 
 
 class IGBH(Dataset):
-    """`path` is the root, the size's folder or its `processed` folder. No file is changed."""
+    """`path` is the root, the size's folder or its `processed` folder. No file there is changed.
+
+    The first use of `graph` or `features` prepares them in `prepared`, by default in the cache.
+    """
 
     seed_type = "paper"
 
@@ -52,105 +48,98 @@ class IGBH(Dataset):
         num_classes: int = 2983,
         layout: str = "COO",
         in_memory: bool = False,
+        feature_dtype: str | None = None,
+        prepared: str | Path | None = None,
+        memory_limit: int = 1_500_000_000,
     ) -> None:
-        if num_classes not in LABEL_FILES:
-            raise InputError(f"IGBH has 2983 or 19 classes, not {num_classes}")
-        self._folder = find_folder(Path(path), [f"{size}/processed", "processed", "."], "paper")
-        self._layout = layout
-        self._in_memory = in_memory
+        self._folder = processed_folder(Path(path), size)
+        self._layout, self._in_memory = layout, in_memory
+        self._feature_dtype, self._memory_limit = feature_dtype, memory_limit
+        digest = hashlib.sha256(bytes(self._folder.resolve())).hexdigest()
+        self.store = PreparedStore(Path(prepared or cache_folder() / "prepared" / digest[:16]))
         self.class_count = num_classes
         self.generated = (self._folder / GENERATED_MARKER).exists()
+        self.labels = map_labels(self._folder, num_classes)
         self._label_file = self._folder / "paper" / LABEL_FILES[num_classes]
-        self.labels = map_array(self._label_file, headerless_row=()).reshape(-1)
-        self.query_nodes = self.validation_nodes = self._read_split("val_idx.pt")
+        self.query_nodes = self.validation_nodes = self._read_split("val_idx")
+
+    @property
+    def feature_width(self) -> int:
+        return self._files["paper"].values.shape[1]
 
     @cached_property
     def train_nodes(self) -> np.ndarray:  # type: ignore[override]
-        return self._read_split("train_idx.pt")
-
-    @cached_property
-    def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
-        arrays = self._map_features()
-        if self._in_memory:
-            needed = sum(array.nbytes for array in arrays.values())
-            if needed > (free := psutil.virtual_memory().available):
-                raise InputError(
-                    f"the features need {needed / 1e9:,.1f} GB and {free / 1e9:,.1f} GB of memory "
-                    "is free: leave out --in-memory to map them"
-                )
-        load = np.array if self._in_memory else np.asarray
-        return {
-            node_type: FeatureTable.over(load(array, np.float32, order="C"))
-            for node_type, array in arrays.items()
-        }
+        return self._read_split("train_idx")
 
     @cached_property
     def graph(self) -> Graph:  # type: ignore[override]
-        counts = {node_type: len(table) for node_type, table in self.features.items()}
-        adjacency: dict[Relation, Adjacency] = {}
-        for relation in STORED_RELATIONS:
-            compressed = self._folder / self._layout / folder_name(relation)
-            # MLPerf Training's converter leaves journals and conferences out of the small sizes.
-            left_out = relation.target in ("journal", "conference") and not compressed.exists()
-            if self._layout == "COO" or left_out:
-                edges, symmetric = self._read_edge_list(relation, counts), False
-            else:
-                edges, symmetric = self._read_compressed(compressed, relation, counts), True
-            if relation == CITES:
-                both_ways = [edges] if symmetric else [edges, edges[::-1]]
-                adjacency[relation] = compress_with_self_loops(both_ways, counts["paper"])
-            else:
-                adjacency[relation] = compress([edges], counts[relation.target])
-                adjacency[relation.reversed()] = compress([edges[::-1]], counts[relation.source])
-        return Graph(counts, adjacency)
+        parts = self._adjacency_parts()
+        folders = self.store.ensure(list(parts.values()))
+        return Graph(self._counts, dict(zip(parts, map(map_adjacency, folders), strict=True)))
+
+    @cached_property
+    def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
+        parts = self._feature_parts()
+        folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
+        tables = {
+            name: map_table(folders[name], DTYPES[self._dtype])
+            if name in folders
+            else FeatureTable.over(file.values)
+            for name, file in self._files.items()
+        }
+        if not self._in_memory:
+            return tables
+        require_memory(sum(table.bytes for table in tables.values()), "--in-memory")
+        return {name: table.copied() for name, table in tables.items()}
+
+    def parts(self) -> list[Part]:
+        """All that the prepared store must hold."""
+        return [*self._adjacency_parts().values(), *self._feature_parts().values()]
+
+    @cached_property
+    def _files(self) -> dict[str, FeatureFile]:
+        files = feature_files(self._folder, self._feature_dtype)
+        if (papers := len(files["paper"].values)) != len(self.labels):
+            raise InputError(
+                f"{files['paper'].file} has {papers:,} papers and {self._label_file} has "
+                f"{len(self.labels):,}: one of them is truncated"
+            )
+        return files
+
+    @property
+    def _counts(self) -> dict[str, int]:
+        return {name: len(file.values) for name, file in self._files.items()}
+
+    @property
+    def _dtype(self) -> str:
+        return self._feature_dtype or self._files["paper"].own_dtype
+
+    def _adjacency_parts(self) -> dict[Relation, Part]:
+        return adjacency_parts(self._folder, self._layout, self._counts, self._memory_limit)
+
+    def _feature_parts(self) -> dict[str, Part]:
+        dtype = self._dtype
+        return {n: file.part(dtype) for n, file in self._files.items() if not file.serves_as(dtype)}
 
     def _read_split(self, name: str) -> np.ndarray:
-        file = self._folder / name
-        papers = load_integers(file)
+        file = self._folder / f"{name}.pt"
+        if (self._folder / "val_idx.pt").exists():
+            papers = map_integers(file).astype(np.int64)
+        else:
+            origin = {"papers": len(self.labels), "classes": self.class_count}
+            part = Part(
+                f"split-{self.class_count}", origin, 5 * len(self.labels), self._write_split
+            )
+            papers = np.array(map_array(self.store.ensure([part])[0] / f"{name}.npy"))
         if not len(papers):
             raise InputError(f"{file} lists no papers")
         check_range(papers, len(self.labels), f"{file}, beside {self._label_file.name},", "paper")
         check_range(self.labels[papers], self.class_count, self._label_file, "label")
         return papers
 
-    def _map_features(self) -> dict[str, np.ndarray]:
-        arrays: dict[str, np.ndarray] = {}
-        width = None
-        # The small types come first because they have headers, which give the width of the rest.
-        for node_type in reversed(NODE_TYPES):
-            file = self._folder / node_type / "node_feat.npy"
-            array = map_array(file, headerless_row=(width or _OFFICIAL_WIDTH,))
-            width = width or array.shape[-1]
-            if array.ndim != 2 or array.shape[1] != width or len(array) > MAX_NODES:
-                raise InputError(f"{file} has shape {array.shape}, not (nodes, {width})")
-            if node_type == "paper" and len(array) != len(self.labels):
-                raise InputError(
-                    f"{file} has {len(array):,} papers and {self._label_file} has "
-                    f"{len(self.labels):,}: one of them is truncated"
-                )
-            arrays[node_type] = array
-        return {node_type: arrays[node_type] for node_type in NODE_TYPES}
-
-    def _read_edge_list(self, relation: Relation, counts: dict[str, int]) -> EdgeList:
-        file = self._folder / folder_name(relation) / "edge_index.npy"
-        edges = map_array(file)
-        if edges.ndim != 2 or edges.shape[1] != 2 or edges.dtype.kind == "f":
-            raise InputError(f"{file} is {edges.dtype} {edges.shape}, not integers (edges, 2)")
-        return _checked((edges[:, 0], edges[:, 1]), relation, counts, file)
-
-    def _read_compressed(
-        self, folder: Path, relation: Relation, counts: dict[str, int]
-    ) -> EdgeList:
-        offsets, others = load_integers(folder / "indptr.pt"), load_integers(folder / "indices.pt")
-        degrees = np.diff(offsets)
-        if not len(offsets) or offsets[0] or offsets[-1] != len(others) or (degrees < 0).any():
-            raise InputError(f"{folder / 'indptr.pt'} does not rise from 0 to {len(others):,}")
-        grouped = np.repeat(np.arange(len(degrees), dtype=np.int32), degrees)
-        edges = (others, grouped) if self._layout == "CSC" else (grouped, others)
-        return _checked(edges, relation, counts, folder)
-
-
-def _checked(edges: EdgeList, relation: Relation, counts: dict[str, int], file: Path) -> EdgeList:
-    for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
-        check_range(ids, counts[node_type], file, node_type)
-    return edges
+    def _write_split(self, folder: Path) -> Iterator[int]:
+        log.info("%s has no val_idx.pt, so MLPerf's split is used.", self._folder)
+        split = split_papers(len(self.labels), self.class_count)
+        for name, papers in (("train_idx", split.train), ("val_idx", split.validation)):
+            write_array(folder / f"{name}.npy", papers.numpy())
+            yield papers.nbytes

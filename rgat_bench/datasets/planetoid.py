@@ -41,7 +41,7 @@ class Planetoid(Dataset):
             pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited])
         check_range(pairs, count, folder / f"{prefix}.graph", "paper")
         sources, targets = np.unique(np.vstack([pairs, pairs[:, ::-1]]), axis=0).T
-        cites = compress_with_self_loops([(sources, targets)], count)
+        cites = compress_with_self_loops((sources, targets), count)
 
         self.graph = Graph({"paper": count}, {Relation("paper", "cites", "paper"): cites})
         self.features = {"paper": FeatureTable.over(features)}

@@ -1,9 +1,10 @@
 """The sizes and skews of a generated graph."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, PositiveInt
 
+from rgat_bench.datasets.catalog import IgbhSize
 from rgat_bench.settings import Seed, Settings, option
 
 
@@ -38,9 +39,7 @@ _LARGEST_SCALE = (2**31 - 1) // max(NODES.values())  # node ids have 32 bits
 
 
 class GraphRecipe(Settings):
-    size: Literal["tiny", "small", "medium", "large", "full"] = option(
-        "tiny", "the name of the size folder; --scale sets the size itself"
-    )
+    size: IgbhSize = option("tiny", "the name of the size folder; --scale sets the size itself")
     scale: Annotated[float, Field(gt=0, le=_LARGEST_SCALE)] = option(
         1.0, "nodes and edges, as a multiple of the benchmark graph's"
     )

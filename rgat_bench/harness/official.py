@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.igbh_layout import FULL_PAPERS
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
@@ -10,14 +11,13 @@ from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
 ACCURACY_TARGET = 0.721314  # 99% of the reference's 72.86%
 SAMPLES = 788_379
 SECONDS = 600
-_PAPERS = 269_346_174
 _CLASSES = 2_983
-_CHECKPOINT_MD5 = "81225f862db03e6042f68b088b84face"
+CHECKPOINT_MD5 = "81225f862db03e6042f68b088b84face"
 
 
 def is_official(dataset: Dataset) -> bool:
     sizes = len(dataset.labels), len(dataset.query_nodes), dataset.class_count
-    return sizes == (_PAPERS, SAMPLES, _CLASSES) and not dataset.generated
+    return sizes == (FULL_PAPERS, SAMPLES, _CLASSES) and not dataset.generated
 
 
 def obstacles(
@@ -32,7 +32,7 @@ def obstacles(
         yield "the null backend computes nothing"
     elif run.random_weights:
         yield "the weights are random"
-    elif checkpoint_md5 != _CHECKPOINT_MD5:
+    elif checkpoint_md5 != CHECKPOINT_MD5:
         yield "the checkpoint is not MLCommons' RGAT.pt"
     if run.fanouts != OFFICIAL_FANOUTS:
         yield "the fan-outs are not 15,10,5"

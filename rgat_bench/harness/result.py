@@ -1,6 +1,6 @@
 """What a run returns, and writes as `results.json`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,6 +11,13 @@ Mode = Literal["performance", "accuracy", "find-peak"]
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool | None
+    """None for a fact that is worth knowing and no fault."""
+    detail: str
 
 
 class Score(Record):
@@ -58,6 +65,8 @@ class RunResult(Record):
     cmdline: str
 
     demo: bool
+    sample_count: int
+    """The dataset's distinct samples."""
     mode: Mode
     valid: bool
     invalid_reasons: list[str]

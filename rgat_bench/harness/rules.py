@@ -52,8 +52,12 @@ class Rules:
         self._apply(self.user_conf, run.model_name, test)
         self._apply_flags(test)
         self._apply(self.audit_conf, "*", test)
-        for name in ("performance_sample_count_override", "accuracy_sample_count_override"):
-            setattr(test, name, min(getattr(test, name) or self.sample_count, self.sample_count))
+        count = self.sample_count
+        test.accuracy_sample_count_override = min(
+            test.accuracy_sample_count_override or count, count
+        )
+        # Left above a small dataset's size, as MLPerf's checker demands; LoadGen loads what exists.
+        test.performance_sample_count_override = test.performance_sample_count_override or count
         return test
 
     def check(self) -> None:
@@ -72,7 +76,7 @@ class Rules:
             not run.find_peak_performance
         ):
             raise InputError("a conf file's mode must be 1 (accuracy) or 2 (performance)")
-        loaded = test.performance_sample_count_override
+        loaded = loaded_samples(test, self.sample_count)
         if test.performance_issue_same and test.performance_issue_same_index >= loaded:
             raise InputError(f"performance_issue_same_index must be below the {loaded:,} samples")
         if not test.multi_stream_samples_per_query:
@@ -130,22 +134,26 @@ def set_latency(test: lg.TestSettings, seconds: float) -> None:
         test.single_stream_expected_latency_ns = test.multi_stream_expected_latency_ns = nanoseconds
 
 
-def planned_samples(test: lg.TestSettings) -> int:
+def loaded_samples(test: lg.TestSettings, sample_count: int) -> int:
+    return min(test.performance_sample_count_override, sample_count)
+
+
+def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
     """The fewest samples that LoadGen will issue."""
     if test.mode == lg.TestMode.AccuracyOnly:
         return test.accuracy_sample_count_override
-    count, loaded = test.min_query_count, test.performance_sample_count_override
+    count = test.min_query_count
     if test.scenario == lg.TestScenario.Offline:
         count = max(count, int(1.1 * test.min_duration_ms / 1e3 * test.offline_expected_qps))
     if test.sample_concatenate_permutation:
-        count += -count % loaded
+        count += -count % loaded_samples(test, sample_count)
     return count * query_size(test)
 
 
-def planned_seconds(test: lg.TestSettings) -> float:
+def planned_seconds(test: lg.TestSettings, sample_count: int) -> float:
     """How long LoadGen will keep issuing, however fast the answers come."""
     if test.scenario == lg.TestScenario.Server:
-        paced = planned_samples(test) / test.server_target_qps
+        paced = planned_samples(test, sample_count) / test.server_target_qps
     else:
         paced = 0
     timed = test.scenario != lg.TestScenario.Offline and test.mode != lg.TestMode.AccuracyOnly

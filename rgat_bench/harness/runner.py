@@ -20,7 +20,7 @@ from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.rules import planned_samples, planned_seconds, query_size
+from rgat_bench.harness.rules import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.sut import SUT
 from rgat_bench.progress import report_progress
 
@@ -87,7 +87,7 @@ class Runner:
             # Given no name, LoadGen would look for audit.config in the working directory.
             audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
             threads = [start(sut.serve) for _ in range(self.backend.concurrency - 1)]
-            threads.append(start(lambda: _show_progress(task, test, sut, finished)))
+            threads.append(start(lambda: _show_progress(task, test, len(self.qsl), sut, finished)))
             threads.append(start(lambda: self._start_test(sut, test, logging, audit_file)))
             or_stop(sut.serve)
         if failures:
@@ -106,7 +106,7 @@ class Runner:
     def _start_test(
         self, sut: SUT, test: lg.TestSettings, logging: lg.LogSettings, audit_file: str
     ) -> None:
-        loaded = test.performance_sample_count_override
+        loaded = loaded_samples(test, len(self.qsl))
         qsl_handle = lg.ConstructQSL(len(self.qsl), loaded, self.qsl.load, self.qsl.unload)
         sut_handle = lg.ConstructFastSUT(sut.issue, sut.flush)
         lg.StartTestWithLogSettings(sut_handle, qsl_handle, test, logging, audit_file)
@@ -114,12 +114,15 @@ class Runner:
         lg.DestroyQSL(qsl_handle)
 
 
-def _show_progress(task: str, test: lg.TestSettings, sut: SUT, finished: Event) -> None:
+def _show_progress(
+    task: str, test: lg.TestSettings, sample_count: int, sut: SUT, finished: Event
+) -> None:
     start = time.perf_counter()
+    samples, seconds = planned_samples(test, sample_count), planned_seconds(test, sample_count)
     while not finished.wait(_PROGRESS_SECONDS):
         if not sut.answered or test.mode == lg.TestMode.FindPeakPerformance:
             report_progress(task, 0.0)
             continue
         elapsed = time.perf_counter() - start
-        total = max(elapsed * planned_samples(test) / sut.answered, planned_seconds(test), elapsed)
+        total = max(elapsed * samples / sut.answered, seconds, elapsed)
         report_progress(task, min(elapsed / total, 0.99), total - elapsed)

@@ -36,8 +36,8 @@ class WorkloadSettings(DataSettings):
     fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5)")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
     device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
-    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
-        None, "the type of the stored feature rows (default: fp32 on cpu, --dtype on cuda)"
+    read_ahead: Literal["auto", "on", "off"] = option(
+        "auto", "request a batch's rows from disk together; auto if the features exceed memory"
     )
     threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
     gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
@@ -77,7 +77,7 @@ class RunSettings(BackendSettings):
 
     @property
     def is_demo(self) -> bool:
-        return not (self.dataset or self.dataset_path or self.profile)
+        return not (self.names_data or self.profile)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "RunSettings":

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rgat_bench.datasets.catalog import IGBH_SIZES, open_dataset
+from rgat_bench.datasets.catalog import IGBH_SIZES, DataSettings, LabelSettings, open_dataset
 from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, score_log
 from rgat_bench.harness.result import Score
@@ -21,4 +21,9 @@ def accuracy(**options: Any) -> Score:
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
     if text_file.resolve() == log_file.resolve():
         raise InputError(f"--output-file would overwrite the log, {log_file}")
-    return score_log(log_file, open_dataset(settings), text_file, settings.dtype)
+    return score_log(
+        log_file,
+        open_dataset(DataSettings.of(settings.given(LabelSettings))),
+        text_file,
+        settings.dtype,
+    )

@@ -59,7 +59,7 @@ def bench(**options: Any) -> BenchResult:
 
 def _workload_options(settings: BenchSettings) -> dict[str, Any]:
     options = settings.given(WorkloadSettings)
-    if settings.dataset or settings.dataset_path:
+    if settings.names_data:
         return options
     from rgat_bench.tools.demo import built_in_graph
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import PROFILES, RunSettings
 from rgat_bench.models.checkpoint import load_checkpoint
@@ -48,7 +50,7 @@ class Setup:
             sampler=NeighbourSampler(
                 dataset.graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed
             ),
-            features=dataset.features,
+            features=self._features(),
             model=model,
             device=settings.device,
             dtype=settings.dtype,
@@ -57,6 +59,15 @@ class Setup:
             threads=settings.threads,
             gpu_memory=round(1e9 * settings.gpu_memory) if settings.gpu_memory else None,
         )
+
+    def _features(self) -> dict[str, FeatureTable]:
+        tables, choice = self.dataset.features, self.settings.read_ahead
+        exceed_memory = sum(t.bytes for t in tables.values()) > psutil.virtual_memory().available
+        is_mapped = not (self.settings.in_memory or self.settings.store)
+        if choice == "on" or (choice == "auto" and is_mapped and exceed_memory):
+            log.info("Each batch's features will be read ahead from disk.")
+            return {name: table.on_disk() for name, table in tables.items()}
+        return tables
 
 
 def backend_name(settings: RunSettings) -> str:
@@ -73,7 +84,9 @@ def set_up(given: RunSettings) -> Setup:
         torch.cuda.set_per_process_memory_fraction(min(1.0, 1e9 * given.gpu_memory / total))
     threads = given.threads or usable_cores()
     torch.set_num_threads(threads)
-    name = given.dataset or PROFILES.get(given.profile or "", DEFAULT_DATASET)
+    name = given.dataset or PROFILES.get(
+        given.profile or "", None if given.store else DEFAULT_DATASET
+    )
     settings = given.model_copy(update=demo_options(given) if given.is_demo else {"dataset": name})
     if not (settings.model_path or settings.random_weights or backend == "null"):
         raise InputError("give a checkpoint with --model-path, or --random-weights to time only")
@@ -83,7 +96,11 @@ def set_up(given: RunSettings) -> Setup:
     layers = checkpoint.shape.layers if checkpoint else len(OFFICIAL_FANOUTS)
     fanouts = settings.fanouts or OFFICIAL_FANOUTS[:layers]
     if checkpoint:
-        _check_fit(checkpoint.shape, settings.model_path, dataset, fanouts)
+        check_fit(checkpoint.shape, settings.model_path, dataset)
+        if len(fanouts) != layers:
+            raise InputError(
+                f"{settings.model_path} has {layers} layers, so --fanouts needs as many"
+            )
     chosen = {
         "backend": backend,
         "device": device,
@@ -95,11 +112,9 @@ def set_up(given: RunSettings) -> Setup:
     return Setup(settings.model_copy(update=chosen), dataset, checkpoint)
 
 
-def _check_fit(shape: Shape, file: Path | None, dataset: Dataset, fanouts: tuple[int, ...]) -> None:
+def check_fit(shape: Shape, file: Path | None, dataset: Dataset) -> None:
     if (shape.features, shape.classes) != (dataset.feature_width, dataset.class_count):
         raise InputError(
             f"{file} is for {shape.features:,} features and {shape.classes:,} classes; "
             f"the dataset has {dataset.feature_width:,} and {dataset.class_count:,}"
         )
-    if len(fanouts) != shape.layers:
-        raise InputError(f"{file} has {shape.layers} layers, so --fanouts needs as many numbers")

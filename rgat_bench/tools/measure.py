@@ -1,6 +1,5 @@
 """A run, from inside its own process."""
 
-import hashlib
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import torch
 
 from rgat_bench import __version__
 from rgat_bench.backends.registry import find_backend
+from rgat_bench.datasets.files import md5_of
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, score_log
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.logs import DetailLog
@@ -59,7 +59,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         score = score_log(folder / ACCURACY_LOG, dataset, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
-    md5 = _md5(settings.model_path) if settings.model_path else None
+    md5 = md5_of(settings.model_path) if settings.model_path else None
     result = RunResult(
         runtime=backend_name(settings),
         version=__version__,
@@ -67,6 +67,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         args=settings.model_dump(mode="json"),
         cmdline=command,
         demo=given.is_demo,
+        sample_count=len(qsl),
         mode=detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
@@ -106,7 +107,8 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
     target_is_ours = aim(test, rules, runner, rough_rate)
     if not run.find_peak_performance:
         rate = test.offline_expected_qps if target_is_ours and run.scenario == "Offline" else None
-        seconds = max(planned_samples(test) / (rate or rough_rate), planned_seconds(test))
+        samples = planned_samples(test, rules.sample_count)
+        seconds = max(samples / (rate or rough_rate), planned_seconds(test, rules.sample_count))
         log.info("Expect the run to take about %s.", timedelta(seconds=math.ceil(seconds)))
     audit = rules.audit_conf if run.audit_conf else None
     for attempts_left in reversed(range(_ATTEMPTS)):
@@ -116,7 +118,3 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
         log.info("The run was faster than measured and ended early; running it again.")
         aim_again(test, detail)
     return detail
-
-
-def _md5(file: Path) -> str:
-    return hashlib.md5(file.read_bytes(), usedforsecurity=False).hexdigest()

@@ -1,14 +1,14 @@
 """What each job other than a run can be told. Importing this is cheap, for `--help`."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rgat_bench.datasets.catalog import DataSettings
+from rgat_bench.datasets.catalog import DataSettings, IgbhSize, LabelSettings
 from rgat_bench.datasets.recipe import GraphRecipe
 from rgat_bench.harness.settings import BackendSettings, BatchSize, Dtype, WorkloadSettings
-from rgat_bench.settings import Fanouts, Listed, Seed, option
+from rgat_bench.settings import Fanouts, Listed, Seed, Settings, operand, option
 
 
 class GenerateSettings(GraphRecipe):
@@ -29,11 +29,9 @@ class TrainSettings(DataSettings):
     seed: Seed = option(0, "for the weights, the order and the sampler")
 
 
-class AccuracySettings(DataSettings):
+class AccuracySettings(LabelSettings):
     mlperf_accuracy_file: Path = option(..., "LoadGen's mlperf_log_accuracy.json")
-    dataset_size: Literal["tiny", "small", "medium", "large", "full"] | None = option(
-        None, "another way to name an IGBH dataset"
-    )
+    dataset_size: IgbhSize | None = option(None, "another way to name an IGBH dataset")
     output_file: Path | None = option(None, "default: accuracy.txt beside the log")
     dtype: Literal["uint8", "float32", "int32", "int64"] | None = option(
         None, "the responses' type (default: read from the log)"
@@ -61,3 +59,36 @@ class TuneSettings(BackendSettings):
         None, "the most GB of private memory that a run may use (default: what is free)"
     )
     output: Path = option(Path("output/tuned"), "the folder to give as --tuned afterwards")
+
+
+class DownloadSettings(Settings):
+    what: Literal["tiny", "small", "medium", "large", "full", "checkpoint", "cora"] = operand(
+        ..., "a size of IGBH, MLCommons' RGAT.pt, or Cora"
+    )
+    output: Path = option(..., "the folder to give as --dataset-path afterwards")
+    mirrors: Listed[str] | None = option(None, "addresses to use instead of the publishers'")
+
+
+class SplitSettings(Settings):
+    path: Path = option(..., "IGBH's folder")
+    dataset_size: IgbhSize = option("full", "which size to split")
+    random_seed: Seed = option(42, "MLPerf's is the default")
+    num_classes: int = option(2983, "2983 or 19; in full, fewer papers have the first")
+    validation_frac: Annotated[float, Field(gt=0, le=0.4)] = option(0.005, "of the labelled papers")
+    calibration: bool = option(False, "also write calibration.txt")
+    output: Path | None = option(None, "default: the processed folder, where runs look")
+
+
+class PrepareSettings(DataSettings):
+    memory_limit: Annotated[float, Field(ge=0.5)] = option(
+        2.0, "the most GB of private memory to use"
+    )
+
+
+class StoreSettings(DataSettings):
+    action: Literal["publish", "list", "drop"] = operand("list", "what to do")
+    name: str | None = operand(None, "what --store will call it")
+
+
+class DoctorSettings(DataSettings):
+    model_path: Path | None = option(None, "a checkpoint to check")

@@ -28,7 +28,7 @@ def tune(**options: Any) -> TuneResult:
     settings = TuneSettings.of(options)
     search = _Search(settings)
     first = search.start()
-    batch, samples = first.args["max_batchsize"], first.loadgen["performance_sample_count"]
+    batch, samples = first.args["max_batchsize"], first.sample_count
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
     if search.best.problem:
@@ -75,7 +75,7 @@ class _Search:
         options = {"max_batchsize": _FIRST_BATCH}
         sizing = self._run(options, 2 * _FIRST_BATCH)
         options = {
-            "max_batchsize": min(_FIRST_BATCH, sizing.loadgen["performance_sample_count"]),
+            "max_batchsize": min(_FIRST_BATCH, sizing.sample_count),
             "threads": sizing.args["threads"],
         }
         self.best = self._judge(options, sizing)

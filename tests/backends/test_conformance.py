@@ -118,11 +118,7 @@ def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, toler
     if kind[0] == INTERPRETED and dtype == "bf16":
         pytest.skip("Triton's interpreter cannot multiply bf16 matrices")
     workload, seeds = medium_case(dtype=dtype, feature_dtype=feature_dtype, max_batchsize=4)
-    refused = {
-        ("fused", "cpu"): feature_dtype == "fp8",
-        ("pyg", "cpu"): dtype == "int8" or feature_dtype not in (None, "fp32"),
-    }.get(kind, dtype == "int8")
-    if refused:
+    if feature_dtype == "fp8" if kind == ("fused", "cpu") else dtype == "int8":
         with pytest.raises(InputError, match=r"cannot do --(feature-)?dtype"):
             make(kind, workload)
         return

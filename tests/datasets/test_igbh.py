@@ -9,7 +9,7 @@ from scipy.sparse import coo_matrix
 import rgat_bench
 from rgat_bench import IGBH, InputError
 from rgat_bench.datasets.graph import Relation
-from rgat_bench.datasets.igbh import CITES
+from rgat_bench.datasets.igbh_layout import CITES
 
 
 @pytest.fixture(scope="module")

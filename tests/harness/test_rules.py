@@ -5,7 +5,7 @@ import pytest
 
 from rgat_bench import InputError
 from rgat_bench.harness.conf import Conf, read_conf
-from rgat_bench.harness.rules import Rules
+from rgat_bench.harness.rules import Rules, loaded_samples
 from rgat_bench.harness.settings import RunSettings
 
 ROOT = Path(__file__).parents[2]
@@ -61,8 +61,8 @@ def test_flags_beat_user_conf_and_an_audit_file_beats_both():
 
 
 def test_no_more_samples_are_loaded_than_exist_or_are_asked_for():
-    assert settings_for(samples=64).performance_sample_count_override == 64
-    assert settings_for(performance_sample_count=9).performance_sample_count_override == 9
+    assert loaded_samples(settings_for(samples=64), 64) == 64
+    assert loaded_samples(settings_for(performance_sample_count=9), 64) == 9
 
 
 @pytest.mark.parametrize(

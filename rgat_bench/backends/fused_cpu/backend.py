@@ -1,8 +1,9 @@
 """Runs the layers over a sampled subgraph. The gathered input matrix never exists."""
 
+from dataclasses import replace
+
 import numba
 import numpy as np
-import psutil
 import torch
 from torch.nn.functional import linear
 
@@ -13,7 +14,7 @@ from rgat_bench.backends.fused_cpu.rows import Rows
 from rgat_bench.backends.fused_cpu.simd import LANES, as_array
 from rgat_bench.backends.fused_cpu.update import Update
 from rgat_bench.backends.fused_cpu.workspace import Workspace
-from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.datasets.features import DTYPES, FeatureTable, dtype_name
 from rgat_bench.datasets.graph import Adjacency
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
@@ -24,10 +25,11 @@ _NO_SCALES = np.empty(0, np.float32)
 
 class FusedCpuBackend(Backend):
     def __init__(self, workload: Workload) -> None:
-        _check(workload)
+        stored = dtype_name(workload.features[workload.sampler.seed_type].rows.dtype)
+        self._feature_dtype = workload.feature_dtype or stored
+        _check(replace(workload, feature_dtype=self._feature_dtype))
         self._workload = workload
         shape = workload.model.shape
-        self._feature_dtype = workload.feature_dtype or "fp32"
         self._features = {
             node_type: _stored_rows(table, DTYPES[self._feature_dtype])
             for node_type, table in workload.features.items()
@@ -48,6 +50,10 @@ class FusedCpuBackend(Backend):
         numba.set_num_threads(self._workload.threads)  # holds for the calling thread only
         with stopwatch("sample"):
             subgraph = sampler.sample(seeds)
+        for name, table in self._workload.features.items():
+            if table.reads_ahead:
+                with stopwatch("fetch"):
+                    table.will_read(subgraph.nodes[name])
         h = {name: Rows(*self._features[name], ids) for name, ids in subgraph.nodes.items()}
         for layer in range(len(self._layers)):
             h = self._layer(layer, h, subgraph)
@@ -94,18 +100,10 @@ def _check(workload: Workload) -> None:
             workload.dtype,
             " or ".join(reversed(fast)),
         )
-    if workload.feature_dtype not in (None, "fp32"):
-        values = sum(table.rows.numel() for table in workload.features.values())
-        needed = values * DTYPES[workload.feature_dtype].itemsize
-        if needed > (free := psutil.virtual_memory().available):
-            raise InputError(
-                f"--feature-dtype {workload.feature_dtype} converts the features in memory, which "
-                f"takes {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free"
-            )
 
 
 def _stored_rows(table: FeatureTable, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and scales. fp32 rows of a whole number of vectors stay where they lie."""
+    """Rows and scales. Rows of a whole number of vectors stay where they lie."""
     table = FeatureTable(widened(table.rows, round_up(table.width, LANES)), table.scales)
     table = table.converted(dtype)
     return as_array(table.rows), _NO_SCALES if table.scales is None else table.scales.numpy()

@@ -204,12 +204,12 @@ def attend(
                     at = places[relation] + targets * WIDTH + start + edge
                     source = tl.load(at, mask=real, other=0).to(tl.int64) * HEADS + heads
                     at = projected[relation] + source * HEAD_WIDTH + columns
-                    rows += (tl.load(at, mask=real, other=0.0),)
+                    rows += (tl.load(at, mask=real, other=0.0),)  # type: ignore[assignment]
                     score = own
                     for part in tl.static_range(SCORE_PARTS):
                         at = source_scores[relation] + source * SCORE_PARTS + part
                         score += tl.load(at, mask=real, other=_LOWEST / SCORE_PARTS)
-                    scores += (_activate(score),)
+                    scores += (_activate(score),)  # type: ignore[assignment]
                     peak = tl.maximum(peak, scores[edge])
                 decay, largest = tl.exp(largest - peak), peak
                 sums, total = sums * decay, total * decay

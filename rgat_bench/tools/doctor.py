@@ -1,0 +1,128 @@
+"""The `doctor` job: finds what would stop a run, without preparing or running anything long."""
+
+import shutil
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from rgat_bench.backends.fused_cpu.products import fast_dtypes
+from rgat_bench.backends.registry import find_backend, known_backends
+from rgat_bench.datasets.cache import cache_folder
+from rgat_bench.datasets.catalog import open_dataset
+from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.files import md5_of
+from rgat_bench.datasets.igbh import IGBH
+from rgat_bench.datasets.igbh_layout import NODES, OFFICIAL_WIDTH, published_bytes
+from rgat_bench.errors import InputError
+from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
+from rgat_bench.harness.result import Check
+from rgat_bench.models.checkpoint import load_checkpoint
+from rgat_bench.tools.devices import describe_system
+from rgat_bench.tools.loading import check_fit
+from rgat_bench.tools.settings import DoctorSettings
+
+# From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
+_FULL_GRAPH_BYTES = 63e9
+_FULL_SCRATCH_BYTES = 62e9
+
+
+def doctor(**options: Any) -> list[Check]:
+    settings = DoctorSettings.of(options)
+    return [*_machine(), *_backends(), *_inputs(settings), *_full_run(settings)]
+
+
+def _machine() -> Iterator[Check]:
+    facts = describe_system("cuda" if torch.cuda.is_available() else "cpu")
+    yield Check(
+        "CPU", True, f"{facts['cpu']}, {facts['cores']} cores; fast in {', '.join(fast_dtypes())}"
+    )
+    if "gpu" not in facts:
+        yield Check("GPU", None, "torch finds none")
+    else:
+        triton = bool(find_spec("triton"))
+        yield Check(
+            "GPU", triton, facts["gpu"] + ("" if triton else "; fused needs `pip install triton`")
+        )
+    yield Check("LoadGen", True, facts["mlcommons-loadgen"])
+
+
+def _backends() -> Iterator[Check]:
+    for name in known_backends():
+        try:
+            find_backend(name)
+            yield Check(f"backend {name}", True, "loads")
+        except InputError as error:
+            yield Check(f"backend {name}", None, str(error))
+
+
+def _inputs(settings: DoctorSettings) -> Iterator[Check]:
+    shape = None
+    if file := settings.model_path:
+        try:
+            shape = load_checkpoint(file).shape
+            whose = (
+                "MLCommons' RGAT.pt" if md5_of(file) == CHECKPOINT_MD5 else "not the official one"
+            )
+            yield Check("checkpoint", True, f"{shape.layers} layers of {shape.hidden}, {whose}")
+        except InputError as error:
+            yield Check("checkpoint", False, str(error))
+    if not settings.names_data:
+        yield Check("dataset", None, "give --dataset-path to check one")
+        return
+    try:
+        dataset = open_dataset(settings, shape.classes if shape else None)
+        yield from _dataset(dataset)
+        if shape:
+            check_fit(shape, file, dataset)
+    except InputError as error:
+        yield Check("dataset", False, str(error))
+
+
+def _dataset(dataset: Dataset) -> Iterator[Check]:
+    missing = dataset.store.missing(dataset.parts()) if isinstance(dataset, IGBH) else None
+    kind = "MLPerf's" if is_official(dataset) else "not MLPerf's IGBH-full"
+    sizes = f"{len(dataset.labels):,} nodes to classify, {len(dataset.query_nodes):,} samples"
+    yield Check("dataset", True, f"{sizes}; {kind}")
+    if isinstance(dataset, IGBH) and missing:
+        needed = sum(part.size for part in missing) + max(part.scratch for part in missing)
+        free, folder = _free_disk(dataset.store.folder), dataset.store.folder
+        detail = (
+            f"`prepare` will check each edge, and needs {_gb(needed)} of {_gb(free)} in {folder}"
+        )
+        yield Check("prepared store", None if needed <= free else False, detail)
+    elif isinstance(dataset, IGBH):
+        yield Check("prepared store", True, f"up to date in {dataset.store.folder}")
+
+
+def _full_run(settings: DoctorSettings) -> Iterator[Check]:
+    data_free = _free_disk(settings.dataset_path or Path.cwd())
+    store_free = _free_disk(settings.prepared or cache_folder())
+    yield Check(
+        "disk for IGBH-full",
+        None,
+        f"{_gb(published_bytes('full'))} for the files ({_gb(data_free)} free), and "
+        f"{_gb(_FULL_GRAPH_BYTES + _FULL_SCRATCH_BYTES)} to prepare ({_gb(store_free)} free)",
+    )
+    memory, values = psutil.virtual_memory().total, NODES["full"] * OFFICIAL_WIDTH
+    needs = {
+        name: _FULL_GRAPH_BYTES + size * values
+        for name, size in (("fp32", 4), ("bf16", 2), ("int8", 1))
+    }
+    fitting = next((name for name, needed in needs.items() if needed < memory), None)
+    verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
+    sizes = ", ".join(f"{_gb(needed)} in {name}" for name, needed in needs.items())
+    yield Check("memory for IGBH-full", None, f"{sizes}; with {_gb(memory)}, {verdict}")
+    slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the samples set the time"
+    yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")
+
+
+def _free_disk(path: Path) -> int:
+    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
+
+
+def _gb(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB"

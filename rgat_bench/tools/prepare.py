@@ -1,0 +1,21 @@
+"""The `prepare` job."""
+
+from pathlib import Path
+from typing import Any
+
+from rgat_bench.datasets.catalog import open_dataset
+from rgat_bench.datasets.igbh import IGBH
+from rgat_bench.errors import InputError
+from rgat_bench.tools.settings import PrepareSettings
+
+_PROGRAM_BYTES = 350_000_000  # Python, torch and Numba
+
+
+def prepare(**options: Any) -> Path:
+    """Does now what the first run would do, and returns the prepared store's folder."""
+    settings = PrepareSettings.of(options)
+    dataset = open_dataset(settings, memory_limit=int(1e9 * settings.memory_limit) - _PROGRAM_BYTES)
+    if not isinstance(dataset, IGBH):
+        raise InputError("only IGBH's files need preparing")
+    dataset.store.ensure(dataset.parts())
+    return dataset.store.folder
