@@ -44,13 +44,13 @@ class _Tiling(NamedTuple):
 
 
 # By the size of a value. Each fits the 99 KB of shared memory that every GPU since Ampere has.
-TILINGS = {2: _Tiling(128, 128, 64, 4, 3, 2), 4: _Tiling(64, 64, 32, 4, 3, 4)}
-ATTEND = {"values": 512, "warps": 1, "programs": 128, "group": 5}
-AGGREGATE = {"values": 1024, "programs": 8}
+_TILINGS = {2: _Tiling(128, 128, 64, 4, 3, 2), 4: _Tiling(64, 64, 32, 4, 3, 4)}
+_ATTEND_VALUES, _ATTEND_PROGRAMS, _ROWS_IN_FLIGHT = 512, 128, 5
+_AGGREGATE_VALUES_A_WARP, _AGGREGATE_PROGRAMS = 1024, 8
 
 
 def score_parts(head_width: int, dtype: torch.dtype) -> int:
-    return max(1, head_width // TILINGS[dtype.itemsize].columns)
+    return max(1, head_width // _TILINGS[dtype.itemsize].columns)
 
 
 def project(
@@ -68,7 +68,7 @@ def project(
 ) -> None:
     """`weights` is [heads, head width, inputs]."""
     heads, head_width, width = weights.shape
-    tiling = TILINGS[weights.dtype.itemsize]
+    tiling = _TILINGS[weights.dtype.itemsize]
     columns = math.gcd(tiling.columns, head_width if by_head else heads * head_width)
     depth = math.gcd(tiling.depth // max(1, inputs.rows.itemsize // weights.itemsize), width)
     across = heads * head_width // columns
@@ -92,10 +92,10 @@ def aggregate(
 ) -> None:
     heads, width = vectors.shape
     lanes = next_power_of_2(width), next_power_of_2(heads)
-    kernels.aggregate[buffers.grid(span.most, 1, AGGREGATE["programs"])](
+    kernels.aggregate[buffers.grid(span.most, 1, _AGGREGATE_PROGRAMS)](
         *inputs, *edges, *span, vectors, target_scores, score_column, out,
         width, heads, edges.places.shape[1], target_scores.shape[1], *lanes,
-        num_warps=min(16, max(1, math.prod(lanes) // AGGREGATE["values"])),
+        num_warps=min(16, max(1, math.prod(lanes) // _AGGREGATE_VALUES_A_WARP)),
     )  # fmt: skip
 
 
@@ -111,8 +111,8 @@ def attend(
 ) -> None:
     """`bias` is [heads, head width]."""
     heads, head_width = bias.shape
-    pairs = max(1, ATTEND["values"] // head_width)
-    kernels.attend[buffers.grid(span.most * heads, pairs, ATTEND["programs"])](
+    pairs = max(1, _ATTEND_VALUES // head_width)
+    kernels.attend[buffers.grid(span.most * heads, pairs, _ATTEND_PROGRAMS)](
         tuple(relation.edges.degrees for relation in relations),
         tuple(relation.edges.places for relation in relations),
         tuple(relation.rows for relation in relations),
@@ -120,6 +120,6 @@ def attend(
         target_scores, span.end, partial, bias, slope, out,
         heads, head_width, relations[0].edges.places.shape[1] if relations else 0,
         target_scores.shape[1], score_parts(head_width, out.dtype), pairs,
-        tuple(min(ATTEND["group"], relation.largest_degree) for relation in relations),
-        num_warps=ATTEND["warps"],
+        tuple(min(_ROWS_IN_FLIGHT, relation.largest_degree) for relation in relations),
+        num_warps=1,
     )  # fmt: skip
