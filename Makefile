@@ -10,8 +10,9 @@ READY := $(if $(VENV),$(VENV)/ready)
 run: $(READY)
 	$(PY) main.py --scenario Offline
 
+# Tests run side by side, where OpenMP's spinning threads would starve each other.
 test: $(READY)
-	$(PY) -m pytest -n auto --maxprocesses 4
+	OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4
 
 lint: $(READY)
 	$(BIN)ruff check .

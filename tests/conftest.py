@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,6 +53,17 @@ def golden(shared):
         model=load_checkpoint(folder / "RGAT.pt"),
         logits=np.load(folder / "logits.npy"),
     )
+
+
+@pytest.fixture(scope="session")
+def igbh(tmp_path_factory):
+    """The `processed` folder of a generated graph of 300 papers."""
+    return rgat_bench.generate(output=tmp_path_factory.mktemp("igbh"), scale=0.003, features=8)
+
+
+@pytest.fixture
+def igbh_copy(igbh):
+    return Path(shutil.copytree(igbh, "copy/tiny/processed"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,9 @@
 """Random workloads, and answers worked out the slow way, sharing no code with the backends."""
 
+import os
+import sys
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,9 @@ from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Graph, Relation, compress
 from rgat_bench.models.rgat import Shape, random_rgat
 from rgat_bench.sampling.sampler import NeighbourSampler
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = [sys.executable, str(ROOT / "main.py")]
 
 Case = namedtuple("Case", "workload seeds")
 
@@ -98,6 +104,29 @@ def medium_case(shape=None, disjoint=False, **settings):
     shape = shape or Shape(96, 7, 64, 4, 2)
     workload = random_workload(rng, sampler, shape, **{"max_batchsize": 8} | settings)
     return Case(workload, rng.integers(100, size=workload.max_batchsize))
+
+
+def assert_same_dataset(dataset, other):
+    assert dataset.graph.node_counts == other.graph.node_counts
+    assert list(dataset.graph.adjacency) == list(other.graph.adjacency)
+    for relation, (offsets, sources) in other.graph.adjacency.items():
+        assert np.array_equal(dataset.graph.adjacency[relation].offsets, offsets)
+        assert np.array_equal(dataset.graph.adjacency[relation].sources, sources)
+    for name, table in other.features.items():
+        assert dataset.features[name].rows.dtype == table.rows.dtype
+        assert torch.equal(dataset.features[name].decoded(), table.decoded())
+    assert np.array_equal(dataset.labels, other.labels)
+    assert np.array_equal(dataset.query_nodes, other.query_nodes)
+
+
+def sparse_file(file, size):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
+    os.truncate(file, size)
+
+
+def flags(options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
 cpu_and_gpu = pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from rich.filesize import decimal
 
 from rgat_bench.datasets.features import FeatureTable, tensor_over
 from rgat_bench.datasets.files import map_array
@@ -105,5 +106,5 @@ def bytes_in(folder: Path) -> int:
 
 def require_space(folder: Path, needed: int, what: str, remedy: str = "") -> None:
     if needed > (free := shutil.disk_usage(folder).free):
-        sizes = f"{needed / 1e9:,.1f} GB and {folder} has {free / 1e9:,.1f} GB free"
+        sizes = f"{decimal(needed)} and {folder} has {decimal(free)} free"
         raise InputError(f"{what} needs {sizes}{remedy}")

@@ -26,7 +26,8 @@ def _advise(first_row: int, row_bytes: int, ids: np.ndarray, advice: int) -> Non
     start = end = 0
     for row in ids:
         address = first_row + row * row_bytes
-        if (page := address // _PAGE * _PAGE) > end + _PAGE:
+        page = address // _PAGE * _PAGE
+        if page > end + _PAGE:
             _madvise(start, end - start, advice)
             start = page
         end = address + row_bytes

@@ -12,13 +12,7 @@ import pytest
 import torch
 
 from rgat_bench.cli.main import main
-
-ROOT = Path(__file__).parents[2]
-PROGRAM = [sys.executable, str(ROOT / "main.py")]
-
-
-def flags(options):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+from tests.support import PROGRAM, flags
 
 
 def cli(*arguments, timeout=300):

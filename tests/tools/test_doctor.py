@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+from rgat_bench import doctor, prepare
+from rgat_bench.cli.main import main
+
+
+def findings(**options):
+    return {check.name: check for check in doctor(**options)}
+
+
+def test_says_whether_the_store_is_prepared_and_prepares_nothing(small):
+    checks = findings(**small, prepared="store")
+    assert not [check for check in checks.values() if check.passed is False]
+    assert "not the official one" in checks["checkpoint"].detail
+    assert checks["prepared store"].passed is None
+    assert not Path("store").exists()
+    prepare(dataset_path=small["dataset_path"], prepared="store")
+    assert findings(**small, prepared="store")["prepared store"].passed
+
+
+def test_reports_every_fault_at_once_and_exits_with_3(igbh_copy, capsys):
+    os.truncate(igbh_copy / "author/node_feat.npy", 500)
+    assert main(["doctor", "--dataset-path", "copy", "--model-path", "missing.pt"]) == 3
+    checkpoint, dataset = (line for line in capsys.readouterr().out.split("\n") if "FAIL" in line)
+    assert "missing.pt" in checkpoint
+    assert "author/node_feat.npy is truncated" in dataset
