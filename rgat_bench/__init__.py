@@ -9,13 +9,17 @@ if TYPE_CHECKING:
     from rgat_bench.errors import InputError, RunError
     from rgat_bench.tools.accuracy import accuracy
     from rgat_bench.tools.bench import bench
+    from rgat_bench.tools.check import check
+    from rgat_bench.tools.compliance import compliance
     from rgat_bench.tools.doctor import doctor
     from rgat_bench.tools.download import download
     from rgat_bench.tools.generate import generate
     from rgat_bench.tools.prepare import prepare
+    from rgat_bench.tools.report import report
     from rgat_bench.tools.run import run
     from rgat_bench.tools.split import split
     from rgat_bench.tools.store import store
+    from rgat_bench.tools.submit import submit
     from rgat_bench.tools.train import train
     from rgat_bench.tools.tune import tune
 
@@ -28,13 +32,17 @@ __all__ = [
     "Workload",
     "accuracy",
     "bench",
+    "check",
+    "compliance",
     "doctor",
     "download",
     "generate",
     "prepare",
+    "report",
     "run",
     "split",
     "store",
+    "submit",
     "train",
     "tune",
 ]

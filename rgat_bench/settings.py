@@ -1,7 +1,8 @@
 """The base of every job's settings. A field is both a keyword of the API and a flag."""
 
 import os
-from typing import Annotated, Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -15,8 +16,13 @@ def _split(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _one_or_more(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
 Listed = Annotated[tuple[_Item, ...], BeforeValidator(_split), Field(min_length=1)]
 """A sequence, or its items joined by commas."""
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
 Fanouts = Listed[PositiveInt]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -25,6 +31,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
     )
+    heading: ClassVar[str]
+    """In `--help`, over the flags that the class itself adds."""
 
     @classmethod
     def of(cls: type[_Self], options: dict[str, Any]) -> _Self:

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,3 +76,16 @@ def small(tmp_path_factory):
     training = {"hidden": 32, "epochs": 8, "learning_rate": 0.01, "device": "cpu"}
     rgat_bench.train(dataset_path=folder, output=folder / "RGAT.pt", **training)
     return {"dataset_path": folder, "model_path": folder / "RGAT.pt"}
+
+
+@pytest.fixture
+def mlcommons():
+    """Runs a script of the mlcommons/inference checkout that MLPERF_INFERENCE names."""
+    if not (root := os.environ.get("MLPERF_INFERENCE")):
+        pytest.skip("set MLPERF_INFERENCE to a checkout of mlcommons/inference")
+
+    def run_script(folder, *arguments):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, cwd=Path(root, folder), capture_output=True, text=True)
+
+    return run_script

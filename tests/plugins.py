@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench import Backend
+from rgat_bench.backends.fused import create
 
 
 class Echo(Backend):
@@ -78,3 +79,40 @@ class Hangs(_Misbehaves):
         Path("pid.partial").write_text(str(os.getpid()))
         Path("pid.partial").rename("pid")
         time.sleep(600)
+
+
+class Steady(Backend):
+    """Takes as long over any batch, however busy the machine is."""
+
+    def __init__(self, workload):
+        pass
+
+    def predict(self, seeds):
+        time.sleep(0.1)
+        return seeds % 4
+
+
+class Caches(Steady):
+    def predict(self, seeds):
+        time.sleep(0.005 * len(set(seeds)))
+        return seeds % 4
+
+
+class CutsCornersUnderLoad(Backend):
+    """Computes as many answers as an accuracy run of `small` needs, and then guesses."""
+
+    def __init__(self, workload):
+        self.honest, self.answered = create(workload), 0
+
+    def predict(self, seeds):
+        self.answered += len(seeds)
+        return self.honest.predict(seeds) if self.answered < 700 else np.zeros_like(seeds)
+
+
+class StopsOnRequest(Steady):
+    """Fails in the run that logs into TEST01's folder, while a file named stop exists."""
+
+    def predict(self, seeds):
+        if Path("stop").exists() and list(Path().glob("**/TEST01/**/step.audit")):
+            raise RuntimeError("stopped")
+        return seeds % 4

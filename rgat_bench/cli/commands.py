@@ -12,12 +12,16 @@ from rgat_bench.settings import Settings
 from rgat_bench.tools.settings import (
     AccuracySettings,
     BenchSettings,
+    CheckSettings,
+    ComplianceSettings,
     DoctorSettings,
     DownloadSettings,
     GenerateSettings,
     PrepareSettings,
+    ReportSettings,
     SplitSettings,
     StoreSettings,
+    SubmitSettings,
     TrainSettings,
     TuneSettings,
 )
@@ -82,6 +86,29 @@ def _doctor(**options: Any) -> Outcome:
     return _checks_outcome(rgat_bench.doctor(**options))
 
 
+def _compliance(**options: Any) -> Outcome:
+    return _checks_outcome(rgat_bench.compliance(**options))
+
+
+def _submit(**options: Any) -> Outcome:
+    submission = rgat_bench.submit(**options)
+    text, passed = _checks_outcome(submission.checks)
+    verdict = "It passes every check." if passed else "It is NOT ready: see the failures above."
+    if passed and submission.is_rehearsal:
+        verdict = "It is a REHEARSAL, and cannot be submitted."
+    places = f"The tree is {submission.tree}, and the whole logs are in {submission.runs}."
+    return Outcome(f"{text}\n\n{places}\n{verdict}", passed)
+
+
+def _check(**options: Any) -> Outcome:
+    return _checks_outcome(rgat_bench.check(**options))
+
+
+def _report(**options: Any) -> Outcome:
+    page = rgat_bench.report(**options)
+    return Outcome(f"Wrote {page} and {page.with_suffix('.md')}")
+
+
 def _checks_outcome(checks: list[Check]) -> Outcome:
     marks = {True: "ok  ", False: "FAIL", None: "note"}
     lines = [f"{marks[check.passed]}  {check.name}: {check.detail}" for check in checks]
@@ -108,4 +135,8 @@ SUBCOMMANDS = {
         _bench,
     ),
     "tune": Command("Finds this machine's fastest settings for Offline.", TuneSettings, _tune),
+    "compliance": Command("Runs MLPerf's compliance tests.", ComplianceSettings, _compliance),
+    "submit": Command("Makes every run and writes a submission tree.", SubmitSettings, _submit),
+    "check": Command("Checks a run or a tree against MLPerf's rules.", CheckSettings, _check),
+    "report": Command("Writes a page that compares runs.", ReportSettings, _report),
 }

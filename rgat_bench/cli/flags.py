@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from inspect import get_annotations
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -22,11 +23,14 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # an abbreviation would stop working when a flag is added
         )
-        for name, field in settings.model_fields.items():
-            if field.json_schema_extra:
-                self.add_argument(name, nargs="?", **_describe(name, field))
-            else:
-                self.add_argument(flag(name), **_describe(name, field))
+        for heading, fields in _by_heading(settings).items():
+            group = self.add_argument_group(heading) if heading else self
+            for name, field in fields.items():
+                if field.json_schema_extra:
+                    count = "*" if get_origin(field.annotation) is tuple else "?"
+                    group.add_argument(name, nargs=count, **_describe(name, field))
+                else:
+                    group.add_argument(flag(name), **_describe(name, field))
 
     def options(self, arguments: list[str]) -> dict[str, Any]:
         """MLCommons' tools spell some flags with underscores, so either spelling serves."""
@@ -35,6 +39,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _by_heading(settings: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
+    groups: dict[str, dict[str, FieldInfo]] = {}
+    for name, field in settings.model_fields.items():
+        owner = next(kind for kind in settings.__mro__ if name in get_annotations(kind))
+        groups.setdefault(vars(owner).get("heading", ""), {})[name] = field
+    return groups
 
 
 def _describe(name: str, field: FieldInfo) -> dict[str, Any]:

@@ -27,6 +27,8 @@ IgbhSize = Literal["tiny", "small", "medium", "large", "full"]
 
 
 class LabelSettings(Settings):
+    heading = "dataset"
+
     dataset: str | None = option(None, f"{', '.join(DATASET_NAMES)} (default: {DEFAULT_DATASET})")
     dataset_path: Path | None = option(None, "the dataset's folder")
     num_classes: int | None = option(None, "IGBH's label set: 2983 or 19")
@@ -41,6 +43,8 @@ class LabelSettings(Settings):
 
 
 class DataSettings(LabelSettings):
+    heading = "dataset"
+
     layout: Literal["COO", "CSC", "CSR"] = option("COO", "which of IGBH's edge files to read")
     in_memory: bool = option(False, "read IGBH's features into memory instead of mapping them")
     feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(

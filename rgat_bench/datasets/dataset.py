@@ -1,9 +1,14 @@
 """What every reader produces."""
 
+import hashlib
+
 import numpy as np
+import torch
 
 from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.datasets.graph import Graph
+
+_SPOT_CHECKS = 256
 
 
 class Dataset:
@@ -39,3 +44,16 @@ class Dataset:
 
     def labels_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.labels[nodes].astype(np.int64)
+
+    def digest(self) -> str:
+        """Of the sizes, the samples and evenly spaced edges and rows: terabytes cannot be read."""
+        parts = [self.query_nodes, self.labels_of(self.query_nodes)]
+        for adjacency in self.graph.adjacency.values():
+            parts += [np.append(array[_spaced(len(array))], len(array)) for array in adjacency]
+        for table in self.features.values():
+            parts.append(table.read(torch.from_numpy(_spaced(len(table)))).numpy())
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+def _spaced(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)

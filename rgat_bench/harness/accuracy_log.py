@@ -15,6 +15,8 @@ from rgat_bench.progress import log
 
 ACCURACY_LOG = "mlperf_log_accuracy.json"
 ACCURACY_TEXT = "accuracy.txt"
+LARGEST_SUBMITTED_LOG = 10_240
+_KEPT_BYTES = 4096
 _SMALLEST_FLOAT_BITS = 1 << 23  # far above any class; below it, a float32 is denormal
 
 
@@ -27,14 +29,29 @@ def score_log(file: Path, dataset: Dataset, text_file: Path, dtype: str | None =
         log.warning("%s has one-byte responses, so any class above 255 has wrapped round.", file)
     score = PostProcessIGBH(dataset).score(indices, classes)
     with writing(text_file):
-        text_file.write_text(f"{score}\nhash={hashlib.sha256(file.read_bytes()).hexdigest()}\n")
+        text_file.write_text(f"{score}\n{hash_line(file.read_bytes())}\n")
     return score
+
+
+def hash_line(log_bytes: bytes) -> str:
+    return f"hash={hashlib.sha256(log_bytes).hexdigest()}"
+
+
+def truncated(log_bytes: bytes) -> bytes:
+    """As MLPerf has it submitted."""
+    if len(log_bytes) <= LARGEST_SUBMITTED_LOG:
+        return log_bytes
+    return log_bytes[:_KEPT_BYTES] + b"\n\n...\n\n" + log_bytes[-_KEPT_BYTES:]
+
+
+def is_truncated(log_bytes: bytes) -> bool:
+    return b"..." in log_bytes
 
 
 def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The sample indices and their classes, in the log's order."""
     with reading(file, "a LoadGen accuracy log"):
-        entries = _entries(file, file.read_text(encoding="utf-8-sig").strip())
+        entries = _entries(file, file.read_bytes())
         indices = np.array([entry["qsl_idx"] for entry in entries], np.int64)
         responses = [bytes.fromhex(entry["data"]) for entry in entries]
     sizes, data = {len(response) for response in responses}, b"".join(responses)
@@ -47,8 +64,9 @@ def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.n
     return indices, np.frombuffer(data, response_type)
 
 
-def _entries(file: Path, text: str) -> list[dict]:
-    if "\n...\n" in text:
+def _entries(file: Path, log_bytes: bytes) -> list[dict]:
+    text = log_bytes.decode("utf-8-sig").strip()
+    if is_truncated(log_bytes):
         raise InputError(f"{file} was truncated for submission; only the whole log can be scored")
     if text.startswith("[") and not text.endswith("]"):
         raise InputError(f"{file} is cut off: its run did not finish, or its copy is incomplete")

@@ -48,8 +48,11 @@ class Conf:
     def lines(self) -> list[str]:
         return [f"{'.'.join(name)} = {value}" for name, value in self.values.items()]
 
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines())
+
     def write(self, file: Path) -> str:
-        file.write_text("".join(f"{line}\n" for line in self.lines()))
+        file.write_text(self.text())
         return str(file)
 
 

@@ -37,7 +37,10 @@ class DetailLog:
                 if line.startswith(_PREFIX)
             ]
             errors = [str(entry["value"]) for entry in entries if entry["metadata"]["is_error"]]
-            return cls({entry["key"]: entry["value"] for entry in entries}, errors)
+            values = {entry["key"]: entry["value"] for entry in entries}
+            if "effective_schedule_rng_seed" not in values:
+                raise ValueError("it ends before the test's settings")
+            return cls(values, errors)
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]

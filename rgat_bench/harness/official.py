@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+import mlperf_loadgen as lg
+
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.igbh_layout import FULL_PAPERS
-from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
 
@@ -21,7 +22,7 @@ def is_official(dataset: Dataset) -> bool:
 
 
 def obstacles(
-    run: RunSettings, dataset: Dataset, checkpoint_md5: str | None, detail: DetailLog
+    run: RunSettings, dataset: Dataset, checkpoint_md5: str | None, test: lg.TestSettings
 ) -> Iterator[str]:
     """Each reason why the run could not be submitted in the closed division."""
     if dataset.generated:
@@ -38,15 +39,17 @@ def obstacles(
         yield "the fan-outs are not 15,10,5"
     if run.scenario != "Offline":
         yield "only Offline can be submitted"
-    if detail.mode == "accuracy":
-        if detail["effective_accuracy_sample_count"] < len(dataset.query_nodes):
-            yield "some samples were left out"
+    if test.mode == lg.TestMode.AccuracyOnly:
+        if test.accuracy_sample_count_override < len(dataset.query_nodes):
+            yield "some samples are left out"
         return
-    if detail["effective_min_duration_ms"] < 1e3 * SECONDS:
+    if test.min_duration_ms < 1e3 * SECONDS:
         yield f"the minimum duration is below {SECONDS} s"
-    if detail["effective_min_sample_count"] < SAMPLES:
+    if test.min_query_count < SAMPLES:
         yield f"the minimum sample count is below {SAMPLES:,}"
-    if detail["effective_performance_sample_count"] < len(dataset.query_nodes):
-        yield "some samples were not loaded"
-    if not detail["effective_sample_concatenate_permutation"]:
-        yield "samples were not issued equally often"
+    if test.performance_sample_count_override < len(dataset.query_nodes):
+        yield "some samples are not loaded"
+    if not test.sample_concatenate_permutation:
+        yield "samples are not issued equally often"
+    if test.performance_issue_same or test.performance_issue_unique:
+        yield "a conf file chooses the samples"

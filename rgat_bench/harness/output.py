@@ -18,15 +18,20 @@ def clear_output(folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
-        if not (earlier := [file for pattern in patterns for file in folder.glob(pattern)]):
-            return
+    if earlier := [file for pattern in patterns for file in folder.glob(pattern)]:
+        log.info("Moved the earlier run to %s.", set_aside(earlier, folder, folder))
+
+
+def set_aside(earlier: Sequence[Path], root: Path, folder: Path) -> Path:
+    """Moves files under `root` to a new place in `folder`'s `previous`, and returns it."""
+    with writing(folder):
         stamp = time.strftime("%Y-%m-%d_%H%M%S", time.localtime(earlier[0].lstat().st_mtime))
         names = itertools.chain([stamp], (f"{stamp}_{n}" for n in itertools.count(2)))
         archive = next(path for name in names if not (path := folder / "previous" / name).exists())
-        archive.mkdir(parents=True)
         for file in earlier:
-            file.rename(archive / file.name)
-    log.info("Moved the earlier run to %s.", archive)
+            (place := archive / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, place)
+    return archive
 
 
 def publish(staging: Path, folder: Path) -> None:

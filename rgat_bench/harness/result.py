@@ -38,12 +38,14 @@ class Score(Record):
     def passed(self) -> bool:
         return self.is_complete and self.accuracy >= (self.target or 0)
 
+    @property
+    def line(self) -> str:
+        return f"accuracy={self.accuracy:.3%}, good={self.good}, total={self.total}"
+
     def __str__(self) -> str:
         """MLPerf's checker takes a line that starts with `accuracy=` as the whole result."""
-        line = f"accuracy={self.accuracy:.3%}, good={self.good}, total={self.total}"
-        return (
-            line if self.is_complete else f"partial ({self.total} of {self.dataset_total}): {line}"
-        )
+        partial = "" if self.is_complete else f"partial ({self.total} of {self.dataset_total}): "
+        return partial + self.line
 
 
 class Performance(Record):
@@ -83,3 +85,5 @@ class RunResult(Record):
     checkpoint_md5: str | None
     backend: dict[str, str]
     system: dict[str, str]
+    nodes: list[dict[str, str]] = []
+    """Each machine that took part, as `system` describes this one, if there were several."""

@@ -27,6 +27,8 @@ _Amount = Annotated[float, Field(gt=0, lt=1e9)]
 class WorkloadSettings(DataSettings):
     """None means that the run chooses; `results.json` records what it chose."""
 
+    heading = "model and machine"
+
     model_name: Literal["rgat"] = option("rgat", "the model, as conf files name it")
     model_path: Path | None = option(None, "a checkpoint, official or from MLPerf Training")
     random_weights: bool = option(False, "run the official size of model with no checkpoint")
@@ -44,18 +46,21 @@ class WorkloadSettings(DataSettings):
 
 
 class BackendSettings(WorkloadSettings):
+    heading = "backend"
+
     backend: str | None = option(None, "fused (default), pyg, null, a plug-in or module:factory")
     dtype: Dtype = option("fp32", "the type of the products")
 
 
-class RunSettings(BackendSettings):
+class LoadSettings(BackendSettings):
+    """How a performance run loads the backend."""
+
+    heading = "load"
+
     max_batchsize: BatchSize | None = option(None, "the most samples in a batch (default: 1024)")
     profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
     tuned: Path | None = option(None, "a folder that tune wrote; other flags change its settings")
-
     scenario: Scenario = option("Offline", "LoadGen's scenario")
-    accuracy: bool = option(False, "answer every sample once and score the answers")
-    find_peak_performance: bool = option(False, "search for the highest rate that Server holds")
     quick: bool = option(False, "a run of a few seconds")
     time: _Amount | None = option(None, "run for this many seconds")
     count: _Count | None = option(None, "run this many queries (in Offline and accuracy, samples)")
@@ -68,11 +73,6 @@ class RunSettings(BackendSettings):
         None, "how many distinct samples a performance run draws on (default: all)"
     )
     user_conf: Path | None = option(None, "LoadGen settings (default: ./user.conf if present)")
-    audit_conf: Path | None = option(
-        None, "a compliance test's (default: ./audit.config if present)"
-    )
-
-    output: Path = option(Path("output"), "the folder for the logs and results.json")
     debug: bool = option(False, "write LoadGen's trace, and show tracebacks")
 
     @property
@@ -80,11 +80,24 @@ class RunSettings(BackendSettings):
         return not (self.names_data or self.profile)
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> "RunSettings":
+    def _check_profile(self) -> "LoadSettings":
         if self.profile is not None and self.profile not in PROFILES:
             raise InputError(f"unknown profile {self.profile!r}; choose from {', '.join(PROFILES)}")
         if self.model_path and self.random_weights:
             raise InputError("give --model-path or --random-weights, not both")
+        return self
+
+
+class RunSettings(LoadSettings):
+    accuracy: bool = option(False, "answer every sample once and score the answers")
+    find_peak_performance: bool = option(False, "search for the highest rate that Server holds")
+    audit_conf: Path | None = option(
+        None, "a compliance test's (default: ./audit.config if present)"
+    )
+    output: Path = option(Path("output"), "the folder for the logs and results.json")
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> "RunSettings":
         if self.find_peak_performance and (self.accuracy or self.scenario != "Server"):
             raise InputError("--find-peak-performance needs --scenario Server and no --accuracy")
         return self

@@ -10,6 +10,10 @@ from rgat_bench.harness.result import Record
 BENCH_FILE = "bench.json"
 
 
+def gigabytes(count: int | None) -> str:
+    return f"{count / 1e9:.2f}" if count else ""
+
+
 class Work(Record):
     """The least that one sample needs."""
 
@@ -47,6 +51,24 @@ class BenchRow(Record):
     @property
     def median(self) -> float:
         return median(self.samples_per_second)
+
+    def cells(self) -> dict[str, str]:
+        """For a table. The last is prose."""
+        rates, stages = self.samples_per_second, self.stage_shares or {}
+        return {
+            "backend": self.backend,
+            "dtype": self.dtype or "",
+            "batch": f"{self.batch:,}",
+            "samples/s": f"{self.median:,.1f}",
+            "spread": f"{(max(rates) - min(rates)) / self.median:.0%}",
+            "p90 ms": f"{1e3 * median(self.latency_90):,.2f}" if self.latency_90 else "",
+            "speed-up": f"{self.speedup:.1f}x" if self.speedup else "",
+            "memory GB": gigabytes(self.peak_memory_bytes),
+            "GPU GB": gigabytes(self.peak_gpu_memory_bytes),
+            "of matrix": f"{self.matrix_share:.0%}" if self.matrix_share else "",
+            "of memory": f"{self.memory_share:.0%}" if self.memory_share else "",
+            "time": ", ".join(f"{name} {share:.0%}" for name, share in stages.items()),
+        }
 
 
 class BenchResult(Record):

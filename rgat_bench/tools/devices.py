@@ -1,7 +1,9 @@
-"""The hardware and software that a job runs on."""
+"""The hardware and software that a job runs on, as far as it shows without root."""
 
 import platform
+import shutil
 from importlib.metadata import version
+from pathlib import Path
 
 import cpuinfo
 import psutil
@@ -9,6 +11,8 @@ import torch
 
 from rgat_bench.errors import InputError
 from rgat_bench.settings import usable_cores
+
+_PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
 
 
 def choose_device(wanted: str | None) -> str:
@@ -24,15 +28,30 @@ def choose_device(wanted: str | None) -> str:
 
 
 def describe_system(device: str | None) -> dict[str, str]:
+    packages = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")
     facts = {
         "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
         "cores": str(usable_cores()),
+        "physical_cores": str(psutil.cpu_count(logical=False) or usable_cores()),
+        "sockets": str(len({file.read_text() for file in packages}) or 1),
         "memory": f"{psutil.virtual_memory().total / 1e9:.0f} GB",
+        "storage": f"{shutil.disk_usage('/').total / 1e9:.0f} GB",
+        "network_cards": str(len(list(Path("/sys/class/net").glob("*/device")))),
+        "os": _operating_system(),
         "platform": platform.platform(),
         "python": platform.python_version(),
     }
     if device == "cuda":
-        facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
-    return facts | {
-        name: version(name) for name in ("mlcommons-loadgen", "numba", "numpy", "torch")
-    }
+        facts |= {
+            "gpu": torch.cuda.get_device_name(),
+            "gpu_memory": f"{torch.cuda.get_device_properties(0).total_memory / 2**30:.0f} GiB",
+            "cuda": str(torch.version.cuda),
+        }
+    return facts | {name: version(name) for name in _PACKAGES}
+
+
+def _operating_system() -> str:
+    try:
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        return f"{platform.system()} {platform.release()}"

@@ -10,6 +10,7 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import PROFILES, RunSettings
 from rgat_bench.models.checkpoint import load_checkpoint
@@ -106,6 +107,7 @@ def set_up(given: RunSettings) -> Setup:
         "device": device,
         "threads": threads,
         "fanouts": fanouts,
+        "num_classes": dataset.class_count if isinstance(dataset, IGBH) else None,
         # A larger batch would hold a sample twice, and time less work than it seems to.
         "max_batchsize": given.max_batchsize or min(_BATCH_SIZE, len(dataset.query_nodes)),
     }

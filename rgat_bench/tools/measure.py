@@ -34,7 +34,7 @@ _ATTEMPTS = 3
 
 def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     """Writes the logs and `results.json` into `folder`."""
-    given, memory = _with_conf_files(given), PeakMemory()
+    given, memory = with_conf_files(given), PeakMemory()
     confs = [read_conf(file, given.model_name) for file in (given.user_conf, given.audit_conf)]
     make_backend = find_backend(backend_name(given))
     setup = set_up(given)
@@ -71,7 +71,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         mode=detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
-        not_submittable=list(obstacles(settings, dataset, md5, detail)),
+        not_submittable=list(obstacles(settings, dataset, md5, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
         stage_seconds=workload.stopwatch.take(),
@@ -80,7 +80,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         if settings.device == "cuda"
         else None,
         loadgen=detail.effective_settings,
-        audit=rules.audit_conf.lines() if settings.audit_conf else None,
+        audit=rules.audit_conf.lines() or None,
         checkpoint_md5=md5,
         backend=description,
         system=system.result(),
@@ -90,7 +90,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     return result
 
 
-def _with_conf_files(settings: RunSettings) -> RunSettings:
+def with_conf_files(settings: RunSettings) -> RunSettings:
     """Adds the files that the working directory holds, as LoadGen's users expect."""
     found = {}
     if not settings.user_conf and (file := Path("user.conf")).is_file():
@@ -110,7 +110,7 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
         samples = planned_samples(test, rules.sample_count)
         seconds = max(samples / (rate or rough_rate), planned_seconds(test, rules.sample_count))
         log.info("Expect the run to take about %s.", timedelta(seconds=math.ceil(seconds)))
-    audit = rules.audit_conf if run.audit_conf else None
+    audit = rules.audit_conf if rules.audit_conf.values else None
     for attempts_left in reversed(range(_ATTEMPTS)):
         detail = runner.run(test, run.scenario, folder, audit, trace=run.debug)
         if not (target_is_ours and detail.ended_early and attempts_left) or run.count:

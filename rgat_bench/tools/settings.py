@@ -1,14 +1,31 @@
 """What each job other than a run can be told. Importing this is cheap, for `--help`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rgat_bench.datasets.catalog import DataSettings, IgbhSize, LabelSettings
 from rgat_bench.datasets.recipe import GraphRecipe
-from rgat_bench.harness.settings import BackendSettings, BatchSize, Dtype, WorkloadSettings
-from rgat_bench.settings import Fanouts, Listed, Seed, Settings, operand, option
+from rgat_bench.errors import InputError
+from rgat_bench.harness.settings import (
+    BackendSettings,
+    BatchSize,
+    Dtype,
+    LoadSettings,
+    WorkloadSettings,
+)
+from rgat_bench.settings import Fanouts, Listed, Paths, Seed, Settings, operand, option
+
+
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise InputError(f"{name!r} cannot name a folder: use letters, digits and . _ + -")
+    return name
+
+
+_FolderName = Annotated[str, AfterValidator(_folder_name)]
 
 
 class GenerateSettings(GraphRecipe):
@@ -92,3 +109,30 @@ class StoreSettings(DataSettings):
 
 class DoctorSettings(DataSettings):
     model_path: Path | None = option(None, "a checkpoint to check")
+
+
+class ComplianceSettings(LoadSettings):
+    tests: Listed[Literal["TEST01", "TEST04"]] = option(
+        ("TEST01", "TEST04"), "MLPerf requires only TEST01 of R-GAT"
+    )
+    output: Path = option(Path("output/compliance"), "the folder for the runs and their verdicts")
+
+
+class SubmitSettings(LoadSettings):
+    submitter: _FolderName = option(..., "your organisation, as MLCommons knows it")
+    division: Literal["closed", "open"] = option("closed", "closed allows no departure at all")
+    system: _FolderName | None = option(None, "the system's folder name (default: its hardware)")
+    system_json: Path | None = option(None, "fields to add to the system description, or replace")
+    output: Path = option(Path("output/submission"), "the folder for the tree, and for whole logs")
+
+
+class CheckSettings(Settings):
+    path: Path = operand(..., "a run's folder, a result's folder or a submission tree")
+    round: str | None = option(
+        None, "such as v6.1 (default: the current one for a tree, and otherwise the seeds' own)"
+    )
+
+
+class ReportSettings(Settings):
+    paths: Paths = operand(..., "folders of runs, results, trees, bench or tune")
+    output: Path = option(Path("output/report"), "the folder for report.html and report.md")

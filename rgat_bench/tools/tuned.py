@@ -7,6 +7,8 @@ from rgat_bench.errors import reading
 from rgat_bench.harness.result import Record
 from rgat_bench.harness.settings import BackendSettings, RunSettings
 from rgat_bench.progress import log
+from rgat_bench.settings import flag
+from rgat_bench.tools.bench_result import gigabytes
 
 TUNED_FILE = "tuned.json"
 TUNED_CONF = "user.conf"
@@ -20,6 +22,14 @@ class TuneTrial(Record):
     problem: str | None = None
     """Why it could not be chosen."""
 
+    def cells(self) -> dict[str, str]:
+        """For a table. The last is prose."""
+        return {name.replace("_", " "): f"{value:,}" for name, value in self.options.items()} | {
+            "samples/s": f"{self.samples_per_second:,.1f}" if self.samples_per_second else "",
+            "memory GB": gigabytes(self.peak_memory_bytes),
+            "": self.problem or "",
+        }
+
 
 class TuneResult(Record):
     format: Literal[1] = 1
@@ -29,6 +39,10 @@ class TuneResult(Record):
     samples_per_second: float
     system: dict[str, str]
     trials: list[TuneTrial]
+
+    def best(self) -> str:
+        flags = " ".join(f"{flag(name)} {self.options[name]}" for name in self.trials[0].options)
+        return f"{flags}, {self.samples_per_second:,.1f} samples/s"
 
 
 def with_tuned(settings: RunSettings) -> dict[str, Any]:

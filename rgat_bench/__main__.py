@@ -1,0 +1,3 @@
+from rgat_bench.cli.main import main
+
+raise SystemExit(main())

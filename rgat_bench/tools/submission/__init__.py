@@ -1,0 +1,1 @@
+"""The parts of `compliance`, `submit` and `check`."""

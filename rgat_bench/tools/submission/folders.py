@@ -1,0 +1,90 @@
+"""Finds the results in a run's folder, a result's folder or a submission tree."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rgat_bench.errors import InputError, reading
+from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
+from rgat_bench.harness.result import RESULTS_FILE, RunResult
+from rgat_bench.harness.summary_log import SUMMARY_LOG
+from rgat_bench.tools.submission.rounds import Round
+
+PERFORMANCE = Path("performance/run_1")
+ACCURACY = Path("accuracy")
+_SCORE = re.compile(r"accuracy=(\d+\.?\d*)%, good=(\d{1,12}), total=([1-9]\d{0,11})")
+
+
+@dataclass(frozen=True)
+class ResultFolder:
+    root: Path
+    performance: Path | None
+    accuracy: Path | None
+    submitter: Path | None = field(default=None, kw_only=True)
+    """Its submitter's folder, if it lies in a tree."""
+
+    @property
+    def system(self) -> str:
+        return self.root.resolve().parents[1].name
+
+    @property
+    def division(self) -> str | None:
+        return self.submitter and self.submitter.resolve().parent.name
+
+    @property
+    def system_file(self) -> Path:
+        if self.submitter:
+            return self.submitter / "systems" / f"{self.system}.json"
+        return self.root / "system.json"
+
+    def beside(self, folder: str) -> Path:
+        """The same system and scenario under another of the submitter's folders."""
+        if not self.submitter:
+            return self.root
+        return self.submitter / folder / self.system / "rgat" / self.root.resolve().name
+
+    def test(self, name: str, mlperf_round: Round) -> Path:
+        return self.beside(mlperf_round.compliance) / name
+
+
+def find_results(path: Path) -> list[ResultFolder]:
+    if not path.exists():
+        raise InputError(f"there is no {path}")
+    folder = path.parent if path.is_file() else path
+    if (folder / SUMMARY_LOG).exists() or (folder / ACCURACY_TEXT).exists():
+        is_accuracy = (folder / ACCURACY_TEXT).exists() or not _names_a_scenario(folder)
+        return [ResultFolder(folder, *((None, folder) if is_accuracy else (folder, None)))]
+    if (folder / PERFORMANCE).is_dir() or (folder / ACCURACY / SUMMARY_LOG).exists():
+        return [ResultFolder(folder, folder / PERFORMANCE, folder / ACCURACY)]
+    found = [
+        ResultFolder(root, root / PERFORMANCE, root / ACCURACY, submitter=root.parents[3])
+        for above in ("", "*/", "*/*/")
+        for root in sorted(folder.glob(f"{above}results/*/rgat/*"))
+        if root.is_dir()
+    ]
+    if not found:
+        raise InputError(f"{path} holds neither LoadGen's logs nor a tree with R-GAT results")
+    return found
+
+
+def own_result(folder: Path | None) -> RunResult | None:
+    """None for another harness's run."""
+    if folder is None or not (file := folder / RESULTS_FILE).exists():
+        return None
+    with reading(file, "a run's results"):
+        text = file.read_text(encoding="utf-8-sig")
+        return RunResult.model_validate_json(text) if '"format"' in text else None
+
+
+def stated_score(file: Path) -> tuple[float, int, int]:
+    """The percentage, good and total of a file such as accuracy.txt."""
+    with reading(file, "UTF-8 text"):
+        found = _SCORE.search(file.read_text(encoding="utf-8-sig"))
+    if not found:
+        raise InputError(f"{file} has no line like 'accuracy=72.879%, good=574565, total=788379'")
+    return float(found[1]), int(found[2]), int(found[3])
+
+
+def _names_a_scenario(folder: Path) -> bool:
+    with reading(folder / SUMMARY_LOG, "LoadGen's summary"):
+        return b"Scenario" in (folder / SUMMARY_LOG).read_bytes()

@@ -1,0 +1,77 @@
+"""Checks a job's inputs before its first long run, in a process of its own."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from rgat_bench import __version__
+from rgat_bench.backends.registry import find_backend
+from rgat_bench.datasets.files import md5_of
+from rgat_bench.errors import InputError
+from rgat_bench.harness.conf import Conf, read_conf
+from rgat_bench.harness.official import obstacles
+from rgat_bench.harness.rules import Rules
+from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
+from rgat_bench.tools.devices import describe_system
+from rgat_bench.tools.isolation import call_isolated
+from rgat_bench.tools.loading import backend_name, set_up
+from rgat_bench.tools.measure import with_conf_files
+from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
+from rgat_bench.tools.tuned import with_tuned
+
+_PLACES = {"dataset_path", "model_path", "prepared"}  # what they hold counts, not where they are
+
+
+class Inputs(NamedTuple):
+    options: dict[str, Any]
+    """For `run`."""
+    user_conf: Conf
+    identity: dict[str, Any]
+    """All that could change a run's answers or speed, apart from LoadGen's settings."""
+    sample_count: int
+    system: dict[str, str]
+
+
+def checked_inputs(settings: LoadSettings, closed: bool = False) -> Inputs:
+    run = RunSettings.of(settings.given(LoadSettings))
+    options = with_tuned(run) if run.tuned else run.given(LoadSettings)
+    options = options | {"tuned": None, "audit_conf": os.devnull}
+    with TemporaryDirectory() as scratch:
+        return call_isolated(f"{__name__}:_check", options, closed, scratch=Path(scratch))
+
+
+def _check(options: dict[str, Any], closed: bool) -> Inputs:
+    given = with_conf_files(RunSettings.of(options))
+    user_conf = read_conf(given.user_conf, given.model_name)
+    if any(key == "mode" for *_, key in user_conf.values):
+        raise InputError(f"{given.user_conf} sets the mode, which each step must choose itself")
+    find_backend(backend_name(given))
+    if closed and given.is_demo:
+        raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
+    setup = set_up(given)
+    settings, dataset = setup.settings, setup.dataset
+    rules = Rules(given, user_conf, Conf(), len(dataset.query_nodes))
+    rules.check()
+    test = rules.test_settings()
+    md5 = md5_of(settings.model_path) if settings.model_path else None
+    reasons = list(obstacles(settings, dataset, md5, test))
+    if tuple(getattr(test, name) for name in SEED_NAMES) != CURRENT.seeds:
+        reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
+    if closed and reasons:
+        raise _refusal(reasons)
+    system = describe_system(settings.device)
+    chosen = {"max_batchsize", "scenario", *BackendSettings.model_fields} - _PLACES
+    identity = settings.model_dump(mode="json", include=chosen) | {
+        "version": __version__,
+        "checkpoint": md5,
+        "data": dataset.digest(),
+        "system": system,
+    }
+    return Inputs(options, user_conf, identity, rules.sample_count, system)
+
+
+def _refusal(reasons: list[str]) -> InputError:
+    return InputError(
+        f"the closed division is ruled out: {'; '.join(reasons)}. --division open allows this"
+    )

@@ -1,0 +1,98 @@
+"""What a submission says about how it was measured, all taken from the run itself."""
+
+from pathlib import Path
+
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS
+from rgat_bench.harness.result import RunResult
+from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
+
+MEASUREMENT_FIELDS = (
+    "input_data_types",
+    "retraining",
+    "starting_weights_filename",
+    "weight_data_types",
+    "weight_transformations",
+)
+_REORDERED = (
+    "attention vectors folded into the weights; neighbours aggregated before they are projected; "
+    "the biases of a node type's relations summed"
+)
+_REARRANGEMENTS = {
+    **dict.fromkeys(["fused", "static", "poptorch"], _REORDERED),
+    **dict.fromkeys(["pyg", "dgl", "null"], ""),
+}
+_INT8_WEIGHTS = (
+    "weights quantised to symmetric int8 with a scale for each output, from their own range; "
+    "the inputs of each product quantised as they are computed; the classifier stays fp32"
+)
+
+
+def measurements(result: RunResult) -> dict[str, str]:
+    args, md5 = result.args, result.checkpoint_md5
+    weights = f"{Path(args['model_path']).name} (md5 {md5})" if md5 else "none: random weights"
+    return {
+        "input_data_types": _feature_dtype(result),
+        "retraining": "yes" if md5 and md5 != CHECKPOINT_MD5 else "no",
+        "starting_weights_filename": weights,
+        "weight_data_types": args["dtype"],
+        "weight_transformations": "; ".join(_transformations(result)) or "none",
+    }
+
+
+def calibration_note(result: RunResult) -> str:
+    stored = _feature_dtype(result)
+    scaled = ", scaled by each row's largest magnitude" if stored.endswith("8") else ""
+    return (
+        "# Calibration\n\nrgat-bench uses no calibration data.\n\n"
+        f"- Features are stored in {stored}{scaled}.\n"
+        f"- Transformations: {measurements(result)['weight_transformations']}.\n"
+    )
+
+
+def readme(result: RunResult, command: str) -> str:
+    departures = "".join(f"- {reason}\n" for reason in result.not_submittable)
+    return (
+        f"# R-GAT, Offline\n\nMeasured with rgat-bench {result.version}, whose source is in "
+        f"`{CURRENT.source}/rgat/rgat-bench`.\n\n    {command}\n"
+        + (f"\n## Departures from the closed division\n\n{departures}" if departures else "")
+    )
+
+
+def effective_conf(result: RunResult, given: Conf) -> Conf:
+    """The user.conf that gives the run's settings with no flags."""
+    used = result.loadgen
+    settings = {
+        "target_qps": used["target_qps"],
+        "min_duration": used["min_duration_ms"],
+        "min_query_count": used["min_sample_count"],
+        "performance_sample_count_override": used["performance_sample_count"],
+        "sample_concatenate_permutation": int(used["sample_concatenate_permutation"]),
+    }
+    others = {name: value for name, value in given.values.items() if name[2] not in settings}
+    return Conf(others | {("rgat", "Offline", key): value for key, value in settings.items()})
+
+
+def rules_conf() -> Conf:
+    rules = dict(zip(SEED_NAMES, CURRENT.seeds, strict=True)) | {
+        "performance_sample_count_override": SAMPLES,
+        "sample_concatenate_permutation": 1,
+        "min_duration": 1000 * SECONDS,
+        "min_query_count": SAMPLES,
+    }
+    return Conf({("rgat", "Offline", key): value for key, value in rules.items()})
+
+
+def _feature_dtype(result: RunResult) -> str:
+    return result.backend.get("feature_dtype") or result.args["feature_dtype"] or "fp32"
+
+
+def _transformations(result: RunResult) -> list[str]:
+    dtype = result.args["dtype"]
+    unknown = f"any that the backend {result.runtime} makes"
+    steps = [_REARRANGEMENTS.get(result.runtime, unknown)]
+    if dtype != "fp32":
+        steps.append(_INT8_WEIGHTS if dtype == "int8" else f"weights cast to {dtype}")
+    if result.args["sampling"] == "shared":
+        steps.append("neighbours that a batch has in common are computed once")
+    return [step for step in steps if step]

@@ -1,0 +1,100 @@
+"""The runs of a result. Each is made once, and again only if what it depends on has changed."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rgat_bench.datasets.arrays import write_atomically
+from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.logs import DETAIL_LOG
+from rgat_bench.harness.result import RESULTS_FILE, RunResult
+from rgat_bench.harness.summary_log import SUMMARY_LOG
+from rgat_bench.progress import log
+from rgat_bench.tools.run import run
+from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE, own_result
+from rgat_bench.tools.submission.inputs import Inputs
+
+_RECORD = "step.json"
+_LOAD = (
+    "quick",
+    "time",
+    "count",
+    "qps",
+    "max_latency",
+    "samples_per_query",
+    "performance_sample_count",
+)
+
+
+@dataclass(frozen=True)
+class Steps:
+    inputs: Inputs
+    folder: Path
+
+    def performance(self) -> RunResult:
+        return self.run("performance", PERFORMANCE)
+
+    def accuracy(self) -> RunResult:
+        """Every sample, whatever shortens the other runs."""
+        unloaded = dict.fromkeys(_LOAD) | {"quick": False}
+        return self.run("accuracy", ACCURACY, Conf(), **unloaded, accuracy=True)
+
+    def run(
+        self,
+        name: str,
+        place: Path,
+        conf: Conf | None = None,
+        audit: Conf | None = None,
+        **changes: Any,
+    ) -> RunResult:
+        folder, conf = self.folder / place, conf or self.inputs.user_conf
+        options = self.inputs.options | changes
+        key = self.inputs.identity | {name: options.get(name) or None for name in _LOAD}
+        key |= {"user.conf": conf.lines(), "audit": audit and audit.lines()}
+        if (earlier := self._record(folder)) == key and (result := own_result(folder)):
+            log.info("Keeping the %s run in %s.", name, folder)
+            return result
+        if changed := [setting for setting in earlier if earlier[setting] != key.get(setting)]:
+            log.info("Since the last %s run, these changed: %s.", name, ", ".join(changed))
+        log.info("Making the %s run.", name)
+        with writing(folder):
+            self.redo_next_time(place)
+            folder.mkdir(parents=True, exist_ok=True)
+            options["user_conf"] = conf.write(folder / "step.conf")
+            options["audit_conf"] = audit.write(folder / "step.audit") if audit else os.devnull
+        result = run(**options, output=folder)
+        with writing(folder):
+            write_atomically(folder / _RECORD, json.dumps(key, indent=1))
+        return result
+
+    def redo_next_time(self, place: Path) -> None:
+        """For a run that failed its test. Its logs stay."""
+        (self.folder / place / _RECORD).unlink(missing_ok=True)
+
+    @staticmethod
+    def _record(folder: Path) -> dict[str, Any]:
+        needed = (_RECORD, RESULTS_FILE, SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG)
+        if not all((folder / name).exists() for name in needed):
+            return {}
+        with reading(folder / _RECORD, "a step's record"):
+            return json.loads((folder / _RECORD).read_bytes())
+
+
+@contextmanager
+def steps_in(folder: Path, inputs: Inputs) -> Iterator[Steps]:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another process is making the runs in {folder}") from None
+    with lock:
+        yield Steps(inputs, folder)

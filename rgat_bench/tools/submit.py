@@ -1,0 +1,92 @@
+"""The `submit` job: from the inputs to a checked tree."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rgat_bench.errors import InputError
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.official import SAMPLES, SECONDS
+from rgat_bench.harness.result import Check, RunResult
+from rgat_bench.progress import log
+from rgat_bench.settings import flag
+from rgat_bench.tools.compliance import run_test
+from rgat_bench.tools.settings import SubmitSettings
+from rgat_bench.tools.submission import system
+from rgat_bench.tools.submission.checker import Checker
+from rgat_bench.tools.submission.folders import PERFORMANCE, ResultFolder, find_results
+from rgat_bench.tools.submission.inputs import checked_inputs
+from rgat_bench.tools.submission.rounds import CURRENT
+from rgat_bench.tools.submission.steps import Steps, steps_in
+from rgat_bench.tools.submission.tree import write_tree
+
+
+class Submission(NamedTuple):
+    tree: Path
+    runs: Path
+    """Holds the whole logs, outside the tree."""
+    checks: list[Check]
+    is_rehearsal: bool
+
+
+def submit(**options: Any) -> Submission:
+    settings = SubmitSettings.of(options)
+    if settings.scenario != "Offline":
+        raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
+    if settings.backend == "null":
+        raise InputError("the null backend computes nothing, so it cannot be submitted")
+    who = {"submitter": settings.submitter, "division": settings.division}
+    overrides = system.read_overrides(settings.system_json, **who) if settings.system_json else {}
+    inputs = checked_inputs(settings, closed=settings.division == "closed")
+    is_rehearsal = settings.quick or settings.is_demo
+    if inputs.sample_count != SAMPLES and not is_rehearsal:
+        log.warning("MLPerf wants %s samples in any division; this tree will fail.", f"{SAMPLES:,}")
+
+    name = settings.system or system.default_name(inputs.system)
+    tree = settings.output / settings.division / settings.submitter
+    with steps_in(settings.output / "runs" / name, inputs) as steps:
+        if is_rehearsal:
+            steps = _rehearsing(steps)
+        result = steps.performance()
+        if not (result.valid or is_rehearsal):
+            steps.redo_next_time(PERFORMANCE)
+            return _stopped(tree, steps, result)
+        if not (accuracy := steps.accuracy()).valid and settings.division == "closed":
+            return _stopped(tree, steps, accuracy)
+        run_test("TEST01", steps, result)
+        fields = system.describe(result) | {"system_name": name} | overrides | who
+        write_tree(tree, steps, result, name, fields, _command(settings))
+    ours: ResultFolder = next(found for found in find_results(tree) if found.system == name)
+    checks = Checker(ours, CURRENT, tree, is_rehearsal).check()
+    return Submission(tree, steps.folder, checks, is_rehearsal)
+
+
+def _rehearsing(steps: Steps) -> Steps:
+    """MLPerf's checker wants 600 s configured, so a rehearsal is cut short by a low target."""
+    samples = steps.run("target", Path("target")).loadgen["samples_per_query"]
+    short = {
+        "min_duration": 1000 * SECONDS,
+        "target_qps": samples / SECONDS / 1.1,
+        "min_query_count": 1,
+        "sample_concatenate_permutation": 0,
+    }
+    conf = Conf({("rgat", "Offline", key): value for key, value in short.items()})
+    options = steps.inputs.options | {"quick": False, "time": None, "count": None, "qps": None}
+    return replace(steps, inputs=steps.inputs._replace(options=options, user_conf=conf))
+
+
+def _stopped(tree: Path, steps: Steps, failed: RunResult) -> Submission:
+    detail = f"{' '.join(failed.invalid_reasons)} No tree was written."
+    return Submission(tree, steps.folder, [Check(failed.args["output"], False, detail)], False)
+
+
+def _command(settings: SubmitSettings) -> str:
+    words = ["rgat-bench", "submit"]
+    for name, value in settings.model_dump(mode="json", exclude_unset=True).items():
+        if value is True:
+            words.append(flag(name))
+        elif value is not None and value is not False:
+            listed = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            words += [flag(name), listed]
+    return shlex.join(words)

@@ -1,0 +1,59 @@
+import re
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+from rgat_bench import report, run
+from rgat_bench.cli.main import main
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(Path(file).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_gives_the_published_figures(shared):
+    assert main(["report", *map(str, sorted((shared / "data/logs").iterdir()))]) == 0
+    markdown = Path("output/report/report.md").read_text()
+    assert "| Result | 24,121.9 samples/s | 651,230 samples/s | 10.1918 samples/s |" in markdown
+    assert re.search(r"\| Accuracy \| 72.578% .* 72.879% .* 76.000% ", markdown)
+    assert "not comparable" in markdown
+    assert (
+        "NVIDIA DGX B200 (8x B200-SXM-180GB, TensorRT)" in Page("output/report/report.html").texts
+    )
+
+
+def test_sets_runs_side_by_side_and_users_text_stays_text(small):
+    odd = "<script>alert(1) | *a* &amp;"
+    first = run(**small, count=100, max_batchsize=50, output="a/run")
+    run(**small, count=100, max_batchsize=25, output=odd)
+    run(**small, accuracy=True, max_batchsize=25, output="b/run")
+    page = Page(report(paths=["a/run", odd, "b/run/results.json"]))
+    assert "script" not in page.tags
+    assert "svg" in page.tags
+    assert any(text.endswith(odd) for text in page.texts)
+    assert f"{first.performance.samples_per_second:g}" in " ".join(page.texts).replace(",", "")
+
+    markdown = Path("output/report/report.md").read_text()
+    assert r"\<script\>alert(1) \| \*a\* \&amp;" in markdown
+    differing = markdown.partition("## Settings that differ")[2]
+    assert r"| max\_batchsize | 50 | 25 | 25 |" in differing
+    assert "| sampling |" not in differing
+    assert all(f"| {row} |" in markdown for row in ("sample", "Peak memory", "Accuracy", "99.9"))
+
+
+def test_a_cut_off_summary_is_named(small, capsys):
+    run(**small, backend="null", count=10, output="run")
+    shutil.copytree("run", "cut")
+    Path("cut/mlperf_log_summary.txt").write_text("Scenario : Offline\n")
+    assert main(["report", "run", "cut"]) == 2
+    assert "cut/mlperf_log_summary.txt is incomplete" in capsys.readouterr().err
