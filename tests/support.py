@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import namedtuple
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from hypothesis import strategies as st
 from rgat_bench import Workload
 from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Graph, Relation, compress
-from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.models.catalog import random_model
+from rgat_bench.models.rgat import Shape
+from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +37,7 @@ def random_graph(rng, counts, edge_counts):
 
 
 def random_workload(rng, sampler, shape, **settings):
-    model = random_rgat([r.name for r in sampler.graph.adjacency], shape, int(rng.integers(2**31)))
+    model = random_model("rgat", sampler.graph, shape, int(rng.integers(2**31)))
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
@@ -125,10 +128,21 @@ def sparse_file(file, size):
     os.truncate(file, size)
 
 
+def with_sampler(workload, name, **changes):
+    sampler = replace(workload.sampler, **changes)
+    return replace(
+        workload, sampler=find_sampler(name)(*(getattr(sampler, f.name) for f in fields(sampler)))
+    )
+
+
 def flags(options):
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
+every_sampler = pytest.mark.parametrize(
+    "name",
+    ["builtin", *(pytest.param(n, marks=pytest.mark.dgl) for n in ("dgl", "graphbolt", "pyg"))],
+)
 cpu_and_gpu = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -11,8 +11,9 @@ from threading import Lock
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.errors import InputError
+from rgat_bench.models.catalog import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -47,7 +48,7 @@ class Workload:
 
     sampler: NeighbourSampler
     features: dict[str, FeatureTable]
-    model: RGAT
+    model: Model
     device: str = "cpu"
     dtype: str = "fp32"
     feature_dtype: str | None = None
@@ -65,6 +66,20 @@ class Workload:
                 choice = f"; choose from {', '.join(map(str, values))}" if values else ""
                 flag = setting.replace("_", "-")
                 raise InputError(f"{backend} on {self.device} cannot do --{flag} {value}{choice}")
+
+    def rgat(self, backend: str) -> RGAT:
+        """The model, for a backend that can run no other."""
+        if not isinstance(self.model, RGAT):
+            raise InputError(f"{backend} runs only R-GAT; give --backend pyg or dgl for GCN")
+        return self.model
+
+    def stored_features(self) -> dict[str, FeatureTable]:
+        """The features in `feature_dtype`."""
+        if not self.feature_dtype:
+            return self.features
+        return {
+            n: table.converted(DTYPES[self.feature_dtype]) for n, table in self.features.items()
+        }
 
 
 class Backend(ABC):

@@ -1,14 +1,15 @@
-"""Stock `HeteroConv` and `GATConv` on the built-in sampler: the readable baseline."""
+"""Stock `HeteroConv` and `GATConv`, or `GCNConv` for GCN: the readable baseline."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import torch
 import torch_geometric
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu
-from torch_geometric.nn import GATConv, HeteroConv
+from torch.nn.functional import leaky_relu, relu
+from torch_geometric.nn import GATConv, GCNConv, HeteroConv
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.lanes import Lane, Pool, pinned
@@ -24,9 +25,11 @@ from rgat_bench.datasets.features import DTYPES, FeatureTable
 from rgat_bench.datasets.graph import Graph, Relation
 from rgat_bench.errors import RunError
 from rgat_bench.models.checkpoint import PYG_NAMES
+from rgat_bench.models.gcn import GCN, weighted_edges
 from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
 from rgat_bench.sampling.subgraph import Subgraph
 
+_Edges = dict[Relation, Tensor]
 _LANES = 2  # one copies while the other computes
 _MOST_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
 
@@ -42,8 +45,8 @@ class PygRGAT(nn.Module):
         self.lin.load_state_dict(model.linear.state_dict())
 
     def forward(
-        self, subgraph: Subgraph, x: dict[str, Tensor], edge_index: dict[Relation, Tensor]
-    ) -> dict[str, Tensor]:
+        self, subgraph: Subgraph, x: dict[str, Tensor], edge_index: _Edges, seed_type: str
+    ) -> Tensor:
         for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
             # Each layer is trimmed to the nodes and edges that the next one reads.
             counts = {node_type: reached[hops] for node_type, reached in subgraph.reached.items()}
@@ -55,6 +58,22 @@ class PygRGAT(nn.Module):
             for node_type in x.keys() - out.keys():
                 out[node_type] = x[node_type].new_zeros(counts[node_type], self.lin.in_features)
             x = {name: leaky_relu(h, ACTIVATION_SLOPE) if hops else h for name, h in out.items()}
+        return self.lin(x[seed_type])
+
+
+class PygGCN(nn.Module):
+    def __init__(self, model: GCN) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(GCNConv(*p, normalize=False) for p in pairwise(model.widths))
+        self.load_state_dict(model.state_dict())
+
+    def forward(
+        self, subgraph: Subgraph, features: dict[str, Tensor], _: _Edges, seed_type: str
+    ) -> Tensor:
+        x = features[seed_type]
+        for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
+            x = conv(x, *weighted_edges(subgraph, hops, x))[: subgraph.reached[seed_type][hops]]
+            x = relu(x) if hops else x
         return x
 
 
@@ -63,19 +82,18 @@ class PygBackend(Backend):
         workload.require("pyg", dtype=["fp32", "fp16", "bf16"])
         self._workload = workload
         self._dtype = DTYPES[workload.dtype]
-        model = PygRGAT(workload.model, workload.sampler.graph)
+        given, graph = workload.model, workload.sampler.graph
+        model = PygGCN(given) if isinstance(given, GCN) else PygRGAT(given, graph)
         self._model = model.to(workload.device, self._dtype).eval()
         self._description = {"torch_geometric": torch_geometric.__version__}
-        self._features: Mapping[str, FeatureTable | PlacedTable] = workload.features
+        self._features: Mapping[str, FeatureTable | PlacedTable]
         if workload.device == "cuda":
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
-        elif workload.feature_dtype:
-            stored = DTYPES[workload.feature_dtype]
-            self._features = {name: t.converted(stored) for name, t in workload.features.items()}
-            self._description["feature_dtype"] = workload.feature_dtype
+        else:
+            self._features = workload.stored_features()
         self._lanes = Pool(Lane(workload.device, workload.stopwatch) for _ in range(_LANES))
 
     def predict(self, seeds: np.ndarray) -> Tensor:
@@ -102,8 +120,7 @@ class PygBackend(Backend):
         sampler, device = self._workload.sampler, self._workload.device
         with self._workload.stopwatch("sample"):
             subgraph = sampler.sample(seeds)
-            hops = len(sampler.fanouts) - 1
-            edges = {r: pinned(subgraph.edge_index(r, hops), device) for r in subgraph.edges}
+            edges = {r: pinned(e.edge_index(), device) for r, e in subgraph.edges.items()}
             nodes = {name: pinned(ids, device) for name, ids in subgraph.nodes.items()}
         with self._lanes.take() as lane, lane.batch():
             with lane.stage("fetch"):
@@ -113,7 +130,7 @@ class PygBackend(Backend):
                     for name, ids in nodes.items()
                 }
             with lane.stage("infer"):
-                return self._model.lin(self._model(subgraph, x, edge_index)[sampler.seed_type])
+                return self._model(subgraph, x, edge_index, sampler.seed_type)
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:

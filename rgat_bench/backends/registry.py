@@ -12,6 +12,7 @@ Factory = Callable[[Workload], Backend]
 _BUILT_IN = {
     "fused": "rgat_bench.backends.fused:create",
     "pyg": "rgat_bench.backends.pyg:PygBackend",
+    "dgl": "rgat_bench.backends.dgl:DglBackend",
     "null": "rgat_bench.backends.null:NullBackend",
 }
 

@@ -53,8 +53,9 @@ def _generate(**options: Any) -> Outcome:
 
 
 def _train(**options: Any) -> Outcome:
-    accuracy = rgat_bench.train(**options)
-    return Outcome(f"Wrote {options['output']}, with validation accuracy {accuracy:.2%}")
+    validation, test = rgat_bench.train(**options)
+    tested = "" if test is None else f" and test accuracy {test:.2%}"
+    return Outcome(f"Wrote {options['output']}, with validation accuracy {validation:.2%}{tested}")
 
 
 def _bench(**options: Any) -> Outcome:
@@ -123,7 +124,7 @@ RUN = Command(
 SUBCOMMANDS = {
     "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
     "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
-    "train": Command("Trains R-GAT and writes a checkpoint.", TrainSettings, _train),
+    "train": Command("Trains R-GAT or GCN and writes a checkpoint.", TrainSettings, _train),
     "download": Command("Fetches IGBH, the checkpoint or Cora.", DownloadSettings, _download),
     "split": Command("Writes IGBH's training and validation papers.", SplitSettings, _split),
     "prepare": Command("Prepares IGBH ahead of the first run.", PrepareSettings, _prepare),

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from rgat_bench.harness.result import Performance, RunResult, Score
 
+_MODELS = {"rgat": "R-GAT", "gcn": "GCN"}
+
 
 def summarise(result: RunResult) -> str:
     args = result.args
     title = (
-        f"R-GAT {args['scenario']}, {result.mode}: {result.runtime} on {args['device']}, "
+        f"{_MODELS[args['model_name']]} {args['scenario']}, {result.mode}: {result.runtime} on {args['device']}, "
         f"{args['dtype']}, batch {args['max_batchsize']:,}"
     )
     return "\n".join(["", title, *(f"  {label:<16} {text}" for label, text in _rows(result))])

@@ -16,6 +16,7 @@ IGBH_SIZES = {
     "igbh-dgl-medium": "medium",
     "igbh-dgl-large": "large",
     "igbh-dgl": "full",
+    "igbh": "full",
 }
 _PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 _HGB = {"acm": "ACM"}

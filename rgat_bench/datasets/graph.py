@@ -30,6 +30,11 @@ class Adjacency(NamedTuple):
     offsets: np.ndarray  # int64
     sources: np.ndarray  # int32
 
+    def edge_index(self) -> np.ndarray:
+        """The same edges as a row of sources over a row of targets."""
+        targets = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+        return np.stack([self.sources, targets])
+
 
 @dataclass(frozen=True)
 class Graph:

@@ -29,7 +29,9 @@ def obstacles(
         yield "the graph is generated"
     elif not is_official(dataset):
         yield f"the dataset is not IGBH-full with {_CLASSES:,} classes and {SAMPLES:,} samples"
-    if run.backend == "null":
+    if run.model_name != "rgat":
+        yield "the model is not R-GAT"
+    elif run.backend == "null":
         yield "the null backend computes nothing"
     elif run.random_weights:
         yield "the weights are random"

@@ -18,6 +18,7 @@ PROFILES = {
 }
 
 Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
+ModelName = Literal["rgat", "gcn"]
 Dtype = Literal["fp32", "bf16", "fp16", "int8"]
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
@@ -29,13 +30,13 @@ class WorkloadSettings(DataSettings):
 
     heading = "model and machine"
 
-    model_name: Literal["rgat"] = option("rgat", "the model, as conf files name it")
+    model_name: ModelName = option("rgat", "the model, as conf files name it")
     model_path: Path | None = option(None, "a checkpoint, official or from MLPerf Training")
     random_weights: bool = option(False, "run the official size of model with no checkpoint")
     sampling: Literal["shared", "disjoint"] = option(
         "shared", "disjoint makes each answer independent of its batch"
     )
-    fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5)")
+    fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5; gcn: 4,2)")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
     device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
     read_ahead: Literal["auto", "on", "off"] = option(
@@ -48,7 +49,12 @@ class WorkloadSettings(DataSettings):
 class BackendSettings(WorkloadSettings):
     heading = "backend"
 
-    backend: str | None = option(None, "fused (default), pyg, null, a plug-in or module:factory")
+    backend: str | None = option(
+        None, "fused (default), pyg, dgl, static, poptorch, null, a plug-in or module:factory"
+    )
+    sampler: Literal["builtin", "dgl", "graphbolt", "pyg"] = option(
+        "builtin", "ours, or one of the backend's own framework"
+    )
     dtype: Dtype = option("fp32", "the type of the products")
 
 

@@ -1,1 +1,1 @@
-"""R-GAT in plain torch, and its checkpoints."""
+"""R-GAT and GCN in plain torch, and their checkpoints."""

@@ -8,6 +8,8 @@ import torch
 
 from rgat_bench.datasets.files import load_tensors
 from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.models.catalog import Model
+from rgat_bench.models.gcn import GCN
 from rgat_bench.models.rgat import RGAT, Shape
 
 PYG_NAMES = {"lin.weight": "fc.weight", "att_src": "attn_l", "att_dst": "attn_r", "bias": "bias"}
@@ -17,29 +19,34 @@ _PYG_KEY = re.compile(r"convs\.(\d+)\.convs\.<?.+?_{2,3}(?P<name>[^_].*?)_{2,3}[
 _LAYER_KEY = re.compile(r"layers\.(\d+)\.mods\.([^.]+)\.attn_l")
 
 
-def load_checkpoint(file: Path) -> RGAT:
+def checkpoint_file(path: Path) -> Path:
+    """MLCommons' instructions name the folder that holds it."""
+    return path / "RGAT.pt" if path.is_dir() else path
+
+
+def load_checkpoint(file: Path) -> Model:
     """The model in `file`, with every size taken from its tensors."""
     saved = load_tensors(file)
     if not isinstance(saved, dict) or not isinstance(saved.get("model_state_dict"), dict):
         raise InputError(f"{file} is not a checkpoint: it has no model_state_dict")
-    with reading(file, "an R-GAT checkpoint"):
+    with reading(file, "an R-GAT or GCN checkpoint"):
         state: dict[str, torch.Tensor] = {}
         for key, tensor in saved["model_state_dict"].items():
             if not tensor.isfinite().all():
                 raise ValueError(f"{key} is not finite")
             if not torch.equal(state.setdefault(_own_name(key), tensor), tensor):
                 raise ValueError(f"{key} differs from the tensor that it should repeat")
-        model = _model_for(state)
+        model = _gcn_for(state) if "convs.0.lin.weight" in state else _rgat_for(state)
         _check_tensors(state, model.state_dict())
         model.load_state_dict(state)
     return model.eval()
 
 
-def save_checkpoint(model: RGAT, file: Path) -> None:
-    own = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
-    # The official model holds its layers under two names.
-    state = {f"model.{key}": tensor for key, tensor in own.items()}
-    state |= {key: tensor for key, tensor in own.items() if key.startswith("layers.")}
+def save_checkpoint(model: Model, file: Path) -> None:
+    state = own = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+    if isinstance(model, RGAT):  # the official one holds its layers under two names
+        state = {f"model.{key}": tensor for key, tensor in own.items()}
+        state |= {key: tensor for key, tensor in own.items() if key.startswith("layers.")}
     with writing(file), TemporaryDirectory(dir=file.parent) as scratch:
         partial = Path(scratch) / file.name
         torch.save({"model_state_dict": state}, partial)
@@ -54,7 +61,13 @@ def _own_name(key: str) -> str:
     return re.sub(r"^lin\.", "linear.", key.removeprefix("model."))
 
 
-def _model_for(state: dict[str, torch.Tensor]) -> RGAT:
+def _gcn_for(state: dict[str, torch.Tensor]) -> GCN:
+    layers = sum(key.endswith(".lin.weight") for key in state)
+    hidden, features = state["convs.0.lin.weight"].shape
+    return GCN(Shape(features, len(state[f"convs.{layers - 1}.lin.weight"]), hidden, 1, layers))
+
+
+def _rgat_for(state: dict[str, torch.Tensor]) -> RGAT:
     found = [match.groups() for key in state if (match := _LAYER_KEY.fullmatch(key))]
     names = list(dict.fromkeys(name for _, name in found))
     if not names:
@@ -72,7 +85,7 @@ def _model_for(state: dict[str, torch.Tensor]) -> RGAT:
 def _check_tensors(state: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> None:
     for key in sorted(state.keys() | expected.keys()):
         if key not in expected:
-            raise ValueError(f"{key} is not one of R-GAT's tensors")
+            raise ValueError(f"{key} is not one of the model's tensors")
         if key not in state:
             raise ValueError(f"{key} is missing")
         if state[key].shape != expected[key].shape:

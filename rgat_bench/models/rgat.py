@@ -99,12 +99,6 @@ class _Layer(nn.Module):
         )
 
 
-def random_rgat(relation_names: Sequence[str], shape: Shape, seed: int) -> RGAT:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return RGAT(relation_names, shape).eval()
-
-
 def _softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
     zeros = scores.new_zeros(target_count, scores.shape[1])
     index = v[:, None].expand_as(scores)

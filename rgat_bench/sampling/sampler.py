@@ -1,15 +1,28 @@
 """R-GAT's neighbour sampler: a node is expanded once, at the first hop that reaches it."""
 
 import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Adjacency, Graph, Relation
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
 
 OFFICIAL_FANOUTS = (15, 10, 5)
+
+Timer = Callable[[str], AbstractContextManager]
+
+
+class Sampled(NamedTuple):
+    subgraph: Subgraph
+    features: dict[str, FeatureTable]
+    """The rows of its nodes, as stored, on the device."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,32 @@ class NeighbourSampler:
             raise IndexError(f"seeds {keys.min()} to {keys.max()} are not all in the graph")
         return keys | (np.arange(len(keys)) << ID_BITS) if self.disjoint else keys
 
+    def draw(
+        self, relation: Relation, targets: np.ndarray, hop: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How many edges each target draws, and their sources. Nodes go in and out as keys."""
+        adjacency = self.graph.adjacency[relation]
+        return draw(*adjacency, targets, self.fanouts[hop], self.stream(relation, hop))
+
+    def load(
+        self,
+        nodes: np.ndarray,
+        batch_size: int,
+        features: Mapping[str, FeatureTable],
+        device: str,
+        timed: Timer = nullcontext,
+    ) -> Iterator[Sampled]:
+        """Samples, fetches and copies each batch of `nodes`, in order."""
+        for start in range(0, len(nodes), batch_size):
+            with timed("sample"):
+                subgraph = self.sample(nodes[start : start + batch_size])
+            with timed("fetch"):
+                rows = {
+                    name: features[name].select(torch.from_numpy(ids), device == "cuda").to(device)
+                    for name, ids in subgraph.nodes.items()
+                }
+            yield Sampled(subgraph, rows)
+
     def sample(self, seeds: np.ndarray) -> Subgraph:
         graph = self.graph
         keys = {node_type: np.empty(0, np.int64) for node_type in graph.node_counts}
@@ -44,12 +83,11 @@ class NeighbourSampler:
         sources = {relation: [np.empty(0, np.int32)] for relation in graph.adjacency}
         frontier = dict(keys)
 
-        for hop, fanout in enumerate(self.fanouts):
+        for hop in range(len(self.fanouts)):
             drawn: dict[str, dict[Relation, np.ndarray]] = {node_type: {} for node_type in keys}
-            for relation, adjacency in graph.adjacency.items():
+            for relation in graph.adjacency:
                 if len(targets := frontier[relation.target]):
-                    stream = self.stream(relation, hop)
-                    counts, found = draw(*adjacency, targets, fanout, stream)
+                    counts, found = self.draw(relation, targets, hop)
                     degrees[relation].append(counts)
                     drawn[relation.source][relation] = found
             for node_type, by_relation in drawn.items():
@@ -67,4 +105,5 @@ class NeighbourSampler:
             relation: Adjacency(np.concatenate(degrees[relation]).cumsum(), np.concatenate(parts))
             for relation, parts in sources.items()
         }
-        return Subgraph({name: known & ID_MASK for name, known in keys.items()}, reached, edges)
+        nodes = {name: known & ID_MASK for name, known in keys.items()}
+        return Subgraph(graph, nodes, reached, edges)

@@ -1,10 +1,11 @@
 """What a sampler draws for one batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rgat_bench.datasets.graph import Adjacency, Relation
+from rgat_bench.datasets.graph import Adjacency, Graph, Relation, compress
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,25 @@ class Subgraph:
     A layer that computes the nodes within `h` hops therefore works on a prefix of each array.
     """
 
+    graph: Graph
+    """The one that it was drawn from."""
     nodes: dict[str, np.ndarray]
     """The graph's id of each node."""
     reached: dict[str, list[int]]
     """`reached[type][h]` nodes lie within `h` hops of a seed."""
     edges: dict[Relation, Adjacency]
     """The edges drawn by every node short of the last hop, in the subgraph's numbering."""
+
+    @classmethod
+    def from_edge_index(
+        cls,
+        graph: Graph,
+        nodes: dict[str, np.ndarray],
+        reached: dict[str, list[int]],
+        edge_index: dict[Relation, np.ndarray],
+    ) -> "Subgraph":
+        edges = {r: compress([(u, v)], reached[r.target][-2]) for r, (u, v) in edge_index.items()}
+        return cls(graph, nodes, reached, edges)
 
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
         """The edges into the targets that lie within `hops` hops."""
@@ -28,6 +42,24 @@ class Subgraph:
         return Adjacency(offsets[: targets + 1], sources[: offsets[targets]])
 
     def edge_index(self, relation: Relation, hops: int) -> np.ndarray:
-        """The same edges as a row of sources over a row of targets."""
-        offsets, sources = self.edges_within(relation, hops)
-        return np.stack([sources, np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))])
+        return self.edges_within(relation, hops).edge_index()
+
+
+def join(parts: Sequence[Subgraph]) -> Subgraph:
+    """One subgraph, with the parts' seeds in order, in which the parts share no node."""
+    if len(parts) == 1:
+        return parts[0]
+    nodes, reached, places = {}, {}, {}
+    for name in parts[0].nodes:
+        counts = np.array([part.reached[name] for part in parts])
+        hops = np.concatenate([row.searchsorted(np.arange(row[-1]), "right") for row in counts])
+        order = np.argsort(hops, kind="stable")
+        nodes[name] = np.concatenate([part.nodes[name] for part in parts])[order]
+        reached[name] = counts.sum(0).tolist()
+        places[name] = np.split(np.argsort(order), counts[:-1, -1].cumsum())
+    edge_index = {}
+    for relation in parts[0].edges:
+        pieces = (part.edges[relation].edge_index() for part in parts)
+        ends = zip(pieces, places[relation.source], places[relation.target], strict=True)
+        edge_index[relation] = np.hstack([(left[u], right[v]) for (u, v), left, right in ends])
+    return Subgraph.from_edge_index(parts[0].graph, nodes, reached, edge_index)

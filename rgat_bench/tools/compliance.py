@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.datasets.catalog import DataSettings, LabelSettings, open_dataset
+from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.errors import RunError, writing
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
 from rgat_bench.harness.postprocess import PostProcessIGBH
@@ -104,8 +105,14 @@ def _verify_accuracy(folder: Path, accuracy_log: Path, plain: RunResult) -> Chec
     if not differing:
         return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
 
-    baseline, audited = _write_fallback(kept, plain, indices, [expected[indices], classes])
-    passed = audits.accuracies_agree(baseline, audited)
+    labels = DataSettings.of({name: plain.args[name] for name in LabelSettings.model_fields})
+    dataset, answers = open_dataset(labels), [expected[indices], classes]
+    percents = list(_write_fallback(kept, dataset, indices, answers))
+    if audits.accuracies_agree(*percents):
+        # MLPerf scores each sample's first answer, which would hide a system that cheats later.
+        truth = dataset.labels_of(dataset.query_nodes[indices])
+        percents = [round(100 * float((given == truth).mean()), 3) for given in answers]
+    passed, (baseline, audited) = audits.accuracies_agree(*percents), percents
     detail = (
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "
         f"{audited}% on those samples against {baseline}% (within 1% passes)"
@@ -115,11 +122,10 @@ def _verify_accuracy(folder: Path, accuracy_log: Path, plain: RunResult) -> Chec
 
 
 def _write_fallback(
-    folder: Path, plain: RunResult, indices: np.ndarray, answers: Sequence[np.ndarray]
+    folder: Path, dataset: Dataset, indices: np.ndarray, answers: Sequence[np.ndarray]
 ) -> Iterator[float]:
     """Yields each percentage as written, which is what the checker compares."""
-    labels = DataSettings.of({name: plain.args[name] for name in LabelSettings.model_fields})
-    scorer = PostProcessIGBH(open_dataset(labels))
+    scorer = PostProcessIGBH(dataset)
     for name, classes in zip(audits.FALLBACK_FILES, answers, strict=True):
         score = scorer.score(indices, classes)
         (folder / name).write_text(f"{score.line}\n")

@@ -20,7 +20,7 @@ from rgat_bench.datasets.igbh_layout import NODES, OFFICIAL_WIDTH, published_byt
 from rgat_bench.errors import InputError
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
 from rgat_bench.harness.result import Check
-from rgat_bench.models.checkpoint import load_checkpoint
+from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import check_fit
 from rgat_bench.tools.settings import DoctorSettings
@@ -61,7 +61,7 @@ def _backends() -> Iterator[Check]:
 
 def _inputs(settings: DoctorSettings) -> Iterator[Check]:
     shape = None
-    if file := settings.model_path:
+    if file := settings.model_path and checkpoint_file(settings.model_path):
         try:
             shape = load_checkpoint(file).shape
             whose = (

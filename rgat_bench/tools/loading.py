@@ -13,15 +13,17 @@ from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import PROFILES, RunSettings
-from rgat_bench.models.checkpoint import load_checkpoint
-from rgat_bench.models.rgat import RGAT, Shape, random_rgat
+from rgat_bench.models.catalog import DEFAULTS, Model, check_relations, name_of, random_model
+from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
+from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log
-from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS, NeighbourSampler
+from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.settings import usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
 
 _BATCH_SIZE = 1024
+_FRAMEWORKS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Setup:
 
     settings: RunSettings
     dataset: Dataset
-    checkpoint: RGAT | None
+    checkpoint: Model | None
 
     def workload(self) -> Workload:
         settings, dataset = self.settings, self.dataset
@@ -39,17 +41,15 @@ class Setup:
         assert settings.max_batchsize
         assert settings.threads
         log.info("Loading the graph.")
-        names = [relation.name for relation in dataset.graph.adjacency]
-        shape = Shape(dataset.feature_width, dataset.class_count, layers=len(settings.fanouts))
-        model = self.checkpoint or random_rgat(names, shape, settings.seed)
-        if odd := sorted(set(names) ^ set(model.relation_names)):
-            raise InputError(
-                f"{settings.model_path} and the dataset differ in the relations {', '.join(odd)}"
-            )
+        name, graph = settings.model_name, dataset.graph
+        sizes = DEFAULTS[name].hidden, DEFAULTS[name].heads, len(settings.fanouts)
+        shape = Shape(dataset.feature_width, dataset.class_count, *sizes)
+        model = self.checkpoint or random_model(name, graph, shape, settings.seed)
+        check_relations(model, graph, settings.model_path)
         disjoint = settings.sampling == "disjoint"
         return Workload(
-            sampler=NeighbourSampler(
-                dataset.graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed
+            sampler=find_sampler(settings.sampler)(
+                graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed
             ),
             features=self._features(),
             model=model,
@@ -72,11 +72,16 @@ class Setup:
 
 
 def backend_name(settings: RunSettings) -> str:
-    return settings.backend or ("dgl" if settings.profile else "fused")
+    framework = _FRAMEWORKS.get(settings.sampler)
+    usual = "dgl" if settings.profile else "fused" if settings.model_name == "rgat" else "pyg"
+    if framework and settings.backend not in (None, framework):
+        raise InputError(f"--sampler {settings.sampler} needs --backend {framework}")
+    return settings.backend or framework or usual
 
 
 def set_up(given: RunSettings) -> Setup:
     backend = backend_name(given)
+    find_sampler(given.sampler)
     device = choose_device(given.device or ("cpu" if backend == "null" else None))
     if given.gpu_memory and device != "cuda":
         raise InputError("--gpu-memory needs --device cuda")
@@ -92,18 +97,20 @@ def set_up(given: RunSettings) -> Setup:
     if not (settings.model_path or settings.random_weights or backend == "null"):
         raise InputError("give a checkpoint with --model-path, or --random-weights to time only")
 
-    checkpoint = load_checkpoint(settings.model_path) if settings.model_path else None
+    file = settings.model_path and checkpoint_file(settings.model_path)
+    checkpoint = load_checkpoint(file) if file else None
+    if checkpoint and (held := name_of(checkpoint)) != settings.model_name:
+        raise InputError(f"{file} needs --model-name {held}")
     dataset = open_dataset(settings, checkpoint.shape.classes if checkpoint else None)
-    layers = checkpoint.shape.layers if checkpoint else len(OFFICIAL_FANOUTS)
-    fanouts = settings.fanouts or OFFICIAL_FANOUTS[:layers]
+    layers = checkpoint.shape.layers if checkpoint else None
+    fanouts = settings.fanouts or DEFAULTS[settings.model_name].fanouts[:layers]
     if checkpoint:
-        check_fit(checkpoint.shape, settings.model_path, dataset)
+        check_fit(checkpoint.shape, file, dataset)
         if len(fanouts) != layers:
-            raise InputError(
-                f"{settings.model_path} has {layers} layers, so --fanouts needs as many"
-            )
+            raise InputError(f"{file} has {layers} layers, so --fanouts needs as many")
     chosen = {
         "backend": backend,
+        "model_path": file,
         "device": device,
         "threads": threads,
         "fanouts": fanouts,

@@ -14,6 +14,7 @@ from rgat_bench.harness.settings import (
     BatchSize,
     Dtype,
     LoadSettings,
+    ModelName,
     WorkloadSettings,
 )
 from rgat_bench.settings import Fanouts, Listed, Paths, Seed, Settings, operand, option
@@ -35,13 +36,18 @@ class GenerateSettings(GraphRecipe):
 
 class TrainSettings(DataSettings):
     output: Path = option(..., "the checkpoint to write")
-    hidden: PositiveInt = option(512, "the width of each layer")
-    heads: PositiveInt = option(4, "attention heads")
-    fanouts: Fanouts = option((15, 10, 5), "edges drawn at each hop; one layer for each")
-    epochs: PositiveInt = option(10, "passes over the training nodes")
-    batch_size: PositiveInt = option(256, "seeds a step")
-    learning_rate: PositiveFloat = option(0.001, "Adam's learning rate")
-    weight_decay: NonNegativeFloat = option(0.0, "Adam's weight decay")
+    model_name: ModelName = option("rgat", "the model")
+    hidden: PositiveInt | None = option(None, "the width of each layer (default: 512; gcn: 16)")
+    heads: PositiveInt | None = option(None, "R-GAT's attention heads (default: 4)")
+    fanouts: Fanouts | None = option(
+        None, "edges drawn at each hop, one for each layer (default: 15,10,5; gcn: 4,2)"
+    )
+    eval_fanouts: Fanouts | None = option(None, "for validation and the test (default: --fanouts)")
+    epochs: PositiveInt | None = option(None, "passes over the nodes (default: 10; gcn: 50)")
+    batch_size: PositiveInt | None = option(None, "seeds a step (default: 256; gcn: 16)")
+    learning_rate: PositiveFloat | None = option(None, "Adam's (default: 0.001; gcn: 0.01)")
+    weight_decay: NonNegativeFloat | None = option(None, "Adam's (default: 0; gcn: 0.0005)")
+    sampler: Literal["builtin", "graphbolt"] = option("builtin", "the loader")
     device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
     seed: Seed = option(0, "for the weights, the order and the sampler")
 

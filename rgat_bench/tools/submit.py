@@ -34,6 +34,8 @@ def submit(**options: Any) -> Submission:
     settings = SubmitSettings.of(options)
     if settings.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
+    if settings.model_name != "rgat":
+        raise InputError("MLPerf has no benchmark of GCN")
     if settings.backend == "null":
         raise InputError("the null backend computes nothing, so it cannot be submitted")
     who = {"submitter": settings.submitter, "division": settings.division}

@@ -1,4 +1,4 @@
-"""The `train` job: R-GAT in mini-batches, on the sampler that runs use."""
+"""The `train` job: mini-batches with Adam, on the sampler that runs use."""
 
 import copy
 import math
@@ -6,46 +6,62 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from rgat_bench.datasets.catalog import open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.errors import InputError, RunError, writing
+from rgat_bench.models.catalog import DEFAULTS, Defaults, random_model
 from rgat_bench.models.checkpoint import save_checkpoint
-from rgat_bench.models.rgat import RGAT, Shape, random_rgat
+from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log, report_progress
+from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.tools.devices import choose_device
 from rgat_bench.tools.settings import TrainSettings
 
 
-def train(**options: Any) -> float:
-    """Saves the epoch that is best on the validation nodes, and returns its accuracy there."""
+class Accuracies(NamedTuple):
+    validation: float
+    test: float | None
+    """None for a dataset, like IGBH, whose samples are its validation nodes."""
+
+
+def train(**options: Any) -> Accuracies:
+    """Saves the epoch that is best on the validation nodes."""
     settings = TrainSettings.of(options)
-    _check(settings)
-    device, dataset = choose_device(settings.device), open_dataset(settings)
-    trainer = _Trainer(settings, dataset, device)
-    best, best_model = -1.0, trainer.model
+    given = settings.model_dump(include=set(Defaults._fields), exclude_none=True)
+    recipe = DEFAULTS[settings.model_name]._replace(**given)
+    _check(settings, recipe)
+    dataset = open_dataset(settings)
+    trainer = _Trainer(settings, recipe, dataset)
+    best, best_state = -1.0, {}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
-        for epoch in range(settings.epochs):
-            loss, accuracy = trainer.fit(epoch), trainer.validate()
+        for epoch in range(recipe.epochs):
+            loss, accuracy = trainer.fit(epoch), trainer.evaluate(dataset.validation_nodes)
             log.info("Epoch %d: loss %.4f, validation %.2f%%", epoch + 1, loss, 100 * accuracy)
             if accuracy > best:
-                best, best_model = accuracy, copy.deepcopy(trainer.model)
-    save_checkpoint(best_model, settings.output)
-    return best
+                best, best_state = accuracy, copy.deepcopy(trainer.model.state_dict())
+    trainer.model.load_state_dict(best_state)
+    save_checkpoint(trainer.model, settings.output)
+    has_test = not np.array_equal(dataset.query_nodes, dataset.validation_nodes)
+    return Accuracies(best, trainer.evaluate(dataset.query_nodes) if has_test else None)
 
 
-def _check(settings: TrainSettings) -> None:
-    if settings.hidden % settings.heads:
-        raise InputError(
-            f"--hidden {settings.hidden} is not a multiple of --heads {settings.heads}"
-        )
+def _check(settings: TrainSettings, recipe: Defaults) -> None:
+    find_sampler(settings.sampler)
+    if settings.heads and settings.model_name == "gcn":
+        raise InputError("--heads does not apply to GCN")
+    if recipe.hidden % recipe.heads:
+        raise InputError(f"--hidden {recipe.hidden} is not a multiple of --heads {recipe.heads}")
+    if len(settings.eval_fanouts or recipe.fanouts) != len(recipe.fanouts):
+        raise InputError(f"--eval-fanouts needs {len(recipe.fanouts)} numbers, one for each layer")
     if settings.output.exists():
         raise InputError(f"{settings.output} already exists; choose another --output")
     with writing(settings.output):
@@ -54,16 +70,19 @@ def _check(settings: TrainSettings) -> None:
 
 
 class _Trainer:
-    def __init__(self, settings: TrainSettings, dataset: Dataset, device: str) -> None:
-        self._settings, self._dataset, self._device = settings, dataset, device
+    def __init__(self, settings: TrainSettings, recipe: Defaults, dataset: Dataset) -> None:
+        self._recipe, self._dataset, self._device = recipe, dataset, choose_device(settings.device)
         self._rng = np.random.default_rng(settings.seed)
-        self._sampler = NeighbourSampler(dataset.graph, dataset.seed_type, settings.fanouts)
-        names = [relation.name for relation in dataset.graph.adjacency]
-        sizes = settings.hidden, settings.heads, len(settings.fanouts)
+        self._sampler = find_sampler(settings.sampler)(
+            dataset.graph, dataset.seed_type, recipe.fanouts
+        )
+        self._eval_sampler = replace(self._sampler, fanouts=settings.eval_fanouts or recipe.fanouts)
+        sizes = recipe.hidden, recipe.heads, len(recipe.fanouts)
         shape = Shape(dataset.feature_width, dataset.class_count, *sizes)
-        self.model: RGAT = random_rgat(names, shape, settings.seed).to(device)
+        model = random_model(settings.model_name, dataset.graph, shape, settings.seed)
+        self.model = model.to(self._device)
         self._optimiser = torch.optim.Adam(
-            self.model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+            self.model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
         )
         self._start = time.perf_counter()
 
@@ -71,39 +90,33 @@ class _Trainer:
         """One pass over the training nodes. Returns the mean loss."""
         self.model.train()
         nodes, seen, total = self._rng.permutation(self._dataset.train_nodes), 0, 0.0
-        for seeds in self._batches(nodes):
-            sampler = replace(self._sampler, seed=int(self._rng.integers(2**62)))
-            loss = cross_entropy(*self._logits_and_labels(sampler, seeds))
+        sampler = replace(self._sampler, seed=int(self._rng.integers(2**62)))
+        for logits, labels in self._logits_and_labels(sampler, nodes):
+            loss = cross_entropy(logits, labels)
             if not math.isfinite(value := loss.item()):
                 raise RunError("the loss is not finite: lower --learning-rate")
             self._optimiser.zero_grad()
             loss.backward()
             self._optimiser.step()
-            seen, total = seen + len(seeds), total + value * len(seeds)
-            done = (epoch + seen / len(nodes)) / self._settings.epochs
+            seen, total = seen + len(labels), total + value * len(labels)
+            done = (epoch + seen / len(nodes)) / self._recipe.epochs
             report_progress("Training", done, (time.perf_counter() - self._start) * (1 / done - 1))
         return total / seen
 
     @torch.no_grad()
-    def validate(self) -> float:
+    def evaluate(self, nodes: np.ndarray) -> float:
         self.model.eval()
-        nodes, good = self._dataset.validation_nodes, 0
-        for seeds in self._batches(nodes):
-            logits, labels = self._logits_and_labels(self._sampler, seeds)
-            good += int((logits.argmax(1) == labels).sum())
-        return good / len(nodes)
-
-    def _batches(self, nodes: np.ndarray) -> Iterator[np.ndarray]:
-        size = self._settings.batch_size
-        return (nodes[start : start + size] for start in range(0, len(nodes), size))
+        batches = self._logits_and_labels(self._eval_sampler, nodes)
+        return sum(int((logits.argmax(1) == labels).sum()) for logits, labels in batches) / len(
+            nodes
+        )
 
     def _logits_and_labels(
-        self, sampler: NeighbourSampler, seeds: np.ndarray
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        dataset, subgraph = self._dataset, sampler.sample(seeds)
-        features = {
-            node_type: dataset.features[node_type].read(torch.from_numpy(ids)).to(self._device)
-            for node_type, ids in subgraph.nodes.items()
-        }
-        labels = torch.from_numpy(dataset.labels_of(seeds)).to(self._device)
-        return self.model(subgraph, features, dataset.seed_type), labels
+        self, sampler: NeighbourSampler, nodes: np.ndarray
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        dataset, size = self._dataset, self._recipe.batch_size
+        batches = sampler.load(nodes, size, dataset.features, self._device)
+        labels = torch.from_numpy(dataset.labels_of(nodes)).to(self._device).split(size)
+        for (subgraph, tables), batch_labels in zip(batches, labels, strict=True):
+            features = {name: table.decoded() for name, table in tables.items()}
+            yield self.model(subgraph, features, dataset.seed_type), batch_labels

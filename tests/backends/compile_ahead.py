@@ -17,7 +17,7 @@ from rgat_bench.backends.fused_cuda import layout
 from rgat_bench.backends.fused_cuda.backend import FusedCudaBackend
 from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Graph, Relation, compress
-from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 FORMATS = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bf16"), ("fp16", "int8"), ("fp16", "fp8")]
@@ -50,7 +50,7 @@ def main(capability):
             workload = Workload(
                 sampler=NeighbourSampler(graph, "a", (15,), disjoint=projects_first),
                 features={"a": FeatureTable(torch.zeros(4, 1024))},
-                model=random_rgat(["cites"], Shape(1024, 2983, layers=1), seed=0),
+                model=RGAT(["cites"], Shape(1024, 2983, layers=1)),
                 dtype=dtype,
                 feature_dtype=feature_dtype,
                 max_batchsize=4,

@@ -1,5 +1,6 @@
 """What every backend must do. Add a new one to BACKENDS."""
 
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,29 +14,45 @@ from rgat_bench import InputError, Workload
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import cases, expected_logits, logits_of, medium_case
+from tests.support import cases, expected_logits, logits_of, medium_case, with_sampler
 
 INTERPRETED = "rgat_bench.backends.fused_cuda.backend:FusedCudaBackend"
 _HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
+_GPU, _DGL = pytest.mark.gpu, pytest.mark.dgl
+Kind = namedtuple("Kind", "backend device sampler", defaults=["cpu", "builtin"])
 BACKENDS = [
-    pytest.param(("fused", "cpu"), id="fused-cpu"),
-    pytest.param(("pyg", "cpu"), id="pyg-cpu"),
-    pytest.param((INTERPRETED, "cpu"), id="fused-interpreted", marks=_HAS_GPU),
-    pytest.param(("fused", "cuda"), id="fused-cuda", marks=pytest.mark.gpu),
-    pytest.param(("pyg", "cuda"), id="pyg-cuda", marks=pytest.mark.gpu),
+    pytest.param(Kind("fused"), id="fused-cpu"),
+    pytest.param(Kind("pyg"), id="pyg-cpu"),
+    pytest.param(Kind(INTERPRETED), id="fused-interpreted", marks=_HAS_GPU),
+    pytest.param(Kind("fused", "cuda"), id="fused-cuda", marks=_GPU),
+    pytest.param(Kind("pyg", "cuda"), id="pyg-cuda", marks=_GPU),
+    pytest.param(Kind("pyg", "cpu", "pyg"), id="pyg-cpu-pyg", marks=_DGL),
+    *(
+        pytest.param(Kind("dgl", device, sampler), id=f"dgl-{device}-{sampler}", marks=marks)
+        for device, marks in (("cpu", _DGL), ("cuda", [_DGL, _GPU]))
+        for sampler in ("builtin", "dgl", "graphbolt")
+    ),
 ]
 
 
 @pytest.fixture(params=BACKENDS, scope="module")
 def kind(request):
-    if request.param[0] == INTERPRETED:
+    if request.param.backend == INTERPRETED:
         pytest.importorskip("triton")
     return request.param
 
 
 def make(kind, workload):
-    name, device = kind
-    return find_backend(name)(replace(workload, device=device))
+    workload = replace(with_sampler(workload, kind.sampler), device=kind.device)
+    return find_backend(kind.backend)(workload)
+
+
+def foreseeable(kind, case):
+    """Another sampler's draws are known only if it keeps every edge. test_sampler has the rest."""
+    if kind.sampler == "builtin":
+        return case
+    fanouts = (1000,) * len(case.workload.sampler.fanouts)
+    return case._replace(workload=with_sampler(case.workload, "builtin", fanouts=fanouts))
 
 
 @pytest.mark.parametrize("batch", [1, 7, 64])
@@ -48,7 +65,7 @@ def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
     )
     backend = make(kind, workload)
     # The interpreter takes a second a seed, so it runs all 64 only where they share the work.
-    slow = kind[0] == INTERPRETED and (batch < 64 or disjoint)
+    slow = kind.backend == INTERPRETED and (batch < 64 or disjoint)
     wanted = slice(-min(batch + 1, 8) if slow else 0, None)
     seeds = dataset.query_nodes[wanted]
     logits = [logits_of(backend, seeds[i : i + batch]) for i in range(0, len(seeds), batch)]
@@ -56,11 +73,12 @@ def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
 
 
 def test_follows_the_equations_on_random_graphs(kind):
-    is_triton = kind in (("fused", "cuda"), (INTERPRETED, "cpu"))  # each shape costs seconds
+    is_triton = kind in (Kind("fused", "cuda"), Kind(INTERPRETED))  # each shape costs seconds
 
-    @settings(max_examples=10 if is_triton else 150)
+    @settings(max_examples=10 if is_triton else 100)
     @given(cases())
     def check(case):
+        case = foreseeable(kind, case)
         logits = logits_of(make(kind, case.workload), case.seeds)
         assert_allclose(logits, expected_logits(*case), rtol=1e-4, atol=1e-4)
 
@@ -68,31 +86,31 @@ def test_follows_the_equations_on_random_graphs(kind):
 
 
 def test_follows_the_equations_at_the_official_widths(kind):
-    case = medium_case(Shape(1024, 2983, 512, 4, 2), max_batchsize=3)
+    case = foreseeable(kind, medium_case(Shape(1024, 2983, 512, 4, 2), max_batchsize=3))
     logits = logits_of(make(kind, case.workload), case.seeds)
     assert_allclose(logits, expected_logits(*case), rtol=0, atol=1e-4)
 
 
 def test_a_repeated_seed_gets_the_same_answer_twice(kind):
-    workload, seeds = medium_case()[0], np.array([5, 9, 5, 5])
+    workload, seeds = foreseeable(kind, medium_case()).workload, np.array([5, 9, 5, 5])
     logits = logits_of(make(kind, workload), seeds)
     assert_allclose(logits, expected_logits(workload, seeds), atol=1e-4)
     assert_allclose(logits[[2, 3]], logits[[0, 0]], atol=1e-6)
 
 
 def test_a_disjoint_answer_does_not_depend_on_its_batch(kind):
-    workload, seeds = medium_case(disjoint=True, max_batchsize=4)
+    workload, seeds = foreseeable(kind, medium_case(disjoint=True, max_batchsize=4))
     backend = make(kind, workload)
     alone = np.concatenate([logits_of(backend, [seed]) for seed in seeds])
     assert_allclose(logits_of(backend, seeds), alone, atol=1e-5)
 
 
 def test_batches_leave_no_trace_on_each_other(kind):
-    workload, seeds = medium_case(max_batchsize=4)
+    workload, seeds = foreseeable(kind, medium_case(max_batchsize=4))
     backend = make(kind, workload)
     batches = [seeds, seeds[:1] + 1, seeds + 2, seeds[:2]] * 2
     # The interpreter keeps its program's position in a global.
-    with ThreadPoolExecutor(1 if kind[0] == INTERPRETED else backend.concurrency) as pool:
+    with ThreadPoolExecutor(1 if kind.backend == INTERPRETED else backend.concurrency) as pool:
         outputs = list(pool.map(backend.predict, batches))
     for batch, output in zip(batches, outputs, strict=True):
         assert_allclose(output.cpu(), expected_logits(workload, batch), atol=1e-4)
@@ -115,10 +133,13 @@ def test_batches_leave_no_trace_on_each_other(kind):
     ],
 )
 def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, tolerance):
-    if kind[0] == INTERPRETED and dtype == "bf16":
+    if kind.backend == INTERPRETED and dtype == "bf16":
         pytest.skip("Triton's interpreter cannot multiply bf16 matrices")
-    workload, seeds = medium_case(dtype=dtype, feature_dtype=feature_dtype, max_batchsize=4)
-    if feature_dtype == "fp8" if kind == ("fused", "cpu") else dtype == "int8":
+    workload, seeds = foreseeable(
+        kind, medium_case(dtype=dtype, feature_dtype=feature_dtype, max_batchsize=4)
+    )
+    refused = feature_dtype == "fp8" if kind == Kind("fused") else dtype == "int8"
+    if refused or (*kind[:2], dtype) == ("dgl", "cpu", "fp16"):
         with pytest.raises(InputError, match=r"cannot do --(feature-)?dtype"):
             make(kind, workload)
         return

@@ -15,7 +15,7 @@ from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Adjacency, Graph
 from rgat_bench.datasets.igbh_features import feature_files
 from rgat_bench.datasets.igbh_layout import CITES, NODE_TYPES
-from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import expected_logits, logits_of, sparse_file
 
@@ -48,7 +48,7 @@ def test_the_last_papers_get_the_answers_of_a_graph_of_four(full_size, backend, 
     small = Workload(
         sampler=NeighbourSampler(Graph({"paper": 4}, {CITES: CITED_BY}), "paper"),
         features={"paper": FeatureTable.over(rows)},
-        model=random_rgat(["cites"], Shape(1024, 5, 16), 0),
+        model=RGAT(["cites"], Shape(1024, 5, 16)),
     )
     features = {"paper": table.on_disk() if reads_ahead else table}
     full = replace(small, sampler=NeighbourSampler(graph, "paper"), features=features)

@@ -8,7 +8,7 @@ from torch_geometric.nn import GATConv, HeteroConv
 
 from rgat_bench import InputError
 from rgat_bench.models.checkpoint import load_checkpoint, save_checkpoint
-from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.models.rgat import RGAT, Shape
 
 FILE = Path("model.pt")
 RELATIONS = [("paper", "written_by", "author"), ("author", "rev_written_by", "paper")]
@@ -16,7 +16,7 @@ SHAPE = Shape(6, 5, hidden=8, heads=2, layers=2)
 
 
 def saved_state():
-    save_checkpoint(random_rgat([name for _, name, _ in RELATIONS], SHAPE, seed=0), FILE)
+    save_checkpoint(RGAT([name for _, name, _ in RELATIONS], SHAPE), FILE)
     return torch.load(FILE, weights_only=True)["model_state_dict"]
 
 

@@ -7,8 +7,10 @@ from hypothesis import given
 from scipy.stats import chisquare
 
 from rgat_bench.datasets.graph import Adjacency, Graph, Relation, compress
+from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import cases, medium_case
+from rgat_bench.sampling.subgraph import join
+from tests.support import cases, every_sampler, medium_case, with_sampler
 
 HEARS = Relation("b", "hears", "a")
 
@@ -39,15 +41,17 @@ def test_every_subset_of_edges_is_equally_likely(varying):
     assert chisquare(list(counts.values())).pvalue > 0.001
 
 
-def test_every_edge_of_a_hub_is_equally_likely():
-    subgraph = NeighbourSampler(star(4_000, 500), "a", (15,)).sample(np.arange(4_000))
+@every_sampler
+def test_every_edge_of_a_hub_is_equally_likely(name):
+    subgraph = find_sampler(name)(star(4_000, 500), "a", (15,)).sample(np.arange(4_000))
     ids = subgraph.nodes["b"][subgraph.edges[HEARS].sources]
     assert chisquare(np.bincount(ids, minlength=500)).pvalue > 0.001
 
 
+@every_sampler
 @given(cases())
-def test_each_node_draws_once_by_the_hop_that_first_reached_it(case):
-    sampler = case.workload.sampler
+def test_each_node_draws_once_by_the_hop_that_first_reached_it(name, case):
+    sampler = with_sampler(case.workload, name).sampler
     subgraph = sampler.sample(case.seeds)
     assert subgraph.nodes["a"][: len(case.seeds)].tolist() == case.seeds.tolist()
     for relation, (offsets, sources) in sampler.graph.adjacency.items():
@@ -77,6 +81,22 @@ def test_shared_nodes_are_distinct_and_disjoint_ones_add_up(case):
             assert len(set(ids)) == len(ids) - repeats
 
 
+@given(cases())
+def test_joining_each_seeds_subgraph_gives_the_disjoint_one(case):
+    sampler = with_sampler(case.workload, "builtin", disjoint=True).sampler
+    whole, joined = sampler.sample(case.seeds), join([sampler.sample([s]) for s in case.seeds])
+    assert whole.reached == joined.reached
+    for relation, (offsets, _) in whole.edges.items():
+        edges = [
+            sorted(
+                (g.nodes[relation.target][v], sorted(heard(g, relation, v)))
+                for v in range(len(offsets) - 1)
+            )
+            for g in (whole, joined)
+        ]
+        assert edges[0] == edges[1]
+
+
 def test_the_seed_alone_decides_the_sample():
     workload, seeds = medium_case()
     graph = workload.sampler.graph
@@ -87,10 +107,11 @@ def test_the_seed_alone_decides_the_sample():
     assert first == again != other
 
 
-def test_nothing_is_allocated_by_the_size_of_the_graph():
+@every_sampler
+def test_nothing_is_allocated_by_the_size_of_the_graph(name):
     """A table over 2^31 - 1 nodes for each of 4,000 seeds could not be allocated."""
     last = 2**31 - 2
     adjacency = Adjacency(np.array([0, 2]), np.array([5, last], np.int32))
     graph = Graph({"a": 1, "b": last + 1}, {HEARS: adjacency})
-    subgraph = NeighbourSampler(graph, "a", (2,), disjoint=True).sample(np.zeros(4_000, int))
-    assert subgraph.nodes["b"].tolist() == [5, last] * 4_000
+    subgraph = find_sampler(name)(graph, "a", (2,), disjoint=True).sample(np.zeros(4_000, int))
+    assert sorted(subgraph.nodes["b"]) == [5] * 4_000 + [last] * 4_000

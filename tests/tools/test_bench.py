@@ -9,7 +9,7 @@ import pytest
 from rgat_bench import InputError, RunError, Workload, bench, run, tune
 from rgat_bench.cli.tables import bench_table, tune_table
 from rgat_bench.datasets.graph import Graph, Relation, compress
-from rgat_bench.models.rgat import Shape, random_rgat
+from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.tools.ceilings import needed_work
 
@@ -48,7 +48,7 @@ def test_the_work_of_a_sample_takes_the_cheaper_order():
     edges = {"wide": ([0, 1, 2], [0, 0, 1]), "narrow": ([0, 0], [0, 1])}
     adjacency = {Relation("b", name, "a"): compress([ends], 2) for name, ends in edges.items()}
     sampler = NeighbourSampler(Graph({"a": 2, "b": 3}, adjacency), "a", (5,))
-    model = random_rgat(list(edges), Shape(features=10, classes=3, hidden=8, layers=1), seed=0)
+    model = RGAT(list(edges), Shape(features=10, classes=3, hidden=8, layers=1))
     work = needed_work(Workload(sampler=sampler, features={}, model=model), np.arange(2), batch=2)
     assert work.operations == (2 + 1) * 2 * 10 * 8 / 2 + 2 * 8 * 3
     assert work.feature_values == (2 + 3) * 10 / 2

@@ -14,6 +14,7 @@ from rgat_bench.tools.submission.system import FIELDS
 
 RESULT = Path("tree/closed/Example/results/box/rgat/Offline")
 SUMMARY = "performance/run_1/mlperf_log_summary.txt"
+DETAIL = "performance/run_1/mlperf_log_detail.txt"
 SYSTEM = "../../../../systems/box.json"
 
 
@@ -46,7 +47,7 @@ def tree(runs):
         ("Samples per second", 1000),
     ]:
         edit(RESULT / SUMMARY, rf"({line} *:).*", rf"\1 {value}")
-    detail = RESULT / "performance/run_1/mlperf_log_detail.txt"
+    detail = RESULT / DETAIL
     edit(detail, '"INVALID"', '"VALID"')
     edit(detail, r'(result_samples_per_second", "value":) [^,]*', r"\1 1000")
     (RESULT / "accuracy/mlperf_log_accuracy.json").write_text("[\n\n...\n\n]")
@@ -105,7 +106,7 @@ def test_a_tree_saved_on_windows_passes(tree):
         (SUMMARY, "issue_same : 0", "issue_same : 1", "is a compliance run"),
         (SUMMARY, "second: 1000", "second: 1050", "differs from mlperf_log_detail.txt"),
         (SUMMARY, "(?s)Test Parameters.*", "", "is incomplete"),
-        ("performance/run_1/mlperf_log_detail.txt", '"is_error": false', '"is_error": true', "LoadGen reported"),
+        (DETAIL, '"is_error": false', '"is_error": true', "LoadGen reported"),
         ("accuracy/accuracy.txt", "72.879%, good=574565", "72.131%, good=568668", "below"),
         ("accuracy/accuracy.txt", "72.879%, good=574565", "0.730%, good=5755", "below"),
         ("accuracy/accuracy.txt", "good=574565", "good=584565", "is not 584,565 of"),

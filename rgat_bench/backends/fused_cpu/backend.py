@@ -29,13 +29,14 @@ class FusedCpuBackend(Backend):
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
         self._workload = workload
-        shape = workload.model.shape
+        model = workload.rgat("fused")
+        shape = model.shape
         self._features = {
             node_type: _stored_rows(table, DTYPES[self._feature_dtype])
             for node_type, table in workload.features.items()
         }
         widths = round_up(shape.features, LANES), round_up(shape.hidden // shape.heads, LANES)
-        folded = fold(workload.model, workload.sampler.graph, *widths)
+        folded = fold(model, workload.sampler.graph, *widths)
         self._workspace = Workspace(workload.threads)
         self._layers = [
             {name: Update(layer, name, workload, self._workspace) for name in layer.biases}

@@ -40,7 +40,7 @@ class Planner:
         self.feature_dtype = workload.feature_dtype or workload.dtype
         self.feature_width = round_up(shape.features, _FEATURE_MULTIPLE)
         head_width = max(SMALLEST_TILE, next_power_of_2(shape.hidden // shape.heads))
-        self.model = fold(workload.model, graph, self.feature_width, head_width)
+        self.model = fold(workload.rgat("fused"), graph, self.feature_width, head_width)
         self._row_bytes = row_bytes(self.feature_width, DTYPES[self.feature_dtype])
         self._degrees = {
             relation: int(np.diff(adjacency.offsets).max(initial=0))

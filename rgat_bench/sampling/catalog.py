@@ -1,0 +1,34 @@
+"""Samplers by name. A framework is imported only when its sampler is asked for."""
+
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rgat_bench.errors import InputError
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+_SAMPLERS = {
+    "builtin": "sampler:NeighbourSampler",
+    "dgl": "dgl:DglSampler",
+    "graphbolt": "graphbolt:GraphBoltSampler",
+    "pyg": "pyg:PygSampler",
+}
+
+
+def find_sampler(name: str) -> type[NeighbourSampler]:
+    return pkgutil.resolve_name(f"{__package__}.{_SAMPLERS[name]}")
+
+
+@contextmanager
+def importing_dgl() -> Iterator[None]:
+    """Beside the wrong torch or torchdata, importing DGL fails in many ways."""
+    os.environ.setdefault("DGLBACKEND", "pytorch")
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"DGL cannot be imported ({cause}). In rgat-bench's repository, "
+            "`conda env create -f environment-dgl.yml` makes an environment in which it can"
+        ) from error
