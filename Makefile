@@ -5,7 +5,9 @@ BIN := $(if $(VENV),$(VENV)/bin/)
 PY := $(if $(VENV),$(BIN)python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/ready)
 
-.PHONY: run test lint gpu
+CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))) conda)
+
+.PHONY: run test test-dgl test-ipu lint gpu
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -13,6 +15,13 @@ run: $(READY)
 # Tests run side by side, where OpenMP's spinning threads would starve each other.
 test: $(READY)
 	OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4
+
+test-dgl: .envs/dgl/ready
+	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"
+	OMP_WAIT_POLICY=passive .envs/dgl/bin/python -m pytest -n auto --maxprocesses 4 -k "dgl or fused-cpu"
+
+test-ipu: $(READY) .envs/ipu/ready
+	IPU_TEST_PYTHON=$(CURDIR)/.envs/ipu/bin/python $(PY) -m pytest tests/backends/test_fixed.py -k ipu
 
 lint: $(READY)
 	$(BIN)ruff check .
@@ -28,4 +37,13 @@ gpu: $(READY)
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+.envs/dgl/ready: environment-dgl.yml pyproject.toml
+	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
+	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist hypothesis
+	touch $@
+
+.envs/ipu/ready: tests/ipu/environment.yml
+	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
 	touch $@

@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload
     from rgat_bench.datasets.igbh import IGBH
     from rgat_bench.errors import InputError, RunError
+    from rgat_bench.sampling.fixed.collater import FixedSizeCollater, combine
+    from rgat_bench.sampling.fixed.loader import FixedSizeNeighbourLoader
+    from rgat_bench.sampling.fixed.packing import StreamPackingSampler
+    from rgat_bench.sampling.fixed.size import FixedSize
     from rgat_bench.tools.accuracy import accuracy
     from rgat_bench.tools.bench import bench
     from rgat_bench.tools.check import check
@@ -27,12 +31,17 @@ __version__ = "0.1.0"
 __all__ = [
     "IGBH",
     "Backend",
+    "FixedSize",
+    "FixedSizeCollater",
+    "FixedSizeNeighbourLoader",
     "InputError",
     "RunError",
+    "StreamPackingSampler",
     "Workload",
     "accuracy",
     "bench",
     "check",
+    "combine",
     "compliance",
     "doctor",
     "download",
@@ -53,6 +62,11 @@ _MODULES = {
     "Workload": "backends.base",
     "InputError": "errors",
     "RunError": "errors",
+    "FixedSize": "sampling.fixed.size",
+    "FixedSizeCollater": "sampling.fixed.collater",
+    "combine": "sampling.fixed.collater",
+    "FixedSizeNeighbourLoader": "sampling.fixed.loader",
+    "StreamPackingSampler": "sampling.fixed.packing",
 }
 
 

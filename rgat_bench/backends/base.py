@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.models.catalog import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.subgraph import Subgraph
 
 
 class Stopwatch:
@@ -57,6 +59,8 @@ class Workload:
     threads: int = 1
     gpu_memory: int | None = None
     """The most bytes of GPU memory to use; None for all that is free."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The flags that were given for one built-in backend alone."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def require(self, backend: str, **supported: Collection[str | None]) -> None:
@@ -101,3 +105,14 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Called once, after the last batch."""
+
+
+class SubgraphBackend(Backend):
+    """One that can be handed its subgraphs."""
+
+    reads_in_place: bool
+    """Whether it sees rows that are written to `Workload.features` after it is made."""
+
+    @abstractmethod
+    def infer(self, subgraph: Subgraph) -> torch.Tensor:
+        """The seeds' logits. The subgraph's ids are taken as rows of the features."""

@@ -67,7 +67,7 @@ class DglGCN(nn.Module):
 class DglBackend(Backend):
     def __init__(self, workload: Workload) -> None:
         on_gpu = workload.device == "cuda"
-        workload.require("dgl", dtype=["fp32", "bf16", *["fp16"] * on_gpu])
+        workload.require("dgl", device=["cpu", "cuda"], dtype=["fp32", "bf16", *["fp16"] * on_gpu])
         if on_gpu:
             _require_cuda_build()
         self._workload, self._dtype = workload, DTYPES[workload.dtype]

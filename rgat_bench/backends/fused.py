@@ -7,6 +7,7 @@ from rgat_bench.errors import InputError
 
 
 def create(workload: Workload) -> Backend:
+    workload.require("fused", device=["cpu", "cuda"])
     if workload.device == "cpu":
         from rgat_bench.backends.fused_cpu.backend import FusedCpuBackend
 

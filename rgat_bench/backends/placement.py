@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -65,9 +64,9 @@ def place_features(
 ) -> dict[str, PlacedTable]:
     """`hot_rows` is for all node types together. Rows are padded with zeros to `width`."""
     device, placed = workload.device, {}
-    hot_ids = _most_read(workload.sampler.graph, hot_rows)
+    hot_ids = workload.sampler.graph.most_read(hot_rows)
     for node_type, host in workload.features.items():
-        hot, places, count = hot_ids[node_type], None, len(host)
+        hot, places, count = torch.from_numpy(hot_ids[node_type]), None, len(host)
         if len(hot) < len(host):
             places = torch.full([len(host)], -1, dtype=torch.int32, device=device)
             places[hot.to(device)] = torch.arange(len(hot), dtype=torch.int32, device=device)
@@ -82,21 +81,3 @@ def place_features(
 def describe_placement(tables: dict[str, PlacedTable]) -> str:
     hot = sum(table.hot_count for table in tables.values())
     return f"{hot:,} of {sum(len(table.host) for table in tables.values()):,} rows on the GPU"
-
-
-def _most_read(graph: Graph, count: int) -> dict[str, Tensor]:
-    """The ids, ascending, of the `count` nodes of highest degree."""
-    sizes = list(graph.node_counts.values())
-    chosen = np.ones(sum(sizes), bool)
-    bounds = np.cumsum(sizes)[:-1]
-    if count < len(chosen):
-        degrees = np.zeros(len(chosen), np.int64)
-        by_type = dict(zip(graph.node_counts, np.split(degrees, bounds), strict=True))
-        for relation, adjacency in graph.adjacency.items():
-            by_type[relation.target] += np.diff(adjacency.offsets)
-        left_out = len(chosen) - max(count, 0)
-        chosen[np.argpartition(degrees, left_out - 1)[:left_out]] = False
-    return {
-        node_type: torch.from_numpy(np.flatnonzero(part))
-        for node_type, part in zip(graph.node_counts, np.split(chosen, bounds), strict=True)
-    }

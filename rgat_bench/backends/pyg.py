@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, relu
 from torch_geometric.nn import GATConv, GCNConv, HeteroConv
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import SubgraphBackend, Workload
 from rgat_bench.backends.lanes import Lane, Pool, pinned
 from rgat_bench.backends.placement import (
     PlacedTable,
@@ -77,11 +77,11 @@ class PygGCN(nn.Module):
         return x
 
 
-class PygBackend(Backend):
+class PygBackend(SubgraphBackend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("pyg", dtype=["fp32", "fp16", "bf16"])
+        workload.require("pyg", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
         self._workload = workload
-        self._dtype = DTYPES[workload.dtype]
+        self._dtype, self.reads_in_place = DTYPES[workload.dtype], workload.device == "cpu"
         given, graph = workload.model, workload.sampler.graph
         model = PygGCN(given) if isinstance(given, GCN) else PygRGAT(given, graph)
         self._model = model.to(workload.device, self._dtype).eval()
@@ -111,15 +111,16 @@ class PygBackend(Backend):
         return self._description
 
     def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
+        with self._workload.stopwatch("sample"):
+            subgraph = self._workload.sampler.sample(seeds)
         with suppress(torch.cuda.OutOfMemoryError):
-            return self._logits(seeds)
+            return self.infer(subgraph)
         return None
 
     @torch.inference_mode()
-    def _logits(self, seeds: np.ndarray) -> Tensor:
+    def infer(self, subgraph: Subgraph) -> Tensor:
         sampler, device = self._workload.sampler, self._workload.device
         with self._workload.stopwatch("sample"):
-            subgraph = sampler.sample(seeds)
             edges = {r: pinned(e.edge_index(), device) for r, e in subgraph.edges.items()}
             nodes = {name: pinned(ids, device) for name, ids in subgraph.nodes.items()}
         with self._lanes.take() as lane, lane.batch():

@@ -13,6 +13,8 @@ _BUILT_IN = {
     "fused": "rgat_bench.backends.fused:create",
     "pyg": "rgat_bench.backends.pyg:PygBackend",
     "dgl": "rgat_bench.backends.dgl:DglBackend",
+    "static": "rgat_bench.backends.fixed.static:StaticBackend",
+    "poptorch": "rgat_bench.backends.fixed.ipu:PopTorchBackend",
     "null": "rgat_bench.backends.null:NullBackend",
 }
 

@@ -10,8 +10,8 @@ _MODELS = {"rgat": "R-GAT", "gcn": "GCN"}
 def summarise(result: RunResult) -> str:
     args = result.args
     title = (
-        f"{_MODELS[args['model_name']]} {args['scenario']}, {result.mode}: {result.runtime} on {args['device']}, "
-        f"{args['dtype']}, batch {args['max_batchsize']:,}"
+        f"{_MODELS[args['model_name']]} {args['scenario']}, {result.mode}: {result.runtime} on "
+        f"{args['device']}, {args['dtype']}, batch {args['max_batchsize']:,}"
     )
     return "\n".join(["", title, *(f"  {label:<16} {text}" for label, text in _rows(result))])
 
@@ -45,6 +45,10 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if total := sum(result.stage_seconds.values()):
         shares = (f"{name} {spent / total:.0%}" for name, spent in result.stage_seconds.items())
         yield "Time", ", ".join(shares)
+    if workers := result.backend.get("workers"):
+        yield "Workers", workers + (f", on {len(result.nodes)} Ray nodes" if result.nodes else "")
+    for name in sorted(result.backend.keys() & {"budget", "shard"}):
+        yield name.capitalize(), result.backend[name]
     for number, reason in enumerate(result.not_submittable):
         yield "" if number else "Not submittable", reason
     yield "Logs", result.args["output"]

@@ -41,6 +41,21 @@ class Graph:
     node_counts: dict[str, int]
     adjacency: dict[Relation, Adjacency]
 
+    def most_read(self, count: int) -> dict[str, np.ndarray]:
+        """The ids, ascending, of the `count` nodes of highest degree."""
+        sizes = list(self.node_counts.values())
+        chosen = np.ones(sum(sizes), bool)
+        bounds = np.cumsum(sizes)[:-1]
+        if count < len(chosen):
+            degrees = np.zeros(len(chosen), np.int64)
+            by_type = dict(zip(self.node_counts, np.split(degrees, bounds), strict=True))
+            for relation, adjacency in self.adjacency.items():
+                by_type[relation.target] += np.diff(adjacency.offsets)
+            left_out = len(chosen) - max(count, 0)
+            chosen[np.argpartition(degrees, left_out - 1)[:left_out]] = False
+        parts = map(np.flatnonzero, np.split(chosen, bounds))
+        return dict(zip(self.node_counts, parts, strict=True))
+
 
 def edge_keys(sources: np.ndarray | int, targets: np.ndarray) -> np.ndarray:
     """One number an edge, which sorts as an adjacency is stored. Its low half is the source."""

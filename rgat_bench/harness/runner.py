@@ -7,6 +7,7 @@ be abandoned, in a process that then exits.
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,18 +35,20 @@ class Runner:
     backend: Backend
     qsl: QSL
     post_process: PostProcessIGBH
-    max_batchsize: int
     stopwatch: Stopwatch
+    max_batchsize: int
+    workers: int = 1
+    """How many batches the backend computes side by side, each at full speed."""
 
     def warm_up(self, test: lg.TestSettings) -> float:
         """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
         is_offline = test.scenario == lg.TestScenario.Offline
         size = self.max_batchsize if is_offline else min(self.max_batchsize, query_size(test))
-        self._time_batch(0, 1)
+        self._time_round(0, 1)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
-            seconds.append(self._time_batch(len(seconds) * size, size))
-        return size / statistics.median(seconds)
+            seconds.append(self._time_round(len(seconds) * size, size))
+        return size * (self.workers if is_offline else 1) / statistics.median(seconds)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
         """A test whose logs are not kept."""
@@ -61,7 +64,14 @@ class Runner:
         trace: bool = False,
     ) -> DetailLog:
         """Writes LoadGen's logs into `folder`. The calling thread is the backend's first."""
-        sut = SUT(self.backend, self.qsl, self.post_process, self.max_batchsize, self.stopwatch)
+        sut = SUT(
+            self.backend,
+            self.qsl,
+            self.post_process,
+            self.stopwatch,
+            self.max_batchsize,
+            self.workers,
+        )
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace
@@ -97,10 +107,14 @@ class Runner:
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 
-    def _time_batch(self, first: int, size: int) -> float:
+    def _time_round(self, first: int, size: int) -> float:
+        """A batch for each worker."""
         start = time.perf_counter()
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
-        self.post_process(self.backend.predict(seeds), size)
+        with ThreadPoolExecutor(self.workers) as threads:
+            others = threads.map(self.backend.predict, [seeds] * (self.workers - 1))
+            for output in [self.backend.predict(seeds), *others]:
+                self.post_process(output, size)
         return time.perf_counter() - start
 
     def _start_test(

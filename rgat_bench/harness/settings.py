@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.datasets.catalog import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Fanouts, Seed, option
+from rgat_bench.settings import Fanouts, Seed, Settings, option
 
 PROFILES = {
     "debug-dgl": "igbh-dgl-tiny",
@@ -21,6 +21,7 @@ Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
 ModelName = Literal["rgat", "gcn"]
 Dtype = Literal["fp32", "bf16", "fp16", "int8"]
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
+_Few = Annotated[int, Field(gt=0, le=1024)]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
 _Amount = Annotated[float, Field(gt=0, lt=1e9)]
 
@@ -38,15 +39,58 @@ class WorkloadSettings(DataSettings):
     )
     fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5; gcn: 4,2)")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
-    device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
+    device: Literal["cpu", "cuda", "gpu", "ipu"] | None = option(
+        None, "default: cuda if there is a GPU"
+    )
     read_ahead: Literal["auto", "on", "off"] = option(
         "auto", "request a batch's rows from disk together; auto if the features exceed memory"
     )
-    threads: PositiveInt | None = option(None, "CPU threads for computing (default: every core)")
+    threads: PositiveInt | None = option(
+        None, "CPU threads for computing, in each worker (default: every core)"
+    )
     gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
 
 
-class BackendSettings(WorkloadSettings):
+class ScaleSettings(WorkloadSettings):
+    heading = "scaling out"
+
+    workers: _Few | None = option(
+        None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
+    )
+    ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
+    shard_features: bool = option(False, "on Ray, give each worker a part of the features")
+    hot_share: Annotated[float, Field(ge=0, le=1)] = option(
+        0.05, "the share of rows, the most read, that every shard holds"
+    )
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.workers or self.ray_address)
+
+    @model_validator(mode="after")
+    def _check_scale(self) -> "ScaleSettings":
+        if self.shard_features and not self.ray_address:
+            raise InputError("--shard-features needs --ray-address")
+        if "hot_share" in self.model_fields_set and not self.shard_features:
+            raise InputError("--hot-share needs --shard-features")
+        if self.has_workers and self.in_memory:
+            raise InputError("--in-memory would give each worker a copy; they can share a --store")
+        return self
+
+
+class FixedShapeSettings(Settings):
+    heading = "static and poptorch"
+
+    pack_seeds: _Few | None = option(None, "about how many seeds the shape holds (default: 32)")
+    compile: Literal["on", "off"] | None = option(None, "static: torch.compile (default: on cuda)")
+    ipu_python: str | None = option(None, "the Poplar SDK's python (default: this one)")
+    ipu_iterations: _Few | None = option(None, "packs that an IPU computes in a call (default: 1)")
+    ipu_replicas: _Few | None = option(None, "IPUs (default: 1)")
+    ipu_cache: Path | None = option(None, "a folder for compiled executables")
+    ipu_simulator: bool = option(False, "use Poplar's model of an IPU")
+
+
+class BackendSettings(FixedShapeSettings, ScaleSettings):
     heading = "backend"
 
     backend: str | None = option(

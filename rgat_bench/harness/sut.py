@@ -1,5 +1,6 @@
 """LoadGen's system under test: it queues samples, batches them and answers them."""
 
+import math
 from collections import deque
 from threading import Condition
 
@@ -24,13 +25,15 @@ class SUT:
         backend: Backend,
         qsl: QSL,
         post_process: PostProcessIGBH,
-        max_batchsize: int,
         stopwatch: Stopwatch,
+        max_batchsize: int,
+        workers: int,
     ) -> None:
         self._backend = backend
         self._qsl = qsl
         self._post_process = post_process
         self._max_batchsize = max_batchsize
+        self._workers = workers
         self._stopwatch = stopwatch
         self._changed = Condition()
         self._queries: deque[tuple[list[int], list[int]]] = deque()
@@ -63,6 +66,13 @@ class SUT:
             self._stopped = True
             self._changed.notify_all()
 
+    def _batch_size(self, query_size: int) -> int:
+        """A query is cut into as many equal batches for every worker, so they finish together."""
+        if 1 in (self._workers, query_size):
+            return self._max_batchsize
+        rounds = math.ceil(query_size / (self._workers * self._max_batchsize))
+        return math.ceil(query_size / (self._workers * rounds))
+
     def _next_batch(self) -> tuple[list[int], list[int]] | None:
         ids: list[int] = []
         indices: list[int] = []
@@ -70,7 +80,8 @@ class SUT:
             self._changed.wait_for(lambda: self._queries or self._stopped)
             if self._stopped:
                 return None
-            while self._queries and (room := self._max_batchsize - len(ids)):
+            size = self._batch_size(len(self._queries[0][0]))
+            while self._queries and (room := size - len(ids)):
                 query_ids, query_indices = self._queries[0]
                 span = slice(self._taken_from_first, self._taken_from_first + room)
                 ids += query_ids[span]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError, writing
 from rgat_bench.harness.output import clear_output
-from rgat_bench.harness.settings import RunSettings, WorkloadSettings
+from rgat_bench.harness.settings import RunSettings, ScaleSettings
 from rgat_bench.progress import log, report_progress
 from rgat_bench.tools.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
 from rgat_bench.tools.isolation import call_isolated
@@ -58,7 +58,7 @@ def bench(**options: Any) -> BenchResult:
 
 
 def _workload_options(settings: BenchSettings) -> dict[str, Any]:
-    options = settings.given(WorkloadSettings)
+    options = settings.given(ScaleSettings)
     if settings.names_data:
         return options
     from rgat_bench.tools.demo import built_in_graph

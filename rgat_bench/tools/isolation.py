@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
@@ -29,40 +29,55 @@ _BOOT = (
 )
 
 
-def call_isolated(function: str, *arguments: object, scratch: Path) -> Any:
-    """Calls `module:name`. Its log records appear here, and its temporary files in `scratch`."""
-    ours, theirs = Pipe()
-    # The working directory comes last, for `--backend module:factory`.
-    command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path, str(Path.cwd())]
-    with theirs:
-        child = subprocess.Popen(
-            command,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-            env=os.environ | {"TMPDIR": str(scratch)},
-        )
-    try:
-        ours.send((function, arguments))
-        while isinstance(message := ours.recv(), logging.LogRecord):
-            if log.isEnabledFor(message.levelno):
-                log.handle(message)
-    except (EOFError, ConnectionError):
-        raise RunError(_obituary(child.wait())) from None
-    finally:
+class Isolated:
+    """A process for one call. Its log records appear here, and its temporary files in `scratch`."""
+
+    def __init__(
+        self, scratch: Path, inherited: Sequence[int] = (), environment: Mapping[str, str] = {}
+    ) -> None:
+        self._connection, theirs = Pipe()
+        # The working directory comes last, for `--backend module:factory`.
+        command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path, str(Path.cwd())]
+        with theirs:
+            self._child = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno(), *inherited],
+                start_new_session=True,
+                env={**os.environ, **environment, "TMPDIR": str(scratch)},
+            )
+        self.pid = self._child.pid
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """Calls `module:name`, and ends the process."""
+        try:
+            self._connection.send((function, arguments))
+            while isinstance(message := self._connection.recv(), logging.LogRecord):
+                if log.isEnabledFor(message.levelno):
+                    log.handle(message)
+        except (EOFError, ConnectionError):
+            raise RunError(_obituary(self._child.wait())) from None
+        finally:
+            self.kill()
+            self._connection.close()
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def kill(self) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-        ours.close()
-    if isinstance(message, Exception):
-        raise message
-    return message
+            os.killpg(self.pid, signal.SIGKILL)
+        self._child.wait()
+
+
+def call_isolated(function: str, *arguments: object, scratch: Path) -> Any:
+    return Isolated(scratch).call(function, *arguments)
 
 
 def _obituary(status: int) -> str:
     if status >= 0:
-        return f"the run's process exited with status {status}"
+        return f"the process exited with status {status}"
     hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
-    return f"the run's process was killed by {signal.Signals(-status).name}{hint}"
+    return f"the process was killed by {signal.Signals(-status).name}{hint}"
 
 
 def _serve(descriptor: int) -> None:

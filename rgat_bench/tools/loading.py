@@ -1,28 +1,32 @@
 """From a run's settings to its dataset and its backend's workload, with every choice made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from rgat_bench import __version__
 from rgat_bench.backends.base import Workload
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.datasets.files import md5_of
 from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.errors import InputError
-from rgat_bench.harness.settings import PROFILES, RunSettings
+from rgat_bench.harness.settings import PROFILES, FixedShapeSettings, RunSettings
 from rgat_bench.models.catalog import DEFAULTS, Model, check_relations, name_of, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log
 from rgat_bench.sampling.catalog import find_sampler
-from rgat_bench.settings import usable_cores
+from rgat_bench.settings import flag, usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
 
 _BATCH_SIZE = 1024
+_MULTI_STREAM_SAMPLES = 8
 _FRAMEWORKS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
 
 
@@ -33,6 +37,17 @@ class Setup:
     settings: RunSettings
     dataset: Dataset
     checkpoint: Model | None
+
+    def with_settings(self, changes: dict[str, Any]) -> "Setup":
+        return replace(self, settings=self.settings.model_copy(update=changes))
+
+    def checkpoint_md5(self) -> str | None:
+        return md5_of(self.settings.model_path) if self.settings.model_path else None
+
+    def identity(self) -> dict[str, str | None]:
+        """Tells apart what lies at the same paths on another machine, or at another time."""
+        held = {"dataset": self.dataset.digest(), "checkpoint": self.checkpoint_md5()}
+        return held | {"version of rgat-bench": __version__}
 
     def workload(self) -> Workload:
         settings, dataset = self.settings, self.dataset
@@ -59,6 +74,7 @@ class Setup:
             max_batchsize=settings.max_batchsize,
             threads=settings.threads,
             gpu_memory=round(1e9 * settings.gpu_memory) if settings.gpu_memory else None,
+            options=_own_options(settings),
         )
 
     def _features(self) -> dict[str, FeatureTable]:
@@ -82,12 +98,8 @@ def backend_name(settings: RunSettings) -> str:
 def set_up(given: RunSettings) -> Setup:
     backend = backend_name(given)
     find_sampler(given.sampler)
-    device = choose_device(given.device or ("cpu" if backend == "null" else None))
-    if given.gpu_memory and device != "cuda":
-        raise InputError("--gpu-memory needs --device cuda")
-    if given.gpu_memory:
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, 1e9 * given.gpu_memory / total))
+    _check_own_options(given, backend)
+    device = _claim_device(given, backend)
     threads = given.threads or usable_cores()
     torch.set_num_threads(threads)
     name = given.dataset or PROFILES.get(
@@ -115,10 +127,40 @@ def set_up(given: RunSettings) -> Setup:
         "threads": threads,
         "fanouts": fanouts,
         "num_classes": dataset.class_count if isinstance(dataset, IGBH) else None,
-        # A larger batch would hold a sample twice, and time less work than it seems to.
-        "max_batchsize": given.max_batchsize or min(_BATCH_SIZE, len(dataset.query_nodes)),
+        "max_batchsize": given.max_batchsize or _usual_batch(given, len(dataset.query_nodes)),
     }
     return Setup(settings.model_copy(update=chosen), dataset, checkpoint)
+
+
+def _claim_device(given: RunSettings, backend: str) -> str:
+    wanted = given.device or {"null": "cpu", "poptorch": "ipu"}.get(backend)
+    if wanted == "ipu" or (wanted and given.ray_address):  # a driver needs no GPU of its own
+        device = {"gpu": "cuda"}.get(wanted, wanted)
+    else:
+        device = choose_device(wanted)
+    if given.gpu_memory and device != "cuda":
+        raise InputError("--gpu-memory needs --device cuda")
+    if given.gpu_memory and not given.has_workers:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, 1e9 * given.gpu_memory / total))
+    return device
+
+
+def _usual_batch(given: RunSettings, sample_count: int) -> int:
+    streams = {"SingleStream": 1, "MultiStream": given.samples_per_query or _MULTI_STREAM_SAMPLES}
+    # One larger than the dataset would hold a sample twice, and time less work than it seems to.
+    return min(streams.get(given.scenario, _BATCH_SIZE), _BATCH_SIZE, sample_count)
+
+
+def _own_options(settings: RunSettings) -> dict[str, Any]:
+    return {name: v for name in FixedShapeSettings.model_fields if (v := getattr(settings, name))}
+
+
+def _check_own_options(settings: RunSettings, backend: str) -> None:
+    owners = {"pack_seeds": ["static", "poptorch"], "compile": ["static"]}
+    for name in _own_options(settings):
+        if backend not in (takers := owners.get(name, ["poptorch"])):
+            raise InputError(f"{flag(name)} needs --backend {' or '.join(takers)}")
 
 
 def check_fit(shape: Shape, file: Path | None, dataset: Dataset) -> None:

@@ -4,14 +4,13 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-import torch
-
 from rgat_bench import __version__
+from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.datasets.files import md5_of
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, score_log
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.logs import DetailLog
@@ -26,8 +25,12 @@ from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.targets import aim, aim_again
 from rgat_bench.progress import log
 from rgat_bench.tools.devices import describe_system
-from rgat_bench.tools.loading import backend_name, set_up
-from rgat_bench.tools.memory import PeakMemory
+from rgat_bench.tools.loading import Setup, backend_name, set_up
+from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
+from rgat_bench.tools.scaling.cluster import ray_pool
+from rgat_bench.tools.scaling.local import local_pool
+from rgat_bench.tools.scaling.pool import WorkerPool
+from rgat_bench.tools.scaling.worker import Report
 
 _ATTEMPTS = 3
 
@@ -36,30 +39,34 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     """Writes the logs and `results.json` into `folder`."""
     given, memory = with_conf_files(given), PeakMemory()
     confs = [read_conf(file, given.model_name) for file in (given.user_conf, given.audit_conf)]
-    make_backend = find_backend(backend_name(given))
+    if not given.ray_address:  # whose driver may lack the framework
+        find_backend(backend_name(given))
     setup = set_up(given)
     settings, dataset = setup.settings, setup.dataset
     rules = Rules(given, confs[0], confs[1], len(dataset.query_nodes))
     rules.check()
 
     with ThreadPoolExecutor(1) as pool:  # naming the CPU takes a second
-        system = pool.submit(describe_system, settings.device)
-        workload = setup.workload()
-        log.info("Preparing the %s backend; its first use may compile kernels.", settings.backend)
-        backend = make_backend(workload)
+        system = pool.submit(describe_system, None if settings.ray_address else settings.device)
+        backend = _start_backend(setup, given.threads, stopwatch := Stopwatch())
     with closing(backend):
         clear_output(settings.output)
         qsl, post_process = QSL(dataset.query_nodes), PostProcessIGBH(dataset)
-        runner = Runner(backend, qsl, post_process, workload.max_batchsize, workload.stopwatch)
-        detail = _run_test(runner, rules, folder)
-        description = backend.describe()
+        workers = backend if isinstance(backend, WorkerPool) else None
+        sizes = settings.max_batchsize or 1, len(workers.workers) if workers else 1
+        detail = _run_test(Runner(backend, qsl, post_process, stopwatch, *sizes), rules, folder)
+        report = (
+            workers.finish()
+            if workers
+            else Report(backend.describe(), 0, peak_gpu_memory(settings.device))
+        )
 
     score, invalid_reasons = None, detail.invalid_reasons()
     if detail.mode == "accuracy":
         score = score_log(folder / ACCURACY_LOG, dataset, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
-    md5 = md5_of(settings.model_path) if settings.model_path else None
+    md5 = setup.checkpoint_md5()
     result = RunResult(
         runtime=backend_name(settings),
         version=__version__,
@@ -74,16 +81,15 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         not_submittable=list(obstacles(settings, dataset, md5, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
-        stage_seconds=workload.stopwatch.take(),
-        peak_memory_bytes=memory.read(),
-        peak_gpu_memory_bytes=torch.cuda.max_memory_reserved()
-        if settings.device == "cuda"
-        else None,
+        stage_seconds=stopwatch.take(),
+        peak_memory_bytes=memory.read() + report.peak_memory_bytes,
+        peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
         checkpoint_md5=md5,
-        backend=description,
+        backend=report.description,
         system=system.result(),
+        nodes=workers.nodes if workers else [],
     )
     text = result.model_dump_json(indent=2, exclude=None if score else {"accuracy_results"})
     (folder / RESULTS_FILE).write_text(f"{text}\n", encoding="utf-8")
@@ -99,6 +105,16 @@ def with_conf_files(settings: RunSettings) -> RunSettings:
         log.warning("audit.config is in the working directory, so this is a compliance run.")
         found["audit_conf"] = file
     return settings.model_copy(update=found)
+
+
+def _start_backend(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> Backend:
+    settings = setup.settings
+    if settings.has_workers:
+        log.info("Starting the workers.")
+        return (ray_pool if settings.ray_address else local_pool)(setup, threads, stopwatch)
+    workload = replace(setup.workload(), stopwatch=stopwatch)
+    log.info("Preparing the %s backend; its first use may compile kernels.", settings.backend)
+    return find_backend(backend_name(settings))(workload)
 
 
 def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:

@@ -4,8 +4,13 @@ import time
 from threading import Thread
 
 import psutil
+import torch
 
 _SECONDS_BETWEEN_READINGS = 0.1
+
+
+def peak_gpu_memory(device: str | None) -> int | None:
+    return torch.cuda.max_memory_reserved() if device == "cuda" else None
 
 
 class PeakMemory:

@@ -15,7 +15,7 @@ from rgat_bench.harness.settings import (
     Dtype,
     LoadSettings,
     ModelName,
-    WorkloadSettings,
+    ScaleSettings,
 )
 from rgat_bench.settings import Fanouts, Listed, Paths, Seed, Settings, operand, option
 
@@ -61,7 +61,7 @@ class AccuracySettings(LabelSettings):
     )
 
 
-class BenchSettings(WorkloadSettings):
+class BenchSettings(ScaleSettings):
     backends: Listed[str] = option(("fused", "pyg"), "the last is the baseline, without --command")
     dtypes: Listed[Dtype] = option(("fp32",), "fp32, bf16, fp16, int8")
     batch_sizes: Listed[BatchSize] = option((256, 1024), "for Offline")

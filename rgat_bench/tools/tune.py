@@ -36,8 +36,14 @@ def tune(**options: Any) -> TuneResult:
     else:
         search.climb("max_batchsize", [*larger, samples])
         search.climb("max_batchsize", [min(2 * search.best.options["max_batchsize"], samples)])
-    if not settings.threads:
-        search.climb("threads", [first.args["threads"] >> step for step in range(1, 4)])
+    cores = first.args["threads"]
+    if not (settings.threads or settings.has_workers):
+        if first.args["device"] == "cpu" and not settings.in_memory:
+            for workers in (2**step for step in range(1, cores.bit_length())):
+                if not search.climb("workers", [workers], threads=cores // workers):
+                    break
+        if "workers" not in search.best.options:
+            search.climb("threads", [cores >> step for step in range(1, 4)])
     if search.best.problem or not search.best.samples_per_second:
         raise InputError(f"no setting that was tried fits: {search.best.problem}")
 
@@ -61,6 +67,10 @@ def tune(**options: Any) -> TuneResult:
     return result
 
 
+def _threads(options: dict[str, int]) -> int:
+    return options.get("threads", 1) * options.get("workers", 1)
+
+
 class _Search:
     def __init__(self, settings: TuneSettings) -> None:
         self._settings = settings
@@ -74,32 +84,32 @@ class _Search:
         """Any fault of the first trial is the user's input, and is raised."""
         options = {"max_batchsize": _FIRST_BATCH}
         sizing = self._run(options, 2 * _FIRST_BATCH)
-        options = {
-            "max_batchsize": min(_FIRST_BATCH, sizing.sample_count),
-            "threads": sizing.args["threads"],
-        }
+        options = {"max_batchsize": min(_FIRST_BATCH, sizing.sample_count)}
+        if not self._settings.has_workers:
+            options["threads"] = sizing.args["threads"]
         self.best = self._judge(options, sizing)
         result = self._run(options, self._count(options))
         self.best = self._judge(options, result)
         self.trials.append(self.best)
         return result
 
-    def climb(self, name: str, values: Iterable[int]) -> None:
-        """Tries the values in turn, until one is no better or time is short."""
+    def climb(self, name: str, values: Iterable[int], **others: int) -> bool:
+        """Tries the values in turn. False as soon as one is no better, or time is short."""
         for value in values:
-            options = self.best.options | {name: value}
+            options = self.best.options | {name: value} | others
             if not value or any(trial.options == options for trial in self.trials):
                 continue
             if self._is_too_long(options):
                 log.warning("The budget ran out before %s %d was tried.", flag(name), value)
-                return
+                return False
             self.trials.append(trial := self._try(options))
-            if self.best.problem and trial.problem and value < self.best.options[name]:
+            if self.best.problem and trial.problem and value < self.best.options.get(name, 0):
                 continue  # a still smaller one may fit
             to_beat = 0 if self.best.problem else _WORTHWHILE_GAIN * self._rate
             if trial.problem or (trial.samples_per_second or 0) <= to_beat:
-                return
+                return False
             self.best = trial
+        return True
 
     @property
     def _rate(self) -> float:
@@ -107,11 +117,12 @@ class _Search:
 
     def _count(self, options: dict[str, int]) -> int:
         wanted = _TIMED_SHARE * self._settings.budget * self._rate
-        return sample_count("Offline", options["max_batchsize"], wanted)
+        workers = options.get("workers") or self._settings.workers or 1
+        return sample_count("Offline", workers * options["max_batchsize"], wanted)
 
     def _is_too_long(self, options: dict[str, int]) -> bool:
         samples = self._count(options) + options["max_batchsize"]  # and one batch to warm up
-        slowdown = self.best.options["threads"] / options["threads"]
+        slowdown = _threads(self.best.options) / _threads(options)
         seconds = self._start_up_seconds + slowdown * samples / self._rate
         return time.monotonic() + seconds > self._deadline
 

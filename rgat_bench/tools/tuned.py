@@ -12,6 +12,7 @@ from rgat_bench.tools.bench_result import gigabytes
 
 TUNED_FILE = "tuned.json"
 TUNED_CONF = "user.conf"
+_AXES = ("max_batchsize", "threads", "workers")
 
 
 class TuneTrial(Record):
@@ -24,7 +25,9 @@ class TuneTrial(Record):
 
     def cells(self) -> dict[str, str]:
         """For a table. The last is prose."""
-        return {name.replace("_", " "): f"{value:,}" for name, value in self.options.items()} | {
+        return {
+            n.replace("_", " "): f"{self.options[n]:,}" if n in self.options else "" for n in _AXES
+        } | {
             "samples/s": f"{self.samples_per_second:,.1f}" if self.samples_per_second else "",
             "memory GB": gigabytes(self.peak_memory_bytes),
             "": self.problem or "",
@@ -41,7 +44,9 @@ class TuneResult(Record):
     trials: list[TuneTrial]
 
     def best(self) -> str:
-        flags = " ".join(f"{flag(name)} {self.options[name]}" for name in self.trials[0].options)
+        flags = " ".join(
+            f"{flag(name)} {self.options[name]}" for name in _AXES if self.options.get(name)
+        )
         return f"{flags}, {self.samples_per_second:,.1f} samples/s"
 
 

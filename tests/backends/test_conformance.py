@@ -23,6 +23,8 @@ Kind = namedtuple("Kind", "backend device sampler", defaults=["cpu", "builtin"])
 BACKENDS = [
     pytest.param(Kind("fused"), id="fused-cpu"),
     pytest.param(Kind("pyg"), id="pyg-cpu"),
+    pytest.param(Kind("static"), id="static-cpu"),
+    pytest.param(Kind("static", "cuda"), id="static-cuda", marks=_GPU),
     pytest.param(Kind(INTERPRETED), id="fused-interpreted", marks=_HAS_GPU),
     pytest.param(Kind("fused", "cuda"), id="fused-cuda", marks=_GPU),
     pytest.param(Kind("pyg", "cuda"), id="pyg-cuda", marks=_GPU),
@@ -44,12 +46,15 @@ def kind(request):
 
 def make(kind, workload):
     workload = replace(with_sampler(workload, kind.sampler), device=kind.device)
+    if kind.backend == "static":  # compiling takes a minute a shape; test_fixed.py does it once
+        workload = replace(workload, options={"compile": "off"})
     return find_backend(kind.backend)(workload)
 
 
 def foreseeable(kind, case):
-    """Another sampler's draws are known only if it keeps every edge. test_sampler has the rest."""
-    if kind.sampler == "builtin":
+    """Another sampler's draws, or a split batch's, are known only if every edge is kept."""
+    splits = kind.backend == "static" and not case.workload.sampler.disjoint
+    if kind.sampler == "builtin" and not splits:
         return case
     fanouts = (1000,) * len(case.workload.sampler.fanouts)
     return case._replace(workload=with_sampler(case.workload, "builtin", fanouts=fanouts))

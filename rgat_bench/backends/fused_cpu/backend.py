@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import SubgraphBackend, Workload
 from rgat_bench.backends.folded import fold, round_up, widened
 from rgat_bench.backends.fused_cpu.products import can_convert_fp16, fast_dtypes, projection_for
 from rgat_bench.backends.fused_cpu.rows import Rows
 from rgat_bench.backends.fused_cpu.simd import LANES, as_array
 from rgat_bench.backends.fused_cpu.update import Update
 from rgat_bench.backends.fused_cpu.workspace import Workspace
-from rgat_bench.datasets.features import DTYPES, FeatureTable, dtype_name
+from rgat_bench.datasets.features import FeatureTable, dtype_name
 from rgat_bench.datasets.graph import Adjacency
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
@@ -23,7 +23,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 _NO_SCALES = np.empty(0, np.float32)
 
 
-class FusedCpuBackend(Backend):
+class FusedCpuBackend(SubgraphBackend):
     def __init__(self, workload: Workload) -> None:
         stored = dtype_name(workload.features[workload.sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
@@ -32,10 +32,10 @@ class FusedCpuBackend(Backend):
         model = workload.rgat("fused")
         shape = model.shape
         self._features = {
-            node_type: _stored_rows(table, DTYPES[self._feature_dtype])
-            for node_type, table in workload.features.items()
+            name: _stored_rows(table) for name, table in workload.stored_features().items()
         }
         widths = round_up(shape.features, LANES), round_up(shape.hidden // shape.heads, LANES)
+        self.reads_in_place = widths[0] == shape.features
         folded = fold(model, workload.sampler.graph, *widths)
         self._workspace = Workspace(workload.threads)
         self._layers = [
@@ -47,10 +47,13 @@ class FusedCpuBackend(Backend):
         self._compile()
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
+        with self._workload.stopwatch("sample"):
+            subgraph = self._workload.sampler.sample(seeds)
+        return self.infer(subgraph)
+
+    def infer(self, subgraph: Subgraph) -> torch.Tensor:
         sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
         numba.set_num_threads(self._workload.threads)  # holds for the calling thread only
-        with stopwatch("sample"):
-            subgraph = sampler.sample(seeds)
         for name, table in self._workload.features.items():
             if table.reads_ahead:
                 with stopwatch("fetch"):
@@ -103,8 +106,7 @@ def _check(workload: Workload) -> None:
         )
 
 
-def _stored_rows(table: FeatureTable, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarray]:
+def _stored_rows(table: FeatureTable) -> tuple[np.ndarray, np.ndarray]:
     """Rows and scales. Rows of a whole number of vectors stay where they lie."""
-    table = FeatureTable(widened(table.rows, round_up(table.width, LANES)), table.scales)
-    table = table.converted(dtype)
-    return as_array(table.rows), _NO_SCALES if table.scales is None else table.scales.numpy()
+    rows = widened(table.rows, round_up(table.width, LANES))
+    return as_array(rows), _NO_SCALES if table.scales is None else table.scales.numpy()

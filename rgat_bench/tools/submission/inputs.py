@@ -5,9 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from rgat_bench import __version__
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.datasets.files import md5_of
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf, read_conf
 from rgat_bench.harness.official import obstacles
@@ -54,18 +52,15 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     rules = Rules(given, user_conf, Conf(), len(dataset.query_nodes))
     rules.check()
     test = rules.test_settings()
-    md5 = md5_of(settings.model_path) if settings.model_path else None
-    reasons = list(obstacles(settings, dataset, md5, test))
+    reasons = list(obstacles(settings, dataset, setup.checkpoint_md5(), test))
     if tuple(getattr(test, name) for name in SEED_NAMES) != CURRENT.seeds:
         reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
     if closed and reasons:
         raise _refusal(reasons)
-    system = describe_system(settings.device)
+    system = describe_system(None if settings.ray_address else settings.device)
     chosen = {"max_batchsize", "scenario", *BackendSettings.model_fields} - _PLACES
     identity = settings.model_dump(mode="json", include=chosen) | {
-        "version": __version__,
-        "checkpoint": md5,
-        "data": dataset.digest(),
+        **setup.identity(),
         "system": system,
     }
     return Inputs(options, user_conf, identity, rules.sample_count, system)

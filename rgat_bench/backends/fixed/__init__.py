@@ -1,0 +1,1 @@
+"""R-GAT on inputs of one fixed shape: the `static` and `poptorch` backends."""

@@ -1,0 +1,111 @@
+"""The fixed-shape model on PopTorch, in a worker that runs in the Poplar SDK's own Python."""
+
+import io
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rgat_bench.backends.base import Workload
+from rgat_bench.backends.fixed import ipu_worker
+from rgat_bench.backends.fixed.budget import Budget
+from rgat_bench.backends.fixed.layout import Layout
+from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
+from rgat_bench.datasets.features import DTYPES
+from rgat_bench.errors import InputError, RunError
+
+_IPU_BYTES = 900 * 2**20
+_USABLE_SHARE = 0.7  # the rest is for code and exchange buffers
+_NO_SDK = (
+    "install Graphcore's Poplar SDK 3.4, source its `enable` script, put its poptorch wheel in a "
+    "Python 3.8 environment, and name that environment's python with --ipu-python"
+)
+
+
+class PopTorchBackend(PackedBackend):
+    def __init__(self, workload: Workload) -> None:
+        workload.require("poptorch", device=["ipu"], dtype=["fp32", "fp16"])
+        options, dtype = workload.options, DTYPES[workload.dtype]
+        budget, layout = _within_memory(workload, dtype)
+        iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
+        count, memory = iterations * replicas, os.memfd_create("rgat-bench")
+        parts = [*layout.inputs(dtype), (layout.output_shape, dtype)]
+        buffers = [([count * rows, *rest], kind) for (rows, *rest), kind in parts]
+        try:
+            *inputs, self._logits = ipu_worker.map_buffers(memory, buffers)
+            self._start(options.get("ipu_python", sys.executable), memory)
+        finally:
+            os.close(memory)
+        slots = [list(slot) for slot in zip(*(t.chunk(count) for t in inputs), strict=True)]
+        super().__init__(workload, budget, layout, slots)
+        job = {
+            "plan": layout.plan(),
+            "buffers": buffers,
+            "iterations": iterations,
+            "replicas": replicas,
+            "cache": str(options.get("ipu_cache", "")),
+            "simulator": bool(options.get("ipu_simulator")),
+        }
+        torch.save(job, message := io.BytesIO())
+        self._description = {
+            "poptorch": self._ask(message.getvalue()),
+            "accelerators": "0" if job["simulator"] else str(replicas),
+        }
+
+    def compute(self) -> Tensor:
+        self._ask(b"")
+        return self._logits
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | self._description
+
+    def close(self) -> None:
+        self._connection.close()
+        self._worker.wait()
+
+    def _start(self, python: Any, memory: int) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            shared = [theirs.fileno(), memory]
+            command = [python, Path(ipu_worker.__file__), *map(str, shared)]
+            try:
+                self._worker = subprocess.Popen(command, pass_fds=shared)
+            except OSError as error:
+                raise InputError(f"cannot run --ipu-python {python}: {error.strerror}") from error
+
+    def _ask(self, request: bytes) -> str:
+        with suppress(ConnectionError):  # its last words may still be waiting
+            self._connection.send_bytes(request)
+        try:
+            kind, _, text = self._connection.recv_bytes().decode().partition(":")
+        except (EOFError, ConnectionError):
+            kind, text = "failed", f"it ended with status {self._worker.wait()}"
+        if kind == "ok":
+            return text
+        self.close()
+        if kind == "failed":
+            raise RunError(f"the IPU worker failed: {text}")
+        raise InputError(f"{text}; {_NO_SDK}" if kind == "no-sdk" else text)
+
+
+def _within_memory(workload: Workload, dtype: torch.dtype) -> tuple[Budget, Layout]:
+    given = workload.options.get("pack_seeds")
+    seeds, room, refusal = given or PACK_SEEDS, _USABLE_SHARE * _IPU_BYTES, ""
+    while seeds:
+        budget, layout = lay_out(workload, "poptorch", seeds)
+        if (needed := layout.device_bytes(dtype)) <= room:
+            if given and refusal:
+                raise InputError(f"{refusal}; --pack-seeds {seeds} would fit")
+            return budget, layout
+        refusal = refusal or (
+            f"a pack of {seeds} seeds needs about {needed / 2**20:,.0f} MiB, and an IPU has "
+            f"{room / 2**20:.0f} MiB beside its code"
+        )
+        seeds //= 2
+    raise InputError(f"{refusal}; even one seed needs --dtype fp16 or smaller --fanouts")

@@ -1,0 +1,74 @@
+"""What `static` and `poptorch` share: packing a batch, and counting how much of it was real."""
+
+from abc import abstractmethod
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.fixed.budget import Budget
+from rgat_bench.backends.fixed.layout import Layout
+from rgat_bench.datasets.graph import Relation
+from rgat_bench.sampling.bounds import Counts, counts_in
+from rgat_bench.sampling.subgraph import Subgraph
+
+PACK_SEEDS = 32
+
+
+def lay_out(workload: Workload, backend: str, pack_seeds: int) -> tuple[Budget, Layout]:
+    model, sampler, most = workload.rgat(backend), workload.sampler, workload.max_batchsize
+    budget = Budget.estimate(sampler, min(pack_seeds, most), most)
+    return budget, Layout(model, sampler.graph, sampler.seed_type, budget.limits)
+
+
+class PackedBackend(Backend):
+    """A batch that passes the budget is split into packs. Nothing is trimmed or skipped."""
+
+    def __init__(
+        self, workload: Workload, budget: Budget, layout: Layout, slots: list[list[Tensor]]
+    ) -> None:
+        """Each of `slots` is the zeroed inputs of one pack in a call of `compute`."""
+        self._workload, self._budget, self._layout, self._slots = workload, budget, layout, slots
+        self._features = workload.stored_features()
+        self._real: Counter = Counter()
+        self._packs = 0
+
+    @abstractmethod
+    def compute(self) -> Tensor:
+        """The logits of every slot, one after another."""
+
+    def predict(self, seeds: np.ndarray) -> Tensor:
+        packs, timed, logits = self._budget.packs(seeds), self._workload.stopwatch, []
+        while True:
+            with timed("sample"):
+                group = list(islice(packs, len(self._slots)))
+            if not group:
+                return torch.cat(logits)
+            with timed("fetch"):
+                for pack, slot in zip(group, self._slots, strict=False):
+                    self._layout.write(pack, self._features, slot)
+            with timed("infer"):
+                logits += self._real_rows(group, self.compute())
+
+    def describe(self) -> dict[str, str]:
+        padded = {key: limit * self._packs for key, limit in self._budget.limits.items()}
+        edges, nodes = (
+            _total(self._real, of_edges) / max(1, _total(padded, of_edges))
+            for of_edges in (True, False)
+        )
+        return {"budget": f"{edges:.1%} of padded edges and {nodes:.1%} of nodes were real"}
+
+    def _real_rows(self, group: list[Subgraph], logits: Tensor) -> list[Tensor]:
+        self._packs += len(self._slots)
+        for pack in group:
+            self._real.update(counts_in(pack))
+        counts = (pack.reached[self._workload.sampler.seed_type][0] for pack in group)
+        outputs = logits.chunk(len(self._slots))
+        return [rows[:count].clone() for count, rows in zip(counts, outputs, strict=False)]
+
+
+def _total(counts: Counts, of_edges: bool) -> int:
+    return sum(n for (kind, _), n in counts.items() if isinstance(kind, Relation) == of_edges)

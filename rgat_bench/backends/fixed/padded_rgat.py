@@ -1,0 +1,77 @@
+"""R-GAT on padded inputs, in operations that PopTorch supports.
+
+This file and `ipu_worker.py` also run in the Poplar SDK's Python 3.8, so they import only torch.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu, linear
+
+
+class PaddedRGAT(nn.Module):
+    """Takes each node type's rows, and then the sources and the targets of each convolution.
+
+    A layer computes only the first rows of each type, which hold the nodes that the next reads.
+    Padding edges join the last of those rows, which no real edge reads.
+    """
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        super().__init__()
+        self.type_count, self.seed_type = plan["type_count"], plan["seed_type"]
+        self.slope = plan["activation_slope"]
+        self.layers = nn.ModuleList(_Layer(p, plan["attention_slope"]) for p in plan["layers"])
+        self.weight, self.bias = nn.Parameter(plan["weight"]), nn.Parameter(plan["bias"])
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        h, start = list(inputs[: self.type_count]), self.type_count
+        for number, layer in enumerate(self.layers):
+            end = start + 2 * len(layer.ends)  # type: ignore[arg-type]
+            h = [leaky_relu(rows, self.slope) for rows in h] if number else h
+            h, start = layer(h, inputs[start:end]), end
+        return linear(h[self.seed_type], self.weight, self.bias)
+
+
+class _Layer(nn.Module):
+    def __init__(self, plan: dict[str, Any], slope: float) -> None:
+        super().__init__()
+        self.rows, self.ends = plan["rows"], plan["ends"]
+        self.biases = nn.Parameter(plan["biases"])
+        self.convolutions = nn.ModuleList(_Convolution(*w, slope=slope) for w in plan["weights"])
+
+    def forward(self, h: list[Tensor], edges: tuple[Tensor, ...]) -> list[Tensor]:
+        out = [self.biases[kind].expand(count, -1) for kind, count in enumerate(self.rows)]
+        for number, convolution in enumerate(self.convolutions):
+            source, target = self.ends[number]
+            u, v = edges[2 * number].long(), edges[2 * number + 1].long()
+            out[target] = out[target] + convolution(h[source], h[target][: self.rows[target]], u, v)
+        return out
+
+
+class _Convolution(nn.Module):
+    """Sums the raw rows for each head, and projects once a target."""
+
+    def __init__(self, weights: Tensor, left: Tensor, right: Tensor, slope: float) -> None:
+        super().__init__()
+        self.weights, self.left, self.right = map(nn.Parameter, (weights, left, right))
+        self.slope = slope
+
+    def forward(self, sources: Tensor, targets: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        rows = sources.index_select(0, u)
+        scores = linear(rows, self.left) + linear(targets, self.right).index_select(0, v)
+        shares = _softmax_by_target(leaky_relu(scores.float(), self.slope), v, targets.shape[0])
+        shares, index, heads = shares.to(rows.dtype), v[:, None].expand_as(rows), []
+        for head in range(shares.shape[1]):
+            total = torch.zeros_like(targets).scatter_add(0, index, rows * shares[:, head, None])
+            heads.append(linear(total, self.weights[head]))
+        return torch.cat(heads, 1)
+
+
+def _softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
+    zeros, index = scores.new_zeros(target_count, scores.shape[1]), v[:, None].expand_as(scores)
+    largest = zeros.scatter_reduce(0, index, scores, "amax", include_self=False)
+    powers = (scores - largest.index_select(0, v)).exp()
+    return powers / zeros.scatter_add(0, index, powers).index_select(0, v)

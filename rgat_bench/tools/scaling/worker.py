@@ -1,0 +1,73 @@
+"""One copy of the backend, in a process of its own. The same class serves locally and on Ray."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.backends.base import Backend
+from rgat_bench.backends.registry import find_backend
+from rgat_bench.backends.sharded import ShardedBackend
+from rgat_bench.datasets.shards import Ask, Ids, Shard, StoredRows
+from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.settings import RunSettings
+from rgat_bench.sampling.bounds import most_for_one_seed
+from rgat_bench.tools.devices import describe_system
+from rgat_bench.tools.loading import backend_name, set_up
+from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
+
+MOST_BATCHES = 8  # that one worker has in flight
+
+
+class Report(NamedTuple):
+    description: dict[str, str]
+    peak_memory_bytes: int
+    peak_gpu_memory_bytes: int | None
+
+
+class Worker:
+    def open(self, settings: RunSettings) -> tuple[dict[str, str | None], dict[str, str]]:
+        """Returns what it holds, and what it runs on."""
+        self._memory, self._setup = PeakMemory(), set_up(settings)
+        return self._setup.identity(), describe_system(settings.device)
+
+    def start(self, number: int = 0, shards: Sequence[Ask] = ()) -> int:
+        """Returns how many batches it takes at once."""
+        settings, workload = self._setup.settings, self._setup.workload()
+        make_backend = find_backend(backend_name(settings))
+        if shards:
+            sampler, most = workload.sampler, most_for_one_seed(workload.sampler)
+            reach = {
+                name: workload.max_batchsize * most[name, len(sampler.fanouts)]
+                for name in workload.features
+            }
+            self._shard = Shard(
+                sampler.graph, workload.features, number, shards, settings.hot_share, reach
+            )
+            inner = make_backend(replace(workload, features=self._shard.tables))
+            self._backend: Backend = ShardedBackend(workload, inner, self._shard)
+        else:
+            self._backend = make_backend(workload)
+        self._stopwatch, self._post_process = (
+            workload.stopwatch,
+            PostProcessIGBH(self._setup.dataset),
+        )
+        # Callers come on any thread, and each new one would start another team of OpenMP threads.
+        self._threads = ThreadPoolExecutor(self._backend.concurrency)
+        return min(self._backend.concurrency, MOST_BATCHES)
+
+    def predict(self, seeds: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+        """Classes, which cost less to send than logits, and the seconds of each stage."""
+        output = self._threads.submit(self._backend.predict, seeds).result()
+        return self._post_process(output, len(seeds)), self._stopwatch.take()
+
+    def rows(self, ids: Ids) -> StoredRows:
+        return self._shard.rows(ids)
+
+    def finish(self) -> Report:
+        device = self._setup.settings.device
+        report = Report(self._backend.describe(), self._memory.read(), peak_gpu_memory(device))
+        self._backend.close()
+        return report
