@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, reading
 
+_LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")
 _Item = TypeVar("_Item")
 
@@ -23,7 +24,7 @@ def _one_or_more(value: object) -> object:
 Listed = Annotated[tuple[_Item, ...], BeforeValidator(_split), Field(min_length=1)]
 """A sequence, or its items joined by commas."""
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
-Fanouts = Listed[PositiveInt]
+Fanouts = Annotated[Listed[Annotated[int, Field(gt=0, le=10**6)]], Field(max_length=8)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -62,6 +63,15 @@ def operand(default: Any, description: str) -> Any:
 
 def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
+
+
+def read_config(file: Path) -> str:
+    """The text of a file that a person wrote."""
+    with reading(file, "UTF-8 text"), file.open(encoding="utf-8-sig") as stream:
+        text = stream.read(_LARGEST_CONFIG + 1)
+    if len(text) > _LARGEST_CONFIG:
+        raise InputError(f"{file} is larger than 1 MB, the limit for a file of settings")
+    return text
 
 
 def usable_cores() -> int:

@@ -6,9 +6,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import get_args
 
-from rgat_bench.errors import InputError, reading
+from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import Scenario
 from rgat_bench.progress import log
+from rgat_bench.settings import read_config
 
 _FRACTIONAL_KEYS = {"target_qps", "target_latency", "target_latency_percentile"}
 _KEYS = _FRACTIONAL_KEYS | {
@@ -60,10 +61,8 @@ def read_conf(file: Path | None, model: str) -> Conf:
     """The lines that apply to `model`. LoadGen passes over a mistyped line; this warns of it."""
     if file is None:
         return Conf()
-    with reading(file, "UTF-8 text"):
-        text = file.read_text(encoding="utf-8-sig")
     values = {}
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(read_config(file).split("\n"), start=1):
         if not (content := line.partition("#")[0].strip()):
             continue
         place = f"{file} line {number}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import mlperf_loadgen as lg
+import psutil
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
@@ -13,6 +14,7 @@ from rgat_bench.progress import log
 from rgat_bench.settings import flag
 
 _QUICK_SECONDS = 5
+_BYTES_A_SAMPLE = 100
 # With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
 _FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
 _SCENARIO_FLAGS = {
@@ -83,6 +85,7 @@ class Rules:
             raise InputError("samples_per_query cannot be 0")
         if run.scenario == "Offline" and not (test.min_query_count or test.min_duration_ms):
             raise InputError("min_query_count and min_duration cannot both be 0")
+        check_memory(test, self.sample_count)
 
     def _from_user_conf(self, key: str) -> float | None:
         return self.user_conf.get(self.run.model_name, self.run.scenario, key)
@@ -148,6 +151,18 @@ def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
     if test.sample_concatenate_permutation:
         count += -count % loaded_samples(test, sample_count)
     return count * query_size(test)
+
+
+def check_memory(test: lg.TestSettings, sample_count: int) -> None:
+    """LoadGen builds its records of every sample before it starts."""
+    samples, free = planned_samples(test, sample_count), psutil.virtual_memory().available
+    if test.scenario == lg.TestScenario.Server and test.mode != lg.TestMode.AccuracyOnly:
+        samples = max(samples, int(test.server_target_qps * test.min_duration_ms / 1e3))
+    if (needed := samples * _BYTES_A_SAMPLE) > free:
+        raise InputError(
+            f"LoadGen's records of {samples:,} samples would need {needed / 1e9:,.0f} GB and "
+            f"{free / 1e9:,.0f} GB is free; shorten the run with --time, or lower its target"
+        )
 
 
 def planned_seconds(test: lg.TestSettings, sample_count: int) -> float:

@@ -19,7 +19,7 @@ from rgat_bench.harness.output import clear_output
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.harness.result import RESULTS_FILE, RunResult
-from rgat_bench.harness.rules import Rules, planned_samples, planned_seconds
+from rgat_bench.harness.rules import Rules, check_memory, planned_samples, planned_seconds
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.targets import aim, aim_again
@@ -121,6 +121,7 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
     run, test = rules.run, rules.test_settings()
     rough_rate = runner.warm_up(test)
     target_is_ours = aim(test, rules, runner, rough_rate)
+    check_memory(test, rules.sample_count)
     if not run.find_peak_performance:
         rate = test.offline_expected_qps if target_is_ours and run.scenario == "Offline" else None
         samples = planned_samples(test, rules.sample_count)

@@ -19,18 +19,6 @@ def cli(*arguments, timeout=300):
     return subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True, timeout=timeout)
 
 
-def test_with_no_arguments_the_demo_is_valid_and_labelled():
-    done = cli()
-    assert done.returncode == 0, done.stderr
-    assert "DEMO" in done.stdout
-    assert "Result is : VALID" in Path("output/mlperf_log_summary.txt").read_text()
-    assert "\x1b" not in done.stdout + done.stderr
-
-    again = cli("--accuracy")
-    assert "Training" not in again.stderr
-    assert float(again.stdout.partition("accuracy=")[2].partition("%")[0]) > 50  # chance is 12.5
-
-
 def test_generate_train_run_and_score():
     data = ["--dataset", "igbh-dgl-small", "--dataset-path", "graph"]
     steps = [

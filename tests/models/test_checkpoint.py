@@ -80,7 +80,7 @@ def test_a_pickled_object_is_refused_and_never_run():
             r"shape \[4\], not \[5\]",
         ),
         (lambda state: state["model.linear.bias"].fill_(torch.nan), "not finite"),
-        (lambda state: state.update({"model.norm": torch.ones(1)}), "not one of R-GAT's"),
+        (lambda state: state.update({"model.norm": torch.ones(1)}), "not one of the model's"),
         (dict.clear, "no attention layers"),
     ],
 )

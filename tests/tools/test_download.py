@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from rgat_bench import IGBH, InputError, RunError, download
+from rgat_bench.cli.main import main
 from rgat_bench.tools.sources import SOURCES, Source
 from tests.support import PROGRAM
 
@@ -83,6 +84,15 @@ def md5(data):
 def test_a_bad_mirror_is_resumed_or_passed_over(fetch, first):
     assert fetch(first, "good").read_bytes() == BODY
     assert [file.name for file in Path("data").glob("RGAT*")] == [FILE.name]
+
+
+def test_the_command_fails_and_leaves_no_file_when_no_mirror_serves(fetch, server):
+    mirrors = ",".join(f"{server.url}/{manner}" for manner in ("forbidden", "corrupt", "dies"))
+    command = ["download", "checkpoint", "--output=data", "--mirrors"]
+    assert main([*command, mirrors]) == 1
+    assert not FILE.exists()
+    assert main([*command, f"{mirrors},{server.url}/flaky"]) == 0
+    assert FILE.read_bytes() == BODY
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 from rgat_bench.errors import InputError, reading
 from rgat_bench.harness.result import RunResult
 from rgat_bench.progress import log
+from rgat_bench.settings import read_config
 
 UNKNOWN = "Not detected"
 STATUSES = ("available", "preview", "rdi")
@@ -97,7 +98,7 @@ def read_fields(file: Path) -> dict[str, Any]:
         return fields
 
     with reading(file, "JSON"):
-        fields = json.loads(file.read_bytes(), object_pairs_hook=unique)
+        fields = json.loads(read_config(file), object_pairs_hook=unique)
     if not isinstance(fields, dict):
         raise InputError(f'{file} must hold one JSON object, such as {{"cooling": "Air"}}')
     return fields

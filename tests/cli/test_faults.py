@@ -1,0 +1,181 @@
+"""What goes wrong for users of other harnesses. test_main.py has crashes, signals and flags."""
+
+import json
+import os
+import shutil
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rgat_bench.cli.main import main
+from rgat_bench.harness.accuracy_log import read_answers
+from tests.models.test_checkpoint import MakesAFolder
+from tests.support import flags
+
+DATA = Path("data/tiny/processed")
+LOG = Path("output/mlperf_log_accuracy.json")
+RUN = ["--dataset-path=data", "--model-path=data/RGAT.pt", "--device=cpu", "--sampling=disjoint"]
+
+
+@pytest.fixture(autouse=True)
+def data(small):
+    shutil.copytree(small["dataset_path"], "data")
+
+
+@pytest.fixture(scope="module")
+def clean_log(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    assert main([*RUN, *flags(small), "--accuracy", f"--output={folder}"]) == 0
+    return (folder / LOG.name).read_text()
+
+
+def results():
+    return json.loads(Path("output/results.json").read_text())
+
+
+def with_older_pyg_names(file):
+    ends = {}
+    for source, name, target in (f.name.split("__") for f in DATA.glob("*__*")):
+        ends |= {f"rev_{name}": (target, source), name: (source, target)}
+    names = {"fc.weight": ["lin_src.weight", "lin_dst.weight"], "attn_l": ["att_src"]}
+    names |= {"attn_r": ["att_dst"], "bias": ["bias"]}
+    saved = torch.load(file, weights_only=True)["model_state_dict"]
+    state = {f"lin.{part}": saved[f"model.linear.{part}"] for part in ("weight", "bias")}
+    for key in [key for key in saved if key.startswith("layers.")]:
+        _, layer, _, name, part = key.split(".", 4)
+        prefix = f"convs.{layer}.convs.<{ends[name][0]}___{name}___{ends[name][1]}>"
+        state |= {f"{prefix}.{theirs}": saved[key] for theirs in names[part]}
+    torch.save({"model_state_dict": state}, file)
+
+
+def test_awkward_but_sound_files_give_the_clean_answers(clean_log):
+    """No headers, last nodes with no edges, older key names, a read-only folder and stock PyG."""
+    for file in (DATA / "paper/node_feat.npy", DATA / "paper/node_label_2K.npy"):
+        np.load(file).tofile(file)
+    rows = np.load(DATA / "fos/node_feat.npy")
+    np.save(DATA / "fos/node_feat.npy", np.vstack([rows, rows[:3]]))
+    with_older_pyg_names("data/RGAT.pt")
+    before = {path: path.stat().st_mtime_ns for path in Path("data").rglob("*")}
+    for path in before:
+        path.chmod(0o555)
+    assert main([*RUN, "--accuracy", "--backend=pyg"]) == 0
+    assert LOG.read_text() == clean_log
+    assert {path: path.stat().st_mtime_ns for path in Path("data").rglob("*")} == before
+
+
+def cut_short(file):
+    os.truncate(file, file.stat().st_size - 40)
+
+
+def pickle_an_object(file):
+    torch.save({"model_state_dict": {}, "extra": MakesAFolder()}, file)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("author/node_feat.npy", cut_short, "{cut:,}"),
+        ("paper__topic__fos/edge_index.npy", cut_short, "{whole:,}"),
+        ("paper__topic__fos/edge_index.npy", lambda f: np.save(f, [[0, 10**6]]), "fos 1000000"),
+        ("val_idx.pt", lambda f: torch.save(torch.tensor([-7]), f), "paper -7"),
+        ("paper/node_label_2K.npy", lambda f: np.save(f, np.full(2000, 3e3)), "label 3000"),
+        ("val_idx.pt", pickle_an_object, "other than tensors"),
+        ("../../RGAT.pt", pickle_an_object, "other than tensors"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(name, damage, message, capsys):
+    whole = (DATA / name).stat().st_size
+    damage(DATA / name)
+    assert main([*RUN, "--quick"]) == 2
+    error = capsys.readouterr().err
+    assert Path(name).name in error
+    assert message.format(whole=whole, cut=whole - 40) in error
+    assert not {"executed", "output"} & {path.name for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize("command", [["prepare"], ["store", "publish", "a"]])
+def test_too_little_disk_or_shared_memory_says_how_much_is_needed(command, monkeypatch, capsys):
+    monkeypatch.setenv("RGAT_BENCH_SHM", str(Path("shm").resolve()))
+    if "store" in command:
+        assert main(["prepare", RUN[0]]) == 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    assert main([*command, RUN[0]]) == 2
+    assert " needs " in capsys.readouterr().err
+
+
+def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_score(clean_log):
+    papers = torch.load(DATA / "val_idx.pt")
+    torch.save(papers.repeat_interleave(2), DATA / "val_idx.pt")
+    np.save(DATA / "paper/node_label_2K.npy", np.load(DATA / "paper/node_label_2K.npy") + 300)
+    state = torch.load("data/RGAT.pt", weights_only=True)["model_state_dict"]
+    state |= {key: tensor.roll(300, 0) for key, tensor in state.items() if "linear" in key}
+    torch.save({"model_state_dict": state}, "data/RGAT.pt")
+    assert main([*RUN, "--accuracy"]) == 0
+
+    Path("clean.json").write_text(clean_log)
+    clean, twice = (c[i.argsort()] for i, c in map(read_answers, [Path("clean.json"), LOG]))
+    assert twice.tolist() == (clean.repeat(2) + 300).tolist()
+    labels = np.load(DATA / "paper/node_label_2K.npy")[papers]
+    assert results()["accuracy_results"]["good"] == 2 * (labels == clean + 300).sum() > 200
+
+
+def test_an_untidy_user_conf_and_a_stray_audit_config_are_honoured_with_notices(capsys):
+    lines = ["\ufeffrgat.Ofline.target_qps = 9", "*.*.gpu_batch = 1", "*.*.min_duration\t=0 # none"]
+    Path("user.conf").write_text("\r\n".join([*lines, "*.*.min_query_count=400"]), newline="")
+    Path("audit.config").write_text("*.*.accuracy_log_sampling_target = 10")
+    assert main([*RUN, "--backend=null"]) == 0
+    error = capsys.readouterr().err
+    assert all(s in error for s in ("line 1", "nearest is 'Offline'", "line 2", "audit.config"))
+    assert results()["loadgen"]["samples_per_query"] == 400
+    assert results()["audit"] == ["*.*.accuracy_log_sampling_target = 10"]
+
+
+def test_two_runs_in_one_process_have_the_full_rules_and_keep_their_own_logs(capsys):
+    for _ in range(2):
+        assert main([*RUN, "--backend=null", "--qps=1"]) == 3
+        used = results()["loadgen"]
+        assert (used["min_duration_ms"], used["min_sample_count"]) == (600_000, 788_379)
+    assert "Expect the run to take about" in capsys.readouterr().err
+    (earlier,) = Path("output/previous").iterdir()
+    assert {f.name for f in earlier.iterdir()} == {f.name for f in Path("output").glob("*.*")}
+
+
+def test_a_fast_backend_with_no_target_runs_long_enough():
+    assert main([*RUN, "--backend=null", "--time=0.5"]) == 0
+    assert results()["performance"]["latencies"]["max"] >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("damage", "status", "message"),
+    [
+        (lambda text: "", 2, "is empty"),
+        (lambda text: text[:900], 2, "is cut off"),
+        (lambda text: f"{text[:900]}\n\n...\n\n{text[-900:]}", 2, "truncated for submission"),
+        (lambda text: json.dumps(json.loads(text)[:9]), 3, "partial (9 of 200)"),
+    ],
+)
+def test_an_incomplete_log_never_passes(clean_log, damage, status, message, capsys):
+    Path("log.json").write_text(damage(clean_log))
+    assert main(["accuracy", RUN[0], "--mlperf-accuracy-file=log.json"]) == status
+    assert message in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--max-batchsize=1048577", "1048576"),
+        ("--workers=1025", "1024"),
+        ("--fanouts=1000001,1,1", "1000000"),
+        ("--fanouts=1,1,1,1,1,1,1,1,1", "at most 8"),
+        ("--count=999999999999", "samples would need"),
+        ("--user-conf=/dev/zero", "larger than 1 MB"),
+        ("--pack-seeds=4", "needs --backend static or poptorch"),
+        ("--sampler=pyg --backend=fused", "needs --backend pyg"),
+    ],
+)
+def test_what_is_beyond_a_limit_or_a_backend_is_refused(flag, message, capsys):
+    assert main([*RUN, *flag.split()]) == 2
+    assert message in capsys.readouterr().err

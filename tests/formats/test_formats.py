@@ -1,0 +1,38 @@
+"""Files that releases wrote. Each folder is a format, and must never be rewritten."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rgat_bench import IGBH, check, report, run
+from tests.support import assert_same_dataset
+
+
+@pytest.fixture(autouse=True)
+def format_1():
+    shutil.copytree(Path(__file__).parent / "1", ".", dirs_exist_ok=True)
+    for file in Path("igbh").rglob("*"):  # a store notices its sources' times, which git loses
+        os.utime(file, ns=(0, 0))
+
+
+def test_a_prepared_store_opens_whole_and_unchanged():
+    before = {file: file.stat().st_mtime_ns for file in Path("prepared").rglob("*")}
+    kept, fresh = (IGBH("igbh", feature_dtype="int8", prepared=p) for p in ("prepared", "fresh"))
+    assert_same_dataset(kept, fresh)
+    assert {file: file.stat().st_mtime_ns for file in Path("prepared").rglob("*")} == before
+
+
+def test_a_checkpoint_gives_the_answers_that_it_gave():
+    run(dataset_path="igbh", model_path="RGAT.pt", accuracy=True, device="cpu")
+    assert Path("output/accuracy.txt").read_text() == Path("accuracy.txt").read_text()
+
+
+def test_results_are_checked_and_reported():
+    saved = json.loads(Path("run/results.json").read_text())
+    assert any("the graph is generated" in finding.detail for finding in check(path="run"))
+    markdown = report(paths="run").with_suffix(".md").read_text().replace(",", "")
+    assert f"{saved['performance']['samples_per_second']:g} samples/s" in markdown
+    assert all(f"| {stage} |" in markdown for stage in saved["stage_seconds"])

@@ -1,0 +1,75 @@
+"""The commands and code that the docs show."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch_geometric.data import Data
+
+import rgat_bench
+from tests.support import ROOT
+
+
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_quick_start(tmp_path):
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "tests", "output", "build"))
+    # pip builds and installs the package alone, since tests reach no index.
+    offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "false"}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | offline | {"PIP_TARGET": str(tmp_path / "site"), "PATH": path}
+
+    def shell(script):
+        options = {"cwd": "clone", "env": environment, "capture_output": True, "text": True}
+        done = subprocess.run(["sh", "-ec", script], **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    printed = shell(first_block("README.md", "sh"))
+    assert "DEMO" in printed
+    assert "\x1b" not in printed
+    assert "Result is : VALID" in Path("clone/output/mlperf_log_summary.txt").read_text()
+    assert Path("site/bin/rgat-bench").exists()
+    assert list(Path("site").rglob("*.jinja"))
+
+    again = shell("python main.py --accuracy")
+    assert "Training" not in again
+    assert float(again.partition("accuracy=")[2].partition("%")[0]) > 50  # chance is 12.5
+
+
+def test_a_backend_of_your_own_in_under_30_lines(small):
+    code = first_block("docs/backends.md", "python")
+    Path("mine.py").write_text(code)
+    mine, ours = (
+        rgat_bench.run(**small, backend=backend, device="cpu", accuracy=True).accuracy_results
+        for backend in ("mine:Plain", "fused")
+    )
+    assert mine == ours
+    assert len(code.splitlines()) < 30
+
+
+def test_the_fixed_shapes_example():
+    graph = Data(x=torch.ones(30, 2), edge_index=torch.zeros(2, 50, dtype=torch.long))
+    names = {"dataset": [graph] * 15, "model": lambda x, edge_index: x}
+    exec(first_block("docs/fixed-shapes.md", "python"), names)
+    assert names["out"].shape == (60, 2)  # 13 graphs fill the first batch
+
+
+def test_every_public_name_is_documented_and_every_link_leads_somewhere():
+    api = (ROOT / "docs/api.md").read_text()
+    assert not [name for name in rgat_bench.__all__ if f"`{name}" not in api]
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M
+            )
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
+            ]
