@@ -87,10 +87,13 @@ def _draw_ends(ends: np.ndarray, count: int, skew: float | None, rng: np.random.
         ends[:] = by_rank[: len(ends)]
         return
     weights = (np.arange(count) + 10.0) ** -skew
-    weights /= weights.sum()
+    cumulative = np.cumsum(weights / weights.sum())
+    cumulative /= cumulative[-1]
     for start in range(0, len(ends), _PIECE_VALUES):
         piece = ends[start : start + _PIECE_VALUES]
-        piece[:] = rng.choice(by_rank, len(piece), p=weights)
+        # As `rng.choice`, but searching in order, which is many times faster on a large graph.
+        order = np.argsort(draws := rng.random(len(piece)))
+        piece[order] = by_rank[cumulative.searchsorted(draws[order], "right")]
 
 
 def _write_features(

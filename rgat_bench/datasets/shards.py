@@ -83,7 +83,7 @@ class Shard:
             missing, order = np.unique(ids[is_missing], return_inverse=True)
             first, cuts = len(held) + lane * lane_rows, missing.searchsorted(bounds)
             places[name][is_missing] = first + order
-            for shard in np.flatnonzero(np.diff(cuts)):
+            for shard in np.flatnonzero(np.diff(cuts)).tolist():
                 requests[shard][name] = missing[cuts[shard] : cuts[shard + 1]]
                 starts[shard][name] = first + cuts[shard]
         answers = {shard: self._shards[shard](ids) for shard, ids in enumerate(requests) if ids}

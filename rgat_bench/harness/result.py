@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 RESULTS_FILE = "results.json"
 
@@ -87,3 +87,10 @@ class RunResult(Record):
     system: dict[str, str]
     nodes: list[dict[str, str]] = []
     """Each machine that took part, as `system` describes this one, if there were several."""
+
+    @model_validator(mode="after")
+    def _check_entries(self) -> "RunResult":
+        for field, needed in {"args": "dataset store device dtype", "system": "cpu"}.items():
+            if missing := set(needed.split()) - getattr(self, field).keys():
+                raise ValueError(f"{field} lacks {', '.join(sorted(missing))}")
+        return self

@@ -55,7 +55,7 @@ class PygSampler(NeighbourSampler):
 
 def _without_repeats(seeds: np.ndarray) -> Iterator[np.ndarray]:
     """Consecutive stretches, each as long as it can be."""
-    start, seen = 0, set()
+    start, seen = 0, set[int]()
     for position, seed in enumerate(seeds.tolist()):
         if seed in seen:
             yield seeds[start:position]

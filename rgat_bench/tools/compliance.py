@@ -44,7 +44,7 @@ def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
     if test == "TEST01":
         steps.accuracy()
     folder, audit = steps.folder / test, audits.audit_conf(test, CURRENT)
-    steps.run(test, test / PERFORMANCE, audit=audit, **_targets_of(plain))
+    steps.run(test, test / PERFORMANCE, None, audit, **_targets_of(plain))
     summaries = [SummaryLog.read(place / PERFORMANCE) for place in (steps.folder, folder)]
     if missing := audits.unapplied(test, CURRENT, summaries[1]):
         steps.redo_next_time(test / PERFORMANCE)

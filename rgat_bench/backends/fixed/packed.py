@@ -41,7 +41,8 @@ class PackedBackend(Backend):
         """The logits of every slot, one after another."""
 
     def predict(self, seeds: np.ndarray) -> Tensor:
-        packs, timed, logits = self._budget.packs(seeds), self._workload.stopwatch, []
+        packs, timed = self._budget.packs(seeds), self._workload.stopwatch
+        logits: list[Tensor] = []
         while True:
             with timed("sample"):
                 group = list(islice(packs, len(self._slots)))

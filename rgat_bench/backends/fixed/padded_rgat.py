@@ -40,7 +40,7 @@ class _Layer(nn.Module):
         super().__init__()
         self.rows, self.ends = plan["rows"], plan["ends"]
         self.biases = nn.Parameter(plan["biases"])
-        self.convolutions = nn.ModuleList(_Convolution(*w, slope=slope) for w in plan["weights"])
+        self.convolutions = nn.ModuleList(_Convolution(slope, *w) for w in plan["weights"])
 
     def forward(self, h: list[Tensor], edges: tuple[Tensor, ...]) -> list[Tensor]:
         out = [self.biases[kind].expand(count, -1) for kind, count in enumerate(self.rows)]
@@ -54,7 +54,7 @@ class _Layer(nn.Module):
 class _Convolution(nn.Module):
     """Sums the raw rows for each head, and projects once a target."""
 
-    def __init__(self, weights: Tensor, left: Tensor, right: Tensor, slope: float) -> None:
+    def __init__(self, slope: float, weights: Tensor, left: Tensor, right: Tensor) -> None:
         super().__init__()
         self.weights, self.left, self.right = map(nn.Parameter, (weights, left, right))
         self.slope = slope

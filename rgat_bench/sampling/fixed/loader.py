@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch_geometric.data import Batch
 
 from rgat_bench.datasets.graph import Graph, Relation, compress
 from rgat_bench.errors import InputError
@@ -54,9 +53,10 @@ class FixedSizeNeighbourLoader:
         self.size = size or FixedSize.from_loader(graph for graph, _ in first_pass)
         self._collate = FixedSizeCollater(self.size, oversize)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[AnyData]:
         for graph, positions in self._subgraphs(self._rng):
-            if (batch := self._collate([graph])) is not None:
+            if (padded := self._collate([graph])) is not None:
+                batch = type(graph).from_dict(padded.to_dict())  # a Batch has its own batch_size
                 store = stores_of(batch)[self._seed_part]
                 store.batch_size = len(positions)
                 store.input_id = pad(positions, (0, self._batch_size - len(positions)), value=-1)

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch_geometric.data import Data, HeteroData
 
 from rgat_bench.errors import InputError
 
-AnyData = Data | HeteroData
+AnyData: TypeAlias = Data | HeteroData
 
 
 class Part(NamedTuple):

@@ -90,7 +90,7 @@ class Checker:
             }
             lacking = ", ".join(name for name in system.FIELDS if name not in filled)
             require(file, not lacking, f"has no value for {lacking}", remedy)
-            submitter = result.submitter and result.submitter.resolve().name
+            submitter = result.submitter.resolve().name if result.submitter else None
             for problem in system.field_problems(fields, submitter, result.division):
                 require(file, False, problem, "correct it")
             if unknown := [name for name, value in fields.items() if value == system.UNKNOWN]:

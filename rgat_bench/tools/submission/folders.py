@@ -29,7 +29,7 @@ class ResultFolder:
 
     @property
     def division(self) -> str | None:
-        return self.submitter and self.submitter.resolve().parent.name
+        return self.submitter.resolve().parent.name if self.submitter else None
 
     @property
     def system_file(self) -> Path:
@@ -52,7 +52,9 @@ def find_results(path: Path) -> list[ResultFolder]:
         raise InputError(f"there is no {path}")
     folder = path.parent if path.is_file() else path
     if (folder / SUMMARY_LOG).exists() or (folder / ACCURACY_TEXT).exists():
-        is_accuracy = (folder / ACCURACY_TEXT).exists() or not _names_a_scenario(folder)
+        is_accuracy = (folder / ACCURACY_TEXT).exists() or _is_an_accuracy_runs(
+            folder / SUMMARY_LOG
+        )
         return [ResultFolder(folder, *((None, folder) if is_accuracy else (folder, None)))]
     if (folder / PERFORMANCE).is_dir() or (folder / ACCURACY / SUMMARY_LOG).exists():
         return [ResultFolder(folder, folder / PERFORMANCE, folder / ACCURACY)]
@@ -85,6 +87,7 @@ def stated_score(file: Path) -> tuple[float, int, int]:
     return float(found[1]), int(found[2]), int(found[3])
 
 
-def _names_a_scenario(folder: Path) -> bool:
-    with reading(folder / SUMMARY_LOG, "LoadGen's summary"):
-        return b"Scenario" in (folder / SUMMARY_LOG).read_bytes()
+def _is_an_accuracy_runs(summary: Path) -> bool:
+    """That one has only its count of warnings and errors."""
+    with reading(summary, "LoadGen's summary"):
+        return b"encountered" in (text := summary.read_bytes()) and b"====" not in text

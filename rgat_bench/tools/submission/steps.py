@@ -45,7 +45,7 @@ class Steps:
     def accuracy(self) -> RunResult:
         """Every sample, whatever shortens the other runs."""
         unloaded = dict.fromkeys(_LOAD) | {"quick": False}
-        return self.run("accuracy", ACCURACY, Conf(), **unloaded, accuracy=True)
+        return self.run("accuracy", ACCURACY, Conf(), None, **unloaded, accuracy=True)
 
     def run(
         self,
