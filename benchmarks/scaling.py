@@ -14,7 +14,7 @@ _ROUNDS = 3
 
 
 def data_bytes(options: dict) -> int:
-    """The peak of the mapped dataset's pages, a page that n processes share counting 1/n in each."""
+    """The peak of the mapped dataset, where a page that n processes share counts 1/n in each."""
     peak = 0
     with ThreadPoolExecutor(1) as pool:
         trial = pool.submit(own_trial, **options)

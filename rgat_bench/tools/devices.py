@@ -1,11 +1,11 @@
 """The hardware and software that a job runs on, as far as it shows without root."""
 
 import platform
+import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 
-import cpuinfo
 import psutil
 import torch
 
@@ -30,7 +30,7 @@ def choose_device(wanted: str | None) -> str:
 def describe_system(device: str | None) -> dict[str, str]:
     packages = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")
     facts = {
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "cpu": _cpu_name(),
         "cores": str(usable_cores()),
         "physical_cores": str(psutil.cpu_count(logical=False) or usable_cores()),
         "sockets": str(len({file.read_text() for file in packages}) or 1),
@@ -48,6 +48,13 @@ def describe_system(device: str | None) -> dict[str, str]:
             "cuda": str(torch.version.cuda),
         }
     return facts | {name: version(name) for name in _PACKAGES}
+
+
+def _cpu_name() -> str:
+    """py-cpuinfo would spend a second of every run's start on this."""
+    text = file.read_text() if (file := Path("/proc/cpuinfo")).exists() else ""
+    found = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def _operating_system() -> str:

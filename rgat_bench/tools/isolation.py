@@ -23,6 +23,8 @@ from typing import Any
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.progress import log
 
+# Faulting in large temporary tensors a small page at a time can halve a stock backend's speed.
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 _BOOT = (
     "import sys; descriptor, *sys.path[:] = sys.argv[1:];"
     f"from {__name__} import _serve; _serve(int(descriptor))"
@@ -43,7 +45,7 @@ class Isolated:
                 command,
                 pass_fds=[theirs.fileno(), *inherited],
                 start_new_session=True,
-                env={**os.environ, **environment, "TMPDIR": str(scratch)},
+                env={**_HUGE_PAGES, **os.environ, **environment, "TMPDIR": str(scratch)},
             )
         self.pid = self._child.pid
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -46,10 +45,8 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     rules = Rules(given, confs[0], confs[1], len(dataset.query_nodes))
     rules.check()
 
-    with ThreadPoolExecutor(1) as pool:  # naming the CPU takes a second
-        system = pool.submit(describe_system, None if settings.ray_address else settings.device)
-        backend = _start_backend(setup, given.threads, stopwatch := Stopwatch())
-    with closing(backend):
+    stopwatch = Stopwatch()
+    with closing(_start_backend(setup, given.threads, stopwatch)) as backend:
         clear_output(settings.output)
         qsl, post_process = QSL(dataset.query_nodes), PostProcessIGBH(dataset)
         workers = backend if isinstance(backend, WorkerPool) else None
@@ -88,7 +85,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         audit=rules.audit_conf.lines() or None,
         checkpoint_md5=md5,
         backend=report.description,
-        system=system.result(),
+        system=describe_system(None if settings.ray_address else settings.device),
         nodes=workers.nodes if workers else [],
     )
     text = result.model_dump_json(indent=2, exclude=None if score else {"accuracy_results"})
