@@ -14,7 +14,7 @@ run: $(READY)
 
 # Tests run side by side, where OpenMP's spinning threads would starve each other.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4
+	OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"

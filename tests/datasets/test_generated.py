@@ -50,6 +50,6 @@ def test_an_existing_dataset_is_never_overwritten():
 
 
 def test_a_graph_too_large_for_the_disk_says_how_large():
-    with pytest.raises(InputError, match=r"needs [\d,.]+ GB"):
+    with pytest.raises(InputError, match=r"needs [\d,.]+ PB"):
         generate(output="graph", scale=5_000, features=10**6)
     assert not list(Path("graph").rglob("*.npy"))
