@@ -1,6 +1,7 @@
 """One worker's part of the features, and how it gets a batch's other rows from the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,13 @@ from rgat_bench.datasets.graph import Graph
 
 LANES = 2  # one batch is fetched while another is computed
 _SMALL_TABLE_SHARE = 0.05
-_PIECE_ROWS = 65_536
+_PIECE_BYTES = 30 << 20  # a whole answer would pass through fresh memory at every copy
 
 Ids = dict[str, np.ndarray]
-StoredRows = dict[str, list[np.ndarray]]
-"""The bytes of each type's rows, and of their scales."""
-Ask = Callable[[Ids], Callable[[], StoredRows]]
-"""Sends a shard one request, and returns the function that waits for its answer."""
+Piece = tuple[str, list[np.ndarray]]
+"""A node type, and the bytes of the next rows asked for and of their scales."""
+Ask = Callable[[Ids], Iterator[Piece]]
+"""Sends a shard one request, whose answer arrives a piece at a time."""
 
 
 class _Split(NamedTuple):
@@ -61,15 +62,16 @@ class Shard:
             table = FeatureTable.empty(
                 len(held) + LANES * lane_rows, source.width, source.rows.dtype
             )
-            for start in range(0, len(held), _PIECE_ROWS):
-                piece = source.select(torch.from_numpy(held[start : start + _PIECE_ROWS]))
-                _put(table, start, _bytes_of(piece))
+            for span in _spans(source, len(held)):
+                _put(table, span.start, _bytes_of(source.select(torch.from_numpy(held[span]))))
             self.tables[name] = table
 
-    def rows(self, ids: Ids) -> StoredRows:
+    def rows(self, ids: Ids) -> Iterator[Piece]:
         """Answers another shard."""
-        places = {name: self._splits[name].held.searchsorted(v) for name, v in ids.items()}
-        return {name: [a[places[name]] for a in _bytes_of(self.tables[name])] for name in ids}
+        for name, wanted in ids.items():
+            table, places = self.tables[name], self._splits[name].held.searchsorted(wanted)
+            for span in _spans(table, len(places)):
+                yield name, [array.take(places[span], 0) for array in _bytes_of(table)]
 
     def fetch(self, nodes: Ids, lane: int) -> Ids:
         """Each node's row of `tables`, which stays right until the lane's next fetch."""
@@ -86,12 +88,24 @@ class Shard:
             for shard in np.flatnonzero(np.diff(cuts)).tolist():
                 requests[shard][name] = missing[cuts[shard] : cuts[shard + 1]]
                 starts[shard][name] = first + cuts[shard]
-        answers = {shard: self._shards[shard](ids) for shard, ids in enumerate(requests) if ids}
-        for shard, answer in answers.items():
-            for name, arrays in answer().items():
-                _put(self.tables[name], starts[shard][name], arrays)
-                self.fetched_bytes += sum(array.nbytes for array in arrays)
+        answers = [ask(ids) if ids else () for ask, ids in zip(self._shards, requests, strict=True)]
+        with ThreadPoolExecutor(len(answers)) as threads:
+            received = sum(threads.map(self._receive, answers, starts))
+        self.fetched_bytes += received
         return places
+
+    def _receive(self, answer: Iterable[Piece], starts: dict[str, int]) -> int:
+        received = 0
+        for name, arrays in answer:
+            _put(self.tables[name], starts[name], arrays)
+            starts[name] += len(arrays[0])
+            received += sum(array.nbytes for array in arrays)
+        return received
+
+
+def _spans(table: FeatureTable, count: int) -> list[slice]:
+    step = max(1, _PIECE_BYTES // (table.width * table.rows.itemsize))
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def _bytes_of(table: FeatureTable) -> list[np.ndarray]:

@@ -44,10 +44,12 @@ class Runner:
         """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
         is_offline = test.scenario == lg.TestScenario.Offline
         size = self.max_batchsize if is_offline else min(self.max_batchsize, query_size(test))
-        self._time_round(0, 1)
+        self._time_round(0, 1, self.workers)
+        if self.backend.concurrency > self.workers:  # overlapping batches have buffers of their own
+            self._time_round(0, size, self.backend.concurrency)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
-            seconds.append(self._time_round(len(seconds) * size, size))
+            seconds.append(self._time_round(len(seconds) * size, size, self.workers))
         return size * (self.workers if is_offline else 1) / statistics.median(seconds)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
@@ -107,12 +109,12 @@ class Runner:
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 
-    def _time_round(self, first: int, size: int) -> float:
-        """A batch for each worker."""
+    def _time_round(self, first: int, size: int, batches: int) -> float:
+        """So many batches at once."""
         start = time.perf_counter()
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
-        with ThreadPoolExecutor(self.workers) as threads:
-            others = threads.map(self.backend.predict, [seeds] * (self.workers - 1))
+        with ThreadPoolExecutor(batches) as threads:
+            others = threads.map(self.backend.predict, [seeds] * (batches - 1))
             for output in [self.backend.predict(seeds), *others]:
                 self.post_process(output, size)
         return time.perf_counter() - start

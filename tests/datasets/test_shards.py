@@ -11,14 +11,15 @@ from tests.support import medium_case
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8", "fp8"])
 @pytest.mark.parametrize("hot_share", [0, 0.2])
-def test_a_batch_gets_its_rows_in_one_request_to_each_other_shard(dtype, hot_share):
+def test_a_batch_gets_its_rows_in_one_request_to_each_other_shard(dtype, hot_share, monkeypatch):
+    monkeypatch.setattr("rgat_bench.datasets.shards._PIECE_BYTES", 500)  # many to an answer
     workload, seeds = medium_case(disjoint=True, max_batchsize=16)
     graph, requests = workload.sampler.graph, []
     features = {name: table.converted(DTYPES[dtype]) for name, table in workload.features.items()}
 
     def ask(number, ids):
         requests.append(number)
-        return partial(shards[number].rows, ids)
+        return shards[number].rows(ids)
 
     asks = [partial(ask, number) for number in range(3)]
     shards = [Shard(graph, features, n, asks, hot_share, graph.node_counts) for n in range(3)]

@@ -4,13 +4,14 @@ import logging
 import math
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rgat_bench.backends.base import Stopwatch
-from rgat_bench.datasets.shards import Ids, StoredRows
+from rgat_bench.datasets.shards import Ids, Piece
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.settings import usable_cores
 from rgat_bench.tools.loading import Setup
@@ -18,6 +19,7 @@ from rgat_bench.tools.scaling.pool import Remote, WorkerPool
 from rgat_bench.tools.scaling.worker import MOST_BATCHES, Worker
 
 _PLACEMENT_SECONDS = 20
+_PIECES_AHEAD = 2  # bounds what an answer takes of Ray's object store
 
 
 def ray_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerPool:
@@ -90,8 +92,9 @@ class _RayWorker(Remote):
             ray.kill(self.actor)
 
 
-def _ask(actor: Any, name: str, ids: Ids) -> "partial[StoredRows]":
-    return partial(_result, actor.rows.remote(ids), f"its shard on {name}: ")
+def _ask(actor: Any, name: str, ids: Ids) -> Iterator[Piece]:
+    pieces = actor.rows.options(_generator_backpressure_num_objects=_PIECES_AHEAD).remote(ids)
+    return (_result(piece, f"its shard on {name}: ") for piece in pieces)
 
 
 def _result(reference: Any, whose: str = "") -> Any:

@@ -1,6 +1,6 @@
 """One copy of the backend, in a process of its own. The same class serves locally and on Ray."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from rgat_bench.backends.base import Backend
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.backends.sharded import ShardedBackend
-from rgat_bench.datasets.shards import Ask, Ids, Shard, StoredRows
+from rgat_bench.datasets.shards import Ask, Ids, Piece, Shard
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.bounds import most_for_one_seed
@@ -63,8 +63,8 @@ class Worker:
         output = self._threads.submit(self._backend.predict, seeds).result()
         return self._post_process(output, len(seeds)), self._stopwatch.take()
 
-    def rows(self, ids: Ids) -> StoredRows:
-        return self._shard.rows(ids)
+    def rows(self, ids: Ids) -> Iterator[Piece]:
+        yield from self._shard.rows(ids)
 
     def finish(self) -> Report:
         device = self._setup.settings.device
