@@ -1,9 +1,11 @@
-"""The figures of docs/scaling.md: `python benchmarks/scaling.py GRAPH [RAY_ADDRESS]`."""
+"""The figures of docs/scaling.md: `python benchmarks/scaling.py GRAPH`."""
 
+import os
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from statistics import median
 
 import psutil
@@ -28,14 +30,31 @@ def data_bytes(options: dict) -> int:
     return peak
 
 
-def main(graph: str, address: str = "local") -> None:
+@contextmanager
+def two_ray_nodes() -> Iterator[str]:
+    """On loopback. Rows still travel from one node's object store to the other's, over TCP."""
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    from ray.cluster_utils import Cluster
+
+    size = {"num_cpus": 1, "object_store_memory": 10**9}
+    cluster = Cluster(True, head_node_args={"include_dashboard": False, **size})
+    cluster.add_node(**size)
+    try:
+        yield cluster.address
+    finally:
+        cluster.shutdown()
+
+
+def main(graph: str, address: str) -> None:
     data = {"dataset_path": graph, "random_weights": True, "device": "cpu", "threads": 1}
-    fused = data | {"max_batchsize": 1024, "count": 6144}
+    fused = data | {"max_batchsize": 1024, "count": 12_288}
+    sharded = fused | {"workers": 2, "shard_features": True}
     ways = {
         "one worker": fused | {"workers": 1},
         "two workers": fused | {"workers": 2},
         "Ray": fused | {"workers": 2, "ray_address": address},
-        "sharded Ray": fused | {"workers": 2, "ray_address": address, "shard_features": True},
+        "sharded Ray": sharded | {"ray_address": address},
+        "sharded Ray, one node": sharded | {"ray_address": "local"},
         "null, two workers": data | {"backend": "null", "workers": 2, "count": 4_000_000},
     }
     rates = {way: [] for way in ways}
@@ -47,10 +66,12 @@ def main(graph: str, address: str = "local") -> None:
             print(f"{way}: {rate:,.1f} samples/s, {memory:.2f} GB private; {shard}", flush=True)
     for way, own in rates.items():
         ratio = median(a / b for a, b in zip(own, rates["two workers"], strict=True))
-        print(f"{way}: median {median(own):,.1f} samples/s, {ratio:.2f} of two workers")
+        against = "" if "backend" in ways[way] else f", {ratio:.2f} of two workers"
+        print(f"{way}: median {median(own):,.1f} samples/s{against}")
     for way in ("one worker", "two workers"):
         print(f"{way}: {data_bytes(ways[way]) / 1e9:.3f} GB of data")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with two_ray_nodes() as address:
+        main(sys.argv[1], address)
