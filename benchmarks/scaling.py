@@ -50,7 +50,7 @@ def main(graph: str, address: str) -> None:
     fused = data | {"max_batchsize": 1024, "count": 12_288}
     sharded = fused | {"workers": 2, "shard_features": True}
     ways = {
-        "one worker": fused | {"workers": 1},
+        "one worker": fused | {"workers": 1, "count": 6144},
         "two workers": fused | {"workers": 2},
         "Ray": fused | {"workers": 2, "ray_address": address},
         "sharded Ray": sharded | {"ray_address": address},

@@ -24,14 +24,15 @@ class ShardedBackend(Backend):
                 "on --device cpu"
             )
         self._workload, self._inner, self._shard = workload, inner, shard
-        self._lanes, self._computing, self._samples = Pool(range(LANES)), Lock(), 0
+        self._lanes, self._samples = Pool(range(LANES)), 0
+        self._fetching, self._computing = Lock(), Lock()  # two at once would only delay the first
 
     def predict(self, seeds: np.ndarray) -> Tensor:
         timed = self._workload.stopwatch
         with timed("sample"):
             subgraph = self._workload.sampler.sample(seeds)
         with self._lanes.take() as lane:
-            with timed("fetch"):
+            with self._fetching, timed("fetch"):
                 rows = self._shard.fetch(subgraph.nodes, lane)
             with self._computing:
                 self._samples += len(seeds)
