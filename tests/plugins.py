@@ -92,6 +92,18 @@ class Steady(Backend):
         return seeds % 4
 
 
+class DisturbedAtFirst(Steady):
+    """Half as fast in the first run that it makes in a folder."""
+
+    def __init__(self, workload):
+        self.is_disturbed = not Path("disturbed").exists()
+        Path("disturbed").touch()
+
+    def predict(self, seeds):
+        time.sleep(0.1 * self.is_disturbed)
+        return super().predict(seeds)
+
+
 class Caches(Steady):
     def predict(self, seeds):
         time.sleep(0.005 * len(set(seeds)))

@@ -50,11 +50,11 @@ def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.n
         return np.memmap(file, dtype, "r", stream.tell(), shape, "F" if fortran else "C")
 
 
-def check_range(values: np.ndarray, count: int, file: object, what: str) -> None:
+def check_range(values: np.ndarray, count: int, file: object, what: str, hint: str = "") -> None:
     """Compiled code indexes with these values unchecked, so each must be in [0, count)."""
     for extreme in (values.min(), values.max()) if values.size else ():
         if not 0 <= extreme < count:
-            raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}")
+            raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}{hint}")
 
 
 def md5_of(file: Path) -> str:

@@ -15,7 +15,7 @@ from rgat_bench.datasets.files import check_range, find_folder, map_array, map_i
 from rgat_bench.datasets.graph import Graph, Relation
 from rgat_bench.datasets.igbh_edges import adjacency_parts
 from rgat_bench.datasets.igbh_features import FeatureFile, feature_files
-from rgat_bench.datasets.igbh_layout import GENERATED_MARKER, LABEL_FILES
+from rgat_bench.datasets.igbh_layout import GENERATED_MARKER, LABEL_FILES, NODE_TYPES
 from rgat_bench.datasets.prepared import Part, PreparedStore
 from rgat_bench.datasets.splits import split_papers
 from rgat_bench.errors import InputError
@@ -29,7 +29,19 @@ def processed_folder(path: Path, size: str) -> Path:
 def map_labels(folder: Path, num_classes: int) -> np.ndarray:
     if num_classes not in LABEL_FILES:
         raise InputError(f"IGBH has 2983 or 19 classes, not {num_classes}")
-    return map_array(folder / "paper" / LABEL_FILES[num_classes], headerless_row=()).reshape(-1)
+    labels = map_array(file := folder / "paper" / LABEL_FILES[num_classes], headerless_row=())
+    # The split depends on the count. Scoring and splitting may have nothing but the labels.
+    if all((folder / name / "node_feat.npy").exists() for name in NODE_TYPES):
+        _check_papers(feature_files(folder, None)["paper"], file, labels.size)
+    return labels.reshape(-1)
+
+
+def _check_papers(features: FeatureFile, label_file: Path, labels: int) -> None:
+    if len(features.values) != labels:
+        raise InputError(
+            f"{features.file} has {len(features.values):,} papers and {label_file} has "
+            f"{labels:,}: one of them is truncated"
+        )
 
 
 class IGBH(Dataset):
@@ -55,8 +67,9 @@ class IGBH(Dataset):
         self._folder = processed_folder(Path(path), size)
         self._layout, self._in_memory = layout, in_memory
         self._feature_dtype, self._memory_limit = feature_dtype, memory_limit
-        digest = hashlib.sha256(bytes(self._folder.resolve())).hexdigest()
-        self.store = PreparedStore(Path(prepared or cache_folder() / "prepared" / digest[:16]))
+        source = self._folder.resolve()
+        digest = hashlib.sha256(bytes(source)).hexdigest()[:16]
+        self.store = PreparedStore(Path(prepared or cache_folder() / "prepared" / digest), source)
         self.class_count = num_classes
         self.generated = (self._folder / GENERATED_MARKER).exists()
         self.labels = map_labels(self._folder, num_classes)
@@ -99,11 +112,7 @@ class IGBH(Dataset):
     @cached_property
     def _files(self) -> dict[str, FeatureFile]:
         files = feature_files(self._folder, self._feature_dtype)
-        if (papers := len(files["paper"].values)) != len(self.labels):
-            raise InputError(
-                f"{files['paper'].file} has {papers:,} papers and {self._label_file} has "
-                f"{len(self.labels):,}: one of them is truncated"
-            )
+        _check_papers(files["paper"], self._label_file, len(self.labels))
         return files
 
     @property

@@ -51,7 +51,9 @@ class _Stored:
         source, _, target = self.relation
         for edges in self._listed(size) if self.layout == "COO" else self._expanded(size):
             for ids, node_type in zip(edges, (source, target), strict=True):
-                check_range(ids, self.counts[node_type], self.files[-1], node_type)
+                count = self.counts[node_type]
+                hint = f"; if that is right, {node_type}/node_feat.npy is truncated, at {count:,}"
+                check_range(ids, count, self.files[-1], node_type, f"{hint} rows")
             yield edges
 
     def _edge_list(self) -> np.ndarray:

@@ -52,8 +52,8 @@ def fingerprint(*files: Path) -> dict[str, list[int]]:
 
 
 class PreparedStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, source: Path) -> None:
+        self.folder, self._source = folder, str(source)
 
     def missing(self, parts: Sequence[Part]) -> list[Part]:
         listed = self._listed()
@@ -81,7 +81,10 @@ class PreparedStore:
             return
         listed = self._listed()
         for part in parts:
-            if listed.pop(part.name, None):
+            if entry := listed.pop(part.name, None):
+                source = entry.get("source", self._source)
+                if source != self._source and Path(source).exists():
+                    raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
                 log.info("%s is out of date or damaged, so it is prepared again.", part.name)
         self._list(listed)
         begun = sum(self._clear(part) for part in parts)
@@ -97,7 +100,8 @@ class PreparedStore:
                 left = (time.monotonic() - start) * (1 / share - 1) if share else None
                 report_progress("Preparing", share, left)
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-            listed[part.name] = {"folder": folder.name, "origin": part.origin, "files": sizes}
+            entry = {"folder": folder.name, "origin": part.origin, "files": sizes}
+            listed[part.name] = entry | {"source": self._source}
             self._list(listed)
         report_progress("Preparing", 1.0)
 

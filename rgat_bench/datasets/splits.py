@@ -33,6 +33,4 @@ def split_papers(
     if not validation:
         raise InputError(f"{validation_fraction} of {labelled:,} papers leaves none to validate")
     order = torch.randperm(labelled, generator=torch.Generator().manual_seed(seed))
-    # Saving a slice would save the whole order.
-    chosen = order[:train], order[train : train + validation], order[:_CALIBRATION_PAPERS]
-    return Split(*(part.clone() for part in chosen))
+    return Split(order[:train], order[train : train + validation], order[:_CALIBRATION_PAPERS])

@@ -46,6 +46,11 @@ class Conf:
         names = [(m, s, key) for s in (scenario, "*") for m in (model, "*")]
         return next((self.values[name] for name in names if name in self.values), None)
 
+    def for_any_model(self) -> "Conf":
+        """LoadGen reads only the `*` lines of an audit file."""
+        specific_last = sorted(self.values.items(), key=lambda line: line[0][0] != "*")
+        return Conf({("*", scenario, key): value for (_, scenario, key), value in specific_last})
+
     def lines(self) -> list[str]:
         return [f"{'.'.join(name)} = {value}" for name, value in self.values.items()]
 

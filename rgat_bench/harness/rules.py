@@ -15,6 +15,7 @@ from rgat_bench.settings import flag
 
 _QUICK_SECONDS = 5
 _BYTES_A_SAMPLE = 100
+_BYTES_A_QUERY = 200
 # With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
 _FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
 _SCENARIO_FLAGS = {
@@ -156,9 +157,12 @@ def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
 def check_memory(test: lg.TestSettings, sample_count: int) -> None:
     """LoadGen builds its records of every sample before it starts."""
     samples, free = planned_samples(test, sample_count), psutil.virtual_memory().available
-    if test.scenario == lg.TestScenario.Server and test.mode != lg.TestMode.AccuracyOnly:
-        samples = max(samples, int(test.server_target_qps * test.min_duration_ms / 1e3))
-    if (needed := samples * _BYTES_A_SAMPLE) > free:
+    needed = samples * _BYTES_A_SAMPLE
+    if test.scenario != lg.TestScenario.Offline:
+        size = query_size(test)
+        samples = max(samples, size * int(_scheduled_rate(test) * _timed_seconds(test)))
+        needed = samples * _BYTES_A_SAMPLE + samples // size * _BYTES_A_QUERY
+    if needed > free:
         raise InputError(
             f"LoadGen's records of {samples:,} samples would need {needed / 1e9:,.0f} GB and "
             f"{free / 1e9:,.0f} GB is free; shorten the run with --time, or lower its target"
@@ -171,8 +175,21 @@ def planned_seconds(test: lg.TestSettings, sample_count: int) -> float:
         paced = planned_samples(test, sample_count) / test.server_target_qps
     else:
         paced = 0
-    timed = test.scenario != lg.TestScenario.Offline and test.mode != lg.TestMode.AccuracyOnly
-    return max(paced, test.min_duration_ms / 1e3 if timed else 0)
+    return max(paced, _timed_seconds(test))
+
+
+def _timed_seconds(test: lg.TestSettings) -> float:
+    is_timed = test.scenario != lg.TestScenario.Offline and test.mode != lg.TestMode.AccuracyOnly
+    return test.min_duration_ms / 1e3 if is_timed else 0
+
+
+def _scheduled_rate(test: lg.TestSettings) -> float:
+    """Queries a second. For a stream, LoadGen makes twice as many as it expects to need."""
+    if test.scenario == lg.TestScenario.Server:
+        return test.server_target_qps
+    if test.scenario == lg.TestScenario.MultiStream:
+        return 2e9 / test.multi_stream_expected_latency_ns
+    return 2e9 / test.single_stream_expected_latency_ns
 
 
 def query_size(test: lg.TestSettings) -> int:

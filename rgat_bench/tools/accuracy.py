@@ -7,6 +7,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, score_log
 from rgat_bench.harness.result import Score
 from rgat_bench.tools.settings import AccuracySettings
+from rgat_bench.tools.submission.folders import own_result
 
 
 def accuracy(**options: Any) -> Score:
@@ -21,9 +22,6 @@ def accuracy(**options: Any) -> Score:
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
     if text_file.resolve() == log_file.resolve():
         raise InputError(f"--output-file would overwrite the log, {log_file}")
-    return score_log(
-        log_file,
-        open_dataset(DataSettings.of(settings.given(LabelSettings))),
-        text_file,
-        settings.dtype,
-    )
+    classes = run.args["num_classes"] if (run := own_result(log_file.parent)) else None
+    dataset = open_dataset(DataSettings.of(settings.given(LabelSettings)), classes)
+    return score_log(log_file, dataset, text_file, settings.dtype)

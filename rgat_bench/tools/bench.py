@@ -81,9 +81,10 @@ def _run_rounds(
     counts, refusals = {}, []
     for done, cell in enumerate(cells, start=1):
         try:
-            first = run_one(cell, sample_count(scenario, cell.batch, 0))
+            first = run_one(cell, sample_count(scenario, cell.batch * (settings.workers or 1), 0))
+            workers = int(first.result.backend.get("workers", 1)) if first.result else 1
             wanted = settings.time * first.performance.samples_per_second
-            counts[cell] = sample_count(scenario, cell.batch, wanted)
+            counts[cell] = sample_count(scenario, cell.batch * workers, wanted)
         except InputError as error:
             if cell.dtype is None:
                 raise
@@ -129,12 +130,15 @@ def _row(
     work, dtype = ceilings.work[cell.batch], results[0].args["dtype"]
     stored = results[0].backend.get("feature_dtype", "fp32")
     needed_bytes = work.feature_values * _VALUE_BYTES[stored]
+    shares = {
+        "matrix_share": row.median * work.operations / ceilings.operations_per_second[dtype],
+        "memory_share": row.median * needed_bytes / ceilings.bytes_per_second,
+    }
     return row.model_copy(
         update={
             "peak_memory_bytes": max(result.peak_memory_bytes for result in results),
             "peak_gpu_memory_bytes": results[0].peak_gpu_memory_bytes,
             "stage_shares": {name: spent / stages.total() for name, spent in stages.items()},
-            "matrix_share": row.median * work.operations / ceilings.operations_per_second[dtype],
-            "memory_share": row.median * needed_bytes / ceilings.bytes_per_second,
+            **({} if settings.has_workers else shares),  # the ceilings are one process's
         }
     )

@@ -52,9 +52,11 @@ def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
     with writing(folder):
         checks = [_verify_performance(test, folder, *summaries)]
         if test == "TEST01":
-            checks.append(_verify_accuracy(folder, steps.folder / ACCURACY / ACCURACY_LOG, plain))
+            checks.append(_verify_accuracy(folder, steps, plain))
     if plain.valid and not all(check.passed for check in checks):
         steps.redo_next_time(test / PERFORMANCE)
+        if test == "TEST01" and not checks[0].passed:  # either run may have been disturbed
+            steps.redo_next_time(PERFORMANCE)
     return checks
 
 
@@ -79,14 +81,14 @@ def _verify_performance(test: str, folder: Path, plain: SummaryLog, audited: Sum
     return Check(f"{test} performance", passed, detail)
 
 
-def _verify_accuracy(folder: Path, accuracy_log: Path, plain: RunResult) -> Check:
+def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     logged = folder / PERFORMANCE / ACCURACY_LOG
     shutil.rmtree(kept := folder / ACCURACY, ignore_errors=True)  # only copies are there
     kept.mkdir()
     shutil.copy(logged, kept)
     (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged.read_bytes())}\n")
 
-    all_indices, all_classes = read_answers(accuracy_log)
+    all_indices, all_classes = read_answers(steps.folder / ACCURACY / ACCURACY_LOG)
     indices, classes = read_answers(logged)
     distinct, first, places = np.unique(all_indices, return_index=True, return_inverse=True)
     expected = all_classes[first]  # by index, since every sample was answered
@@ -105,13 +107,14 @@ def _verify_accuracy(folder: Path, accuracy_log: Path, plain: RunResult) -> Chec
     if not differing:
         return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
 
-    labels = DataSettings.of({name: plain.args[name] for name in LabelSettings.model_fields})
+    given = steps.inputs.options  # the dataset may have moved since a run that was kept
+    labels = DataSettings.of({n: given.get(n) or plain.args[n] for n in LabelSettings.model_fields})
     dataset, answers = open_dataset(labels), [expected[indices], classes]
     percents = list(_write_fallback(kept, dataset, indices, answers))
     if audits.accuracies_agree(*percents):
         # MLPerf scores each sample's first answer, which would hide a system that cheats later.
         truth = dataset.labels_of(dataset.query_nodes[indices])
-        percents = [round(100 * float((given == truth).mean()), 3) for given in answers]
+        percents = [round(100 * float((found == truth).mean()), 3) for found in answers]
     passed, (baseline, audited) = audits.accuracies_agree(*percents), percents
     detail = (
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from rgat_bench.datasets.arrays import require_space
 from rgat_bench.datasets.files import md5_of
+from rgat_bench.datasets.igbh_layout import GENERATED_MARKER
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.progress import log
 from rgat_bench.tools.settings import DownloadSettings
@@ -24,6 +25,8 @@ def download(**options: Any) -> Path:
     source, root = SOURCES[settings.what], settings.output
     mirrors = settings.mirrors or source.mirrors
     destination = root / source.folder
+    if (destination / "processed" / GENERATED_MARKER).exists():
+        raise InputError(f"{destination} holds a generated graph; choose another --output")
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / ".download.lock"):

@@ -42,7 +42,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         find_backend(backend_name(given))
     setup = set_up(given)
     settings, dataset = setup.settings, setup.dataset
-    rules = Rules(given, confs[0], confs[1], len(dataset.query_nodes))
+    rules = Rules(given, confs[0], confs[1].for_any_model(), len(dataset.query_nodes))
     rules.check()
 
     stopwatch = Stopwatch()

@@ -45,6 +45,6 @@ def _read(file: Path) -> torch.Tensor:
 def _write(file: Path, ids: torch.Tensor) -> None:
     with file.open("wb") as stream:
         if file.suffix == ".pt":
-            torch.save(ids, stream)
+            torch.save(ids.clone(), stream)  # a slice would take the whole order along
         else:
             stream.write("".join(f"{paper}\n" for paper in ids.tolist()).encode())

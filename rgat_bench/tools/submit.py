@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.official import SAMPLES, SECONDS
+from rgat_bench.harness.official import SECONDS
 from rgat_bench.harness.result import Check, RunResult
+from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
 from rgat_bench.settings import flag
 from rgat_bench.tools.compliance import run_test
@@ -41,9 +42,9 @@ def submit(**options: Any) -> Submission:
     who = {"submitter": settings.submitter, "division": settings.division}
     overrides = system.read_overrides(settings.system_json, **who) if settings.system_json else {}
     inputs = checked_inputs(settings, closed=settings.division == "closed")
-    is_rehearsal = settings.quick or settings.is_demo
-    if inputs.sample_count != SAMPLES and not is_rehearsal:
-        log.warning("MLPerf wants %s samples in any division; this tree will fail.", f"{SAMPLES:,}")
+    is_rehearsal = settings.quick or RunSettings.of(inputs.options).is_demo
+    if inputs.unmet and not is_rehearsal:
+        log.warning("This tree will fail: every division needs %s.", ", and ".join(inputs.unmet))
 
     name = settings.system or system.default_name(inputs.system)
     tree = settings.output / settings.division / settings.submitter
@@ -56,11 +57,13 @@ def submit(**options: Any) -> Submission:
             return _stopped(tree, steps, result)
         if not (accuracy := steps.accuracy()).valid and settings.division == "closed":
             return _stopped(tree, steps, accuracy)
-        run_test("TEST01", steps, result)
+        _, answers = run_test("TEST01", steps, result)
         fields = system.describe(result) | {"system_name": name} | overrides | who
         write_tree(tree, steps, result, name, fields, _command(settings))
     ours: ResultFolder = next(found for found in find_results(tree) if found.system == name)
     checks = Checker(ours, CURRENT, tree, is_rehearsal).check()
+    if not answers.passed:  # it saw every answer, and the tree has only each sample's first
+        checks.append(answers._replace(passed=False if settings.division == "closed" else None))
     return Submission(tree, steps.folder, checks, is_rehearsal)
 
 

@@ -31,13 +31,18 @@ def sample_count(scenario: str, batch: int, wanted: float) -> int:
     return step * max(1, math.floor(wanted / step + 0.5))
 
 
+def scratch_run(**options: Any) -> RunResult:
+    """Free of the working directory's conf files, and leaves no logs."""
+    with TemporaryDirectory() as folder:
+        return run(**options, output=folder, user_conf=os.devnull, audit_conf=os.devnull)
+
+
 def own_trial(**options: Any) -> Trial:
-    """Free of the working directory's conf files, and silent but for warnings."""
+    """Silent but for warnings."""
     level = log.level
     log.setLevel(max(log.getEffectiveLevel(), logging.WARNING))
     try:
-        with TemporaryDirectory() as folder:
-            result = run(**options, output=folder, user_conf=os.devnull, audit_conf=os.devnull)
+        result = scratch_run(**options)
     finally:
         log.setLevel(level)
     assert result.performance

@@ -15,7 +15,7 @@ from rgat_bench.harness.settings import BackendSettings
 from rgat_bench.progress import log, report_progress
 from rgat_bench.settings import flag
 from rgat_bench.tools.settings import TuneSettings
-from rgat_bench.tools.trials import own_trial, sample_count
+from rgat_bench.tools.trials import own_trial, sample_count, scratch_run
 from rgat_bench.tools.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
 
 _FIRST_BATCH = 64
@@ -74,7 +74,6 @@ def _threads(options: dict[str, int]) -> int:
 class _Search:
     def __init__(self, settings: TuneSettings) -> None:
         self._settings = settings
-        self._deadline = time.monotonic() + settings.budget
         limit = settings.memory_limit
         self._memory_limit = 1e9 * limit if limit else psutil.virtual_memory().available
         self._start_up_seconds = 0.0
@@ -83,7 +82,9 @@ class _Search:
     def start(self) -> RunResult:
         """Any fault of the first trial is the user's input, and is raised."""
         options = {"max_batchsize": _FIRST_BATCH}
-        sizing = self._run(options, 2 * _FIRST_BATCH)
+        given = self._settings.given(BackendSettings)
+        sizing = scratch_run(**given | options, count=2 * _FIRST_BATCH)
+        self._deadline = time.monotonic() + self._settings.budget  # after preparing and compiling
         options = {"max_batchsize": min(_FIRST_BATCH, sizing.sample_count)}
         if not self._settings.has_workers:
             options["threads"] = sizing.args["threads"]

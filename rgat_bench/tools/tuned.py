@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rgat_bench.errors import reading
+from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.result import Record
 from rgat_bench.harness.settings import BackendSettings, RunSettings
 from rgat_bench.progress import log
@@ -13,6 +14,14 @@ from rgat_bench.tools.bench_result import gigabytes
 TUNED_FILE = "tuned.json"
 TUNED_CONF = "user.conf"
 _AXES = ("max_batchsize", "threads", "workers")
+_DISPLACED_BY = {
+    "model_path": {"random_weights"},
+    "random_weights": {"model_path"},
+    "workers": {"threads", "in_memory"},
+    "ray_address": {"threads", "workers", "in_memory"},
+    "store": {"dataset", "dataset_path", "prepared", "layout", "num_classes", "in_memory"},
+    "dataset_path": {"store"},
+}
 
 
 class TuneTrial(Record):
@@ -55,11 +64,16 @@ def with_tuned(settings: RunSettings) -> dict[str, Any]:
     assert settings.tuned
     with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
         saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
-    options = saved | settings.given(RunSettings)
+    given = settings.given(RunSettings)
+    changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
+    displaced = {other for name in changed for other in _DISPLACED_BY[name]}
+    options = {name: value for name, value in saved.items() if name not in displaced} | given
     speed = {*BackendSettings.model_fields, *saved}
-    if RunSettings.of(options).model_dump(include=speed) == RunSettings.of(saved).model_dump(
-        include=speed
-    ):
+    now, then = (RunSettings.of(each).model_dump(include=speed) for each in (options, saved))
+    if now != then:
+        log.info("The flags change what was tuned, so its target rate is not used.")
+    elif (own := Path("user.conf")).is_file() and read_conf(own, settings.model_name).values:
+        log.info("user.conf has settings, so it is used instead of the tuned one.")
+    else:
         return {"user_conf": settings.tuned / TUNED_CONF} | options
-    log.info("The flags change what was tuned, so its target rate is not used.")
     return options

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import namedtuple
 from pathlib import Path
@@ -70,6 +71,10 @@ def cut_short(file):
     os.truncate(file, file.stat().st_size - 40)
 
 
+def cut_between_headerless_rows(file):
+    np.load(file)[:100].tofile(file)
+
+
 def pickle_an_object(file):
     torch.save({"model_state_dict": {}, "extra": MakesAFolder()}, file)
 
@@ -78,6 +83,7 @@ def pickle_an_object(file):
     ("name", "damage", "message"),
     [
         ("author/node_feat.npy", cut_short, "{cut:,}"),
+        ("author/node_feat.npy", cut_between_headerless_rows, "truncated, at 100 rows"),
         ("paper__topic__fos/edge_index.npy", cut_short, "{whole:,}"),
         ("paper__topic__fos/edge_index.npy", lambda f: np.save(f, [[0, 10**6]]), "fos 1000000"),
         ("val_idx.pt", lambda f: torch.save(torch.tensor([-7]), f), "paper -7"),
@@ -103,7 +109,38 @@ def test_too_little_disk_or_shared_memory_says_how_much_is_needed(command, monke
         assert main(["prepare", RUN[0]]) == 0
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     assert main([*command, RUN[0]]) == 2
-    assert " needs " in capsys.readouterr().err
+    assert re.search(r"needs [\d.]+ .B and .* has 1.0 kB free", capsys.readouterr().err)
+
+
+def test_a_truncated_label_file_makes_no_split(capsys):
+    np.load(file := DATA / "paper/node_label_2K.npy")[:1024].tofile(file)
+    assert main(["split", "--path=data", "--dataset-size=tiny", "--output=split"]) == 2
+    assert "has 1,024: one of them is truncated" in capsys.readouterr().err
+    assert not Path("split").exists()
+
+
+def test_one_datasets_prepared_store_is_not_given_up_to_another(igbh, capsys):
+    assert main(["prepare", RUN[0], "--prepared=store"]) == 0
+    before = set(Path("store").rglob("*.npy"))
+    assert main(["prepare", f"--dataset-path={igbh}", "--prepared=store"]) == 2
+    assert f"is the prepared store of {DATA.resolve()}" in capsys.readouterr().err
+    assert set(Path("store").rglob("*.npy")) == before
+    Path("data").rename("moved")
+    assert main(["prepare", f"--dataset-path={igbh}", "--prepared=store"]) == 0
+
+
+def test_a_download_does_not_pass_off_a_generated_graph(capsys):
+    assert main(["download", "tiny", "--output=data", "--mirrors=http://127.0.0.1:1"]) == 2
+    assert "holds a generated graph" in capsys.readouterr().err
+
+
+def test_a_log_is_scored_again_with_the_labels_of_its_run():
+    np.save(DATA / "paper/node_label_19.npy", np.zeros(2000, np.float32))
+    assert main([*RUN[::2], "--backend=null", "--num-classes=19", "--accuracy"]) == 0
+    first = Path("output/accuracy.txt").read_text()
+    assert main(["accuracy", RUN[0], f"--mlperf-accuracy-file={LOG}"]) == 0
+    assert Path("output/accuracy.txt").read_text() == first
+    assert main(["check", "output"]) == 3
 
 
 def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_score(clean_log):
@@ -125,11 +162,12 @@ def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_scor
 def test_an_untidy_user_conf_and_a_stray_audit_config_are_honoured_with_notices(capsys):
     lines = ["\ufeffrgat.Ofline.target_qps = 9", "*.*.gpu_batch = 1", "*.*.min_duration\t=0 # none"]
     Path("user.conf").write_text("\r\n".join([*lines, "*.*.min_query_count=400"]), newline="")
-    Path("audit.config").write_text("*.*.accuracy_log_sampling_target = 10")
+    Path("audit.config").write_text("rgat.*.accuracy_log_sampling_target = 10")
     assert main([*RUN, "--backend=null"]) == 0
     error = capsys.readouterr().err
     assert all(s in error for s in ("line 1", "nearest is 'Offline'", "line 2", "audit.config"))
     assert results()["loadgen"]["samples_per_query"] == 400
+    assert results()["loadgen"]["accuracy_log_sampling_target"] == 10
     assert results()["audit"] == ["*.*.accuracy_log_sampling_target = 10"]
 
 
@@ -171,6 +209,7 @@ def test_an_incomplete_log_never_passes(clean_log, damage, status, message, caps
         ("--fanouts=1000001,1,1", "1000000"),
         ("--fanouts=1,1,1,1,1,1,1,1,1", "at most 8"),
         ("--count=999999999999", "samples would need"),
+        ("--scenario=SingleStream --max-latency=1e-8", "samples would need"),
         ("--user-conf=/dev/zero", "larger than 1 MB"),
         ("--pack-seeds=4", "needs --backend static or poptorch"),
         ("--sampler=pyg --backend=fused", "needs --backend pyg"),

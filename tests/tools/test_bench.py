@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rgat_bench import InputError, RunError, Workload, bench, run, tune
-from rgat_bench.cli.tables import bench_table, tune_table
+from rgat_bench import InputError, Workload, bench, run, tune
+from rgat_bench.cli.main import main
+from rgat_bench.cli.tables import bench_table
 from rgat_bench.datasets.graph import Graph, Relation, compress
 from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.tools.ceilings import needed_work
+from tests.support import flags
 
 MAIN = Path(__file__).parents[2] / "main.py"
 
@@ -37,10 +39,11 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     )
 
 
-def test_a_failing_outside_command_shows_its_last_words(small):
+def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     command = shlex.join([sys.executable, "-c", "exit('no such dataset')"])
-    with pytest.raises(RunError, match="no such dataset"):
-        bench(**small, backends="null", batch_sizes=[4], command=command, device="cpu")
+    options = {"backends": "null", "batch_sizes": 4, "command": command, "device": "cpu"}
+    assert main(["bench", *flags(small | options)]) == 1
+    assert "no such dataset" in capsys.readouterr().err
 
 
 def test_the_work_of_a_sample_takes_the_cheaper_order():
@@ -54,16 +57,20 @@ def test_the_work_of_a_sample_takes_the_cheaper_order():
     assert work.feature_values == (2 + 3) * 10 / 2
 
 
-def test_tune_finds_the_best_batch_and_later_runs_use_it(small):
-    result = tune(**small, backend="tests.plugins:Sleepy", budget=40, threads=1, output="tuned")
-    assert result.options["max_batchsize"] == 200  # a batch takes 10 ms whatever its size
-    assert "--max-batchsize 200" in tune_table(result)
+def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):
+    options = {"backend": "tests.plugins:Sleepy", "budget": 40, "threads": 1, "output": "tuned"}
+    assert main(["tune", *flags(small | options)]) == 0
+    assert "--max-batchsize 200" in capsys.readouterr().out  # a batch of any size takes 10 ms
+    rate = json.loads(Path("tuned/tuned.json").read_text())["samples_per_second"]
 
     later = run(tuned="tuned", time=0.2)
     assert (later.runtime, later.args["max_batchsize"]) == ("tests.plugins:Sleepy", 200)
-    assert later.loadgen["target_qps"] == pytest.approx(1.05 * result.samples_per_second, rel=1e-3)
-    changed = run(tuned="tuned", time=0.2, max_batchsize=10)
+    assert later.loadgen["target_qps"] == pytest.approx(1.05 * rate, rel=1e-3)
+    changed = run(tuned="tuned", time=0.2, max_batchsize=10, random_weights=True)
     assert changed.loadgen["target_qps"] <= 1100
+    assert changed.args["model_path"] is None
+    Path("user.conf").write_text("*.*.target_qps = 77")
+    assert run(tuned="tuned", time=0.2).loadgen["target_qps"] == 77
 
 
 def test_tune_saves_nothing_that_passes_the_memory_limit(small):

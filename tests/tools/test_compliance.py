@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from rgat_bench import IGBH, compliance
+from rgat_bench.cli.main import main
+from tests.support import flags
 
 OUTPUT = Path("output/compliance")
 LOG, DETAIL = "mlperf_log_accuracy.json", "performance/run_1/mlperf_log_detail.txt"
@@ -75,8 +77,16 @@ def test_a_stream_is_compared_by_its_latency(small):
     assert re.match(r"[\d.]+ ms against [\d.]+ ms", check.detail)
 
 
-def test_an_invalid_plain_run_stops_the_tests(small):
-    assert verdicts(**small, backend="null", qps=10, time=5) == {"performance": False}
+def test_an_invalid_plain_run_stops_the_tests(small, capsys):
+    assert main(["compliance", *flags(small), "--backend=null", "--qps=10", "--time=5"]) == 3
+    assert re.fullmatch(r"FAIL  performance: INVALID.*\n", capsys.readouterr().out)
+
+
+def test_a_disturbed_plain_run_is_made_again(small):
+    options = small | {"backend": "tests.plugins:DisturbedAtFirst", "count": 100}
+    options |= {"max_batchsize": 10, "tests": "TEST01"}
+    assert not verdicts(**options)["TEST01 performance"]
+    assert verdicts(**options)["TEST01 performance"]
 
 
 @pytest.mark.parametrize("options", [CHEAT, {"sampling": "disjoint", "count": 500}])

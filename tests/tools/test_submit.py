@@ -9,6 +9,7 @@ import pytest
 from rgat_bench import InputError, RunError, check, submit
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.tools.submission.measurements import rules_conf
+from rgat_bench.tools.tuned import TuneResult
 from tests.support import PROGRAM, ROOT, flags
 
 RESULT = "open/Example/results/box/rgat/Offline"
@@ -105,6 +106,16 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     assert [f.read_text() for f in Path("out/runs").rglob("README.md")] == ["my own words"]
     assert redone(count=60) == {"target", "performance", "TEST01"}
     assert redone(count=60, seed=1) == {"target", "performance", "accuracy", "TEST01"}
+
+
+def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, caplog):
+    options = small | {"backend": "tests.plugins:Sleepy"}
+    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
+    Path("tuned.json").write_text(saved.model_dump_json())
+    Path("user.conf").write_text("*.*.target_qps = 1")
+    assert not submit(**OPEN, tuned=".", time=5).is_rehearsal
+    assert "every division needs 788,379 samples, and 600 s." in caplog.text
+    assert not Path("out/runs/box/target").exists()
 
 
 def test_the_closed_division_names_every_obstacle_before_any_run(small):

@@ -22,6 +22,7 @@ class Run:
     score: tuple[float, int, int] | None
     own: RunResult | None
     system: dict[str, object]
+    is_open: bool
 
     @classmethod
     def read(cls, result: ResultFolder) -> "Run":
@@ -35,6 +36,7 @@ class Run:
             stated_score(accuracy / ACCURACY_TEXT) if accuracy else None,
             own_result(performance or accuracy),
             read_fields(result.system_file) if result.system_file.exists() else {},
+            result.division == "open",
         )
 
     @property
@@ -45,7 +47,8 @@ class Run:
             return f"{name}{generated}, {own.sample_count:,} samples"
         if not self.score:
             return "not recorded"
-        return "IGBH-full" if self.score[2] == SAMPLES else f"{self.score[2]:,} samples"
+        is_full = self.score[2] == SAMPLES and not self.is_open  # which allows any graph
+        return "IGBH-full" if is_full else f"{self.score[2]:,} samples"
 
     def overview(self) -> Iterator[tuple[str, str]]:
         own = self.own

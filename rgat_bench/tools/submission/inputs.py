@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf, read_conf
-from rgat_bench.harness.official import obstacles
-from rgat_bench.harness.rules import Rules
+from rgat_bench.harness.official import SAMPLES, SECONDS, obstacles
+from rgat_bench.harness.rules import Rules, loaded_samples
 from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.isolation import call_isolated
@@ -27,7 +27,8 @@ class Inputs(NamedTuple):
     user_conf: Conf
     identity: dict[str, Any]
     """All that could change a run's answers or speed, apart from LoadGen's settings."""
-    sample_count: int
+    unmet: list[str]
+    """What even the open division demands, and the runs would lack."""
     system: dict[str, str]
 
 
@@ -53,7 +54,8 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     rules.check()
     test = rules.test_settings()
     reasons = list(obstacles(settings, dataset, setup.checkpoint_md5(), test))
-    if tuple(getattr(test, name) for name in SEED_NAMES) != CURRENT.seeds:
+    has_seeds = tuple(getattr(test, name) for name in SEED_NAMES) == CURRENT.seeds
+    if not has_seeds:
         reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
     if closed and reasons:
         raise _refusal(reasons)
@@ -63,10 +65,17 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         **setup.identity(),
         "system": system,
     }
-    return Inputs(options, user_conf, identity, rules.sample_count, system)
+    demands = {
+        f"{SAMPLES:,} samples": loaded_samples(test, rules.sample_count) == SAMPLES,
+        f"{SECONDS} s": test.min_duration_ms >= 1e3 * SECONDS,
+        f"a LoadGen with the seeds of {CURRENT.name}": has_seeds,
+    }
+    unmet = [demand for demand, is_met in demands.items() if not is_met]
+    return Inputs(options, user_conf, identity, unmet, system)
 
 
 def _refusal(reasons: list[str]) -> InputError:
     return InputError(
-        f"the closed division is ruled out: {'; '.join(reasons)}. --division open allows this"
+        f"the closed division is ruled out: {'; '.join(reasons)}. "
+        "--division open allows other data, weights and fan-outs, and a --quick rehearsal"
     )
