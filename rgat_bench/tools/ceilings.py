@@ -7,6 +7,12 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.fused_cpu.products import (
+    TILE_MULTIPLE,
+    multiply_int8,
+    new_tile,
+    projection_for,
+)
 from rgat_bench.datasets.features import DTYPES
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.subgraph import Subgraph
@@ -34,7 +40,7 @@ def _matrix_rate(workload: Workload, dtype: str) -> float:
     device = workload.device
     size = 8192 if device == "cuda" else 1024
     a, b = (torch.randn(size, size, device=device).mul(20).to(DTYPES[dtype]) for _ in range(2))
-    multiply = torch._int_mm if dtype == "int8" else torch.mm
+    multiply: Callable = multiply_int8 if dtype == "int8" else torch.mm
     rate = 2 * size**3 / _least_seconds(lambda: multiply(a, b.T), device)
     if device == "cpu":
         return max(rate, _own_rate(dtype, workload.threads))
@@ -45,8 +51,6 @@ def _matrix_rate(workload: Workload, dtype: str) -> float:
 
 
 def _own_rate(dtype: str, threads: int) -> float:
-    from rgat_bench.backends.fused_cpu.products import TILE_MULTIPLE, new_tile, projection_for
-
     engine, rows, width = projection_for(dtype), 4 * TILE_MULTIPLE, 1024
     weights = torch.randn(8 * threads, 64, width)
     projection = engine(weights, DTYPES[dtype], threads)

@@ -98,7 +98,7 @@ class TorchProjection(Projection):
         inputs = tile.rows[: padded * groups, : self._inputs].unflatten(0, (padded, groups))
         weights = self._by_head if groups > 1 else self._weights[None]
         if inputs.dtype == torch.int8:
-            parts = [torch._int_mm(inputs[:, g].contiguous(), weights[g]) for g in range(groups)]
+            parts = [multiply_int8(inputs[:, g].contiguous(), weights[g]) for g in range(groups)]
             row_scales = torch.from_numpy(tile.scales[: count * groups]).view(count, groups, 1)
             products = (torch.stack(parts, 1)[:count] * row_scales).flatten(1) * self._scales
         else:
@@ -109,6 +109,13 @@ class TorchProjection(Projection):
 
 
 TILE_MULTIPLE = 8 * microkernel.BLOCK_ROWS
+
+
+def multiply_int8(a: Tensor, b: Tensor) -> Tensor:
+    """torch's integer product came to CPUs in 2.4, and is slow without their int8 instructions."""
+    if torch.__version__ >= "2.4" and "int8" in fast_dtypes():
+        return torch._int_mm(a, b)
+    return a.float() @ b.float()
 
 
 def new_tile(rows: int, width: int, dtype: torch.dtype) -> Tile:
