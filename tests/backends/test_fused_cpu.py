@@ -17,15 +17,15 @@ from rgat_bench.settings import usable_cores
 from tests.support import expected_logits, logits_of, medium_case
 
 
-@pytest.mark.parametrize("engine", ["this CPU's", "torch"])
+@pytest.mark.parametrize("features", [None, {"f16c"}, {"amx-int8"}], ids=["own", "AVX2", "AMX"])
 @pytest.mark.parametrize("heads", [4, 3])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03), ("int8", 0.04)])
 def test_a_batch_of_many_tiles_is_right_on_each_engine(
-    engine, heads, dtype, tolerance, monkeypatch
+    features, heads, dtype, tolerance, monkeypatch
 ):
     monkeypatch.setattr(workspace, "_TILE_BYTES_A_THREAD", 1)
-    if engine == "torch":
-        monkeypatch.setattr(products, "cpu_features", lambda: {"f16c"})
+    if features:  # torch then multiplies, with whatever this CPU really has
+        monkeypatch.setattr(products, "cpu_features", lambda: features)
     settings = {"dtype": dtype, "max_batchsize": 150, "threads": min(2, usable_cores())}
     case = medium_case(Shape(96, 7, 16 * heads, heads, 2), disjoint=True, **settings)
     expected = expected_logits(*case)
