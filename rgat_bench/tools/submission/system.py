@@ -93,7 +93,7 @@ def read_fields(file: Path) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)
         for name, value in pairs:
-            if fields[name] != value:
+            if repr(fields[name]) != repr(value):  # NaN differs from itself
                 raise InputError(f"{file} gives {name!r} two values")
         return fields
 
