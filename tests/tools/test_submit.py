@@ -161,6 +161,5 @@ def test_mlcommons_checker_and_scorer_accept_the_golden_rehearsal(mlcommons, gol
     inputs = "--mlperf-accuracy-file", log, "--dataset-path", golden.options["dataset_path"]
     done = mlcommons("graph/R-GAT", *scorer, *inputs, "--output-file", tmp_path / "theirs.txt")
     assert done.returncode == 0, done.stderr
-    assert (
-        Path("theirs.txt").read_text().split() == log.with_name("accuracy.txt").read_text().split()
-    )
+    ours = log.with_name("accuracy.txt").read_text().splitlines()[0]  # theirs has no hash
+    assert Path("theirs.txt").read_text() == ours
