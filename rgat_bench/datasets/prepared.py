@@ -100,8 +100,12 @@ class PreparedStore:
                 left = (time.monotonic() - start) * (1 / share - 1) if share else None
                 report_progress("Preparing", share, left)
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-            entry = {"folder": folder.name, "origin": part.origin, "files": sizes}
-            listed[part.name] = entry | {"source": self._source}
+            listed[part.name] = {
+                "folder": folder.name,
+                "origin": part.origin,
+                "files": sizes,
+                "source": self._source,
+            }
             self._list(listed)
         report_progress("Preparing", 1.0)
 

@@ -9,7 +9,7 @@ import torch
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused_cpu.products import (
     TILE_MULTIPLE,
-    multiply_int8,
+    int8_product,
     new_tile,
     projection_for,
 )
@@ -40,7 +40,7 @@ def _matrix_rate(workload: Workload, dtype: str) -> float:
     device = workload.device
     size = 8192 if device == "cuda" else 1024
     a, b = (torch.randn(size, size, device=device).mul(20).to(DTYPES[dtype]) for _ in range(2))
-    multiply: Callable = multiply_int8 if dtype == "int8" else torch.mm
+    multiply: Callable = int8_product() if dtype == "int8" else torch.mm
     rate = 2 * size**3 / _least_seconds(lambda: multiply(a, b.T), device)
     if device == "cpu":
         return max(rate, _own_rate(dtype, workload.threads))

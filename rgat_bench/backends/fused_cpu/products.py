@@ -2,6 +2,7 @@
 
 import platform
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,7 @@ class TorchProjection(Projection):
     def _pack(self, weights: Tensor) -> None:
         self._weights = weights.flatten(0, 1).T.contiguous()
         self._by_head = weights.transpose(1, 2).contiguous()
+        self._multiply = int8_product()
 
     def apply(self, tile: Tile, groups: int, out: np.ndarray, rows: np.ndarray, keep: bool) -> None:
         count = len(rows)
@@ -98,7 +100,7 @@ class TorchProjection(Projection):
         inputs = tile.rows[: padded * groups, : self._inputs].unflatten(0, (padded, groups))
         weights = self._by_head if groups > 1 else self._weights[None]
         if inputs.dtype == torch.int8:
-            parts = [multiply_int8(inputs[:, g].contiguous(), weights[g]) for g in range(groups)]
+            parts = [self._multiply(inputs[:, g].contiguous(), weights[g]) for g in range(groups)]
             row_scales = torch.from_numpy(tile.scales[: count * groups]).view(count, groups, 1)
             products = (torch.stack(parts, 1)[:count] * row_scales).flatten(1) * self._scales
         else:
@@ -111,11 +113,11 @@ class TorchProjection(Projection):
 TILE_MULTIPLE = 8 * microkernel.BLOCK_ROWS
 
 
-def multiply_int8(a: Tensor, b: Tensor) -> Tensor:
+def int8_product() -> Callable[[Tensor, Tensor], Tensor]:
     """torch's integer product came to CPUs in 2.4, and is slow without their int8 instructions."""
     if torch.__version__ >= "2.4" and "int8" in fast_dtypes():
-        return torch._int_mm(a, b)
-    return a.float() @ b.float()
+        return torch._int_mm
+    return lambda a, b: a.float() @ b.float()
 
 
 def new_tile(rows: int, width: int, dtype: torch.dtype) -> Tile:
