@@ -1,5 +1,6 @@
 """The errors whose message alone tells the user what happened."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,14 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that started and could not finish. It has left no result."""
+
+
+def explained(error: BaseException) -> InputError | RunError:
+    """Any other error becomes one line that says where it arose."""
+    if isinstance(error, InputError | RunError):
+        return error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return RunError(f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
 
 
 @contextmanager

@@ -40,7 +40,8 @@ class Command(NamedTuple):
 
 def _run(**options: Any) -> Outcome:
     result = rgat_bench.run(**options)
-    return Outcome(summarise(result), result.valid)
+    score = result.accuracy_results
+    return Outcome(summarise(result), result.valid and (not score or score.passed))
 
 
 def _accuracy(**options: Any) -> Outcome:

@@ -2,13 +2,15 @@
 
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
 from rgat_bench.cli.display import showing_progress
 from rgat_bench.cli.flags import Parser
-from rgat_bench.errors import InputError, RunError
+from rgat_bench.errors import InputError, RunError, explained
+from rgat_bench.progress import log
 
 _PROGRAM = "rgat-bench"
 _SUCCESS, _FAILED, _BAD_INPUT, _NOT_PASSED, _INTERRUPTED = 0, 1, 2, 3, 130
@@ -39,9 +41,17 @@ def _dispatch(arguments: list[str]) -> Outcome:
         listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
         parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
         parser.add_argument("--version", action="version", version=__version__)
-    options = parser.options(arguments)
-    with showing_progress(options.get("debug", False)):
-        return command.job(**options)
+    if "debug" in command.settings.model_fields:
+        debug = (options := parser.options(arguments)).get("debug", False)
+    else:
+        parser.add_argument("--debug", action="store_true", help="show tracebacks")
+        debug = (options := parser.options(arguments)).pop("debug", False)
+    with showing_progress(debug):
+        try:
+            return command.job(**options)
+        except Exception as error:
+            log.debug(traceback.format_exc())
+            raise explained(error) from None
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,13 +1,14 @@
 """One node type's feature rows, in any of the supported number formats."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import psutil
 import torch
 
-from rgat_bench.datasets import read_ahead
 from rgat_bench.errors import InputError
 
 DTYPES = {
@@ -27,7 +28,8 @@ class FeatureTable:
 
     rows: torch.Tensor
     scales: torch.Tensor | None = None
-    reads_ahead: bool = False
+    request_rows: Callable[[np.ndarray], None] | None = None
+    """For a table on disk: starts reading these rows."""
 
     @classmethod
     def over(cls, array: np.ndarray) -> "FeatureTable":
@@ -58,17 +60,15 @@ class FeatureTable:
 
     def on_disk(self) -> "FeatureTable":
         """The same mapped table, for when it will not stay in memory."""
-        read_ahead.expect_scattered_reads(self.rows)
-        return replace(self, reads_ahead=True)
+        from rgat_bench.datasets import read_ahead  # Numba is slow to load, and scoring needs none
 
-    def will_read(self, ids: np.ndarray) -> None:
-        if self.reads_ahead:
-            read_ahead.request(self.rows, ids)
+        read_ahead.expect_scattered_reads(self.rows)
+        return replace(self, request_rows=partial(read_ahead.request, self.rows))
 
     def select(self, ids: torch.Tensor, pinned: bool = False) -> "FeatureTable":
         """These nodes' rows, as stored."""
-        if self.reads_ahead:
-            self.will_read(ids.numpy())
+        if self.request_rows:
+            self.request_rows(ids.numpy())
         # index_select has no fp8 kernel in older torch.
         stored = self.rows if self.scales is None else self.rows.view(torch.int8)
         rows = stored.new_empty(len(ids), stored.shape[1], pin_memory=pinned)

@@ -52,8 +52,8 @@ class _Stored:
         for edges in self._listed(size) if self.layout == "COO" else self._expanded(size):
             for ids, node_type in zip(edges, (source, target), strict=True):
                 count = self.counts[node_type]
-                hint = f"; if that is right, {node_type}/node_feat.npy is truncated, at {count:,}"
-                check_range(ids, count, self.files[-1], node_type, f"{hint} rows")
+                hint = f"; or else {node_type}/node_feat.npy is truncated, at {count:,} rows"
+                check_range(ids, count, self.files[-1], node_type, hint)
             yield edges
 
     def _edge_list(self) -> np.ndarray:

@@ -20,7 +20,7 @@ from threading import Lock, Thread
 from types import SimpleNamespace
 from typing import Any
 
-from rgat_bench.errors import InputError, RunError
+from rgat_bench.errors import RunError, explained
 from rgat_bench.progress import log
 
 # Faulting in large temporary tensors a small page at a time can halve a stock backend's speed.
@@ -105,13 +105,9 @@ def _serve(descriptor: int) -> None:
 def _outcome(call: Callable[[], object]) -> object:
     try:
         return call()
-    except (InputError, RunError) as error:
-        log.debug(traceback.format_exc())
-        return error
     except BaseException as error:
         log.debug(traceback.format_exc())
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return RunError(f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
+        return explained(error)
 
 
 def _end_with(parent: Connection) -> None:

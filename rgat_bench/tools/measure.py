@@ -11,7 +11,6 @@ from rgat_bench import __version__
 from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, score_log
-from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.official import obstacles
 from rgat_bench.harness.output import clear_output
@@ -24,8 +23,9 @@ from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.targets import aim, aim_again
 from rgat_bench.progress import log
 from rgat_bench.tools.devices import describe_system
-from rgat_bench.tools.loading import Setup, backend_name, set_up
+from rgat_bench.tools.loading import Setup, backend_name
 from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
+from rgat_bench.tools.preflight import preflight
 from rgat_bench.tools.scaling.cluster import ray_pool
 from rgat_bench.tools.scaling.local import local_pool
 from rgat_bench.tools.scaling.pool import WorkerPool
@@ -36,14 +36,9 @@ _ATTEMPTS = 3
 
 def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     """Writes the logs and `results.json` into `folder`."""
-    given, memory = with_conf_files(given), PeakMemory()
-    confs = [read_conf(file, given.model_name) for file in (given.user_conf, given.audit_conf)]
-    if not given.ray_address:  # whose driver may lack the framework
-        find_backend(backend_name(given))
-    setup = set_up(given)
+    memory = PeakMemory()
+    setup, rules = preflight(given)
     settings, dataset = setup.settings, setup.dataset
-    rules = Rules(given, confs[0], confs[1].for_any_model(), len(dataset.query_nodes))
-    rules.check()
 
     stopwatch = Stopwatch()
     with closing(_start_backend(setup, given.threads, stopwatch)) as backend:
@@ -91,17 +86,6 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     text = result.model_dump_json(indent=2, exclude=None if score else {"accuracy_results"})
     (folder / RESULTS_FILE).write_text(f"{text}\n", encoding="utf-8")
     return result
-
-
-def with_conf_files(settings: RunSettings) -> RunSettings:
-    """Adds the files that the working directory holds, as LoadGen's users expect."""
-    found = {}
-    if not settings.user_conf and (file := Path("user.conf")).is_file():
-        found["user_conf"] = file
-    if not settings.audit_conf and (file := Path("audit.config")).is_file():
-        log.warning("audit.config is in the working directory, so this is a compliance run.")
-        found["audit_conf"] = file
-    return settings.model_copy(update=found)
 
 
 def _start_backend(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> Backend:

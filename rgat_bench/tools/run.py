@@ -15,9 +15,7 @@ from rgat_bench.tools.tuned import with_tuned
 
 def run(**options: Any) -> RunResult:
     """Runs the benchmark in a fresh process. The logs reach `output` only if the run finishes."""
-    settings = RunSettings.of(options)
-    if settings.tuned:
-        settings = RunSettings.of(with_tuned(settings))
+    settings = RunSettings.of(with_tuned(RunSettings.of(options)))
     with TemporaryDirectory(prefix="rgat-bench-") as scratch:
         staging = Path(scratch) / "logs"
         staging.mkdir()

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rgat_bench.errors import reading
-from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.result import Record
 from rgat_bench.harness.settings import BackendSettings, RunSettings
 from rgat_bench.progress import log
@@ -60,20 +59,18 @@ class TuneResult(Record):
 
 
 def with_tuned(settings: RunSettings) -> dict[str, Any]:
-    """The saved options under the given ones. The saved target holds only if none differs."""
-    assert settings.tuned
+    """The given options over any saved ones. `tuned` stays, for its target, if none differs."""
+    given = settings.given(RunSettings)
+    if not settings.tuned:
+        return given
     with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
         saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
-    given = settings.given(RunSettings)
     changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
     displaced = {other for name in changed for other in _DISPLACED_BY[name]}
     options = {name: value for name, value in saved.items() if name not in displaced} | given
     speed = {*BackendSettings.model_fields, *saved}
     now, then = (RunSettings.of(each).model_dump(include=speed) for each in (options, saved))
-    if now != then:
-        log.info("The flags change what was tuned, so its target rate is not used.")
-    elif (own := Path("user.conf")).is_file() and read_conf(own, settings.model_name).values:
-        log.info("user.conf has settings, so it is used instead of the tuned one.")
-    else:
-        return {"user_conf": settings.tuned / TUNED_CONF} | options
-    return options
+    if now == then:
+        return options
+    log.info("The flags change what was tuned, so its target rate is not used.")
+    return options | {"tuned": None}

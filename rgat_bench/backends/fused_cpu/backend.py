@@ -55,9 +55,9 @@ class FusedCpuBackend(SubgraphBackend):
         sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
         numba.set_num_threads(self._workload.threads)  # holds for the calling thread only
         for name, table in self._workload.features.items():
-            if table.reads_ahead:
+            if table.request_rows:
                 with stopwatch("fetch"):
-                    table.will_read(subgraph.nodes[name])
+                    table.request_rows(subgraph.nodes[name])
         h = {name: Rows(*self._features[name], ids) for name, ids in subgraph.nodes.items()}
         for layer in range(len(self._layers)):
             h = self._layer(layer, h, subgraph)

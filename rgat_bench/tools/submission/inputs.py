@@ -5,16 +5,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from rgat_bench.backends.registry import find_backend
 from rgat_bench.errors import InputError
-from rgat_bench.harness.conf import Conf, read_conf
+from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SAMPLES, SECONDS, obstacles
-from rgat_bench.harness.rules import Rules, loaded_samples
+from rgat_bench.harness.rules import loaded_samples
 from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.isolation import call_isolated
-from rgat_bench.tools.loading import backend_name, set_up
-from rgat_bench.tools.measure import with_conf_files
+from rgat_bench.tools.preflight import preflight
 from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
 from rgat_bench.tools.tuned import with_tuned
 
@@ -33,25 +31,19 @@ class Inputs(NamedTuple):
 
 
 def checked_inputs(settings: LoadSettings, closed: bool = False) -> Inputs:
-    run = RunSettings.of(settings.given(LoadSettings))
-    options = with_tuned(run) if run.tuned else run.given(LoadSettings)
-    options = options | {"tuned": None, "audit_conf": os.devnull}
+    options = with_tuned(RunSettings.of(settings.given(LoadSettings))) | {"audit_conf": os.devnull}
     with TemporaryDirectory() as scratch:
         return call_isolated(f"{__name__}:_check", options, closed, scratch=Path(scratch))
 
 
 def _check(options: dict[str, Any], closed: bool) -> Inputs:
-    given = with_conf_files(RunSettings.of(options))
-    user_conf = read_conf(given.user_conf, given.model_name)
-    if any(key == "mode" for *_, key in user_conf.values):
-        raise InputError(f"{given.user_conf} sets the mode, which each step must choose itself")
-    find_backend(backend_name(given))
+    given = RunSettings.of(options)
     if closed and given.is_demo:
         raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
-    setup = set_up(given)
+    setup, rules = preflight(given)
+    if any(key == "mode" for *_, key in rules.user_conf.values):
+        raise InputError(f"{rules.run.user_conf} sets the mode, which each step must choose itself")
     settings, dataset = setup.settings, setup.dataset
-    rules = Rules(given, user_conf, Conf(), len(dataset.query_nodes))
-    rules.check()
     test = rules.test_settings()
     reasons = list(obstacles(settings, dataset, setup.checkpoint_md5(), test))
     has_seeds = tuple(getattr(test, name) for name in SEED_NAMES) == CURRENT.seeds
@@ -71,7 +63,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         f"a LoadGen with the seeds of {CURRENT.name}": has_seeds,
     }
     unmet = [demand for demand, is_met in demands.items() if not is_met]
-    return Inputs(options, user_conf, identity, unmet, system)
+    return Inputs(options | {"tuned": None}, rules.user_conf, identity, unmet, system)
 
 
 def _refusal(reasons: list[str]) -> InputError:
