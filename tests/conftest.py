@@ -13,11 +13,14 @@ from hypothesis import HealthCheck, settings
 
 import rgat_bench
 from rgat_bench.models.checkpoint import load_checkpoint
+from rgat_bench.tools import isolation
+from tests import forked
 
 SHARED = Path(__file__).parents[2] / "shared"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+    isolation.subprocess = forked  # CUDA does not survive a fork
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,0 +1,45 @@
+"""Starts a run's process as a fork of one that has done the imports, the bulk of a short run.
+
+Tests of the program as a subprocess, and all workers, still start Python afresh.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+
+from rgat_bench.tools.isolation import _serve
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "rgat_bench.tools.measure",
+        "rgat_bench.backends.fused_cpu.backend",
+        "rgat_bench.backends.pyg",
+        "numba.np.arraymath",
+    ]
+)
+
+
+class Popen:
+    """As much of `subprocess.Popen` as `Isolated` uses."""
+
+    def __init__(self, command, pass_fds, start_new_session, env):
+        (descriptor,), path = pass_fds, command[4:]
+        with Connection(os.dup(descriptor)) as connection:
+            self._process = _CONTEXT.Process(target=_become, args=[connection, path, env])
+            self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
+
+
+def _become(connection, path, environment):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:], tempfile.tempdir = path, None
+    _serve(connection.fileno())
