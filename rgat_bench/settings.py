@@ -1,6 +1,7 @@
 """The base of every job's settings. A field is both a keyword of the API and a flag."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -8,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rgat_bench.errors import InputError, reading
 
+OFFICIAL_FANOUTS = (15, 10, 5)
+USUAL_BATCH = 1024
 _LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")
 _Item = TypeVar("_Item")
@@ -51,6 +54,12 @@ class Settings(BaseModel):
         """The options that the user set, among those that `kind` takes."""
         return self.model_dump(include=self.model_fields_set & kind.model_fields.keys())
 
+    def refuse(self, names: Iterable[str], what: str) -> None:
+        """No option may be silently without effect."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise InputError(f"{flag(name)} does not apply to {what}")
+
 
 def option(default: Any, description: str) -> Any:
     return Field(default, description=description)
@@ -63,6 +72,11 @@ def operand(default: Any, description: str) -> Any:
 
 def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
+
+
+def as_typed(value: object) -> str:
+    """A flag's value."""
+    return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
 def read_config(file: Path) -> str:

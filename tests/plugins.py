@@ -76,8 +76,7 @@ class Overflows(_Misbehaves):
 
 class Hangs(_Misbehaves):
     def misbehave(self, seeds):
-        Path("pid.partial").write_text(str(os.getpid()))
-        Path("pid.partial").rename("pid")
+        Path(f"hung-{os.getpid()}").touch()
         time.sleep(600)
 
 
@@ -128,17 +127,3 @@ class StopsOnRequest(Steady):
         if Path("stop").exists() and list(Path().glob("**/TEST01/**/step.audit")):
             raise RuntimeError("stopped")
         return seeds % 4
-
-
-class Stalls(Backend):
-    """Stops for good after the warm-up, and leaves its process's number in a file's name."""
-
-    def __init__(self, workload):
-        self.calls = 0
-
-    def predict(self, seeds):
-        self.calls += 1
-        if self.calls > 50:
-            Path(f"stalled-{os.getpid()}").touch()
-            time.sleep(600)
-        return seeds

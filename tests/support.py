@@ -2,11 +2,13 @@
 
 import os
 import sys
+import time
 from collections import namedtuple
 from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -133,6 +135,14 @@ def with_sampler(workload, name, **changes):
     return replace(
         workload, sampler=find_sampler(name)(*(getattr(sampler, f.name) for f in fields(sampler)))
     )
+
+
+def hung_processes(program, count):
+    """Waits until so many of its processes are in a batch of `plugins.Hangs` that never ends."""
+    while len(marks := list(Path().glob("hung-*"))) < count:
+        assert program.poll() is None
+        time.sleep(0.05)
+    return [psutil.Process(int(mark.name.removeprefix("hung-"))) for mark in marks]
 
 
 def flags(options):

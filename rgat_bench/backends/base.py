@@ -18,6 +18,7 @@ from rgat_bench.models.catalog import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import USUAL_BATCH
 
 
 class Stopwatch:
@@ -55,7 +56,7 @@ class Workload:
     dtype: str = "fp32"
     feature_dtype: str | None = None
     """None leaves the format of the stored rows to the backend."""
-    max_batchsize: int = 1024
+    max_batchsize: int = USUAL_BATCH
     threads: int = 1
     gpu_memory: int | None = None
     """The most bytes of GPU memory to use; None for all that is free."""

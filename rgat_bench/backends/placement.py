@@ -50,10 +50,6 @@ def memory_budget(workload: Workload) -> int:
     return int(_USABLE_SHARE * min(free, workload.gpu_memory or free))
 
 
-def row_bytes(width: int, dtype: torch.dtype) -> int:
-    return width * dtype.itemsize + (4 if dtype.itemsize == 1 else 0)
-
-
 def index_bytes(graph: Graph) -> int:
     """The cost of knowing where each row is, when some are cold."""
     return 4 * sum(graph.node_counts.values())

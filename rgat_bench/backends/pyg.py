@@ -19,9 +19,8 @@ from rgat_bench.backends.placement import (
     index_bytes,
     memory_budget,
     place_features,
-    row_bytes,
 )
-from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.datasets.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.datasets.graph import Graph, Relation
 from rgat_bench.errors import RunError
 from rgat_bench.models.checkpoint import PYG_NAMES

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Settings, flag
+from rgat_bench.settings import Settings, as_typed, flag
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,10 +55,8 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"action": "store_true", "help": text}
     if field.is_required():
         text += " (required)"
-    elif isinstance(default := field.default, tuple):
-        text += f" (default: {','.join(map(str, default))})"
-    elif default is not None:
-        text += f" (default: {default})"
+    elif field.default is not None:
+        text += f" (default: {as_typed(field.default)})"
     kinds = [field.annotation, *get_args(field.annotation)]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     return {"help": text, "metavar": "|".join(choices) or name.rpartition("_")[2].upper()}

@@ -1,25 +1,40 @@
-"""The files of prepared and shared stores: plain .npy, written in order and mapped read-only."""
+"""The format of prepared and shared stores: a manifest, and plain .npy files that are mapped."""
 
+import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from rich.filesize import decimal
 
+from rgat_bench.datasets.disk import write_atomically
 from rgat_bench.datasets.features import FeatureTable, tensor_over
 from rgat_bench.datasets.files import map_array
 from rgat_bench.datasets.graph import Adjacency
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, reading
 
+FORMAT = 1
+MANIFEST = "manifest.json"
 SAFE_POINT = "rows-done"
 _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}  # NumPy lacks these two
 _PIECE_VALUES = 1 << 22
 _SAFE_POINT_BYTES = 1 << 30
+
+
+def write_manifest(folder: Path, entries: dict[str, Any]) -> None:
+    write_atomically(folder / MANIFEST, json.dumps({"format": FORMAT} | entries, indent=1))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    with reading(file := folder / MANIFEST, "a store's manifest"):
+        manifest = json.loads(file.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise InputError(f"{file} has format {manifest['format']}: upgrade rgat-bench")
+    return manifest
 
 
 @contextmanager
@@ -89,22 +104,3 @@ def map_adjacency(folder: Path) -> Adjacency:
 
 def as_bits(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_BITS.get(tensor.dtype, tensor.dtype)).numpy()
-
-
-def write_atomically(file: Path, text: str) -> None:
-    partial = file.with_name(f"{file.name}.partial")
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
-
-
-def bytes_in(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def require_space(folder: Path, needed: int, what: str, remedy: str = "") -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        sizes = f"{decimal(needed)} and {folder} has {decimal(free)} free"
-        raise InputError(f"{what} needs {sizes}{remedy}")

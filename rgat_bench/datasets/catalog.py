@@ -1,11 +1,10 @@
 """Datasets by name. Importing this is cheap; each reader loads when it is asked for."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Settings, flag, option
+from rgat_bench.settings import Settings, option
 
 if TYPE_CHECKING:
     from rgat_bench.datasets.dataset import Dataset
@@ -22,6 +21,7 @@ _PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 _HGB = {"acm": "ACM"}
 DEFAULT_DATASET = "igbh-dgl-tiny"
 DATASET_NAMES = (*IGBH_SIZES, *_PLANETOID, *_HGB)
+SPLIT_SEED, VALIDATION_FRACTION = 42, 0.005  # MLPerf's
 _IGBH_ONLY = ("layout", "num_classes", "prepared")
 
 IgbhSize = Literal["tiny", "small", "medium", "large", "full"]
@@ -63,24 +63,24 @@ def open_dataset(
     from rgat_bench.datasets.shared import SharedDataset
 
     if settings.store:
-        _refuse(settings, ["dataset", "dataset_path", "in_memory", *_IGBH_ONLY], "--store")
-        return SharedDataset(settings.store).with_features_in(settings.feature_dtype)
+        settings.refuse(["dataset", "dataset_path", "in_memory", *_IGBH_ONLY], "--store")
+        shared = SharedDataset(settings.store)
+        if settings.feature_dtype not in (None, shared.feature_dtype):  # a copy would not be shared
+            raise InputError(
+                f"store {settings.store!r} holds {shared.feature_dtype} features; "
+                f"publish one with --feature-dtype {settings.feature_dtype}"
+            )
+        return shared
     name, path = settings.dataset or DEFAULT_DATASET, settings.dataset_path
     if name not in DATASET_NAMES:
         raise InputError(f"unknown dataset {name!r}; choose from {', '.join(DATASET_NAMES)}")
     if path is None:
         raise InputError(f"say where {name} is with --dataset-path")
     if name not in IGBH_SIZES:
-        _refuse(settings, _IGBH_ONLY, name)
+        settings.refuse(_IGBH_ONLY, name)
         dataset = Planetoid(path, _PLANETOID[name]) if name in _PLANETOID else HGB(path, _HGB[name])
         return dataset.with_features_in(settings.feature_dtype)
     if (classes := settings.num_classes) is None:
         classes = 19 if likely_classes == 19 else 2983
     options = settings.model_dump(include={"layout", "in_memory", "feature_dtype", "prepared"})
     return IGBH(path, IGBH_SIZES[name], num_classes=classes, **options, **more)
-
-
-def _refuse(settings: DataSettings, names: Sequence[str], what: str) -> None:
-    for name in names:
-        if getattr(settings, name) != DataSettings.model_fields[name].default:
-            raise InputError(f"{flag(name)} does not apply to {what}")

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.datasets.features import DTYPES, FeatureTable, dtype_name
 from rgat_bench.datasets.graph import Graph
 
 _SPOT_CHECKS = 256
@@ -34,6 +34,10 @@ class Dataset:
     @property
     def feature_width(self) -> int:
         return self.features[self.seed_type].width
+
+    @property
+    def feature_dtype(self) -> str:
+        return dtype_name(self.features[self.seed_type].rows.dtype)
 
     def with_features_in(self, dtype: str | None) -> "Dataset":
         if dtype:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import psutil
 import torch
+from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
 
@@ -122,12 +123,14 @@ def tensor_over(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
+def row_bytes(width: int, dtype: torch.dtype) -> int:
+    return width * dtype.itemsize + (4 if dtype.itemsize == 1 else 0)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in DTYPES.items() if known == dtype)
 
 
 def require_memory(needed: int, what: str) -> None:
     if needed > (free := psutil.virtual_memory().available):
-        raise InputError(
-            f"{what} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free"
-        )
+        raise InputError(f"{what} needs {decimal(needed)} of memory and {decimal(free)} is free")

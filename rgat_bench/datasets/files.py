@@ -1,6 +1,5 @@
 """Opens array files without running code from them, and checks what they hold."""
 
-import hashlib
 import pickle
 from pathlib import Path
 from typing import Any
@@ -55,14 +54,6 @@ def check_range(values: np.ndarray, count: int, file: object, what: str, hint: s
     for extreme in (values.min(), values.max()) if values.size else ():
         if not 0 <= extreme < count:
             raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}{hint}")
-
-
-def md5_of(file: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def find_folder(root: Path, candidates: list[str], marker: str) -> Path:

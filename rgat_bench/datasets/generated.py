@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.format import open_memmap
 
-from rgat_bench.datasets.arrays import require_space
+from rgat_bench.datasets.disk import require_space
 from rgat_bench.datasets.igbh_layout import (
     CITES,
     GENERATED_MARKER,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ class Adjacency(NamedTuple):
 class Graph:
     node_counts: dict[str, int]
     adjacency: dict[Relation, Adjacency]
+
+    @cached_property
+    def largest_degrees(self) -> dict[Relation, int]:
+        return {r: int(np.diff(a.offsets).max(initial=0)) for r, a in self.adjacency.items()}
 
     def most_read(self, count: int) -> dict[str, np.ndarray]:
         """The ids, ascending, of the `count` nodes of highest degree."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rgat_bench.datasets.arrays import write_table
-from rgat_bench.datasets.features import DTYPES, FeatureTable, tensor_over
+from rgat_bench.datasets.features import DTYPES, FeatureTable, row_bytes, tensor_over
 from rgat_bench.datasets.files import load_tensors, map_array
 from rgat_bench.datasets.graph import MAX_NODES
 from rgat_bench.datasets.igbh_layout import NODE_TYPES, OFFICIAL_WIDTH
@@ -35,7 +35,7 @@ class FeatureFile(NamedTuple):
         write = partial(
             write_table, shape=(count, width), between=self._between, dtype=DTYPES[dtype]
         )
-        size = count * (width * DTYPES[dtype].itemsize + 4)
+        size = count * row_bytes(width, DTYPES[dtype])
         origin = {"files": fingerprint(self.file), "width": width}
         return Part(f"features-{dtype}-{self.file.parent.name}", origin, size, write)
 

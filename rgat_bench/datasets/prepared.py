@@ -7,7 +7,6 @@ when the files that it came from change.
 import hashlib
 import json
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rgat_bench.datasets.arrays import SAFE_POINT, bytes_in, require_space, write_atomically
+from rgat_bench.datasets.arrays import MANIFEST, SAFE_POINT, read_manifest, write_manifest
+from rgat_bench.datasets.disk import bytes_in, require_space
 from rgat_bench.errors import InputError, reading, writing
-from rgat_bench.progress import log, report_progress
+from rgat_bench.progress import log, timed_progress
 
-FORMAT = 1
-_MANIFEST = "manifest.json"
 _REMEDY = "; --prepared names another place"
 
 
@@ -40,6 +38,10 @@ class Part:
     def folder_name(self) -> str:
         digest = hashlib.sha256(json.dumps(self.origin, sort_keys=True).encode()).hexdigest()
         return f"{self.name}.{digest[:12]}"
+
+
+def space_for(parts: Sequence[Part]) -> int:
+    return sum(part.size for part in parts) + max(part.scratch for part in parts)
 
 
 def fingerprint(*files: Path) -> dict[str, list[int]]:
@@ -86,19 +88,17 @@ class PreparedStore:
                 if source != self._source and Path(source).exists():
                     raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
                 log.info("%s is out of date or damaged, so it is prepared again.", part.name)
-        self._list(listed)
+        write_manifest(self.folder, {"parts": listed})
         begun = sum(self._clear(part) for part in parts)
-        needed = sum(part.size for part in parts) + max(part.scratch for part in parts)
-        require_space(self.folder, needed - begun, "preparing the dataset", _REMEDY)
+        require_space(self.folder, space_for(parts) - begun, "preparing the dataset", _REMEDY)
         log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
 
-        done, total, start = 0, 1 + sum(p.size + p.scratch for p in parts), time.monotonic()
+        done, total = 0, 1 + sum(part.size + part.scratch for part in parts)
+        report = timed_progress("Preparing")
         for part in parts:
             (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
             for step in part.write(folder):
-                share = min((done := done + step) / total, 0.99)
-                left = (time.monotonic() - start) * (1 / share - 1) if share else None
-                report_progress("Preparing", share, left)
+                report(min((done := done + step) / total, 0.99))
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
             listed[part.name] = {
                 "folder": folder.name,
@@ -106,8 +106,8 @@ class PreparedStore:
                 "files": sizes,
                 "source": self._source,
             }
-            self._list(listed)
-        report_progress("Preparing", 1.0)
+            write_manifest(self.folder, {"parts": listed})
+        report(1.0)
 
     def _clear(self, part: Part) -> int:
         """Removes other versions of the part. Returns the bytes of an attempt that may resume."""
@@ -124,14 +124,4 @@ class PreparedStore:
         return all(file.exists() and file.stat().st_size == n for file, n in files.items())
 
     def _listed(self) -> dict[str, Any]:
-        if not (file := self.folder / _MANIFEST).exists():
-            return {}
-        with reading(file, "a prepared store's manifest"):
-            manifest = json.loads(file.read_text(encoding="utf-8"))
-            if manifest["format"] != FORMAT:
-                raise InputError(f"{file} has format {manifest['format']}: upgrade rgat-bench")
-            return manifest["parts"]
-
-    def _list(self, parts: dict[str, Any]) -> None:
-        manifest = {"format": FORMAT, "parts": parts}
-        write_atomically(self.folder / _MANIFEST, json.dumps(manifest, indent=1))
+        return read_manifest(self.folder)["parts"] if (self.folder / MANIFEST).exists() else {}

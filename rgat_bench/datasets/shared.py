@@ -1,6 +1,5 @@
 """Named datasets in shared memory, which any number of processes map without copying."""
 
-import json
 import os
 import re
 import shutil
@@ -13,22 +12,22 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from rgat_bench.datasets.arrays import (
-    bytes_in,
+    MANIFEST,
     map_adjacency,
     map_table,
-    require_space,
+    read_manifest,
     write_array,
+    write_manifest,
     write_table,
 )
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.features import DTYPES, dtype_name
+from rgat_bench.datasets.disk import bytes_in, require_space
+from rgat_bench.datasets.features import DTYPES
 from rgat_bench.datasets.files import map_array
 from rgat_bench.datasets.graph import Graph, Relation
-from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.errors import InputError, writing
 from rgat_bench.progress import report_progress
 
-FORMAT = 1
-_MANIFEST = "manifest.json"
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
 
 
@@ -37,12 +36,7 @@ class SharedDataset(Dataset):
         folder = _folder_of(name)
         if not folder.exists():
             raise InputError(f"there is no store {name!r}; `store list` shows those that exist")
-        with reading(folder / _MANIFEST, "a store's manifest"):
-            manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-            if manifest["format"] != FORMAT:
-                raise InputError(
-                    f"store {name!r} has format {manifest['format']}: upgrade rgat-bench"
-                )
+        manifest = read_manifest(folder)
         self.seed_type, self.class_count = manifest["seed_type"], manifest["class_count"]
         self.generated = manifest["generated"]
         for array in _ARRAYS:
@@ -81,15 +75,14 @@ def publish(name: str, dataset: Dataset) -> None:
             ):
                 report_progress("Publishing", (done := done + step) / (total + 1))
         manifest = {
-            "format": FORMAT,
             "seed_type": dataset.seed_type,
             "class_count": dataset.class_count,
             "generated": dataset.generated,
-            "feature_dtype": dtype_name(tables[0].rows.dtype),
+            "feature_dtype": dataset.feature_dtype,
             "node_types": list(dataset.features),
             "relations": list(dataset.graph.adjacency),
         }
-        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        write_manifest(partial, manifest)
         partial.rename(folder)
     report_progress("Publishing", 1.0)
 
@@ -107,7 +100,7 @@ def sizes() -> dict[str, int]:
     """Each store's bytes."""
     return {
         file.parent.name: bytes_in(file.parent)
-        for file in sorted(_root().glob(f"[!.]*/{_MANIFEST}"))
+        for file in sorted(_root().glob(f"[!.]*/{MANIFEST}"))
     }
 
 

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from rgat_bench.datasets.catalog import SPLIT_SEED, VALIDATION_FRACTION
 from rgat_bench.datasets.igbh_layout import FULL_PAPERS
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
 
-SEED = 42
-VALIDATION_FRACTION = 0.005
 _TRAINING_FRACTION = 0.6
 _CALIBRATION_PAPERS = 5_000
 _LABELLED_IN_FULL = {2983: 157_675_969, 19: 227_130_858}
@@ -22,7 +22,10 @@ class Split(NamedTuple):
 
 
 def split_papers(
-    papers: int, classes: int, seed: int = SEED, validation_fraction: float = VALIDATION_FRACTION
+    papers: int,
+    classes: int,
+    seed: int = SPLIT_SEED,
+    validation_fraction: float = VALIDATION_FRACTION,
 ) -> Split:
     labelled = _LABELLED_IN_FULL[classes] if papers == FULL_PAPERS else papers
     if labelled == _LABELLED_IN_FULL[19]:
@@ -32,5 +35,6 @@ def split_papers(
     )
     if not validation:
         raise InputError(f"{validation_fraction} of {labelled:,} papers leaves none to validate")
-    order = torch.randperm(labelled, generator=torch.Generator().manual_seed(seed))
+    order = torch.from_numpy(np.empty(labelled, np.int64))  # NumPy asks for huge pages
+    torch.randperm(labelled, generator=torch.Generator().manual_seed(seed), out=order)
     return Split(order[:train], order[train : train + validation], order[:_CALIBRATION_PAPERS])

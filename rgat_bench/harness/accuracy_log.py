@@ -1,36 +1,50 @@
-"""Reads LoadGen's accuracy log, whichever harness answered it, and scores it."""
+"""Reads LoadGen's accuracy log, whichever harness answered it, and the score stated for it."""
 
 import hashlib
-import json
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
-from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.files import check_range
-from rgat_bench.errors import InputError, reading, writing
-from rgat_bench.harness.postprocess import PostProcessIGBH
-from rgat_bench.harness.result import Score
-from rgat_bench.progress import log
+from rgat_bench.errors import InputError, reading
 
 ACCURACY_LOG = "mlperf_log_accuracy.json"
 ACCURACY_TEXT = "accuracy.txt"
 LARGEST_SUBMITTED_LOG = 10_240
 _KEPT_BYTES = 4096
+_SCORE = re.compile(r"accuracy=(\d+\.?\d*)%, good=(\d{1,12}), total=([1-9]\d{0,11})")
 _SMALLEST_FLOAT_BITS = 1 << 23  # far above any class; below it, a float32 is denormal
 
 
-def score_log(file: Path, dataset: Dataset, text_file: Path, dtype: str | None = None) -> Score:
-    """Writes the score, and the log's hash, to `text_file`."""
-    indices, classes = read_answers(file, dtype)
-    check_range(indices, len(dataset.query_nodes), f"{file}, for this dataset,", "qsl_idx")
-    check_range(classes, dataset.class_count, f"{file}, read as {classes.dtype},", "class")
-    if classes.dtype == np.uint8 and dataset.class_count > 256:
-        log.warning("%s has one-byte responses, so any class above 255 has wrapped round.", file)
-    score = PostProcessIGBH(dataset).score(indices, classes)
-    with writing(text_file):
-        text_file.write_text(f"{score}\n{hash_line(file.read_bytes())}\n")
-    return score
+class StatedScore(NamedTuple):
+    """What a file such as accuracy.txt says."""
+
+    percent: float
+    good: int
+    total: int
+    is_partial: bool
+
+    @classmethod
+    def read(cls, file: Path) -> "StatedScore":
+        with reading(file, "UTF-8 text"):
+            text = file.read_text(encoding="utf-8-sig")
+        if not (found := _SCORE.search(text)):
+            example = "accuracy=72.879%, good=574565, total=788379"
+            raise InputError(f"{file} has no line like {example!r}")
+        return cls(float(found[1]), int(found[2]), int(found[3]), text.startswith("partial"))
+
+
+class AccuracyLog(NamedTuple):
+    file: Path
+    indices: np.ndarray
+    classes: np.ndarray
+    hash_line: str
+
+    @classmethod
+    def read(cls, file: Path, dtype: str | None = None) -> "AccuracyLog":
+        return cls(file, *read_answers(file, dtype), hash_line(file.read_bytes()))
 
 
 def hash_line(log_bytes: bytes) -> str:
@@ -53,9 +67,10 @@ def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.n
     with reading(file, "a LoadGen accuracy log"):
         entries = _entries(file, file.read_bytes())
         indices = np.array([entry["qsl_idx"] for entry in entries], np.int64)
-        responses = [bytes.fromhex(entry["data"]) for entry in entries]
-    sizes, data = {len(response) for response in responses}, b"".join(responses)
-    if len(sizes) > 1 or not sizes <= {1, 4, 8}:
+        responses = [entry["data"] for entry in entries]
+        data = bytes.fromhex("".join(responses))
+    sizes = {digits // 2 for digits in set(map(len, responses))}
+    if len(sizes) > 1 or not sizes <= {1, 4, 8} or len(data) != len(entries) * max(sizes):
         raise InputError(f"{file} has responses of {sorted(sizes)} bytes, not one class each")
     (size,) = sizes
     response_type = np.dtype(dtype or _response_type(size, data)).newbyteorder("<")
@@ -70,7 +85,7 @@ def _entries(file: Path, log_bytes: bytes) -> list[dict]:
         raise InputError(f"{file} was truncated for submission; only the whole log can be scored")
     if text.startswith("[") and not text.endswith("]"):
         raise InputError(f"{file} is cut off: its run did not finish, or its copy is incomplete")
-    if not (entries := json.loads(text or "[]")):
+    if not (entries := from_json(text or "[]")):  # nearly twice as fast as json.loads
         raise InputError(f"{file} is empty: only a run with --accuracy logs every answer")
     return entries
 

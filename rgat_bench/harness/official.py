@@ -7,7 +7,7 @@ import mlperf_loadgen as lg
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.igbh_layout import FULL_PAPERS
 from rgat_bench.harness.settings import RunSettings
-from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
+from rgat_bench.settings import OFFICIAL_FANOUTS
 
 ACCURACY_TARGET = 0.721314  # 99% of the reference's 72.86%
 SAMPLES = 788_379

@@ -5,8 +5,8 @@ import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryFile
 
+from rgat_bench.datasets.disk import require_writable
 from rgat_bench.errors import writing
 from rgat_bench.progress import log
 
@@ -15,9 +15,7 @@ _RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt")
 
 def clear_output(folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
     """Makes sure that `folder` can be written and holds no result."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
+    require_writable(folder)
     if earlier := [file for pattern in patterns for file in folder.glob(pattern)]:
         log.info("Moved the earlier run to %s.", set_aside(earlier, folder, folder))
 

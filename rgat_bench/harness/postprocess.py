@@ -1,12 +1,17 @@
 """From a backend's output to responses, and from responses to a score."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.errors import RunError
+from rgat_bench.datasets.files import check_range
+from rgat_bench.errors import RunError, writing
+from rgat_bench.harness.accuracy_log import AccuracyLog
 from rgat_bench.harness.official import ACCURACY_TARGET, is_official
 from rgat_bench.harness.result import Score
+from rgat_bench.progress import log
 
 RESPONSE_TYPE = np.dtype("<i8")
 
@@ -45,3 +50,15 @@ class PostProcessIGBH:
             dataset_total=len(dataset.query_nodes),
             target=ACCURACY_TARGET if is_official(dataset) else None,
         )
+
+    def score_log(self, answers: AccuracyLog, text_file: Path) -> Score:
+        """Writes the score, and the log's hash, to `text_file`."""
+        dataset, (file, indices, classes, hash_line) = self._dataset, answers
+        check_range(indices, len(dataset.query_nodes), f"{file}, for this dataset,", "qsl_idx")
+        check_range(classes, dataset.class_count, f"{file}, read as {classes.dtype},", "class")
+        if classes.dtype == np.uint8 and dataset.class_count > 256:
+            log.warning("%s has one-byte responses, so any class above 255 has wrapped.", file)
+        score = self.score(indices, classes)
+        with writing(text_file):
+            text_file.write_text(f"{score}\n{hash_line}\n")
+        return score

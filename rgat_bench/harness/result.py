@@ -1,8 +1,11 @@
 """What a run returns, and writes as `results.json`."""
 
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, model_validator
+
+from rgat_bench.errors import reading
 
 RESULTS_FILE = "results.json"
 
@@ -88,9 +91,22 @@ class RunResult(Record):
     nodes: list[dict[str, str]] = []
     """Each machine that took part, as `system` describes this one, if there were several."""
 
+    @property
+    def feature_dtype(self) -> str:
+        return self.backend.get("feature_dtype", "fp32")
+
     @model_validator(mode="after")
     def _check_entries(self) -> "RunResult":
         for field, needed in {"args": "dataset store device dtype", "system": "cpu"}.items():
             if missing := set(needed.split()) - getattr(self, field).keys():
                 raise ValueError(f"{field} lacks {', '.join(sorted(missing))}")
         return self
+
+
+def own_result(folder: Path | None) -> RunResult | None:
+    """None for another harness's run."""
+    if folder is None or not (file := folder / RESULTS_FILE).exists():
+        return None
+    with reading(file, "a run's results"):
+        text = file.read_text(encoding="utf-8-sig")
+        return RunResult.model_validate_json(text) if '"format"' in text else None

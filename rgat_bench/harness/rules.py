@@ -5,19 +5,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import mlperf_loadgen as lg
-import psutil
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.plan import check_memory, loaded_samples
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
 from rgat_bench.settings import flag
 
 _QUICK_SECONDS = 5
-_BYTES_A_SAMPLE = 100
-_BYTES_A_QUERY = 200
 # With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
-_FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
+FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
 _SCENARIO_FLAGS = {
     "qps": ("Offline", "Server"),
     "max_latency": ("Server", "SingleStream", "MultiStream"),
@@ -121,7 +119,7 @@ class Rules:
 
     def _shorten(self, test: lg.TestSettings, seconds: float) -> None:
         test.min_duration_ms = round(1e3 * seconds)
-        test.min_query_count = _FEWEST_QUERIES[self.run.scenario]
+        test.min_query_count = FEWEST_QUERIES[self.run.scenario]
         # Equal issue would round the run up to a whole pass over the dataset.
         test.sample_concatenate_permutation = False
 
@@ -136,63 +134,3 @@ def set_latency(test: lg.TestSettings, seconds: float) -> None:
         test.server_target_latency_ns = nanoseconds
     else:
         test.single_stream_expected_latency_ns = test.multi_stream_expected_latency_ns = nanoseconds
-
-
-def loaded_samples(test: lg.TestSettings, sample_count: int) -> int:
-    return min(test.performance_sample_count_override, sample_count)
-
-
-def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
-    """The fewest samples that LoadGen will issue."""
-    if test.mode == lg.TestMode.AccuracyOnly:
-        return test.accuracy_sample_count_override
-    count = test.min_query_count
-    if test.scenario == lg.TestScenario.Offline:
-        count = max(count, int(1.1 * test.min_duration_ms / 1e3 * test.offline_expected_qps))
-    if test.sample_concatenate_permutation:
-        count += -count % loaded_samples(test, sample_count)
-    return count * query_size(test)
-
-
-def check_memory(test: lg.TestSettings, sample_count: int) -> None:
-    """LoadGen builds its records of every sample before it starts."""
-    samples, free = planned_samples(test, sample_count), psutil.virtual_memory().available
-    needed = samples * _BYTES_A_SAMPLE
-    if test.scenario != lg.TestScenario.Offline:
-        size = query_size(test)
-        samples = max(samples, size * int(_scheduled_rate(test) * _timed_seconds(test)))
-        needed = samples * _BYTES_A_SAMPLE + samples // size * _BYTES_A_QUERY
-    if needed > free:
-        raise InputError(
-            f"LoadGen's records of {samples:,} samples would need {needed / 1e9:,.0f} GB and "
-            f"{free / 1e9:,.0f} GB is free; shorten the run with --time, or lower its target"
-        )
-
-
-def planned_seconds(test: lg.TestSettings, sample_count: int) -> float:
-    """How long LoadGen will keep issuing, however fast the answers come."""
-    if test.scenario == lg.TestScenario.Server:
-        paced = planned_samples(test, sample_count) / test.server_target_qps
-    else:
-        paced = 0
-    return max(paced, _timed_seconds(test))
-
-
-def _timed_seconds(test: lg.TestSettings) -> float:
-    is_timed = test.scenario != lg.TestScenario.Offline and test.mode != lg.TestMode.AccuracyOnly
-    return test.min_duration_ms / 1e3 if is_timed else 0
-
-
-def _scheduled_rate(test: lg.TestSettings) -> float:
-    """Queries a second. For a stream, LoadGen makes twice as many as it expects to need."""
-    if test.scenario == lg.TestScenario.Server:
-        return test.server_target_qps
-    if test.scenario == lg.TestScenario.MultiStream:
-        return 2e9 / test.multi_stream_expected_latency_ns
-    return 2e9 / test.single_stream_expected_latency_ns
-
-
-def query_size(test: lg.TestSettings) -> int:
-    """Outside Offline, whose one query holds every sample."""
-    is_multi = test.scenario == lg.TestScenario.MultiStream
-    return test.multi_stream_samples_per_query if is_multi else 1

@@ -19,9 +19,9 @@ import numpy as np
 from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
+from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.rules import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.sut import SUT
 from rgat_bench.progress import report_progress
 
@@ -37,7 +37,7 @@ class Runner:
     post_process: PostProcessIGBH
     stopwatch: Stopwatch
     max_batchsize: int
-    workers: int = 1
+    workers: int
     """How many batches the backend computes side by side, each at full speed."""
 
     def warm_up(self, test: lg.TestSettings) -> float:

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.datasets.catalog import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Fanouts, Seed, Settings, option
+from rgat_bench.models.defaults import stated_default
+from rgat_bench.settings import USUAL_BATCH, Fanouts, Seed, Settings, option
 
 PROFILES = {
     "debug-dgl": "igbh-dgl-tiny",
@@ -37,7 +38,7 @@ class WorkloadSettings(DataSettings):
     sampling: Literal["shared", "disjoint"] = option(
         "shared", "disjoint makes each answer independent of its batch"
     )
-    fanouts: Fanouts | None = option(None, "edges drawn at each hop (default: 15,10,5; gcn: 4,2)")
+    fanouts: Fanouts | None = option(None, f"edges drawn at each hop {stated_default('fanouts')}")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
     device: Literal["cpu", "cuda", "gpu", "ipu"] | None = option(
         None, "default: cuda if there is a GPU"
@@ -107,7 +108,9 @@ class LoadSettings(BackendSettings):
 
     heading = "load"
 
-    max_batchsize: BatchSize | None = option(None, "the most samples in a batch (default: 1024)")
+    max_batchsize: BatchSize | None = option(
+        None, f"the most samples in a batch (default: {USUAL_BATCH})"
+    )
     profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
     tuned: Path | None = option(None, "a folder that tune wrote; other flags change its settings")
     scenario: Scenario = option("Offline", "LoadGen's scenario")

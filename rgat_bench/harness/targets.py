@@ -6,7 +6,8 @@ import mlperf_loadgen as lg
 
 from rgat_bench.errors import RunError
 from rgat_bench.harness.logs import DetailLog
-from rgat_bench.harness.rules import Rules, query_size, set_latency, set_rate
+from rgat_bench.harness.plan import query_size
+from rgat_bench.harness.rules import Rules, set_latency, set_rate
 from rgat_bench.harness.runner import Runner
 from rgat_bench.progress import log
 

@@ -1,6 +1,4 @@
-"""The models by name, each with its usual size."""
-
-from typing import NamedTuple
+"""The models by name."""
 
 import torch
 
@@ -8,25 +6,8 @@ from rgat_bench.datasets.graph import Graph
 from rgat_bench.errors import InputError
 from rgat_bench.models.gcn import GCN
 from rgat_bench.models.rgat import RGAT, Shape
-from rgat_bench.sampling.sampler import OFFICIAL_FANOUTS
 
 Model = RGAT | GCN
-
-
-class Defaults(NamedTuple):
-    hidden: int
-    heads: int
-    fanouts: tuple[int, ...]
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    weight_decay: float
-
-
-DEFAULTS = {
-    "rgat": Defaults(512, 4, OFFICIAL_FANOUTS, 10, 256, 0.001, 0.0),
-    "gcn": Defaults(16, 1, (4, 2), 50, 16, 0.01, 0.0005),
-}
 
 
 def name_of(model: Model) -> str:

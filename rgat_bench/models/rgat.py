@@ -7,19 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, leaky_relu
 
+from rgat_bench.models.defaults import DEFAULTS
 from rgat_bench.sampling.subgraph import Subgraph
 
 ATTENTION_SLOPE = 0.2
 ACTIVATION_SLOPE = 0.01
 DROPOUT = 0.2
+_OFFICIAL = DEFAULTS["rgat"]
 
 
 class Shape(NamedTuple):
     features: int
     classes: int
-    hidden: int = 512
-    heads: int = 4
-    layers: int = 3
+    hidden: int = _OFFICIAL.hidden
+    heads: int = _OFFICIAL.heads
+    layers: int = len(_OFFICIAL.fanouts)
 
 
 class Attention(nn.Module):

@@ -1,6 +1,4 @@
-"""The size of a subgraph, and the largest that one seed's can be."""
-
-import numpy as np
+"""The size of a subgraph, and the largest that it can be."""
 
 from rgat_bench.datasets.graph import Relation
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -20,17 +18,18 @@ def counts_in(subgraph: Subgraph) -> Counts:
     return counts
 
 
-def most_for_one_seed(sampler: NeighbourSampler) -> Counts:
-    graph = sampler.graph
-    degrees = {r: int(np.diff(a.offsets).max(initial=0)) for r, a in graph.adjacency.items()}
-    frontier = {name: int(name == sampler.seed_type) for name in graph.node_counts}
+def most_for(sampler: NeighbourSampler, seeds: int) -> Counts:
+    graph, copies = sampler.graph, seeds if sampler.disjoint else 1
+    frontier = {name: seeds * (name == sampler.seed_type) for name in graph.node_counts}
     most: Counts = {(name, 0): count for name, count in frontier.items()}
     for hop, fanout in enumerate(sampler.fanouts):
-        drawn = {r: frontier[r.target] * min(fanout, degree) for r, degree in degrees.items()}
+        drawn = {r: frontier[r.target] * min(fanout, d) for r, d in graph.largest_degrees.items()}
         for relation, count in drawn.items():
-            stored = len(graph.adjacency[relation].sources)
+            stored = seeds * len(graph.adjacency[relation].sources)
             most[relation, hop] = min(most.get((relation, hop - 1), 0) + count, stored)
         for name, total in graph.node_counts.items():
-            frontier[name] = min(total, sum(n for r, n in drawn.items() if r.source == name))
-            most[name, hop + 1] = min(total, most[name, hop] + frontier[name])
+            sent = sum(count for relation, count in drawn.items() if relation.source == name)
+            frontier[name] = min(copies * total, sent)
+            rows = copies * total + most[name, 0]  # a repeated seed keeps each of its rows
+            most[name, hop + 1] = min(rows, most[name, hop] + frontier[name])
     return most

@@ -13,8 +13,7 @@ from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.graph import Adjacency, Graph, Relation
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
-
-OFFICIAL_FANOUTS = (15, 10, 5)
+from rgat_bench.settings import OFFICIAL_FANOUTS
 
 Timer = Callable[[str], AbstractContextManager]
 

@@ -1,16 +1,13 @@
 """The `bench` job: configurations side by side, in interleaved rounds of LoadGen runs."""
 
-import time
 from collections import Counter
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError, writing
 from rgat_bench.harness.output import clear_output
 from rgat_bench.harness.settings import RunSettings, ScaleSettings
-from rgat_bench.progress import log, report_progress
+from rgat_bench.progress import log, timed_progress
 from rgat_bench.tools.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
 from rgat_bench.tools.isolation import call_isolated
 from rgat_bench.tools.settings import BenchSettings
@@ -29,12 +26,12 @@ class _Cell(NamedTuple):
 def bench(**options: Any) -> BenchResult:
     """A first, uncounted round compiles kernels and sizes the runs of the others."""
     settings = BenchSettings.of(options)
+    if settings.scenario != "Offline":
+        settings.refuse(["batch_sizes"], settings.scenario)
     workload = _workload_options(settings)
     batches = list(dict.fromkeys(settings.batch_sizes)) if settings.scenario == "Offline" else [1]
-    with TemporaryDirectory() as scratch:
-        arguments = RunSettings.of(workload), list(settings.dtypes), batches
-        function = "rgat_bench.tools.ceilings:measure_ceilings"
-        ceilings = call_isolated(function, *arguments, scratch=Path(scratch))
+    arguments = RunSettings.of(workload), list(settings.dtypes), batches
+    ceilings = call_isolated("rgat_bench.tools.ceilings:measure_ceilings", *arguments)
     clear_output(settings.output, [BENCH_FILE])
 
     kinds: list[tuple[str, str | None]] = [
@@ -70,7 +67,7 @@ def _workload_options(settings: BenchSettings) -> dict[str, Any]:
 def _run_rounds(
     settings: BenchSettings, workload: dict[str, Any], cells: list[_Cell]
 ) -> dict[_Cell, list[Trial]]:
-    scenario, start = settings.scenario, time.monotonic()
+    scenario = settings.scenario
 
     def run_one(cell: _Cell, count: int) -> Trial:
         if cell.dtype is None:
@@ -78,7 +75,7 @@ def _run_rounds(
         chosen = {"backend": cell.backend, "dtype": cell.dtype, "max_batchsize": cell.batch}
         return own_trial(**workload, **chosen, scenario=scenario, count=count)
 
-    counts, refusals = {}, []
+    counts, refusals, report = {}, [], timed_progress("Benchmarking")
     for done, cell in enumerate(cells, start=1):
         try:
             first = run_one(cell, sample_count(scenario, cell.batch * (settings.workers or 1), 0))
@@ -90,15 +87,14 @@ def _run_rounds(
                 raise
             refusals.append(error)
             log.warning("Leaving out %s in %s at batch %d: %s", *cell, error)
-        report_progress("Benchmarking", done / len(cells) / (1 + settings.repeats))
+        report(done / len(cells) / (1 + settings.repeats))
     if not any(cell.dtype for cell in counts):
         raise refusals[0]
 
     trials: dict[_Cell, list[Trial]] = {cell: [] for cell in counts}
     for done, cell in enumerate(list(counts) * settings.repeats, start=len(counts) + 1):
         trials[cell].append(run_one(cell, counts[cell]))
-        share = done / len(counts) / (1 + settings.repeats)
-        report_progress("Benchmarking", share, (time.monotonic() - start) * (1 / share - 1))
+        report(done / len(counts) / (1 + settings.repeats))
     return trials
 
 
@@ -128,8 +124,7 @@ def _row(
     for result in results:
         stages.update(result.stage_seconds)
     work, dtype = ceilings.work[cell.batch], results[0].args["dtype"]
-    stored = results[0].backend.get("feature_dtype", "fp32")
-    needed_bytes = work.feature_values * _VALUE_BYTES[stored]
+    needed_bytes = work.feature_values * _VALUE_BYTES[results[0].feature_dtype]
     shares = {
         "matrix_share": row.median * work.operations / ceilings.operations_per_second[dtype],
         "memory_share": row.median * needed_bytes / ceilings.bytes_per_second,

@@ -20,13 +20,14 @@ from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.tools.submission.inputs import checked_inputs
 from rgat_bench.tools.submission.rounds import CURRENT
 from rgat_bench.tools.submission.steps import Steps, steps_in
+from rgat_bench.tools.tuned import with_tuned
 
 _TEST04_REMEDY = "TEST04 is not required of R-GAT, and only --sampling disjoint can expect to pass"
 
 
 def compliance(**options: Any) -> list[Check]:
     settings = ComplianceSettings.of(options)
-    with steps_in(settings.output, checked_inputs(settings)) as steps:
+    with steps_in(settings.output, checked_inputs(with_tuned(settings))) as steps:
         plain = steps.performance()
         if not plain.valid:
             steps.redo_next_time(PERFORMANCE)

@@ -8,15 +8,17 @@ from typing import Any
 
 import psutil
 import torch
+from rich.filesize import decimal
 
 from rgat_bench.backends.fused_cpu.products import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
 from rgat_bench.datasets.cache import cache_folder
 from rgat_bench.datasets.catalog import open_dataset
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.files import md5_of
+from rgat_bench.datasets.disk import md5_of
 from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.datasets.igbh_layout import NODES, OFFICIAL_WIDTH, published_bytes
+from rgat_bench.datasets.prepared import space_for
 from rgat_bench.errors import InputError
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
 from rgat_bench.harness.result import Check
@@ -26,8 +28,8 @@ from rgat_bench.tools.loading import check_fit
 from rgat_bench.tools.settings import DoctorSettings
 
 # From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
-_FULL_GRAPH_BYTES = 63e9
-_FULL_SCRATCH_BYTES = 62e9
+_FULL_GRAPH_BYTES = 63 * 10**9
+_FULL_PREPARING_BYTES = _FULL_GRAPH_BYTES + 62 * 10**9  # with the sort's scratch files
 
 
 def doctor(**options: Any) -> list[Check]:
@@ -88,11 +90,10 @@ def _dataset(dataset: Dataset) -> Iterator[Check]:
     sizes = f"{len(dataset.labels):,} nodes to classify, {len(dataset.query_nodes):,} samples"
     yield Check("dataset", True, f"{sizes}; {kind}")
     if isinstance(dataset, IGBH) and missing:
-        needed = sum(part.size for part in missing) + max(part.scratch for part in missing)
+        needed = space_for(missing)
         free, folder = _free_disk(dataset.store.folder), dataset.store.folder
-        detail = (
-            f"`prepare` will check each edge, and needs {_gb(needed)} of {_gb(free)} in {folder}"
-        )
+        sizes = f"{decimal(needed)} of {decimal(free)}"
+        detail = f"`prepare` will check each edge, and needs {sizes} in {folder}"
         yield Check("prepared store", None if needed <= free else False, detail)
     elif isinstance(dataset, IGBH):
         yield Check("prepared store", True, f"up to date in {dataset.store.folder}")
@@ -104,8 +105,8 @@ def _full_run(settings: DoctorSettings) -> Iterator[Check]:
     yield Check(
         "disk for IGBH-full",
         None,
-        f"{_gb(published_bytes('full'))} for the files ({_gb(data_free)} free), and "
-        f"{_gb(_FULL_GRAPH_BYTES + _FULL_SCRATCH_BYTES)} to prepare ({_gb(store_free)} free)",
+        f"{decimal(published_bytes('full'))} for the files ({decimal(data_free)} free), and "
+        f"{decimal(_FULL_PREPARING_BYTES)} to prepare ({decimal(store_free)} free)",
     )
     memory, values = psutil.virtual_memory().total, NODES["full"] * OFFICIAL_WIDTH
     needs = {
@@ -114,15 +115,11 @@ def _full_run(settings: DoctorSettings) -> Iterator[Check]:
     }
     fitting = next((name for name, needed in needs.items() if needed < memory), None)
     verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
-    sizes = ", ".join(f"{_gb(needed)} in {name}" for name, needed in needs.items())
-    yield Check("memory for IGBH-full", None, f"{sizes}; with {_gb(memory)}, {verdict}")
+    sizes = ", ".join(f"{decimal(needed)} in {name}" for name, needed in needs.items())
+    yield Check("memory for IGBH-full", None, f"{sizes}; with {decimal(memory)}, {verdict}")
     slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the samples set the time"
     yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")
 
 
 def _free_disk(path: Path) -> int:
     return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
-
-
-def _gb(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB"

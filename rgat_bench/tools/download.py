@@ -7,8 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from rgat_bench.datasets.arrays import require_space
-from rgat_bench.datasets.files import md5_of
+from rgat_bench.datasets.disk import md5_of, require_space
 from rgat_bench.datasets.igbh_layout import GENERATED_MARKER
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.progress import log

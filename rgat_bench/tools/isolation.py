@@ -16,6 +16,7 @@ from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Lock, Thread
 from types import SimpleNamespace
 from typing import Any
@@ -71,8 +72,9 @@ class Isolated:
         self._child.wait()
 
 
-def call_isolated(function: str, *arguments: object, scratch: Path) -> Any:
-    return Isolated(scratch).call(function, *arguments)
+def call_isolated(function: str, *arguments: object) -> Any:
+    with TemporaryDirectory() as scratch:
+        return Isolated(Path(scratch)).call(function, *arguments)
 
 
 def _obituary(status: int) -> str:

@@ -11,21 +11,21 @@ from rgat_bench import __version__
 from rgat_bench.backends.base import Workload
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.disk import md5_of
 from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.files import md5_of
 from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import PROFILES, FixedShapeSettings, RunSettings
-from rgat_bench.models.catalog import DEFAULTS, Model, check_relations, name_of, random_model
+from rgat_bench.models.catalog import Model, check_relations, name_of, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
+from rgat_bench.models.defaults import DEFAULTS
 from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log
 from rgat_bench.sampling.catalog import find_sampler
-from rgat_bench.settings import flag, usable_cores
+from rgat_bench.settings import USUAL_BATCH, flag, usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
 
-_BATCH_SIZE = 1024
 _MULTI_STREAM_SAMPLES = 8
 _FRAMEWORKS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
 
@@ -149,7 +149,7 @@ def _claim_device(given: RunSettings, backend: str) -> str:
 def _usual_batch(given: RunSettings, sample_count: int) -> int:
     streams = {"SingleStream": 1, "MultiStream": given.samples_per_query or _MULTI_STREAM_SAMPLES}
     # One larger than the dataset would hold a sample twice, and time less work than it seems to.
-    return min(streams.get(given.scenario, _BATCH_SIZE), _BATCH_SIZE, sample_count)
+    return min(streams.get(given.scenario, USUAL_BATCH), USUAL_BATCH, sample_count)
 
 
 def _own_options(settings: RunSettings) -> dict[str, Any]:
@@ -157,6 +157,8 @@ def _own_options(settings: RunSettings) -> dict[str, Any]:
 
 
 def _check_own_options(settings: RunSettings, backend: str) -> None:
+    if settings.shard_features and backend not in ("fused", "pyg"):
+        raise InputError("--shard-features needs --backend fused or pyg")
     owners = {"pack_seeds": ["static", "poptorch"], "compile": ["static"]}
     for name in _own_options(settings):
         if backend not in (takers := owners.get(name, ["poptorch"])):

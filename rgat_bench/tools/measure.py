@@ -10,14 +10,15 @@ from pathlib import Path
 from rgat_bench import __version__
 from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, score_log
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.official import obstacles
 from rgat_bench.harness.output import clear_output
+from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.harness.result import RESULTS_FILE, RunResult
-from rgat_bench.harness.rules import Rules, check_memory, planned_samples, planned_seconds
+from rgat_bench.harness.rules import Rules
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.targets import aim, aim_again
@@ -55,7 +56,9 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
 
     score, invalid_reasons = None, detail.invalid_reasons()
     if detail.mode == "accuracy":
-        score = score_log(folder / ACCURACY_LOG, dataset, folder / ACCURACY_TEXT)
+        score = post_process.score_log(
+            AccuracyLog.read(folder / ACCURACY_LOG), folder / ACCURACY_TEXT
+        )
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
     md5 = setup.checkpoint_md5()
@@ -79,7 +82,7 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
         checkpoint_md5=md5,
-        backend=report.description,
+        backend={"feature_dtype": dataset.feature_dtype} | report.description,
         system=describe_system(None if settings.ray_address else settings.device),
         nodes=workers.nodes if workers else [],
     )

@@ -2,11 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rgat_bench.datasets.catalog import DataSettings, IgbhSize, LabelSettings
+from rgat_bench.datasets.catalog import (
+    SPLIT_SEED,
+    VALIDATION_FRACTION,
+    DataSettings,
+    IgbhSize,
+    LabelSettings,
+)
 from rgat_bench.datasets.recipe import GraphRecipe
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import (
@@ -17,6 +23,7 @@ from rgat_bench.harness.settings import (
     ModelName,
     ScaleSettings,
 )
+from rgat_bench.models.defaults import DEFAULTS, stated_default
 from rgat_bench.settings import Fanouts, Listed, Paths, Seed, Settings, operand, option
 
 
@@ -29,6 +36,10 @@ def _folder_name(name: str) -> str:
 _FolderName = Annotated[str, AfterValidator(_folder_name)]
 
 
+def _by_model(name: str, description: str) -> Any:
+    return option(None, f"{description} {stated_default(name)}")
+
+
 class GenerateSettings(GraphRecipe):
     output: Path = option(..., "the folder to give as --dataset-path afterwards")
     preset: Literal["benchmark", "demo"] = option("benchmark", "the graph that other flags change")
@@ -37,16 +48,16 @@ class GenerateSettings(GraphRecipe):
 class TrainSettings(DataSettings):
     output: Path = option(..., "the checkpoint to write")
     model_name: ModelName = option("rgat", "the model")
-    hidden: PositiveInt | None = option(None, "the width of each layer (default: 512; gcn: 16)")
-    heads: PositiveInt | None = option(None, "R-GAT's attention heads (default: 4)")
-    fanouts: Fanouts | None = option(
-        None, "edges drawn at each hop, one for each layer (default: 15,10,5; gcn: 4,2)"
+    hidden: PositiveInt | None = _by_model("hidden", "the width of each layer")
+    heads: PositiveInt | None = option(
+        None, f"R-GAT's attention heads (default: {DEFAULTS['rgat'].heads})"
     )
+    fanouts: Fanouts | None = _by_model("fanouts", "edges drawn at each hop, one for each layer")
     eval_fanouts: Fanouts | None = option(None, "for validation and the test (default: --fanouts)")
-    epochs: PositiveInt | None = option(None, "passes over the nodes (default: 10; gcn: 50)")
-    batch_size: PositiveInt | None = option(None, "seeds a step (default: 256; gcn: 16)")
-    learning_rate: PositiveFloat | None = option(None, "Adam's (default: 0.001; gcn: 0.01)")
-    weight_decay: NonNegativeFloat | None = option(None, "Adam's (default: 0; gcn: 0.0005)")
+    epochs: PositiveInt | None = _by_model("epochs", "passes over the nodes")
+    batch_size: PositiveInt | None = _by_model("batch_size", "seeds a step")
+    learning_rate: PositiveFloat | None = _by_model("learning_rate", "Adam's")
+    weight_decay: NonNegativeFloat | None = _by_model("weight_decay", "Adam's")
     sampler: Literal["builtin", "graphbolt"] = option("builtin", "the loader")
     device: Literal["cpu", "cuda", "gpu"] | None = option(None, "default: cuda if there is a GPU")
     seed: Seed = option(0, "for the weights, the order and the sampler")
@@ -95,9 +106,11 @@ class DownloadSettings(Settings):
 class SplitSettings(Settings):
     path: Path = option(..., "IGBH's folder")
     dataset_size: IgbhSize = option("full", "which size to split")
-    random_seed: Seed = option(42, "MLPerf's is the default")
+    random_seed: Seed = option(SPLIT_SEED, "MLPerf's is the default")
     num_classes: int = option(2983, "2983 or 19; in full, fewer papers have the first")
-    validation_frac: Annotated[float, Field(gt=0, le=0.4)] = option(0.005, "of the labelled papers")
+    validation_frac: Annotated[float, Field(gt=0, le=0.4)] = option(
+        VALIDATION_FRACTION, "of the labelled papers"
+    )
     calibration: bool = option(False, "also write calibration.txt")
     output: Path | None = option(None, "default: the processed folder, where runs look")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rgat_bench.datasets import shared
-from rgat_bench.datasets.catalog import open_dataset
+from rgat_bench.datasets.catalog import DataSettings, open_dataset
 from rgat_bench.errors import InputError
 from rgat_bench.tools.settings import StoreSettings
 
@@ -11,6 +11,8 @@ from rgat_bench.tools.settings import StoreSettings
 def store(**options: Any) -> dict[str, int]:
     """Publishes or drops a store, or does neither. Returns the bytes of each that then exists."""
     settings = StoreSettings.of(options)
+    if settings.action != "publish":
+        settings.refuse(DataSettings.model_fields, f"store {settings.action}")
     shared.clear_up()
     if settings.action != "list":
         if settings.name is None:

@@ -9,9 +9,8 @@ from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
 from rgat_bench.harness.result import Check, RunResult
-from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
-from rgat_bench.settings import flag
+from rgat_bench.settings import as_typed, flag
 from rgat_bench.tools.compliance import run_test
 from rgat_bench.tools.settings import SubmitSettings
 from rgat_bench.tools.submission import system
@@ -21,6 +20,7 @@ from rgat_bench.tools.submission.inputs import checked_inputs
 from rgat_bench.tools.submission.rounds import CURRENT
 from rgat_bench.tools.submission.steps import Steps, steps_in
 from rgat_bench.tools.submission.tree import write_tree
+from rgat_bench.tools.tuned import with_tuned
 
 
 class Submission(NamedTuple):
@@ -33,16 +33,17 @@ class Submission(NamedTuple):
 
 def submit(**options: Any) -> Submission:
     settings = SubmitSettings.of(options)
-    if settings.scenario != "Offline":
+    run = with_tuned(settings)
+    if run.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
-    if settings.model_name != "rgat":
+    if run.model_name != "rgat":
         raise InputError("MLPerf has no benchmark of GCN")
-    if settings.backend == "null":
+    if run.backend == "null":
         raise InputError("the null backend computes nothing, so it cannot be submitted")
     who = {"submitter": settings.submitter, "division": settings.division}
     overrides = system.read_overrides(settings.system_json, **who) if settings.system_json else {}
-    inputs = checked_inputs(settings, closed=settings.division == "closed")
-    is_rehearsal = settings.quick or RunSettings.of(inputs.options).is_demo
+    inputs = checked_inputs(run, closed=settings.division == "closed")
+    is_rehearsal = settings.quick or run.is_demo
     if inputs.unmet and not is_rehearsal:
         log.warning("This tree will fail: every division needs %s.", ", and ".join(inputs.unmet))
 
@@ -92,6 +93,5 @@ def _command(settings: SubmitSettings) -> str:
         if value is True:
             words.append(flag(name))
         elif value is not None and value is not False:
-            listed = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            words += [flag(name), listed]
+            words += [flag(name), as_typed(value)]
     return shlex.join(words)

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import replace
-from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +13,19 @@ from torch.nn.functional import cross_entropy
 
 from rgat_bench.datasets.catalog import open_dataset
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.errors import InputError, RunError, writing
-from rgat_bench.models.catalog import DEFAULTS, Defaults, random_model
+from rgat_bench.datasets.disk import require_writable
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.models.catalog import random_model
 from rgat_bench.models.checkpoint import save_checkpoint
+from rgat_bench.models.defaults import DEFAULTS, Defaults
 from rgat_bench.models.rgat import Shape
-from rgat_bench.progress import log, report_progress
+from rgat_bench.progress import log, timed_progress
 from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.tools.devices import choose_device
 from rgat_bench.tools.settings import TrainSettings
+
+_LEAST_EVALUATION_BATCH = 256
 
 
 class Accuracies(NamedTuple):
@@ -64,9 +66,7 @@ def _check(settings: TrainSettings, recipe: Defaults) -> None:
         raise InputError(f"--eval-fanouts needs {len(recipe.fanouts)} numbers, one for each layer")
     if settings.output.exists():
         raise InputError(f"{settings.output} already exists; choose another --output")
-    with writing(settings.output):
-        settings.output.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=settings.output.parent).close()
+    require_writable(settings.output.parent)
 
 
 class _Trainer:
@@ -84,14 +84,14 @@ class _Trainer:
         self._optimiser = torch.optim.Adam(
             self.model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
         )
-        self._start = time.perf_counter()
+        self._report = timed_progress("Training")
 
     def fit(self, epoch: int) -> float:
         """One pass over the training nodes. Returns the mean loss."""
         self.model.train()
         nodes, seen, total = self._rng.permutation(self._dataset.train_nodes), 0, 0.0
         sampler = replace(self._sampler, seed=int(self._rng.integers(2**62)))
-        for logits, labels in self._logits_and_labels(sampler, nodes):
+        for logits, labels in self._logits_and_labels(sampler, nodes, self._recipe.batch_size):
             loss = cross_entropy(logits, labels)
             if not math.isfinite(value := loss.item()):
                 raise RunError("the loss is not finite: lower --learning-rate")
@@ -99,22 +99,21 @@ class _Trainer:
             loss.backward()
             self._optimiser.step()
             seen, total = seen + len(labels), total + value * len(labels)
-            done = (epoch + seen / len(nodes)) / self._recipe.epochs
-            report_progress("Training", done, (time.perf_counter() - self._start) * (1 / done - 1))
+            self._report((epoch + seen / len(nodes)) / self._recipe.epochs)
         return total / seen
 
     @torch.no_grad()
     def evaluate(self, nodes: np.ndarray) -> float:
         self.model.eval()
-        batches = self._logits_and_labels(self._eval_sampler, nodes)
-        return sum(int((logits.argmax(1) == labels).sum()) for logits, labels in batches) / len(
-            nodes
-        )
+        size = max(self._recipe.batch_size, _LEAST_EVALUATION_BATCH)
+        batches = self._logits_and_labels(self._eval_sampler, nodes, size)
+        good = sum(int((logits.argmax(1) == labels).sum()) for logits, labels in batches)
+        return good / len(nodes)
 
     def _logits_and_labels(
-        self, sampler: NeighbourSampler, nodes: np.ndarray
+        self, sampler: NeighbourSampler, nodes: np.ndarray, size: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        dataset, size = self._dataset, self._recipe.batch_size
+        dataset = self._dataset
         batches = sampler.load(nodes, size, dataset.features, self._device)
         labels = torch.from_numpy(dataset.labels_of(nodes)).to(self._device).split(size)
         for (subgraph, tables), batch_labels in zip(batches, labels, strict=True):

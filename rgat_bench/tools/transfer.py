@@ -7,7 +7,7 @@ from pathlib import Path
 
 import requests
 
-from rgat_bench.datasets.files import md5_of
+from rgat_bench.datasets.disk import md5_of
 from rgat_bench.errors import RunError
 from rgat_bench.progress import log, report_progress
 

@@ -13,10 +13,9 @@ from rgat_bench.errors import InputError, RunError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.result import Performance, RunResult
+from rgat_bench.harness.rules import FEWEST_QUERIES
 from rgat_bench.progress import log
 from rgat_bench.tools.run import run
-
-_FEWEST_QUERIES = 64  # for SingleStream's early stopping
 
 
 class Trial(NamedTuple):
@@ -27,7 +26,7 @@ class Trial(NamedTuple):
 
 def sample_count(scenario: str, batch: int, wanted: float) -> int:
     """In pairs of whole batches, since a short last batch shares fewer neighbours."""
-    step = 2 * batch if scenario == "Offline" else _FEWEST_QUERIES
+    step = 2 * batch if scenario == "Offline" else FEWEST_QUERIES[scenario]
     return step * max(1, math.floor(wanted / step + 0.5))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from rgat_bench.datasets.disk import require_writable
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.output import clear_output
@@ -26,6 +27,7 @@ _TARGET_MARGIN = 1.05
 
 def tune(**options: Any) -> TuneResult:
     settings = TuneSettings.of(options)
+    require_writable(settings.output)
     search = _Search(settings)
     first = search.start()
     batch, samples = first.args["max_batchsize"], first.sample_count

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from rgat_bench.errors import reading
 from rgat_bench.harness.result import Record
-from rgat_bench.harness.settings import BackendSettings, RunSettings
+from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
 from rgat_bench.progress import log
 from rgat_bench.settings import flag
 from rgat_bench.tools.bench_result import gigabytes
@@ -58,11 +58,11 @@ class TuneResult(Record):
         return f"{flags}, {self.samples_per_second:,.1f} samples/s"
 
 
-def with_tuned(settings: RunSettings) -> dict[str, Any]:
+def with_tuned(settings: LoadSettings) -> RunSettings:
     """The given options over any saved ones. `tuned` stays, for its target, if none differs."""
     given = settings.given(RunSettings)
     if not settings.tuned:
-        return given
+        return RunSettings.of(given)
     with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
         saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
     changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
@@ -71,6 +71,6 @@ def with_tuned(settings: RunSettings) -> dict[str, Any]:
     speed = {*BackendSettings.model_fields, *saved}
     now, then = (RunSettings.of(each).model_dump(include=speed) for each in (options, saved))
     if now == then:
-        return options
+        return RunSettings.of(options)
     log.info("The flags change what was tuned, so its target rate is not used.")
-    return options | {"tuned": None}
+    return RunSettings.of(options | {"tuned": None})

@@ -18,7 +18,7 @@ from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.cli.summary import summarise
 from rgat_bench.models.rgat import Shape
-from rgat_bench.sampling.bounds import counts_in, most_for_one_seed
+from rgat_bench.sampling.bounds import counts_in, most_for
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.ipu import poptorch
 from tests.support import ROOT, cases, expected_logits, logits_of, medium_case
@@ -46,12 +46,14 @@ def on_ipu(workload, **options):
 @given(cases())
 def test_every_seed_is_packed_once_in_order_and_no_budget_is_passed(case):
     sampler, seeds = case.workload.sampler, np.tile(case.seeds, 5)
-    budget, most = Budget.estimate(sampler, 2, 40), most_for_one_seed(sampler)
+    budget, most = Budget.estimate(sampler, 2, 40), most_for(sampler, 1)
     packs = list(budget.packs(seeds))
     assert np.hstack([p.nodes["a"][: p.reached["a"][0]] for p in packs]).tolist() == seeds.tolist()
     assert all(n <= budget.limits[key] for pack in packs for key, n in counts_in(pack).items())
     for seed in range(sampler.graph.node_counts["a"]):
         assert all(n <= most[key] for key, n in counts_in(sampler.sample([seed])).items())
+    most = most_for(sampler, len(seeds))
+    assert all(n <= most[key] for key, n in counts_in(sampler.sample(seeds)).items())
 
 
 @settings(max_examples=40)

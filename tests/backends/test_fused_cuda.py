@@ -38,9 +38,8 @@ def test_draws_the_cpu_samplers_edges(nodes, disjoint):
     graph = random_graph(rng, {"a": nodes, "b": nodes}, edges)
     sampler = NeighbourSampler(graph, "a", (15, 3, 2), disjoint, seed=7)
     seeds = np.array([0, 1, 0, *rng.integers(nodes, size=5 if DEVICE == "cpu" else 40)])
-    degrees = {r: int(np.diff(a.offsets).max()) for r, a in graph.adjacency.items()}
     placed = {r: [torch.from_numpy(x).to(DEVICE) for x in a] for r, a in graph.adjacency.items()}
-    gpu = GpuSampler(sampler, placed, Capacity.of(sampler, degrees, len(seeds)), Buffers(DEVICE))
+    gpu = GpuSampler(sampler, placed, Capacity.of(sampler, len(seeds)), Buffers(DEVICE))
     for batch in (seeds[::-1] // 2, seeds):  # the first leaves its numbers behind
         gpu.set_seeds(batch)
         gpu.sample()

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from collections import namedtuple
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ import torch
 from rgat_bench.cli.main import main
 from rgat_bench.harness.accuracy_log import read_answers
 from tests.models.test_checkpoint import MakesAFolder
-from tests.support import flags
+from tests.support import PROGRAM, flags
 
 DATA = Path("data/tiny/processed")
 LOG = Path("output/mlperf_log_accuracy.json")
@@ -52,8 +54,10 @@ def with_older_pyg_names(file):
     torch.save({"model_state_dict": state}, file)
 
 
-def test_awkward_but_sound_files_give_the_clean_answers(clean_log):
-    """No headers, last nodes with no edges, older key names, a read-only folder and stock PyG."""
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_awkward_but_sound_files_give_the_clean_answers(clean_log, backend, monkeypatch):
+    """No headers, last nodes with no edges, older key names and a read-only folder."""
+    monkeypatch.setenv("RGAT_BENCH_CACHE", str(Path("cache").resolve()))
     for file in (DATA / "paper/node_feat.npy", DATA / "paper/node_label_2K.npy"):
         np.load(file).tofile(file)
     rows = np.load(DATA / "fos/node_feat.npy")
@@ -62,9 +66,25 @@ def test_awkward_but_sound_files_give_the_clean_answers(clean_log):
     before = {path: path.stat().st_mtime_ns for path in Path("data").rglob("*")}
     for path in before:
         path.chmod(0o555)
-    assert main([*RUN, "--accuracy", "--backend=pyg"]) == 0
+    assert main([*RUN, "--accuracy", f"--backend={backend}"]) == 0
     assert LOG.read_text() == clean_log
     assert {path: path.stat().st_mtime_ns for path in Path("data").rglob("*")} == before
+    assert list(Path("cache").rglob("sources.npy"))
+
+
+def test_pyg_without_its_extensions_runs_on_our_sampler_and_says_what_its_own_needs(capsys):
+    if find_spec("pyg_lib") or find_spec("torch_sparse"):
+        pytest.skip("PyG has an extension here")
+    assert main([*RUN, "--backend=pyg", "--count=10"]) == 0
+    assert main([*RUN, "--sampler=pyg"]) == 2
+    assert "needs pyg-lib or torch-sparse" in capsys.readouterr().err
+
+
+def test_no_checkpoint_is_refused_before_the_graph_loads(capsys):
+    cut_short(DATA / "paper__topic__fos/edge_index.npy")
+    assert main(RUN[:1]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--model-path, or --random-weights" in line
 
 
 def cut_short(file):
@@ -82,9 +102,9 @@ def pickle_an_object(file):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("author/node_feat.npy", cut_short, "{cut:,}"),
+        ("author/node_feat.npy", cut_short, "has {cut:,} bytes and needs {whole:,}"),
         ("author/node_feat.npy", cut_between_headerless_rows, "truncated, at 100 rows"),
-        ("paper__topic__fos/edge_index.npy", cut_short, "{whole:,}"),
+        ("paper__topic__fos/edge_index.npy", cut_short, "{cut:,} bytes and needs {whole:,}"),
         ("paper__topic__fos/edge_index.npy", lambda f: np.save(f, [[0, 10**6]]), "fos 1000000"),
         ("val_idx.pt", lambda f: torch.save(torch.tensor([-7]), f), "paper -7"),
         ("paper/node_label_2K.npy", lambda f: np.save(f, np.full(2000, 3e3)), "label 3000"),
@@ -160,25 +180,43 @@ def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_scor
 
 
 def test_an_untidy_user_conf_and_a_stray_audit_config_are_honoured_with_notices(capsys):
-    lines = ["\ufeffrgat.Ofline.target_qps = 9", "*.*.gpu_batch = 1", "*.*.min_duration\t=0 # none"]
+    lines = [
+        "\ufeffrgat.Ofline.target_qps = 9",
+        "*.*.min_samples = 1",
+        "*.*.min_duration\t=0 # none",
+    ]
     Path("user.conf").write_text("\r\n".join([*lines, "*.*.min_query_count=400"]), newline="")
     Path("audit.config").write_text("rgat.*.accuracy_log_sampling_target = 10")
     assert main([*RUN, "--backend=null"]) == 0
     error = capsys.readouterr().err
-    assert all(s in error for s in ("line 1", "nearest is 'Offline'", "line 2", "audit.config"))
+    assert re.search(r"line 1: .* nearest is 'Offline'\n.*line 2: .* nearest is '\w+'", error)
+    assert "audit.config" in error
     assert results()["loadgen"]["samples_per_query"] == 400
     assert results()["loadgen"]["accuracy_log_sampling_target"] == 10
     assert results()["audit"] == ["*.*.accuracy_log_sampling_target = 10"]
+    untidy = results()["loadgen"]
+    Path("user.conf").write_text("*.*.min_duration = 0\n*.*.min_query_count = 400\n")
+    assert main([*RUN, "--backend=null"]) == 0
+    assert results()["loadgen"] == untidy
 
 
-def test_two_runs_in_one_process_have_the_full_rules_and_keep_their_own_logs(capsys):
+def test_two_runs_in_one_process_have_the_full_rules_and_keep_their_own_logs():
+    logs = []
     for _ in range(2):
         assert main([*RUN, "--backend=null", "--qps=1"]) == 3
         used = results()["loadgen"]
         assert (used["min_duration_ms"], used["min_sample_count"]) == (600_000, 788_379)
-    assert "Expect the run to take about" in capsys.readouterr().err
+        logs.append({file.name: file.read_bytes() for file in Path("output").glob("*.*")})
     (earlier,) = Path("output/previous").iterdir()
-    assert {f.name for f in earlier.iterdir()} == {f.name for f in Path("output").glob("*.*")}
+    assert {file.name: file.read_bytes() for file in earlier.iterdir()} == logs[0] != logs[1]
+
+
+def test_a_slow_backend_is_told_at_the_start_how_long_the_official_count_takes():
+    command = [*PROGRAM, *RUN, "--backend=tests.plugins:Steady", "--max-batchsize=10", "--qps=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as program:
+        notice = next(line for line in program.stderr if line.startswith("Expect"))
+        program.terminate()
+    assert "take about 2:" in notice  # 78,840 batches of 0.1 s
 
 
 def test_a_fast_backend_with_no_target_runs_long_enough():
@@ -199,6 +237,21 @@ def test_an_incomplete_log_never_passes(clean_log, damage, status, message, caps
     Path("log.json").write_text(damage(clean_log))
     assert main(["accuracy", RUN[0], "--mlperf-accuracy-file=log.json"]) == status
     assert message in "".join(capsys.readouterr())
+    assert all(file.read_text().startswith(message) for file in Path().glob("accuracy.txt"))
+
+
+def test_a_partial_accuracy_run_does_not_pass_and_is_reported_as_partial():
+    assert main([*RUN, "--backend=null", "--accuracy", "--count=9"]) == 3
+    assert main(["report", "output"]) == 0
+    assert "of 9), a PARTIAL score" in Path("output/report/report.md").read_text()
+
+
+def test_either_name_of_a_size_agrees_with_dataset_size(clean_log, capsys):
+    Path("data/tiny").rename("data/full")
+    Path("log.json").write_text(clean_log)
+    command = ["accuracy", RUN[0], "--mlperf-accuracy-file=log.json", "--dataset=igbh"]
+    assert main([*command, "--dataset-size=full"]) == 0
+    assert main([*command, "--dataset-size=tiny"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from rgat_bench.cli.main import main
-from tests.support import PROGRAM, flags
+from tests.support import PROGRAM, flags, hung_processes
 
 
-def cli(*arguments, timeout=300):
-    return subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True, timeout=timeout)
+def cli(*arguments):
+    return subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True, timeout=300)
 
 
 def test_generate_train_run_and_score():
@@ -75,6 +75,10 @@ def test_takes_every_flag_of_the_reference(small):
         ("--dataset-path DATA --model-path MODEL --fanouts 5,5", "has 3 layers"),
         ("--dataset-path DATA --random-weights --backend null --dtype int8", "cannot do --dtype"),
         ("--dataset-path DATA --backend null --output /dev/null/x", "cannot write /dev/null/x"),
+        ("tune --dataset-path DATA --backend null --output /dev/null/x", "cannot write /dev/null"),
+        ("bench --scenario SingleStream --batch-sizes 8", "--batch-sizes does not apply"),
+        ("store list --dataset-path DATA", "--dataset-path does not apply"),
+        ("prepare --dataset-path DATA --in-memory", "--in-memory does not apply"),
         pytest.param(
             "--device gpu",
             "needs an NVIDIA GPU",
@@ -104,7 +108,8 @@ def test_bad_input_gets_one_line_and_exit_code_2(small, arguments, message, caps
 )
 def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend, cause):
     arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
-    done = cli(*flags(small), *arguments, timeout=60)
+    done = cli(*flags(small), *arguments)
+    assert time.time() - Path("batches.txt").stat().st_mtime < 10  # since its last good batch
     assert done.returncode == 1
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
@@ -119,16 +124,24 @@ def test_a_signal_ends_the_run_and_its_process(small, sent, status, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     environment = os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen([*PROGRAM, *flags(small), *arguments], env=environment) as program:
-        while not Path("pid").exists():
-            assert program.poll() is None
-            time.sleep(0.05)
-        worker = psutil.Process(int(Path("pid").read_text()))
+        (worker,) = hung_processes(program, 1)
+        shared = [Path(m.path) for m in worker.memory_maps() if m.path.startswith("/dev/shm")]
         program.send_signal(sent)
         assert program.wait(timeout=5) == status
     _, alive = psutil.wait_procs([worker], timeout=2)
     assert not alive or worker.status() == psutil.STATUS_ZOMBIE
     assert not list(Path("output").iterdir())
+    assert not any(file.exists() for file in shared)
     assert sent == signal.SIGKILL or not list(scratch.iterdir())
+
+
+def test_an_unforeseen_error_gets_one_line_and_debug_shows_its_traceback(small, capsys):
+    data = f"--dataset-path={small['dataset_path']}"
+    command = ["train", data, "--output=m.pt", f"--hidden={2**50}"]
+    assert main(command) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("failed: RuntimeError")
+    assert main([*command, "--debug"]) == 1
+    assert "Traceback" in capsys.readouterr().err
 
 
 def test_help_does_not_wait_for_torch():

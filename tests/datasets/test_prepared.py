@@ -14,8 +14,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rgat_bench import IGBH, InputError, prepare
-from rgat_bench.datasets import arrays, prepared
+from rgat_bench import IGBH, InputError, prepare, progress
+from rgat_bench.datasets import arrays
 from rgat_bench.datasets.arrays import map_adjacency
 from rgat_bench.datasets.sorting import write_adjacency
 from tests.support import assert_same_dataset
@@ -58,7 +58,7 @@ def prepare_until_killed(step):
     torch.set_num_threads(1)
     arrays._SAFE_POINT_BYTES, arrays._PIECE_VALUES = 4000, 2000
     steps = count()
-    prepared.report_progress = lambda *_: next(steps) < step or os.kill(os.getpid(), signal.SIGKILL)
+    progress.report_progress = lambda *_: next(steps) < step or os.kill(os.getpid(), signal.SIGKILL)
     prepare(**OPTIONS)
 
 

@@ -87,4 +87,4 @@ def test_a_users_own_conf_comes_before_the_tuned_one(small, caplog):
 def test_tune_saves_nothing_that_passes_the_memory_limit(small):
     with pytest.raises(InputError, match="no setting that was tried fits"):
         tune(**small, backend="null", memory_limit=0.001, budget=1)
-    assert not Path("output").exists()
+    assert not list(Path("output/tuned").iterdir())

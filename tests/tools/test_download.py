@@ -86,10 +86,12 @@ def test_a_bad_mirror_is_resumed_or_passed_over(fetch, first):
     assert [file.name for file in Path("data").glob("RGAT*")] == [FILE.name]
 
 
-def test_the_command_fails_and_leaves_no_file_when_no_mirror_serves(fetch, server):
+def test_the_command_fails_and_leaves_no_file_when_no_mirror_serves(fetch, server, capsys):
     mirrors = ",".join(f"{server.url}/{manner}" for manner in ("forbidden", "corrupt", "dies"))
     command = ["download", "checkpoint", "--output=data", "--mirrors"]
     assert main([*command, mirrors]) == 1
+    failure = capsys.readouterr().err.partition("failed: ")[2]
+    assert all(cause in failure for cause in ("403", "the md5 is", "Incomplete"))
     assert not FILE.exists()
     assert main([*command, f"{mirrors},{server.url}/flaky"]) == 0
     assert FILE.read_bytes() == BODY

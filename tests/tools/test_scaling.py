@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +18,7 @@ from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.settings import usable_cores
 from rgat_bench.tools.scaling.local import core_groups
 from rgat_bench.tools.submission.system import describe
-from tests.support import PROGRAM, ROOT, flags
+from tests.support import PROGRAM, ROOT, flags, hung_processes
 
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
 
@@ -75,14 +74,11 @@ def answers(**options):
 @contextmanager
 def mid_run(small, *arguments):
     """Gives the program, and its workers once both are inside a batch that never ends."""
-    backend = "--backend=tests.plugins:Stalls", "--max-batchsize=1", "--count=1000", "--device=cpu"
+    backend = "--backend=tests.plugins:Hangs", "--max-batchsize=1", "--count=1000", "--device=cpu"
     command = [*PROGRAM, *flags(small), *backend, *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as program:
         try:
-            while len(marks := list(Path().glob("stalled-*"))) < 2:
-                assert program.poll() is None, program.stderr.read()
-                time.sleep(0.05)
-            workers = [psutil.Process(int(mark.name.partition("-")[2])) for mark in marks]
+            workers = hung_processes(program, 2)
             yield program, workers
         finally:
             program.kill()
@@ -170,6 +166,7 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
         "import os\nif os.environ.get('STARTED'): os.chdir('away')\nos.environ['STARTED'] = '1'"
     )
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    monkeypatch.setattr("rgat_bench.tools.isolation.subprocess", subprocess)  # not a fork
     with pytest.raises(InputError, match=r"worker 0 .* differ in their checkpoint$"):
         run(**small | {"model_path": "model.pt"}, workers=2, count=10, device="cpu")
 
@@ -180,7 +177,7 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
         ({"workers": 1000}, "more than the .* cores"),
         ({"workers": 2, "in_memory": True}, "share a --store"),
         ({"shard_features": True}, "needs --ray-address"),
-        ({"workers": 2, "backend": "pyg", "dtype": "int8"}, "worker .* cannot do --dtype int8"),
+        ({"workers": 2, "backend": "null", "dtype": "int8"}, "worker .* cannot do --dtype int8"),
         ({"ray_address": True, "workers": 3}, "cannot place 3 workers"),
         ({"ray_address": True, "device": "cuda"}, "offers a GPU"),
         ({"ray_address": True, "shard_features": True, "backend": "static"}, "needs --backend"),

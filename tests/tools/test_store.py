@@ -12,6 +12,7 @@ from rgat_bench import IGBH, InputError, run, store
 from rgat_bench.cli.main import main
 from rgat_bench.datasets import shared
 from rgat_bench.datasets.shared import SharedDataset
+from rgat_bench.tools.submission.measurements import measurements
 from tests.support import assert_same_dataset
 
 
@@ -78,3 +79,11 @@ def test_too_little_memory_says_how_much_is_needed(igbh, monkeypatch):
 def test_a_name_cannot_be_a_path(name):
     with pytest.raises(InputError, match="not a store's name"):
         store(action="drop", name=name)
+
+
+def test_a_run_states_the_stores_own_type_and_makes_no_copy_in_another(small):
+    store(action="publish", name="a", dataset_path=small["dataset_path"], feature_dtype="int8")
+    options = {"store": "a", "model_path": small["model_path"], "device": "cpu", "count": 10}
+    assert measurements(run(**options, backend="pyg"))["input_data_types"] == "int8"
+    with pytest.raises(InputError, match="holds int8 features; publish one with"):
+        run(**options, feature_dtype="bf16")

@@ -1,12 +1,13 @@
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from rgat_bench import InputError, RunError, check, submit
+from rgat_bench import InputError, RunError, check, report, submit
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.tools.submission.measurements import rules_conf
 from rgat_bench.tools.tuned import TuneResult
@@ -77,6 +78,13 @@ def test_the_trees_rules_are_the_projects():
         assert seed_line if "seed" in key else stated.get("rgat", "Offline", key) == value
 
 
+def test_a_report_does_not_take_an_open_tree_for_igbh_full(rehearsal):
+    tree = Path(shutil.copytree(rehearsal / "open", "open"))
+    (score,) = tree.glob("*/results/*/*/*/accuracy/accuracy.txt")
+    score.write_text("accuracy=100.000%, good=788379, total=788379")
+    assert "| Dataset | 788,379 samples |" in report(paths=tree).with_suffix(".md").read_text()
+
+
 def test_check_does_not_excuse_a_rehearsal(rehearsal):
     failures = " ".join(found.detail for found in check(path=rehearsal) if found.passed is False)
     assert all(fault in failures for fault in ("INVALID", "s, not 600", "200 samples, not 788,379"))
@@ -104,6 +112,8 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     Path("out", RESULT, "README.md").write_text("my own words")
     assert redone() == set()
     assert [f.read_text() for f in Path("out/runs").rglob("README.md")] == ["my own words"]
+    moved = shutil.copytree(small["dataset_path"], "moved")
+    assert redone(dataset_path=moved, model_path=moved) == set()
     assert redone(count=60) == {"target", "performance", "TEST01"}
     assert redone(count=60, seed=1) == {"target", "performance", "accuracy", "TEST01"}
 
@@ -116,6 +126,14 @@ def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, cap
     assert not submit(**OPEN, tuned=".", time=5).is_rehearsal
     assert "every division needs 788,379 samples, and 600 s." in caplog.text
     assert not Path("out/runs/box/target").exists()
+
+
+def test_a_tuned_null_backend_is_refused(small):
+    options = small | {"backend": "null"}
+    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
+    Path("tuned.json").write_text(saved.model_dump_json())
+    with pytest.raises(InputError, match="computes nothing"):
+        submit(**OPEN, tuned=".", quick=True)
 
 
 def test_the_closed_division_names_every_obstacle_before_any_run(small):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 from triton import next_power_of_2
 
 from rgat_bench.backends.base import Workload
@@ -12,8 +11,8 @@ from rgat_bench.backends.fused_cuda.buffers import Buffers
 from rgat_bench.backends.fused_cuda.layers import SMALLEST_TILE, Layers, Step
 from rgat_bench.backends.fused_cuda.plan import Capacity, Sizes, projects_first, trial_subgraph
 from rgat_bench.backends.fused_cuda.sampler import GpuSampler
-from rgat_bench.backends.placement import index_bytes, memory_budget, row_bytes
-from rgat_bench.datasets.features import DTYPES
+from rgat_bench.backends.placement import index_bytes, memory_budget
+from rgat_bench.datasets.features import DTYPES, row_bytes
 from rgat_bench.errors import InputError
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -42,10 +41,6 @@ class Planner:
         head_width = max(SMALLEST_TILE, next_power_of_2(shape.hidden // shape.heads))
         self.model = fold(workload.rgat("fused"), graph, self.feature_width, head_width)
         self._row_bytes = row_bytes(self.feature_width, DTYPES[self.feature_dtype])
-        self._degrees = {
-            relation: int(np.diff(adjacency.offsets).max(initial=0))
-            for relation, adjacency in graph.adjacency.items()
-        }
 
     def layout(self) -> Layout:
         budget = memory_budget(self._workload)
@@ -85,7 +80,7 @@ class Planner:
     def _fit(self, batch: int, budget: int) -> Layout | None:
         """The pipelines come first, then the graph, then as many rows as there is room for."""
         sampler, graph = self._workload.sampler, self._workload.sampler.graph
-        capacity = Capacity.of(sampler, self._degrees, batch)
+        capacity = Capacity.of(sampler, batch)
         counter = Buffers("meta")
         gpu_sampler = GpuSampler(sampler, {}, capacity, counter)
         if PIPELINES * counter.bytes > budget:
@@ -102,7 +97,7 @@ class Planner:
         rows = sum(graph.node_counts.values())
         if room >= graph_bytes + rows * self._row_bytes:
             return Layout(capacity, trial, True, rows, {})
-        one_seed = Capacity.of(sampler, self._degrees, 1).nodes
+        one_seed = Capacity.of(sampler, 1).nodes
         spare = {
             name: min(count, max(one_seed[name][-1], int(_SPARE_MARGIN * len(trial.nodes[name]))))
             for name, count in graph.node_counts.items()

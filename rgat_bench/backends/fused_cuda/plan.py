@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rgat_bench.datasets.graph import Relation
+from rgat_bench.sampling.bounds import most_for
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -25,25 +26,15 @@ class Capacity:
     """The graph's largest."""
 
     @classmethod
-    def of(cls, sampler: NeighbourSampler, degrees: dict[Relation, int], batch: int) -> "Capacity":
+    def of(cls, sampler: NeighbourSampler, batch: int) -> "Capacity":
+        graph, most, hops = sampler.graph, most_for(sampler, batch), len(sampler.fanouts)
         copies = batch if sampler.disjoint else 1
-        limits = {name: count * copies for name, count in sampler.graph.node_counts.items()}
-        frontier = {name: batch * (name == sampler.seed_type) for name in limits}
-        repeats = dict(frontier)  # a repeated seed keeps each of its rows
-        nodes = {name: [count] for name, count in frontier.items()}
-        edges = dict.fromkeys(degrees, 0)
-        senders: dict[Relation, list[int]] = {relation: [] for relation in degrees}
-        for fanout in sampler.fanouts:
-            drawn = dict.fromkeys(limits, 0)
-            for relation, degree in degrees.items():
-                new = frontier[relation.target] * min(fanout, degree)
-                drawn[relation.source] += new
-                edges[relation] += new
-                senders[relation].append(min(edges[relation], limits[relation.source]))
-            frontier = {name: min(drawn[name], limit) for name, limit in limits.items()}
-            for name, counts in nodes.items():
-                counts.append(min(counts[-1] + frontier[name], limits[name] + repeats[name]))
-        return cls(nodes, senders, degrees)
+        nodes = {name: [most[name, h] for h in range(hops + 1)] for name in graph.node_counts}
+        senders = {
+            r: [min(most[r, h], copies * graph.node_counts[r.source]) for h in range(hops)]
+            for r in graph.adjacency
+        }
+        return cls(nodes, senders, graph.largest_degrees)
 
 
 class Sizes(NamedTuple):

@@ -61,7 +61,7 @@ class FixedSize:
     graph_pad_value: float = 0
 
     @classmethod
-    def from_loader(cls, loader: Iterable[AnyData], **pad_values: float) -> "FixedSize":
+    def from_loader(cls, loader: Iterable[AnyData]) -> "FixedSize":
         """The largest of each count among the loader's batches, plus one."""
         largest: dict[Part, int] = {}
         for batch in loader:
@@ -72,7 +72,7 @@ class FixedSize:
             largest.get(Part(level)) or {p.type: n for p, n in largest.items() if p.level == level}
             for level in ("nodes", "edges")
         )
-        return cls(nodes, edges, largest[GRAPHS], **pad_values)
+        return cls(nodes, edges, largest[GRAPHS])
 
     def budget(self, part: Part) -> int:
         given = getattr(self, part.level)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
+from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.official import SAMPLES
-from rgat_bench.harness.result import RunResult
+from rgat_bench.harness.result import RunResult, own_result
 from rgat_bench.harness.summary_log import SummaryLog
 from rgat_bench.tools.reporting.document import Bars, Lines, Section, figure
-from rgat_bench.tools.submission.folders import ResultFolder, own_result, stated_score
+from rgat_bench.tools.submission.folders import ResultFolder
 from rgat_bench.tools.submission.system import read_fields
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
@@ -19,7 +19,7 @@ _UNLIKE = "Runs on different datasets, or on a generated graph, are not comparab
 @dataclass(frozen=True)
 class Run:
     summary: SummaryLog | None
-    score: tuple[float, int, int] | None
+    score: StatedScore | None
     own: RunResult | None
     system: dict[str, object]
     is_open: bool
@@ -33,7 +33,7 @@ class Run:
         )
         return cls(
             SummaryLog.read(performance) if performance else None,
-            stated_score(accuracy / ACCURACY_TEXT) if accuracy else None,
+            StatedScore.read(accuracy / ACCURACY_TEXT) if accuracy else None,
             own_result(performance or accuracy),
             read_fields(result.system_file) if result.system_file.exists() else {},
             result.division == "open",
@@ -47,8 +47,8 @@ class Run:
             return f"{name}{generated}, {own.sample_count:,} samples"
         if not self.score:
             return "not recorded"
-        is_full = self.score[2] == SAMPLES and not self.is_open  # which allows any graph
-        return "IGBH-full" if is_full else f"{self.score[2]:,} samples"
+        is_full = self.score.total == SAMPLES and not self.is_open  # which allows any graph
+        return "IGBH-full" if is_full else f"{self.score.total:,} samples"
 
     def overview(self) -> Iterator[tuple[str, str]]:
         own = self.own
@@ -61,8 +61,9 @@ class Run:
             yield "Scenario", summary.scenario
             yield "Result", summary.headline
             yield "Validity", "VALID" if summary.is_valid else "INVALID"
-        if self.score:
-            yield "Accuracy", "{:.3f}% ({:,} of {:,})".format(*self.score)
+        if score := self.score:
+            partial = ", a PARTIAL score" * score.is_partial
+            yield "Accuracy", f"{score.percent:.3f}% ({score.good:,} of {score.total:,}){partial}"
         if own:
             yield "Peak memory", f"{own.peak_memory_bytes / 1e9:.2f} GB"
             if own.peak_gpu_memory_bytes:

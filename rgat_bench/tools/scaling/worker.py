@@ -13,7 +13,7 @@ from rgat_bench.backends.sharded import ShardedBackend
 from rgat_bench.datasets.shards import Ask, Ids, Piece, Shard
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.settings import RunSettings
-from rgat_bench.sampling.bounds import most_for_one_seed
+from rgat_bench.sampling.bounds import most_for
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import backend_name, set_up
 from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
@@ -33,12 +33,12 @@ class Worker:
         self._memory, self._setup = PeakMemory(), set_up(settings)
         return self._setup.identity(), describe_system(settings.device)
 
-    def start(self, number: int = 0, shards: Sequence[Ask] = ()) -> int:
+    def start(self, number: int, shards: Sequence[Ask]) -> int:
         """Returns how many batches it takes at once."""
         settings, workload = self._setup.settings, self._setup.workload()
         make_backend = find_backend(backend_name(settings))
         if shards:
-            sampler, most = workload.sampler, most_for_one_seed(workload.sampler)
+            sampler, most = workload.sampler, most_for(workload.sampler, 1)
             reach = {
                 name: workload.max_batchsize * most[name, len(sampler.fanouts)]
                 for name in workload.features

@@ -4,11 +4,12 @@ from glob import escape
 from pathlib import Path
 
 from rgat_bench.errors import reading
+from rgat_bench.harness.accuracy_log import StatedScore
 from rgat_bench.harness.result import Check
 from rgat_bench.harness.summary_log import SummaryLog
 from rgat_bench.tools.submission import audits, system
 from rgat_bench.tools.submission.findings import Findings
-from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE, ResultFolder, stated_score
+from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE, ResultFolder
 from rgat_bench.tools.submission.measurements import MEASUREMENT_FIELDS
 from rgat_bench.tools.submission.rounds import CURRENT, Round
 from rgat_bench.tools.submission.run_checks import RESTORE, RunChecks
@@ -74,9 +75,12 @@ class Checker:
             if _passes(file):
                 self._findings.add(file, True, "the logged answers are the accuracy run's")
                 return
-            baseline, audited = (stated_score(folder / ACCURACY / f) for f in audits.FALLBACK_FILES)
-            agree = audits.accuracies_agree(baseline[0], audited[0]) and baseline[2] == audited[2]
-            detail = f"some answers differ; the fallback has {audited[0]}% against {baseline[0]}%"
+            plain, audited = (
+                StatedScore.read(folder / ACCURACY / name) for name in audits.FALLBACK_FILES
+            )
+            percents = plain.percent, audited.percent
+            agree = audits.accuracies_agree(*percents) and plain.total == audited.total
+            detail = "some answers differ; the fallback has {1}% against {0}%".format(*percents)
             remedy = "they must agree within 1% on the same samples, as with --sampling disjoint"
             if self._findings.require(file, agree, detail, remedy):
                 self._findings.add(file, True, detail)

@@ -1,18 +1,15 @@
 """Finds the results in a run's folder, a result's folder or a submission tree."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
-from rgat_bench.harness.result import RESULTS_FILE, RunResult
 from rgat_bench.harness.summary_log import SUMMARY_LOG
 from rgat_bench.tools.submission.rounds import Round
 
 PERFORMANCE = Path("performance/run_1")
 ACCURACY = Path("accuracy")
-_SCORE = re.compile(r"accuracy=(\d+\.?\d*)%, good=(\d{1,12}), total=([1-9]\d{0,11})")
 
 
 @dataclass(frozen=True)
@@ -67,24 +64,6 @@ def find_results(path: Path) -> list[ResultFolder]:
     if not found:
         raise InputError(f"{path} holds neither LoadGen's logs nor a tree with R-GAT results")
     return found
-
-
-def own_result(folder: Path | None) -> RunResult | None:
-    """None for another harness's run."""
-    if folder is None or not (file := folder / RESULTS_FILE).exists():
-        return None
-    with reading(file, "a run's results"):
-        text = file.read_text(encoding="utf-8-sig")
-        return RunResult.model_validate_json(text) if '"format"' in text else None
-
-
-def stated_score(file: Path) -> tuple[float, int, int]:
-    """The percentage, good and total of a file such as accuracy.txt."""
-    with reading(file, "UTF-8 text"):
-        found = _SCORE.search(file.read_text(encoding="utf-8-sig"))
-    if not found:
-        raise InputError(f"{file} has no line like 'accuracy=72.879%, good=574565, total=788379'")
-    return float(found[1]), int(found[2]), int(found[3])
 
 
 def _is_an_accuracy_runs(summary: Path) -> bool:

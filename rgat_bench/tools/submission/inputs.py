@@ -1,20 +1,17 @@
 """Checks a job's inputs before its first long run, in a process of its own."""
 
 import os
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SAMPLES, SECONDS, obstacles
-from rgat_bench.harness.rules import loaded_samples
+from rgat_bench.harness.plan import loaded_samples
 from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.isolation import call_isolated
 from rgat_bench.tools.preflight import preflight
 from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
-from rgat_bench.tools.tuned import with_tuned
 
 _PLACES = {"dataset_path", "model_path", "prepared"}  # what they hold counts, not where they are
 
@@ -30,10 +27,9 @@ class Inputs(NamedTuple):
     system: dict[str, str]
 
 
-def checked_inputs(settings: LoadSettings, closed: bool = False) -> Inputs:
-    options = with_tuned(RunSettings.of(settings.given(LoadSettings))) | {"audit_conf": os.devnull}
-    with TemporaryDirectory() as scratch:
-        return call_isolated(f"{__name__}:_check", options, closed, scratch=Path(scratch))
+def checked_inputs(run: RunSettings, closed: bool = False) -> Inputs:
+    options = run.given(LoadSettings) | {"audit_conf": os.devnull}
+    return call_isolated(f"{__name__}:_check", options, closed)
 
 
 def _check(options: dict[str, Any], closed: bool) -> Inputs:

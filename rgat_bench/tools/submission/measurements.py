@@ -20,7 +20,7 @@ _REORDERED = (
 )
 _REARRANGEMENTS = {
     **dict.fromkeys(["fused", "static", "poptorch"], _REORDERED),
-    **dict.fromkeys(["pyg", "dgl", "null"], ""),
+    **dict.fromkeys(["pyg", "dgl"], ""),
 }
 _INT8_WEIGHTS = (
     "weights quantised to symmetric int8 with a scale for each output, from their own range; "
@@ -32,7 +32,7 @@ def measurements(result: RunResult) -> dict[str, str]:
     args, md5 = result.args, result.checkpoint_md5
     weights = f"{Path(args['model_path']).name} (md5 {md5})" if md5 else "none: random weights"
     return {
-        "input_data_types": _feature_dtype(result),
+        "input_data_types": result.feature_dtype,
         "retraining": "yes" if md5 and md5 != CHECKPOINT_MD5 else "no",
         "starting_weights_filename": weights,
         "weight_data_types": args["dtype"],
@@ -41,7 +41,7 @@ def measurements(result: RunResult) -> dict[str, str]:
 
 
 def calibration_note(result: RunResult) -> str:
-    stored = _feature_dtype(result)
+    stored = result.feature_dtype
     scaled = ", scaled by each row's largest magnitude" if stored.endswith("8") else ""
     return (
         "# Calibration\n\nrgat-bench uses no calibration data.\n\n"
@@ -81,10 +81,6 @@ def rules_conf() -> Conf:
         "min_query_count": SAMPLES,
     }
     return Conf({("rgat", "Offline", key): value for key, value in rules.items()})
-
-
-def _feature_dtype(result: RunResult) -> str:
-    return result.backend.get("feature_dtype") or result.args["feature_dtype"] or "fp32"
 
 
 def _transformations(result: RunResult) -> list[str]:

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from rgat_bench.errors import reading
 from rgat_bench.harness import accuracy_log
-from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.official import ACCURACY_TARGET, SAMPLES, SECONDS
-from rgat_bench.harness.result import RESULTS_FILE
+from rgat_bench.harness.result import RESULTS_FILE, own_result
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.tools.submission.findings import Findings
-from rgat_bench.tools.submission.folders import own_result, stated_score
 from rgat_bench.tools.submission.rounds import SEED_NAMES, Round, round_with
 
 RESTORE = "copy it again from the run, or repeat the run"
@@ -44,7 +43,7 @@ class RunChecks:
     def accuracy(self, folder: Path) -> None:
         require, file, total = self.findings.require, folder / ACCURACY_TEXT, None
         with self.findings.reading(file, "write it with `rgat-bench accuracy`"):
-            percent, good, total = stated_score(file)
+            percent, good, total, _ = StatedScore.read(file)
             adds_up = good <= total and abs(percent - 100 * good / total) < 0.001
             require(
                 file, adds_up, f"{percent}% is not {good:,} of {total:,}", "score the log again"

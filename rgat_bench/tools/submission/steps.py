@@ -10,16 +10,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rgat_bench.datasets.arrays import write_atomically
+from rgat_bench.datasets.disk import write_atomically
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG
-from rgat_bench.harness.result import RESULTS_FILE, RunResult
+from rgat_bench.harness.result import RESULTS_FILE, RunResult, own_result
 from rgat_bench.harness.summary_log import SUMMARY_LOG
 from rgat_bench.progress import log
 from rgat_bench.tools.run import run
-from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE, own_result
+from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.tools.submission.inputs import Inputs
 
 _RECORD = "step.json"

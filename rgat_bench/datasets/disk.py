@@ -1,0 +1,44 @@
+"""Checks a folder before long work, and writes and sums whole files."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from rich.filesize import decimal
+
+from rgat_bench.errors import InputError, writing
+
+
+def md5_of(file: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def write_atomically(file: Path, text: str) -> None:
+    partial = file.with_name(f"{file.name}.partial")
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def require_space(folder: Path, needed: int, what: str, remedy: str = "") -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        sizes = f"{decimal(needed)} and {folder} has {decimal(free)} free"
+        raise InputError(f"{what} needs {sizes}{remedy}")
+
+
+def require_writable(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
