@@ -65,9 +65,11 @@ def main(graph: str, address: str) -> None:
             memory, shard = result.peak_memory_bytes / 1e9, result.backend.get("shard", "")
             print(f"{way}: {rate:,.1f} samples/s, {memory:.2f} GB private; {shard}", flush=True)
     for way, own in rates.items():
-        ratio = median(a / b for a, b in zip(own, rates["two workers"], strict=True))
-        against = "" if "backend" in ways[way] else f", {ratio:.2f} of two workers"
-        print(f"{way}: median {median(own):,.1f} samples/s{against}")
+        print(f"{way}: median {median(own):,.1f} samples/s")
+        if way != "one worker" and "backend" not in ways[way]:
+            base = "one worker" if way == "two workers" else "two workers"
+            ratios = sorted(a / b for a, b in zip(own, rates[base], strict=True))
+            print(f"  against {base}: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
     for way in ("one worker", "two workers"):
         print(f"{way}: {data_bytes(ways[way]) / 1e9:.3f} GB of data")
 

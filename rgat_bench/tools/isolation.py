@@ -4,6 +4,7 @@ LoadGen keeps global state, ignores Ctrl-C and cannot abandon a test. Ending its
 clean way out, and it gives every run the same start.
 """
 
+import gc
 import logging
 import os
 import pkgutil
@@ -98,10 +99,19 @@ def _serve(descriptor: int) -> None:
     function, arguments = parent.recv()
     watcher = Thread(target=_end_with, args=[parent], daemon=True)
     watcher.start()
-    outcome = _outcome(lambda: pkgutil.resolve_name(function)(*arguments))
+    outcome = _outcome(lambda: _imported(function)(*arguments))
     sys.stdout.flush()
     send(outcome)
     watcher.join()  # an orderly exit would wait for a test that may never end
+
+
+def _imported(function: str) -> Callable[..., object]:
+    """What torch's import makes is never garbage, and searching it would stall a run."""
+    gc.disable()
+    found = pkgutil.resolve_name(function)
+    gc.freeze()
+    gc.enable()
+    return found
 
 
 def _outcome(call: Callable[[], object]) -> object:

@@ -15,11 +15,15 @@ from rgat_bench.cli.main import main
 from tests.support import PROGRAM, flags, hung_processes
 
 
-def cli(*arguments):
-    return subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True, timeout=300)
+@pytest.fixture
+def cli(capfd):
+    def call(*arguments):
+        return subprocess.CompletedProcess(arguments, main(arguments), *capfd.readouterr())
+
+    return call
 
 
-def test_generate_train_run_and_score():
+def test_generate_train_run_and_score(cli):
     data = ["--dataset", "igbh-dgl-small", "--dataset-path", "graph"]
     steps = [
         ["generate", "--output", "graph", "--size", "small", "--scale", "0.005", "--features", "8"],
@@ -35,7 +39,7 @@ def test_generate_train_run_and_score():
     assert "[run]" in done[2].stdout
 
 
-def test_takes_every_flag_of_the_reference(small):
+def test_takes_every_flag_of_the_reference(cli, small):
     Path("my.conf").write_text("")
     done = cli(
         *flags(small), "--profile", "debug-dgl", "--backend", "fused", "--dataset", "igbh-dgl-tiny",
@@ -106,7 +110,7 @@ def test_bad_input_gets_one_line_and_exit_code_2(small, arguments, message, caps
         ("Overflows", "not finite"),
     ],
 )
-def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend, cause):
+def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(cli, small, backend, cause):
     arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
     done = cli(*flags(small), *arguments)
     assert time.time() - Path("batches.txt").stat().st_mtime < 10  # since its last good batch

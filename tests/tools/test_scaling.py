@@ -63,6 +63,13 @@ def address():
         yield address
 
 
+def on_the_cluster(options, request):
+    """A `ray_address` of True stands for the two nodes, which start only if a test needs them."""
+    if options.get("ray_address") is True:
+        return options | {"ray_address": request.getfixturevalue("address")}
+    return options
+
+
 def answers(**options):
     result = run(
         **options, accuracy=True, device="cpu", sampling="disjoint", seed=3, max_batchsize=7
@@ -105,13 +112,13 @@ def test_every_way_of_scaling_gives_the_same_answers(small, address):
     [
         {"workers": 2, "backend": "static"},
         {"ray_address": "local", "workers": 2},
-        {"ray_address": "local", "workers": 2, "shard_features": True},
-        {"ray_address": "local", "workers": 2, "shard_features": True, "backend": "pyg"},
+        {"ray_address": True, "shard_features": True},
+        {"ray_address": True, "shard_features": True, "backend": "pyg"},
     ],
     ids=["workers", "ray", "sharded", "sharded-pyg"],
 )
-def test_the_golden_case(golden, way):
-    result, classes = answers(**golden.options, **way)
+def test_the_golden_case(golden, way, request):
+    result, classes = answers(**golden.options, **on_the_cluster(way, request))
     assert result.accuracy_results.good == 48
     assert classes == golden.logits.argmax(1).tolist()
 
@@ -180,12 +187,11 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
         ({"workers": 2, "backend": "null", "dtype": "int8"}, "worker .* cannot do --dtype int8"),
         ({"ray_address": True, "workers": 3}, "cannot place 3 workers"),
         ({"ray_address": True, "device": "cuda"}, "offers a GPU"),
-        ({"ray_address": True, "shard_features": True, "backend": "static"}, "needs --backend"),
+        ({"ray_address": "local", "shard_features": True, "backend": "static"}, "needs --backend"),
     ],
 )
 def test_what_cannot_be_done_is_refused(small, request, options, message):
-    if "ray_address" in options:
-        options = options | {"ray_address": request.getfixturevalue("address")}
+    options = on_the_cluster(options, request)
     with pytest.raises(InputError, match=message):
         run(**small, **{"device": "cpu"} | options, count=10)
 

@@ -1,17 +1,20 @@
 import hashlib
+import io
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from rgat_bench import InputError, RunError, check, report, submit
+from rgat_bench.cli.main import main
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.tools.submission.measurements import rules_conf
 from rgat_bench.tools.tuned import TuneResult
-from tests.support import PROGRAM, ROOT, flags
+from tests.support import ROOT, flags
 
 RESULT = "open/Example/results/box/rgat/Offline"
 OPEN = {"division": "open", "submitter": "Example", "system": "box", "output": "out"}
@@ -26,10 +29,10 @@ def rehearsal(small, tmp_path_factory):
     options = (
         small | OPEN | {"system_json": "mine.json", "dtype": "bf16", "count": 400, "device": "cpu"}
     )
-    command = [*PROGRAM, "submit", "--quick", *flags(options)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "REHEARSAL" in done.stdout
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.chdir(folder)
+        assert main(["submit", "--quick", *flags(options)]) == 0, printed.getvalue()
+    assert "REHEARSAL" in printed.getvalue()
     return folder / "out"
 
 
@@ -126,6 +129,13 @@ def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, cap
     assert not submit(**OPEN, tuned=".", time=5).is_rehearsal
     assert "every division needs 788,379 samples, and 600 s." in caplog.text
     assert not Path("out/runs/box/target").exists()
+
+
+def test_answers_that_go_wrong_late_in_test01_are_reported(small):
+    cheat = {"backend": "tests.plugins:CutsCornersUnderLoad", "max_batchsize": 20, "count": 3000}
+    found = {check.name: check for check in submit(**small, **OPEN, **cheat, quick=True).checks}
+    assert "logged answers differ" in found["TEST01 accuracy"].detail
+    assert not found["TEST01 accuracy"].passed
 
 
 def test_a_tuned_null_backend_is_refused(small):
