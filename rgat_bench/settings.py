@@ -81,7 +81,7 @@ def as_typed(value: object) -> str:
 
 def read_config(file: Path) -> str:
     """The text of a file that a person wrote."""
-    with reading(file, "UTF-8 text"), file.open(encoding="utf-8-sig") as stream:
+    with reading(file, "saved as UTF-8"), file.open(encoding="utf-8-sig") as stream:
         text = stream.read(_LARGEST_CONFIG + 1)
     if len(text) > _LARGEST_CONFIG:
         raise InputError(f"{file} is larger than 1 MB, the limit for a file of settings")

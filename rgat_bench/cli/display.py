@@ -51,13 +51,16 @@ class _Handler(logging.Handler):
         super().__init__()
         self._bars = bars
         self._tasks: dict[str, TaskID] = {}
+        self._warnings: set[str] = set()
         self._last_line = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         if progress := getattr(record, "progress", None):
             self._show(progress)
         elif record.levelno >= logging.WARNING:
-            self._bars.console.print(f"warning: {record.getMessage()}", style="yellow")
+            if (text := record.getMessage()) not in self._warnings:  # a job may make many runs
+                self._warnings.add(text)
+                self._bars.console.print(f"warning: {text}", style="yellow")
         else:
             self._bars.console.print(record.getMessage())
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from difflib import get_close_matches
 from inspect import get_annotations
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -23,6 +24,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # an abbreviation would stop working when a flag is added
         )
+        self._flags = [flag(n) for n in settings.model_fields if n.upper() not in operands]
         for heading, fields in _by_heading(settings).items():
             group = self.add_argument_group(heading) if heading else self
             for name, field in fields.items():
@@ -35,7 +37,12 @@ class Parser(argparse.ArgumentParser):
     def options(self, arguments: list[str]) -> dict[str, Any]:
         """MLCommons' tools spell some flags with underscores, so either spelling serves."""
         spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
-        return vars(self.parse_args(spelt))
+        options, unknown = self.parse_known_args(spelt)
+        if unknown:
+            near = get_close_matches(unknown[0].partition("=")[0], self._flags, n=1, cutoff=0.7)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return vars(options)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")

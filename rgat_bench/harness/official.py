@@ -1,13 +1,16 @@
 """What MLPerf asks of an R-GAT submission, and where a run falls short of it."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import mlperf_loadgen as lg
 
-from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.igbh_layout import FULL_PAPERS
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.settings import OFFICIAL_FANOUTS
+
+if TYPE_CHECKING:  # `check` and `report` need not wait for torch
+    from rgat_bench.datasets.dataset import Dataset
 
 ACCURACY_TARGET = 0.721314  # 99% of the reference's 72.86%
 SAMPLES = 788_379
@@ -16,13 +19,13 @@ _CLASSES = 2_983
 CHECKPOINT_MD5 = "81225f862db03e6042f68b088b84face"
 
 
-def is_official(dataset: Dataset) -> bool:
+def is_official(dataset: "Dataset") -> bool:
     sizes = len(dataset.labels), len(dataset.query_nodes), dataset.class_count
     return sizes == (FULL_PAPERS, SAMPLES, _CLASSES) and not dataset.generated
 
 
 def obstacles(
-    run: RunSettings, dataset: Dataset, checkpoint_md5: str | None, test: lg.TestSettings
+    run: RunSettings, dataset: "Dataset", checkpoint_md5: str | None, test: lg.TestSettings
 ) -> Iterator[str]:
     """Each reason why the run could not be submitted in the closed division."""
     if dataset.generated:

@@ -93,7 +93,7 @@ class RunResult(Record):
 
     @property
     def feature_dtype(self) -> str:
-        return self.backend.get("feature_dtype", "fp32")
+        return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
 
     @model_validator(mode="after")
     def _check_entries(self) -> "RunResult":

@@ -14,6 +14,7 @@ from rgat_bench.progress import log
 from rgat_bench.settings import flag
 
 _QUICK_SECONDS = 5
+_LONGEST_LIKELY_SECONDS = 15
 # With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
 FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
 _SCENARIO_FLAGS = {
@@ -69,6 +70,8 @@ class Rules:
         for name in _PERFORMANCE_FLAGS:
             if getattr(run, name) and test.mode == lg.TestMode.AccuracyOnly:
                 log.warning("%s has no effect on an accuracy run; --count does.", flag(name))
+        if (run.max_latency or 0) > _LONGEST_LIKELY_SECONDS:
+            log.warning("--max-latency is in seconds, so this is %g s.", run.max_latency)
         if (run.performance_sample_count or 0) > self.sample_count:
             raise InputError(
                 f"--performance-sample-count is above the {self.sample_count:,} samples"
@@ -78,6 +81,14 @@ class Rules:
         ):
             raise InputError("a conf file's mode must be 1 (accuracy) or 2 (performance)")
         loaded = loaded_samples(test, self.sample_count)
+        is_timed_offline = run.scenario == "Offline" and test.mode == lg.TestMode.PerformanceOnly
+        if is_timed_offline and run.sampling == "shared" and (run.max_batchsize or 0) > loaded:
+            log.warning(
+                "A batch of %d repeats some of the %d samples, and repeats share their work, so "
+                "its rate is higher than a larger dataset would give.",
+                run.max_batchsize,
+                loaded,
+            )
         if test.performance_issue_same and test.performance_issue_same_index >= loaded:
             raise InputError(f"performance_issue_same_index must be below the {loaded:,} samples")
         if not test.multi_stream_samples_per_query:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.datasets.catalog import DataSettings
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, reading
 from rgat_bench.models.defaults import stated_default
 from rgat_bench.settings import USUAL_BATCH, Fanouts, Seed, Settings, option
 
@@ -109,7 +109,7 @@ class LoadSettings(BackendSettings):
     heading = "load"
 
     max_batchsize: BatchSize | None = option(
-        None, f"the most samples in a batch (default: {USUAL_BATCH})"
+        None, f"the most samples in a batch (default: {USUAL_BATCH}, or all if fewer)"
     )
     profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
     tuned: Path | None = option(None, "a folder that tune wrote; other flags change its settings")
@@ -131,6 +131,16 @@ class LoadSettings(BackendSettings):
     @property
     def is_demo(self) -> bool:
         return not (self.names_data or self.profile)
+
+    def require_inputs(self) -> None:
+        """The commonest slips, which need not wait for torch."""
+        if not (self.is_demo or self.model_path or self.random_weights or self.backend == "null"):
+            raise InputError(
+                "give a checkpoint with --model-path, or --random-weights to time only"
+            )
+        for path in filter(None, (self.model_path, self.dataset_path)):
+            with reading(path, "a path"):
+                path.stat()
 
     @model_validator(mode="after")
     def _check_profile(self) -> "LoadSettings":

@@ -60,7 +60,7 @@ class BenchRow(Record):
             "dtype": self.dtype or "",
             "batch": f"{self.batch:,}",
             "samples/s": f"{self.median:,.1f}",
-            "spread": f"{(max(rates) - min(rates)) / self.median:.0%}",
+            "spread": f"{(max(rates) - min(rates)) / self.median:.0%}" if rates[1:] else "",
             "p90 ms": f"{1e3 * median(self.latency_90):,.2f}" if self.latency_90 else "",
             "speed-up": f"{self.speedup:.1f}x" if self.speedup else "",
             "memory GB": gigabytes(self.peak_memory_bytes),

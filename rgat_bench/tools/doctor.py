@@ -56,6 +56,8 @@ def _backends() -> Iterator[Check]:
     for name in known_backends():
         try:
             find_backend(name)
+            if name == "poptorch" and not find_spec("poptorch"):
+                raise InputError("this Python has no PopTorch; --ipu-python names one that has")
             yield Check(f"backend {name}", True, "loads")
         except InputError as error:
             yield Check(f"backend {name}", None, str(error))
@@ -79,7 +81,7 @@ def _inputs(settings: DoctorSettings) -> Iterator[Check]:
         dataset = open_dataset(settings, shape.classes if shape else None)
         yield from _dataset(dataset)
         if shape:
-            check_fit(shape, file, dataset)
+            check_fit(shape, file, dataset, "the dataset")
     except InputError as error:
         yield Check("dataset", False, str(error))
 

@@ -96,6 +96,7 @@ def backend_name(settings: RunSettings) -> str:
 
 
 def set_up(given: RunSettings) -> Setup:
+    given.require_inputs()
     backend = backend_name(given)
     find_sampler(given.sampler)
     _check_own_options(given, backend)
@@ -106,8 +107,6 @@ def set_up(given: RunSettings) -> Setup:
         given.profile or "", None if given.store else DEFAULT_DATASET
     )
     settings = given.model_copy(update=demo_options(given) if given.is_demo else {"dataset": name})
-    if not (settings.model_path or settings.random_weights or backend == "null"):
-        raise InputError("give a checkpoint with --model-path, or --random-weights to time only")
 
     file = settings.model_path and checkpoint_file(settings.model_path)
     checkpoint = load_checkpoint(file) if file else None
@@ -117,7 +116,8 @@ def set_up(given: RunSettings) -> Setup:
     layers = checkpoint.shape.layers if checkpoint else None
     fanouts = settings.fanouts or DEFAULTS[settings.model_name].fanouts[:layers]
     if checkpoint:
-        check_fit(checkpoint.shape, file, dataset)
+        whose = "the demo, which runs without --dataset-path," if given.is_demo else "the dataset"
+        check_fit(checkpoint.shape, file, dataset, whose)
         if len(fanouts) != layers:
             raise InputError(f"{file} has {layers} layers, so --fanouts needs as many")
     chosen = {
@@ -165,9 +165,9 @@ def _check_own_options(settings: RunSettings, backend: str) -> None:
             raise InputError(f"{flag(name)} needs --backend {' or '.join(takers)}")
 
 
-def check_fit(shape: Shape, file: Path | None, dataset: Dataset) -> None:
+def check_fit(shape: Shape, file: Path | None, dataset: Dataset, whose: str) -> None:
     if (shape.features, shape.classes) != (dataset.feature_width, dataset.class_count):
         raise InputError(
             f"{file} is for {shape.features:,} features and {shape.classes:,} classes; "
-            f"the dataset has {dataset.feature_width:,} and {dataset.class_count:,}"
+            f"{whose} has {dataset.feature_width:,} and {dataset.class_count:,}"
         )

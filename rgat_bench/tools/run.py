@@ -16,6 +16,7 @@ from rgat_bench.tools.tuned import with_tuned
 def run(**options: Any) -> RunResult:
     """Runs the benchmark in a fresh process. The logs reach `output` only if the run finishes."""
     settings = with_tuned(RunSettings.of(options))
+    settings.require_inputs()
     with TemporaryDirectory(prefix="rgat-bench-") as scratch:
         staging = Path(scratch) / "logs"
         staging.mkdir()

@@ -88,7 +88,7 @@ class BenchSettings(ScaleSettings):
 
 
 class TuneSettings(BackendSettings):
-    budget: PositiveFloat = option(120.0, "seconds to spend")
+    budget: PositiveFloat = option(120.0, "seconds to spend, after any preparing and compiling")
     memory_limit: PositiveFloat | None = option(
         None, "the most GB of private memory that a run may use (default: what is free)"
     )

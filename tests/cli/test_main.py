@@ -73,7 +73,10 @@ def test_takes_every_flag_of_the_reference(cli, small):
         ("--audit_conf missing.config", "cannot read missing.config"),
         ("--dataset-path DATA", "--model-path, or --random-weights"),
         ("--dataset-path nowhere --model-path missing.pt", "cannot read missing.pt"),
-        ("--dataset-path nowhere --model-path MODEL", "no dataset at nowhere"),
+        ("--dataset-path nowhere --model-path MODEL", "cannot read nowhere"),
+        ("--dataset-path . --model-path MODEL", "no dataset at ."),
+        ("--senario Server", "did you mean --scenario?"),
+        ("--batch-size=64", "did you mean --max-batchsize?"),
         ("--dataset cora --random-weights", "--dataset-path"),
         ("--dataset-path DATA --model-path MODEL --num-classes 19", "2,983 classes"),
         ("--dataset-path DATA --model-path MODEL --fanouts 5,5", "has 3 layers"),
@@ -148,9 +151,23 @@ def test_an_unforeseen_error_gets_one_line_and_debug_shows_its_traceback(small, 
     assert "Traceback" in capsys.readouterr().err
 
 
-def test_help_does_not_wait_for_torch():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *PROGRAM[1:], "--help"], capture_output=True, text=True
-    )
-    assert "--scenario Offline|Server" in done.stdout
+def test_a_batch_larger_than_the_dataset_is_warned_of(cli, small):
+    run = *flags(small), "--backend=null", "--count=1000"
+    assert "repeats some of the 200 samples" in cli(*run, "--max-batchsize=201").stderr
+    assert "warning" not in cli(*run).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--help", "--scenario Offline|Server"),
+        ("--dataset-path nowhere", "give a checkpoint"),
+        ("--dataset-path nowhere --random-weights", "cannot read nowhere"),
+        ("check nowhere", "no file or folder"),
+    ],
+)
+def test_help_and_slips_do_not_wait_for_torch(arguments, message):
+    command = [sys.executable, "-X", "importtime", *PROGRAM[1:], *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert message in done.stdout + done.stderr
     assert "torch" not in done.stderr

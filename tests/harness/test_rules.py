@@ -122,5 +122,5 @@ def test_an_ambiguous_line_is_refused_by_number(line):
 
 def test_a_conf_in_another_encoding_names_the_cause():
     Path("user.conf").write_text(CLEAN, encoding="utf-16")
-    with pytest.raises(InputError, match="not UTF-8"):
+    with pytest.raises(InputError, match="not saved as UTF-8"):
         read_conf(Path("user.conf"), "rgat")

@@ -96,7 +96,7 @@ def test_a_tree_saved_on_windows_passes(tree):
 @pytest.mark.parametrize(
     ("file", "pattern", "replacement", "finding"),
     [
-        (SUMMARY, ": VALID", ": INVALID", "INVALID; raise target_qps"),
+        (SUMMARY, ": VALID", ": INVALID", "INVALID; run without --quick"),
         (SUMMARY, "1000000000000", "599000000000", "lasted 599.0 s, not 600"),
         (SUMMARY, "query : 1000000", "query : 788378", "issued 788,378 samples"),
         (SUMMARY, "count : 788379", "count : 5000", "loaded 5,000 samples"),

@@ -13,7 +13,7 @@ def test_says_whether_the_store_is_prepared_and_prepares_nothing(small):
     checks = findings(**small, prepared="store")
     assert not [check for check in checks.values() if check.passed is False]
     assert "not the official one" in checks["checkpoint"].detail
-    assert checks["prepared store"].passed is None
+    assert checks["prepared store"].passed is checks["backend poptorch"].passed is None
     assert not Path("store").exists()
     prepare(dataset_path=small["dataset_path"], prepared="store")
     assert findings(**small, prepared="store")["prepared store"].passed

@@ -3,6 +3,8 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from rgat_bench import report, run
 from rgat_bench.cli.main import main
 
@@ -35,7 +37,7 @@ def test_gives_the_published_figures(shared):
 def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     odd = "<script>alert(1) | *a* &amp;"
     first = run(**small, count=100, max_batchsize=50, output="a/run")
-    run(**small, count=100, max_batchsize=25, output=odd)
+    second = run(**small, count=100, max_batchsize=25, output=odd)
     run(**small, accuracy=True, max_batchsize=25, output="b/run")
     page = Page(report(paths=["a/run", odd, "b/run/results.json"]))
     assert "script" not in page.tags
@@ -45,6 +47,8 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
 
     markdown = Path("output/report/report.md").read_text()
     assert r"\<script\>alert(1) \| \*a\* \&amp;" in markdown
+    ratio = second.performance.samples_per_second / first.performance.samples_per_second
+    assert float(re.search(r"\(([\d.]+) times ", markdown)[1]) == pytest.approx(ratio, abs=0.01)
     differing = markdown.partition("## Settings that differ")[2]
     assert r"| max\_batchsize | 50 | 25 | 25 |" in differing
     assert "| sampling |" not in differing

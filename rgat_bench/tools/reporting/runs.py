@@ -84,10 +84,14 @@ def run_sections(runs: dict[str, Run]) -> list[Section]:
     summaries = {name: run.summary for name, run in runs.items() if run.summary}
     rates = {name: summary.score or 0 for name, summary in summaries.items() if summary.is_rate}
     alike = len({run.dataset for run in runs.values()}) == 1
+    overviews = {name: dict(run.overview()) for name, run in runs.items()}
+    if alike:
+        for name, ratio in _ratios(summaries):
+            overviews[name]["Result"] += f" ({ratio})"
     sections = [
         Section(
             "Results",
-            *_columns({name: dict(run.overview()) for name, run in runs.items()}),
+            *_columns(overviews),
             bars=Bars(rates, "samples/s") if len(rates) > 1 and alike else None,
             notes=[] if alike else [_UNLIKE],
         ),
@@ -99,6 +103,16 @@ def run_sections(runs: dict[str, Run]) -> list[Section]:
         _settings({name: run.settings() for name, run in runs.items()}),
     ]
     return [section for section in sections if section.rows]
+
+
+def _ratios(summaries: dict[str, SummaryLog]) -> Iterator[tuple[str, str]]:
+    """Each result against the first of its scenario."""
+    firsts: dict[str, tuple[str, float]] = {}
+    for name, summary in summaries.items():
+        if score := summary.score:
+            first, base = firsts.setdefault(summary.scenario, (name, score))
+            if first != name:
+                yield name, f"{score / base:.2f} times {first}"
 
 
 def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:

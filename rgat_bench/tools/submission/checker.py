@@ -68,7 +68,9 @@ class Checker:
                 passed, detail = audits.compare_speed("TEST01", plain, audited)
                 if require(file, passed, detail, "run again on a quiet machine"):
                     self._findings.add(file, True, detail)
-            require(file, _passes(file), "does not say TEST PASS", _RUN_AGAIN, self._is_open)
+            cause = "" if audited.is_valid else ", as its run is INVALID"
+            problem = f"does not say TEST PASS{cause}"
+            require(file, _passes(file), problem, _RUN_AGAIN, self._is_open)
 
     def _test01_answers(self, folder: Path) -> None:
         with self._findings.reading(file := folder / audits.VERIFY_ACCURACY, _RUN_AGAIN):

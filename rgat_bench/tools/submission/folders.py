@@ -46,7 +46,7 @@ class ResultFolder:
 
 def find_results(path: Path) -> list[ResultFolder]:
     if not path.exists():
-        raise InputError(f"there is no {path}")
+        raise InputError(f"there is no file or folder named {path}")
     folder = path.parent if path.is_file() else path
     if (folder / SUMMARY_LOG).exists() or (folder / ACCURACY_TEXT).exists():
         is_accuracy = (folder / ACCURACY_TEXT).exists() or _is_an_accuracy_runs(

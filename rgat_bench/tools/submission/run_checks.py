@@ -15,7 +15,7 @@ from rgat_bench.tools.submission.findings import Findings
 from rgat_bench.tools.submission.rounds import SEED_NAMES, Round, round_with
 
 RESTORE = "copy it again from the run, or repeat the run"
-_UNSHORTENED = "run again on IGBH-full, with nothing that shortens the run"
+_UNSHORTENED = "run the full dataset, with nothing that shortens the run, such as --quick"
 _AUDIT_KEYS = ("accuracy_log_sampling_target", "performance_issue_same", "performance_issue_unique")
 
 
@@ -83,12 +83,14 @@ class RunChecks:
     def own_record(self, folder: Path) -> None:
         """Our runs record what LoadGen cannot know: the dataset, the weights and the fan-outs."""
         with self.findings.reading(file := folder / RESULTS_FILE, RESTORE):
-            for reason in result.not_submittable if (result := own_result(folder)) else []:
-                self.findings.require(file, False, reason, "only the open division allows that")
+            if (result := own_result(folder)) and result.not_submittable:
+                problem = f"not for the closed division ({'; '.join(result.not_submittable)})"
+                remedy = "the open one allows other data, weights and fan-outs"
+                self.findings.require(file, False, problem, remedy)
 
     def _summary(self, summary: SummaryLog, is_audited: bool) -> None:
         require, file, number = self.findings.require, summary.file, summary.number
-        short, remedy = self.is_rehearsal, "raise target_qps, or let rgat-bench measure it"
+        short, remedy = self.is_rehearsal, "run without --quick, at a higher or measured target_qps"
         if require(file, summary.is_valid, f"{summary.headline}, INVALID", remedy, short):
             self.findings.add(file, True, f"{summary.headline}, VALID")
         self._seeds(file, tuple(map(number, SEED_NAMES)))
