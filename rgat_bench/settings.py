@@ -33,7 +33,11 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 class Settings(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,  # building every job's validator would slow --help
     )
     heading: ClassVar[str]
     """In `--help`, over the flags that the class itself adds."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
-from rgat_bench.cli.display import showing_progress
 from rgat_bench.cli.flags import Parser
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.progress import log
@@ -46,6 +45,8 @@ def _dispatch(arguments: list[str]) -> Outcome:
     else:
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
         debug = (options := parser.options(arguments)).pop("debug", False)
+    from rgat_bench.cli.display import showing_progress  # --help has no need of rich
+
     with showing_progress(debug):
         try:
             return command.job(**options)

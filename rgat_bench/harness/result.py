@@ -13,7 +13,7 @@ Mode = Literal["performance", "accuracy", "find-peak"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Check(NamedTuple):
