@@ -20,6 +20,7 @@ from rgat_bench.models.catalog import random_model
 from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.tools.tuned import TuneResult
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, str(ROOT / "main.py")]
@@ -143,6 +144,12 @@ def hung_processes(program, count):
         assert program.poll() is None
         time.sleep(0.05)
     return [psutil.Process(int(mark.name.removeprefix("hung-"))) for mark in marks]
+
+
+def save_as_tuned(options):
+    """For `tuned="."`."""
+    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
+    Path("tuned.json").write_text(saved.model_dump_json())
 
 
 def flags(options):

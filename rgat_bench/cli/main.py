@@ -40,16 +40,14 @@ def _dispatch(arguments: list[str]) -> Outcome:
         listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
         parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
         parser.add_argument("--version", action="version", version=__version__)
-    if "debug" in command.settings.model_fields:
-        debug = (options := parser.options(arguments)).get("debug", False)
-    else:
+    if "debug" not in (fields := command.settings.model_fields):
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
-        debug = (options := parser.options(arguments)).pop("debug", False)
+    options = parser.options(arguments)
     from rgat_bench.cli.display import showing_progress  # --help has no need of rich
 
-    with showing_progress(debug):
+    with showing_progress(options.get("debug", False)):
         try:
-            return command.job(**options)
+            return command.job(**{name: v for name, v in options.items() if name in fields})
         except Exception as error:
             log.debug(traceback.format_exc())
             raise explained(error) from None

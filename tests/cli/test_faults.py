@@ -246,7 +246,7 @@ def test_a_partial_accuracy_run_does_not_pass_and_is_reported_as_partial():
     assert "of 9), a PARTIAL score" in Path("output/report/report.md").read_text()
 
 
-def test_either_name_of_a_size_agrees_with_dataset_size(clean_log, capsys):
+def test_either_name_of_a_size_agrees_with_dataset_size(clean_log):
     Path("data/tiny").rename("data/full")
     Path("log.json").write_text(clean_log)
     command = ["accuracy", RUN[0], "--mlperf-accuracy-file=log.json", "--dataset=igbh"]

@@ -113,9 +113,10 @@ def test_bad_input_gets_one_line_and_exit_code_2(small, arguments, message, caps
         ("Overflows", "not finite"),
     ],
 )
-def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(cli, small, backend, cause):
+def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend, cause):
     arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
-    done = cli(*flags(small), *arguments)
+    command = [*PROGRAM, *flags(small), *arguments]  # a subprocess, so that a hang is a failure
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert time.time() - Path("batches.txt").stat().st_mtime < 10  # since its last good batch
     assert done.returncode == 1
     assert cause in done.stderr

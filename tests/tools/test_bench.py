@@ -13,8 +13,7 @@ from rgat_bench.datasets.graph import Graph, Relation, compress
 from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.tools.ceilings import needed_work
-from rgat_bench.tools.tuned import TuneResult
-from tests.support import flags
+from tests.support import flags, save_as_tuned
 
 MAIN = Path(__file__).parents[2] / "main.py"
 
@@ -73,9 +72,7 @@ def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):
 
 
 def test_a_users_own_conf_comes_before_the_tuned_one(small, caplog):
-    options = small | {"backend": "null"}
-    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
-    Path("tuned.json").write_text(saved.model_dump_json())
+    save_as_tuned(small | {"backend": "null"})
     Path("user.conf").write_text("*.*.target_qps = 77\n*.*.target_qsp = 1")
     assert run(tuned=".", time=0.2).loadgen["target_qps"] == 77
     assert caplog.text.count("target_qsp = 1") == 1

@@ -13,8 +13,7 @@ from rgat_bench import InputError, RunError, check, report, submit
 from rgat_bench.cli.main import main
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.tools.submission.measurements import rules_conf
-from rgat_bench.tools.tuned import TuneResult
-from tests.support import ROOT, flags
+from tests.support import ROOT, flags, save_as_tuned
 
 RESULT = "open/Example/results/box/rgat/Offline"
 OPEN = {"division": "open", "submitter": "Example", "system": "box", "output": "out"}
@@ -122,9 +121,7 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
 
 
 def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, caplog):
-    options = small | {"backend": "tests.plugins:Sleepy"}
-    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
-    Path("tuned.json").write_text(saved.model_dump_json())
+    save_as_tuned(small | {"backend": "tests.plugins:Sleepy"})
     Path("user.conf").write_text("*.*.target_qps = 1")
     assert not submit(**OPEN, tuned=".", time=5).is_rehearsal
     assert "every division needs 788,379 samples, and 600 s." in caplog.text
@@ -139,9 +136,7 @@ def test_answers_that_go_wrong_late_in_test01_are_reported(small):
 
 
 def test_a_tuned_null_backend_is_refused(small):
-    options = small | {"backend": "null"}
-    saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])
-    Path("tuned.json").write_text(saved.model_dump_json())
+    save_as_tuned(small | {"backend": "null"})
     with pytest.raises(InputError, match="computes nothing"):
         submit(**OPEN, tuned=".", quick=True)
 

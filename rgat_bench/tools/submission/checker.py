@@ -80,9 +80,9 @@ class Checker:
             plain, audited = (
                 StatedScore.read(folder / ACCURACY / name) for name in audits.FALLBACK_FILES
             )
-            percents = plain.percent, audited.percent
-            agree = audits.accuracies_agree(*percents) and plain.total == audited.total
-            detail = "some answers differ; the fallback has {1}% against {0}%".format(*percents)
+            baseline, found = plain.percent, audited.percent
+            agree = audits.accuracies_agree(baseline, found) and plain.total == audited.total
+            detail = f"some answers differ; the fallback has {found}% against {baseline}%"
             remedy = "they must agree within 1% on the same samples, as with --sampling disjoint"
             if self._findings.require(file, agree, detail, remedy):
                 self._findings.add(file, True, detail)
