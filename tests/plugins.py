@@ -9,6 +9,7 @@ import numpy as np
 
 from rgat_bench import Backend
 from rgat_bench.backends.fused import create
+from rgat_bench.progress import log
 
 
 class Echo(Backend):
@@ -35,11 +36,19 @@ class Overlapping(Sleepy):
 
 
 class SpeedsUp(Echo):
-    """Slow while it is being measured, which ends with the one trial's last batch."""
+    """Is 1.6 times as fast each time that a run is announced."""
+
+    def __init__(self, workload):
+        self.seconds_a_sample = 0.0005
+        log.addFilter(self.overhear)
+
+    def overhear(self, record):
+        if "the run" in record.getMessage().lower():
+            self.seconds_a_sample /= 1.6
+        return True
 
     def predict(self, seeds):
-        if not any(Path(os.environ["TMPDIR"], "logs").iterdir()):
-            time.sleep(0.02)
+        time.sleep(self.seconds_a_sample * len(seeds))
         return seeds
 
 

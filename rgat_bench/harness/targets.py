@@ -12,7 +12,10 @@ from rgat_bench.harness.runner import Runner
 from rgat_bench.progress import log
 
 _TASK = "Measuring a target"
-_OFFLINE_MARGIN = 1.1  # on top of LoadGen's own 1.1
+# Offline's, on top of LoadGen's own 1.1. A run that ends early shows that the speed varies, so
+# each repeat leaves more room.
+_FIRST_MARGIN = 1.1
+REPEAT_MARGINS = 1.25, 2.0
 _MOST_TRIAL_SAMPLES = 2_000_000
 _SERVER_TRIALS = 8
 # MLPerf sets no Server bound for R-GAT, and LoadGen's 10 ms is less than one sample may take.
@@ -34,14 +37,14 @@ def aim(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) 
     # Whole batches, and enough to keep every thread of the backend busy.
     step = runner.max_batchsize * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
-    aim_again(test, runner.trial(trial, _TASK))
+    aim_again(test, runner.trial(trial, _TASK), _FIRST_MARGIN)
     return True
 
 
-def aim_again(test: lg.TestSettings, earlier: DetailLog) -> None:
+def aim_again(test: lg.TestSettings, earlier: DetailLog, margin: float) -> None:
     """From what an earlier test achieved."""
     if test.scenario == lg.TestScenario.Offline:
-        set_rate(test, _OFFLINE_MARGIN * earlier["result_samples_per_second"])
+        set_rate(test, margin * earlier["result_samples_per_second"])
     else:
         set_latency(test, earlier.latencies["50"])
 

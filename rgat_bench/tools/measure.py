@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from rgat_bench import __version__
@@ -21,7 +22,7 @@ from rgat_bench.harness.result import RESULTS_FILE, RunResult
 from rgat_bench.harness.rules import Rules
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.settings import RunSettings
-from rgat_bench.harness.targets import aim, aim_again
+from rgat_bench.harness.targets import REPEAT_MARGINS, aim, aim_again
 from rgat_bench.progress import log
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import Setup, backend_name
@@ -31,8 +32,6 @@ from rgat_bench.tools.scaling.cluster import ray_pool
 from rgat_bench.tools.scaling.local import local_pool
 from rgat_bench.tools.scaling.pool import WorkerPool
 from rgat_bench.tools.scaling.worker import Report
-
-_ATTEMPTS = 3
 
 
 def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
@@ -112,10 +111,13 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
         seconds = max(samples / (rate or rough_rate), planned_seconds(test, rules.sample_count))
         log.info("Expect the run to take about %s.", timedelta(seconds=math.ceil(seconds)))
     audit = rules.audit_conf if rules.audit_conf.values else None
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        detail = runner.run(test, run.scenario, folder, audit, trace=run.debug)
-        if not (target_is_ours and detail.ended_early and attempts_left) or run.count:
+    attempt = partial(runner.run, test, run.scenario, folder, audit, trace=run.debug)
+    detail = attempt()
+    for margin in REPEAT_MARGINS:
+        if run.count or not (target_is_ours and detail.ended_early):
             break
         log.info("The run was faster than measured and ended early; running it again.")
-        aim_again(test, detail)
+        aim_again(test, detail, margin)
+        check_memory(test, rules.sample_count)
+        detail = attempt()
     return detail

@@ -109,9 +109,9 @@ def test_find_peak_ends_near_the_backends_limit(small):
     assert 100 <= result.performance.samples_per_second <= 400  # four samples each 10 ms
 
 
-def test_a_run_that_outpaces_its_measured_target_is_repeated(small, caplog):
+def test_a_run_that_keeps_outpacing_its_measured_target_ends_valid(small, caplog):
     caplog.set_level("INFO", "rgat_bench")
-    assert run(**small, backend="tests.plugins:SpeedsUp", time=0.5).valid
+    assert run(**small, backend="tests.plugins:SpeedsUp", time=1).valid
     assert "ended early" in caplog.text
 
 
