@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from rgat_bench import IGBH, InputError, run, train
+from rgat_bench import IGBH, InputError, bench, run, train
 from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.settings import usable_cores
 from rgat_bench.tools.scaling.local import core_groups
@@ -135,6 +135,13 @@ def test_workers_serve_every_scenario(small, scenario):
         assert [len(batch.split()) for batch in batches[-4:]] == [50] * 4
 
 
+def test_bench_measures_the_workers_together(small):
+    options = {"backends": "tests.plugins:Steady", "batch_sizes": [4], "repeats": 1, "time": 1}
+    (row,) = bench(**small, **options, workers=2, device="cpu").rows
+    assert 40 < row.median <= 80  # each worker answers four samples in 0.1 s
+    assert row.matrix_share is None  # the ceilings are one process's
+
+
 @pytest.mark.parametrize("victim", ["worker", "program"])
 def test_a_killed_worker_or_an_interrupt_ends_the_run_and_every_worker(small, victim):
     with mid_run(small, "--workers=2") as (program, workers):
@@ -162,6 +169,26 @@ def test_a_killed_ray_node_ends_the_run(small):
                 process.kill()
         assert program.wait(timeout=30) == 1
         assert re.search(r"failed: worker \d \(node 127.0.0.1, \w+\): \w", program.stderr.read())
+
+
+def test_a_killed_shard_ends_the_run_without_colour_in_a_pipe(small):
+    pytest.importorskip("ray")
+    sharded = "--ray-address=local", "--workers=2", "--shard-features", "--device=cpu"
+    command = [*PROGRAM, *flags(small), *sharded, "--count=1000000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with psutil.Popen(command, **pipes) as program:
+        try:
+            assert any("Expect the run" in line for line in program.stdout)
+            children = program.children(recursive=True)
+            next(child for child in children if child.name().startswith("ray::Worker")).kill()
+            printed, _ = program.communicate(timeout=30)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                program.kill()
+    assert program.returncode == 1
+    assert re.search(r"failed: .*worker \d \(node 127.0.0.1", printed)
+    assert "\x1b" not in printed
+    assert not list(Path("output").iterdir())
 
 
 def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):

@@ -62,6 +62,7 @@ def ray_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerP
 
 def _connect(address: str) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Ray colours its notices even in a pipe
     embedded: dict[str, Any] = {}
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
