@@ -4,6 +4,7 @@ LoadGen cannot be stopped, and a test whose backend fails never ends. So it gets
 be abandoned, in a process that then exits.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -51,6 +52,11 @@ class Runner:
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
             seconds.append(self._time_round(len(seconds) * size, size, self.workers))
         return size * (self.workers if is_offline else 1) / statistics.median(seconds)
+
+    def warm_up_for_bursts(self, test: lg.TestSettings) -> None:
+        """Grows the buffers to the batch that Server gets after a stall as long as its bound."""
+        arrivals = math.ceil(test.server_target_qps * test.server_target_latency_ns / 1e9)
+        self._time_round(0, min(arrivals, self.max_batchsize), self.backend.concurrency)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
         """A test whose logs are not kept."""

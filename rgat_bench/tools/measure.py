@@ -105,6 +105,8 @@ def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:
     rough_rate = runner.warm_up(test)
     target_is_ours = aim(test, rules, runner, rough_rate)
     check_memory(test, rules.sample_count)
+    if run.scenario == "Server":
+        runner.warm_up_for_bursts(test)
     if not run.find_peak_performance:
         rate = test.offline_expected_qps if target_is_ours and run.scenario == "Offline" else None
         samples = planned_samples(test, rules.sample_count)

@@ -98,7 +98,16 @@ def test_offline_neither_sorts_nor_merges_and_issues_samples_equally(small):
 def test_servers_batches_grow_with_the_load(small):
     options = {"scenario": "Server", "qps": 2000, "max_latency": 5, "count": 1000}
     assert run(**small, backend="tests.plugins:Sleepy", max_batchsize=32, **options).valid
-    assert 5 < max(map(len, batches())) <= 32
+    sizes = [len(batch) for batch in batches()]
+    assert 5 < max(sizes[-10:]) <= max(sizes) <= 32
+
+
+def test_server_warms_up_on_what_arrives_within_its_bound(small):
+    run(**small, backend="tests.plugins:Echo", scenario="Server", qps=400, max_latency=2, count=200)
+    assert max(map(len, batches())) == 200
+    Path("batches.txt").unlink()
+    run(**small, backend="tests.plugins:Echo", scenario="Server", qps=50, max_latency=2, count=10)
+    assert max(map(len, batches())) == 100
 
 
 def test_find_peak_ends_near_the_backends_limit(small):
