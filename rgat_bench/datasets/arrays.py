@@ -67,13 +67,12 @@ def write_table(
     safe_point = folder / SAFE_POINT
     done = int(safe_point.read_text()) if safe_point.exists() else 0
     row_bytes, piece = width * dtype.itemsize, max(1, _PIECE_VALUES // width)
-    stored = as_bits(torch.empty(0, dtype=dtype)).dtype
     yield done * row_bytes
     for first in range(done, max(count, 1), step := max(1, _SAFE_POINT_BYTES // row_bytes)):
         end = min(first + step, count)
         scale_count = count if dtype.itemsize == 1 else 0
         with (
-            array_file(folder / "rows.npy", stored, [count, width], first) as rows,
+            array_file(folder / "rows.npy", stored_type(dtype), [count, width], first) as rows,
             array_file(
                 folder / "scales.npy", np.float32, [scale_count], min(first, scale_count)
             ) as scales,
@@ -104,3 +103,7 @@ def map_adjacency(folder: Path) -> Adjacency:
 
 def as_bits(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_BITS.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def stored_type(dtype: torch.dtype) -> np.dtype:
+    return as_bits(torch.empty(0, dtype=dtype)).dtype

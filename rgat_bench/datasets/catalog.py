@@ -25,6 +25,7 @@ SPLIT_SEED, VALIDATION_FRACTION = 42, 0.005  # MLPerf's
 _IGBH_ONLY = ("layout", "num_classes", "prepared")
 
 IgbhSize = Literal["tiny", "small", "medium", "large", "full"]
+FeatureDtype = Literal["fp32", "bf16", "fp16", "int8", "fp8"]
 
 
 class LabelSettings(Settings):
@@ -48,7 +49,7 @@ class DataSettings(LabelSettings):
 
     layout: Literal["COO", "CSC", "CSR"] = option("COO", "which of IGBH's edge files to read")
     in_memory: bool = option(False, "read IGBH's features into memory instead of mapping them")
-    feature_dtype: Literal["fp32", "bf16", "fp16", "int8", "fp8"] | None = option(
+    feature_dtype: FeatureDtype | None = option(
         None, "the type of the feature rows (default: as stored on cpu, --dtype on cuda)"
     )
 

@@ -95,9 +95,7 @@ class IGBH(Dataset):
         parts = self._feature_parts()
         folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
         tables = {
-            name: map_table(folders[name], DTYPES[self._dtype])
-            if name in folders
-            else FeatureTable.over(file.values)
+            name: map_table(folders[name], DTYPES[self._dtype]) if name in folders else file.table()
             for name, file in self._files.items()
         }
         if not self._in_memory:
