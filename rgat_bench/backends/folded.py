@@ -1,4 +1,4 @@
-"""The model rearranged once for the fused kernels, on either device.
+"""The model rearranged once for the GPU's kernels and for fixed shapes.
 
 Attention is folded into vectors that score raw rows, the biases of the relations that end in a node
 type are summed, and the features and every head are padded with zeros to a whole number of vectors.

@@ -19,10 +19,7 @@ class ShardedBackend(Backend):
         """`inner` was made on the shard's tables."""
         workload.rgat("--shard-features")
         if not (isinstance(inner, SubgraphBackend) and inner.reads_in_place):
-            raise InputError(
-                "--shard-features needs --backend pyg, or fused with a multiple of 16 features, "
-                "on --device cpu"
-            )
+            raise InputError("--shard-features needs --device cpu")
         self._workload, self._inner, self._shard = workload, inner, shard
         self._lanes, self._samples = Pool(range(LANES)), 0
         self._fetching, self._computing = Lock(), Lock()  # two at once would only delay the first

@@ -35,6 +35,10 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Dataset", demo if result.demo else data
     if result.performance:
         yield "Result", _headline(result, result.performance)
+    if work := result.work:
+        yield "A sample needed", str(work)
+        if work.caution:
+            yield "", work.caution
     if score := result.accuracy_results:
         yield "Result", str(score)
         yield "Target", describe_target(score)

@@ -10,7 +10,6 @@ from rgat_bench.tools.tuned import TuneResult
 def bench_table(result: BenchResult) -> str:
     ceilings, system = result.ceilings, result.system
     rates = (f"{rate / 1e9:,.0f} in {d}" for d, rate in ceilings.operations_per_second.items())
-    needs = (f"{w.operations / 1e9:.3g} at batch {batch:,}" for batch, w in ceilings.work.items())
     return "\n".join(
         [
             f"{system.get('gpu', system['cpu'])}, {system['cores']} cores; "
@@ -18,7 +17,7 @@ def bench_table(result: BenchResult) -> str:
             _table([row.cells() for row in result.rows]),
             f"Matrix ceiling, G operations/s: {', '.join(rates)}. "
             f"Memory ceiling: {ceilings.bytes_per_second / 1e9:,.0f} GB/s.",
-            f"G operations that a sample needs: {', '.join(needs)}.",
+            *ceilings.describe_work(),
             f"Saved in {result.args['output']}",
         ]
     )

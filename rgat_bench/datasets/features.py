@@ -61,10 +61,10 @@ class FeatureTable:
 
     def on_disk(self) -> "FeatureTable":
         """The same mapped table, for when it will not stay in memory."""
-        from rgat_bench.datasets import read_ahead  # Numba is slow to load, and scoring needs none
+        from rgat_bench.datasets import paging  # Numba is slow to load, and scoring needs none
 
-        read_ahead.expect_scattered_reads(self.rows)
-        return replace(self, request_rows=partial(read_ahead.request, self.rows))
+        paging.expect_scattered_reads(self.rows)
+        return replace(self, request_rows=partial(paging.request, self.rows))
 
     def select(self, ids: torch.Tensor, pinned: bool = False) -> "FeatureTable":
         """These nodes' rows, as stored."""

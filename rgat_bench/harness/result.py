@@ -60,6 +60,34 @@ class Performance(Record):
     """LoadGen's early-stopping estimate, in seconds: the result of the two stream scenarios."""
 
 
+class Work(Record):
+    """The least that one sample needs, on average. Older files lack the fields with defaults."""
+
+    operations: float
+    feature_values: float
+    rows: float | None = None
+    """A batch reads each distinct row that it reaches once."""
+    edges: float | None = None
+    rows_alone: float | None = None
+    """The rows that a sample reads in a batch of its own."""
+    shares_too_much: bool = False
+
+    def __str__(self) -> str:
+        operations = f"{self.operations / 1e9:.3g} G operations"
+        if self.rows is None:
+            return operations
+        return f"{self.rows:,.0f} distinct rows, {self.edges:,.0f} edges and {operations}"
+
+    @property
+    def caution(self) -> str | None:
+        if not self.shares_too_much:
+            return None
+        return (
+            f"Alone, a sample reads {self.rows_alone:,.0f} rows. These batches share so many "
+            "neighbours that the rate says little about IGBH-full."
+        )
+
+
 class RunResult(Record):
     format: Literal[1] = 1
     # MLCommons' reference writes these five and `accuracy_results`.
@@ -78,6 +106,8 @@ class RunResult(Record):
     not_submittable: list[str]
     performance: Performance | None
     accuracy_results: Score | None = None
+    work: Work | None = None
+    """In a performance run's first batches."""
     stage_seconds: dict[str, float]
     peak_memory_bytes: int
     """Private memory, which leaves out the mapped dataset."""

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
@@ -40,6 +40,8 @@ class Runner:
     max_batchsize: int
     workers: int
     """How many batches the backend computes side by side, each at full speed."""
+    first_batches: list[np.ndarray] = field(default_factory=list)
+    """The seeds of the latest test's first batches."""
 
     def warm_up(self, test: lg.TestSettings) -> float:
         """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
@@ -112,6 +114,7 @@ class Runner:
             raise failures[0]
         for thread in threads:
             thread.join()
+        self.first_batches[:] = map(self.qsl.nodes_of, sut.first_batches)
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 

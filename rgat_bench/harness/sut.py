@@ -11,6 +11,8 @@ from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.harness.postprocess import RESPONSE_TYPE, PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
 
+SAMPLES_KEPT = 256
+"""The first batches are kept until they hold this many, so that their work can be counted."""
 _SET_ID = lg.QuerySampleResponse.id.fset
 
 
@@ -39,6 +41,8 @@ class SUT:
         self._queries: deque[tuple[list[int], list[int]]] = deque()
         self._taken_from_first = 0
         self._stopped = False
+        self._samples_kept = 0
+        self.first_batches: list[list[int]] = []
         self.answered = 0
 
     def issue(self, ids: list[int], indices: list[int]) -> None:
@@ -92,6 +96,9 @@ class SUT:
                     self._taken_from_first = 0
             if self._queries:
                 self._changed.notify()
+            if self._samples_kept < SAMPLES_KEPT:
+                self.first_batches.append(indices)
+                self._samples_kept += len(indices)
         return ids, indices
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import computed_field
 
-from rgat_bench.harness.result import Record
+from rgat_bench.harness.result import Record, Work
 
 BENCH_FILE = "bench.json"
 
@@ -14,20 +14,18 @@ def gigabytes(count: int | None) -> str:
     return f"{count / 1e9:.2f}" if count else ""
 
 
-class Work(Record):
-    """The least that one sample needs."""
-
-    operations: float
-    feature_values: float
-    """Each distinct row that a batch reaches, read once."""
-
-
 class Ceilings(Record):
     operations_per_second: dict[str, float]
     """By number type."""
     bytes_per_second: float
     work: dict[int, Work]
     """By batch size."""
+
+    def describe_work(self) -> list[str]:
+        return [
+            f"At batch {batch:,}, a sample needs {work}. {work.caution or ''}".rstrip()
+            for batch, work in self.work.items()
+        ]
 
 
 class BenchRow(Record):

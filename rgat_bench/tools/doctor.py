@@ -10,7 +10,7 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from rgat_bench.backends.fused_cpu.products import fast_dtypes
+from rgat_bench.backends.fused_cpu.engines import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
 from rgat_bench.datasets.cache import cache_folder
 from rgat_bench.datasets.catalog import open_dataset

@@ -14,6 +14,7 @@ from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import md5_of
 from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.datasets.igbh import IGBH
+from rgat_bench.datasets.paging import use_huge_pages
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import PROFILES, FixedShapeSettings, RunSettings
 from rgat_bench.models.catalog import Model, check_relations, name_of, random_model
@@ -84,6 +85,9 @@ class Setup:
         if choice == "on" or (choice == "auto" and is_mapped and exceed_memory):
             log.info("Each batch's features will be read ahead from disk.")
             return {name: table.on_disk() for name, table in tables.items()}
+        if self.settings.device == "cpu" and (self.settings.store or not exceed_memory):
+            for table in tables.values():
+                use_huge_pages(table.rows)
         return tables
 
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -13,12 +14,12 @@ from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
 from rgat_bench.harness.logs import DetailLog
-from rgat_bench.harness.official import obstacles
+from rgat_bench.harness.official import is_official, obstacles
 from rgat_bench.harness.output import clear_output
 from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.result import RESULTS_FILE, RunResult
+from rgat_bench.harness.result import RESULTS_FILE, RunResult, Work
 from rgat_bench.harness.rules import Rules
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.settings import RunSettings
@@ -32,6 +33,7 @@ from rgat_bench.tools.scaling.cluster import ray_pool
 from rgat_bench.tools.scaling.local import local_pool
 from rgat_bench.tools.scaling.pool import WorkerPool
 from rgat_bench.tools.scaling.worker import Report
+from rgat_bench.tools.work import needed_work
 
 
 def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
@@ -41,17 +43,22 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     settings, dataset = setup.settings, setup.dataset
 
     stopwatch = Stopwatch()
-    with closing(_start_backend(setup, given.threads, stopwatch)) as backend:
+    backend, count_work = _start_backend(setup, given.threads, stopwatch)
+    with closing(backend):
         clear_output(settings.output)
         qsl, post_process = QSL(dataset.query_nodes), PostProcessIGBH(dataset)
         workers = backend if isinstance(backend, WorkerPool) else None
         sizes = settings.max_batchsize or 1, len(workers.workers) if workers else 1
-        detail = _run_test(Runner(backend, qsl, post_process, stopwatch, *sizes), rules, folder)
+        runner = Runner(backend, qsl, post_process, stopwatch, *sizes)
+        detail = _run_test(runner, rules, folder)
         report = (
             workers.finish()
             if workers
             else Report(backend.describe(), 0, peak_gpu_memory(settings.device))
         )
+        peak_memory = memory.read() + report.peak_memory_bytes  # before counting adds to it
+        is_timed = detail.mode != "accuracy"
+        work = count_work(runner.first_batches, is_official(dataset)) if is_timed else None
 
     score, invalid_reasons = None, detail.invalid_reasons()
     if detail.mode == "accuracy":
@@ -75,8 +82,9 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
         not_submittable=list(obstacles(settings, dataset, md5, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
+        work=work,
         stage_seconds=stopwatch.take(),
-        peak_memory_bytes=memory.read() + report.peak_memory_bytes,
+        peak_memory_bytes=peak_memory,
         peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
@@ -90,14 +98,18 @@ def measure(given: RunSettings, folder: Path, command: str) -> RunResult:
     return result
 
 
-def _start_backend(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> Backend:
+def _start_backend(
+    setup: Setup, threads: int | None, stopwatch: Stopwatch
+) -> tuple[Backend, Callable[..., Work]]:
+    """Also returns what counts the work of its batches."""
     settings = setup.settings
     if settings.has_workers:
         log.info("Starting the workers.")
-        return (ray_pool if settings.ray_address else local_pool)(setup, threads, stopwatch)
+        pool = (ray_pool if settings.ray_address else local_pool)(setup, threads, stopwatch)
+        return pool, pool.needed_work
     workload = replace(setup.workload(), stopwatch=stopwatch)
     log.info("Preparing the %s backend; its first use may compile kernels.", settings.backend)
-    return find_backend(backend_name(settings))(workload)
+    return find_backend(backend_name(settings))(workload), partial(needed_work, workload)
 
 
 def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:

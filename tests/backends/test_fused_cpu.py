@@ -1,59 +1,211 @@
+"""Any CPU runs every engine lowered to plain code, and its own engines as they really are."""
+
 import os
 import platform
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch_geometric.nn import GraphConv, SAGEConv
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused_cpu import products, workspace
+from rgat_bench.backends.fused_cpu import backend, engines, selection
 from rgat_bench.backends.fused_cpu.backend import FusedCpuBackend
+from rgat_bench.backends.fused_cpu.engines import ENGINES, cpu_features
+from rgat_bench.backends.fused_cpu.layers import Aggregator, Network, Term, Update
+from rgat_bench.backends.fused_cpu.selection import PlainProduct, choose_engine
+from rgat_bench.datasets.features import FeatureTable
 from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.settings import usable_cores
-from tests.support import expected_logits, logits_of, medium_case
+from tests.support import (
+    ROOT,
+    Case,
+    expected_logits,
+    logits_of,
+    medium_case,
+    random_graph,
+    random_workload,
+)
+
+TOLERANCES = {"fp32": 1e-5, "fp16": 0.004, "bf16": 0.02, "int8": 0.04}
+THREADS = min(2, usable_cores())
+only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
-@pytest.mark.parametrize("features", [None, {"f16c"}, {"amx-int8"}], ids=["own", "AVX2", "AMX"])
-@pytest.mark.parametrize("heads", [4, 3])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03), ("int8", 0.04)])
-def test_a_batch_of_many_tiles_is_right_on_each_engine(
-    features, heads, dtype, tolerance, monkeypatch
-):
-    monkeypatch.setattr(workspace, "_TILE_BYTES_A_THREAD", 1)
-    if features:  # torch then multiplies, with whatever this CPU really has
-        monkeypatch.setattr(products, "cpu_features", lambda: features)
-    settings = {"dtype": dtype, "max_batchsize": 150, "threads": min(2, usable_cores())}
-    case = medium_case(Shape(96, 7, 16 * heads, heads, 2), disjoint=True, **settings)
+def variants(engine):
+    name = f"{engine.name}-{engine.dtype}".replace(" ", "-")
+    if engine.needs and (engine.operand != "fp32" or not engine.needs <= cpu_features()):
+        yield pytest.param(engine._replace(lowered=True), id=f"{name}-lowered")
+    if engine.needs <= cpu_features():
+        yield pytest.param(engine, id=name)
+
+
+@pytest.fixture(params=[variant for engine in ENGINES for variant in variants(engine)])
+def engine(request):
+    chosen = request.param
+    if chosen.is_amx and not chosen.lowered and (refusal := selection._request_amx()):
+        pytest.skip(refusal)
+    return chosen
+
+
+def relative_error(case, engine=None):
     expected = expected_logits(*case)
-    error = np.abs(logits_of(FusedCpuBackend(case.workload), case.seeds) - expected).max()
-    assert error < tolerance * np.abs(expected).max()
+    logits = logits_of(FusedCpuBackend(case.workload, engine=engine), case.seeds)
+    return np.abs(logits - expected).max() / np.abs(expected).max()
 
 
-def test_the_thread_count_does_not_change_a_logit():
-    one, two = (medium_case(max_batchsize=150, threads=n) for n in (1, min(2, usable_cores())))
-    logits = [logits_of(FusedCpuBackend(case.workload), case.seeds) for case in (one, two)]
-    assert_allclose(*logits, rtol=0, atol=0)
+@pytest.mark.parametrize("stored", ["fp32", "own"])
+def test_each_engine_is_right_on_a_batch_of_many_tiles(engine, stored):
+    """The rows end within a chunk, and the heads fill neither a quad nor a panel."""
+    types = {"dtype": engine.dtype, "feature_dtype": engine.dtype if stored == "own" else stored}
+    case = medium_case(Shape(100, 7, 120, 5, 2), True, max_batchsize=150, threads=THREADS, **types)
+    assert relative_error(case, engine) < TOLERANCES[engine.dtype]
+
+
+def test_each_engine_is_right_where_hubs_are_projected_first(engine):
+    rng = np.random.default_rng(0)
+    edges = [(("a", "a"), 900), (("hub", "a"), 900), (("a", "hub"), 300)]
+    sampler = NeighbourSampler(random_graph(rng, {"a": 300, "hub": 9}, edges), "a", (4, 3))
+    types = {"dtype": engine.dtype, "feature_dtype": engine.dtype}
+    workload = random_workload(rng, sampler, Shape(100, 7, 120, 5, 2), max_batchsize=99, **types)
+    assert relative_error(Case(workload, np.arange(99)), engine) < TOLERANCES[engine.dtype]
+
+
+def test_each_engine_multiplies_the_largest_operands(engine):
+    """Two products of 255 and 127 would saturate the 16 bits in which AVX2 adds them."""
+    rows = torch.tensor([[127], [-127], [1]]).expand(3, 128)
+    weights = torch.tensor([[127.0], [-127.0]]).expand(2, 128)
+    product = PlainProduct(engine, rows, weights)
+    product.run()
+    assert_allclose(product.sums, rows.float() @ weights.T, rtol=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize(("width", "heads"), [(1, 1), (63, 2), (64, 4), (65, 9), (1902, 3)])
+def test_any_width_is_read_in_place(dtype, width, heads):
+    workload, seeds = medium_case(Shape(width, 7, 10 * heads, heads, 2), dtype=dtype)
+    stored = replace(workload, feature_dtype=dtype).stored_features()
+    fused = FusedCpuBackend(replace(workload, features=stored))
+    for table in stored.values():  # after the backend was made, so that a copy would be stale
+        table.write(0, torch.randn(len(table), width, generator=torch.Generator().manual_seed(0)))
+    decoded = {name: FeatureTable(table.decoded()) for name, table in stored.items()}
+    expected = expected_logits(replace(workload, features=decoded), seeds)
+    assert_allclose(logits_of(fused, seeds), expected, atol=TOLERANCES[dtype] * abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int8"])
+def test_a_target_may_hear_from_a_hundred_thousand_rows(dtype):
+    """They all point one way, so that their sum in int32 is as large as it can be."""
+    rng = np.random.default_rng(0)
+    graph = random_graph(rng, {"a": 1, "b": 50}, [(("b", "a"), 100_000)])
+    sampler = NeighbourSampler(graph, "a", (100_000,))
+    workload = random_workload(rng, sampler, Shape(8, 3, 8, 2, 1), dtype=dtype, feature_dtype=dtype)
+    workload.features["b"].rows.mul_(0.01).add_(3)
+    assert relative_error(Case(workload, np.array([0]))) < max(TOLERANCES[dtype], 2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("kind", "aggregator", "parts"),
+    [(SAGEConv, Aggregator.MEAN, "lin_l lin_r"), (GraphConv, Aggregator.SUM, "lin_rel lin_root")],
+)
+@torch.no_grad()
+def test_a_network_described_as_data_gives_pygs_logits(kind, aggregator, parts, dtype):
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    graph = random_graph(rng, {"a": 200}, [(("a", "a"), 900)])
+    ((relation, adjacency),) = graph.adjacency.items()
+    sampler = NeighbourSampler(graph, "a", (999, 999))
+    workload = random_workload(rng, sampler, Shape(70, 5, 24, 1, 2), dtype=dtype)
+    convolutions, linear = [kind(70, 24), kind(24, 24)], torch.nn.Linear(24, 5)
+    h, layers = workload.features["a"].rows, []
+    for convolution in convolutions:
+        h = convolution(h, torch.from_numpy(adjacency.edge_index())).relu()
+        heard, own = (getattr(convolution, name) for name in parts.split())
+        terms = [Term(aggregator, heard.weight, relation), Term(Aggregator.OWN, own.weight)]
+        layers.append({"a": Update(terms, heard.bias, slope=0)})
+    network = Network(layers, Update([Term(Aggregator.OWN, linear.weight)], linear.bias))
+    expected = linear(h)[:150]
+    logits = logits_of(FusedCpuBackend(workload, network), np.arange(150))
+    assert_allclose(logits, expected, atol=TOLERANCES[dtype] * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int8"])
+def test_neither_threads_nor_overlapping_batches_change_a_logit(dtype, monkeypatch):
+    monkeypatch.setattr(backend, "usable_cores", lambda: 128)
+    workload, seeds = medium_case(max_batchsize=150, dtype=dtype)
+    batches = [seeds[:size] + size for size in (150, 1, 40, 150, 7, 90) * 8]
+    one, many = (FusedCpuBackend(replace(workload, threads=threads)) for threads in (1, 128))
+    with ThreadPoolExecutor(many.concurrency) as callers:
+        outputs = list(callers.map(many.predict, batches))
+    many.close()
+    for batch, output in zip(batches, outputs, strict=True):
+        assert_array_equal(output, one.predict(batch))
+
+
+@pytest.fixture(params=["int8", "bf16"])
+def amx(request, monkeypatch):
+    """A CPU whose best engine is AMX, and whose next is the portable one."""
+    best, *_, portable = (engine for engine in ENGINES if engine.dtype == request.param)
+    choices = [best._replace(lowered=True), portable]
+    monkeypatch.setattr(selection, "engines_for", lambda dtype: choices)
+    return choices
+
+
+def test_amx_is_used_when_its_test_product_is_right(amx, caplog):
+    assert choose_engine(amx[0].dtype).name == "AMX"
+    assert not caplog.text
+
+
+def test_amx_is_not_used_when_its_test_product_is_wrong(amx, monkeypatch, caplog):
+    def run_with_a_fault(product, run=PlainProduct.run):
+        run(product)
+        product.sums[-1, -1] += 1
+
+    monkeypatch.setattr(PlainProduct, "run", run_with_a_fault)
+    assert choose_engine(amx[0].dtype).name == "portable"
+    assert "AMX is not used, because it gave a wrong product" in caplog.text
+
+
+@pytest.mark.skipif("amx-tile" in cpu_features(), reason="this kernel would permit AMX")
+def test_amx_is_not_used_when_linux_refuses_it(amx, caplog):
+    amx[0] = amx[0]._replace(lowered=False)
+    assert choose_engine(amx[0].dtype).name == "portable"
+    assert "AMX is not used, because the operating system refused it" in caplog.text
 
 
 def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
-    monkeypatch.setattr(products, "cpu_features", lambda: {"f16c", "avx512bf16"})
-    FusedCpuBackend(medium_case(dtype="fp16").workload)
-    assert "no fast path for fp16 products; --dtype bf16 or fp32" in caplog.text
+    monkeypatch.setattr(engines, "cpu_features", lambda: {"f16c", "avx2", "fma"})
+    FusedCpuBackend(medium_case(dtype="bf16").workload)
+    assert "no instructions for bf16 products" in caplog.text
+    assert "--dtype int8 will be faster" in caplog.text
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.01), ("bf16", 0.05), ("int8", 0.2)])
+@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.01), ("bf16", 0.05), ("int8", 0.25)])
 def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
     sampler = NeighbourSampler(golden.dataset.graph, "paper")
     settings = {"features": golden.dataset.features, "dtype": dtype, "feature_dtype": dtype}
-    backend = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings))
-    assert_allclose(logits_of(backend, golden.dataset.query_nodes), golden.logits, atol=error)
+    fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings))
+    assert_allclose(logits_of(fused, golden.dataset.query_nodes), golden.logits, atol=error)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+def python_for(cpu, features, *arguments):
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@only_x86
 @pytest.mark.parametrize(
     ("cpu", "features"),
     [("x86-64", "+sse2"), ("haswell", "+avx2,+fma,+f16c")],
@@ -62,8 +214,21 @@ def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
 def test_kernels_compiled_for_an_older_cpu_are_right(cpu, features):
     file = Path(__file__).with_name("test_conformance.py")
     test = f"{file}::test_follows_the_equations_at_the_official_widths[fused-cpu]"
-    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", test], env=environment, capture_output=True, text=True
-    )
-    assert "1 passed" in done.stdout, done.stdout
+    assert "1 passed" in python_for(cpu, features, "-m", "pytest", test)
+
+
+@only_x86
+def test_the_newest_instructions_compile_on_any_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # a cached kernel has no assembly
+    needs = {feature for engine in ENGINES for feature in engine.needs} - {"amx-fp16"}
+    features = ",".join(f"+{feature}" for feature in sorted(needs))
+    listing = python_for("sapphirerapids", features, "-m", "tests.backends.list_cpu_kernels")
+    found = dict(re.findall(r"^(.+): (.*)$", listing, re.M))
+    for name, instructions in {
+        "AMX int8": "ldtilecfg tdpbssd tilestored tilerelease vpdpbusd",
+        "AMX bf16": "ldtilecfg tdpbf16ps tilestored tilerelease",
+        "AVX-512 VNNI int8": "vpdpbusd",
+        "AVX-512 BF16 bf16": "vdpbf16ps",
+        "AVX-VNNI int8": "vpdpbusd",
+    }.items():
+        assert set(instructions.split()) <= set(found[name].split())

@@ -6,13 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rgat_bench import InputError, Workload, bench, run, tune
+from rgat_bench import InputError, bench, run, tune
 from rgat_bench.cli.main import main
 from rgat_bench.cli.tables import bench_table
-from rgat_bench.datasets.graph import Graph, Relation, compress
-from rgat_bench.models.rgat import RGAT, Shape
-from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.tools.ceilings import needed_work
 from tests.support import flags, save_as_tuned
 
 MAIN = Path(__file__).parents[2] / "main.py"
@@ -33,6 +29,7 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     ratios = np.divide(own.samples_per_second, outside.samples_per_second)
     assert own.speedup == pytest.approx(ratios.mean())
     assert f"{own.speedup:.1f}x" in bench_table(result)
+    assert f"At batch 4, a sample needs {result.ceilings.work[4].rows:,.0f}" in bench_table(result)
     assert (
         json.loads(Path("output/bench/bench.json").read_text())["rows"][1]["median"]
         == outside.median
@@ -44,17 +41,6 @@ def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     options = {"backends": "null", "batch_sizes": 4, "command": command, "device": "cpu"}
     assert main(["bench", *flags(small | options)]) == 1
     assert "no such dataset" in capsys.readouterr().err
-
-
-def test_the_work_of_a_sample_takes_the_cheaper_order():
-    """Two seeds hear from three nodes in one relation, and from one in the other."""
-    edges = {"wide": ([0, 1, 2], [0, 0, 1]), "narrow": ([0, 0], [0, 1])}
-    adjacency = {Relation("b", name, "a"): compress([ends], 2) for name, ends in edges.items()}
-    sampler = NeighbourSampler(Graph({"a": 2, "b": 3}, adjacency), "a", (5,))
-    model = RGAT(list(edges), Shape(features=10, classes=3, hidden=8, layers=1))
-    work = needed_work(Workload(sampler=sampler, features={}, model=model), np.arange(2), batch=2)
-    assert work.operations == (2 + 1) * 2 * 10 * 8 / 2 + 2 * 8 * 3
-    assert work.feature_values == (2 + 3) * 10 / 2
 
 
 def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):

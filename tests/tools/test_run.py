@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rgat_bench import IGBH, RunError, run, train
+from rgat_bench import IGBH, RunError, generate, run, train
 from rgat_bench.harness.accuracy_log import read_answers
 from tests.support import cpu_and_gpu
 
@@ -52,6 +52,19 @@ def test_generated_labels_can_be_learnt(small):
     score = run(**small, accuracy=True, device="cpu").accuracy_results
     assert score.accuracy > 0.6  # chance is 0.25
     assert_reduced_precision_keeps_99_percent(score, **small, device="cpu")
+
+
+def test_reduced_precision_copes_with_skewed_features_of_uneven_scale():
+    folder = generate(output="graph", scale=0.04, features=96, classes=16, validation=1500)
+    rng = np.random.default_rng(0)
+    for file in sorted(folder.glob("*/node_feat.npy")):
+        rows = np.load(file)
+        np.save(file, np.exp(rows + rng.standard_normal((len(rows), 1), np.float32)) / 4)
+    options = {"dataset_path": "graph", "num_classes": 19, "device": "cpu"}
+    train(**options, output="skewed.pt", hidden=32, epochs=4, learning_rate=0.01)
+    score = run(**options, model_path="skewed.pt", accuracy=True).accuracy_results
+    assert 0.5 < score.accuracy < 0.99  # so that some answers are close calls
+    assert_reduced_precision_keeps_99_percent(score, **options, model_path="skewed.pt")
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])

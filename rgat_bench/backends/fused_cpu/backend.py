@@ -1,112 +1,124 @@
-"""Runs the layers over a sampled subgraph. The gathered input matrix never exists."""
+"""Samples each batch on one thread, and computes it on a team of threads."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from threading import Lock
 
-import numba
 import numpy as np
 import torch
-from torch.nn.functional import linear
 
 from rgat_bench.backends.base import SubgraphBackend, Workload
-from rgat_bench.backends.folded import fold, round_up, widened
-from rgat_bench.backends.fused_cpu.products import can_convert_fp16, fast_dtypes, projection_for
-from rgat_bench.backends.fused_cpu.rows import Rows
-from rgat_bench.backends.fused_cpu.simd import LANES, as_array
-from rgat_bench.backends.fused_cpu.update import Update
-from rgat_bench.backends.fused_cpu.workspace import Workspace
+from rgat_bench.backends.fused_cpu.crew import Crew
+from rgat_bench.backends.fused_cpu.engines import Engine, can_convert_fp16, fast_dtypes
+from rgat_bench.backends.fused_cpu.layers import Network, describe_rgat
+from rgat_bench.backends.fused_cpu.memory import Workspace
+from rgat_bench.backends.fused_cpu.packing import RowLayout
+from rgat_bench.backends.fused_cpu.plan import Plan, choose_senders
+from rgat_bench.backends.fused_cpu.program import Program
+from rgat_bench.backends.fused_cpu.records import Rows
+from rgat_bench.backends.fused_cpu.selection import choose_engine
+from rgat_bench.backends.lanes import Pool
 from rgat_bench.datasets.features import FeatureTable, dtype_name
-from rgat_bench.datasets.graph import Adjacency
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import usable_cores
 
-_NO_SCALES = np.empty(0, np.float32)
+# Under load, this many threads share a batch. More would wait longer at the end of each layer, and
+# fewer would need more batches in memory.
+_TEAM = 8
+_WIDEST_INT8 = 2**31 // 127**2  # a wider row's product could overflow int32
 
 
 class FusedCpuBackend(SubgraphBackend):
-    def __init__(self, workload: Workload) -> None:
-        stored = dtype_name(workload.features[workload.sampler.seed_type].rows.dtype)
+    reads_in_place = True
+
+    def __init__(
+        self, workload: Workload, network: Network | None = None, engine: Engine | None = None
+    ) -> None:
+        """By default it runs the workload's R-GAT on the fastest engine that this CPU has."""
+        sampler = workload.sampler
+        stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
+        network = network or describe_rgat(workload.rgat("fused"), sampler.graph)
         self._workload = workload
-        model = workload.rgat("fused")
-        shape = model.shape
-        self._features = {
-            name: _stored_rows(table) for name, table in workload.stored_features().items()
+        self._tables = {
+            name: replace(table, rows=table.rows.contiguous())
+            for name, table in workload.stored_features().items()
         }
-        widths = round_up(shape.features, LANES), round_up(shape.hidden // shape.heads, LANES)
-        self.reads_in_place = widths[0] == shape.features
-        folded = fold(model, workload.sampler.graph, *widths)
-        self._workspace = Workspace(workload.threads)
-        self._layers = [
-            {name: Update(layer, name, workload, self._workspace) for name in layer.biases}
-            for layer in folded.layers
-        ]
-        self._hidden = folded.hidden
-        self._classifier = folded.classifier, folded.classifier_bias
-        self._compile()
+        self._features = {name: _rows_of(table) for name, table in self._tables.items()}
+        layouts = {
+            name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
+            for name, table in self._tables.items()
+        }
+        engines = engine or choose_engine(workload.dtype), choose_engine("fp32")
+        self._program = Program(network, layouts, sampler.seed_type, *engines)
+        limits = self._program.limits(max(sampler.fanouts))
+        self._crew = Crew(workload.threads, limits, workload.stopwatch)
+        self._teams = -(-workload.threads // _TEAM)
+        self._workspaces = Pool(Workspace() for _ in range(self._teams))
+        # A team's next batch is sampled while it computes.
+        self.concurrency = min(2 * self._teams, workload.threads)
+        self._batches, self._lock = 0, Lock()
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
-        with self._workload.stopwatch("sample"):
-            subgraph = self._workload.sampler.sample(seeds)
-        return self.infer(subgraph)
+        def sample() -> Subgraph:
+            with self._workload.stopwatch("sample"):
+                return self._workload.sampler.sample(seeds)
+
+        return self._run(sample)
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
-        sampler, stopwatch = self._workload.sampler, self._workload.stopwatch
-        numba.set_num_threads(self._workload.threads)  # holds for the calling thread only
-        for name, table in self._workload.features.items():
-            if table.request_rows:
-                with stopwatch("fetch"):
-                    table.request_rows(subgraph.nodes[name])
-        h = {name: Rows(*self._features[name], ids) for name, ids in subgraph.nodes.items()}
-        for layer in range(len(self._layers)):
-            h = self._layer(layer, h, subgraph)
-        with stopwatch("project"):
-            return linear(torch.from_numpy(h[sampler.seed_type].rows), *self._classifier)
+        return self._run(lambda: subgraph)
 
     def describe(self) -> dict[str, str]:
-        engine = projection_for(self._workload.dtype).engine
-        return {"products": engine, "feature_dtype": self._feature_dtype}
+        return {"products": self._program.engine.name, "feature_dtype": self._feature_dtype}
 
-    def _compile(self) -> None:
-        """Takes both orders now, so that no timed batch is the first to need a kernel."""
-        out, ids = np.zeros((2, self._hidden), np.float32), np.zeros(2, np.int64)
-        features = Rows(*self._features[self._workload.sampler.seed_type], ids)
-        inputs = features, Rows(out.copy(), _NO_SCALES, ids)
-        for updates, rows in zip(self._layers, inputs, strict=False):
-            update = updates[self._workload.sampler.seed_type]
-            for offsets in ([0, 2, 2], [0, 1, 2]):
-                edges = Adjacency(np.array(offsets), np.zeros(2, np.int32))
-                h = dict.fromkeys(self._features, rows)
-                update.write(out, h, dict.fromkeys(update.convolutions, edges), activate=True)
+    def close(self) -> None:
+        self._crew.close()
 
-    def _layer(self, layer: int, h: dict[str, Rows], subgraph: Subgraph) -> dict[str, Rows]:
-        hops = len(self._layers) - 1 - layer
-        edges = {relation: subgraph.edges_within(relation, hops) for relation in subgraph.edges}
-        result = {}
-        for node_type, update in self._layers[layer].items():
-            count = subgraph.reached[node_type][hops]
-            out = self._workspace.matrix((layer % 2, node_type), count, self._hidden)
-            if count:
-                update.write(out, h, edges, activate=hops > 0)
-            result[node_type] = Rows(out, _NO_SCALES, np.arange(count))
-        return result
+    def _run(self, sample: Callable[[], Subgraph]) -> torch.Tensor:
+        with self._lock:
+            self._batches += 1
+        try:
+            subgraph, senders = self._crew.run_next(lambda: self._prepare(sample()))
+            with self._workspaces.take() as workspace:
+                threads = -(-self._workload.threads // min(self._teams, self._batches))
+                with self._workload.stopwatch("plan"):
+                    plan = Plan(
+                        self._program, self._features, subgraph, senders, workspace, threads
+                    )
+                self._crew.compute(plan, threads)
+            return torch.from_numpy(plan.logits)
+        finally:
+            with self._lock:
+                self._batches -= 1
+
+    def _prepare(self, subgraph: Subgraph) -> tuple[Subgraph, dict]:
+        for name, table in self._tables.items():
+            if table.request_rows:
+                with self._workload.stopwatch("fetch"):
+                    table.request_rows(subgraph.nodes[name])
+        with self._workload.stopwatch("plan"):
+            return subgraph, choose_senders(self._program, subgraph)
 
 
 def _check(workload: Workload) -> None:
     formats = ["fp32", "bf16", "int8", *(["fp16"] if can_convert_fp16() else [])]
     workload.require("fused", dtype=formats, feature_dtype=formats)
-    if workload.threads > (most := numba.config.NUMBA_NUM_THREADS):
+    if workload.threads > (most := usable_cores()):
         raise InputError(f"--threads {workload.threads} is more than the {most} cores available")
+    if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
+        raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features a node")
     if workload.dtype not in (fast := fast_dtypes()):
         log.warning(
-            "This CPU has no fast path for %s products; --dtype %s will be faster.",
+            "This CPU has no instructions for %s products, so they run at fp32's speed.%s",
             workload.dtype,
-            " or ".join(reversed(fast)),
+            f" --dtype {' or '.join(fast[1:])} will be faster." if fast[1:] else "",
         )
 
 
-def _stored_rows(table: FeatureTable) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and scales. Rows of a whole number of vectors stay where they lie."""
-    rows = widened(table.rows, round_up(table.width, LANES))
-    return as_array(rows), _NO_SCALES if table.scales is None else table.scales.numpy()
+def _rows_of(table: FeatureTable) -> Rows:
+    scales = 0 if table.scales is None else table.scales.data_ptr()
+    return Rows(table.rows.data_ptr(), table.width, table.width * table.rows.itemsize, scales)

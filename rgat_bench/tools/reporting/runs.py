@@ -61,6 +61,8 @@ class Run:
             yield "Scenario", summary.scenario
             yield "Result", summary.headline
             yield "Validity", "VALID" if summary.is_valid else "INVALID"
+        if own and own.work:
+            yield "A sample needed", f"{own.work}. {own.work.caution or ''}".rstrip()
         if score := self.score:
             partial = ", a PARTIAL score" * score.is_partial
             yield "Accuracy", f"{score.percent:.3f}% ({score.good:,} of {score.total:,}){partial}"

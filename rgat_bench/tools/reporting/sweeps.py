@@ -11,7 +11,8 @@ def bench_section(name: str, result: BenchResult) -> Section:
     series: dict[str, dict[int, float]] = defaultdict(dict)
     for row in result.rows:
         series[f"{row.backend} {row.dtype or ''}".strip()][row.batch] = row.median
-    return _sweep(f"bench: {name}", [row.cells() for row in result.rows], series, result.system)
+    rows = [row.cells() for row in result.rows]
+    return _sweep(f"bench: {name}", rows, series, result.system, *result.ceilings.describe_work())
 
 
 def tune_section(name: str, result: TuneResult) -> Section:

@@ -11,6 +11,7 @@ from rgat_bench.backends.base import Backend, Stopwatch
 from rgat_bench.backends.lanes import Pool
 from rgat_bench.datasets.shards import Ask
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.harness.result import Work
 from rgat_bench.tools.loading import Setup
 from rgat_bench.tools.scaling.worker import Report
 
@@ -75,6 +76,10 @@ class WorkerPool(Backend):
         if self._on_gpus:
             facts["accelerators"] = f"{len(self.workers) / (len(self.nodes) or 1):g}"
         return Report(facts, sum(host), sum(filter(None, gpu)) or None)
+
+    def needed_work(self, batches: Sequence[np.ndarray], is_official: bool) -> Work:
+        """A worker counts it, since the driver has not loaded the graph."""
+        return self._call(self.workers[0], "needed_work", batches, is_official)
 
     def close(self) -> None:
         for worker in self.workers:

@@ -12,11 +12,13 @@ from rgat_bench.backends.registry import find_backend
 from rgat_bench.backends.sharded import ShardedBackend
 from rgat_bench.datasets.shards import Ask, Ids, Piece, Shard
 from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.result import Work
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.bounds import most_for
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import backend_name, set_up
 from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
+from rgat_bench.tools.work import needed_work
 
 MOST_BATCHES = 8  # that one worker has in flight
 
@@ -36,6 +38,7 @@ class Worker:
     def start(self, number: int, shards: Sequence[Ask]) -> int:
         """Returns how many batches it takes at once."""
         settings, workload = self._setup.settings, self._setup.workload()
+        self._workload = workload
         make_backend = find_backend(backend_name(settings))
         if shards:
             sampler, most = workload.sampler, most_for(workload.sampler, 1)
@@ -65,6 +68,9 @@ class Worker:
 
     def rows(self, ids: Ids) -> Iterator[Piece]:
         yield from self._shard.rows(ids)
+
+    def needed_work(self, batches: Sequence[np.ndarray], is_official: bool) -> Work:
+        return needed_work(self._workload, batches, is_official)
 
     def finish(self) -> Report:
         device = self._setup.settings.device

@@ -1,6 +1,7 @@
-"""Asks the kernel for a batch's rows all at once, instead of one page fault at a time."""
+"""Tells the operating system how mapped rows will be read. It is free to ignore any of this."""
 
 import mmap
+import sys
 
 import numpy as np
 from numba import njit, types
@@ -8,6 +9,13 @@ from torch import Tensor
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.uintp, types.uintp, types.intc))
 _PAGE, _RANDOM, _WILL_NEED = mmap.PAGESIZE, mmap.MADV_RANDOM, mmap.MADV_WILLNEED
+_HUGE_PAGE, _COLLAPSE = 14, 25  # Linux's numbers, of which Python has only the first
+
+
+def use_huge_pages(rows: Tensor) -> None:
+    """Reads the rows into huge pages, with which a scattered read seldom walks the page table."""
+    for advice in (_HUGE_PAGE, _COLLAPSE) if sys.platform == "linux" else ():
+        _advise(rows.data_ptr(), rows.nbytes, np.zeros(1, np.int64), advice)
 
 
 def expect_scattered_reads(rows: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""The inner loops, which are generated for each engine and number format."""

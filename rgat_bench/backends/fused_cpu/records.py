@@ -1,0 +1,97 @@
+"""What Python tells the compiled driver. Each field is a 64-bit integer, often an address."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Rows(NamedTuple):
+    """Node `n` is row `ids[n]`, times `scales[ids[n]]`. An address of 0 stands for none."""
+
+    address: int
+    width: int
+    row_bytes: int
+    scales: int = 0
+    ids: int = 0
+
+
+class Product(NamedTuple):
+    kernel: int
+    panels: int
+    heads: int
+    head_width: int
+    tile_stride: int
+    tile_rows: int
+    """How many targets are aggregated before they are projected."""
+
+
+class Scorer(NamedTuple):
+    kernel: int = 0
+    vectors: int = 0
+    quad_bytes: int = 0
+    """The distance from one four heads' vectors to the next."""
+
+
+class Method(NamedTuple):
+    """The part of a term that is the same for every batch."""
+
+    aggregator: int
+    product: Product
+    mix_one: int
+    add_projected: int
+    # The rest is for attention.
+    mix_quad: int = 0
+    source_scorer: Scorer = Scorer()
+    target_scorer: Scorer = Scorer()
+    softmax: int = 0
+    slope: int = 0
+
+
+class Step(NamedTuple):
+    """One term, in one batch."""
+
+    method: Method
+    source: Rows
+    target: Rows
+    offsets: int = 0
+    sources: int = 0
+    is_projected: int = 0
+    """Whether the source rows have been projected already."""
+    source_scores: int = 0
+    """Written by the step that projects the sources, and read by the one that adds them up."""
+
+
+class Ending(NamedTuple):
+    kernel: int
+    bias: int
+    slope: int
+
+
+class Task(NamedTuple):
+    """A run of targets that one thread takes through all their steps."""
+
+    first_step: int
+    end_step: int
+    first_target: int
+    end_target: int
+    ending: Ending
+    out: Rows
+    sum_stride: int
+    after: int
+    """How many tasks must be done before this one starts."""
+
+
+@cache
+def record_type(kind: type) -> np.dtype:
+    fields = kind.__annotations__.items()
+    return np.dtype([(name, np.int64 if of is int else record_type(of)) for name, of in fields])
+
+
+def records(kind: type, items: Sequence[tuple]) -> np.ndarray:
+    return np.array(items, record_type(kind))
+
+
+def address_of(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
