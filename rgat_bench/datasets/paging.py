@@ -2,20 +2,33 @@
 
 import mmap
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 from numba import njit, types
 from torch import Tensor
 
+from rgat_bench.progress import timed_progress
+
 _madvise = types.ExternalFunction("madvise", types.intc(types.uintp, types.uintp, types.intc))
 _PAGE, _RANDOM, _WILL_NEED = mmap.PAGESIZE, mmap.MADV_RANDOM, mmap.MADV_WILLNEED
 _HUGE_PAGE, _COLLAPSE = 14, 25  # Linux's numbers, of which Python has only the first
+_STEP_BYTES = 1 << 30
 
 
-def use_huge_pages(rows: Tensor) -> None:
+def use_huge_pages(tables: Sequence[Tensor]) -> None:
     """Reads the rows into huge pages, with which a scattered read seldom walks the page table."""
-    for advice in (_HUGE_PAGE, _COLLAPSE) if sys.platform == "linux" else ():
-        _advise(rows.data_ptr(), rows.nbytes, np.zeros(1, np.int64), advice)
+    steps = [
+        (rows.data_ptr() + start, min(_STEP_BYTES, rows.nbytes - start))
+        for rows in (tables if sys.platform == "linux" else ())
+        for start in range(0, rows.nbytes, _STEP_BYTES)
+    ]
+    report = timed_progress("Loading features")
+    for done, (address, size) in enumerate(steps, start=1):
+        for advice in (_HUGE_PAGE, _COLLAPSE):
+            _advise(address, size, np.zeros(1, np.int64), advice)
+        if len(steps) > len(tables):
+            report(done / len(steps))
 
 
 def expect_scattered_reads(rows: Tensor) -> None:

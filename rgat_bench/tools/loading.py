@@ -50,7 +50,7 @@ class Setup:
         held = {"dataset": self.dataset.digest(), "checkpoint": self.checkpoint_md5()}
         return held | {"version of rgat-bench": __version__}
 
-    def workload(self) -> Workload:
+    def workload(self, is_sharded: bool = False) -> Workload:
         settings, dataset = self.settings, self.dataset
         assert settings.device
         assert settings.fanouts
@@ -67,7 +67,7 @@ class Setup:
             sampler=find_sampler(settings.sampler)(
                 graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed
             ),
-            features=self._features(),
+            features=self._features(is_sharded),
             model=model,
             device=settings.device,
             dtype=settings.dtype,
@@ -78,16 +78,16 @@ class Setup:
             options=_own_options(settings),
         )
 
-    def _features(self) -> dict[str, FeatureTable]:
+    def _features(self, is_sharded: bool) -> dict[str, FeatureTable]:
         tables, choice = self.dataset.features, self.settings.read_ahead
         exceed_memory = sum(t.bytes for t in tables.values()) > psutil.virtual_memory().available
         is_mapped = not (self.settings.in_memory or self.settings.store)
         if choice == "on" or (choice == "auto" and is_mapped and exceed_memory):
             log.info("Each batch's features will be read ahead from disk.")
             return {name: table.on_disk() for name, table in tables.items()}
-        if self.settings.device == "cpu" and (self.settings.store or not exceed_memory):
-            for table in tables.values():
-                use_huge_pages(table.rows)
+        fit = self.settings.store or not exceed_memory
+        if fit and self.settings.device == "cpu" and not is_sharded:  # a shard copies its own part
+            use_huge_pages([table.rows for table in tables.values()])
         return tables
 
 

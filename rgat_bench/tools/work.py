@@ -1,7 +1,6 @@
 """Counts the least work that a sample needs in given batches, whichever backend computes them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 # With ten million papers, a batch of 1,024 still reads two thirds of the rows that its samples
 # would read alone, and IGBH-full shares less than that.
 _LEAST_UNSHARED = 0.5
+_ENOUGH_ROWS = 2_000_000  # with wide fan-outs, each sample alone may reach much of the graph
 
 
 def needed_work(workload: Workload, batches: Sequence[np.ndarray], is_official: bool) -> Work:
@@ -27,8 +27,7 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], is_official: 
     seeds = np.concatenate(batches)
     counts = (_count(workload.model, sampler.sample(batch)) for batch in batches)
     rows, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
-    few = seeds[:SAMPLES_KEPT]
-    alone = sum(map(len, replace(sampler, disjoint=True).sample(few).nodes.values())) / len(few)
+    alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
     return Work(
         operations=operations,
         feature_values=rows * workload.model.shape.features,
@@ -38,6 +37,13 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], is_official: 
         shares_too_much=not (is_official or given.disjoint)
         and bool(rows < _LEAST_UNSHARED * alone),
     )
+
+
+def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray) -> float:
+    rows: list[int] = []
+    while len(rows) < len(seeds) and sum(rows) < _ENOUGH_ROWS:
+        rows.append(sum(map(len, sampler.sample(seeds[[len(rows)]]).nodes.values())))
+    return sum(rows) / len(rows)
 
 
 def _count(model: Model, subgraph: Subgraph) -> tuple[int, int, int]:

@@ -151,6 +151,16 @@ def test_neither_threads_nor_overlapping_batches_change_a_logit(dtype, monkeypat
         assert_array_equal(output, one.predict(batch))
 
 
+def test_a_subgraph_and_features_may_be_strided_and_a_batch_empty():
+    workload, seeds = medium_case()
+    subgraph, expected = workload.sampler.sample(seeds), expected_logits(workload, seeds)
+    nodes = {name: ids.astype(np.int32).repeat(2)[::2] for name, ids in subgraph.nodes.items()}
+    features = {n: FeatureTable(t.rows.T.contiguous().T) for n, t in workload.features.items()}
+    fused = FusedCpuBackend(replace(workload, features=features))
+    assert_allclose(fused.infer(replace(subgraph, nodes=nodes)), expected, atol=1e-4)
+    assert fused.predict(seeds[:0]).shape == (0, 7)
+
+
 @pytest.fixture(params=["int8", "bf16"])
 def amx(request, monkeypatch):
     """A CPU whose best engine is AMX, and whose next is the portable one."""

@@ -19,6 +19,7 @@ from rgat_bench.backends.fused_cpu.records import Rows
 from rgat_bench.backends.fused_cpu.selection import choose_engine
 from rgat_bench.backends.lanes import Pool
 from rgat_bench.datasets.features import FeatureTable, dtype_name
+from rgat_bench.datasets.graph import Adjacency
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
 from rgat_bench.sampling.subgraph import Subgraph
@@ -43,10 +44,7 @@ class FusedCpuBackend(SubgraphBackend):
         _check(replace(workload, feature_dtype=self._feature_dtype))
         network = network or describe_rgat(workload.rgat("fused"), sampler.graph)
         self._workload = workload
-        self._tables = {
-            name: replace(table, rows=table.rows.contiguous())
-            for name, table in workload.stored_features().items()
-        }
+        self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
         self._features = {name: _rows_of(table) for name, table in self._tables.items()}
         layouts = {
             name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
@@ -70,7 +68,16 @@ class FusedCpuBackend(SubgraphBackend):
         return self._run(sample)
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
-        return self._run(lambda: subgraph)
+        """The kernels take bare addresses, so another's subgraph is put in the sampler's form."""
+        nodes = {name: np.ascontiguousarray(ids, np.int64) for name, ids in subgraph.nodes.items()}
+        edges = {
+            r: Adjacency(np.ascontiguousarray(o, np.int64), np.ascontiguousarray(s, np.int32))
+            for r, (o, s) in subgraph.edges.items()
+        }
+        most = max(self._workload.sampler.fanouts)
+        if any(np.diff(offsets).max(initial=0) > most for offsets, _ in edges.values()):
+            raise ValueError(f"a node of the subgraph has more edges than the fan-out of {most}")
+        return self._run(lambda: replace(subgraph, nodes=nodes, edges=edges))
 
     def describe(self) -> dict[str, str]:
         return {"products": self._program.engine.name, "feature_dtype": self._feature_dtype}
@@ -117,6 +124,12 @@ def _check(workload: Workload) -> None:
             workload.dtype,
             f" --dtype {' or '.join(fast[1:])} will be faster." if fast[1:] else "",
         )
+
+
+def _contiguous(table: FeatureTable) -> FeatureTable:
+    """A dataset's tables are so already, and are not copied."""
+    scales = None if table.scales is None else table.scales.float().contiguous()
+    return replace(table, rows=table.rows.contiguous(), scales=scales)
 
 
 def _rows_of(table: FeatureTable) -> Rows:

@@ -39,17 +39,16 @@ class Crew:
         def take_turn() -> None:
             try:
                 self._take_tasks(plan, progress)
+                with self._lock:
+                    taken, done = progress.tolist()
+                    if taken < len(plan.tasks):
+                        self._threads.submit(take_turn)
+                    elif done == len(plan.tasks) and not finished.done():
+                        finished.set_result(None)
             except BaseException as error:
                 finished.set_exception(error)
-                raise
-            with self._lock:
-                taken, done = progress.tolist()
-                if taken < len(plan.tasks):
-                    self._threads.submit(take_turn)
-                elif done == len(plan.tasks) and not finished.done():
-                    finished.set_result(None)
 
-        for _ in range(min(threads, len(plan.tasks))):
+        for _ in range(max(1, min(threads, len(plan.tasks)))):
             self._threads.submit(take_turn)
         finished.result()
 

@@ -17,7 +17,7 @@ class Engine(NamedTuple):
 
     name: str
     dtype: str
-    """The number format of the weights and the hidden rows."""
+    """The number format of the weights."""
     operand: str
     """How a product's inputs are held. uint8 holds int8 values plus 128."""
     lanes: int
@@ -29,6 +29,11 @@ class Engine(NamedTuple):
     @property
     def is_amx(self) -> bool:
         return "amx-tile" in self.needs
+
+    @property
+    def hidden_format(self) -> str:
+        """fp16's range is too narrow to risk on rows that are only handed on."""
+        return "fp32" if self.dtype == "fp16" else self.dtype
 
     @property
     def is_integer(self) -> bool:

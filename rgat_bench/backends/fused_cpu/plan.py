@@ -136,7 +136,7 @@ class Plan:
     ) -> tuple[_Output, Step]:
         """Splits a step in two: the projection of its senders, and their weighted sums."""
         count, method, scores = len(senders.rows), step.method, 0
-        row_format = self._program.engine.dtype
+        row_format = self._program.engine.hidden_format
         rows = self._workspace.rows((layer, relation), count, update.layout.width, row_format)
         if method.aggregator == Aggregator.ATTENTION:
             size = 4 * count * round_up(method.product.heads, QUAD)

@@ -43,7 +43,7 @@ class Program:
         inputs = features
         for layer in network.layers[:-1]:
             self.layers.append(
-                {n: self._update(engine, layer[n], n, inputs, engine.dtype) for n in layer}
+                {n: self._update(engine, layer[n], n, inputs, engine.hidden_format) for n in layer}
             )
             inputs = {name: update.layout for name, update in self.layers[-1].items()}
         last = self._update(engine, network.layers[-1][seed_type], seed_type, inputs, "fp32")
@@ -87,7 +87,7 @@ class Program:
             terms,
             layout,
             ending(row_format, update.bias, update.slope),
-            ending(engine.dtype, torch.zeros_like(update.bias), NO_ACTIVATION),
+            ending(engine.hidden_format, torch.zeros_like(update.bias), NO_ACTIVATION),
             blocks * engine.block_rows,
         )
 

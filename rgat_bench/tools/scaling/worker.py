@@ -37,7 +37,7 @@ class Worker:
 
     def start(self, number: int, shards: Sequence[Ask]) -> int:
         """Returns how many batches it takes at once."""
-        settings, workload = self._setup.settings, self._setup.workload()
+        settings, workload = self._setup.settings, self._setup.workload(bool(shards))
         self._workload = workload
         make_backend = find_backend(backend_name(settings))
         if shards:

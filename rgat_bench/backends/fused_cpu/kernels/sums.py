@@ -229,12 +229,12 @@ def add_projected(
     out: Address,
 ) -> None:
     """Adds rows that are already projected to `out`, for up to four heads."""
-    lanes, size = engine.panel_columns, VALUE_BYTES[engine.dtype]
+    lanes, size = engine.panel_columns, VALUE_BYTES[engine.hidden_format]
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
         total = Variable((out + 4 * column).load(F32, lanes))
         with code.loop(count) as edge:
             weight = (weights + QUAD_BYTES * edge + 4 * head).load(F32)
-            values = read_floats(engine.dtype, rows.entry(edge) + size * column, lanes)
+            values = read_floats(engine.hidden_format, rows.entry(edge) + size * column, lanes)
             total.value = total.value.plus_product(values, weight * (scales + 4 * edge).load(F32))
         (out + 4 * column).store(total.value)
