@@ -64,7 +64,7 @@ def draw(
 def number(known: np.ndarray, drawn: np.ndarray, most_new: int) -> tuple[np.ndarray, np.ndarray]:
     """`known` followed by the keys that are new in `drawn`, and each drawn key's place in that."""
     keys = np.empty(len(known) + min(len(drawn), most_new), np.int64)
-    bits = int(np.log2(len(keys) + 1)) + 2
+    bits = int(np.log2(1.5 * len(keys) + 1)) + 1
     table = np.full(1 << bits, -1, np.int32)
     places = np.empty(len(drawn), np.int32)
     count = 0

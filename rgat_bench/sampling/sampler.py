@@ -82,27 +82,31 @@ class NeighbourSampler:
         sources = {relation: [np.empty(0, np.int32)] for relation in graph.adjacency}
         frontier = dict(keys)
 
+        # Each array is let go as soon as it is used, since a large batch's take many megabytes.
         for hop in range(len(self.fanouts)):
-            drawn: dict[str, dict[Relation, np.ndarray]] = {node_type: {} for node_type in keys}
-            for relation in graph.adjacency:
-                if len(targets := frontier[relation.target]):
-                    counts, found = self.draw(relation, targets, hop)
-                    degrees[relation].append(counts)
-                    drawn[relation.source][relation] = found
-            for node_type, by_relation in drawn.items():
-                if by_relation:
+            for node_type in keys:
+                sending = [r for r in sources if r.source == node_type and len(frontier[r.target])]
+                if sending:
+                    counts, found = zip(
+                        *(self.draw(r, frontier[r.target], hop) for r in sending), strict=True
+                    )
+                    sizes, joined = list(map(len, found)), np.concatenate(found)
+                    del found
                     most_new = graph.node_counts[node_type] * (len(seeds) if self.disjoint else 1)
-                    joined = np.concatenate(list(by_relation.values()))
                     keys[node_type], places = number(keys[node_type], joined, most_new)
-                    for relation, found in by_relation.items():
-                        sources[relation].append(places[: len(found)])
-                        places = places[len(found) :]
-                frontier[node_type] = keys[node_type][reached[node_type][-1] :]
-                reached[node_type].append(len(keys[node_type]))
+                    del joined
+                    for relation, drawn, size in zip(sending, counts, sizes, strict=True):
+                        degrees[relation].append(drawn)
+                        sources[relation].append(places[:size])
+                        places = places[size:]
+            for node_type, known in keys.items():
+                frontier[node_type] = known[reached[node_type][-1] :]
+                reached[node_type].append(len(known))
 
         edges = {
-            relation: Adjacency(np.concatenate(degrees[relation]).cumsum(), np.concatenate(parts))
-            for relation, parts in sources.items()
+            r: Adjacency(np.concatenate(degrees.pop(r)).cumsum(), np.concatenate(sources.pop(r)))
+            for r in graph.adjacency
         }
-        nodes = {name: known & ID_MASK for name, known in keys.items()}
-        return Subgraph(graph, nodes, reached, edges)
+        for known in keys.values():
+            known &= ID_MASK
+        return Subgraph(graph, keys, reached, edges)

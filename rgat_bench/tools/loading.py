@@ -8,7 +8,8 @@ import psutil
 import torch
 
 from rgat_bench import __version__
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.registry import find_backend
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import md5_of
@@ -26,6 +27,7 @@ from rgat_bench.sampling.catalog import find_sampler
 from rgat_bench.settings import USUAL_BATCH, flag, usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
+from rgat_bench.tools.memory import return_freed_memory
 
 _MULTI_STREAM_SAMPLES = 8
 _FRAMEWORKS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
@@ -77,6 +79,14 @@ class Setup:
             gpu_memory=round(1e9 * settings.gpu_memory) if settings.gpu_memory else None,
             options=_own_options(settings),
         )
+
+    def backend(self, workload: Workload) -> Backend:
+        name = backend_name(self.settings)
+        backend = find_backend(name)(workload)
+        if name == "fused" and workload.device == "cpu":
+            workload.model.to("meta")  # it has packed weights of its own
+            return_freed_memory()
+        return backend
 
     def _features(self, is_sharded: bool) -> dict[str, FeatureTable]:
         tables, choice = self.dataset.features, self.settings.read_ahead

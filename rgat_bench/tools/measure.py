@@ -11,7 +11,6 @@ from pathlib import Path
 
 from rgat_bench import __version__
 from rgat_bench.backends.base import Backend, Stopwatch
-from rgat_bench.backends.registry import find_backend
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.official import is_official, obstacles
@@ -109,7 +108,7 @@ def _start_backend(
         return pool, pool.needed_work
     workload = replace(setup.workload(), stopwatch=stopwatch)
     log.info("Preparing the %s backend; its first use may compile kernels.", settings.backend)
-    return find_backend(backend_name(settings))(workload), partial(needed_work, workload)
+    return setup.backend(workload), partial(needed_work, workload)
 
 
 def _run_test(runner: Runner, rules: Rules, folder: Path) -> DetailLog:

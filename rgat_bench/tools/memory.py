@@ -1,5 +1,6 @@
 """A process's peak private memory: what it needs beyond the files that it maps."""
 
+import ctypes
 import time
 from threading import Thread
 
@@ -7,10 +8,19 @@ import psutil
 import torch
 
 _SECONDS_BETWEEN_READINGS = 0.1
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def peak_gpu_memory(device: str | None) -> int | None:
     return torch.cuda.max_memory_reserved() if device == "cuda" else None
+
+
+def return_freed_memory() -> None:
+    """Now and from now on. glibc would keep each thread's largest arrays, in fragments."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 4 << 20)
+        libc.malloc_trim(0)
 
 
 class PeakMemory:

@@ -1,10 +1,12 @@
 """Any CPU runs every engine lowered to plain code, and its own engines as they really are."""
 
+import gc
 import os
 import platform
 import re
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -159,6 +161,20 @@ def test_a_subgraph_and_features_may_be_strided_and_a_batch_empty():
     fused = FusedCpuBackend(replace(workload, features=features))
     assert_allclose(fused.infer(replace(subgraph, nodes=nodes)), expected, atol=1e-4)
     assert fused.predict(seeds[:0]).shape == (0, 7)
+
+
+def test_a_batchs_memory_is_freed_without_the_garbage_collector():
+    workload, seeds = medium_case()
+    fused, subgraph = FusedCpuBackend(workload), workload.sampler.sample(seeds)
+    ids = weakref.ref(subgraph.nodes["a"])
+    gc.disable()
+    try:
+        fused.infer(subgraph)
+        del subgraph
+        fused.predict(seeds)  # after which the crew's one thread has let the first batch go
+        assert ids() is None
+    finally:
+        gc.enable()
 
 
 @pytest.fixture(params=["int8", "bf16"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from threading import Lock
+from threading import Lock, Semaphore
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from rgat_bench.settings import usable_cores
 # Under load, this many threads share a batch. More would wait longer at the end of each layer, and
 # fewer would need more batches in memory.
 _TEAM = 8
+_THREADS_A_SAMPLER = 4
 _WIDEST_INT8 = 2**31 // 127**2  # a wider row's product could overflow int32
 
 
@@ -56,8 +57,9 @@ class FusedCpuBackend(SubgraphBackend):
         self._crew = Crew(workload.threads, limits, workload.stopwatch)
         self._teams = -(-workload.threads // _TEAM)
         self._workspaces = Pool(Workspace() for _ in range(self._teams))
-        # A team's next batch is sampled while it computes.
-        self.concurrency = min(2 * self._teams, workload.threads)
+        # A team's next batches are sampled while it computes. More at once would only take memory.
+        self.concurrency = min(3 * self._teams, workload.threads)
+        self._samplers = Semaphore(-(-workload.threads // _THREADS_A_SAMPLER))
         self._batches, self._lock = 0, Lock()
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
@@ -89,7 +91,8 @@ class FusedCpuBackend(SubgraphBackend):
         with self._lock:
             self._batches += 1
         try:
-            subgraph, senders = self._crew.run_next(lambda: self._prepare(sample()))
+            with self._samplers:
+                subgraph, senders = self._crew.run_next(lambda: self._prepare(sample()))
             with self._workspaces.take() as workspace:
                 threads = -(-self._workload.threads // min(self._teams, self._batches))
                 with self._workload.stopwatch("plan"):

@@ -35,25 +35,24 @@ class Crew:
     def compute(self, plan: Plan, threads: int) -> None:
         """Returns when the plan's tasks are done, by up to so many threads."""
         progress, finished = np.zeros(2, np.int64), Future[None]()
-
-        def take_turn() -> None:
-            try:
-                self._take_tasks(plan, progress)
-                with self._lock:
-                    taken, done = progress.tolist()
-                    if taken < len(plan.tasks):
-                        self._threads.submit(take_turn)
-                    elif done == len(plan.tasks) and not finished.done():
-                        finished.set_result(None)
-            except BaseException as error:
-                finished.set_exception(error)
-
         for _ in range(max(1, min(threads, len(plan.tasks)))):
-            self._threads.submit(take_turn)
+            self._threads.submit(self._take_turn, plan, progress, finished)
         finished.result()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+    def _take_turn(self, plan: Plan, progress: np.ndarray, finished: Future[None]) -> None:
+        try:
+            self._take_tasks(plan, progress)
+            with self._lock:
+                taken, done = progress.tolist()
+                if taken < len(plan.tasks):
+                    self._threads.submit(self._take_turn, plan, progress, finished)
+                elif done == len(plan.tasks) and not finished.done():
+                    finished.set_result(None)
+        except BaseException as error:
+            finished.set_exception(error)
 
     def _take_tasks(self, plan: Plan, progress: np.ndarray) -> None:
         if not hasattr(self._own, "scratch"):  # made here, so that it lies near this thread's core

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rgat_bench.backends.base import Backend
-from rgat_bench.backends.registry import find_backend
 from rgat_bench.backends.sharded import ShardedBackend
 from rgat_bench.datasets.shards import Ask, Ids, Piece, Shard
 from rgat_bench.harness.postprocess import PostProcessIGBH
@@ -16,7 +15,7 @@ from rgat_bench.harness.result import Work
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.sampling.bounds import most_for
 from rgat_bench.tools.devices import describe_system
-from rgat_bench.tools.loading import backend_name, set_up
+from rgat_bench.tools.loading import set_up
 from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
 from rgat_bench.tools.work import needed_work
 
@@ -39,7 +38,6 @@ class Worker:
         """Returns how many batches it takes at once."""
         settings, workload = self._setup.settings, self._setup.workload(bool(shards))
         self._workload = workload
-        make_backend = find_backend(backend_name(settings))
         if shards:
             sampler, most = workload.sampler, most_for(workload.sampler, 1)
             reach = {
@@ -49,10 +47,10 @@ class Worker:
             self._shard = Shard(
                 sampler.graph, workload.features, number, shards, settings.hot_share, reach
             )
-            inner = make_backend(replace(workload, features=self._shard.tables))
+            inner = self._setup.backend(replace(workload, features=self._shard.tables))
             self._backend: Backend = ShardedBackend(workload, inner, self._shard)
         else:
-            self._backend = make_backend(workload)
+            self._backend = self._setup.backend(workload)
         self._stopwatch, self._post_process = (
             workload.stopwatch,
             PostProcessIGBH(self._setup.dataset),
