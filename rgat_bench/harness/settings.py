@@ -38,6 +38,9 @@ class WorkloadSettings(DataSettings):
     sampling: Literal["shared", "disjoint"] = option(
         "shared", "disjoint makes each answer independent of its batch"
     )
+    draws: Literal["fixed", "fresh"] = option(
+        "fixed", "fresh draws each batch's edges anew, as the reference does"
+    )
     fanouts: Fanouts | None = option(None, f"edges drawn at each hop {stated_default('fanouts')}")
     seed: Seed = option(0, "for the neighbour sampler and random weights")
     device: Literal["cpu", "cuda", "gpu", "ipu"] | None = option(
