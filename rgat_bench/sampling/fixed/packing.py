@@ -23,15 +23,13 @@ class StreamPackingSampler:
         total: Counter[Part] = Counter()
         for index in range(len(self.dataset)) if self.sampler is None else self.sampler:
             counts = counts_of([self.dataset[index]])
-            total.update(counts)
-            if self.size.fits(total):
-                batch.append(index)
+            (joined := total.copy()).update(counts)
+            if self.size.fits(joined):
+                batch, total = [*batch, index], joined
             elif self.size.fits(counts):
                 yield batch
                 batch, total = [index], counts
-            elif self.skip_oversize:
-                total.subtract(counts)
-            else:
+            elif not self.skip_oversize:
                 raise self.size.refusal(f"graph {index}", counts)
         if batch:
             yield batch

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.utils import is_sparse, to_edge_index
 
 from rgat_bench.errors import InputError
 
@@ -32,7 +34,11 @@ GRAPHS = Part("graphs")
 
 def stores_of(graph: AnyData) -> dict[Part, Any]:
     nodes = {Part("nodes", store._key): store for store in graph.node_stores}
-    edges = {Part("edges", s._key): s for s in graph.edge_stores if "edge_index" in s}
+    edges = {
+        Part("edges", store._key): store
+        for store in graph.edge_stores
+        if "edge_index" in store or _sparse_name(store)
+    }
     return nodes | edges
 
 
@@ -41,8 +47,37 @@ def counts_of(graphs: Iterable[AnyData]) -> Counter[Part]:
     for graph in graphs:
         counts[GRAPHS] += getattr(graph, "num_graphs", 1)
         for part, store in stores_of(graph).items():
-            counts[part] += store.num_nodes if part.level == "nodes" else store.edge_index.shape[1]
+            counts[part] += node_count(store) if part.level == "nodes" else _edge_count(store)
     return counts
+
+
+def node_count(store: Any) -> int:
+    if (count := store.num_nodes if len(store) else 0) is None:
+        raise InputError(f"the number of {Part('nodes', store._key)} is unknown; set num_nodes")
+    return int(count)
+
+
+def sparse_edges(store: Any) -> tuple[str, Tensor, Tensor] | None:
+    """Returns the name, edges and values of a sparse adjacency that stands for `edge_index`."""
+    if not (name := _sparse_name(store)):
+        return None
+    matrix = store[name]
+    if getattr(matrix, "is_sparse", False):
+        matrix = matrix.clone()  # PyG marks a COO tensor as coalesced, in place
+    index, values = to_edge_index(matrix)
+    return name, index.flip(0) if name == "adj_t" else index, values
+
+
+def _sparse_name(store: Any) -> str | None:
+    names = () if "edge_index" in store else ("adj_t", "adj")
+    return next((name for name in names if is_sparse(store.get(name))), None)
+
+
+def _edge_count(store: Any) -> int:
+    edges = sparse_edges(store)
+    index = edges[1] if edges else store.edge_index
+    # PyG's collater leaves NumPy arrays in a list.
+    return sum(part.shape[-1] for part in (index if isinstance(index, list) else [index]))
 
 
 @dataclass(frozen=True)
@@ -65,14 +100,23 @@ class FixedSize:
         """The largest of each count among the loader's batches, plus one."""
         largest: dict[Part, int] = {}
         for batch in loader:
-            largest |= {p: max(n + 1, largest.get(p, 0)) for p, n in counts_of([batch]).items()}
+            largest |= {p: max(n, largest.get(p, 0)) for p, n in counts_of([batch]).items()}
         if not largest:
             raise InputError("the loader gave no batch to take sizes from")
+        return cls.above(largest)
+
+    @classmethod
+    def above(cls, counts: Mapping[Part, int]) -> "FixedSize":
+        """Returns budgets with room for these counts and for padding."""
+        budgets = {part: count + 1 for part, count in counts.items()}
         nodes, edges = (
-            largest.get(Part(level)) or {p.type: n for p, n in largest.items() if p.level == level}
+            budgets.get(Part(level)) or {p.type: n for p, n in budgets.items() if p.level == level}
             for level in ("nodes", "edges")
         )
-        return cls(nodes, edges, largest[GRAPHS])
+        return cls(nodes, edges, budgets[GRAPHS])
+
+    def pad_value(self, part: Part) -> float:
+        return getattr(self, f"{part.level.removesuffix('s')}_pad_value")
 
     def budget(self, part: Part) -> int:
         given = getattr(self, part.level)

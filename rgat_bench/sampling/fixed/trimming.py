@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.sampling.fixed.attributes import Attributes
+from rgat_bench.errors import InputError
+from rgat_bench.sampling.fixed.attributes import Owners, store_of
 from rgat_bench.sampling.fixed.size import AnyData, Part, counts_of, stores_of
+from rgat_bench.sampling.fixed.values import Attribute, attributes_of
 
 
 def trim(
-    graphs: Sequence[AnyData], part: Part, excess: int, attributes: Attributes
+    graphs: Sequence[AnyData], part: Part, excess: int, owners: Owners
 ) -> list[AnyData] | None:
     """Takes from the largest graphs. None if too little can be spared."""
     counts = np.array([counts_of([graph])[part] for graph in graphs])
@@ -21,20 +23,20 @@ def trim(
     spare = counts - (np.array(seeds) if part.level == "nodes" else 0)
     if spare.sum() < excess:
         return None
-    owners = np.repeat(np.arange(len(graphs)), spare)
+    holders = np.repeat(np.arange(len(graphs)), spare)
     ranks = np.concatenate([np.arange(count) for count in spare])
-    cut = np.bincount(owners[np.argsort(ranks, kind="stable")[-excess:]], minlength=len(graphs))
+    cut = np.bincount(holders[np.argsort(ranks, kind="stable")[-excess:]], minlength=len(graphs))
     kept = (counts - cut).tolist()
-    return [_first(graph, part, n, attributes) for graph, n in zip(graphs, kept, strict=True)]
+    return [_first(graph, part, n, owners) for graph, n in zip(graphs, kept, strict=True)]
 
 
-def _first(graph: AnyData, part: Part, count: int, attributes: Attributes) -> AnyData:
-    graph = copy.copy(graph)
+def _first(whole: AnyData, part: Part, count: int, owners: Owners) -> AnyData:
+    graph = copy.copy(whole)
     stores = stores_of(graph)
 
     def keep(of: Part, members: Tensor) -> None:
-        for name, dim in attributes[of].items():
-            stores[of][name] = stores[of][name].index_select(dim, members)
+        for name in [name for (_, name), owner in owners.items() if owner == of]:
+            stores[of][name] = Attribute(graph, stores[of], name).selected(members)
 
     keep(part, torch.arange(count))
     if part.level == "nodes":
@@ -42,4 +44,17 @@ def _first(graph: AnyData, part: Part, count: int, attributes: Attributes) -> An
         for edges in [other for other in stores if other.level == "edges"]:
             ends = [end == part for end in edges.ends()]
             keep(edges, (stores[edges].edge_index[ends] < count).all(0).nonzero()[:, 0])
+        _check_ids(whole, graph)
     return graph
+
+
+def _check_ids(whole: AnyData, trimmed: AnyData) -> None:
+    """An id of a node that was cut would name a node of the next graph."""
+    for after in attributes_of(trimmed):
+        before = Attribute(whole, store_of(whole, after.store._key), after.name)
+        for name, leaf in after.leaves():
+            kept, had = after.increment(name, leaf), before.increment(name, leaf)
+            if (kept < had).any():
+                ids = torch.as_tensor(leaf).cpu()
+                if ((kept <= ids) & (ids < had)).any():
+                    raise InputError(f"{after} names a node that trimming would remove")
