@@ -71,3 +71,7 @@ class _Rows(gb.Feature):
     def read(self, ids: torch.Tensor) -> FeatureTable:
         with self._timed("fetch"):
             return self._table.select(ids, self._pinned)
+
+    def read_async_num_stages(self, ids_device: torch.device) -> int:
+        """DGL 2.4 and later ask this of every feature. With no stages, they call `read`."""
+        return 0
