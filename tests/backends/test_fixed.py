@@ -3,8 +3,10 @@
 import json
 import os
 import sys
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from numpy.testing import assert_allclose
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rgat_bench import InputError, RunError, Workload, run
 from rgat_bench.backends.fixed.budget import Budget
+from rgat_bench.backends.fixed.packed import lay_out
+from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.cli.summary import summarise
 from rgat_bench.models.rgat import Shape
@@ -98,7 +103,8 @@ def test_the_summary_shows_how_much_was_real(small):
             {"pack_seeds": 3, "ipu_iterations": 3, "ipu_replicas": 2},
             {"iterations": 3, "replicas": 2},
         ),
-        ({"ipu_simulator": True, "ipu_cache": "c"}, {"simulator": True, "cache": "c"}),
+        ({"ipu_simulator": True, "ipu_replicas": 1}, {"simulator": True}),
+        ({"ipu_cache": "c"}, {"cache": "c"}),
     ],
 )
 def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given):
@@ -128,6 +134,10 @@ def test_an_ipu_accuracy_run_scores_the_golden_case(stand_in, golden):
     ("options", "message"),
     [
         ({"ipu_replicas": 4}, "4 IPUs are not available"),
+        ({"ipu_replicas": 3}, "--ipu-replicas 3 .* power of two"),
+        ({"ipu_replicas": 128}, "--ipu-replicas 128 .* up to 64"),
+        ({"ipu_simulator": True, "ipu_replicas": 2}, "--ipu-simulator .* --ipu-replicas"),
+        ({"ipu_simulator": True, "ipu_cache": "c"}, "--ipu-simulator .* --ipu-cache"),
         ({"ipu_python": "nowhere"}, "cannot run --ipu-python nowhere"),
         ({"pack_seeds": 1024}, r"1024 seeds needs about .* --pack-seeds \d+ would fit"),
     ],
@@ -136,6 +146,69 @@ def test_what_the_ipu_cannot_do_is_refused(stand_in, options, message):
     workload, _ = medium_case(Shape(16384, 3, 8, 2, 2), disjoint=True, max_batchsize=1024)
     with pytest.raises(InputError, match=message):
         on_ipu(workload, **options)
+
+
+class Scatters(TorchDispatchMode):
+    """Records each scatter's output, index and values for one call of the padded model."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.calls, self.model = [], PaddedRGAT(layout.plan())
+        self.inputs = [torch.zeros(size, dtype=kind) for size, kind in layout.inputs(torch.float32)]
+        with torch.no_grad(), self:
+            self.model(*self.inputs)
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if operation.overloadpacket.__name__.startswith("scatter"):
+            self.calls.append((arguments[0], *arguments[2:4]))
+        return operation(*arguments, **keywords or {})
+
+
+def test_each_scatter_has_an_expanded_index_of_its_own_as_the_ipu_needs():
+    calls = Scatters(lay_out(medium_case().workload, "poptorch", 8)[1]).calls
+    assert len({id(index) for _, index, _ in calls}) == len(calls) > 0
+    assert all(index.shape == values.shape and not index.stride(1) for _, index, values in calls)
+
+
+@pytest.mark.parametrize("shape", [Shape(512, 3, 8, 8, 2), Shape(4, 3, 512, 8, 2)])
+def test_the_ipu_estimate_covers_the_scatters_that_poptorch_groups(shape):
+    _, layout = lay_out(medium_case(shape, max_batchsize=64).workload, "poptorch", 64)
+    scatters, groups = Scatters(layout), Counter()
+    for output, _, values in scatters.calls:
+        groups[output.shape, values.shape] += output.nbytes + values.nbytes
+    resident = sum(tensor.nbytes for tensor in (*scatters.model.parameters(), *scatters.inputs))
+    needed = resident + max(groups.values())
+    assert needed <= layout.device_bytes(torch.float32) <= 2 * needed
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("static", "fp32"), ("static", "bf16"), ("static", "fp16"), ("poptorch", "fp32")],
+    ids=["fp32", "bf16", "fp16", "ipu"],
+)
+def test_a_non_finite_feature_spoils_the_answers_that_it_reaches_and_no_others(
+    stand_in, name, dtype
+):
+    workload, seeds = medium_case(Shape(33, 7, 15, 3, 2), disjoint=True, dtype=dtype)
+    sampled = workload.sampler.sample(seeds).nodes
+    rows = {kind: table.rows for kind, table in workload.features.items()}
+    is_ipu = name == "poptorch"
+    with on_ipu(workload) if is_ipu else closing(find_backend(name)(workload)) as backend:
+        clean = logits_of(backend, seeds)
+        for kind, ids in sampled.items():
+            rows[kind][np.setdiff1d(np.arange(len(rows[kind])), ids)] = np.nan
+        logits_of(backend, np.arange(8))  # leaves NaN in rows that become padding
+        assert_allclose(logits_of(backend, seeds[:1]), clean[:1], atol=1e-6, equal_nan=False)
+        assert_allclose(logits_of(backend, seeds), clean, atol=1e-6, equal_nan=False)
+        for kind, ids in sampled.items():
+            for node, value in zip(ids[::3], cycle([np.nan, np.inf, -np.inf])):
+                before, rows[kind][node, 0] = rows[kind][node, 0].item(), value
+                is_spoilt = ~np.isfinite(expected_logits(workload, seeds)).all(1)
+                logits = logits_of(backend, seeds)
+                assert not np.isfinite(logits[is_spoilt]).any()
+                assert_allclose(logits[~is_spoilt], clean[~is_spoilt], atol=1e-6, equal_nan=False)
+                rows[kind][node, 0] = before
 
 
 def test_with_no_sdk_the_ipu_backend_says_what_to_install():

@@ -57,6 +57,9 @@ class inferenceModel:
         self._model, self._given, self._shapes = model, options.given, None
         if not (self._given["simulator"] or ipuHardwareIsAvailable(self._given["replicas"])):
             raise RuntimeError("no IPU")
+        replicas = self._given["replicas"]
+        if replicas not in ((1,) if self._given["simulator"] else (1, 2, 4, 8, 16, 32, 64)):
+            raise RuntimeError(f"cannot make {replicas} replicas")
 
     def compile(self, *inputs):
         if self._shapes:

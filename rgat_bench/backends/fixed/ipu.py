@@ -15,6 +15,7 @@ from torch import Tensor
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
+from rgat_bench.backends.fixed.ipu_options import check_ipu_options
 from rgat_bench.backends.fixed.layout import Layout
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
 from rgat_bench.datasets.features import DTYPES
@@ -32,6 +33,7 @@ class PopTorchBackend(PackedBackend):
     def __init__(self, workload: Workload) -> None:
         workload.require("poptorch", device=["ipu"], dtype=["fp32", "fp16"])
         options, dtype = workload.options, DTYPES[workload.dtype]
+        check_ipu_options(options)
         budget, layout = _within_memory(workload, dtype)
         iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
         count, memory = iterations * replicas, os.memfd_create("rgat-bench")

@@ -1,5 +1,6 @@
 """The inputs of `PaddedRGAT` for one budget: their shapes, and how a pack fills them."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from rgat_bench.datasets.graph import Graph, Relation
 from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
+
+_WORDS_A_SCORE = 4  # 32 bits each: the score, its power, its share and a scatter's index
 
 
 class Layout:
@@ -77,16 +80,27 @@ class Layout:
         }
 
     def device_bytes(self, dtype: torch.dtype) -> int:
-        """The weights, the inputs, and what is live in the first layer's largest convolution."""
-        shape, hops = self._model.shape, self._depth - 1
-        weights = sum(parameter.numel() for parameter in self._model.parameters())
-        outputs = 2 * shape.hidden * sum(self._rows(name, hops) for name in self._graph.node_counts)
-        largest = max(
-            self._limits[r, hops] + self._rows(r.target, hops) for r in self._graph.adjacency
+        """Adds up the weights, the inputs, the outputs and the largest group of convolutions.
+
+        PopTorch joins gathers and scatters of one shape into one operation. So a convolution's
+        heads are live together, as are a layer's convolutions with equal numbers of edges.
+        """
+        shape, first = self._model.shape, self._depth - 1
+        values = sum(parameter.numel() for parameter in self._model.parameters())
+        values += (
+            2 * shape.hidden * sum(self._rows(name, first) for name in self._graph.node_counts)
         )
-        values = weights + outputs + 2 * largest * shape.features
+        values += int(np.prod(self.output_shape))
+        groups: Counter[tuple[int, int]] = Counter()
+        for relation, hops in self._convolutions:
+            edges, targets = self._limits[relation, hops], self._rows(relation.target, hops)
+            width = shape.features if hops == first else shape.hidden
+            values += 2 * shape.heads * width  # the folded attention vectors
+            rows = edges + shape.heads * (edges + targets)  # gathered, weighted and summed
+            scores = _WORDS_A_SCORE * shape.heads * (edges + targets)
+            groups[hops, edges] += rows * width * dtype.itemsize + 4 * scores
         inputs = sum(int(np.prod(size)) * kind.itemsize for size, kind in self.inputs(dtype))
-        return values * dtype.itemsize + inputs
+        return values * dtype.itemsize + inputs + max(groups.values(), default=0)
 
     def _rows(self, node_type: str, hops: int) -> int:
         return self._limits[node_type, hops] + 1  # and the padding node

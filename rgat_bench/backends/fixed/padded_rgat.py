@@ -63,9 +63,9 @@ class _Convolution(nn.Module):
         rows = sources.index_select(0, u)
         scores = linear(rows, self.left) + linear(targets, self.right).index_select(0, v)
         shares = _softmax_by_target(leaky_relu(scores.float(), self.slope), v, targets.shape[0])
-        shares, index, heads = shares.to(rows.dtype), v[:, None].expand_as(rows), []
+        shares, heads = shares.to(rows.dtype), []
         for head in range(shares.shape[1]):
-            total = torch.zeros_like(targets).scatter_add(0, index, rows * shares[:, head, None])
+            total = _sum_by_target(rows * shares[:, head, None], v, targets.shape[0])
             heads.append(linear(total, self.weights[head]))
         return torch.cat(heads, 1)
 
@@ -74,4 +74,10 @@ def _softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
     zeros, index = scores.new_zeros(target_count, scores.shape[1]), v[:, None].expand_as(scores)
     largest = zeros.scatter_reduce(0, index, scores, "amax", include_self=False)
     powers = (scores - largest.index_select(0, v)).exp()
-    return powers / zeros.scatter_add(0, index, powers).index_select(0, v)
+    return powers / _sum_by_target(powers, v, target_count).index_select(0, v)
+
+
+def _sum_by_target(values: Tensor, v: Tensor, target_count: int) -> Tensor:
+    # PopTorch stores an expanded index in full unless a single scatter uses it.
+    index = v[:, None].expand_as(values)
+    return values.new_zeros(target_count, values.shape[1]).scatter_add(0, index, values)
