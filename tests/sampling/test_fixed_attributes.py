@@ -255,7 +255,9 @@ def test_trimming_cuts_lists_and_never_leaves_an_id_of_a_removed_node():
 )
 def test_a_sparse_adjacency_comes_along_as_edges_and_weights(layout):
     """With no layout it is torch-sparse's own class, where the DGL environment has that."""
-    data = ToSparseTensor(layout=layout)(graph(6, 14, edge_weight=torch.rand(14)).coalesce())
+    pairs = torch.randperm(36)[:14]
+    index = torch.stack([pairs // 6, pairs % 6])
+    data = ToSparseTensor(layout=layout)(graph(6, edge_index=index, edge_weight=torch.rand(14)))
     expected = SimpleConv()(data.x, data.adj_t)
     loaded = next(iter(FixedSizeNeighbourLoader(data, [99], batch_size=6)))
     collated = FixedSizeCollater(FixedSize.from_loader([data]))([data])
