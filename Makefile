@@ -7,7 +7,11 @@ READY := $(if $(VENV),$(VENV)/ready)
 
 CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))) conda)
 
-.PHONY: run test test-dgl test-ipu lint gpu
+# pyproject.toml's lower bounds, as pins. The DGL environment has the lowest torch already.
+LOWEST = $(filter-out torch==% ray==% setuptools==%,\
+	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
+
+.PHONY: run test test-dgl test-lowest test-ipu lint gpu
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -19,6 +23,14 @@ test: $(READY)
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"
 	OMP_WAIT_POLICY=passive .envs/dgl/bin/python -m pytest -n auto --maxprocesses 4 -k "dgl or fused-cpu"
+
+# Triton's interpreter accepts kernels that the same version cannot compile, so this compiles them.
+test-lowest: .envs/lowest/ready
+	PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .envs/dgl/bin/python -m pytest \
+		tests/tools/test_versions.py tests/tools/test_download.py tests/tools/test_report.py \
+		tests/harness tests/sampling/test_fixed.py \
+		tests/cli/test_main.py::test_generate_train_run_and_score \
+		"tests/backends/test_fused_cuda.py::test_every_kernel_compiles_ahead_of_time[90]"
 
 test-ipu: $(READY) .envs/ipu/ready
 	IPU_TEST_PYTHON=$(CURDIR)/.envs/ipu/bin/python $(PY) -m pytest tests/backends/test_fixed.py -k ipu
@@ -42,6 +54,11 @@ $(READY): requirements-dev.txt pyproject.toml
 .envs/dgl/ready: environment-dgl.yml pyproject.toml
 	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
 	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist hypothesis
+	touch $@
+
+.envs/lowest/ready: .envs/dgl/ready
+	rm -rf $(@D)
+	.envs/dgl/bin/python -m pip install --quiet --target $(@D) $(LOWEST)
 	touch $@
 
 .envs/ipu/ready: tests/ipu/environment.yml
