@@ -1,18 +1,21 @@
-"""Times `rgat-bench accuracy` on MLPerf's count of answers and on ten times as many.
+"""Measures `accuracy` and `check` on MLPerf's count of answers and on ten times as many.
 
-Run as `python benchmarks/scoring.py`.
+Run as `python benchmarks/scoring.py [ROUNDS]`.
 """
 
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
 
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG
 from rgat_bench.harness.official import SAMPLES
 
 _ROUNDS = 5
@@ -29,26 +32,39 @@ def write_case(folder: Path, count: int) -> None:
         f'{{ "seq_id" : {n}, "qsl_idx" : {index}, "data" : "{labels[n].tobytes().hex().upper()}" }}'
         for n, index in enumerate(rng.permutation(count))
     )
-    (folder / "log.json").write_text("[\n" + ",\n".join(entries) + "\n]\n")
+    with (folder / ACCURACY_LOG).open("w") as log:
+        log.write(f"[\n{next(entries)}")
+        log.writelines(f",\n{entry}" for entry in entries)
+        log.write("\n]\n")
 
 
-def seconds(*arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-    return time.perf_counter() - start
+def measure(*arguments: str) -> tuple[float, int]:
+    """Returns the seconds, and the most bytes that the command's processes held together."""
+    start, peak = time.perf_counter(), 0
+    command = psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    while command.poll() is None:
+        with suppress(psutil.Error):
+            family = [command, *command.children(recursive=True)]
+            peak = max(peak, sum(process.memory_info().rss for process in family))
+        time.sleep(0.05)
+    assert command.returncode in (0, 3)  # `check` fails these made-up scores
+    return time.perf_counter() - start, peak
 
 
-def main(scratch: Path) -> None:
+def main(scratch: Path, rounds: int) -> None:
     commands = {"importing torch alone": ["-c", "import torch"]}
     for count in (SAMPLES, 10 * SAMPLES):
         write_case(folder := scratch / str(count), count)
-        files = f"--dataset-path={folder}", f"--mlperf-accuracy-file={folder}/log.json"
-        commands[f"{count:,} answers"] = ["-m", "rgat_bench", "accuracy", *files]
-    rounds = [[seconds(*command) for command in commands.values()] for _ in range(_ROUNDS)]
-    for name, times in zip(commands, zip(*rounds, strict=True), strict=True):
-        print(f"{name}: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
+        files = f"--dataset-path={folder}", f"--mlperf-accuracy-file={folder / ACCURACY_LOG}"
+        commands[f"accuracy, {count:,} answers"] = ["-m", "rgat_bench", "accuracy", *files]
+        commands[f"check, {count:,} answers"] = ["-m", "rgat_bench", "check", str(folder)]
+    measured = [[measure(*command) for command in commands.values()] for _ in range(rounds)]
+    for name, results in zip(commands, zip(*measured, strict=True), strict=True):
+        times, peaks = zip(*results, strict=True)
+        spread = f"{min(times):.1f} to {max(times):.1f}"
+        print(f"{name}: {median(times):.1f} s ({spread}), {max(peaks) / 1e6:,.0f} MB")
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else _ROUNDS)

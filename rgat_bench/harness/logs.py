@@ -2,17 +2,21 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rgat_bench.errors import reading
+from rgat_bench.errors import InputError, reading
 from rgat_bench.harness.result import Mode, Performance
 
 DETAIL_LOG = "mlperf_log_detail.txt"
-_PREFIX = ":::MLLOG "
+PREFIX = ":::MLLOG "
+LARGEST_NUMBER = 2**64
+"""LoadGen logs nothing larger."""
 _MODES: dict[str, Mode] = {"AccuracyOnly": "accuracy", "FindPeakPerformance": "find-peak"}
-_LATENCY_KEY = re.compile(r"result_([a-z]+|[\d.]+)_(?:percentile_)?(query_|per_query_)?latency_ns")
+_LATENCY_KEY = re.compile(
+    r"result_([a-z]+|\d+\.?\d*)_(?:percentile_)?(query_|per_query_)?latency_ns"
+)
 _METRICS = {
     "Offline": ("throughput", "result_samples_per_second"),
     "Server": ("throughput", "result_completed_samples_per_sec"),
@@ -26,28 +30,36 @@ class DetailLog:
     values: dict[str, Any]
     """The last value logged under each key."""
     errors: list[str]
+    file: Path = field(default=Path(DETAIL_LOG), compare=False)
 
     @classmethod
     def read(cls, file: Path) -> "DetailLog":
         with reading(file, "LoadGen's detail log"):
             lines = file.read_text(encoding="utf-8-sig").splitlines()
             entries = [
-                json.loads(line.removeprefix(_PREFIX), strict=False)
+                json.loads(line.removeprefix(PREFIX), strict=False)
                 for line in lines
-                if line.startswith(_PREFIX)
+                if line.startswith(PREFIX)
             ]
             errors = [str(entry["value"]) for entry in entries if entry["metadata"]["is_error"]]
-            values = {entry["key"]: entry["value"] for entry in entries}
+            values = {str(entry["key"]): entry["value"] for entry in entries}
             if "effective_schedule_rng_seed" not in values:
                 raise ValueError("it ends before the test's settings")
-            return cls(values, errors)
+            return cls(values, errors, file)
 
     def __getitem__(self, key: str) -> Any:
+        if key not in self.values:
+            raise InputError(f"{self.file} is incomplete: it has no {key!r}")
         return self.values[key]
+
+    def number(self, key: str) -> float:
+        if not (isinstance(value := self[key], int | float) and abs(value) <= LARGEST_NUMBER):
+            raise InputError(f"{self.file} is damaged: its {key!r} is not a number in range")
+        return value
 
     @property
     def mode(self) -> Mode:
-        return _MODES.get(self["effective_test_mode"], "performance")
+        return _MODES.get(str(self["effective_test_mode"]), "performance")
 
     @property
     def effective_settings(self) -> dict[str, Any]:
@@ -58,12 +70,12 @@ class DetailLog:
     def latencies(self) -> dict[str, float]:
         """Seconds a query, under "min", "mean", "max" and percentiles such as "99.9"."""
         found = {}
-        for key, nanoseconds in self.values.items():
+        for key in self.values:
             if match := _LATENCY_KEY.fullmatch(key):
                 name = match[1] if match[1].isalpha() else f"{float(match[1]):g}"
                 # MultiStream logs its samples' latencies too.
                 if match[2] or name not in found:
-                    found[name] = nanoseconds / 1e9
+                    found[name] = self.number(key) / 1e9
         return found
 
     @property
@@ -74,19 +86,19 @@ class DetailLog:
         """Empty for a VALID run."""
         reasons = list(dict.fromkeys(self.errors))
         if self.values.get("result_validity", "VALID") != "VALID":
-            reasons.append(" ".join(self.values.get("result_invalid_reason", "INVALID").split()))
+            reason = str(self.values.get("result_invalid_reason", "INVALID"))
+            reasons.append(" ".join(reason.split()))
         return reasons
 
     def performance(self) -> Performance:
-        scenario, latencies = self["effective_scenario"], self.latencies
-        kind, key = _METRICS[scenario]
-        if kind == "throughput":
-            return Performance(samples_per_second=self[key], latencies=latencies)
-        percentile = 100 * self["effective_target_latency_percentile"]
-        estimate = self.values.get(key)
-        return Performance(
-            samples_per_second=self["effective_samples_per_query"] / latencies["mean"],
-            latencies=latencies,
-            percentile=round(percentile, 3),
-            percentile_latency=estimate / 1e9 if estimate else None,
-        )
+        with reading(self.file, "the detail log of a finished performance run"):
+            kind, key = _METRICS[self["effective_scenario"]]
+            latencies = self.latencies
+            if kind == "throughput":
+                return Performance(samples_per_second=self.number(key), latencies=latencies)
+            return Performance(
+                samples_per_second=self.number("effective_samples_per_query") / latencies["mean"],
+                latencies=latencies,
+                percentile=round(100 * self.number("effective_target_latency_percentile"), 3),
+                percentile_latency=self.number(key) / 1e9 if self.values.get(key) else None,
+            )

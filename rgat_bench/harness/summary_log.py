@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rgat_bench.errors import InputError, reading
+from rgat_bench.harness.logs import LARGEST_NUMBER
 
 SUMMARY_LOG = "mlperf_log_summary.txt"
 _RESULT_LINES = {
@@ -13,7 +14,7 @@ _RESULT_LINES = {
     "SingleStream": r"\* Early stopping [\d.]+th percentile estimate",
     "MultiStream": r"\* Early stopping [\d.]+th percentile estimate",
 }
-_LATENCY_LINE = re.compile(r"(Min|Max|Mean|[\d.]+)(?: percentile)? latency \(ns\)")
+_LATENCY_LINE = re.compile(r"(Min|Max|Mean|\d+\.?\d*)(?: percentile)? latency \(ns\)")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class SummaryLog:
             raise InputError(f"{self.file} is incomplete: it has no {name!r} line")
         with reading(self.file, "LoadGen's summary"):
             text = self.values[name]
-            return int(text) if text.isdigit() else float(text)
+            value = int(text) if text.isdigit() else float(text)
+        if not abs(value) <= LARGEST_NUMBER:  # NaN fails too
+            raise InputError(f"{self.file} is damaged: its {name!r} is not a number in range")
+        return value
 
     @property
     def scenario(self) -> str:

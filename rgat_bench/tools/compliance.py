@@ -23,6 +23,8 @@ from rgat_bench.tools.submission.steps import Steps, steps_in
 from rgat_bench.tools.tuned import with_tuned
 
 _TEST04_REMEDY = "TEST04 is not required of R-GAT, and only --sampling disjoint can expect to pass"
+_FIXED_REMEDY = "with --sampling disjoint an answer does not depend on its batch"
+_FRESH_REMEDY = "fresh draws can differ that much by chance, and only another --seed changes them"
 
 
 def compliance(**options: Any) -> list[Check]:
@@ -87,7 +89,7 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     shutil.rmtree(kept := folder / ACCURACY, ignore_errors=True)  # only copies are there
     kept.mkdir()
     shutil.copy(logged, kept)
-    (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged.read_bytes())}\n")
+    (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged)}\n")
 
     all_indices, all_classes = read_answers(steps.folder / ACCURACY / ACCURACY_LOG)
     indices, classes = read_answers(logged)
@@ -121,8 +123,8 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "
         f"{audited}% on those samples against {baseline}% (within 1% passes)"
     )
-    remedy = "; with --sampling disjoint an answer does not depend on its batch"
-    return Check("TEST01 accuracy", passed, detail + ("" if passed else remedy))
+    remedy = _FRESH_REMEDY if plain.args.get("draws") == "fresh" else _FIXED_REMEDY
+    return Check("TEST01 accuracy", passed, detail + ("" if passed else f"; {remedy}"))
 
 
 def _write_fallback(

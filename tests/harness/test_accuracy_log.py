@@ -1,5 +1,8 @@
 import hashlib
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 from rgat_bench import IGBH, InputError, accuracy
 from rgat_bench.harness.accuracy_log import read_answers
+from tests.support import ROOT
 
 LOG = Path("log.json")
 
@@ -89,3 +93,30 @@ def test_published_logs_are_recognised(shared, submitter, dtype):
     classes = read_answers(LOG)[1]
     assert classes.dtype == dtype
     assert 0 < classes.max() < 2983
+
+
+def test_a_long_log_is_never_held_whole():
+    """Parsed at once, this one would take over 200 MB."""
+    count, log = 500_000, Path("mlperf_log_accuracy.json")
+    entries = (f'{{"qsl_idx": {n}, "data": "0100000000000000"}}' for n in range(count))
+    log.write_text("[\n" + ",\n".join(entries) + "\n]\n")
+    digest = hashlib.sha256(log.read_bytes()).hexdigest()
+    Path("accuracy.txt").write_text(
+        f"accuracy=100.000%, good={count}, total={count}\nhash={digest}"
+    )
+    script = f"""
+from pathlib import Path
+from rgat_bench.harness.accuracy_log import AccuracyLog
+from rgat_bench.tools.check import check
+
+def peak():
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+before = peak()
+assert any("has the hash" in found.detail for found in check(path="."))
+assert len(AccuracyLog.read(Path("{log}")).classes) == {count}
+print(peak() - before)
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", script], env=environment))
+    assert kilobytes < 80_000
