@@ -1,13 +1,14 @@
 """The `check` job."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.result import Check
 from rgat_bench.harness.summary_log import SummaryLog
 from rgat_bench.tools.settings import CheckSettings
-from rgat_bench.tools.submission.checker import Checker
+from rgat_bench.tools.submission.checker import check_result
 from rgat_bench.tools.submission.folders import ResultFolder, find_results
 from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES, Round, round_named, round_with
 
@@ -17,15 +18,16 @@ def check(**options: Any) -> list[Check]:
     settings = CheckSettings.of(options)
     given = round_named(settings.round) if settings.round else None
     base = settings.path.parent if settings.path.is_file() else settings.path
-    return [
+    findings = (
         finding
         for result in find_results(settings.path)
-        for finding in Checker(result, given or _round_of(result), base).check()
-    ]
+        for finding in check_result(result, given or _round_of(result, base), base)
+    )
+    return list(dict.fromkeys(findings))  # a submitter's results share its documents and source
 
 
-def _round_of(result: ResultFolder) -> Round:
-    if result.performance and not result.submitter:
+def _round_of(result: ResultFolder, base: Path) -> Round:
+    if result.performance and result.root == base:
         with suppress(InputError):  # the checker reports it
             summary = SummaryLog.read(result.performance)
             return round_with(tuple(map(summary.number, SEED_NAMES))) or CURRENT

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from rgat_bench import InputError, check, run
-from rgat_bench.tools.submission.measurements import MEASUREMENT_FIELDS
-from rgat_bench.tools.submission.system import FIELDS
+from tests.tools.trees import edit, sound_tree
 
 RESULT = Path("tree/closed/Example/results/box/rgat/Offline")
 SUMMARY = "performance/run_1/mlperf_log_summary.txt"
@@ -18,67 +16,13 @@ DETAIL = "performance/run_1/mlperf_log_detail.txt"
 SYSTEM = "../../../../systems/box.json"
 
 
-def edit(file, pattern, replacement):
-    text, count = re.subn(pattern, replacement, file.read_text())
-    assert count
-    file.write_text(text)
-
-
 def failures(**options):
     return [f"{found.name}: {found.detail}" for found in check(**options) if found.passed is False]
 
 
-@pytest.fixture(scope="module")
-def runs(small, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    (conf := folder / "user.conf").write_text("*.*.min_query_count = 1\n*.*.target_qps = 1")
-    run(**small, backend="null", user_conf=conf, output=folder / "performance/run_1")
-    run(**small, backend="null", accuracy=True, output=folder / "accuracy")
-    return folder
-
-
 @pytest.fixture
-def tree(runs):
-    shutil.copytree(runs, RESULT, ignore=shutil.ignore_patterns("results.json"))
-    for line, value in [
-        ("Result is", "VALID"),
-        (r"Max latency \(ns\)", 10**12),
-        ("samples_per_query", 10**6),
-        ("Samples per second", 1000),
-    ]:
-        edit(RESULT / SUMMARY, rf"({line} *:).*", rf"\1 {value}")
-    detail = RESULT / DETAIL
-    edit(detail, '"INVALID"', '"VALID"')
-    edit(detail, r'(result_samples_per_second", "value":) [^,]*', r"\1 1000")
-    (RESULT / "accuracy/mlperf_log_accuracy.json").write_text("[\n\n...\n\n]")
-    (RESULT / "accuracy/accuracy.txt").write_text(
-        "accuracy=72.879%, good=574565, total=788379\nhash=0"
-    )
-
-    for name in ("performance", "accuracy"):
-        shutil.copytree(RESULT / name, RESULT / "TEST01" / name)
-        (RESULT / f"TEST01/verify_{name}.txt").write_text("TEST PASS\n")
-    edit(RESULT / "TEST01" / SUMMARY, "log_rng_seed : 0", "log_rng_seed : 720381539243781796")
-    edit(RESULT / "TEST01" / SUMMARY, "sampling_target : 0", "sampling_target : 4096")
-    for name, score in (("baseline", "72.615%, good=3068"), ("compliance", "72.544%, good=3065")):
-        (RESULT / f"TEST01/accuracy/{name}_accuracy.txt").write_text(
-            f"accuracy={score}, total=4225"
-        )
-
-    who = {
-        "submitter": "Example",
-        "division": "closed",
-        "status": "rdi",
-        "system_type": "datacenter",
-    }
-    for file, text in {
-        SYSTEM: json.dumps(dict.fromkeys(FIELDS, "x") | who),
-        "measurements.json": json.dumps(dict.fromkeys(MEASUREMENT_FIELDS, "x")),
-        "README.md": "x",
-        "../../../../src/main.py": "x",
-    }.items():
-        (RESULT / file).parent.mkdir(exist_ok=True)
-        (RESULT / file).write_text(text)
+def tree():
+    return sound_tree()
 
 
 @pytest.mark.parametrize("path", ["tree", "tree/closed", "tree/closed/Example", RESULT])
@@ -87,10 +31,13 @@ def test_a_sound_tree_passes_from_any_level(tree, path):
     assert "1,000 samples/s, VALID" in [found.detail for found in check(path=path)]
 
 
-def test_a_tree_saved_on_windows_passes(tree):
+def test_windows_line_ends_pass_and_a_byte_order_mark_is_named(tree):
+    for file in filter(Path.is_file, Path("tree").rglob("*")):
+        file.write_text(file.read_text(), newline="\r\n")
+    assert not failures(path="tree")
     for file in filter(Path.is_file, Path("tree").rglob("*")):
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert not failures(path="tree")
+    assert {"byte-order mark" in line for line in failures(path="tree")} == {True}
 
 
 @pytest.mark.parametrize(
@@ -107,6 +54,8 @@ def test_a_tree_saved_on_windows_passes(tree):
         (SUMMARY, "second: 1000", "second: 1050", "differs from mlperf_log_detail.txt"),
         (SUMMARY, "(?s)Test Parameters.*", "", "is incomplete"),
         (DETAIL, '"is_error": false', '"is_error": true', "LoadGen reported"),
+        (DETAIL, r"(?s):::MLLOG ..key.: .result_validity.*", "", "is incomplete"),
+        ("accuracy/mlperf_log_detail.txt", "788379", "64", "issued 64 samples"),
         ("accuracy/accuracy.txt", "72.879%, good=574565", "72.131%, good=568668", "below"),
         ("accuracy/accuracy.txt", "72.879%, good=574565", "0.730%, good=5755", "below"),
         ("accuracy/accuracy.txt", "good=574565", "good=584565", "is not 584,565 of"),
@@ -127,7 +76,7 @@ def test_each_fault_is_named_with_its_file(tree, file, pattern, replacement, fin
 
 
 def test_test01s_verdicts_are_worked_out_again(tree):
-    edit(RESULT / "TEST01/verify_accuracy.txt", "PASS", "FAIL")
+    tree.use_fallback()
     assert not failures(path="tree")
     edit(RESULT / "TEST01/accuracy/compliance_accuracy.txt", "72.544", "71.800")
     edit(RESULT / "TEST01" / SUMMARY, "second: 1000", "second: 899")
@@ -152,8 +101,8 @@ def test_an_older_round_has_its_own_seeds_and_layout(tree):
     )
 
 
-def test_a_whole_log_must_have_its_hash(runs):
-    shutil.copytree(runs / "accuracy", "run")
+def test_a_whole_log_must_have_its_hash(small):
+    run(**small, backend="null", accuracy=True, output="run")
     assert not any("hash" in line for line in failures(path="run"))
     assert any("the null backend" in line for line in failures(path="run"))
     log = Path("run/mlperf_log_accuracy.json")
