@@ -3,6 +3,8 @@
 import platform
 import re
 import shutil
+import subprocess
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,9 +12,12 @@ import psutil
 import torch
 
 from rgat_bench.errors import InputError
+from rgat_bench.harness.result import Check
 from rgat_bench.settings import usable_cores
 
 _PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
+_EDAC = Path("/sys/devices/system/edac/mc")
+_UDEV_DMI = Path("/run/udev/data/+dmi:id")
 
 
 def choose_device(wanted: str | None) -> str:
@@ -47,7 +52,66 @@ def describe_system(device: str | None) -> dict[str, str]:
             "gpu_memory": f"{torch.cuda.get_device_properties(0).total_memory / 2**30:.0f} GiB",
             "cuda": str(torch.version.cuda),
         }
+    if_known = {
+        "ecc": _host_ecc(),
+        "gpu_ecc": _gpu_ecc() if device == "cuda" else None,
+        "network_links": _network_links(),
+    }
+    facts |= {name: fact for name, fact in if_known.items() if fact}
     return facts | {name: version(name) for name in _PACKAGES}
+
+
+def ecc_check() -> Check:
+    """Memory without ECC is no fault: only a closed submission needs it."""
+    found = {"the host": _host_ecc()}
+    if torch.cuda.is_available():
+        found["the GPU"] = _gpu_ecc()
+    states = {"yes": "on", "no": "off", None: "not detected"}
+    detail = ", ".join(f"{states[state]} in {place}" for place, state in found.items())
+    if set(found.values()) == {"yes"}:
+        return Check("ECC memory", True, detail)
+    return Check("ECC memory", None, f"{detail}; a closed submission needs it")
+
+
+def _host_ecc() -> str | None:
+    """Asks the kernel's EDAC driver, and then udev's copy of the firmware's memory table."""
+    modes = {_text(file).strip() for file in _EDAC.glob("mc*/*/dimm_edac_mode")}
+    if "None" in modes:
+        return "no"
+    if any("ECD" in mode for mode in modes):  # SECDED, S4ECD4ED and the like
+        return "yes"
+    table = dict(re.findall(r"^E:MEMORY_ARRAY_(\w+)=(.*)", _text(_UDEV_DMI), re.MULTILINE))
+    kind = table.get("EC_TYPE", "None" if "LOCATION" in table else "")  # udev leaves "None" out
+    return "yes" if "ECC" in kind else "no" if kind in ("None", "Parity") else None
+
+
+def _gpu_ecc() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=uuid,ecc.mode.current", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    ours = str(getattr(torch.cuda.get_device_properties(0), "uuid", ""))  # older torch has none
+    modes = {line.rpartition(",")[2].strip(" []") for line in listed.splitlines() if ours in line}
+    if modes == {"Enabled"}:
+        return "yes"
+    return "no" if modes and modes <= {"Disabled", "N/A"} else None
+
+
+def _network_links() -> str:
+    speeds = Counter(
+        card.speed
+        for name, card in psutil.net_if_stats().items()
+        if card.isup and card.speed > 0 and Path("/sys/class/net", name, "device").exists()
+    )
+    return ", ".join(f"{count} x {speed / 1000:g} Gb/s" for speed, count in sorted(speeds.items()))
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def _cpu_name() -> str:
