@@ -51,7 +51,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     chosen = {"max_batchsize", "scenario", *BackendSettings.model_fields} - _PLACES
     identity = settings.model_dump(mode="json", include=chosen) | {
         **setup.identity(),
-        "system": system,
+        "system": {name: fact for name, fact in system.items() if name != "network_links"},
     }
     demands = {
         f"{SAMPLES:,} samples": loaded_samples(test, rules.sample_count) == SAMPLES,

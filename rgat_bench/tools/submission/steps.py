@@ -1,6 +1,5 @@
-"""The runs of a result. Each is made once, and again only if what it depends on has changed."""
+"""The runs of a result. Each is made again only if it is damaged or its inputs have changed."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,19 +9,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rgat_bench.datasets.disk import write_atomically
-from rgat_bench.errors import InputError, reading, writing
-from rgat_bench.harness.accuracy_log import ACCURACY_LOG
+from rgat_bench.errors import InputError, writing
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.logs import DETAIL_LOG
-from rgat_bench.harness.result import RESULTS_FILE, RunResult, own_result
-from rgat_bench.harness.summary_log import SUMMARY_LOG
+from rgat_bench.harness.result import RunResult
 from rgat_bench.progress import log
 from rgat_bench.tools.run import run
 from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.tools.submission.inputs import Inputs
+from rgat_bench.tools.submission.records import RECORD, changes_since, intact_result, write_record
 
-_RECORD = "step.json"
 _LOAD = (
     "quick",
     "time",
@@ -59,11 +54,9 @@ class Steps:
         options = self.inputs.options | changes
         key = self.inputs.identity | {name: options.get(name) or None for name in _LOAD}
         key |= {"user.conf": conf.lines(), "audit": audit and audit.lines()}
-        if (earlier := self._record(folder)) == key and (result := own_result(folder)):
+        if result := _kept(name, folder, key):
             log.info("Keeping the %s run in %s.", name, folder)
             return result
-        if changed := [setting for setting in earlier if earlier[setting] != key.get(setting)]:
-            log.info("Since the last %s run, these changed: %s.", name, ", ".join(changed))
         log.info("Making the %s run.", name)
         with writing(folder):
             self.redo_next_time(place)
@@ -71,21 +64,24 @@ class Steps:
             options["user_conf"] = conf.write(folder / "step.conf")
             options["audit_conf"] = audit.write(folder / "step.audit") if audit else os.devnull
         result = run(**options, output=folder)
-        with writing(folder):
-            write_atomically(folder / _RECORD, json.dumps(key, indent=1))
+        write_record(folder, key)
         return result
 
     def redo_next_time(self, place: Path) -> None:
         """For a run that failed its test. Its logs stay."""
-        (self.folder / place / _RECORD).unlink(missing_ok=True)
+        (self.folder / place / RECORD).unlink(missing_ok=True)
 
-    @staticmethod
-    def _record(folder: Path) -> dict[str, Any]:
-        needed = (_RECORD, RESULTS_FILE, SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG)
-        if not all((folder / name).exists() for name in needed):
-            return {}
-        with reading(folder / _RECORD, "a step's record"):
-            return json.loads((folder / _RECORD).read_bytes())
+
+def _kept(name: str, folder: Path, key: dict[str, Any]) -> RunResult | None:
+    if not (folder / RECORD).exists():
+        return None
+    try:
+        if not (changed := changes_since(folder, key)):
+            return intact_result(folder)
+        log.info("Since the last %s run, these changed: %s.", name, ", ".join(changed))
+    except InputError as error:
+        log.warning("The last %s run cannot be kept: %s.", name, error)
+    return None
 
 
 @contextmanager
