@@ -9,13 +9,14 @@ from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
 from rgat_bench.harness.result import Check, RunResult
+from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
 from rgat_bench.settings import as_typed, flag
 from rgat_bench.tools.compliance import run_test
 from rgat_bench.tools.settings import SubmitSettings
 from rgat_bench.tools.submission import system
-from rgat_bench.tools.submission.checker import Checker
-from rgat_bench.tools.submission.folders import PERFORMANCE, ResultFolder, find_results
+from rgat_bench.tools.submission.checker import check_result
+from rgat_bench.tools.submission.folders import MODEL, PERFORMANCE, find_results
 from rgat_bench.tools.submission.inputs import checked_inputs
 from rgat_bench.tools.submission.rounds import CURRENT
 from rgat_bench.tools.submission.steps import Steps, steps_in
@@ -33,6 +34,8 @@ class Submission(NamedTuple):
 
 def submit(**options: Any) -> Submission:
     settings = SubmitSettings.of(options)
+    if is_closed := settings.division == "closed":
+        settings = _for_closed(settings)
     run = with_tuned(settings)
     if run.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
@@ -42,7 +45,9 @@ def submit(**options: Any) -> Submission:
         raise InputError("the null backend computes nothing, so it cannot be submitted")
     who = {"submitter": settings.submitter, "division": settings.division}
     overrides = system.read_overrides(settings.system_json, **who) if settings.system_json else {}
-    inputs = checked_inputs(run, closed=settings.division == "closed")
+    inputs = checked_inputs(run, closed=is_closed)
+    if is_closed:
+        _require_ecc(run, inputs.system, overrides)
     is_rehearsal = settings.quick or run.is_demo
     if inputs.unmet and not is_rehearsal:
         log.warning("This tree will fail: every division needs %s.", ", and ".join(inputs.unmet))
@@ -56,16 +61,37 @@ def submit(**options: Any) -> Submission:
         if not (result.valid or is_rehearsal):
             steps.redo_next_time(PERFORMANCE)
             return _stopped(tree, steps, result)
-        if not (accuracy := steps.accuracy()).valid and settings.division == "closed":
+        if not (accuracy := steps.accuracy()).valid and is_closed:
             return _stopped(tree, steps, accuracy)
         _, answers = run_test("TEST01", steps, result)
+        # A run that an earlier version made has fewer facts about the same machine.
+        result = result.model_copy(update={"system": inputs.system | result.system})
         fields = system.describe(result) | {"system_name": name} | overrides | who
         write_tree(tree, steps, result, name, fields, _command(settings))
-    ours: ResultFolder = next(found for found in find_results(tree) if found.system == name)
-    checks = Checker(ours, CURRENT, tree, is_rehearsal).check()
+    place = Path(name, MODEL, "Offline")
+    ours = next(found for found in find_results(tree) if found.place == place)
+    checks = check_result(ours, CURRENT, tree, is_rehearsal)
     if not answers.passed:  # it saw every answer, and the tree has only each sample's first
-        checks.append(answers._replace(passed=False if settings.division == "closed" else None))
+        checks.append(answers._replace(passed=False if is_closed else None))
     return Submission(tree, steps.folder, checks, is_rehearsal)
+
+
+def _for_closed(settings: SubmitSettings) -> SubmitSettings:
+    """Chooses the settings that are closest to the reference, over defaults and tuned ones."""
+    if "draws" in settings.model_fields_set and settings.draws != "fresh":
+        raise InputError(
+            "the closed division needs --draws fresh, since the reference draws at every call; "
+            "--division open allows --draws fixed"
+        )
+    return settings.model_copy(update={"draws": "fresh"})
+
+
+def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, Any]) -> None:
+    """A Ray cluster's nodes are known only after a run, and `check` then fails them."""
+    fields = system.ecc_fields([] if run.ray_address else [facts], run.device) | overrides
+    for name in (system.HOST_ECC, system.ACCELERATOR_ECC):
+        if fields.get(name) == "no":
+            raise InputError(f'the memory has no ECC ("{name}" is "no"); {system.ECC_REMEDY}')
 
 
 def _rehearsing(steps: Steps) -> Steps:

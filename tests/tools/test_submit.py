@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from rgat_bench import InputError, RunError, check, report, submit
 from rgat_bench.cli.main import main
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.tools.submission.measurements import rules_conf
+from rgat_bench.tools.submission.system import FIELDS
 from tests.support import ROOT, flags, save_as_tuned
 
 RESULT = "open/Example/results/box/rgat/Offline"
@@ -63,7 +65,8 @@ def test_the_log_is_truncated_and_hashed_and_the_whole_one_kept(rehearsal):
 
 def test_the_descriptions_tell_the_truth(rehearsal):
     system = json.loads((rehearsal / "open/Example/systems/box.json").read_text())
-    assert len(system) == 35
+    assert system.keys() == {*FIELDS, "host_memory_ecc"}
+    assert len(FIELDS) == 35
     assert (system["cooling"], system["accelerators_per_node"]) == ("Löwe & <air>", "0")
     assert system["host_processor_model_name"] in Path("/proc/cpuinfo").read_text()
     stated = json.loads((rehearsal / RESULT / "measurements.json").read_text())
@@ -114,6 +117,8 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     Path("out", RESULT, "README.md").write_text("my own words")
     assert redone() == set()
     assert [f.read_text() for f in Path("out/runs").rglob("README.md")] == ["my own words"]
+    os.truncate("out/runs/box/accuracy/mlperf_log_accuracy.json", 5000)
+    assert redone() == {"accuracy"}
     moved = shutil.copytree(small["dataset_path"], "moved")
     assert redone(dataset_path=moved, model_path=moved) == set()
     assert redone(count=60) == {"target", "performance", "TEST01"}
@@ -160,6 +165,8 @@ def test_the_closed_division_names_every_obstacle_before_any_run(small):
         ({}, '{"cooling": "Air", "cooling": "Water"}', "two values"),
         ({}, '{"submitter": "Other"}', "it must be Example"),
         ({}, '{"status": "soon"}', "available or preview or rdi"),
+        ({}, '{"system_type": "Datacenter"}', "it must be datacenter"),
+        ({}, '{"host_memory_ecc": true}', "it must be yes or no"),
         ({}, "[]", "one JSON object"),
     ],
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS
 from rgat_bench.harness.result import RunResult
+from rgat_bench.tools.submission.declarations import declarations, weight_transformations
 from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
 
 MEASUREMENT_FIELDS = (
@@ -13,18 +14,6 @@ MEASUREMENT_FIELDS = (
     "starting_weights_filename",
     "weight_data_types",
     "weight_transformations",
-)
-_REORDERED = (
-    "attention vectors folded into the weights; neighbours aggregated before they are projected; "
-    "the biases of a node type's relations summed"
-)
-_REARRANGEMENTS = {
-    **dict.fromkeys(["fused", "static", "poptorch"], _REORDERED),
-    **dict.fromkeys(["pyg", "dgl"], ""),
-}
-_INT8_WEIGHTS = (
-    "weights quantised to symmetric int8 with a scale for each output, from their own range; "
-    "the inputs of each product quantised as they are computed; the classifier stays fp32"
 )
 
 
@@ -36,27 +25,8 @@ def measurements(result: RunResult) -> dict[str, str]:
         "retraining": "yes" if md5 and md5 != CHECKPOINT_MD5 else "no",
         "starting_weights_filename": weights,
         "weight_data_types": args["dtype"],
-        "weight_transformations": "; ".join(_transformations(result)) or "none",
+        "weight_transformations": "; ".join(weight_transformations(result)) or "none",
     }
-
-
-def calibration_note(result: RunResult) -> str:
-    stored = result.feature_dtype
-    scaled = ", scaled by each row's largest magnitude" if stored.endswith("8") else ""
-    return (
-        "# Calibration\n\nrgat-bench uses no calibration data.\n\n"
-        f"- Features are stored in {stored}{scaled}.\n"
-        f"- Transformations: {measurements(result)['weight_transformations']}.\n"
-    )
-
-
-def readme(result: RunResult, command: str) -> str:
-    departures = "".join(f"- {reason}\n" for reason in result.not_submittable)
-    return (
-        f"# R-GAT, Offline\n\nMeasured with rgat-bench {result.version}, whose source is in "
-        f"`{CURRENT.source}/rgat/rgat-bench`.\n\n    {command}\n"
-        + (f"\n## Departures from the closed division\n\n{departures}" if departures else "")
-    )
 
 
 def effective_conf(result: RunResult, given: Conf) -> Conf:
@@ -83,12 +53,16 @@ def rules_conf() -> Conf:
     return Conf({("rgat", "Offline", key): value for key, value in rules.items()})
 
 
-def _transformations(result: RunResult) -> list[str]:
-    dtype = result.args["dtype"]
-    unknown = f"any that the backend {result.runtime} makes"
-    steps = [_REARRANGEMENTS.get(result.runtime, unknown)]
-    if dtype != "fp32":
-        steps.append(_INT8_WEIGHTS if dtype == "int8" else f"weights cast to {dtype}")
-    if result.args["sampling"] == "shared":
-        steps.append("neighbours that a batch has in common are computed once")
-    return [step for step in steps if step]
+def readme(result: RunResult, command: str) -> str:
+    lists = {
+        "Departures from the closed division": result.not_submittable,
+        "Optimisations to review": [f"**{name}.** {text}" for name, text in declarations(result)],
+    }
+    return (
+        f"# R-GAT, Offline\n\nMeasured with rgat-bench {result.version}, whose source is in "
+        f"`{CURRENT.source}/rgat/rgat-bench`.\n\n    {command}\n"
+    ) + "".join(
+        f"\n## {heading}\n\n" + "".join(f"- {item}\n" for item in items)
+        for heading, items in lists.items()
+        if items
+    )
