@@ -51,7 +51,9 @@ def check_answers(scope: Scope, folder: Path, total: int | None, is_audited: boo
         with reading(file, "a file"):
             is_small = file.stat().st_size <= accuracy_log.LARGEST_SUBMITTED_LOG
         remedy, rule = "keep its first and last 4,096 bytes", Rule.THEIRS.unless(is_audited)
-        require(file, is_small or not scope.in_tree, "is not truncated", remedy, rule)
+        may_be_whole = scope.is_open and scope.round.has_first_checker
+        fits = is_small or not scope.in_tree
+        require(file, fits, "is not truncated", remedy, rule.unless(may_be_whole))
         stated, rule = scope.text(text), rule.unless(scope.is_open)
         if not require(text, _HASH.search(stated), "has no hash", "add the log's sha256", rule):
             return
