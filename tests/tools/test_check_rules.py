@@ -102,6 +102,7 @@ CASES = {
     "an edge system": ("closed", "FFFF", described(system_type="edge")),
     "an open edge system": ("open", "FFFN", described(system_type="edge")),
     "no accelerators": ("closed", "FFFF", described(accelerators_per_node=0)),
+    "a count in words": ("closed", "PPPF", described(accelerators_per_node="N/A")),
     "a field twice": ("closed", "NNNN", lambda t: edit(t.system, "^{", '{"cooling": "y", ')),
     "closed on a network": ("closed", "FFFF", on_a_network),
     "the network division": ("network", "PPPP", on_a_network),

@@ -93,6 +93,7 @@ def sound_tree(division="closed", version="v6.1"):
 
     who = {"submitter": "Example", "division": division, "status": "rdi"}
     kind = {"system_type": "datacenter", "host_memory_ecc": "yes"}
+    kind |= {"number_of_nodes": "1", "accelerators_per_node": "0"}
     put(submitter, {"systems/box.json": json.dumps(dict.fromkeys(FIELDS, "x") | who | kind)})
     measured = {tree.measurements.name: json.dumps(dict.fromkeys(MEASUREMENT_FIELDS, "x"))}
     put(tree.measurements.parent, measured | {"README.md": "x", "user.conf": "#"})

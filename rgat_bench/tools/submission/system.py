@@ -148,6 +148,11 @@ def field_problems(
             rule = mlperf_round.dropped()
         if rule:
             yield f"{name} is {value!r}; it must be {' or '.join(values)}", rule
+    for name in ("number_of_nodes", "accelerators_per_node"):  # v6.1 multiplies them
+        count = fields.get(name) or 0
+        is_whole = isinstance(count, int | float) or str(count).strip().isdecimal()
+        if not (is_whole or mlperf_round.has_first_checker):
+            yield f"{name} is {count!r}; it must be a whole number", Rule.THEIRS
     stated = fields.get("is_network")
     is_network = str(stated).lower() == "true"
     if not isinstance(stated, str | None):
