@@ -10,7 +10,7 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """A run that started and could not finish. It has left no result."""
+    """A run that started and could not finish. It has left no result in its output folder."""
 
 
 def explained(error: BaseException) -> InputError | RunError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rgat_bench import Backend
 from rgat_bench.backends.fused import create
+from rgat_bench.harness import watchdog
 from rgat_bench.progress import log
 
 
@@ -36,7 +37,7 @@ class Overlapping(Sleepy):
 
 
 class SpeedsUp(Echo):
-    """Is 1.6 times as fast each time that a run is announced."""
+    """Is nearly twice as fast each time that a run is announced."""
 
     def __init__(self, workload):
         self.seconds_a_sample = 0.0005
@@ -44,7 +45,7 @@ class SpeedsUp(Echo):
 
     def overhear(self, record):
         if "the run" in record.getMessage().lower():
-            self.seconds_a_sample /= 1.6
+            self.seconds_a_sample /= 1.9
         return True
 
     def predict(self, seeds):
@@ -87,6 +88,47 @@ class Hangs(_Misbehaves):
     def misbehave(self, seeds):
         Path(f"hung-{os.getpid()}").touch()
         time.sleep(600)
+
+
+class StallsOnce(_Misbehaves):
+    def __init__(self, workload):
+        super().__init__(workload)
+        watchdog._LEAST_PATIENCE = 1
+
+    def misbehave(self, seeds):
+        self.calls = -999
+        time.sleep(3)
+        return seeds
+
+
+class SlowOverEachSample(Echo):
+    def predict(self, seeds):
+        time.sleep(0.0005 * len(seeds))
+        return super().predict(seeds)
+
+
+class AnswersBooleans(Echo):
+    def predict(self, seeds):
+        return seeds > 9
+
+
+class HasOneInfiniteLogit(Echo):
+    def predict(self, seeds):
+        return np.tile([-np.inf, *range(2982)], (len(seeds), 1))
+
+
+class WantsManyThreads(Echo):
+    concurrency = 1025
+
+
+class Numerate(Echo):
+    def describe(self):
+        return {"lanes": 4}
+
+
+class FailsToDescribe(Echo):
+    def describe(self):
+        raise ValueError("nothing to say")
 
 
 class Steady(Backend):

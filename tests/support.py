@@ -146,6 +146,22 @@ def hung_processes(program, count):
     return [psutil.Process(int(mark.name.removeprefix("hung-"))) for mark in marks]
 
 
+def batches():
+    """Those that `plugins.Echo` was given."""
+    return [[int(n) for n in line.split()] for line in Path("batches.txt").read_text().splitlines()]
+
+
+@st.composite
+def mutations(draw, whole):
+    """Any bytes, or a sound file that is cut, or has a stretch replaced."""
+    start = draw(st.integers(0, len(whole)))
+    end = draw(st.sampled_from([start, start + 1, start + 2, start + 9, len(whole)]))
+    words = st.sampled_from(
+        [b"-", b"0", b"1e99", b"9" * 30, b"9" * 5000, b"null", b"[]", b"\\u0000"]
+    )
+    return whole[:start] + draw(st.binary() | words) + whole[end:]
+
+
 def save_as_tuned(options):
     """For `tuned="."`."""
     saved = TuneResult(folder="", options=options, samples_per_second=1, system={}, trials=[])

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rgat_bench.datasets.features import DTYPES, FeatureTable
+from rgat_bench.datasets.graph import Ranking
 from rgat_bench.errors import InputError
 from rgat_bench.models.catalog import Model
 from rgat_bench.models.rgat import RGAT
@@ -46,12 +47,9 @@ class Stopwatch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
-    """All that a backend sees. It has no labels, query ids or test mode."""
+class Choices:
+    """What was asked of a backend, which it can refuse before any data is touched."""
 
-    sampler: NeighbourSampler
-    features: dict[str, FeatureTable]
-    model: Model
     device: str = "cpu"
     dtype: str = "fp32"
     feature_dtype: str | None = None
@@ -62,7 +60,6 @@ class Workload:
     """The most bytes of GPU memory to use; None for all that is free."""
     options: dict[str, Any] = field(default_factory=dict)
     """The flags that were given for one built-in backend alone."""
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def require(self, backend: str, **supported: Collection[str | None]) -> None:
         """Refuses a setting that the backend cannot honour: `require("mine", dtype=["fp32"])`."""
@@ -72,10 +69,22 @@ class Workload:
                 flag = setting.replace("_", "-")
                 raise InputError(f"{backend} on {self.device} cannot do --{flag} {value}{choice}")
 
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(Choices):
+    """All that a backend sees. It has no labels, query ids or test mode."""
+
+    sampler: NeighbourSampler
+    features: dict[str, FeatureTable]
+    model: Model
+    ranking: Ranking | None = None
+    """For choosing the rows that a fast memory holds. None ranks them by degree."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
     def rgat(self, backend: str) -> RGAT:
         """The model, for a backend that can run no other."""
         if not isinstance(self.model, RGAT):
-            raise InputError(f"{backend} runs only R-GAT; give --backend pyg or dgl for GCN")
+            raise only_rgat(backend)
         return self.model
 
     def stored_features(self) -> dict[str, FeatureTable]:
@@ -85,6 +94,10 @@ class Workload:
         return {
             n: table.converted(DTYPES[self.feature_dtype]) for n, table in self.features.items()
         }
+
+
+def only_rgat(backend: str) -> InputError:
+    return InputError(f"{backend} runs only R-GAT; give --backend pyg or dgl for GCN")
 
 
 class Backend(ABC):

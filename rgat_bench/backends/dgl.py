@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, relu
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import Backend, Choices, Workload
 from rgat_bench.datasets.features import DTYPES
 from rgat_bench.errors import InputError
 from rgat_bench.models.gcn import GCN, weighted_edges
@@ -64,12 +64,16 @@ class DglGCN(nn.Module):
         return h
 
 
+def check(choices: Choices) -> None:
+    on_gpu = choices.device == "cuda"
+    choices.require("dgl", device=["cpu", "cuda"], dtype=["fp32", "bf16", *["fp16"] * on_gpu])
+    if on_gpu:
+        _require_cuda_build()
+
+
 class DglBackend(Backend):
     def __init__(self, workload: Workload) -> None:
-        on_gpu = workload.device == "cuda"
-        workload.require("dgl", device=["cpu", "cuda"], dtype=["fp32", "bf16", *["fp16"] * on_gpu])
-        if on_gpu:
-            _require_cuda_build()
+        check(workload)
         self._workload, self._dtype = workload, DTYPES[workload.dtype]
         given = workload.model
         model = DglGCN(given) if isinstance(given, GCN) else DglRGAT(given)

@@ -2,18 +2,36 @@
 
 from importlib.util import find_spec
 
-from rgat_bench.backends.base import Backend, Workload
+import torch
+
+from rgat_bench.backends.base import Backend, Choices, Workload
 from rgat_bench.errors import InputError
 
 
+def check(choices: Choices) -> None:
+    choices.require("fused", device=["cpu", "cuda"])
+    if choices.device == "cuda":
+        check_cuda(choices)
+    else:
+        from rgat_bench.backends.fused_cpu.backend import check_cpu
+
+        check_cpu(choices)
+
+
+def check_cuda(choices: Choices) -> None:
+    choices.require("fused", dtype=["fp32", "fp16", "bf16"])
+    if not find_spec("triton"):
+        raise InputError("fused on cuda needs Triton: pip install triton")
+    if choices.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        raise InputError("fused needs an Ampere or later GPU; --backend pyg runs on any")
+
+
 def create(workload: Workload) -> Backend:
-    workload.require("fused", device=["cpu", "cuda"])
+    check(workload)
     if workload.device == "cpu":
         from rgat_bench.backends.fused_cpu.backend import FusedCpuBackend
 
         return FusedCpuBackend(workload)
-    if not find_spec("triton"):
-        raise InputError("fused on cuda needs Triton: pip install triton")
     from rgat_bench.backends.fused_cuda.backend import FusedCudaBackend
 
     return FusedCudaBackend(workload)

@@ -2,12 +2,16 @@
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import Backend, Choices, Workload
+
+
+def check(choices: Choices) -> None:
+    choices.require("null", device=["cpu"], dtype=["fp32"], feature_dtype=[])
 
 
 class NullBackend(Backend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("null", device=["cpu"], dtype=["fp32"], feature_dtype=[])
+        check(workload)
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
         return np.zeros(len(seeds), np.int64)

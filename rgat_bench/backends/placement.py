@@ -60,7 +60,7 @@ def place_features(
 ) -> dict[str, PlacedTable]:
     """`hot_rows` is for all node types together. Rows are padded with zeros to `width`."""
     device, placed = workload.device, {}
-    hot_ids = workload.sampler.graph.most_read(hot_rows)
+    hot_ids = workload.sampler.graph.most_read(hot_rows, workload.ranking)
     for node_type, host in workload.features.items():
         hot, places, count = torch.from_numpy(hot_ids[node_type]), None, len(host)
         if len(hot) < len(host):

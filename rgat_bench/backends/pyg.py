@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, relu
 from torch_geometric.nn import GATConv, GCNConv, HeteroConv
 
-from rgat_bench.backends.base import SubgraphBackend, Workload
+from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
 from rgat_bench.backends.lanes import Lane, Pool, pinned
 from rgat_bench.backends.placement import (
     PlacedTable,
@@ -76,9 +76,13 @@ class PygGCN(nn.Module):
         return x
 
 
+def check(choices: Choices) -> None:
+    choices.require("pyg", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+
+
 class PygBackend(SubgraphBackend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("pyg", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+        check(workload)
         self._workload = workload
         self._dtype, self.reads_in_place = DTYPES[workload.dtype], workload.device == "cpu"
         given, graph = workload.model, workload.sampler.graph

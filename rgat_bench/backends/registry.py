@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import Backend, Choices, Workload
 from rgat_bench.errors import InputError
 
 Factory = Callable[[Workload], Backend]
@@ -33,3 +33,10 @@ def find_backend(name: str) -> Factory:
         return pkgutil.resolve_name(known.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot load backend {name!r}: {error}") from error
+
+
+def check_choices(name: str, choices: Choices) -> None:
+    """A built-in backend's module refuses what it cannot do. Others do so when they are made."""
+    if name in _BUILT_IN:
+        module = _BUILT_IN[name].partition(":")[0]
+        pkgutil.resolve_name(f"{module}:check")(choices)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rgat_bench.harness.result import Performance, RunResult, Score
 
+_BUSY = 0.1
 _MODELS = {"rgat": "R-GAT", "gcn": "GCN"}
 
 
@@ -49,6 +50,8 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if total := sum(result.stage_seconds.values()):
         shares = (f"{name} {spent / total:.0%}" for name, spent in result.stage_seconds.items())
         yield "Time", ", ".join(shares)
+    if (result.other_load or 0) > _BUSY:
+        yield "Busy machine", f"other work took {result.other_load:.0%} of the cores' time"
     if workers := result.backend.get("workers"):
         yield "Workers", workers + (f", on {len(result.nodes)} Ray nodes" if result.nodes else "")
     for name in sorted(result.backend.keys() & {"budget", "shard"}):

@@ -1,11 +1,9 @@
-"""The format of prepared and shared stores: a manifest, and plain .npy files that are mapped."""
+"""The arrays of prepared and shared stores: plain .npy files that are mapped."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,26 +13,12 @@ from rgat_bench.datasets.disk import write_atomically
 from rgat_bench.datasets.features import FeatureTable, tensor_over
 from rgat_bench.datasets.files import map_array
 from rgat_bench.datasets.graph import Adjacency
-from rgat_bench.errors import InputError, reading
+from rgat_bench.errors import InputError
 
-FORMAT = 1
-MANIFEST = "manifest.json"
 SAFE_POINT = "rows-done"
 _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}  # NumPy lacks these two
 _PIECE_VALUES = 1 << 22
 _SAFE_POINT_BYTES = 1 << 30
-
-
-def write_manifest(folder: Path, entries: dict[str, Any]) -> None:
-    write_atomically(folder / MANIFEST, json.dumps({"format": FORMAT} | entries, indent=1))
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    with reading(file := folder / MANIFEST, "a store's manifest"):
-        manifest = json.loads(file.read_bytes())
-        if manifest["format"] != FORMAT:
-            raise InputError(f"{file} has format {manifest['format']}: upgrade rgat-bench")
-    return manifest
 
 
 @contextmanager
@@ -87,18 +71,28 @@ def write_table(
     safe_point.unlink()
 
 
-def map_table(folder: Path, dtype: torch.dtype) -> FeatureTable:
-    rows = tensor_over(map_array(folder / "rows.npy")).view(dtype)
-    return FeatureTable(
-        rows, tensor_over(map_array(folder / "scales.npy")) if dtype.itemsize == 1 else None
-    )
+def map_table(folder: Path, dtype: torch.dtype, shape: tuple[int | None, ...]) -> FeatureTable:
+    rows = _map_stored(folder / "rows.npy", stored_type(dtype), shape).view(dtype)
+    if dtype.itemsize > 1:
+        return FeatureTable(rows)
+    return FeatureTable(rows, _map_stored(folder / "scales.npy", np.float32, [len(rows)]))
 
 
-def map_adjacency(folder: Path) -> Adjacency:
+def map_adjacency(folder: Path, target_count: int) -> Adjacency:
     # Through torch, so that Numba sees one type of array whether or not it is mapped.
-    return Adjacency(
-        *(tensor_over(map_array(folder / f"{n}.npy")).numpy() for n in Adjacency._fields)
-    )
+    offsets = _map_stored(folder / "offsets.npy", np.int64, [target_count + 1]).numpy()
+    return Adjacency(offsets, _map_stored(folder / "sources.npy", np.int32, [offsets[-1]]).numpy())
+
+
+def _map_stored(file: Path, dtype: DTypeLike, shape: Sequence[int | None]) -> torch.Tensor:
+    """Compiled code relies on the type and the shape, in which None stands for any size."""
+    values = map_array(file)
+    fits = all(wanted in (None, size) for wanted, size in zip(shape, values.shape, strict=False))
+    if not (
+        fits and values.ndim == len(shape) and values.dtype == dtype and values.flags.c_contiguous
+    ):
+        raise InputError(f"{file} is damaged: it holds {values.dtype} {values.shape}")
+    return tensor_over(values)
 
 
 def as_bits(tensor: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import DTYPES, FeatureTable, dtype_name
+from rgat_bench.datasets.features import DTYPES, TYPICAL_ROWS, FeatureTable, dtype_name
 from rgat_bench.datasets.graph import Graph
 
 _SPOT_CHECKS = 256
@@ -41,10 +41,18 @@ class Dataset:
 
     def with_features_in(self, dtype: str | None) -> "Dataset":
         if dtype:
+            self.require_fit(dtype)
             self.features = {
                 n: table.converted(DTYPES[dtype]) for n, table in self.features.items()
             }
         return self
+
+    def require_fit(self, dtype: str) -> None:
+        for table in self.features.values():
+            table.between(0, TYPICAL_ROWS).require_fit(dtype)
+
+    def verify(self) -> None:
+        """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""
 
     def labels_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.labels[nodes].astype(np.int64)

@@ -1,6 +1,7 @@
 """Checks a folder before long work, and writes and sums whole files."""
 
 import hashlib
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -26,6 +27,12 @@ def write_atomically(file: Path, text: str) -> None:
         stream.flush()
         os.fsync(stream.fileno())
     partial.replace(file)
+
+
+def unused_name(file: Path) -> Path:
+    """The first of name-2.ext, name-3.ext and so on that is free."""
+    names = (file.with_stem(f"{file.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def bytes_in(folder: Path) -> int:

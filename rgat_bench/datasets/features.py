@@ -21,6 +21,9 @@ DTYPES = {
 }
 _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 _PIECE_ROWS = 8192
+_FP16 = torch.finfo(torch.float16)
+TYPICAL_ROWS = 1024
+"""So many of a table's first rows show the scale of its values."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,24 @@ class FeatureTable:
             return self
         table = FeatureTable.empty(len(self), self.width, dtype)
         for start in range(0, len(self), _PIECE_ROWS):
-            table.write(start, self.between(start, start + _PIECE_ROWS).decoded())
+            piece = self.between(start, start + _PIECE_ROWS)
+            piece.require_fit(dtype_name(dtype), is_typical=False)
+            table.write(start, piece.decoded())
         return table
+
+    def require_fit(self, dtype: str, is_typical: bool = True) -> None:
+        """Refuses values that would become infinite or, if these rows are typical, lose all digits.
+
+        Only fp16 has so narrow a range. A value that is not finite stays so in every type.
+        """
+        if dtype != "fp16" or self.rows.dtype == torch.float16 or not len(self):
+            return
+        largest = self.decoded().abs().nan_to_num(0, 0).max().item()
+        if largest > _FP16.max or (is_typical and 0 < largest < _FP16.smallest_normal):
+            raise InputError(
+                f"the features reach {largest:.6g}, and fp16 holds {_FP16.smallest_normal:.2g} to "
+                f"{_FP16.max:g}; bf16 and fp32 hold them"
+            )
 
     def copied(self) -> "FeatureTable":
         """In private memory, for which NumPy asks huge pages."""

@@ -7,7 +7,6 @@ that point to it, and each node's features are its class's centre plus noise.
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from rgat_bench.datasets.igbh_layout import (
     folder_name,
 )
 from rgat_bench.datasets.recipe import GraphRecipe
+from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import InputError, writing
 from rgat_bench.progress import timed_progress
 
@@ -44,9 +44,9 @@ def write_graph(root: Path, recipe: GraphRecipe) -> Path:
         )
     with writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _check_space(destination.parent, recipe)
-        with TemporaryDirectory(dir=destination.parent, prefix=".generating-") as scratch:
-            folder = Path(scratch) / "processed"
+        with scratch_folder(destination.parent) as scratch:
+            _check_space(destination.parent, recipe)  # now that a killed job's files are gone
+            folder = scratch / "processed"
             rng = np.random.default_rng(recipe.seed)
             classes = _write_edges(folder, recipe, rng)
             _write_features(folder, recipe, classes, rng)

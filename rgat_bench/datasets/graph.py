@@ -1,16 +1,21 @@
 """A typed graph, stored for sampling over incoming edges."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from rgat_bench.errors import InputError
+
 MAX_NODES = 2**31 - 1
+_PIECE = 1 << 22
 
 EdgeList = tuple[np.ndarray, np.ndarray]
 """Sources and targets."""
+Ranking = Callable[[], dict[str, np.ndarray]]
+"""Estimates how often each node's row is read."""
 
 
 class Relation(NamedTuple):
@@ -36,6 +41,32 @@ class Adjacency(NamedTuple):
         targets = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
         return np.stack([self.sources, targets])
 
+    def is_sound(self, source_count: int) -> bool:
+        """Whether every value is in range and in order. It reads them all."""
+        offsets, sources = self
+        windows = (offsets[start : start + _PIECE + 1] for start in range(0, len(offsets), _PIECE))
+        if (
+            offsets[0]
+            or offsets[-1] != len(sources)
+            or any((w[1:] < w[:-1]).any() for w in windows)
+        ):
+            return False
+        for start in range(0, len(sources), _PIECE):
+            window = sources[start : start + _PIECE + 1]
+            falls = window[1:] < window[:-1]
+            first, end = offsets.searchsorted([start + 1, start + len(window)])
+            falls[offsets[first:end] - start - 1] = False  # where the next target begins
+            if falls.any() or not 0 <= window.min() <= window.max() < source_count:
+                return False
+        return True
+
+
+def damaged_edges(relation: Relation) -> InputError:
+    return InputError(
+        f"the stored {relation.name} edges are damaged; `rgat-bench prepare` rebuilds a prepared "
+        "store, and a shared store must be dropped and published again"
+    )
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -46,19 +77,32 @@ class Graph:
     def largest_degrees(self) -> dict[Relation, int]:
         return {r: int(np.diff(a.offsets).max(initial=0)) for r, a in self.adjacency.items()}
 
-    def most_read(self, count: int) -> dict[str, np.ndarray]:
-        """The ids, ascending, of the `count` nodes of highest degree."""
+    def require_sound(self) -> None:
+        """For code that reads the edges unchecked. Our CPU sampler checks those that it draws."""
+        if self._unsound:
+            raise damaged_edges(self._unsound)
+
+    @cached_property
+    def _unsound(self) -> Relation | None:
+        edges = self.adjacency.items()
+        return next((r for r, a in edges if not a.is_sound(self.node_counts[r.source])), None)
+
+    def degrees(self) -> dict[str, np.ndarray]:
+        degrees = {name: np.zeros(count, np.int64) for name, count in self.node_counts.items()}
+        for relation, adjacency in self.adjacency.items():
+            degrees[relation.target] += np.diff(adjacency.offsets)
+        return degrees
+
+    def most_read(self, count: int, ranking: Ranking | None = None) -> dict[str, np.ndarray]:
+        """The ids, ascending, of the `count` nodes that rank highest, by default in degree."""
         sizes = list(self.node_counts.values())
-        chosen = np.ones(sum(sizes), bool)
-        bounds = np.cumsum(sizes)[:-1]
-        if count < len(chosen):
-            degrees = np.zeros(len(chosen), np.int64)
-            by_type = dict(zip(self.node_counts, np.split(degrees, bounds), strict=True))
-            for relation, adjacency in self.adjacency.items():
-                by_type[relation.target] += np.diff(adjacency.offsets)
-            left_out = len(chosen) - max(count, 0)
-            chosen[np.argpartition(degrees, left_out - 1)[:left_out]] = False
-        parts = map(np.flatnonzero, np.split(chosen, bounds))
+        chosen = np.full(sum(sizes), count > 0)
+        if 0 < count < len(chosen):
+            reads = np.concatenate(list((ranking or self.degrees)().values()))
+            least = np.partition(reads, -count)[-count]
+            chosen = reads > least
+            chosen[np.flatnonzero(reads == least)[: count - chosen.sum()]] = True
+        parts = map(np.flatnonzero, np.split(chosen, np.cumsum(sizes)[:-1]))
         return dict(zip(self.node_counts, parts, strict=True))
 
 

@@ -88,14 +88,17 @@ class IGBH(Dataset):
     def graph(self) -> Graph:  # type: ignore[override]
         parts = self._adjacency_parts()
         folders = self.store.ensure(list(parts.values()))
-        return Graph(self._counts, dict(zip(parts, map(map_adjacency, folders), strict=True)))
+        places = zip(parts, folders, strict=True)
+        return Graph(self._counts, {r: map_adjacency(f, self._counts[r.target]) for r, f in places})
 
     @cached_property
     def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
         parts = self._feature_parts()
         folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
         tables = {
-            name: map_table(folders[name], DTYPES[self._dtype]) if name in folders else file.table()
+            name: map_table(folders[name], DTYPES[self._dtype], file.values.shape)
+            if name in folders
+            else file.table()
             for name, file in self._files.items()
         }
         if not self._in_memory:
@@ -105,7 +108,13 @@ class IGBH(Dataset):
 
     def parts(self) -> list[Part]:
         """All that the prepared store must hold."""
-        return [*self._adjacency_parts().values(), *self._feature_parts().values()]
+        split = [] if (self._folder / "val_idx.pt").exists() else [self._split_part()]
+        return [*self._adjacency_parts().values(), *self._feature_parts().values(), *split]
+
+    def verify(self) -> None:
+        self.store.ensure(parts := self.parts(), verify_all=True)
+        if caveat := self.store.lacks_checksums(parts):
+            log.warning("%s.", caveat)
 
     @cached_property
     def _files(self) -> dict[str, FeatureFile]:
@@ -133,16 +142,21 @@ class IGBH(Dataset):
         if (self._folder / "val_idx.pt").exists():
             papers = map_integers(file).astype(np.int64)
         else:
-            origin = {"papers": len(self.labels), "classes": self.class_count}
-            part = Part(
-                f"split-{self.class_count}", origin, 5 * len(self.labels), self._write_split
-            )
-            papers = np.array(map_array(self.store.ensure([part])[0] / f"{name}.npy"))
+            papers = np.array(map_array(self.store.ensure([self._split_part()])[0] / f"{name}.npy"))
         if not len(papers):
             raise InputError(f"{file} lists no papers")
         check_range(papers, len(self.labels), f"{file}, beside {self._label_file.name},", "paper")
         check_range(self.labels[papers], self.class_count, self._label_file, "label")
         return papers
+
+    def _split_part(self) -> Part:
+        def check(folder: Path, reads_values: bool) -> bool:
+            arrays = (map_array(folder / f"{name}.npy") for name in ("train_idx", "val_idx"))
+            return all(array.dtype == np.int64 and array.ndim == 1 for array in arrays)
+
+        origin = {"papers": len(self.labels), "classes": self.class_count}
+        name, size = f"split-{self.class_count}", 5 * len(self.labels)
+        return Part(name, origin, size, self._write_split, check)
 
     def _write_split(self, folder: Path) -> Iterator[int]:
         log.info("%s has no val_idx.pt, so MLPerf's split is used.", self._folder)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rgat_bench.datasets.arrays import map_adjacency
 from rgat_bench.datasets.files import check_range, map_array, map_integers
 from rgat_bench.datasets.graph import EdgeList, Relation, without_loops
 from rgat_bench.datasets.igbh_layout import CITES, STORED_RELATIONS, folder_name
@@ -103,7 +104,11 @@ def _part(stored: _Stored, relation: Relation, memory_limit: int) -> Part:
         bytes_a_pass = (KEY_BYTES + 4) // 2
         return (bytes_a_pass * count for count in write_adjacency(folder, pieces(), targets, size))
 
+    def check(folder: Path, reads_values: bool) -> bool:
+        adjacency = map_adjacency(folder, targets)
+        return not reads_values or adjacency.is_sound(stored.counts[relation.source])
+
     nodes = [stored.counts[relation.source], targets]
     origin = {"files": fingerprint(*stored.files), "layout": stored.layout, "nodes": nodes}
     name = f"edges-{stored.layout}-{relation.name}"
-    return Part(name, origin, 4 * most_edges + 8 * targets, write, scratch=KEY_BYTES * most_edges)
+    return Part(name, origin, 4 * most_edges + 8 * targets, write, check, KEY_BYTES * most_edges)

@@ -7,8 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.datasets.arrays import stored_type, write_table
-from rgat_bench.datasets.features import DTYPES, FeatureTable, dtype_name, row_bytes, tensor_over
+from rgat_bench.datasets.arrays import map_table, stored_type, write_table
+from rgat_bench.datasets.features import (
+    DTYPES,
+    TYPICAL_ROWS,
+    FeatureTable,
+    dtype_name,
+    row_bytes,
+    tensor_over,
+)
 from rgat_bench.datasets.files import load_tensors, map_array
 from rgat_bench.datasets.graph import MAX_NODES
 from rgat_bench.datasets.igbh_layout import NODE_TYPES, OFFICIAL_WIDTH
@@ -39,12 +46,17 @@ class FeatureFile(NamedTuple):
 
     def part(self, dtype: str) -> Part:
         count, width = self.values.shape
+        self._between(0, TYPICAL_ROWS).require_fit(dtype)
         write = partial(
             write_table, shape=(count, width), between=self._between, dtype=DTYPES[dtype]
         )
         size = count * row_bytes(width, DTYPES[dtype])
         origin = {"files": fingerprint(self.file), "width": width}
-        return Part(f"features-{dtype}-{self.file.parent.name}", origin, size, write)
+
+        def check(folder: Path, reads_values: bool) -> bool:
+            return bool(map_table(folder, DTYPES[dtype], (count, width)))  # any value is possible
+
+        return Part(f"features-{dtype}-{self.file.parent.name}", origin, size, write, check)
 
     def _between(self, start: int, end: int) -> FeatureTable:
         if self.encoded:

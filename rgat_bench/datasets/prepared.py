@@ -1,24 +1,36 @@
 """The prepared store: what is derived from a dataset's files, made once and then mapped.
 
 It is a set of parts, each a folder. A part exists once the manifest lists it, and is made again
-when the files that it came from change.
+when the files that it came from change, or when it is found to be damaged.
 """
 
 import hashlib
 import json
+import math
 import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
 
-from rgat_bench.datasets.arrays import MANIFEST, SAFE_POINT, read_manifest, write_manifest
-from rgat_bench.datasets.disk import bytes_in, require_space
+from rgat_bench.datasets.arrays import SAFE_POINT
+from rgat_bench.datasets.checksums import RUN_SECONDS, SUFFIX, damaged_files, write_checksums
+from rgat_bench.datasets.disk import bytes_in, require_space, unused_name
+from rgat_bench.datasets.manifests import (
+    MANIFEST,
+    DamagedManifestError,
+    read_manifest,
+    write_manifest,
+)
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.progress import log, timed_progress
 
+_LEAST_SECONDS = 0.5  # for the features, if the graph has taken all the time
+_STRUCTURE_BYTES_A_SECOND = 5e8
 _REMEDY = "; --prepared names another place"
 
 
@@ -31,6 +43,8 @@ class Part:
     """The most bytes that it takes."""
     write: Callable[[Path], Iterator[int]]
     """Fills a folder, which may hold an interrupted attempt, and yields the bytes as it goes."""
+    check: Callable[[Path, bool], bool]
+    """Whether the arrays have the right form and, if the flag is set, possible values."""
     scratch: int = 0
     """The bytes that it writes besides, and then removes."""
 
@@ -53,22 +67,73 @@ def fingerprint(*files: Path) -> dict[str, list[int]]:
     return found
 
 
+class _Entry(BaseModel):
+    folder: str
+    origin: dict[str, Any]
+    files: dict[Annotated[str, Field(pattern=r"^\w[\w.]{0,30}$")], int]
+    source: Annotated[str, Field(pattern=r"^[^\x00]*$")] | None = None
+
+    @property
+    def has_checksums(self) -> bool:
+        """The first release wrote none."""
+        return any(name.endswith(SUFFIX) for name in self.files)
+
+
+class _Manifest(BaseModel):
+    parts: dict[str, _Entry]
+
+
 class PreparedStore:
     def __init__(self, folder: Path, source: Path) -> None:
         self.folder, self._source = folder, str(source)
+        self._seconds_left = RUN_SECONDS
 
     def missing(self, parts: Sequence[Part]) -> list[Part]:
         listed = self._listed()
         return [part for part in parts if not self._is_whole(part, listed.get(part.name))]
 
-    def ensure(self, parts: Sequence[Part]) -> list[Path]:
-        """The parts' folders. A store that has them all is only read."""
-        if self.missing(parts):
+    def damaged(self, parts: Sequence[Part], seconds: float = math.inf) -> list[Part]:
+        """Of those that are not missing, as far as can be found in so many seconds."""
+        deadline, listed, missing = time.monotonic() + seconds, self._listed(), self.missing(parts)
+        damaged, arrays = [], dict[Path, Part]()
+        for part in (part for part in parts if part not in missing and part.name in listed):
+            entry, folder = listed[part.name], self.folder / part.folder_name
+            has_time = part.size < _STRUCTURE_BYTES_A_SECOND * (deadline - time.monotonic())
+            if not _passes(part, folder, has_time and not entry.has_checksums):
+                damaged.append(part)
+            elif entry.has_checksums:
+                arrays |= {folder / name: part for name in entry.files if name.endswith(".npy")}
+        damaged += [arrays[file] for file in damaged_files(arrays, deadline - time.monotonic())]
+        return [part for part in parts if part in damaged]
+
+    def lacks_checksums(self, parts: Sequence[Part]) -> str | None:
+        """What to tell the user, if some of the parts have none."""
+        listed = self._listed()
+        if all(listed[part.name].has_checksums for part in parts if part.name in listed):
+            return None
+        return (
+            f"{self.folder} has parts from before stores had checksums, so only their structure "
+            "was verified; delete it and prepare again to add them"
+        )
+
+    def ensure(self, parts: Sequence[Part], verify_all: bool = False) -> list[Path]:
+        """The parts' folders. A store that has them all, undamaged, is only read."""
+        start, stamps = time.monotonic(), self._stamps(parts)
+        damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
+        self._seconds_left = max(_LEAST_SECONDS, self._seconds_left - (time.monotonic() - start))
+        if damaged or self.missing(parts):
             with writing(self.folder):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with self._lock():
-                    self._build(self.missing(parts))
+                    now, missing = self._stamps(parts), self.missing(parts)
+                    # Another process may have rebuilt a damaged part meanwhile.
+                    missing += [part for part in damaged if now[part.name] == stamps[part.name]]
+                    self._build([part for part in parts if part in missing])
         return [self.folder / part.folder_name for part in parts]
+
+    def _stamps(self, parts: Sequence[Part]) -> dict[str, int | None]:
+        folders = {part.name: self.folder / part.folder_name for part in parts}
+        return {name: f.stat().st_mtime_ns if f.exists() else None for name, f in folders.items()}
 
     def _lock(self) -> Any:
         lock = FileLock(self.folder / "lock")
@@ -81,14 +146,14 @@ class PreparedStore:
     def _build(self, parts: Sequence[Part]) -> None:
         if not parts:
             return
-        listed = self._listed()
+        listed = self._listed(may_set_aside=True)
         for part in parts:
             if entry := listed.pop(part.name, None):
-                source = entry.get("source", self._source)
+                source = entry.source or self._source
                 if source != self._source and Path(source).exists():
                     raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
-                log.info("%s is out of date or damaged, so it is prepared again.", part.name)
-        write_manifest(self.folder, {"parts": listed})
+                log.warning("%s is out of date or damaged, so it is prepared again.", part.name)
+        write_manifest(self.folder, _Manifest(parts=listed))
         begun = sum(self._clear(part) for part in parts)
         require_space(self.folder, space_for(parts) - begun, "preparing the dataset", _REMEDY)
         log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
@@ -99,14 +164,12 @@ class PreparedStore:
             (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
             for step in part.write(folder):
                 report(min((done := done + step) / total, 0.99))
+            write_checksums(folder)
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-            listed[part.name] = {
-                "folder": folder.name,
-                "origin": part.origin,
-                "files": sizes,
-                "source": self._source,
-            }
-            write_manifest(self.folder, {"parts": listed})
+            listed[part.name] = _Entry(
+                folder=folder.name, origin=part.origin, files=sizes, source=self._source
+            )
+            write_manifest(self.folder, _Manifest(parts=listed))
         report(1.0)
 
     def _clear(self, part: Part) -> int:
@@ -117,11 +180,26 @@ class PreparedStore:
                 shutil.rmtree(folder)  # a process that has its files mapped keeps them
         return bytes_in(own)
 
-    def _is_whole(self, part: Part, entry: dict[str, Any] | None) -> bool:
-        if entry is None or entry["folder"] != part.folder_name:
+    def _is_whole(self, part: Part, entry: _Entry | None) -> bool:
+        if entry is None or entry.folder != part.folder_name:
             return False
-        files = {self.folder / entry["folder"] / name: n for name, n in entry["files"].items()}
+        files = {self.folder / entry.folder / name: size for name, size in entry.files.items()}
         return all(file.exists() and file.stat().st_size == n for file, n in files.items())
 
-    def _listed(self) -> dict[str, Any]:
-        return read_manifest(self.folder)["parts"] if (self.folder / MANIFEST).exists() else {}
+    def _listed(self, may_set_aside: bool = False) -> dict[str, _Entry]:
+        """A damaged manifest lists nothing. It is kept, since it may be some other program's."""
+        file = self.folder / MANIFEST
+        try:
+            return read_manifest(self.folder, _Manifest).parts if file.exists() else {}
+        except DamagedManifestError as error:
+            if may_set_aside:
+                kept = file.rename(unused_name(file))
+                log.warning("%s, so it is kept as %s and the store is rebuilt.", error, kept.name)
+            return {}
+
+
+def _passes(part: Part, folder: Path, reads_values: bool) -> bool:
+    try:
+        return part.check(folder, reads_values)
+    except InputError:
+        return False

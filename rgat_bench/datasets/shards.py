@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rgat_bench.datasets.features import FeatureTable, require_memory
-from rgat_bench.datasets.graph import Graph
+from rgat_bench.datasets.graph import Graph, Ranking
 
 LANES = 2  # one batch is fetched while another is computed
 _SMALL_TABLE_SHARE = 0.05
@@ -40,12 +40,13 @@ class Shard:
         shards: Sequence[Ask],
         hot_share: float,
         reach: dict[str, int],
+        ranking: Ranking | None = None,
     ) -> None:
         """`reach` is the most nodes of each type that a batch can have."""
         self._shards, self._splits, self.tables = shards, {}, {}
         self.fetched_bytes = 0
         total = sum(graph.node_counts.values())
-        for name, hot in graph.most_read(round(hot_share * total)).items():
+        for name, hot in graph.most_read(round(hot_share * total), ranking).items():
             count = len(features[name])
             bounds = np.linspace(0, count, len(shards) + 1).astype(np.int64)
             is_small = count < _SMALL_TABLE_SHARE * total

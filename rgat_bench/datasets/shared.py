@@ -1,5 +1,6 @@
 """Named datasets in shared memory, which any number of processes map without copying."""
 
+import math
 import os
 import re
 import shutil
@@ -10,46 +11,90 @@ from tempfile import gettempdir
 
 import numpy as np
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, PositiveInt
 
-from rgat_bench.datasets.arrays import (
-    MANIFEST,
-    map_adjacency,
-    map_table,
-    read_manifest,
-    write_array,
-    write_manifest,
-    write_table,
-)
+from rgat_bench.datasets.arrays import map_adjacency, map_table, write_array, write_table
+from rgat_bench.datasets.catalog import FeatureDtype
+from rgat_bench.datasets.checksums import RUN_SECONDS, damaged_files, write_checksums
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import bytes_in, require_space
 from rgat_bench.datasets.features import DTYPES
-from rgat_bench.datasets.files import map_array
+from rgat_bench.datasets.files import check_range, map_array
 from rgat_bench.datasets.graph import Graph, Relation
-from rgat_bench.errors import InputError, writing
-from rgat_bench.progress import report_progress
+from rgat_bench.datasets.manifests import (
+    MANIFEST,
+    DamagedManifestError,
+    read_manifest,
+    write_manifest,
+)
+from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
+_REMEDY = "drop the store and publish it again"
+_SMALL_GRAPH_EDGES = 250_000_000  # whose structure a run has time to check
+
+
+class _Manifest(BaseModel):
+    seed_type: str
+    class_count: PositiveInt
+    generated: bool
+    feature_dtype: FeatureDtype
+    node_types: list[str]
+    relations: list[Relation]
+    has_checksums: bool = False
+    """The first release wrote none."""
 
 
 class SharedDataset(Dataset):
     def __init__(self, name: str) -> None:
-        folder = _folder_of(name)
+        self._folder = folder = _folder_of(name)
         if not folder.exists():
             raise InputError(f"there is no store {name!r}; `store list` shows those that exist")
-        manifest = read_manifest(folder)
-        self.seed_type, self.class_count = manifest["seed_type"], manifest["class_count"]
-        self.generated = manifest["generated"]
+        try:
+            self._manifest = read_manifest(folder, _Manifest)
+        except DamagedManifestError as error:
+            raise InputError(f"{error}; {_REMEDY}") from None
+        try:
+            with reading(folder, "a whole store"):
+                self._map(folder, self._manifest)
+        except InputError as error:
+            raise InputError(f"{error}; {_REMEDY}") from None
+        if self._manifest.has_checksums:
+            self._compare_checksums(RUN_SECONDS)
+        elif sum(len(a.sources) for a in self.graph.adjacency.values()) < _SMALL_GRAPH_EDGES:
+            self.graph.require_sound()
+
+    def verify(self) -> None:
+        if self._manifest.has_checksums:
+            self._compare_checksums(math.inf)
+        else:
+            self.graph.require_sound()
+            log.warning("%s has no checksums, so only its structure was verified.", self._folder)
+
+    def _map(self, folder: Path, manifest: _Manifest) -> None:
+        self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
+        self.generated = manifest.generated
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
-        self.features = {
-            node_type: map_table(folder / f"features-{number}", DTYPES[manifest["feature_dtype"]])
-            for number, node_type in enumerate(manifest["node_types"])
-        }
+        self.features, width = {}, None
+        for number, node_type in enumerate(manifest.node_types):
+            place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
+            self.features[node_type] = map_table(place, dtype, (None, width))
+            width = self.features[node_type].width
+        counts = {name: len(table) for name, table in self.features.items()}
         adjacency = {
-            Relation(*relation): map_adjacency(folder / f"edges-{number}")
-            for number, relation in enumerate(manifest["relations"])
+            relation: map_adjacency(folder / f"edges-{number}", counts[relation.target])
+            for number, relation in enumerate(manifest.relations)
         }
-        self.graph = Graph({name: len(table) for name, table in self.features.items()}, adjacency)
+        if unknown := {relation.source for relation in adjacency} - counts.keys():
+            raise InputError(f"{folder} has no features for {', '.join(unknown)}")
+        check_range(self.query_nodes, counts[self.seed_type], folder / "query_nodes.npy", "node")
+        self.graph = Graph(counts, adjacency)
+
+    def _compare_checksums(self, seconds: float) -> None:
+        if damaged := damaged_files(self._folder.rglob("*.npy"), seconds):
+            raise InputError(f"{min(damaged)} is damaged; {_REMEDY}")
 
 
 def publish(name: str, dataset: Dataset) -> None:
@@ -58,6 +103,7 @@ def publish(name: str, dataset: Dataset) -> None:
     with writing(folder), _unfinished(name) as partial:
         if folder.exists():
             raise InputError(f"store {name!r} already exists; drop it first")
+        dataset.verify()  # new checksums would vouch for any damage that was copied
         arrays = {f"{array}.npy": getattr(dataset, array) for array in _ARRAYS}
         for number, adjacency in enumerate(dataset.graph.adjacency.values()):
             arrays |= {f"edges-{number}/{k}.npy": v for k, v in adjacency._asdict().items()}
@@ -74,14 +120,16 @@ def publish(name: str, dataset: Dataset) -> None:
                 place, (len(table), table.width), table.between, table.rows.dtype
             ):
                 report_progress("Publishing", (done := done + step) / (total + 1))
-        manifest = {
-            "seed_type": dataset.seed_type,
-            "class_count": dataset.class_count,
-            "generated": dataset.generated,
-            "feature_dtype": dataset.feature_dtype,
-            "node_types": list(dataset.features),
-            "relations": list(dataset.graph.adjacency),
-        }
+        write_checksums(partial)
+        manifest = _Manifest(
+            seed_type=dataset.seed_type,
+            class_count=dataset.class_count,
+            generated=dataset.generated,
+            feature_dtype=dataset.feature_dtype,
+            node_types=list(dataset.features),
+            relations=list(dataset.graph.adjacency),
+            has_checksums=True,
+        )
         write_manifest(partial, manifest)
         partial.rename(folder)
     report_progress("Publishing", 1.0)

@@ -11,8 +11,11 @@ from rgat_bench.harness.settings import Scenario
 from rgat_bench.progress import log
 from rgat_bench.settings import read_config
 
-_FRACTIONAL_KEYS = {"target_qps", "target_latency", "target_latency_percentile"}
-_KEYS = _FRACTIONAL_KEYS | {
+# With their limits. LoadGen holds a latency as nanoseconds in 64 bits.
+_FRACTIONAL_KEYS = {"target_qps": 1e20, "target_latency": 1e12, "target_latency_percentile": 100}
+_LEAST_FRACTION = 1e-6
+_LONGEST_NUMBER = 100
+_KEYS = _FRACTIONAL_KEYS.keys() | {
     "accuracy_log_rng_seed",
     "accuracy_log_sampling_target",
     "accuracy_sample_count_override",
@@ -101,12 +104,13 @@ def _nearest(word: str, valid: set[str], cutoff: float) -> str | None:
 
 def _number(key: str, text: str, place: str) -> float:
     """LoadGen would read 1e6 as 1 and 010 as 8, so whole numbers are written out again."""
-    if not _NUMBER.fullmatch(text):
+    if not _NUMBER.fullmatch(text) or len(text) > _LONGEST_NUMBER:
         raise InputError(f"{place}: {key} must be a plain number, 0 or more, not {text!r}")
     value = int(text) if text.isdigit() else float(text)
     if key in _FRACTIONAL_KEYS:
-        if value == 0 or (key == "target_latency_percentile" and value >= 100):
-            raise InputError(f"{place}: {key} cannot be {text}")
+        if not _LEAST_FRACTION <= value < _FRACTIONAL_KEYS[key]:
+            limits = f"{_LEAST_FRACTION:g} to below {_FRACTIONAL_KEYS[key]:g}"
+            raise InputError(f"{place}: {key} cannot be {text}; it goes from {limits}")
         return value
     if value != int(value) or value >= 2**64:
         raise InputError(f"{place}: {key} must be a whole number below 2^64, not {text}")

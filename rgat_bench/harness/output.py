@@ -3,11 +3,13 @@
 import itertools
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import mkdtemp
 
 from rgat_bench.datasets.disk import require_writable
-from rgat_bench.errors import writing
+from rgat_bench.datasets.scratch import scratch_folder
+from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.progress import log
 
 _RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt")
@@ -32,8 +34,31 @@ def set_aside(earlier: Sequence[Path], root: Path, folder: Path) -> Path:
     return archive
 
 
-def publish(staging: Path, folder: Path) -> None:
-    clear_output(folder)
-    with writing(folder):
-        for file in sorted(staging.iterdir()):  # results.json is last
-            shutil.move(file, folder / file.name)
+def publish(staging: Path, folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
+    """Puts all of `staging`'s files in `folder`, or none, and then they are kept elsewhere."""
+    try:
+        clear_output(folder, patterns)
+        with writing(folder), scratch_folder(folder) as near:
+            names = sorted(file.name for file in staging.iterdir())  # results.json is last
+            for name in names:
+                shutil.copy2(staging / name, near)
+            for name in names:
+                (near / name).rename(folder / name)
+    except InputError as error:
+        raise RunError(f"{error}. {rescue(staging)}") from error
+
+
+def publish_texts(texts: Mapping[str, str], folder: Path) -> None:
+    with scratch_folder() as staging:
+        with writing(staging):
+            for name, text in texts.items():
+                (staging / name).write_text(text, encoding="utf-8")
+        publish(staging, folder, list(texts))
+
+
+def rescue(staging: Path) -> str:
+    """Moves finished work out of a temporary scratch folder, and says where it is."""
+    kept = Path(mkdtemp(prefix="rgat-bench-kept-"))
+    for file in staging.iterdir():
+        shutil.move(file, kept)
+    return f"The finished work is kept in {kept}"

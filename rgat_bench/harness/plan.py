@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
 
-_BYTES_A_SAMPLE = 100
+_BYTES_A_SAMPLE = 200
 _BYTES_A_QUERY = 200
 
 

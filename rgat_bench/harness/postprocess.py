@@ -1,5 +1,6 @@
 """From a backend's output to responses, and from responses to a score."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +15,32 @@ from rgat_bench.harness.result import Score
 from rgat_bench.progress import log
 
 RESPONSE_TYPE = np.dtype("<i8")
+_INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
+_INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+
+FindCause = Callable[[np.ndarray], str | None]
+"""Says why a batch's logits are not finite, if it can tell."""
 
 
 class PostProcessIGBH:
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Dataset, find_cause: FindCause = lambda seeds: None) -> None:
+        self._dataset, self._find_cause = dataset, find_cause
 
-    def __call__(self, output: torch.Tensor | np.ndarray, count: int) -> np.ndarray:
-        """The classes of a batch of `count`, from logits or from classes."""
-        output, class_count = torch.as_tensor(output), self._dataset.class_count
+    def __call__(self, output: torch.Tensor | np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """The seeds' classes, from logits or from classes."""
+        output, count, class_count = torch.as_tensor(output), len(seeds), self._dataset.class_count
         if output.shape == (count, class_count) and output.is_floating_point():
             largest, classes = output.max(dim=1)
-            if not largest.isfinite().all():
-                raise RunError("the backend's logits are not finite; a wider --dtype may help")
+            is_finite = largest.isfinite() & output.amin(dim=1).isfinite()
+            if not is_finite.all():
+                seed = seeds[~is_finite.cpu().numpy()][0]
+                cause = (
+                    self._find_cause(seeds)
+                    or "a value may have overflowed; a wider --dtype may help"
+                )
+                raise RunError(f"{self._dataset.seed_type} {seed}'s logits are not finite: {cause}")
             return classes.cpu().numpy()
-        if output.shape != (count,) or output.is_floating_point():
+        if output.shape != (count,) or output.dtype not in _INTEGERS:
             raise RunError(
                 f"the backend answered {count} seeds with {output.dtype} {list(output.shape)}, "
                 f"not logits [{count}, {class_count}] or integer classes [{count}]"

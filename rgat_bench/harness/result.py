@@ -109,6 +109,8 @@ class RunResult(Record):
     work: Work | None = None
     """In a performance run's first batches."""
     stage_seconds: dict[str, float]
+    other_load: float | None = None
+    """The share of the run's cores that other work took, where that can be told."""
     peak_memory_bytes: int
     """Private memory, which leaves out the mapped dataset."""
     peak_gpu_memory_bytes: int | None

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
+from typing import NamedTuple
 
 import mlperf_loadgen as lg
 import numpy as np
@@ -24,11 +25,18 @@ from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_sec
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.harness.sut import SUT
+from rgat_bench.harness.watchdog import Watchdog
 from rgat_bench.progress import report_progress
+from rgat_bench.settings import USUAL_BATCH
 
 _PROGRESS_SECONDS = 0.5
 _WARM_UP_SECONDS = 0.5
 _MOST_WARM_UP_BATCHES = 20
+
+
+class WarmUp(NamedTuple):
+    batch_size: int
+    samples_per_second: float
 
 
 @dataclass(frozen=True)
@@ -42,22 +50,45 @@ class Runner:
     """How many batches the backend computes side by side, each at full speed."""
     first_batches: list[np.ndarray] = field(default_factory=list)
     """The seeds of the latest test's first batches."""
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
-    def warm_up(self, test: lg.TestSettings) -> float:
-        """Answers batches of the test's size outside LoadGen, and returns rough samples/s."""
+    def answer(self, seeds: np.ndarray) -> np.ndarray:
+        with self.watchdog.batch():
+            output = self.backend.predict(seeds)
+        with self.stopwatch("respond"):
+            return self.post_process(output, seeds)
+
+    def warm_up(self, test: lg.TestSettings) -> WarmUp:
+        """Answers batches outside LoadGen, as large as the test will make them."""
         is_offline = test.scenario == lg.TestScenario.Offline
-        size = self.max_batchsize if is_offline else min(self.max_batchsize, query_size(test))
         self._time_round(0, 1, self.workers)
+        size = (
+            self._offline_batch(test) if is_offline else min(self.max_batchsize, query_size(test))
+        )
         if self.backend.concurrency > self.workers:  # overlapping batches have buffers of their own
             self._time_round(0, size, self.backend.concurrency)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
             seconds.append(self._time_round(len(seconds) * size, size, self.workers))
-        return size * (self.workers if is_offline else 1) / statistics.median(seconds)
+        return WarmUp(size, size * (self.workers if is_offline else 1) / statistics.median(seconds))
+
+    def _offline_batch(self, test: lg.TestSettings) -> int:
+        """A short run cannot fill a large batch, and a timed run's length depends on its rate."""
+        size = min(self.max_batchsize, planned_samples(test, len(self.qsl)))
+        is_timed = test.min_duration_ms and test.mode != lg.TestMode.AccuracyOnly
+        if is_timed:
+            size = min(self.max_batchsize, max(size, USUAL_BATCH))
+        while is_timed and size < self.max_batchsize:
+            if 1e3 * self._time_round(0, size, self.workers) > test.min_duration_ms:
+                break
+            size = min(2 * size, self.max_batchsize)
+        return size
 
     def warm_up_for_bursts(self, test: lg.TestSettings) -> None:
         """Grows the buffers to the batch that Server gets after a stall as long as its bound."""
         arrivals = math.ceil(test.server_target_qps * test.server_target_latency_ns / 1e9)
+        if not test.min_duration_ms:
+            arrivals = min(arrivals, planned_samples(test, len(self.qsl)))
         self._time_round(0, min(arrivals, self.max_batchsize), self.backend.concurrency)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
@@ -74,14 +105,7 @@ class Runner:
         trace: bool = False,
     ) -> DetailLog:
         """Writes LoadGen's logs into `folder`. The calling thread is the backend's first."""
-        sut = SUT(
-            self.backend,
-            self.qsl,
-            self.post_process,
-            self.stopwatch,
-            self.max_batchsize,
-            self.workers,
-        )
+        sut = SUT(self.answer, self.qsl, self.stopwatch, self.max_batchsize, self.workers)
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace
@@ -123,9 +147,9 @@ class Runner:
         start = time.perf_counter()
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
         with ThreadPoolExecutor(batches) as threads:
-            others = threads.map(self.backend.predict, [seeds] * (batches - 1))
-            for output in [self.backend.predict(seeds), *others]:
-                self.post_process(output, size)
+            others = threads.map(self.answer, [seeds] * (batches - 1))
+            self.answer(seeds)
+            list(others)
         return time.perf_counter() - start
 
     def _start_test(

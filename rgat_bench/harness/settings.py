@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from rgat_bench.datasets.catalog import DataSettings
 from rgat_bench.errors import InputError, reading
@@ -49,8 +49,11 @@ class WorkloadSettings(DataSettings):
     read_ahead: Literal["auto", "on", "off"] = option(
         "auto", "request a batch's rows from disk together; auto if the features exceed memory"
     )
-    threads: PositiveInt | None = option(
+    threads: _Few | None = option(
         None, "CPU threads for computing, in each worker (default: every core)"
+    )
+    placement: Literal["degree", "training"] = option(
+        "degree", "what ranks rows for a GPU or shard that cannot hold them all"
     )
     gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
 

@@ -1,18 +1,22 @@
 """LoadGen's system under test: it queues samples, batches them and answers them."""
 
+import itertools
 import math
 from collections import deque
+from collections.abc import Callable
 from threading import Condition
 
 import mlperf_loadgen as lg
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Stopwatch
-from rgat_bench.harness.postprocess import RESPONSE_TYPE, PostProcessIGBH
+from rgat_bench.backends.base import Stopwatch
+from rgat_bench.harness.postprocess import RESPONSE_TYPE
 from rgat_bench.harness.qsl import QSL
+from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
 SAMPLES_KEPT = 256
 """The first batches are kept until they hold this many, so that their work can be counted."""
+_USUAL_RESPONSES = 1 << 16  # made before the test starts; a larger batch makes more
 _SET_ID = lg.QuerySampleResponse.id.fset
 
 
@@ -24,16 +28,15 @@ class SUT:
 
     def __init__(
         self,
-        backend: Backend,
+        answer: Callable[[np.ndarray], np.ndarray],
         qsl: QSL,
-        post_process: PostProcessIGBH,
         stopwatch: Stopwatch,
         max_batchsize: int,
         workers: int,
     ) -> None:
-        self._backend = backend
+        """`answer` gives the classes of a batch of seeds."""
+        self._answer = answer
         self._qsl = qsl
-        self._post_process = post_process
         self._max_batchsize = max_batchsize
         self._workers = workers
         self._stopwatch = stopwatch
@@ -42,6 +45,7 @@ class SUT:
         self._taken_from_first = 0
         self._stopped = False
         self._samples_kept = 0
+        self._batch_numbers = itertools.count()
         self.first_batches: list[list[int]] = []
         self.answered = 0
 
@@ -56,12 +60,14 @@ class SUT:
 
     def serve(self) -> None:
         """Answers batches until `stop`. Each of the backend's threads runs this."""
-        responder = _Responder(self._max_batchsize)
+        responder = _Responder(min(self._max_batchsize, _USUAL_RESPONSES))
         while batch := self._next_batch():
             ids, indices = batch
-            output = self._backend.predict(self._qsl.nodes_of(indices))
+            classes = self._answer(self._qsl.nodes_of(indices))
             with self._stopwatch("respond"):
-                responder.send(ids, self._post_process(output, len(ids)))
+                if len(ids) > len(responder):
+                    responder = _Responder(min(2 * len(ids), self._max_batchsize))
+                responder.send(ids, classes)
             with self._changed:
                 self.answered += len(ids)
 
@@ -96,6 +102,7 @@ class SUT:
                     self._taken_from_first = 0
             if self._queries:
                 self._changed.notify()
+            BATCH_NUMBER.set(next(self._batch_numbers))
             if self._samples_kept < SAMPLES_KEPT:
                 self.first_batches.append(indices)
                 self._samples_kept += len(indices)
@@ -111,6 +118,9 @@ class _Responder:
         self._responses = [
             lg.QuerySampleResponse(0, first + size * i, size) for i in range(capacity)
         ]
+
+    def __len__(self) -> int:
+        return len(self._responses)
 
     def send(self, ids: list[int], classes: np.ndarray) -> None:
         self._classes[: len(ids)] = classes

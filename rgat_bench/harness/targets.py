@@ -8,13 +8,12 @@ from rgat_bench.errors import RunError
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.plan import query_size
 from rgat_bench.harness.rules import Rules, set_latency, set_rate
-from rgat_bench.harness.runner import Runner
+from rgat_bench.harness.runner import Runner, WarmUp
 from rgat_bench.progress import log
 
 _TASK = "Measuring a target"
 # Offline's, on top of LoadGen's own 1.1. A run that ends early shows that the speed varies, so
 # each repeat leaves more room.
-_FIRST_MARGIN = 1.1
 REPEAT_MARGINS = 1.25, 2.0
 _MOST_TRIAL_SAMPLES = 2_000_000
 _SERVER_TRIALS = 8
@@ -23,9 +22,9 @@ _LEAST_BOUND_SECONDS = 0.1
 _BOUND_IN_LATENCIES = 20
 
 
-def aim(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) -> bool:
+def aim(test: lg.TestSettings, rules: Rules, runner: Runner, warm_up: WarmUp) -> bool:
     """Sets the missing targets in `test`. Returns whether `aim_again` may correct them."""
-    scenario = rules.run.scenario
+    scenario, rough_rate = rules.run.scenario, warm_up.samples_per_second
     if scenario == "Server":
         _aim_server(test, rules, runner, rough_rate)
         return False
@@ -35,9 +34,9 @@ def aim(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) 
     trial = _trial(rules)
     count = min(rough_rate * _trial_seconds(test), _MOST_TRIAL_SAMPLES) / query_size(test)
     # Whole batches, and enough to keep every thread of the backend busy.
-    step = runner.max_batchsize * runner.backend.concurrency if scenario == "Offline" else 16
+    step = warm_up.batch_size * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
-    aim_again(test, runner.trial(trial, _TASK), _FIRST_MARGIN)
+    aim_again(test, runner.trial(trial, _TASK), _first_margin(test))
     return True
 
 
@@ -89,3 +88,8 @@ def _trial(rules: Rules) -> lg.TestSettings:
 
 def _trial_seconds(test: lg.TestSettings) -> float:
     return min(max(test.min_duration_ms / 1e3 / 30, 1.0), 20.0)
+
+
+def _first_margin(test: lg.TestSettings) -> float:
+    """A short trial is more likely to be slow by chance: 1.5 after a second, and 1.19 after 20."""
+    return 1.1 + 0.4 / math.sqrt(_trial_seconds(test))

@@ -1,12 +1,13 @@
 """Reads the official (DGL) and MLPerf Training (PyG) checkpoints, and writes the official one."""
 
+import io
 import re
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from rgat_bench.datasets.files import load_tensors
+from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.models.catalog import Model
 from rgat_bench.models.gcn import GCN
@@ -42,15 +43,21 @@ def load_checkpoint(file: Path) -> Model:
     return model.eval()
 
 
-def save_checkpoint(model: Model, file: Path) -> None:
+def checkpoint_bytes(model: Model) -> bytes:
     state = own = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
     if isinstance(model, RGAT):  # the official one holds its layers under two names
         state = {f"model.{key}": tensor for key, tensor in own.items()}
         state |= {key: tensor for key, tensor in own.items() if key.startswith("layers.")}
-    with writing(file), TemporaryDirectory(dir=file.parent) as scratch:
-        partial = Path(scratch) / file.name
-        torch.save({"model_state_dict": state}, partial)
-        partial.replace(file)
+    torch.save({"model_state_dict": state}, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def save_checkpoint(model: Model, file: Path) -> None:
+    """Refuses to replace a file."""
+    with writing(file), scratch_folder(file.parent) as scratch:
+        (scratch / file.name).write_bytes(checkpoint_bytes(model))
+        file.touch(exist_ok=False)  # claims the name
+        (scratch / file.name).replace(file)
 
 
 def _own_name(key: str) -> str:

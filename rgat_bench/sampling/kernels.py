@@ -9,6 +9,7 @@ from numba import njit
 
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
+_MOST_SEARCHED = 128  # for more picks, a set is faster than a search
 
 # SplitMix64's constants.
 GAMMA = 0x9E3779B97F4A7C15
@@ -25,14 +26,50 @@ def _random(stream: int, counter: int) -> int:
     return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 
+@njit(inline="always")
+def _pick(picks: np.ndarray, degree: int, stream: int) -> None:
+    """Floyd's algorithm: every subset is equally likely, at a cost free of the degree."""
+    if len(picks) > _MOST_SEARCHED:
+        _pick_many(picks, degree, stream)
+        return
+    for slot in range(len(picks)):
+        last = degree - len(picks) + slot
+        pick = _random(stream, slot) % (last + 1)
+        for earlier in range(slot):
+            if picks[earlier] == pick:
+                pick = last
+        picks[slot] = pick
+
+
+@njit
+def _pick_many(picks: np.ndarray, degree: int, stream: int) -> None:
+    """Picks the same, in linear time."""
+    taken = {-1}
+    for slot in range(len(picks)):
+        last = degree - len(picks) + slot
+        pick = _random(stream, slot) % (last + 1)
+        picks[slot] = last if pick in taken else pick
+        taken.add(picks[slot])
+
+
 @njit(cache=True, nogil=True)
 def draw(
-    offsets: np.ndarray, sources: np.ndarray, frontier: np.ndarray, fanout: int, stream: int
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    source_count: int,
+    frontier: np.ndarray,
+    fanout: int,
+    stream: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How many edges each frontier node draws, and the keys of their sources."""
+    """How many edges each frontier node draws, and the keys of their sources.
+
+    Raises IndexError for a stored value that is out of range.
+    """
     counts = np.empty(len(frontier), np.int64)
     for row, key in enumerate(frontier):
         node = key & ID_MASK
+        if not 0 <= offsets[node] <= offsets[node + 1] <= len(sources):
+            raise IndexError
         counts[row] = min(fanout, offsets[node + 1] - offsets[node])
 
     # Positions first and sources after, so that the reads from a large graph overlap.
@@ -41,21 +78,23 @@ def draw(
     for row, key in enumerate(frontier):
         node = key & ID_MASK
         first, degree = offsets[node], offsets[node + 1] - offsets[node]
-        node_stream = _random(stream, node)
-        for slot in range(counts[row]):
-            # Floyd's algorithm: every subset is equally likely, at a cost free of the degree.
-            last = degree - counts[row] + slot
-            pick = last if degree <= fanout else _random(node_stream, slot) % (last + 1)
-            for earlier in range(start, start + slot if degree > fanout else start):
-                if drawn[earlier] == first + pick:
-                    pick = last
-            drawn[start + slot] = first + pick
+        picks = drawn[start : start + counts[row]]
+        if degree <= fanout:
+            for slot in range(degree):
+                picks[slot] = slot
+        else:
+            _pick(picks, degree, _random(stream, node))
+        for slot in range(len(picks)):
+            picks[slot] += first
         start += counts[row]
 
     start = 0
     for row, key in enumerate(frontier):
         for edge in range(start, start + counts[row]):
-            drawn[edge] = (key & ~ID_MASK) | sources[drawn[edge]]
+            source = sources[drawn[edge]]
+            if not 0 <= source < source_count:
+                raise IndexError
+            drawn[edge] = (key & ~ID_MASK) | source
         start += counts[row]
     return counts, drawn
 

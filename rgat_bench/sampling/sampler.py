@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Adjacency, Graph, Relation
+from rgat_bench.datasets.graph import Adjacency, Graph, Relation, damaged_edges
+from rgat_bench.sampling.batch_number import batch_number
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import OFFICIAL_FANOUTS
@@ -35,11 +36,20 @@ class NeighbourSampler:
     disjoint: bool = False
     """Whether each seed gets the subgraph that it would get alone."""
     seed: int = 0
+    fresh: bool = False
+    """Whether each batch draws anew. Otherwise a node always draws the same edges at a hop."""
+
+    def __post_init__(self) -> None:
+        if type(self) is not NeighbourSampler:  # a framework reads the edges unchecked
+            self.graph.require_sound()
+
+    def salt(self) -> int:
+        """Is mixed into every stream of the batch that this thread is answering."""
+        return _hashed(f"batch {batch_number()}") if self.fresh else 0
 
     def stream(self, relation: Relation, hop: int) -> int:
-        """With a node's id, this is all that decides which edges the node draws."""
-        digest = hashlib.sha256(f"{self.seed}/{relation.name}/{hop}".encode()).digest()
-        return int.from_bytes(digest[:8], "little") >> 1
+        """With a node's id and the salt, this is all that decides which edges the node draws."""
+        return _hashed(f"{self.seed}/{relation.name}/{hop}")
 
     def seed_keys(self, seeds: np.ndarray) -> np.ndarray:
         keys = np.array(seeds, np.int64)
@@ -51,8 +61,15 @@ class NeighbourSampler:
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """How many edges each target draws, and their sources. Nodes go in and out as keys."""
-        adjacency = self.graph.adjacency[relation]
-        return draw(*adjacency, targets, self.fanouts[hop], self.stream(relation, hop))
+        adjacency, source_count = (
+            self.graph.adjacency[relation],
+            self.graph.node_counts[relation.source],
+        )
+        stream = self.stream(relation, hop) ^ self.salt()
+        try:
+            return draw(*adjacency, source_count, targets, self.fanouts[hop], stream)
+        except IndexError:
+            raise damaged_edges(relation) from None
 
     def load(
         self,
@@ -110,3 +127,7 @@ class NeighbourSampler:
         for known in keys.values():
             known &= ID_MASK
         return Subgraph(graph, keys, reached, edges)
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") >> 1

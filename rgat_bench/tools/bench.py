@@ -4,8 +4,8 @@ from collections import Counter
 from statistics import median
 from typing import Any, NamedTuple
 
-from rgat_bench.errors import InputError, writing
-from rgat_bench.harness.output import clear_output
+from rgat_bench.errors import InputError
+from rgat_bench.harness.output import clear_output, publish_texts
 from rgat_bench.harness.settings import RunSettings, ScaleSettings
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.tools.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
@@ -47,10 +47,7 @@ def bench(**options: Any) -> BenchResult:
         ceilings=ceilings,
         rows=[_row(cell, trials, settings, ceilings) for cell in trials],
     )
-    with writing(settings.output):
-        (settings.output / BENCH_FILE).write_text(
-            result.model_dump_json(indent=2), encoding="utf-8"
-        )
+    publish_texts({BENCH_FILE: result.model_dump_json(indent=2)}, settings.output)
     return result
 
 

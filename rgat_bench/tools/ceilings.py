@@ -24,7 +24,7 @@ _MEMORY_BYTES = 1 << 30  # beyond any cache
 
 
 def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int]) -> Ceilings:
-    setup = set_up(settings)
+    setup = set_up(settings, runs_backend=False)
     workload = setup.workload()
     values = torch.ones(_MEMORY_BYTES // 4, device=workload.device)
     nodes, official = setup.dataset.query_nodes, is_official(setup.dataset)

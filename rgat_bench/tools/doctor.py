@@ -1,4 +1,4 @@
-"""The `doctor` job: finds what would stop a run, without preparing or running anything long."""
+"""The `doctor` job: finds what would stop a run, without preparing or changing anything."""
 
 import shutil
 from collections.abc import Iterator
@@ -18,14 +18,15 @@ from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import md5_of
 from rgat_bench.datasets.igbh import IGBH
 from rgat_bench.datasets.igbh_layout import NODES, OFFICIAL_WIDTH, published_bytes
-from rgat_bench.datasets.prepared import space_for
+from rgat_bench.datasets.prepared import Part, PreparedStore, space_for
 from rgat_bench.errors import InputError
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
 from rgat_bench.harness.result import Check
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
-from rgat_bench.tools.devices import describe_system
+from rgat_bench.tools.devices import describe_system, ecc_check
 from rgat_bench.tools.loading import check_fit
 from rgat_bench.tools.settings import DoctorSettings
+from rgat_bench.tools.versions import version_checks
 
 # From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
 _FULL_GRAPH_BYTES = 63 * 10**9
@@ -49,7 +50,9 @@ def _machine() -> Iterator[Check]:
         yield Check(
             "GPU", triton, facts["gpu"] + ("" if triton else "; fused needs `pip install triton`")
         )
+    yield ecc_check()
     yield Check("LoadGen", True, facts["mlcommons-loadgen"])
+    yield from version_checks()
 
 
 def _backends() -> Iterator[Check]:
@@ -87,18 +90,27 @@ def _inputs(settings: DoctorSettings) -> Iterator[Check]:
 
 
 def _dataset(dataset: Dataset) -> Iterator[Check]:
-    missing = dataset.store.missing(dataset.parts()) if isinstance(dataset, IGBH) else None
     kind = "MLPerf's" if is_official(dataset) else "not MLPerf's IGBH-full"
     sizes = f"{len(dataset.labels):,} nodes to classify, {len(dataset.query_nodes):,} samples"
     yield Check("dataset", True, f"{sizes}; {kind}")
-    if isinstance(dataset, IGBH) and missing:
-        needed = space_for(missing)
-        free, folder = _free_disk(dataset.store.folder), dataset.store.folder
+    if isinstance(dataset, IGBH):
+        yield _prepared_store(dataset.store, dataset.parts())
+    else:
+        dataset.verify()
+
+
+def _prepared_store(store: PreparedStore, parts: list[Part]) -> Check:
+    name, folder = "prepared store", store.folder
+    if damaged := ", ".join(part.name for part in store.damaged(parts)):
+        return Check(name, False, f"damage in {damaged}, in {folder}; `prepare` rebuilds that")
+    if missing := store.missing(parts):
+        needed, free = space_for(missing), _free_disk(folder)
         sizes = f"{decimal(needed)} of {decimal(free)}"
         detail = f"`prepare` will check each edge, and needs {sizes} in {folder}"
-        yield Check("prepared store", None if needed <= free else False, detail)
-    elif isinstance(dataset, IGBH):
-        yield Check("prepared store", True, f"up to date in {dataset.store.folder}")
+        return Check(name, None if needed <= free else False, detail)
+    if caveat := store.lacks_checksums(parts):
+        return Check(name, None, caveat)
+    return Check(name, True, f"up to date and verified, in {folder}")
 
 
 def _full_run(settings: DoctorSettings) -> Iterator[Check]:

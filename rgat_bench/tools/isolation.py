@@ -17,11 +17,11 @@ from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Lock, Thread
 from types import SimpleNamespace
 from typing import Any
 
+from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import RunError, explained
 from rgat_bench.progress import log
 
@@ -74,8 +74,8 @@ class Isolated:
 
 
 def call_isolated(function: str, *arguments: object) -> Any:
-    with TemporaryDirectory() as scratch:
-        return Isolated(Path(scratch)).call(function, *arguments)
+    with scratch_folder() as scratch:
+        return Isolated(scratch).call(function, *arguments)
 
 
 def _obituary(status: int) -> str:

@@ -1,6 +1,7 @@
 """From a run's settings to its dataset and its backend's workload, with every choice made."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ import psutil
 import torch
 
 from rgat_bench import __version__
-from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.registry import find_backend
+from rgat_bench.backends.base import Backend, Choices, Workload, only_rgat
+from rgat_bench.backends.registry import check_choices, find_backend
 from rgat_bench.datasets.catalog import DEFAULT_DATASET, open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import md5_of
@@ -24,12 +25,14 @@ from rgat_bench.models.defaults import DEFAULTS
 from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log
 from rgat_bench.sampling.catalog import find_sampler
+from rgat_bench.sampling.reach import times_reached
 from rgat_bench.settings import USUAL_BATCH, flag, usable_cores
 from rgat_bench.tools.demo import demo_options
 from rgat_bench.tools.devices import choose_device
 from rgat_bench.tools.memory import return_freed_memory
 
 _MULTI_STREAM_SAMPLES = 8
+_MOST_CONCURRENCY = 1024
 _FRAMEWORKS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
 
 
@@ -54,35 +57,35 @@ class Setup:
 
     def workload(self, is_sharded: bool = False) -> Workload:
         settings, dataset = self.settings, self.dataset
-        assert settings.device
         assert settings.fanouts
-        assert settings.max_batchsize
-        assert settings.threads
         log.info("Loading the graph.")
         name, graph = settings.model_name, dataset.graph
         sizes = DEFAULTS[name].hidden, DEFAULTS[name].heads, len(settings.fanouts)
         shape = Shape(dataset.feature_width, dataset.class_count, *sizes)
         model = self.checkpoint or random_model(name, graph, shape, settings.seed)
         check_relations(model, graph, settings.model_path)
-        disjoint = settings.sampling == "disjoint"
+        if settings.dtype == "fp16":
+            dataset.require_fit("fp16")
+        disjoint, fresh = settings.sampling == "disjoint", settings.draws == "fresh"
+        sampler = find_sampler(settings.sampler)(
+            graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed, fresh
+        )
+        ranking = None
+        if settings.placement == "training":
+            ranking = partial(times_reached, sampler, dataset.train_nodes)
         return Workload(
-            sampler=find_sampler(settings.sampler)(
-                graph, dataset.seed_type, settings.fanouts, disjoint, settings.seed
-            ),
+            sampler=sampler,
             features=self._features(is_sharded),
             model=model,
-            device=settings.device,
-            dtype=settings.dtype,
-            feature_dtype=settings.feature_dtype,
-            max_batchsize=settings.max_batchsize,
-            threads=settings.threads,
-            gpu_memory=round(1e9 * settings.gpu_memory) if settings.gpu_memory else None,
-            options=_own_options(settings),
+            ranking=ranking,
+            **vars(_choices(settings)),
         )
 
     def backend(self, workload: Workload) -> Backend:
         name = backend_name(self.settings)
         backend = find_backend(name)(workload)
+        if not 1 <= backend.concurrency <= _MOST_CONCURRENCY:
+            raise InputError(f"a backend's concurrency must be 1 to {_MOST_CONCURRENCY:,}")
         if name == "fused" and workload.device == "cpu":
             workload.model.to("meta")  # it has packed weights of its own
             return_freed_memory()
@@ -109,13 +112,18 @@ def backend_name(settings: RunSettings) -> str:
     return settings.backend or framework or usual
 
 
-def set_up(given: RunSettings) -> Setup:
+def set_up(given: RunSettings, runs_backend: bool = True) -> Setup:
+    """With `runs_backend`, it first refuses what the backend cannot do on this machine."""
     given.require_inputs()
     backend = backend_name(given)
     find_sampler(given.sampler)
     _check_own_options(given, backend)
     device = _claim_device(given, backend)
     threads = given.threads or usable_cores()
+    if runs_backend:
+        check_choices(
+            backend, _choices(given.model_copy(update={"device": device, "threads": threads}))
+        )
     torch.set_num_threads(threads)
     name = given.dataset or PROFILES.get(
         given.profile or "", None if given.store else DEFAULT_DATASET
@@ -166,6 +174,20 @@ def _usual_batch(given: RunSettings, sample_count: int) -> int:
     return min(streams.get(given.scenario, USUAL_BATCH), USUAL_BATCH, sample_count)
 
 
+def _choices(settings: RunSettings) -> Choices:
+    assert settings.device
+    assert settings.threads
+    return Choices(
+        device=settings.device,
+        dtype=settings.dtype,
+        feature_dtype=settings.feature_dtype,
+        max_batchsize=settings.max_batchsize or USUAL_BATCH,
+        threads=settings.threads,
+        gpu_memory=round(1e9 * settings.gpu_memory) if settings.gpu_memory else None,
+        options=_own_options(settings),
+    )
+
+
 def _own_options(settings: RunSettings) -> dict[str, Any]:
     return {name: v for name in FixedShapeSettings.model_fields if (v := getattr(settings, name))}
 
@@ -173,6 +195,12 @@ def _own_options(settings: RunSettings) -> dict[str, Any]:
 def _check_own_options(settings: RunSettings, backend: str) -> None:
     if settings.shard_features and backend not in ("fused", "pyg"):
         raise InputError("--shard-features needs --backend fused or pyg")
+    if settings.shard_features and settings.device not in (None, "cpu"):
+        raise InputError("--shard-features needs --device cpu")
+    if settings.model_name != "rgat" and backend in ("fused", "static", "poptorch"):
+        raise only_rgat(backend)
+    if settings.model_name != "rgat" and settings.shard_features:
+        raise InputError("--shard-features is only for R-GAT")
     owners = {"pack_seeds": ["static", "poptorch"], "compile": ["static"]}
     for name in _own_options(settings):
         if backend not in (takers := owners.get(name, ["poptorch"])):

@@ -19,7 +19,11 @@ def preflight(settings: RunSettings) -> tuple[Setup, Rules]:
     given = settings.model_copy(update={"user_conf": user_file, "audit_conf": audit_file})
     if not given.ray_address:  # whose driver may lack the framework
         find_backend(backend_name(given))
-    setup = set_up(given)
+    setup = set_up(given, runs_backend=not given.ray_address)
+    if given.placement != "degree" and not (
+        setup.settings.device == "cuda" or given.shard_features
+    ):
+        log.info("No rows are placed in this run, so --placement makes no difference.")
     rules = Rules(given, user_conf, audit_conf, len(setup.dataset.query_nodes))
     rules.check()
     return setup, rules

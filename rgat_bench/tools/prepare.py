@@ -12,11 +12,11 @@ _PROGRAM_BYTES = 350_000_000  # Python, torch and Numba
 
 
 def prepare(**options: Any) -> Path:
-    """Does now what the first run would do, and returns the prepared store's folder."""
+    """Prepares what is missing or damaged, verifies the rest, and returns the store's folder."""
     settings = PrepareSettings.of(options)
     settings.refuse(["in_memory"], "prepare")
     dataset = open_dataset(settings, memory_limit=int(1e9 * settings.memory_limit) - _PROGRAM_BYTES)
     if not isinstance(dataset, IGBH):
         raise InputError("only IGBH's files need preparing")
-    dataset.store.ensure(dataset.parts())
+    dataset.verify()
     return dataset.store.folder

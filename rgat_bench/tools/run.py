@@ -2,13 +2,14 @@
 
 import shlex
 import sys
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from rgat_bench.harness.output import publish
+from rgat_bench.datasets.scratch import scratch_folder
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.harness.output import publish, rescue
 from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.settings import RunSettings
+from rgat_bench.progress import log
 from rgat_bench.tools.isolation import Isolated
 from rgat_bench.tools.tuned import with_tuned
 
@@ -17,10 +18,20 @@ def run(**options: Any) -> RunResult:
     """Runs the benchmark in a fresh process. The logs reach `output` only if the run finishes."""
     settings = with_tuned(RunSettings.of(options))
     settings.require_inputs()
-    with TemporaryDirectory(prefix="rgat-bench-") as scratch:
-        staging = Path(scratch) / "logs"
-        staging.mkdir()
-        measure = "rgat_bench.tools.measure:measure"
-        result = Isolated(Path(scratch)).call(measure, settings, staging, shlex.join(sys.argv))
+    with scratch_folder() as scratch:
+        (staging := scratch / "logs").mkdir()
+        measure, finished = "rgat_bench.tools.measure:measure", scratch / "finished"
+        try:
+            result = Isolated(scratch).call(
+                measure, settings, staging, finished, shlex.join(sys.argv)
+            )
+        except (InputError, RunError) as error:
+            if finished.exists():
+                raise RunError(f"{error}. {rescue(staging)}") from error
+            raise
+        except KeyboardInterrupt:
+            if finished.exists():
+                log.warning("%s.", rescue(staging))
+            raise
         publish(staging, settings.output)
     return result

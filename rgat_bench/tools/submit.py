@@ -83,7 +83,12 @@ def _for_closed(settings: SubmitSettings) -> SubmitSettings:
             "the closed division needs --draws fresh, since the reference draws at every call; "
             "--division open allows --draws fixed"
         )
-    return settings.model_copy(update={"draws": "fresh"})
+    if "placement" in settings.model_fields_set and settings.placement != "training":
+        raise InputError(
+            "the closed division needs --placement training, since only the training set may "
+            "order the rows; --division open allows --placement degree"
+        )
+    return settings.model_copy(update={"draws": "fresh", "placement": "training"})
 
 
 def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,10 @@ from torch.nn.functional import cross_entropy
 
 from rgat_bench.datasets.catalog import open_dataset
 from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.disk import require_writable
+from rgat_bench.datasets.disk import require_space, require_writable, unused_name
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.models.catalog import random_model
-from rgat_bench.models.checkpoint import save_checkpoint
+from rgat_bench.models.catalog import Model, random_model
+from rgat_bench.models.checkpoint import checkpoint_bytes, save_checkpoint
 from rgat_bench.models.defaults import DEFAULTS, Defaults
 from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log, timed_progress
@@ -42,6 +44,7 @@ def train(**options: Any) -> Accuracies:
     _check(settings, recipe)
     dataset = open_dataset(settings)
     trainer = _Trainer(settings, recipe, dataset)
+    require_space(settings.output.parent, len(checkpoint_bytes(trainer.model)), "the checkpoint")
     best, best_state = -1.0, {}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
@@ -51,9 +54,22 @@ def train(**options: Any) -> Accuracies:
             if accuracy > best:
                 best, best_state = accuracy, copy.deepcopy(trainer.model.state_dict())
     trainer.model.load_state_dict(best_state)
-    save_checkpoint(trainer.model, settings.output)
+    _save(trainer.model, settings.output)
     has_test = not np.array_equal(dataset.query_nodes, dataset.validation_nodes)
     return Accuracies(best, trainer.evaluate(dataset.query_nodes) if has_test else None)
+
+
+def _save(model: Model, file: Path) -> None:
+    """The name may have been taken meanwhile, or the disk filled."""
+    try:
+        save_checkpoint(model, file)
+    except InputError as error:
+        is_taken = file.exists()
+        kept = (
+            unused_name(file) if is_taken else Path(mkdtemp(prefix="rgat-bench-kept-"), file.name)
+        )
+        save_checkpoint(model, kept)
+        raise RunError(f"{error}. The trained model is kept in {kept}") from error
 
 
 def _check(settings: TrainSettings, recipe: Defaults) -> None:
@@ -94,7 +110,9 @@ class _Trainer:
         for logits, labels in self._logits_and_labels(sampler, nodes, self._recipe.batch_size):
             loss = cross_entropy(logits, labels)
             if not math.isfinite(value := loss.item()):
-                raise RunError("the loss is not finite: lower --learning-rate")
+                raise RunError(
+                    "the loss is not finite: lower --learning-rate, or look for a NaN feature"
+                )
             self._optimiser.zero_grad()
             loss.backward()
             self._optimiser.step()

@@ -5,10 +5,9 @@ import math
 import os
 import shlex
 import subprocess
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
@@ -32,7 +31,7 @@ def sample_count(scenario: str, batch: int, wanted: float) -> int:
 
 def scratch_run(**options: Any) -> RunResult:
     """Free of the working directory's conf files, and leaves no logs."""
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         return run(**options, output=folder, user_conf=os.devnull, audit_conf=os.devnull)
 
 
@@ -52,15 +51,15 @@ def outside_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
     limits = {"min_query_count": count, "max_query_count": count, "min_duration": 0}
     limits["sample_concatenate_permutation"] = 0
     conf = Conf({("rgat", scenario, key): value for key, value in limits.items()})
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         fields = {"batch": batch, "scenario": scenario, "output": folder}
-        fields["user_conf"] = conf.write(Path(folder) / "user.conf")
+        fields["user_conf"] = conf.write(folder / "user.conf")
         try:
             words = [word.format(**fields) for word in shlex.split(command)]
             done = subprocess.run(words, capture_output=True, text=True, errors="replace")
         except (OSError, ValueError, LookupError) as error:
             raise InputError(f"cannot run --command: {error!r}") from error
-        if not (logs := list(Path(folder).rglob(DETAIL_LOG))) or done.returncode not in (0, 3):
+        if not (logs := list(folder.rglob(DETAIL_LOG))) or done.returncode not in (0, 3):
             ending = "\n".join(done.stderr.splitlines()[-10:])
             raise RunError(
                 f"--command exited with status {done.returncode} and wrote {len(logs)} LoadGen "

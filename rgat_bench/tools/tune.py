@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 
 from rgat_bench.datasets.disk import require_writable
-from rgat_bench.errors import InputError, RunError, writing
+from rgat_bench.errors import InputError, RunError
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.output import clear_output
+from rgat_bench.harness.output import publish_texts
 from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.settings import BackendSettings
 from rgat_bench.progress import log, report_progress
@@ -58,14 +58,10 @@ def tune(**options: Any) -> TuneResult:
         system=first.system,
         trials=search.trials,
     )
-    clear_output(settings.output, [TUNED_FILE, TUNED_CONF])
-    with writing(settings.output):
-        target = round(_TARGET_MARGIN * result.samples_per_second, 2)
-        conf = Conf({(settings.model_name, "Offline", "target_qps"): target})
-        conf.write(settings.output / TUNED_CONF)
-        (settings.output / TUNED_FILE).write_text(
-            result.model_dump_json(indent=2), encoding="utf-8"
-        )
+    target = round(_TARGET_MARGIN * result.samples_per_second, 2)
+    conf = Conf({(settings.model_name, "Offline", "target_qps"): target})
+    texts = {TUNED_FILE: result.model_dump_json(indent=2), TUNED_CONF: conf.text()}
+    publish_texts(texts, settings.output)
     return result
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 from packaging.requirements import Requirement
@@ -57,17 +58,19 @@ def _requirements() -> Iterator[tuple[Requirement, bool]]:
             yield requirement, True
 
 
-def _declared() -> tuple[list[str], list[str]]:
-    """Returns the requirements and the extras' names. A checkout's own come first, since an
-    editable install keeps those of the day it was made.
-    """
+def checkout_project() -> dict[str, Any] | None:
+    """A checkout's own pyproject.toml. An editable install's metadata is of the day it was made."""
     text = _PYPROJECT.read_text(encoding="utf-8") if _PYPROJECT.is_file() else ""
     project = tomllib.loads(text).get("project", {})
-    if project.get("name") != _NAME:
-        return metadata.requires(_NAME) or [], metadata.metadata(_NAME).get_all(
-            "Provides-Extra"
-        ) or []
-    extras = project["optional-dependencies"]
+    return project if project.get("name") == _NAME else None  # not a stray file in site-packages
+
+
+def _declared() -> tuple[list[str], list[str]]:
+    """Returns the requirements and the extras' names."""
+    if not (project := checkout_project()):
+        names = metadata.metadata(_NAME).get_all("Provides-Extra")
+        return metadata.requires(_NAME) or [], names or []
+    extras = project.get("optional-dependencies", {})
     optional = [
         f"{line} {'and' if ';' in line else ';'} extra == '{extra}'"
         for extra, lines in extras.items()

@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,9 @@ from numpy.testing import assert_allclose
 from rgat_bench import InputError, Workload
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.models.rgat import Shape
+from rgat_bench.sampling.batch_number import BATCH_NUMBER
 from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.settings import usable_cores
 from tests.support import cases, expected_logits, logits_of, medium_case, with_sampler
 
 INTERPRETED = "rgat_bench.backends.fused_cuda.backend:FusedCudaBackend"
@@ -151,6 +154,94 @@ def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, toler
     expected = expected_logits(workload, seeds)
     error = np.abs(logits_of(make(kind, workload), seeds) - expected).max() / np.abs(expected).max()
     assert 1e-6 < error < tolerance  # no error at all would mean that the setting was ignored
+
+
+def supported(kind, dtype, feature_dtype, threads):
+    if kind.backend == INTERPRETED and (dtype == "bf16" or threads > 1):
+        pytest.skip("Triton's interpreter has no bf16 products, and one thread")
+    refused = feature_dtype == "fp8" if kind == Kind("fused") else dtype == "int8"
+    if refused or (*kind[:2], dtype) == ("dgl", "cpu", "fp16") or threads > usable_cores():
+        pytest.skip("the backend refuses this")
+    types = {"dtype": dtype, "feature_dtype": feature_dtype}
+    return foreseeable(kind, medium_case(max_batchsize=4, threads=threads, **types))
+
+
+def heard_row(workload, seeds):
+    """The features of a node that one of the seeds hears from directly."""
+    subgraph = workload.sampler.sample(seeds)
+    assert subgraph.reached["b"][1]
+    return workload.features["b"].rows[subgraph.nodes["b"][0]]
+
+
+every_format = pytest.mark.parametrize(
+    ("dtype", "feature_dtype"),
+    [
+        *((dtype, stored) for dtype in ("bf16", "fp16", "int8") for stored in ("fp32", dtype)),
+        *(("fp32", stored) for stored in ("fp32", "int8", "fp8")),
+    ],
+)
+one_and_two_threads = pytest.mark.parametrize("threads", [1, 2])
+ERASED_MEMORY = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # a NaN with every bit set
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, in Triton's interpreter
+@one_and_two_threads
+@every_format
+def test_a_value_that_is_not_finite_spoils_its_answers(kind, dtype, feature_dtype, threads):
+    workload, seeds = supported(kind, dtype, feature_dtype, threads)
+    for value in (ERASED_MEMORY, np.inf, -np.inf)[: 1 if kind.backend == INTERPRETED else None]:
+        heard_row(workload, seeds)[3] = value
+        with np.errstate(invalid="ignore"):
+            spoilt = ~np.isfinite(expected_logits(workload, seeds)).all(1)
+        logits = logits_of(make(kind, workload), seeds)
+        assert spoilt.any()
+        assert not np.isfinite(logits[spoilt]).all(1).any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@one_and_two_threads
+@every_format
+def test_a_value_beyond_fp16_is_right_or_noticed(kind, dtype, feature_dtype, threads):
+    workload, seeds = supported(kind, dtype, feature_dtype, threads)
+    heard_row(workload, seeds)[3] = 7e4
+    if feature_dtype == "fp16" and kind.device == "cpu" and kind.backend != INTERPRETED:
+        with pytest.raises(InputError, match="bf16 and fp32 hold them"):
+            make(kind, workload)
+        return
+    expected, logits = expected_logits(workload, seeds), logits_of(make(kind, workload), seeds)
+    if "fp16" not in (dtype, feature_dtype) or np.isfinite(logits).all():
+        assert_allclose(logits, expected, atol=0.08 * np.abs(expected).max())
+
+
+@one_and_two_threads
+@every_format
+def test_a_damaged_edge_is_never_followed(kind, dtype, feature_dtype, threads):
+    workload, seeds = supported(kind, dtype, feature_dtype, threads)
+    graph = workload.sampler.graph
+    for _, sources in graph.adjacency.values():
+        sources |= 1 << 30
+    damaged = replace(workload, sampler=replace(workload.sampler, graph=replace(graph)))
+    with pytest.raises(InputError, match="edges are damaged"):
+        make(kind, damaged).predict(seeds)
+
+
+def test_fresh_draws_differ_by_batch_and_repeat_for_its_number(kind):
+    if kind.sampler != "builtin":
+        pytest.skip("a framework's generator has state of its own")
+    workload, seeds = medium_case(disjoint=True, max_batchsize=4)
+    workload = with_sampler(workload, "builtin", fresh=True)
+    backend = make(kind, workload)
+
+    def logits_in_batch(number):
+        BATCH_NUMBER.set(number)
+        assert_allclose(
+            logits := logits_of(backend, seeds), expected_logits(workload, seeds), atol=1e-4
+        )
+        return logits
+
+    first, second, again = (copy_context().run(logits_in_batch, number) for number in (0, 1, 0))
+    assert np.abs(first - second).max() > 0.01
+    assert_allclose(first, again, atol=1e-5)
 
 
 def test_a_seed_outside_the_graph_is_never_read(kind):

@@ -38,7 +38,7 @@ def full_size():
     open_memmap("sources.npy", "w+", np.int32, (FIRST_EDGE + 7,))[-7:] = LAST_FOUR[CITED_BY.sources]
     table = FeatureTable.over(feature_files(Path(), None)["paper"].values)
     assert table.bytes > 1.1e12
-    return Graph({"paper": PAPERS}, {CITES: map_adjacency(Path())}), table, rows
+    return Graph({"paper": PAPERS}, {CITES: map_adjacency(Path(), PAPERS)}), table, rows
 
 
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
@@ -59,7 +59,9 @@ def test_the_last_papers_get_the_answers_of_a_graph_of_four(full_size, backend, 
 def test_edges_are_drawn_at_offsets_and_degrees_past_two_to_the_32():
     open_memmap("sources.npy", "w+", np.int32, (FIRST_EDGE + 20,))[-20:] = np.arange(2, 22)
     np.save("offsets.npy", [0, FIRST_EDGE, *[FIRST_EDGE + 20] * 21])
-    sampler = NeighbourSampler(Graph({"paper": 22}, {CITES: map_adjacency(Path())}), "paper", (15,))
+    sampler = NeighbourSampler(
+        Graph({"paper": 22}, {CITES: map_adjacency(Path(), 22)}), "paper", (15,)
+    )
     subgraph = sampler.sample(np.array([0, 1]))
     drawn = subgraph.nodes["paper"][subgraph.edges[CITES].sources]
     assert drawn[:15].tolist() == [0] * 15

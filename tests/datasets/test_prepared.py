@@ -40,7 +40,7 @@ def test_sorting_in_pieces_equals_sorting_in_memory(edges, piece):
     ends = np.array(edges, np.int64).reshape(-1, 2)
     pieces = (ends[start : start + piece].T for start in range(0, len(ends), piece))
     list(write_adjacency(Path(), pieces, 33, piece))
-    offsets, sources = map_adjacency(Path())
+    offsets, sources = map_adjacency(Path(), 33)
     found = [sources[offsets[v] : offsets[v + 1]].tolist() for v in range(33)]
     assert found == [sorted(u for u, target in edges if target == v) for v in range(33)]
 

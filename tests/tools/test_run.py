@@ -9,17 +9,14 @@ import pytest
 
 from rgat_bench import IGBH, RunError, generate, run, train
 from rgat_bench.harness.accuracy_log import read_answers
-from tests.support import cpu_and_gpu
+from rgat_bench.settings import usable_cores
+from tests.support import batches, cpu_and_gpu
 
 OUTPUT = Path("output")
 
 
 def summary():
     return (OUTPUT / "mlperf_log_summary.txt").read_text()
-
-
-def batches():
-    return [[int(n) for n in line.split()] for line in Path("batches.txt").read_text().splitlines()]
 
 
 def assert_reduced_precision_keeps_99_percent(fp32, **options):
@@ -109,6 +106,18 @@ def test_offline_neither_sorts_nor_merges_and_issues_samples_equally(small):
     assert timed[0] != sorted(timed[0])
 
 
+def test_fresh_draws_repeat_for_one_seed_whichever_worker_takes_a_batch(small):
+    def answers(**options):
+        run(**small | {"model_path": None}, **common, **options)
+        indices, classes = read_answers(OUTPUT / "mlperf_log_accuracy.json")
+        return classes[indices.argsort()].tolist()
+
+    common = {"random_weights": True, "accuracy": True, "device": "cpu", "max_batchsize": 10}
+    fresh = answers(draws="fresh")
+    assert fresh == answers(draws="fresh", workers=min(2, usable_cores()))
+    assert fresh != answers(draws="fixed")
+
+
 def test_servers_batches_grow_with_the_load(small):
     options = {"scenario": "Server", "qps": 2000, "max_latency": 5, "count": 1000}
     assert run(**small, backend="tests.plugins:Sleepy", max_batchsize=32, **options).valid
@@ -119,9 +128,11 @@ def test_servers_batches_grow_with_the_load(small):
 def test_server_warms_up_on_what_arrives_within_its_bound(small):
     run(**small, backend="tests.plugins:Echo", scenario="Server", qps=400, max_latency=2, count=200)
     assert max(map(len, batches())) == 200
-    Path("batches.txt").unlink()
-    run(**small, backend="tests.plugins:Echo", scenario="Server", qps=50, max_latency=2, count=10)
-    assert max(map(len, batches())) == 100
+    for count, burst in [(60, 50), (10, 10)]:
+        Path("batches.txt").unlink()
+        load = {"qps": 50, "max_latency": 1, "count": count}
+        run(**small, backend="tests.plugins:Echo", scenario="Server", **load)
+        assert max(map(len, batches())) == burst
 
 
 def test_find_peak_ends_near_the_backends_limit(small):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Choices, Workload
 from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.fixed.ipu_options import check_ipu_options
@@ -29,11 +29,15 @@ _NO_SDK = (
 )
 
 
+def check(choices: Choices) -> None:
+    choices.require("poptorch", device=["ipu"], dtype=["fp32", "fp16"])
+    check_ipu_options(choices.options)
+
+
 class PopTorchBackend(PackedBackend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("poptorch", device=["ipu"], dtype=["fp32", "fp16"])
+        check(workload)
         options, dtype = workload.options, DTYPES[workload.dtype]
-        check_ipu_options(options)
         budget, layout = _within_memory(workload, dtype)
         iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
         count, memory = iterations * replicas, os.memfd_create("rgat-bench")

@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Choices, Workload
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
 from rgat_bench.datasets.features import DTYPES
 
 
+def check(choices: Choices) -> None:
+    choices.require("static", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+
+
 class StaticBackend(PackedBackend):
     def __init__(self, workload: Workload) -> None:
-        workload.require("static", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+        check(workload)
         options, dtype, on_gpu = workload.options, DTYPES[workload.dtype], workload.device == "cuda"
         budget, layout = lay_out(workload, "static", options.get("pack_seeds", PACK_SEEDS))
         inputs = [

@@ -7,7 +7,7 @@ from threading import Lock, Semaphore
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import SubgraphBackend, Workload
+from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
 from rgat_bench.backends.fused_cpu.crew import Crew
 from rgat_bench.backends.fused_cpu.engines import Engine, can_convert_fp16, fast_dtypes
 from rgat_bench.backends.fused_cpu.layers import Network, describe_rgat
@@ -114,11 +114,15 @@ class FusedCpuBackend(SubgraphBackend):
             return subgraph, choose_senders(self._program, subgraph)
 
 
-def _check(workload: Workload) -> None:
+def check_cpu(choices: Choices) -> None:
     formats = ["fp32", "bf16", "int8", *(["fp16"] if can_convert_fp16() else [])]
-    workload.require("fused", dtype=formats, feature_dtype=formats)
-    if workload.threads > (most := usable_cores()):
-        raise InputError(f"--threads {workload.threads} is more than the {most} cores available")
+    choices.require("fused", dtype=formats, feature_dtype=formats)
+    if choices.threads > (most := usable_cores()):
+        raise InputError(f"--threads {choices.threads} is more than the {most} cores available")
+
+
+def _check(workload: Workload) -> None:
+    check_cpu(workload)
     if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
         raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features a node")
     if workload.dtype not in (fast := fast_dtypes()):

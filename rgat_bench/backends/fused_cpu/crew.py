@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from threading import Lock, local
 from typing import TypeVar
 
@@ -30,7 +31,7 @@ class Crew:
             return job()
 
         self._want_cores(1)
-        return self._threads.submit(start).result()
+        return self._threads.submit(copy_context().run, start).result()
 
     def compute(self, plan: Plan, threads: int) -> None:
         """Returns when the plan's tasks are done, by up to so many threads."""

@@ -85,7 +85,9 @@ def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Aren
 
 
 def _stored(values: Tensor, dtype: str) -> FeatureTable:
-    return FeatureTable(values).converted(DTYPES[dtype])
+    table = FeatureTable.empty(len(values), values.shape[1], DTYPES[dtype])
+    table.write(0, values)
+    return table
 
 
 def _within_pair_limit(values: Tensor) -> FeatureTable:

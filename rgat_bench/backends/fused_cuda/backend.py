@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.fused import check_cuda
 from rgat_bench.backends.fused_cuda.buffers import Buffers
 from rgat_bench.backends.fused_cuda.layers import SMALLEST_TILE, Layers
 from rgat_bench.backends.fused_cuda.layout import PIPELINES, Planner
@@ -15,7 +16,6 @@ from rgat_bench.backends.fused_cuda.sampler import GpuSampler
 from rgat_bench.backends.lanes import Lane, Pool, pinned
 from rgat_bench.backends.placement import describe_placement, place_features
 from rgat_bench.datasets.features import DTYPES
-from rgat_bench.errors import InputError
 
 
 class FusedCudaBackend(Backend):
@@ -24,10 +24,9 @@ class FusedCudaBackend(Backend):
     concurrency = PIPELINES
 
     def __init__(self, workload: Workload) -> None:
-        workload.require("fused", dtype=["fp32", "fp16", "bf16"])
+        check_cuda(workload)
         device = workload.device
-        if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-            raise InputError("fused needs an Ampere or later GPU; --backend pyg runs on any")
+        workload.sampler.graph.require_sound()
         planner = Planner(workload)
         layout, model, dtype = planner.layout(), planner.model, planner.dtype
         graph = {

@@ -75,6 +75,7 @@ def draw(
     frontier_start: tl.tensor,
     frontier_end: tl.tensor,
     stream: tl.tensor,
+    salt: tl.tensor,
     fanout: tl.tensor,
     degrees: tl.tensor,
     edges: tl.tensor,
@@ -90,6 +91,7 @@ def draw(
     DRAWS: tl.constexpr,
 ) -> None:
     """One relation at one hop. Each target's row of `edges` gets its sources' slots."""
+    salted = tl.load(salt) ^ stream
     end = tl.load(frontier_end)
     start = tl.load(frontier_start) + tl.program_id(0) * TARGETS
     draws = tl.arange(0, DRAWS)[None, :]
@@ -105,7 +107,7 @@ def draw(
 
         # Floyd's algorithm: every draw at once, and then the repeats put right in order.
         last = degree - taken + draws
-        picks = _random(_random(stream, nodes), draws) % (last + 1)
+        picks = _random(_random(salted, nodes), draws) % (last + 1)
         picks = tl.where(degree > fanout, picks, last).to(tl.int32)
         for this in range(1, fanout):
             pick = tl.sum(tl.where(draws == this, picks, 0), 1, keep_dims=True)

@@ -49,6 +49,7 @@ class GpuSampler:
         self._columns = {name: i for i, name in enumerate([*capacity.nodes, *capacity.senders])}
         # Row h + 1 is for h hops. Four values a count keep every address aligned alike.
         self._counts = buffers.new(torch.int32, len(sampler.fanouts) + 2, len(self._columns), 4)
+        self._salt = buffers.new(torch.int64, 1)  # an argument would be fixed in the CUDA graph
         self.nodes = {name: self._new_nodes(name) for name in capacity.nodes}
         self.edges: dict[Relation, Edges] = {}
         self._sender_numbers: dict[Relation, Tensor] = {}
@@ -78,6 +79,8 @@ class GpuSampler:
         keys = pinned(self._sampler.seed_keys(seeds), self._buffers.device)
         self.nodes[seed_type].keys[: len(keys)].copy_(keys, non_blocking=True)
         self.reached(seed_type, 0).fill_(len(keys))
+        if self._sampler.fresh:
+            self._salt.fill_(self._sampler.salt())
 
     def sample(self) -> None:
         for nodes in self.nodes.values():
@@ -117,7 +120,7 @@ class GpuSampler:
         draws.draw[grid](
             *self._graph[relation],
             self.nodes[target].keys, self.reached(target, hop - 1), self.reached(target, hop),
-            self._sampler.stream(relation, hop), fanout, edges.degrees, edges.places,
+            self._sampler.stream(relation, hop), self._salt, fanout, edges.degrees, edges.places,
             table, len(numbers), numbers, keys, self.reached(source, hop + 1),
             self._sender_numbers[relation], self.sender_count(relation, hop), *shape,
         )  # fmt: skip

@@ -12,6 +12,7 @@ from rgat_bench.backends.lanes import Pool
 from rgat_bench.datasets.shards import Ask
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.harness.result import Work
+from rgat_bench.sampling.batch_number import batch_number
 from rgat_bench.tools.loading import Setup
 from rgat_bench.tools.scaling.worker import Report
 
@@ -45,7 +46,8 @@ class WorkerPool(Backend):
         self._failures: list[Exception] = []
         alone = {"workers": None, "ray_address": None, "shard_features": False}
         own = [setup.settings.model_copy(update=alone | {"threads": count}) for count in threads]
-        ours, opened = setup.identity(), self._call_all("open", lambda n: [own[n]])
+        opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
+        ours = setup.identity()
         for worker, (theirs, _) in zip(workers, opened, strict=True):
             if odd := [what for what in ours if ours[what] != theirs[what]]:
                 self.close()
@@ -64,7 +66,7 @@ class WorkerPool(Backend):
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
         with self._free.take() as worker:
-            classes, stages = self._call(worker, "predict", seeds)
+            classes, stages = self._call(worker, "predict", seeds, batch_number())
         for stage, seconds in stages.items():
             self._stopwatch.add(stage, seconds)
         return classes

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from rgat_bench.datasets.shards import Ask, Ids, Piece, Shard
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.result import Work
 from rgat_bench.harness.settings import RunSettings
+from rgat_bench.sampling.batch_number import BATCH_NUMBER
 from rgat_bench.sampling.bounds import most_for
+from rgat_bench.tools.causes import not_finite_feature
 from rgat_bench.tools.devices import describe_system
 from rgat_bench.tools.loading import set_up
 from rgat_bench.tools.memory import PeakMemory, peak_gpu_memory
@@ -44,25 +47,26 @@ class Worker:
                 name: workload.max_batchsize * most[name, len(sampler.fanouts)]
                 for name in workload.features
             }
-            self._shard = Shard(
-                sampler.graph, workload.features, number, shards, settings.hot_share, reach
-            )
+            choice = settings.hot_share, reach, workload.ranking
+            self._shard = Shard(sampler.graph, workload.features, number, shards, *choice)
             inner = self._setup.backend(replace(workload, features=self._shard.tables))
             self._backend: Backend = ShardedBackend(workload, inner, self._shard)
         else:
             self._backend = self._setup.backend(workload)
-        self._stopwatch, self._post_process = (
-            workload.stopwatch,
-            PostProcessIGBH(self._setup.dataset),
-        )
+        find_cause = partial(not_finite_feature, workload)
+        self._post_process = PostProcessIGBH(self._setup.dataset, find_cause)
         # Callers come on any thread, and each new one would start another team of OpenMP threads.
         self._threads = ThreadPoolExecutor(self._backend.concurrency)
         return min(self._backend.concurrency, MOST_BATCHES)
 
-    def predict(self, seeds: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+    def predict(self, seeds: np.ndarray, number: int) -> tuple[np.ndarray, dict[str, float]]:
         """Classes, which cost less to send than logits, and the seconds of each stage."""
-        output = self._threads.submit(self._backend.predict, seeds).result()
-        return self._post_process(output, len(seeds)), self._stopwatch.take()
+
+        def answer() -> np.ndarray:
+            BATCH_NUMBER.set(number)
+            return self._post_process(self._backend.predict(seeds), seeds)
+
+        return self._threads.submit(answer).result(), self._workload.stopwatch.take()
 
     def rows(self, ids: Ids) -> Iterator[Piece]:
         yield from self._shard.rows(ids)

@@ -47,6 +47,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
     if closed and reasons:
         raise _refusal(reasons)
+    dataset.verify()
     system = describe_system(None if settings.ray_address else settings.device)
     chosen = {"max_batchsize", "scenario", *BackendSettings.model_fields} - _PLACES
     identity = settings.model_dump(mode="json", include=chosen) | {

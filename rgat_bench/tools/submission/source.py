@@ -1,16 +1,17 @@
 """This package as a submission carries it: installable, with its licence and its dependencies."""
 
-import ast
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 import rgat_bench
 from rgat_bench.harness.result import RunResult
 from rgat_bench.progress import log
+from rgat_bench.tools.versions import checkout_project
 
 PACKAGE = Path(rgat_bench.__file__).parent
 _NAME = "rgat-bench"
@@ -47,6 +48,7 @@ def source_files(result: RunResult) -> Iterator[tuple[Path, bytes]]:
     licence, required = _from_checkout() or _from_installation() or ("", [])
     if not (licence and required):
         log.warning("rgat-bench's licence or dependencies were not found; add them to the source.")
+    required = [str(Requirement(line)) for line in required]  # in one spelling
     listed = json.dumps(required, indent=4)
     texts = {
         "README.md": _README,
@@ -59,13 +61,9 @@ def source_files(result: RunResult) -> Iterator[tuple[Path, bytes]]:
 
 def _from_checkout() -> tuple[str, list[str]] | None:
     """A checkout need not be installed, and an editable one's metadata may be stale."""
-    with suppress(OSError, ValueError, SyntaxError):
-        project = (PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8")
-        # Python 3.10 has no TOML reader. The name rules out a stray file in site-packages.
-        listed = re.search(r"(?ms)^dependencies = (\[.*?^\])", project)
-        if listed and f'name = "{_NAME}"' in project.splitlines():
-            licence = (PACKAGE.parent / "LICENSE").read_text(encoding="utf-8")
-            return licence, ast.literal_eval(listed[1])
+    licence = PACKAGE.parent / "LICENSE"
+    if (project := checkout_project()) and licence.exists():
+        return licence.read_text(encoding="utf-8"), project["dependencies"]
     return None
 
 
@@ -83,7 +81,7 @@ def _extras(result: RunResult) -> list[str]:
 
 
 def _pinned(requirement: str) -> str:
-    name = re.split(r"[^\w.-]", requirement)[0]
+    name = Requirement(requirement).name
     try:
         return f"{name}=={metadata.version(name).partition('+')[0]}"  # PyPI has no +cpu builds
     except metadata.PackageNotFoundError:

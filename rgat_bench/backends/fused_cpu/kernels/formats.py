@@ -1,5 +1,7 @@
 """Reads and writes vectors of each number format."""
 
+import math
+
 from rgat_bench.backends.fused_cpu.engines import CHUNK, VALUE_BYTES, Engine
 from rgat_bench.backends.fused_cpu.kernels.code import (
     F16,
@@ -60,7 +62,9 @@ def write_floats(row_format: str, address: Address, values: Value) -> None:
 
 
 def bf16_bits(values: Value) -> Value:
-    return values.view(I32) + 0x8000 >> 16
+    """A NaN is not rounded, since the carry could turn it into a zero."""
+    bits = values.view(I32)
+    return (values <= math.inf).choose(bits + 0x8000, bits) >> 16
 
 
 def magnitude(values: Value) -> Value:
