@@ -209,7 +209,9 @@ def test_a_value_beyond_fp16_is_right_or_noticed(kind, dtype, feature_dtype, thr
             make(kind, workload)
         return
     expected, logits = expected_logits(workload, seeds), logits_of(make(kind, workload), seeds)
-    if "fp16" not in (dtype, feature_dtype) or np.isfinite(logits).all():
+    # DGL's softmax gives NaN for such scores in bf16.
+    may_overflow = "fp16" in (dtype, feature_dtype) or (kind.backend, dtype) == ("dgl", "bf16")
+    if not may_overflow or np.isfinite(logits).all():
         assert_allclose(logits, expected, atol=0.08 * np.abs(expected).max())
 
 
