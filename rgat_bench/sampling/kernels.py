@@ -26,30 +26,16 @@ def _random(stream: int, counter: int) -> int:
     return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 
-@njit(inline="always")
-def _pick(picks: np.ndarray, degree: int, stream: int) -> None:
-    """Floyd's algorithm: every subset is equally likely, at a cost free of the degree."""
-    if len(picks) > _MOST_SEARCHED:
-        _pick_many(picks, degree, stream)
-        return
-    for slot in range(len(picks)):
-        last = degree - len(picks) + slot
-        pick = _random(stream, slot) % (last + 1)
-        for earlier in range(slot):
-            if picks[earlier] == pick:
-                pick = last
-        picks[slot] = pick
-
-
 @njit
-def _pick_many(picks: np.ndarray, degree: int, stream: int) -> None:
-    """Picks the same, in linear time."""
+def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
+    """Picks what `draw`'s own loop would, in linear time."""
     taken = {-1}
     for slot in range(len(picks)):
         last = degree - len(picks) + slot
         pick = _random(stream, slot) % (last + 1)
-        picks[slot] = last if pick in taken else pick
-        taken.add(picks[slot])
+        pick = last if pick in taken else pick
+        picks[slot] = first + pick
+        taken.add(pick)
 
 
 @njit(cache=True, nogil=True)
@@ -78,14 +64,18 @@ def draw(
     for row, key in enumerate(frontier):
         node = key & ID_MASK
         first, degree = offsets[node], offsets[node + 1] - offsets[node]
-        picks = drawn[start : start + counts[row]]
-        if degree <= fanout:
-            for slot in range(degree):
-                picks[slot] = slot
+        node_stream = _random(stream, node)
+        if degree > fanout > _MOST_SEARCHED:
+            _pick_many(drawn[start : start + fanout], first, degree, node_stream)
         else:
-            _pick(picks, degree, _random(stream, node))
-        for slot in range(len(picks)):
-            picks[slot] += first
+            for slot in range(counts[row]):
+                # Floyd's algorithm: every subset is equally likely, at a cost free of the degree.
+                last = degree - counts[row] + slot
+                pick = last if degree <= fanout else _random(node_stream, slot) % (last + 1)
+                for earlier in range(start, start + slot if degree > fanout else start):
+                    if drawn[earlier] == first + pick:
+                        pick = last
+                drawn[start + slot] = first + pick
         start += counts[row]
 
     start = 0
