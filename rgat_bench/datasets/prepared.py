@@ -94,9 +94,9 @@ class PreparedStore:
 
     def damaged(self, parts: Sequence[Part], seconds: float = math.inf) -> list[Part]:
         """Of those that are not missing, as far as can be found in so many seconds."""
-        deadline, listed, missing = time.monotonic() + seconds, self._listed(), self.missing(parts)
+        deadline, listed = time.monotonic() + seconds, self._listed()
         damaged, arrays = [], dict[Path, Part]()
-        for part in (part for part in parts if part not in missing and part.name in listed):
+        for part in (part for part in parts if self._is_whole(part, listed.get(part.name))):
             entry, folder = listed[part.name], self.folder / part.folder_name
             has_time = part.size < _STRUCTURE_BYTES_A_SECOND * (deadline - time.monotonic())
             if not _passes(part, folder, has_time and not entry.has_checksums):

@@ -27,6 +27,11 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def kept_folder() -> Path:
+    """A new folder, which nothing removes, for finished work that cannot go where it should."""
+    return Path(mkdtemp(prefix="rgat-bench-kept-"))
+
+
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):  # which includes the lock's timeout

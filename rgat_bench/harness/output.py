@@ -5,10 +5,9 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import mkdtemp
 
 from rgat_bench.datasets.disk import require_writable
-from rgat_bench.datasets.scratch import scratch_folder
+from rgat_bench.datasets.scratch import kept_folder, scratch_folder
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.progress import log
 
@@ -58,7 +57,7 @@ def publish_texts(texts: Mapping[str, str], folder: Path) -> None:
 
 def rescue(staging: Path) -> str:
     """Moves finished work out of a temporary scratch folder, and says where it is."""
-    kept = Path(mkdtemp(prefix="rgat-bench-kept-"))
+    kept = kept_folder()
     for file in staging.iterdir():
         shutil.move(file, kept)
     return f"The finished work is kept in {kept}"

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from rgat_bench.datasets.catalog import open_dataset
 from rgat_bench.datasets.dataset import Dataset
 from rgat_bench.datasets.disk import require_space, require_writable, unused_name
+from rgat_bench.datasets.scratch import kept_folder
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.models.catalog import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_bytes, save_checkpoint
@@ -64,10 +64,7 @@ def _save(model: Model, file: Path) -> None:
     try:
         save_checkpoint(model, file)
     except InputError as error:
-        is_taken = file.exists()
-        kept = (
-            unused_name(file) if is_taken else Path(mkdtemp(prefix="rgat-bench-kept-"), file.name)
-        )
+        kept = unused_name(file) if file.exists() else kept_folder() / file.name
         save_checkpoint(model, kept)
         raise RunError(f"{error}. The trained model is kept in {kept}") from error
 
