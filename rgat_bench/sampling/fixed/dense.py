@@ -12,6 +12,7 @@ from torch_geometric.utils import is_sparse
 
 from rgat_bench.datasets.features import tensor_over
 from rgat_bench.errors import InputError
+from rgat_bench.sampling.fixed.attributes import store_of
 from rgat_bench.sampling.fixed.size import AnyData, Part, node_count, sparse_edges, stores_of
 from rgat_bench.sampling.fixed.values import Attribute, attributes_of
 
@@ -58,7 +59,6 @@ def _check_edges(edges: Attribute, part: Part) -> None:
     if not is_ids or index.dim() != 2 or len(index) != 2:
         raise InputError(f"{edges} must be two rows of integers")
     for end, ids in zip(part.ends(), index, strict=True):
-        nodes = graph.stores[0] if end.type is None else graph[end.type]
-        count = nodes.setdefault("num_nodes", 0)
+        count = store_of(graph, end.type).setdefault("num_nodes", 0)
         if len(wrong := ids[(ids < 0) | (ids >= count)]):
             raise InputError(f"{edges} has the id {wrong[0]}, and there are {count} {end}")
