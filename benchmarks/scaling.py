@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from rgat_bench.tools.trials import own_trial
+from rgat_bench.analysis.trials import own_trial
 
 _ROUNDS = 3
 

@@ -18,8 +18,8 @@ import psutil
 import torch
 
 import rgat_bench
-from rgat_bench.datasets.recipe import EDGES
-from rgat_bench.datasets.shared import SharedDataset
+from rgat_bench.datasets.generated.recipe import EDGES
+from rgat_bench.graph.stores.shared import SharedDataset
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _STORE = "storage-benchmark"

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload
-    from rgat_bench.datasets.igbh import IGBH
+    from rgat_bench.datasets.igbh.reader import IGBH
     from rgat_bench.errors import InputError, RunError
-    from rgat_bench.sampling.fixed.collater import FixedSizeCollater, combine
-    from rgat_bench.sampling.fixed.loader import FixedSizeNeighbourLoader
-    from rgat_bench.sampling.fixed.packing import StreamPackingSampler
-    from rgat_bench.sampling.fixed.size import FixedSize
+    from rgat_bench.padding.collater import FixedSizeCollater, combine
+    from rgat_bench.padding.loader import FixedSizeNeighbourLoader
+    from rgat_bench.padding.packing import StreamPackingSampler
+    from rgat_bench.padding.size import FixedSize
     from rgat_bench.tools.accuracy import accuracy
     from rgat_bench.tools.bench import bench
     from rgat_bench.tools.check import check
@@ -57,16 +57,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "IGBH": "datasets.igbh",
+    "IGBH": "datasets.igbh.reader",
     "Backend": "backends.base",
     "Workload": "backends.base",
     "InputError": "errors",
     "RunError": "errors",
-    "FixedSize": "sampling.fixed.size",
-    "FixedSizeCollater": "sampling.fixed.collater",
-    "combine": "sampling.fixed.collater",
-    "FixedSizeNeighbourLoader": "sampling.fixed.loader",
-    "StreamPackingSampler": "sampling.fixed.packing",
+    "FixedSize": "padding.size",
+    "FixedSizeCollater": "padding.collater",
+    "combine": "padding.collater",
+    "FixedSizeNeighbourLoader": "padding.loader",
+    "StreamPackingSampler": "padding.packing",
 }
 
 

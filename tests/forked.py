@@ -9,13 +9,13 @@ import sys
 import tempfile
 from multiprocessing.connection import Connection
 
-from rgat_bench.tools.isolation import _serve
+from rgat_bench.runtime.isolation import _serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "rgat_bench.tools.measure",
-        "rgat_bench.backends.fused_cpu.backend",
+        "rgat_bench.runtime.measure",
+        "rgat_bench.backends.fused.cpu.backend",
         "rgat_bench.backends.pyg",
         "numba.np.arraymath",
     ]

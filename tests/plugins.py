@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench import Backend
-from rgat_bench.backends.fused import create
+from rgat_bench.backends.fused.backend import create
 from rgat_bench.harness import watchdog
 from rgat_bench.progress import log
 

@@ -14,13 +14,13 @@ import torch
 from hypothesis import strategies as st
 
 from rgat_bench import Workload
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Graph, Relation, compress
-from rgat_bench.models.catalog import random_model
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.models.registry import random_model
 from rgat_bench.models.rgat import Shape
-from rgat_bench.sampling.catalog import find_sampler
+from rgat_bench.runtime.tuned import TuneResult
+from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.tools.tuned import TuneResult
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, str(ROOT / "main.py")]

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import DTYPES, FeatureTable
-from rgat_bench.datasets.graph import Ranking
 from rgat_bench.errors import InputError
-from rgat_bench.models.catalog import Model
+from rgat_bench.graph.features import DTYPES, FeatureTable
+from rgat_bench.graph.topology import Ranking
+from rgat_bench.models.registry import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph

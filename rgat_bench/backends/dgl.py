@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, relu
 
 from rgat_bench.backends.base import Backend, Choices, Workload
-from rgat_bench.datasets.features import DTYPES
 from rgat_bench.errors import InputError
+from rgat_bench.graph.features import DTYPES
 from rgat_bench.models.gcn import GCN, weighted_edges
 from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
-from rgat_bench.sampling.catalog import importing_dgl
+from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.subgraph import Subgraph
 
 with importing_dgl():

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.backends.folded import widened
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Graph
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Graph
+from rgat_bench.models.folded import widened
 from rgat_bench.progress import report_progress
 
 _PIECE_ROWS = 16_384

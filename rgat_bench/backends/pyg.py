@@ -12,7 +12,6 @@ from torch.nn.functional import leaky_relu, relu
 from torch_geometric.nn import GATConv, GCNConv, HeteroConv
 
 from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
-from rgat_bench.backends.lanes import Lane, Pool, pinned
 from rgat_bench.backends.placement import (
     PlacedTable,
     describe_placement,
@@ -20,9 +19,10 @@ from rgat_bench.backends.placement import (
     memory_budget,
     place_features,
 )
-from rgat_bench.datasets.features import DTYPES, FeatureTable, row_bytes
-from rgat_bench.datasets.graph import Graph, Relation
+from rgat_bench.backends.streams import Lane, Pool, pinned
 from rgat_bench.errors import RunError
+from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
+from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.models.checkpoint import PYG_NAMES
 from rgat_bench.models.gcn import GCN, weighted_edges
 from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT

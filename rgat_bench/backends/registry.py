@@ -10,7 +10,7 @@ from rgat_bench.errors import InputError
 Factory = Callable[[Workload], Backend]
 
 _BUILT_IN = {
-    "fused": "rgat_bench.backends.fused:create",
+    "fused": "rgat_bench.backends.fused.backend:create",
     "pyg": "rgat_bench.backends.pyg:PygBackend",
     "dgl": "rgat_bench.backends.dgl:DglBackend",
     "static": "rgat_bench.backends.fixed.static:StaticBackend",

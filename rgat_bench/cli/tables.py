@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from rgat_bench.tools.bench_result import BenchResult
-from rgat_bench.tools.tuned import TuneResult
+from rgat_bench.analysis.bench_result import BenchResult
+from rgat_bench.runtime.tuned import TuneResult
 
 
 def bench_table(result: BenchResult) -> str:

@@ -1,1 +1,1 @@
-"""The graph and feature store, and the readers that fill it."""
+"""The readers of datasets, the generator of random graphs, and downloads."""

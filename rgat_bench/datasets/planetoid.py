@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.files import check_range, find_folder
-from rgat_bench.datasets.graph import Graph, Relation, compress_with_self_loops
 from rgat_bench.errors import reading
+from rgat_bench.files.arrays import check_range, find_folder
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Graph, Relation, compress_with_self_loops
 
 _VALIDATION_PAPERS = 500
 

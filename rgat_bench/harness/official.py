@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import mlperf_loadgen as lg
 
-from rgat_bench.datasets.igbh_layout import FULL_PAPERS
+from rgat_bench.datasets.igbh.layout import FULL_PAPERS
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.settings import OFFICIAL_FANOUTS
 
 if TYPE_CHECKING:  # `check` and `report` need not wait for torch
-    from rgat_bench.datasets.dataset import Dataset
+    from rgat_bench.graph.dataset import Dataset
 
 ACCURACY_TARGET = 0.721314  # 99% of the reference's 72.86%
 SAMPLES = 788_379

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.files import check_range
 from rgat_bench.errors import RunError, writing
+from rgat_bench.files.arrays import check_range
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.accuracy_log import AccuracyLog
 from rgat_bench.harness.official import ACCURACY_TARGET, is_official
 from rgat_bench.harness.result import Score

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from rgat_bench.datasets.catalog import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError, reading
 from rgat_bench.models.defaults import stated_default
 from rgat_bench.settings import USUAL_BATCH, Fanouts, Seed, Settings, option

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from rgat_bench.datasets.files import load_tensors
-from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import InputError, reading, writing
-from rgat_bench.models.catalog import Model
+from rgat_bench.files.arrays import load_tensors
+from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.models.gcn import GCN
+from rgat_bench.models.registry import Model
 from rgat_bench.models.rgat import RGAT, Shape
 
 PYG_NAMES = {"lin.weight": "fc.weight", "att_src": "attn_l", "att_dst": "attn_r", "bias": "bias"}

@@ -1,6 +1,6 @@
 """The size of a subgraph, and the largest that it can be."""
 
-from rgat_bench.datasets.graph import Relation
+from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 

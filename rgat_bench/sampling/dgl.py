@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import tensor_over
-from rgat_bench.datasets.graph import Relation
-from rgat_bench.sampling.catalog import importing_dgl
+from rgat_bench.graph.features import tensor_over
+from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.kernels import ID_MASK
+from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 with importing_dgl():

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Adjacency, Graph, Relation, damaged_edges
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
 from rgat_bench.sampling.batch_number import batch_number
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rgat_bench.datasets.graph import Adjacency, Graph, Relation, compress
+from rgat_bench.graph.topology import Adjacency, Graph, Relation, compress
 
 
 @dataclass(frozen=True)

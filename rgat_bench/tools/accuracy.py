@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from rgat_bench.datasets.catalog import IGBH_SIZES, DataSettings, LabelSettings, open_dataset
+from rgat_bench.datasets.registry import IGBH_SIZES, DataSettings, LabelSettings, open_dataset
 from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score, own_result
-from rgat_bench.tools.isolation import call_isolated
+from rgat_bench.runtime.isolation import call_isolated
 from rgat_bench.tools.settings import AccuracySettings
 
 

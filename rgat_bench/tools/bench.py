@@ -4,14 +4,14 @@ from collections import Counter
 from statistics import median
 from typing import Any, NamedTuple
 
+from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
+from rgat_bench.analysis.trials import Trial, outside_trial, own_trial, sample_count
 from rgat_bench.errors import InputError
-from rgat_bench.harness.output import clear_output, publish_texts
 from rgat_bench.harness.settings import RunSettings, ScaleSettings
 from rgat_bench.progress import log, timed_progress
-from rgat_bench.tools.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
-from rgat_bench.tools.isolation import call_isolated
+from rgat_bench.runtime.isolation import call_isolated
+from rgat_bench.runtime.output import clear_output, publish_texts
 from rgat_bench.tools.settings import BenchSettings
-from rgat_bench.tools.trials import Trial, outside_trial, own_trial, sample_count
 
 _OUTSIDE = "command"
 _VALUE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 1, "fp8": 1}
@@ -31,7 +31,7 @@ def bench(**options: Any) -> BenchResult:
     workload = _workload_options(settings)
     batches = list(dict.fromkeys(settings.batch_sizes)) if settings.scenario == "Offline" else [1]
     arguments = RunSettings.of(workload), list(settings.dtypes), batches
-    ceilings = call_isolated("rgat_bench.tools.ceilings:measure_ceilings", *arguments)
+    ceilings = call_isolated("rgat_bench.analysis.ceilings:measure_ceilings", *arguments)
     clear_output(settings.output, [BENCH_FILE])
 
     kinds: list[tuple[str, str | None]] = [
@@ -55,7 +55,7 @@ def _workload_options(settings: BenchSettings) -> dict[str, Any]:
     options = settings.given(ScaleSettings)
     if settings.names_data:
         return options
-    from rgat_bench.tools.demo import built_in_graph
+    from rgat_bench.runtime.demo import built_in_graph
 
     weights = {"random_weights": not settings.model_path}
     return options | weights | {"dataset_path": built_in_graph("benchmark")}

@@ -7,10 +7,10 @@ from typing import Any
 from rgat_bench.errors import InputError
 from rgat_bench.harness.result import Check
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.submission.checker import check_result
+from rgat_bench.submission.folders import ResultFolder, find_results
+from rgat_bench.submission.rounds import CURRENT, SEED_NAMES, Round, round_named, round_with
 from rgat_bench.tools.settings import CheckSettings
-from rgat_bench.tools.submission.checker import check_result
-from rgat_bench.tools.submission.folders import ResultFolder, find_results
-from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES, Round, round_named, round_with
 
 
 def check(**options: Any) -> list[Check]:

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.datasets.catalog import DataSettings, LabelSettings, open_dataset
-from rgat_bench.datasets.dataset import Dataset
+from rgat_bench.datasets.registry import DataSettings, LabelSettings, open_dataset
 from rgat_bench.errors import RunError, writing
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.result import Check, RunResult
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.submission import audits
+from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
+from rgat_bench.submission.inputs import checked_inputs
+from rgat_bench.submission.rounds import CURRENT
+from rgat_bench.submission.steps import Steps, steps_in
 from rgat_bench.tools.settings import ComplianceSettings
-from rgat_bench.tools.submission import audits
-from rgat_bench.tools.submission.folders import ACCURACY, PERFORMANCE
-from rgat_bench.tools.submission.inputs import checked_inputs
-from rgat_bench.tools.submission.rounds import CURRENT
-from rgat_bench.tools.submission.steps import Steps, steps_in
-from rgat_bench.tools.tuned import with_tuned
 
 _TEST04_REMEDY = "TEST04 is not required of R-GAT, and only --sampling disjoint can expect to pass"
 _FIXED_REMEDY = "with --sampling disjoint an answer does not depend on its batch"

@@ -10,23 +10,23 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from rgat_bench.backends.fused_cpu.engines import fast_dtypes
+from rgat_bench.backends.fused.cpu.engines import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
-from rgat_bench.datasets.cache import cache_folder
-from rgat_bench.datasets.catalog import open_dataset
-from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.disk import md5_of
-from rgat_bench.datasets.igbh import IGBH
-from rgat_bench.datasets.igbh_layout import NODES, OFFICIAL_WIDTH, published_bytes
-from rgat_bench.datasets.prepared import Part, PreparedStore, space_for
+from rgat_bench.datasets.igbh.layout import NODES, OFFICIAL_WIDTH, published_bytes
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.registry import open_dataset
 from rgat_bench.errors import InputError
+from rgat_bench.files.cache import cache_folder
+from rgat_bench.files.disk import md5_of
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.stores.prepared import Part, PreparedStore, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
 from rgat_bench.harness.result import Check
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
-from rgat_bench.tools.devices import describe_system, ecc_check
-from rgat_bench.tools.loading import check_fit
+from rgat_bench.runtime.hardware import describe_system, ecc_check
+from rgat_bench.runtime.resolve import check_fit
+from rgat_bench.runtime.versions import version_checks
 from rgat_bench.tools.settings import DoctorSettings
-from rgat_bench.tools.versions import version_checks
 
 # From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
 _FULL_GRAPH_BYTES = 63 * 10**9

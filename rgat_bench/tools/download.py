@@ -7,13 +7,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from rgat_bench.datasets.disk import md5_of, require_space
-from rgat_bench.datasets.igbh_layout import GENERATED_MARKER
+from rgat_bench.datasets.downloads.sources import SOURCES, Source
+from rgat_bench.datasets.downloads.transfer import fetch, partial_of, size_at
+from rgat_bench.datasets.igbh.layout import GENERATED_MARKER
 from rgat_bench.errors import InputError, RunError, writing
+from rgat_bench.files.disk import md5_of, require_space
 from rgat_bench.progress import log
 from rgat_bench.tools.settings import DownloadSettings
-from rgat_bench.tools.sources import SOURCES, Source
-from rgat_bench.tools.transfer import fetch, partial_of, size_at
 
 _LARGEST_RECHECK = 10**10  # bytes; reading terabytes again at each resume would take hours
 

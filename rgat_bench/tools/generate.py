@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rgat_bench.datasets.generated import write_graph
-from rgat_bench.datasets.recipe import PRESETS
+from rgat_bench.datasets.generated.recipe import PRESETS
+from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.tools.settings import GenerateSettings
 
 

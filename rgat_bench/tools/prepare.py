@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rgat_bench.datasets.catalog import open_dataset
-from rgat_bench.datasets.igbh import IGBH
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.registry import open_dataset
 from rgat_bench.errors import InputError
 from rgat_bench.tools.settings import PrepareSettings
 

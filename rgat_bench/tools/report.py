@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult
+from rgat_bench.analysis.reporting.document import as_html, as_markdown
+from rgat_bench.analysis.reporting.runs import Run, run_sections
+from rgat_bench.analysis.reporting.sweeps import bench_section, tune_section
 from rgat_bench.errors import reading, writing
-from rgat_bench.harness.output import clear_output
 from rgat_bench.harness.result import Record
-from rgat_bench.tools.bench_result import BENCH_FILE, BenchResult
-from rgat_bench.tools.reporting.document import as_html, as_markdown
-from rgat_bench.tools.reporting.runs import Run, run_sections
-from rgat_bench.tools.reporting.sweeps import bench_section, tune_section
+from rgat_bench.runtime.output import clear_output
+from rgat_bench.runtime.tuned import TUNED_FILE, TuneResult
+from rgat_bench.submission.folders import find_results
 from rgat_bench.tools.settings import ReportSettings
-from rgat_bench.tools.submission.folders import find_results
-from rgat_bench.tools.tuned import TUNED_FILE, TuneResult
 
 _Saved = TypeVar("_Saved", bound=Record)
 

@@ -4,14 +4,14 @@ import shlex
 import sys
 from typing import Any
 
-from rgat_bench.datasets.scratch import scratch_folder
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.harness.output import publish, rescue
+from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
-from rgat_bench.tools.isolation import Isolated
-from rgat_bench.tools.tuned import with_tuned
+from rgat_bench.runtime.isolation import Isolated
+from rgat_bench.runtime.output import publish, rescue
+from rgat_bench.runtime.tuned import with_tuned
 
 
 def run(**options: Any) -> RunResult:
@@ -20,7 +20,7 @@ def run(**options: Any) -> RunResult:
     settings.require_inputs()
     with scratch_folder() as scratch:
         (staging := scratch / "logs").mkdir()
-        measure, finished = "rgat_bench.tools.measure:measure", scratch / "finished"
+        measure, finished = "rgat_bench.runtime.measure:measure", scratch / "finished"
         try:
             result = Isolated(scratch).call(
                 measure, settings, staging, finished, shlex.join(sys.argv)

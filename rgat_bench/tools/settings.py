@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rgat_bench.datasets.catalog import (
+from rgat_bench.datasets.generated.recipe import GraphRecipe
+from rgat_bench.datasets.registry import (
     SPLIT_SEED,
     VALIDATION_FRACTION,
     DataSettings,
     IgbhSize,
     LabelSettings,
 )
-from rgat_bench.datasets.recipe import GraphRecipe
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import (
     BackendSettings,

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from rgat_bench.datasets.files import load_tensors
-from rgat_bench.datasets.igbh import map_labels, processed_folder
-from rgat_bench.datasets.splits import split_papers
+from rgat_bench.datasets.igbh.reader import map_labels, processed_folder
+from rgat_bench.datasets.igbh.splits import split_papers
 from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.files.arrays import load_tensors
 from rgat_bench.tools.settings import SplitSettings
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rgat_bench.datasets import shared
-from rgat_bench.datasets.catalog import DataSettings, open_dataset
+from rgat_bench.datasets.registry import DataSettings, open_dataset
 from rgat_bench.errors import InputError
+from rgat_bench.graph.stores import shared
 from rgat_bench.tools.settings import StoreSettings
 
 

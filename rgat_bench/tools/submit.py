@@ -11,17 +11,17 @@ from rgat_bench.harness.official import SECONDS
 from rgat_bench.harness.result import Check, RunResult
 from rgat_bench.harness.settings import RunSettings
 from rgat_bench.progress import log
+from rgat_bench.runtime.tuned import with_tuned
 from rgat_bench.settings import as_typed, flag
+from rgat_bench.submission import system
+from rgat_bench.submission.checker import check_result
+from rgat_bench.submission.folders import MODEL, PERFORMANCE, find_results
+from rgat_bench.submission.inputs import checked_inputs
+from rgat_bench.submission.rounds import CURRENT
+from rgat_bench.submission.steps import Steps, steps_in
+from rgat_bench.submission.tree import write_tree
 from rgat_bench.tools.compliance import run_test
 from rgat_bench.tools.settings import SubmitSettings
-from rgat_bench.tools.submission import system
-from rgat_bench.tools.submission.checker import check_result
-from rgat_bench.tools.submission.folders import MODEL, PERFORMANCE, find_results
-from rgat_bench.tools.submission.inputs import checked_inputs
-from rgat_bench.tools.submission.rounds import CURRENT
-from rgat_bench.tools.submission.steps import Steps, steps_in
-from rgat_bench.tools.submission.tree import write_tree
-from rgat_bench.tools.tuned import with_tuned
 
 
 class Submission(NamedTuple):

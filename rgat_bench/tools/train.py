@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from rgat_bench.datasets.catalog import open_dataset
-from rgat_bench.datasets.dataset import Dataset
-from rgat_bench.datasets.disk import require_space, require_writable, unused_name
-from rgat_bench.datasets.scratch import kept_folder
+from rgat_bench.datasets.registry import open_dataset
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.models.catalog import Model, random_model
+from rgat_bench.files.disk import require_space, require_writable, unused_name
+from rgat_bench.files.scratch import kept_folder
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.models.checkpoint import checkpoint_bytes, save_checkpoint
 from rgat_bench.models.defaults import DEFAULTS, Defaults
+from rgat_bench.models.registry import Model, random_model
 from rgat_bench.models.rgat import Shape
 from rgat_bench.progress import log, timed_progress
-from rgat_bench.sampling.catalog import find_sampler
+from rgat_bench.runtime.hardware import choose_device
+from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.tools.devices import choose_device
 from rgat_bench.tools.settings import TrainSettings
 
 _LEAST_EVALUATION_BATCH = 256

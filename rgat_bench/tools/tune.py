@@ -7,17 +7,17 @@ from typing import Any
 
 import psutil
 
-from rgat_bench.datasets.disk import require_writable
+from rgat_bench.analysis.trials import own_trial, sample_count, scratch_run
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.files.disk import require_writable
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.output import publish_texts
 from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.settings import BackendSettings
 from rgat_bench.progress import log, report_progress
+from rgat_bench.runtime.output import publish_texts
+from rgat_bench.runtime.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
 from rgat_bench.settings import flag
 from rgat_bench.tools.settings import TuneSettings
-from rgat_bench.tools.trials import own_trial, sample_count, scratch_run
-from rgat_bench.tools.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
 
 _FIRST_BATCH = 64
 _TIMED_SHARE = 1 / 40  # of the budget, for each trial

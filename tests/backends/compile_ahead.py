@@ -13,10 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused_cuda import layout
-from rgat_bench.backends.fused_cuda.backend import FusedCudaBackend
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Graph, Relation, compress
+from rgat_bench.backends.fused.cuda import memory as layout
+from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 

@@ -2,9 +2,9 @@
 
 import re
 
-from rgat_bench.backends.fused_cpu.engines import engines_for
-from rgat_bench.backends.fused_cpu.kernels import attention, products, sums
-from rgat_bench.backends.fused_cpu.kernels.compiling import compile_kernel
+from rgat_bench.backends.fused.cpu.engines import engines_for
+from rgat_bench.backends.fused.cpu.kernels import attention, products, sums
+from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 
 for engine in [*engines_for("int8")[:3], *engines_for("bf16")[:2]]:
     kernels = [

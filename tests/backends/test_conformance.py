@@ -19,7 +19,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.settings import usable_cores
 from tests.support import cases, expected_logits, logits_of, medium_case, with_sampler
 
-INTERPRETED = "rgat_bench.backends.fused_cuda.backend:FusedCudaBackend"
+INTERPRETED = "rgat_bench.backends.fused.cuda.backend:FusedCudaBackend"
 _HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
 _GPU, _DGL = pytest.mark.gpu, pytest.mark.dgl
 Kind = namedtuple("Kind", "backend device sampler", defaults=["cpu", "builtin"])

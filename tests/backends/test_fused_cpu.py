@@ -18,12 +18,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch_geometric.nn import GraphConv, SAGEConv
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused_cpu import backend, engines, selection
-from rgat_bench.backends.fused_cpu.backend import FusedCpuBackend
-from rgat_bench.backends.fused_cpu.engines import ENGINES, cpu_features
-from rgat_bench.backends.fused_cpu.layers import Aggregator, Network, Term, Update
-from rgat_bench.backends.fused_cpu.selection import PlainProduct, choose_engine
-from rgat_bench.datasets.features import FeatureTable
+from rgat_bench.backends.fused.cpu import backend, engines, selection
+from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
+from rgat_bench.backends.fused.cpu.engines import ENGINES, cpu_features
+from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.models.layers import Aggregator, Network, Term, Update
 from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.settings import usable_cores

@@ -16,11 +16,12 @@ from numpy.testing import assert_allclose
 pytest.importorskip("triton")
 
 from rgat_bench import InputError, RunError
-from rgat_bench.backends.fused_cuda import layers, layout
-from rgat_bench.backends.fused_cuda.backend import FusedCudaBackend
-from rgat_bench.backends.fused_cuda.buffers import Buffers
-from rgat_bench.backends.fused_cuda.plan import Capacity
-from rgat_bench.backends.fused_cuda.sampler import GpuSampler
+from rgat_bench.backends.fused.cuda import layers
+from rgat_bench.backends.fused.cuda import memory as layout
+from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
+from rgat_bench.backends.fused.cuda.buffers import Buffers
+from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import place_features
 from rgat_bench.backends.pyg import PygBackend
 from rgat_bench.models.rgat import Shape

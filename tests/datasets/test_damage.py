@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rgat_bench import IGBH, InputError, doctor, prepare, store
-from rgat_bench.datasets import checksums, graph, prepared, shared
-from rgat_bench.datasets.files import map_array
-from rgat_bench.datasets.graph import compress
-from rgat_bench.datasets.shared import SharedDataset
+from rgat_bench.files.arrays import map_array
+from rgat_bench.graph import topology as graph
+from rgat_bench.graph.stores import checksums, prepared, shared
+from rgat_bench.graph.stores.shared import SharedDataset
+from rgat_bench.graph.topology import compress
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import assert_same_dataset, mutations
 

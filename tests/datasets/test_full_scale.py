@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import Workload
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.datasets.arrays import map_adjacency
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Adjacency, Graph
-from rgat_bench.datasets.igbh_features import feature_files
-from rgat_bench.datasets.igbh_layout import CITES, NODE_TYPES
+from rgat_bench.datasets.igbh.features import feature_files
+from rgat_bench.datasets.igbh.layout import CITES, NODE_TYPES
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.stores.arrays import map_adjacency
+from rgat_bench.graph.topology import Adjacency, Graph
 from rgat_bench.models.rgat import RGAT, Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import expected_logits, logits_of, sparse_file

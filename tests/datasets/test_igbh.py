@@ -4,8 +4,8 @@ import torch
 from scipy.sparse import coo_matrix
 
 from rgat_bench import IGBH, InputError
-from rgat_bench.datasets.graph import Relation
-from rgat_bench.datasets.igbh_layout import CITES
+from rgat_bench.datasets.igbh.layout import CITES
+from rgat_bench.graph.topology import Relation
 from tests.support import assert_same_dataset
 
 

@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rgat_bench import IGBH, InputError, prepare, progress
-from rgat_bench.datasets import arrays
-from rgat_bench.datasets.arrays import map_adjacency
-from rgat_bench.datasets.sorting import write_adjacency
+from rgat_bench.graph.stores import arrays
+from rgat_bench.graph.stores.arrays import map_adjacency
+from rgat_bench.graph.stores.sorting import write_adjacency
 from tests.support import assert_same_dataset
 
 OPTIONS = {"dataset_path": "copy", "prepared": "store", "feature_dtype": "int8"}

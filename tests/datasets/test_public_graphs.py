@@ -11,8 +11,8 @@ from scipy.sparse import csr_matrix
 from torch_geometric.io import read_planetoid_data
 
 from rgat_bench import InputError
-from rgat_bench.datasets.catalog import DataSettings, open_dataset
-from rgat_bench.datasets.graph import Relation
+from rgat_bench.datasets.registry import DataSettings, open_dataset
+from rgat_bench.graph.topology import Relation
 
 
 def opened(name, path):

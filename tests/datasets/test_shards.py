@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from rgat_bench.datasets.features import DTYPES
-from rgat_bench.datasets.shards import Shard
+from rgat_bench.graph.features import DTYPES
+from rgat_bench.runtime.sharding.shard import Shard
 from tests.support import medium_case
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8", "fp8"])
 @pytest.mark.parametrize("hot_share", [0, 0.2])
 def test_a_batch_gets_its_rows_in_one_request_to_each_other_shard(dtype, hot_share, monkeypatch):
-    monkeypatch.setattr("rgat_bench.datasets.shards._PIECE_BYTES", 500)  # many to an answer
+    monkeypatch.setattr("rgat_bench.runtime.sharding.shard._PIECE_BYTES", 500)  # many to an answer
     workload, seeds = medium_case(disjoint=True, max_batchsize=16)
     graph, requests = workload.sampler.graph, []
     features = {name: table.converted(DTYPES[dtype]) for name, table in workload.features.items()}

@@ -13,7 +13,7 @@ from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.harness.conf import read_conf
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.tools.submission.system import read_overrides
+from rgat_bench.submission.system import read_overrides
 from tests.support import ROOT
 
 FILE = Path("saved.txt")

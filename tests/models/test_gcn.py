@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Workload, run, train
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.datasets.features import FeatureTable
-from rgat_bench.datasets.graph import Graph, Relation, compress_with_self_loops
-from rgat_bench.models.catalog import random_model
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Graph, Relation, compress_with_self_loops
 from rgat_bench.models.gcn import weighted_edges
+from rgat_bench.models.registry import random_model
 from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import logits_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rgat_bench.datasets.graph import Graph, Relation, compress
+from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.sampling import kernels
 from rgat_bench.sampling.reach import times_reached
 from rgat_bench.sampling.sampler import NeighbourSampler

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from scipy.stats import chisquare
 
-from rgat_bench.datasets.graph import Adjacency, Graph, Relation, compress
-from rgat_bench.sampling.catalog import find_sampler
+from rgat_bench.graph.topology import Adjacency, Graph, Relation, compress
+from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import join
 from tests.support import cases, every_sampler, medium_case, with_sampler

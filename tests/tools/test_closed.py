@@ -13,10 +13,10 @@ import torch
 
 import rgat_bench.tools.submit as job
 from rgat_bench import IGBH, InputError, submit
-from rgat_bench.datasets.disk import md5_of
+from rgat_bench.files.disk import md5_of
 from rgat_bench.models.checkpoint import load_checkpoint
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.tools.submission.inputs import Inputs
+from rgat_bench.submission.inputs import Inputs
 from tests.support import PROGRAM, ROOT, flags, save_as_tuned
 
 PAPERS, SAMPLES, UNSURE = 2000, 1000, 6
@@ -24,7 +24,7 @@ TREE = Path("out/closed/Example")
 # Forking each run saves importing torch four more times.
 FORKING = """
 from rgat_bench.cli.main import main
-from rgat_bench.tools import isolation
+from rgat_bench.runtime import isolation
 from tests import forked
 
 isolation.subprocess = forked

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from rgat_bench.harness.result import own_result
-from rgat_bench.tools.submission import documents, source, system
-from rgat_bench.tools.submission.declarations import declarations
-from rgat_bench.tools.submission.measurements import readme
+from rgat_bench.submission import documents, source, system
+from rgat_bench.submission.declarations import declarations
+from rgat_bench.submission.measurements import readme
 from tests.support import ROOT
 
 FOLDED, PLACED = "Folded attention and reordered products", "Placement of rows"
@@ -93,7 +93,7 @@ def test_the_source_has_its_licence_and_dependencies_from_a_checkout_and_from_a_
     script = """
 from pathlib import Path
 from rgat_bench.harness.result import own_result
-from rgat_bench.tools.submission import source
+from rgat_bench.submission import source
 
 assert source.PACKAGE.parent.name == "site"
 for place, content in source.source_files(own_result(Path("run"))):

@@ -16,7 +16,7 @@ import pytest
 
 from rgat_bench import IGBH, InputError, RunError, download
 from rgat_bench.cli.main import main
-from rgat_bench.tools.sources import SOURCES, Source
+from rgat_bench.datasets.downloads.sources import SOURCES, Source
 from tests.support import PROGRAM
 
 BODY = os.urandom(3_500_000)

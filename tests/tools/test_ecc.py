@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rgat_bench.tools import devices
-from rgat_bench.tools.submission.system import ecc_fields
+from rgat_bench.runtime import hardware as devices
+from rgat_bench.submission.system import ecc_fields
 from tests.tools.trees import put
 
 TABLE = "E:MEMORY_ARRAY_LOCATION=System Board Or Motherboard\n"

@@ -119,7 +119,7 @@ def test_loadgens_records_fit_within_what_the_guard_assumes():
 def test_the_compiled_kernels_follow_all_their_source():
     shutil.copytree(ROOT / "rgat_bench", "rgat_bench", ignore=shutil.ignore_patterns("*.nb?"))
     program = (
-        "import torch; from rgat_bench.backends.fused_cpu.selection import *;"
+        "import torch; from rgat_bench.backends.fused.cpu.selection import *;"
         "p = PlainProduct(choose_engine('fp32'), torch.ones(1, 64), torch.ones(1, 64));"
         "p.run(); print(p.sums.item())"
     )

@@ -15,9 +15,9 @@ import pytest
 
 from rgat_bench import IGBH, InputError, bench, run, train
 from rgat_bench.harness.accuracy_log import read_answers
+from rgat_bench.runtime.workers.local import core_groups
 from rgat_bench.settings import usable_cores
-from rgat_bench.tools.scaling.local import core_groups
-from rgat_bench.tools.submission.system import describe
+from rgat_bench.submission.system import describe
 from tests.support import PROGRAM, ROOT, flags, hung_processes
 
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
@@ -200,7 +200,7 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
         "import os\nif os.environ.get('STARTED'): os.chdir('away')\nos.environ['STARTED'] = '1'"
     )
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
-    monkeypatch.setattr("rgat_bench.tools.isolation.subprocess", subprocess)  # not a fork
+    monkeypatch.setattr("rgat_bench.runtime.isolation.subprocess", subprocess)  # not a fork
     with pytest.raises(InputError, match=r"worker 0 .* differ in their checkpoint$"):
         run(**small | {"model_path": "model.pt"}, workers=2, count=10, device="cpu")
 

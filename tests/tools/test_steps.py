@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from rgat_bench.harness.settings import RunSettings
-from rgat_bench.tools.submission import audits, steps
-from rgat_bench.tools.submission.inputs import checked_inputs
-from rgat_bench.tools.submission.rounds import CURRENT
+from rgat_bench.submission import audits, steps
+from rgat_bench.submission.inputs import checked_inputs
+from rgat_bench.submission.rounds import CURRENT
 
 LOGS = ["step.json", "results.json", "mlperf_log_summary.txt", "mlperf_log_detail.txt"]
 FILES = [

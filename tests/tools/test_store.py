@@ -10,9 +10,9 @@ import torch
 
 from rgat_bench import IGBH, InputError, run, store
 from rgat_bench.cli.main import main
-from rgat_bench.datasets import shared
-from rgat_bench.datasets.shared import SharedDataset
-from rgat_bench.tools.submission.measurements import measurements
+from rgat_bench.graph.stores import shared
+from rgat_bench.graph.stores.shared import SharedDataset
+from rgat_bench.submission.measurements import measurements
 from tests.support import assert_same_dataset
 
 

@@ -13,8 +13,8 @@ import pytest
 from rgat_bench import InputError, RunError, check, report, submit
 from rgat_bench.cli.main import main
 from rgat_bench.harness.conf import read_conf
-from rgat_bench.tools.submission.measurements import rules_conf
-from rgat_bench.tools.submission.system import FIELDS
+from rgat_bench.submission.measurements import rules_conf
+from rgat_bench.submission.system import FIELDS
 from tests.support import ROOT, flags, save_as_tuned
 
 RESULT = "open/Example/results/box/rgat/Offline"

@@ -5,8 +5,8 @@ import mlperf_loadgen as lg
 import pytest
 import torch
 
-from rgat_bench.tools import versions
-from rgat_bench.tools.submission.rounds import CURRENT, SEED_NAMES
+from rgat_bench.runtime import versions
+from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
 
 @pytest.fixture

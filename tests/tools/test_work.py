@@ -6,11 +6,11 @@ import pytest
 
 from rgat_bench import Workload, run
 from rgat_bench.cli.summary import summarise
-from rgat_bench.datasets.graph import Graph, Relation, compress
+from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.models.gcn import GCN
 from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.runtime.work import needed_work
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.tools.work import needed_work
 
 SHAPE = Shape(features=10, classes=3, hidden=8, layers=1)
 

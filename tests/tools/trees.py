@@ -6,9 +6,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from rgat_bench.tools.submission.measurements import MEASUREMENT_FIELDS
-from rgat_bench.tools.submission.rounds import SEED_NAMES, round_named
-from rgat_bench.tools.submission.system import FIELDS
+from rgat_bench.submission.measurements import MEASUREMENT_FIELDS
+from rgat_bench.submission.rounds import SEED_NAMES, round_named
+from rgat_bench.submission.system import FIELDS
 from tests.support import ROOT
 
 SUMMARY, DETAIL = "mlperf_log_summary.txt", "mlperf_log_detail.txt"

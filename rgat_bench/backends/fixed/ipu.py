@@ -15,11 +15,11 @@ from torch import Tensor
 from rgat_bench.backends.base import Choices, Workload
 from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
+from rgat_bench.backends.fixed.inputs import Layout
 from rgat_bench.backends.fixed.ipu_options import check_ipu_options
-from rgat_bench.backends.fixed.layout import Layout
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
-from rgat_bench.datasets.features import DTYPES
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.graph.features import DTYPES
 
 _IPU_BYTES = 900 * 2**20
 _USABLE_SHARE = 0.7  # the rest is for code and exchange buffers

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.fixed.budget import Budget
-from rgat_bench.backends.fixed.layout import Layout
-from rgat_bench.datasets.graph import Relation
+from rgat_bench.backends.fixed.inputs import Layout
+from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.bounds import Counts, counts_in
 from rgat_bench.sampling.subgraph import Subgraph
 

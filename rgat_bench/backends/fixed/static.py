@@ -6,7 +6,7 @@ from torch import Tensor
 from rgat_bench.backends.base import Choices, Workload
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
-from rgat_bench.datasets.features import DTYPES
+from rgat_bench.graph.features import DTYPES
 
 
 def check(choices: Choices) -> None:

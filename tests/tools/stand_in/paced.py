@@ -3,7 +3,7 @@
 import time
 
 from rgat_bench import Backend
-from rgat_bench.backends.fused import create
+from rgat_bench.backends.fused.backend import create
 
 SECONDS_A_SAMPLE = 0.001
 

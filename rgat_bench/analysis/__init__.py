@@ -1,0 +1,1 @@
+"""Trials, hardware ceilings and reports, which compare runs or explain them."""

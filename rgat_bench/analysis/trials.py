@@ -1,0 +1,71 @@
+"""Short timed runs, of our backends or of another harness, for `bench` and `tune`."""
+
+import logging
+import math
+import os
+import shlex
+import subprocess
+from typing import Any, NamedTuple
+
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
+from rgat_bench.harness.result import Performance, RunResult
+from rgat_bench.harness.rules import FEWEST_QUERIES
+from rgat_bench.progress import log
+from rgat_bench.tools.run import run
+
+
+class Trial(NamedTuple):
+    performance: Performance
+    result: RunResult | None
+    """None for another harness."""
+
+
+def sample_count(scenario: str, batch: int, wanted: float) -> int:
+    """In pairs of whole batches, since a short last batch shares fewer neighbours."""
+    step = 2 * batch if scenario == "Offline" else FEWEST_QUERIES[scenario]
+    return step * max(1, math.floor(wanted / step + 0.5))
+
+
+def scratch_run(**options: Any) -> RunResult:
+    """Free of the working directory's conf files, and leaves no logs."""
+    with scratch_folder() as folder:
+        return run(**options, output=folder, user_conf=os.devnull, audit_conf=os.devnull)
+
+
+def own_trial(**options: Any) -> Trial:
+    """Silent but for warnings."""
+    level = log.level
+    log.setLevel(max(log.getEffectiveLevel(), logging.WARNING))
+    try:
+        result = scratch_run(**options)
+    finally:
+        log.setLevel(level)
+    assert result.performance
+    return Trial(result.performance, result)
+
+
+def outside_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
+    limits = {"min_query_count": count, "max_query_count": count, "min_duration": 0}
+    limits["sample_concatenate_permutation"] = 0
+    conf = Conf({("rgat", scenario, key): value for key, value in limits.items()})
+    with scratch_folder() as folder:
+        fields = {"batch": batch, "scenario": scenario, "output": folder}
+        fields["user_conf"] = conf.write(folder / "user.conf")
+        try:
+            words = [word.format(**fields) for word in shlex.split(command)]
+            done = subprocess.run(words, capture_output=True, text=True, errors="replace")
+        except (OSError, ValueError, LookupError) as error:
+            raise InputError(f"cannot run --command: {error!r}") from error
+        if not (logs := list(folder.rglob(DETAIL_LOG))) or done.returncode not in (0, 3):
+            ending = "\n".join(done.stderr.splitlines()[-10:])
+            raise RunError(
+                f"--command exited with status {done.returncode} and wrote {len(logs)} LoadGen "
+                f"logs in {{output}}\n{ending}"
+            )
+        detail = DetailLog.read(logs[0])
+    if (detail["effective_scenario"], detail.mode) != (scenario, "performance"):
+        raise InputError(f"--command must make a performance run of {scenario}")
+    return Trial(detail.performance(), None)

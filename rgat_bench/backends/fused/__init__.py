@@ -1,0 +1,1 @@
+"""The default backend, which runs a model's layers in our own kernels."""

@@ -1,0 +1,144 @@
+"""Samples each batch on one thread, and computes it on a team of threads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from threading import Lock, Semaphore
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
+from rgat_bench.backends.fused.cpu.crew import Crew
+from rgat_bench.backends.fused.cpu.engines import Engine, can_convert_fp16, fast_dtypes
+from rgat_bench.backends.fused.cpu.memory import Workspace
+from rgat_bench.backends.fused.cpu.packing import RowLayout
+from rgat_bench.backends.fused.cpu.program import Program
+from rgat_bench.backends.fused.cpu.records import Rows
+from rgat_bench.backends.fused.cpu.selection import choose_engine
+from rgat_bench.backends.fused.cpu.tasks import Plan, choose_senders
+from rgat_bench.backends.streams import Pool
+from rgat_bench.errors import InputError
+from rgat_bench.graph.features import FeatureTable, dtype_name
+from rgat_bench.graph.topology import Adjacency
+from rgat_bench.models.layers import Network, describe_rgat
+from rgat_bench.progress import log
+from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import usable_cores
+
+# Under load, this many threads share a batch. More would wait longer at the end of each layer, and
+# fewer would need more batches in memory.
+_TEAM = 8
+_THREADS_A_SAMPLER = 4
+_WIDEST_INT8 = 2**31 // 127**2  # a wider row's product could overflow int32
+
+
+class FusedCpuBackend(SubgraphBackend):
+    reads_in_place = True
+
+    def __init__(
+        self, workload: Workload, network: Network | None = None, engine: Engine | None = None
+    ) -> None:
+        """By default it runs the workload's R-GAT on the fastest engine that this CPU has."""
+        sampler = workload.sampler
+        stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
+        self._feature_dtype = workload.feature_dtype or stored
+        _check(replace(workload, feature_dtype=self._feature_dtype))
+        network = network or describe_rgat(workload.rgat("fused"), sampler.graph)
+        self._workload = workload
+        self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
+        self._features = {name: _rows_of(table) for name, table in self._tables.items()}
+        layouts = {
+            name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
+            for name, table in self._tables.items()
+        }
+        engines = engine or choose_engine(workload.dtype), choose_engine("fp32")
+        self._program = Program(network, layouts, sampler.seed_type, *engines)
+        limits = self._program.limits(max(sampler.fanouts))
+        self._crew = Crew(workload.threads, limits, workload.stopwatch)
+        self._teams = -(-workload.threads // _TEAM)
+        self._workspaces = Pool(Workspace() for _ in range(self._teams))
+        # A team's next batches are sampled while it computes. More at once would only take memory.
+        self.concurrency = min(3 * self._teams, workload.threads)
+        self._samplers = Semaphore(-(-workload.threads // _THREADS_A_SAMPLER))
+        self._batches, self._lock = 0, Lock()
+
+    def predict(self, seeds: np.ndarray) -> torch.Tensor:
+        def sample() -> Subgraph:
+            with self._workload.stopwatch("sample"):
+                return self._workload.sampler.sample(seeds)
+
+        return self._run(sample)
+
+    def infer(self, subgraph: Subgraph) -> torch.Tensor:
+        """The kernels take bare addresses, so another's subgraph is put in the sampler's form."""
+        nodes = {name: np.ascontiguousarray(ids, np.int64) for name, ids in subgraph.nodes.items()}
+        edges = {
+            r: Adjacency(np.ascontiguousarray(o, np.int64), np.ascontiguousarray(s, np.int32))
+            for r, (o, s) in subgraph.edges.items()
+        }
+        most = max(self._workload.sampler.fanouts)
+        if any(np.diff(offsets).max(initial=0) > most for offsets, _ in edges.values()):
+            raise ValueError(f"a node of the subgraph has more edges than the fan-out of {most}")
+        return self._run(lambda: replace(subgraph, nodes=nodes, edges=edges))
+
+    def describe(self) -> dict[str, str]:
+        return {"products": self._program.engine.name, "feature_dtype": self._feature_dtype}
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _run(self, sample: Callable[[], Subgraph]) -> torch.Tensor:
+        with self._lock:
+            self._batches += 1
+        try:
+            with self._samplers:
+                subgraph, senders = self._crew.run_next(lambda: self._prepare(sample()))
+            with self._workspaces.take() as workspace:
+                threads = -(-self._workload.threads // min(self._teams, self._batches))
+                with self._workload.stopwatch("plan"):
+                    plan = Plan(
+                        self._program, self._features, subgraph, senders, workspace, threads
+                    )
+                self._crew.compute(plan, threads)
+            return torch.from_numpy(plan.logits)
+        finally:
+            with self._lock:
+                self._batches -= 1
+
+    def _prepare(self, subgraph: Subgraph) -> tuple[Subgraph, dict]:
+        for name, table in self._tables.items():
+            if table.request_rows:
+                with self._workload.stopwatch("fetch"):
+                    table.request_rows(subgraph.nodes[name])
+        with self._workload.stopwatch("plan"):
+            return subgraph, choose_senders(self._program, subgraph)
+
+
+def check_cpu(choices: Choices) -> None:
+    formats = ["fp32", "bf16", "int8", *(["fp16"] if can_convert_fp16() else [])]
+    choices.require("fused", dtype=formats, feature_dtype=formats)
+    if choices.threads > (most := usable_cores()):
+        raise InputError(f"--threads {choices.threads} is more than the {most} cores available")
+
+
+def _check(workload: Workload) -> None:
+    check_cpu(workload)
+    if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
+        raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features a node")
+    if workload.dtype not in (fast := fast_dtypes()):
+        log.warning(
+            "This CPU has no instructions for %s products, so they run at fp32's speed.%s",
+            workload.dtype,
+            f" --dtype {' or '.join(fast[1:])} will be faster." if fast[1:] else "",
+        )
+
+
+def _contiguous(table: FeatureTable) -> FeatureTable:
+    """A dataset's tables are so already, and are not copied."""
+    scales = None if table.scales is None else table.scales.float().contiguous()
+    return replace(table, rows=table.rows.contiguous(), scales=scales)
+
+
+def _rows_of(table: FeatureTable) -> Rows:
+    scales = 0 if table.scales is None else table.scales.data_ptr()
+    return Rows(table.rows.data_ptr(), table.width, table.width * table.rows.itemsize, scales)

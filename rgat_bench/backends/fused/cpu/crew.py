@@ -1,0 +1,70 @@
+"""The threads that compute. They sleep when there is no work, and never exceed `--threads`."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from threading import Lock, local
+from typing import TypeVar
+
+import numpy as np
+
+from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.fused.cpu.driver import STAGES, take_tasks
+from rgat_bench.backends.fused.cpu.memory import Limits, Scratch
+from rgat_bench.backends.fused.cpu.tasks import Plan
+
+_Result = TypeVar("_Result")
+
+
+class Crew:
+    def __init__(self, threads: int, limits: Limits, stopwatch: Stopwatch) -> None:
+        self._threads = ThreadPoolExecutor(threads, "fused")
+        self._limits, self._stopwatch = limits, stopwatch
+        self._own, self._lock = local(), Lock()
+        self._cores_wanted = np.zeros(1, np.int64)
+
+    def run_next(self, job: Callable[[], _Result]) -> _Result:
+        """Runs the job on one thread. A thread that is computing makes way after its task."""
+
+        def start() -> _Result:
+            self._want_cores(-1)
+            return job()
+
+        self._want_cores(1)
+        return self._threads.submit(copy_context().run, start).result()
+
+    def compute(self, plan: Plan, threads: int) -> None:
+        """Returns when the plan's tasks are done, by up to so many threads."""
+        progress, finished = np.zeros(2, np.int64), Future[None]()
+        for _ in range(max(1, min(threads, len(plan.tasks)))):
+            self._threads.submit(self._take_turn, plan, progress, finished)
+        finished.result()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    def _take_turn(self, plan: Plan, progress: np.ndarray, finished: Future[None]) -> None:
+        try:
+            self._take_tasks(plan, progress)
+            with self._lock:
+                taken, done = progress.tolist()
+                if taken < len(plan.tasks):
+                    self._threads.submit(self._take_turn, plan, progress, finished)
+                elif done == len(plan.tasks) and not finished.done():
+                    finished.set_result(None)
+        except BaseException as error:
+            finished.set_exception(error)
+
+    def _take_tasks(self, plan: Plan, progress: np.ndarray) -> None:
+        if not hasattr(self._own, "scratch"):  # made here, so that it lies near this thread's core
+            self._own.scratch = Scratch.within(self._limits)
+        nanoseconds = np.zeros(len(STAGES), np.int64)
+        take_tasks(
+            plan.tasks, plan.steps, progress, self._own.scratch, nanoseconds, self._cores_wanted
+        )
+        for stage, spent in zip(STAGES, nanoseconds.tolist(), strict=True):
+            self._stopwatch.add(stage, spent / 1e9)
+
+    def _want_cores(self, change: int) -> None:
+        with self._lock:
+            self._cores_wanted += change

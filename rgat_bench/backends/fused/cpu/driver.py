@@ -1,0 +1,71 @@
+"""The compiled loop in which threads take a batch's tasks, with no Python between them."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from rgat_bench.backends.fused.cpu.kernels.compiling import invoke, versioned
+from rgat_bench.backends.fused.cpu.native import (
+    atomic_add,
+    atomic_read,
+    nanoseconds,
+    start_of,
+    yield_core,
+)
+from rgat_bench.backends.fused.cpu.tiles import aggregate, collect, compiled, project
+
+STAGES = "aggregate", "project", "wait"
+_AGGREGATE, _PROJECT, _WAIT = range(len(STAGES))
+
+
+@njit(cache=True, nogil=True)
+@versioned
+def take_tasks(
+    tasks: np.ndarray,
+    steps: np.ndarray,
+    progress: np.ndarray,
+    scratch: Any,
+    stage_nanoseconds: np.ndarray,
+    cores_wanted: np.ndarray,
+) -> None:
+    """Runs tasks until none is left, or until `cores_wanted[0]` shows that other work waits.
+
+    `progress` counts the tasks that are taken and the tasks that are done, over all threads.
+    """
+    taken, done = start_of(progress), start_of(progress) + 8
+    while True:
+        number = atomic_add(taken, 1)
+        if number >= len(tasks):
+            return
+        start = nanoseconds()
+        while atomic_read(done) < tasks[number].after:
+            yield_core()
+        ready = nanoseconds()
+        projecting = _run_task(tasks[number], steps, scratch)
+        stage_nanoseconds[_WAIT] += ready - start
+        stage_nanoseconds[_PROJECT] += projecting
+        stage_nanoseconds[_AGGREGATE] += nanoseconds() - ready - projecting
+        atomic_add(done, 1)
+        if atomic_read(start_of(cores_wanted)):
+            return
+
+
+@compiled
+def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
+    """Returns the nanoseconds spent on products."""
+    sums, projecting = start_of(scratch.sums) - task.first_target * task.sum_stride, 0
+    for number in range(task.first_step, task.end_step):
+        step, target = steps[number], task.first_target
+        while target < task.end_target:
+            target, count = collect(step, scratch, target, task.end_target)
+            aggregate(step, scratch, count, sums, task.sum_stride)
+            if count and not step.is_projected:
+                start = nanoseconds()
+                project(step, scratch, count)
+                projecting += nanoseconds() - start
+    first, out, ending = task.first_target, task.out, task.ending
+    run = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
+    stored = out.address + first * out.row_bytes, out.scales + 4 * first
+    invoke(ending.kernel, (*run, ending.bias, ending.slope, *stored))
+    return projecting

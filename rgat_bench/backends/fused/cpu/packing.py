@@ -1,0 +1,114 @@
+"""Lays weights out once as the kernels read them, in the engine's number format."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rgat_bench.backends.fused.cpu.engines import CHUNK, LINE, VALUE_BYTES, Engine
+from rgat_bench.backends.fused.cpu.kernels import attention, products
+from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
+from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
+from rgat_bench.backends.fused.cpu.memory import Arena
+from rgat_bench.backends.fused.cpu.records import Product, Scorer
+from rgat_bench.graph.features import DTYPES, FeatureTable
+from rgat_bench.models.folded import round_up, widened
+
+_TILE_ROWS = 48  # enough to pay for reading the weights, and few enough to stay in cache
+_PADDING = -1
+
+
+class RowLayout(NamedTuple):
+    """How the kernels see one table's rows."""
+
+    row_format: str
+    columns: Tensor
+    """The model's column at each place of the padded row, or -1 where the weights must be zero."""
+
+    @classmethod
+    def of_features(cls, row_format: str, width: int) -> "RowLayout":
+        """Matches `stored_column`, which ends the last chunk where the row ends."""
+        whole = width // CHUNK * CHUNK
+        padding = torch.full([-width % CHUNK], _PADDING)
+        last = [padding, torch.arange(whole, width)][:: 1 if whole else -1]
+        return cls(row_format, torch.cat([torch.arange(whole), *last]))
+
+    @classmethod
+    def of_outputs(cls, row_format: str, width: int, heads: int, engine: Engine) -> "RowLayout":
+        """Each head is padded to whole panels, and then the row to whole chunks."""
+        numbered = 1 + torch.arange(width).view(heads, -1)
+        by_head = widened(numbered, round_up(width // heads, engine.panel_columns)).flatten()
+        return cls(row_format, widened(by_head, round_up(len(by_head), CHUNK)) - 1)
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """Puts the last dimension of `values` in this layout."""
+        return widened(values, values.shape[-1] + 1)[..., self.columns]
+
+
+def pack_product(
+    engine: Engine, weights: Tensor, heads: int, inputs: RowLayout, arena: Arena
+) -> Product:
+    """A panel holds its columns' scales, their offsets, and then their words by input."""
+    columns = engine.panel_columns
+    head_width = round_up(len(weights) // heads, columns)
+    by_head = widened(inputs.arranged(weights).T.unflatten(1, (heads, -1)), head_width)
+    values = by_head.flatten(1).T.contiguous()
+    table = _within_pair_limit(values) if engine.saturates_pairs else _stored(values, engine.dtype)
+    words, scales, offsets = _as_words(table, engine.operand)
+    if engine.is_amx:  # each register's 16 words by 16 columns lie together
+        panels = words.view(-1, 2, 16, words.shape[1] // 16, 16).permute(0, 3, 1, 4, 2)
+    else:
+        panels = words.unflatten(0, (-1, columns)).transpose(1, 2)
+    packed = torch.cat([scales.view(-1, columns), offsets.view(-1, columns), panels.flatten(1)], 1)
+    # One spare line keeps a block's rows out of each other's cache sets.
+    stride = inputs.width * VALUE_BYTES[engine.operand] + LINE
+    kernel = compile_kernel(products.multiply, engine, stride).address
+    rows = engine.block_rows if engine.is_amx else round_up(_TILE_ROWS, engine.block_rows)
+    return Product(kernel, arena.keep(packed), heads, head_width, stride, rows)
+
+
+def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
+    """Four heads have a line for their scales and offsets, and then take turns, a register each."""
+    arithmetic = engine.arithmetic(inputs.row_format)
+    padded = widened(inputs.arranged(vectors).T, round_up(len(vectors), QUAD)).T
+    dtype = "int8" if "int" in arithmetic else arithmetic
+    words, scales, offsets = _as_words(_stored(padded.contiguous(), dtype), arithmetic)
+    header = widened(torch.cat([scales.view(-1, QUAD), offsets.view(-1, QUAD)], 1), LINE // 4)
+    turns = words.view(len(header), QUAD, -1, engine.lanes).transpose(1, 2)
+    packed = torch.cat([header, turns.flatten(1)], 1)
+    kernel = compile_kernel(attention.score, engine, inputs.row_format).address
+    return Scorer(kernel, arena.keep(packed), packed[0].nbytes)
+
+
+def _stored(values: Tensor, dtype: str) -> FeatureTable:
+    table = FeatureTable.empty(len(values), values.shape[1], DTYPES[dtype])
+    table.write(0, values)
+    return table
+
+
+def _within_pair_limit(values: Tensor) -> FeatureTable:
+    """Scales to int8 so that no two neighbours add up to more than 128, which cannot saturate."""
+    sums = values[:, ::2] + values[:, 1::2]
+    scales = torch.cat([values, sums], 1).abs().amax(1).clamp_min(1e-30) / 127
+    return FeatureTable((values / scales[:, None]).round().to(torch.int8), scales)
+
+
+def _as_words(table: FeatureTable, operand: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's words, scale and offset, all as int32. The offset takes back uint8's 128."""
+    scales, offsets = torch.ones(len(table)), torch.zeros(len(table), dtype=torch.int32)
+    if operand == "fp32":
+        held = table.decoded()
+    elif table.scales is None:
+        held = table.rows
+    else:
+        held, scales = (
+            table.rows.to(torch.int16 if operand == "int16" else torch.int8),
+            table.scales,
+        )
+    if operand == "uint8":
+        offsets = -128 * table.rows.sum(1, dtype=torch.int32)
+    return held.view(torch.int32), scales.view(torch.int32), offsets

@@ -1,0 +1,124 @@
+"""Compiles a network for one engine: its packed weights, and the kernels that each term calls."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from rgat_bench.backends.fused.cpu.engines import LINE, Engine
+from rgat_bench.backends.fused.cpu.kernels import attention, outputs, sums
+from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
+from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
+from rgat_bench.backends.fused.cpu.memory import Arena, Limits
+from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product, pack_vectors
+from rgat_bench.backends.fused.cpu.records import Ending, Method
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.folded import round_up
+from rgat_bench.models.layers import NO_ACTIVATION, Network, Term, Update
+
+_RUN_BYTES = 800 << 10  # of sums, which stay in the second-level cache
+
+
+class CompiledUpdate(NamedTuple):
+    terms: list[tuple[Relation | None, Method]]
+    layout: RowLayout
+    ending: Ending
+    plain_ending: Ending
+    """Stores projected rows, with no bias or activation."""
+    longest_run: int
+
+
+class Program:
+    def __init__(
+        self,
+        network: Network,
+        features: Mapping[str, RowLayout],
+        seed_type: str,
+        engine: Engine,
+        fp32_engine: Engine,
+    ) -> None:
+        self.engine, self.seed_type, self._arena = engine, seed_type, Arena()
+        self.classes = len(network.classifier.bias)
+        self.layers: list[dict[str, CompiledUpdate]] = []
+        inputs = features
+        for layer in network.layers[:-1]:
+            self.layers.append(
+                {n: self._update(engine, layer[n], n, inputs, engine.hidden_format) for n in layer}
+            )
+            inputs = {name: update.layout for name, update in self.layers[-1].items()}
+        last = self._update(engine, network.layers[-1][seed_type], seed_type, inputs, "fp32")
+        self.layers.append({seed_type: last})
+        inputs = {seed_type: last.layout}
+        self.classifier = self._update(fp32_engine, network.classifier, seed_type, inputs, "fp32")
+
+    def limits(self, degree: int) -> Limits:
+        updates = [self.classifier, *(u for layer in self.layers for u in layer.values())]
+        products = [method.product for update in updates for _, method in update.terms]
+        return Limits(
+            tile_bytes=max(round_up(p.heads, QUAD) * p.tile_rows * p.tile_stride for p in products),
+            tile_rows=max(p.tile_rows for p in products),
+            heads=max(p.heads for p in products),
+            input_width=max(p.tile_stride for p in products),
+            output_width=max(u.layout.width for u in updates),
+            sum_bytes=max(u.longest_run * sum_stride(u.layout.width) for u in updates),
+            degree=degree,
+        )
+
+    def _update(
+        self,
+        engine: Engine,
+        update: Update,
+        node_type: str,
+        inputs: Mapping[str, RowLayout],
+        row_format: str,
+    ) -> CompiledUpdate:
+        layout = RowLayout.of_outputs(row_format, len(update.bias), update.heads, engine)
+
+        def ending(stored: str, bias: torch.Tensor, slope: float) -> Ending:
+            kernel = compile_kernel(outputs.finish, engine, stored).address
+            return Ending(kernel, self._arena.keep(layout.arranged(bias)), self._number(slope))
+
+        terms = [
+            (term.relation, self._method(engine, term, update.heads, inputs, node_type))
+            for term in update.terms
+        ]
+        blocks = max(1, _RUN_BYTES // sum_stride(layout.width) // engine.block_rows)
+        return CompiledUpdate(
+            terms,
+            layout,
+            ending(row_format, update.bias, update.slope),
+            ending(engine.hidden_format, torch.zeros_like(update.bias), NO_ACTIVATION),
+            blocks * engine.block_rows,
+        )
+
+    def _method(
+        self, engine: Engine, term: Term, heads: int, inputs: Mapping[str, RowLayout], target: str
+    ) -> Method:
+        def kernel(write: Callable[..., None], *constants: object) -> int:
+            return compile_kernel(write, engine, *constants).address
+
+        source = inputs[term.relation.source if term.relation else target]
+        method = Method(
+            aggregator=term.aggregator,
+            product=pack_product(engine, term.weights, heads, source, self._arena),
+            mix_one=kernel(sums.mix, source.row_format, 1),
+            add_projected=kernel(sums.add_projected) if term.relation else 0,
+        )
+        if not term.attention:
+            return method
+        source_vectors, target_vectors, slope = term.attention
+        return method._replace(
+            mix_quad=kernel(sums.mix, source.row_format, QUAD),
+            source_scorer=pack_vectors(engine, source_vectors, source, self._arena),
+            target_scorer=pack_vectors(engine, target_vectors, inputs[target], self._arena),
+            softmax=kernel(attention.softmax),
+            slope=self._number(slope),
+        )
+
+    def _number(self, value: float) -> int:
+        return self._arena.keep(torch.tensor([value], dtype=torch.float32))
+
+
+def sum_stride(width: int) -> int:
+    """One spare line keeps the rows of sums out of each other's cache sets."""
+    return 4 * width + LINE

@@ -1,0 +1,155 @@
+"""R-GAT's layers over a lane's sampled subgraph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rgat_bench.backends.fused.cuda import launches
+from rgat_bench.backends.fused.cuda.buffers import Buffers
+from rgat_bench.backends.fused.cuda.launches import Projected, Rows, Span
+from rgat_bench.backends.fused.cuda.sampler import GpuSampler
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.folded import FoldedLayer, round_up
+from rgat_bench.models.rgat import ACTIVATION_SLOPE
+
+SMALLEST_TILE = 16
+_TARGETS_A_PASS = 32_768  # bounds the buffer between aggregating and projecting
+
+
+@dataclass(frozen=True)
+class Step:
+    """One layer's work for one node type, and its weights on the GPU."""
+
+    hops: int
+    target: str
+    projected_first: dict[Relation, tuple[Tensor, Tensor]]
+    """Weights, and the attention vector that scores a projection."""
+    aggregated_first: dict[Relation, tuple[Tensor, Tensor]]
+    """Weights, and the folded vectors that score a raw row."""
+    target_vectors: Tensor | None
+    """For every head of every relation above, in that order."""
+    bias: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        layer: FoldedLayer,
+        hops: int,
+        target: str,
+        heads: int,
+        projects_first: Callable[[Relation], bool],
+        dtype: torch.dtype,
+        device: str,
+    ) -> "Step":
+        projected, aggregated = {}, {}
+        for relation, folded in layer.relations.items():
+            if relation.target == target:
+                weights = folded.weights.to(device, dtype)
+                if projects_first(relation):
+                    projected[relation] = weights, folded.source_attention.to(device)
+                else:
+                    aggregated[relation] = weights, folded.source_vectors.to(device)
+        vectors = None
+        if relations := [*projected, *aggregated]:
+            vectors = torch.cat([layer.relations[r].target_vectors for r in relations])
+            vectors = pad(vectors, (0, 0, 0, -len(vectors) % (2 * SMALLEST_TILE)))
+            vectors = vectors[None].to(device, dtype)
+        bias = layer.biases[target].view(heads, -1).to(device)
+        return cls(hops, target, projected, aggregated, vectors, bias)
+
+
+class Layers:
+    """Steps share their scratch memory, and each overwrites whatever it goes on to read."""
+
+    def __init__(
+        self, steps: list[Step], sampler: GpuSampler, dtype: torch.dtype, buffers: Buffers
+    ) -> None:
+        self._steps, self._sampler, self._buffers = steps, sampler, buffers
+        heads, head_width = steps[0].bias.shape
+        hidden = heads * head_width
+        self._outputs = [buffers.new(dtype, self._targets(step).most, hidden) for step in steps]
+        senders = max(self._starts(step)[-1] for step in steps)
+        self._projected = buffers.new(dtype, senders, hidden)
+        parts = launches.score_parts(head_width, dtype)
+        self._source_scores = buffers.new(torch.float32, senders, heads * parts)
+        self._target_scores = buffers.new(
+            torch.float32, max(self._targets(s).most * self._score_columns(s) for s in steps)
+        )
+        aggregated = [
+            (self._targets(step).most, vectors.numel())
+            for step in steps
+            for _, vectors in step.aggregated_first.values()
+        ]
+        targets = max((most for most, _ in aggregated), default=0)
+        self._partial = buffers.new(torch.float32, targets, hidden)
+        sums = max((min(most, _TARGETS_A_PASS) * size for most, size in aggregated), default=0)
+        self._sums = buffers.new(dtype, sums)
+
+    @property
+    def embeddings(self) -> Tensor:
+        """The last layer's output, whose first rows are the seeds'."""
+        return self._outputs[-1]
+
+    def run(self, features: dict[str, Rows]) -> None:
+        by_hops = {self._steps[0].hops + 1: features}
+        for step, out in zip(self._steps, self._outputs, strict=True):
+            self._run_step(step, by_hops[step.hops + 1], out)
+            by_hops.setdefault(step.hops, {})[step.target] = Rows(out)
+
+    def _run_step(self, step: Step, inputs: dict[str, Rows], out: Tensor) -> None:
+        buffers, targets, columns = self._buffers, self._targets(step), self._score_columns(step)
+        scores = self._target_scores[: targets.most * columns].view(-1, columns)
+        if step.target_vectors is not None:
+            launches.project(buffers, inputs[step.target], targets, step.target_vectors, scores)
+        projected = [
+            self._project(step, relation, inputs[relation.source], start)
+            for relation, start in zip(step.projected_first, self._starts(step), strict=False)
+        ]
+        for position, relation in enumerate(step.aggregated_first):
+            self._aggregate(step, relation, inputs[relation.source], scores, position)
+        partial = self._partial if step.aggregated_first else None
+        slope = ACTIVATION_SLOPE if step.hops else 1.0
+        launches.attend(buffers, projected, scores, targets, partial, step.bias, slope, out)
+
+    def _project(self, step: Step, relation: Relation, inputs: Rows, start: int) -> Projected:
+        sampler, (weights, attention) = self._sampler, step.projected_first[relation]
+        most = sampler.capacity.senders[relation][step.hops]
+        senders = Span(sampler.sender_count(relation, step.hops), 0, most)
+        edges, rows, scores = sampler.edges[relation], self._projected, self._source_scores
+        launches.project(
+            self._buffers, inputs, senders, weights, rows[start:],
+            nodes=edges.senders, attention=attention, scores=scores[start:],
+        )  # fmt: skip
+        return Projected(edges, rows[start:], scores[start:], sampler.capacity.degrees[relation])
+
+    def _aggregate(
+        self, step: Step, relation: Relation, inputs: Rows, scores: Tensor, position: int
+    ) -> None:
+        weights, vectors = step.aggregated_first[relation]
+        buffers, edges, targets = self._buffers, self._sampler.edges[relation], self._targets(step)
+        column = (len(step.projected_first) + position) * len(vectors)
+        for first in range(0, targets.most, _TARGETS_A_PASS):
+            span = Span(targets.end, first, min(_TARGETS_A_PASS, targets.most - first))
+            launches.aggregate(buffers, inputs, edges, span, vectors, scores, column, self._sums)
+            sums = Rows(self._sums)
+            launches.project(
+                buffers, sums, span, weights, self._partial, by_head=True, add=position > 0
+            )
+
+    def _targets(self, step: Step) -> Span:
+        most = self._sampler.capacity.nodes[step.target][step.hops]
+        return Span(self._sampler.reached(step.target, step.hops), 0, most)
+
+    def _starts(self, step: Step) -> list[int]:
+        """Where each relation's projections begin, aligned, and where the last ends."""
+        senders = self._sampler.capacity.senders
+        sizes = (round_up(senders[r][step.hops], SMALLEST_TILE) for r in step.projected_first)
+        return list(accumulate(sizes, initial=0))
+
+    @staticmethod
+    def _score_columns(step: Step) -> int:
+        return 1 if step.target_vectors is None else step.target_vectors.shape[1]

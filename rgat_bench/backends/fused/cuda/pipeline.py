@@ -1,0 +1,72 @@
+"""One batch's way through the GPU: sample, fetch the cold rows if there are any, infer."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rgat_bench.backends.fused.cuda.launches import Rows
+from rgat_bench.backends.fused.cuda.layers import Layers
+from rgat_bench.backends.fused.cuda.sampler import GpuSampler
+from rgat_bench.backends.placement import PlacedTable
+from rgat_bench.backends.streams import Lane
+from rgat_bench.sampling.kernels import ID_MASK
+
+
+class Pipeline:
+    """With every row on the GPU, the host waits once a batch."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        sampler: GpuSampler,
+        layers: Layers,
+        classifier: tuple[Tensor, Tensor],
+        tables: dict[str, PlacedTable],
+        spare_rows: dict[str, range],
+    ) -> None:
+        """`spare_rows` are this pipeline's own, in each table that has cold rows."""
+        self._lane, self._sampler, self._layers = lane, sampler, layers
+        self._classifier, self._tables, self._spare_rows = classifier, tables, spare_rows
+        features = {
+            name: Rows(_as_stored(table.resident.rows), table.resident.scales, nodes.keys)
+            for name, table in tables.items()
+            for nodes in [sampler.nodes[name]]
+        }
+        self._sample = lane.recorded(sampler.sample)
+        self._infer = lane.recorded(lambda: layers.run(features))
+
+    def logits(self, seeds: np.ndarray) -> Tensor | None:
+        """None if the batch reaches more cold rows than there is room for."""
+        lane = self._lane
+        with lane.batch():
+            with lane.stage("sample"):
+                self._sampler.set_seeds(seeds)
+                self._sample()
+            if self._spare_rows:
+                with lane.stage("fetch"):
+                    if not self._fetch():
+                        return None
+            with lane.stage("infer"):
+                self._infer()
+                return linear(self._layers.embeddings[: len(seeds)], *self._classifier)
+
+    def _fetch(self) -> bool:
+        """Loads the cold rows, and replaces each node's key with its row of the GPU's table."""
+        counts = self._sampler.node_counts()
+        for node_type, spare in self._spare_rows.items():
+            table, keys = self._tables[node_type], self._sampler.nodes[node_type].keys
+            assert table.places is not None
+            ids = keys[: counts[node_type]] & ID_MASK
+            rows = table.places[ids].long()
+            cold = (rows < 0).nonzero()[:, 0]
+            wanted, places = ids[cold].unique(return_inverse=True)  # ascending, as a disk likes
+            if len(wanted) > len(spare):
+                return False
+            table.load(wanted.cpu(), table.resident, spare.start)
+            keys[: len(ids)] = rows.index_copy_(0, cold, spare.start + places)
+        return True
+
+
+def _as_stored(rows: Tensor) -> Tensor:
+    return rows.view(torch.uint8) if rows.dtype == torch.float8_e4m3fn else rows

@@ -1,0 +1,141 @@
+"""Neighbour sampling and relabelling on the GPU, into buffers that never move."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from rgat_bench.backends.fused.cuda import draws
+from rgat_bench.backends.fused.cuda.buffers import Buffers
+from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.streams import pinned
+from rgat_bench.graph.topology import Relation
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+_BLOCK = 256
+_PROGRAMS_A_PROCESSOR = 16
+_SPARSEST_IDS = 8  # ids serve as slots while they are at most this many times the nodes reached
+
+DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
+"""Each relation's offsets and sources, on the GPU or in pinned host memory."""
+
+
+class Nodes(NamedTuple):
+    keys: Tensor
+    """By node number. The low half of a key is the node's id."""
+    table: Tensor | None
+    numbers: Tensor
+    """By slot."""
+
+
+class Edges(NamedTuple):
+    """Target `v` hears from the nodes `senders[places[v, : degrees[v]]]`."""
+
+    degrees: Tensor
+    places: Tensor
+    senders: Tensor
+
+
+class GpuSampler:
+    """Numbers nodes hop by hop, as `Subgraph` does, but in any order within a hop."""
+
+    def __init__(
+        self, sampler: NeighbourSampler, graph: DeviceGraph, capacity: Capacity, buffers: Buffers
+    ) -> None:
+        self._sampler, self._graph, self._buffers = sampler, graph, buffers
+        self.capacity = capacity
+        self._columns = {name: i for i, name in enumerate([*capacity.nodes, *capacity.senders])}
+        # Row h + 1 is for h hops. Four values a count keep every address aligned alike.
+        self._counts = buffers.new(torch.int32, len(sampler.fanouts) + 2, len(self._columns), 4)
+        self._salt = buffers.new(torch.int64, 1)  # an argument would be fixed in the CUDA graph
+        self.nodes = {name: self._new_nodes(name) for name in capacity.nodes}
+        self.edges: dict[Relation, Edges] = {}
+        self._sender_numbers: dict[Relation, Tensor] = {}
+        for relation, senders in capacity.senders.items():
+            targets = capacity.nodes[relation.target][-2]
+            self.edges[relation] = Edges(
+                buffers.new(torch.int32, targets),
+                buffers.new(torch.int32, targets, max(sampler.fanouts)),
+                buffers.new(torch.int32, senders[-1]),
+            )
+            slots = len(self.nodes[relation.source].numbers)
+            self._sender_numbers[relation] = buffers.new(torch.int32, slots)
+
+    def reached(self, node_type: str, hops: int) -> Tensor:
+        return self._counts[hops + 1, self._columns[node_type], :1]
+
+    def sender_count(self, relation: Relation, hops: int) -> Tensor:
+        """Of the edges into targets within `hops` hops. Their senders come first in the list."""
+        return self._counts[hops + 2, self._columns[relation], :1]
+
+    def node_counts(self) -> dict[str, int]:
+        """Waits for the sample."""
+        return dict(zip(self.nodes, self._counts[-1, : len(self.nodes), 0].tolist(), strict=True))
+
+    def set_seeds(self, seeds: np.ndarray) -> None:
+        seed_type = self._sampler.seed_type
+        keys = pinned(self._sampler.seed_keys(seeds), self._buffers.device)
+        self.nodes[seed_type].keys[: len(keys)].copy_(keys, non_blocking=True)
+        self.reached(seed_type, 0).fill_(len(keys))
+        if self._sampler.fresh:
+            self._salt.fill_(self._sampler.salt())
+
+    def sample(self) -> None:
+        for nodes in self.nodes.values():
+            nodes.numbers.fill_(draws.VACANT.value)
+            if nodes.table is not None:
+                nodes.table.fill_(draws.VACANT.value)
+        for numbers in self._sender_numbers.values():
+            numbers.fill_(draws.VACANT.value)
+        seed_type = self._sampler.seed_type
+        keys, table, numbers = self.nodes[seed_type]
+        draws.enter_seeds[(cdiv(self.capacity.nodes[seed_type][0], _BLOCK),)](
+            keys, self.reached(seed_type, 0), table, len(numbers), numbers, _BLOCK
+        )
+        for hop in range(len(self._sampler.fanouts)):
+            self._counts[hop + 2] = self._counts[hop + 1]
+            for relation in self.edges:
+                if self.capacity.nodes[relation.target][hop]:
+                    self._draw(relation, hop)
+        for relation in self.edges:
+            self._resolve(relation)
+
+    def _new_nodes(self, node_type: str) -> Nodes:
+        most, slots = self.capacity.nodes[node_type][-1], self._sampler.graph.node_counts[node_type]
+        table = None
+        if self._sampler.disjoint or slots > _SPARSEST_IDS * most:
+            slots = next_power_of_2(most + most // 2 + 1)
+            table = self._buffers.new(torch.int64, slots)
+        return Nodes(
+            self._buffers.new(torch.int64, most), table, self._buffers.new(torch.int32, slots)
+        )
+
+    def _draw(self, relation: Relation, hop: int) -> None:
+        source, _, target = relation
+        fanout, edges = self._sampler.fanouts[hop], self.edges[relation]
+        keys, table, numbers = self.nodes[source]
+        grid, shape = self._launch(self.capacity.nodes[target][hop], fanout)
+        draws.draw[grid](
+            *self._graph[relation],
+            self.nodes[target].keys, self.reached(target, hop - 1), self.reached(target, hop),
+            self._sampler.stream(relation, hop), self._salt, fanout, edges.degrees, edges.places,
+            table, len(numbers), numbers, keys, self.reached(source, hop + 1),
+            self._sender_numbers[relation], self.sender_count(relation, hop), *shape,
+        )  # fmt: skip
+
+    def _resolve(self, relation: Relation) -> None:
+        edges, fanouts = self.edges[relation], self._sampler.fanouts
+        grid, shape = self._launch(len(edges.degrees), max(fanouts))
+        draws.resolve[grid](
+            edges.degrees, edges.places, self.reached(relation.target, len(fanouts) - 1),
+            self.nodes[relation.source].numbers, self._sender_numbers[relation], edges.senders,
+            *shape,
+        )  # fmt: skip
+
+    def _launch(self, most_targets: int, fanout: int) -> tuple[tuple[int], tuple[int, int, int]]:
+        lanes = next_power_of_2(fanout)
+        targets = max(1, _BLOCK // lanes)
+        grid = self._buffers.grid(most_targets, targets, _PROGRAMS_A_PROCESSOR)
+        return grid, (max(self._sampler.fanouts), targets, lanes)

@@ -1,0 +1,1 @@
+"""Downloads of the datasets and of the official checkpoint."""

@@ -1,0 +1,1 @@
+"""Random graphs in IGBH's layout."""

@@ -1,0 +1,108 @@
+"""The sizes and skews of a generated graph."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, PositiveInt, model_validator
+
+from rgat_bench.datasets.registry import FeatureDtype, IgbhSize
+from rgat_bench.errors import InputError
+from rgat_bench.settings import Seed, Settings, option
+
+
+class Edges(NamedTuple):
+    total: int
+    source_skew: float | None  # None: no source is used twice
+    target_skew: float
+
+
+# The benchmark graph: IGBH-tiny's nodes with about IGBH-full's citations a paper.
+NODES = {
+    "paper": 100_000,
+    "author": 357_041,
+    "institute": 8_738,
+    "fos": 84_220,
+    "journal": 8_101,
+    "conference": 398,
+}
+EDGES = {
+    "cites": Edges(1_480_000, 0.3, 0.6),
+    "written_by": Edges(471_443, 0.2, 0.5),
+    "affiliated_to": Edges(325_410, 0.0, 0.9),
+    "topic": Edges(718_445, 0.0, 1.0),
+    "published": Edges(80_000, None, 0.9),
+    "venue": Edges(5_000, None, 0.8),
+}
+# The full-shaped graph: IGBH-full's mean degrees, and its own counts of the four small types.
+# IGB publishes no count of `published` or `venue` edges, so those two are assumed.
+_AUTHORS_PER_PAPER = 1.0292
+_FULL_SMALL_TYPES = {"institute": 26_918, "fos": 712_960, "journal": 49_052, "conference": 4_547}
+_EDGES_PER_PAPER = {
+    "cites": 13.84,
+    "written_by": 2.661,
+    "affiliated_to": 0.180,
+    "topic": 3.899,
+    "published": 0.4,
+    "venue": 0.02,
+}
+PRESETS: dict[str, dict[str, float]] = {
+    "benchmark": {},
+    "demo": {"scale": 0.04, "features": 32, "classes": 8, "validation": 1_024},
+}
+# Node ids have 32 bits.
+_LARGEST_SCALE = (2**31 - 1) // max(NODES.values())
+_MOST_PAPERS = 2_000_000_000
+
+
+class GraphRecipe(Settings):
+    shape: Literal["benchmark", "full"] = option(
+        "benchmark", "full has IGBH-full's mean degrees, and is the graph to measure speed on"
+    )
+    papers: Annotated[int, Field(gt=0, le=_MOST_PAPERS)] = option(
+        1_000_000, "the size of a graph with --shape full"
+    )
+    size: IgbhSize = option("tiny", "the name of the size folder, which does not set the size")
+    scale: Annotated[float, Field(gt=0, le=_LARGEST_SCALE)] = option(
+        1.0, "nodes and edges, as a multiple of the benchmark graph's"
+    )
+    features: PositiveInt = option(1024, "features a node")
+    feature_dtype: FeatureDtype = option("fp32", "the type that the features are written in")
+    classes: Annotated[int, Field(ge=2, le=2983)] = option(2983, "how many classes occur")
+    validation: PositiveInt | None = option(None, "validation papers (default: 5% of the papers)")
+    seed: Seed = option(0, "the same seed gives the same graph")
+
+    @model_validator(mode="after")
+    def _check_size(self) -> "GraphRecipe":
+        if self.shape == "full" and self.scale != 1:
+            raise InputError("--shape full takes its size from --papers, not --scale or --preset")
+        if self.shape != "full" and "papers" in self.model_fields_set:
+            raise InputError("--papers needs --shape full; --scale sizes the benchmark graph")
+        return self
+
+    @property
+    def node_counts(self) -> dict[str, int]:
+        if self.shape == "full":
+            authors = _whole(_AUTHORS_PER_PAPER * self.papers)
+            return {"paper": self.papers, "author": authors} | _FULL_SMALL_TYPES
+        return {name: _whole(count * self.scale) for name, count in NODES.items()}
+
+    def edges(self, relation_name: str) -> Edges:
+        """Both shapes have the benchmark graph's skews."""
+        edges = EDGES[relation_name]
+        if self.shape == "full":
+            return edges._replace(total=_whole(_EDGES_PER_PAPER[relation_name] * self.papers))
+        return edges._replace(total=_whole(edges.total * self.scale))
+
+    @property
+    def validation_papers(self) -> int:
+        usual = 0.05 * self.papers if self.shape == "full" else 5_000 * self.scale
+        return self.validation or _whole(usual)
+
+    def as_json(self) -> str:
+        """Lists the options that decided the graph."""
+        unused = {"scale"} if self.shape == "full" else {"shape", "papers"}
+        unused |= {"feature_dtype"} if self.feature_dtype == "fp32" else set()
+        return self.model_dump_json(include=GraphRecipe.model_fields.keys() - unused, indent=2)
+
+
+def _whole(count: float) -> int:
+    return max(1, round(count))

@@ -1,0 +1,1 @@
+"""The reader of the heterogeneous Illinois Graph Benchmark."""

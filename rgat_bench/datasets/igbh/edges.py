@@ -1,0 +1,114 @@
+"""IGBH's edges, in any of their three layouts, as parts of the prepared store."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rgat_bench.datasets.igbh.layout import CITES, STORED_RELATIONS, folder_name
+from rgat_bench.errors import InputError
+from rgat_bench.files.arrays import check_range, map_array, map_integers
+from rgat_bench.graph.stores.arrays import map_adjacency
+from rgat_bench.graph.stores.prepared import Part, fingerprint
+from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
+from rgat_bench.graph.topology import EdgeList, Relation, without_loops
+
+
+def adjacency_parts(
+    folder: Path, layout: str, counts: dict[str, int], memory_limit: int
+) -> dict[Relation, Part]:
+    """All eleven relations."""
+    parts = {}
+    for relation in STORED_RELATIONS:
+        compressed = folder / layout / folder_name(relation)
+        # MLPerf Training's converter leaves journals and conferences out of the small sizes.
+        left_out = relation.target in ("journal", "conference") and not compressed.exists()
+        if layout == "COO" or left_out:
+            stored = _Stored(folder / folder_name(relation), "COO", relation, counts)
+        else:
+            stored = _Stored(compressed, layout, relation, counts)
+        for direction in [relation] if relation == CITES else [relation, relation.reversed()]:
+            parts[direction] = _part(stored, direction, memory_limit)
+    return parts
+
+
+@dataclass(frozen=True)
+class _Stored:
+    folder: Path
+    layout: str
+    relation: Relation
+    counts: dict[str, int]
+
+    @property
+    def files(self) -> list[Path]:
+        names = ["edge_index.npy"] if self.layout == "COO" else ["indptr.pt", "indices.pt"]
+        return [self.folder / name for name in names]
+
+    def __len__(self) -> int:
+        return len(self._edge_list() if self.layout == "COO" else map_integers(self.files[1]))
+
+    def pieces(self, size: int) -> Iterator[EdgeList]:
+        source, _, target = self.relation
+        for edges in self._listed(size) if self.layout == "COO" else self._expanded(size):
+            for ids, node_type in zip(edges, (source, target), strict=True):
+                count = self.counts[node_type]
+                hint = f"; or else {node_type}/node_feat.npy is truncated, at {count:,} rows"
+                check_range(ids, count, self.files[-1], node_type, hint)
+            yield edges
+
+    def _edge_list(self) -> np.ndarray:
+        edges = map_array(file := self.files[0])
+        if edges.ndim != 2 or edges.shape[1] != 2 or edges.dtype.kind == "f":
+            raise InputError(f"{file} is {edges.dtype} {edges.shape}, not integers (edges, 2)")
+        return np.asarray(edges)
+
+    def _listed(self, size: int) -> Iterator[EdgeList]:
+        edges = self._edge_list()
+        for start in range(0, len(edges), size):
+            yield edges[start : start + size, 0], edges[start : start + size, 1]
+
+    def _expanded(self, size: int) -> Iterator[EdgeList]:
+        offsets, others = map(map_integers, self.files)
+        windows = (offsets[start : start + size + 1] for start in range(0, len(offsets), size))
+        falls = any((window[1:] < window[:-1]).any() for window in windows)
+        if falls or not len(offsets) or offsets[0] or offsets[-1] != len(others):
+            raise InputError(f"{self.files[0]} does not rise from 0 to {len(others):,}")
+        for start in range(0, len(others), size):
+            positions = np.arange(start, min(start + size, len(others)), dtype=offsets.dtype)
+            grouped, piece = (
+                np.searchsorted(offsets, positions, "right") - 1,
+                others[start : start + size],
+            )
+            yield (piece, grouped) if self.layout == "CSC" else (grouped, piece)
+
+
+def _part(stored: _Stored, relation: Relation, memory_limit: int) -> Part:
+    targets = stored.counts[relation.target]
+    # The compressed layouts already hold each citation both ways.
+    both_ways = relation == CITES and stored.layout == "COO"
+    most_edges = len(stored) * (1 + both_ways) + targets * (relation == CITES)
+    size = piece_size(most_edges, memory_limit)
+
+    def pieces() -> Iterator[EdgeList]:
+        for edges in stored.pieces(size):
+            sources, ends = without_loops(edges) if relation == CITES else edges
+            if relation == stored.relation:
+                yield sources, ends
+            if relation != stored.relation or both_ways:
+                yield ends, sources
+        for start in range(0, targets if relation == CITES else 0, size):
+            yield (papers := np.arange(start, min(start + size, targets))), papers
+
+    def write(folder: Path) -> Iterator[int]:
+        bytes_a_pass = (KEY_BYTES + 4) // 2
+        return (bytes_a_pass * count for count in write_adjacency(folder, pieces(), targets, size))
+
+    def check(folder: Path, reads_values: bool) -> bool:
+        adjacency = map_adjacency(folder, targets)
+        return not reads_values or adjacency.is_sound(stored.counts[relation.source])
+
+    nodes = [stored.counts[relation.source], targets]
+    origin = {"files": fingerprint(*stored.files), "layout": stored.layout, "nodes": nodes}
+    name = f"edges-{stored.layout}-{relation.name}"
+    return Part(name, origin, 4 * most_edges + 8 * targets, write, check, KEY_BYTES * most_edges)

@@ -1,0 +1,1 @@
+"""Helpers for files and folders, which know nothing about graphs or runs."""

@@ -1,0 +1,1 @@
+"""A graph and its features in memory, and the stores that hold them."""

@@ -1,0 +1,1 @@
+"""Prepared stores on disk and shared stores in memory."""

@@ -1,0 +1,205 @@
+"""The prepared store: what is derived from a dataset's files, made once and then mapped.
+
+It is a set of parts, each a folder. A part exists once the manifest lists it, and is made again
+when the files that it came from change, or when it is found to be damaged.
+"""
+
+import hashlib
+import json
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
+
+from rgat_bench.errors import InputError, reading, writing
+from rgat_bench.files.disk import bytes_in, require_space, unused_name
+from rgat_bench.graph.stores.arrays import SAFE_POINT
+from rgat_bench.graph.stores.checksums import RUN_SECONDS, SUFFIX, damaged_files, write_checksums
+from rgat_bench.graph.stores.manifests import (
+    MANIFEST,
+    DamagedManifestError,
+    read_manifest,
+    write_manifest,
+)
+from rgat_bench.progress import log, timed_progress
+
+_LEAST_SECONDS = 0.5  # for the features, if the graph has taken all the time
+_STRUCTURE_BYTES_A_SECOND = 5e8
+_REMEDY = "; --prepared names another place"
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    origin: dict[str, Any]
+    """Whatever decides its contents, as JSON."""
+    size: int
+    """The most bytes that it takes."""
+    write: Callable[[Path], Iterator[int]]
+    """Fills a folder, which may hold an interrupted attempt, and yields the bytes as it goes."""
+    check: Callable[[Path, bool], bool]
+    """Whether the arrays have the right form and, if the flag is set, possible values."""
+    scratch: int = 0
+    """The bytes that it writes besides, and then removes."""
+
+    @property
+    def folder_name(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.origin, sort_keys=True).encode()).hexdigest()
+        return f"{self.name}.{digest[:12]}"
+
+
+def space_for(parts: Sequence[Part]) -> int:
+    return sum(part.size for part in parts) + max(part.scratch for part in parts)
+
+
+def fingerprint(*files: Path) -> dict[str, list[int]]:
+    found = {}
+    for file in files:
+        with reading(file, "a file"):
+            status = file.stat()
+        found[f"{file.parent.name}/{file.name}"] = [status.st_size, status.st_mtime_ns]
+    return found
+
+
+class _Entry(BaseModel):
+    folder: str
+    origin: dict[str, Any]
+    files: dict[Annotated[str, Field(pattern=r"^\w[\w.]{0,30}$")], int]
+    source: Annotated[str, Field(pattern=r"^[^\x00]*$")] | None = None
+
+    @property
+    def has_checksums(self) -> bool:
+        """The first release wrote none."""
+        return any(name.endswith(SUFFIX) for name in self.files)
+
+
+class _Manifest(BaseModel):
+    parts: dict[str, _Entry]
+
+
+class PreparedStore:
+    def __init__(self, folder: Path, source: Path) -> None:
+        self.folder, self._source = folder, str(source)
+        self._seconds_left = RUN_SECONDS
+
+    def missing(self, parts: Sequence[Part]) -> list[Part]:
+        listed = self._listed()
+        return [part for part in parts if not self._is_whole(part, listed.get(part.name))]
+
+    def damaged(self, parts: Sequence[Part], seconds: float = math.inf) -> list[Part]:
+        """Of those that are not missing, as far as can be found in so many seconds."""
+        deadline, listed = time.monotonic() + seconds, self._listed()
+        damaged, arrays = [], dict[Path, Part]()
+        for part in (part for part in parts if self._is_whole(part, listed.get(part.name))):
+            entry, folder = listed[part.name], self.folder / part.folder_name
+            has_time = part.size < _STRUCTURE_BYTES_A_SECOND * (deadline - time.monotonic())
+            if not _passes(part, folder, has_time and not entry.has_checksums):
+                damaged.append(part)
+            elif entry.has_checksums:
+                arrays |= {folder / name: part for name in entry.files if name.endswith(".npy")}
+        damaged += [arrays[file] for file in damaged_files(arrays, deadline - time.monotonic())]
+        return [part for part in parts if part in damaged]
+
+    def lacks_checksums(self, parts: Sequence[Part]) -> str | None:
+        """What to tell the user, if some of the parts have none."""
+        listed = self._listed()
+        if all(listed[part.name].has_checksums for part in parts if part.name in listed):
+            return None
+        return (
+            f"{self.folder} has parts from before stores had checksums, so only their structure "
+            "was verified; delete it and prepare again to add them"
+        )
+
+    def ensure(self, parts: Sequence[Part], verify_all: bool = False) -> list[Path]:
+        """The parts' folders. A store that has them all, undamaged, is only read."""
+        start, stamps = time.monotonic(), self._stamps(parts)
+        damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
+        self._seconds_left = max(_LEAST_SECONDS, self._seconds_left - (time.monotonic() - start))
+        if damaged or self.missing(parts):
+            with writing(self.folder):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with self._lock():
+                    now, missing = self._stamps(parts), self.missing(parts)
+                    # Another process may have rebuilt a damaged part meanwhile.
+                    missing += [part for part in damaged if now[part.name] == stamps[part.name]]
+                    self._build([part for part in parts if part in missing])
+        return [self.folder / part.folder_name for part in parts]
+
+    def _stamps(self, parts: Sequence[Part]) -> dict[str, int | None]:
+        folders = {part.name: self.folder / part.folder_name for part in parts}
+        return {name: f.stat().st_mtime_ns if f.exists() else None for name, f in folders.items()}
+
+    def _lock(self) -> Any:
+        lock = FileLock(self.folder / "lock")
+        try:
+            return lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for another process that is preparing %s.", self.folder)
+            return lock.acquire()
+
+    def _build(self, parts: Sequence[Part]) -> None:
+        if not parts:
+            return
+        listed = self._listed(may_set_aside=True)
+        for part in parts:
+            if entry := listed.pop(part.name, None):
+                source = entry.source or self._source
+                if source != self._source and Path(source).exists():
+                    raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
+                log.warning("%s is out of date or damaged, so it is prepared again.", part.name)
+        write_manifest(self.folder, _Manifest(parts=listed))
+        begun = sum(self._clear(part) for part in parts)
+        require_space(self.folder, space_for(parts) - begun, "preparing the dataset", _REMEDY)
+        log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
+
+        done, total = 0, 1 + sum(part.size + part.scratch for part in parts)
+        report = timed_progress("Preparing")
+        for part in parts:
+            (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
+            for step in part.write(folder):
+                report(min((done := done + step) / total, 0.99))
+            write_checksums(folder)
+            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+            listed[part.name] = _Entry(
+                folder=folder.name, origin=part.origin, files=sizes, source=self._source
+            )
+            write_manifest(self.folder, _Manifest(parts=listed))
+        report(1.0)
+
+    def _clear(self, part: Part) -> int:
+        """Removes other versions of the part. Returns the bytes of an attempt that may resume."""
+        own = self.folder / part.folder_name
+        for folder in self.folder.glob(f"{part.name}.{'[0-9a-f]' * 12}"):
+            if folder != own or not (folder / SAFE_POINT).exists():
+                shutil.rmtree(folder)  # a process that has its files mapped keeps them
+        return bytes_in(own)
+
+    def _is_whole(self, part: Part, entry: _Entry | None) -> bool:
+        if entry is None or entry.folder != part.folder_name:
+            return False
+        files = {self.folder / entry.folder / name: size for name, size in entry.files.items()}
+        return all(file.exists() and file.stat().st_size == n for file, n in files.items())
+
+    def _listed(self, may_set_aside: bool = False) -> dict[str, _Entry]:
+        """A damaged manifest lists nothing. It is kept, since it may be some other program's."""
+        file = self.folder / MANIFEST
+        try:
+            return read_manifest(self.folder, _Manifest).parts if file.exists() else {}
+        except DamagedManifestError as error:
+            if may_set_aside:
+                kept = file.rename(unused_name(file))
+                log.warning("%s, so it is kept as %s and the store is rebuilt.", error, kept.name)
+            return {}
+
+
+def _passes(part: Part, folder: Path, reads_values: bool) -> bool:
+    try:
+        return part.check(folder, reads_values)
+    except InputError:
+        return False

@@ -1,0 +1,114 @@
+"""Samples around seed nodes and pads each subgraph. It needs neither pyg-lib nor torch-sparse."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch_geometric.data import Data, HeteroData
+
+from rgat_bench.errors import InputError, reading
+from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.padding.attributes import store_of
+from rgat_bench.padding.bounds import max_batch_size
+from rgat_bench.padding.carrying import Carrier
+from rgat_bench.padding.collater import FixedSizeCollater, Oversize
+from rgat_bench.padding.dense import dense
+from rgat_bench.padding.edge_ids import EdgeIds
+from rgat_bench.padding.size import GRAPHS, AnyData, FixedSize, Part, stores_of
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+
+class FixedSizeNeighbourLoader:
+    """A batch has the graph's attributes, and its nodes' and edges' ids in `n_id` and `e_id`.
+
+    The seeds come first. Their store has their number in `batch_size`, and in `input_id` their
+    positions in `input_nodes`, padded with -1.
+    """
+
+    def __init__(
+        self,
+        data: AnyData,
+        fanouts: Sequence[int],
+        input_nodes: Tensor | None = None,
+        *,
+        input_type: str | None = None,
+        batch_size: int = 1,
+        size: FixedSize | None = None,
+        oversize: Oversize = "error",
+        shuffle: bool = False,
+        seed: int = 0,
+    ) -> None:
+        """`input_nodes` is ids or a mask. With no `size`, it takes one that any batch fits."""
+        stores = stores_of(data := dense(data))
+        self._parts, self._seed_part = list(stores), Part("nodes", input_type)
+        if self._seed_part not in stores:
+            raise InputError(f"input_type is {input_type!r}, which is not a node type of the data")
+        if min([batch_size, *fanouts]) < 1:
+            raise InputError("batch_size and the fan-outs must be at least 1")
+        every_node = torch.arange(stores[self._seed_part].num_nodes)
+        with reading("input_nodes", f"ids or a mask of the {self._seed_part}"):
+            self._seeds = every_node if input_nodes is None else every_node[input_nodes]
+        counts = {str(p.type): s.num_nodes for p, s in stores.items() if p.level == "nodes"}
+        edges = {
+            _relation_of(part): store.edge_index.cpu().numpy()
+            for part, store in stores.items()
+            if part.level == "edges"
+        }
+        adjacency = {r: compress([(u, v)], counts[r.target]) for r, (u, v) in edges.items()}
+        self._graph, self._fanouts = Graph(counts, adjacency), tuple(fanouts)
+        self._edge_ids = {relation: EdgeIds(index) for relation, index in edges.items()}
+        self._batch_size, self._shuffle = batch_size, shuffle
+        self._rng = np.random.default_rng(seed)
+        self.size = size or self._lasting_size()
+        self._collate = FixedSizeCollater(self.size, oversize)
+        self._carry = Carrier(data, self.size)
+
+    def __iter__(self) -> Iterator[AnyData]:
+        count, rng = len(self._seeds), self._rng
+        order = torch.from_numpy(rng.permutation(count) if self._shuffle else np.arange(count))
+        sampler = NeighbourSampler(
+            self._graph, str(self._seed_part.type), self._fanouts, seed=int(rng.integers(2**62))
+        )
+        for positions in order.split(self._batch_size):
+            if (padded := self._collate([self._sample(sampler, positions)])) is not None:
+                batch = self._carry(padded)
+                store = store_of(batch, self._seed_part.type)
+                store.batch_size = len(positions)
+                store.input_id = pad(positions, (0, self._batch_size - len(positions)), value=-1)
+                yield batch
+
+    def _lasting_size(self) -> FixedSize:
+        seeds, seed_type = self._seeds.numpy(), str(self._seed_part.type)
+        nodes, edges = max_batch_size(
+            self._graph, seed_type, seeds, self._batch_size, self._fanouts
+        )
+        counts = {
+            part: nodes[str(part.type)] if part.level == "nodes" else edges[_relation_of(part)]
+            for part in self._parts
+        }
+        return FixedSize.above(counts | {GRAPHS: 1})
+
+    def _sample(self, sampler: NeighbourSampler, positions: Tensor) -> AnyData:
+        """Returns ids and edges alone. Attributes follow them once they are trimmed and padded."""
+        subgraph = sampler.sample(self._seeds[positions].numpy())
+        graph = Data() if self._seed_part.type is None else HeteroData()
+        for part in self._parts:
+            store = store_of(graph, part.type)
+            if part.level == "nodes":
+                store.n_id = torch.from_numpy(subgraph.nodes[str(part.type)])
+                store.num_nodes = len(store.n_id)
+                continue
+            relation = _relation_of(part)
+            index = subgraph.edges[relation].edge_index()
+            ends = subgraph.nodes[relation.source], subgraph.nodes[relation.target]
+            store.edge_index = torch.from_numpy(index)
+            store.e_id = torch.from_numpy(self._edge_ids[relation].find(index, *ends, sampler.seed))
+        store_of(graph, self._seed_part.type).batch_size = len(positions)
+        return graph
+
+
+def _relation_of(edges: Part) -> Relation:
+    source, target = edges.ends()
+    return Relation(str(source.type), str(edges.type), str(target.type))

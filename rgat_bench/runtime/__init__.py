@@ -1,0 +1,1 @@
+"""Turns settings into a run: resolves them, starts the backend, measures and publishes."""

@@ -1,0 +1,1 @@
+"""Features that are split between the workers of a Ray cluster."""

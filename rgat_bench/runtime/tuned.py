@@ -1,0 +1,76 @@
+"""What `tune` saves, and how a run takes it up."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from rgat_bench.analysis.bench_result import gigabytes
+from rgat_bench.errors import reading
+from rgat_bench.harness.result import Record
+from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
+from rgat_bench.progress import log
+from rgat_bench.settings import flag
+
+TUNED_FILE = "tuned.json"
+TUNED_CONF = "user.conf"
+_AXES = ("max_batchsize", "threads", "workers")
+_DISPLACED_BY = {
+    "model_path": {"random_weights"},
+    "random_weights": {"model_path"},
+    "workers": {"threads", "in_memory"},
+    "ray_address": {"threads", "workers", "in_memory"},
+    "store": {"dataset", "dataset_path", "prepared", "layout", "num_classes", "in_memory"},
+    "dataset_path": {"store"},
+}
+
+
+class TuneTrial(Record):
+    options: dict[str, int]
+    samples_per_second: float | None
+    """None if it could not run."""
+    peak_memory_bytes: int | None
+    problem: str | None = None
+    """Why it could not be chosen."""
+
+    def cells(self) -> dict[str, str]:
+        """For a table. The last is prose."""
+        return {
+            n.replace("_", " "): f"{self.options[n]:,}" if n in self.options else "" for n in _AXES
+        } | {
+            "samples/s": f"{self.samples_per_second:,.1f}" if self.samples_per_second else "",
+            "memory GB": gigabytes(self.peak_memory_bytes),
+            "": self.problem or "",
+        }
+
+
+class TuneResult(Record):
+    format: Literal[1] = 1
+    folder: Path
+    options: dict[str, Any]
+    """For `run`."""
+    samples_per_second: float
+    system: dict[str, str]
+    trials: list[TuneTrial]
+
+    def best(self) -> str:
+        flags = " ".join(
+            f"{flag(name)} {self.options[name]}" for name in _AXES if self.options.get(name)
+        )
+        return f"{flags}, {self.samples_per_second:,.1f} samples/s"
+
+
+def with_tuned(settings: LoadSettings) -> RunSettings:
+    """The given options over any saved ones. `tuned` stays, for its target, if none differs."""
+    given = settings.given(RunSettings)
+    if not settings.tuned:
+        return RunSettings.of(given)
+    with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
+        saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
+    changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
+    displaced = {other for name in changed for other in _DISPLACED_BY[name]}
+    options = {name: value for name, value in saved.items() if name not in displaced} | given
+    speed = {*BackendSettings.model_fields, *saved}
+    now, then = (RunSettings.of(each).model_dump(include=speed) for each in (options, saved))
+    if now == then:
+        return RunSettings.of(options)
+    log.info("The flags change what was tuned, so its target rate is not used.")
+    return RunSettings.of(options | {"tuned": None})

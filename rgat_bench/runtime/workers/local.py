@@ -1,0 +1,97 @@
+"""Workers on this machine, each pinned to its own cores and, on cuda, its own GPU."""
+
+import os
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from queue import LifoQueue
+from tempfile import gettempdir
+from typing import Any
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Stopwatch
+from rgat_bench.errors import InputError
+from rgat_bench.runtime.isolation import Isolated
+from rgat_bench.runtime.resolve import Setup
+from rgat_bench.runtime.workers.pool import Remote, WorkerPool
+from rgat_bench.runtime.workers.worker import MOST_BATCHES, Worker
+
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def local_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerPool:
+    count, environments = setup.settings.workers or 1, None
+    groups = core_groups(sorted(os.sched_getaffinity(0)), count)
+    if threads and threads > len(groups[-1]):
+        raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
+    if setup.settings.device == "cuda":
+        if count > (present := torch.cuda.device_count()):
+            raise InputError(f"--workers {count} needs as many GPUs, and there are {present}")
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        environments = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
+    workers = [
+        _LocalWorker(number, cores, environments[number] if environments else {})
+        for number, cores in enumerate(groups)
+    ]
+    return WorkerPool(workers, setup, [threads or len(cores) for cores in groups], stopwatch)
+
+
+def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[int]]:
+    """Equal shares, in which a NUMA node's cores, and a core's threads, stay together."""
+    if count > len(cpus):
+        raise InputError(f"--workers {count} is more than the {len(cpus)} cores available")
+
+    def place(cpu: int) -> tuple[list[int], list[int]]:
+        folder = root / f"cpu{cpu}"
+        nodes = [int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")]
+        files = [*folder.glob("topology/physical_package_id"), *folder.glob("topology/core_id")]
+        return nodes, [int(file.read_text()) for file in files]
+
+    return [group.tolist() for group in np.array_split(sorted(cpus, key=place), count)]
+
+
+class _LocalWorker(Remote):
+    def __init__(self, number: int, cores: list[int], environment: dict[str, str]) -> None:
+        pipes = [Pipe() for _ in range(MOST_BATCHES)]
+        inherited = [theirs.fileno() for _, theirs in pipes]
+        self._process = Isolated(Path(gettempdir()), inherited, environment)
+        os.sched_setaffinity(self._process.pid, cores)  # before torch and Numba count the cores
+        self._end = ThreadPoolExecutor(1).submit(
+            self._process.call, f"{__name__}:_serve", inherited
+        )
+        self._lines: LifoQueue[Connection] = LifoQueue()
+        for ours, theirs in pipes:
+            theirs.close()
+            self._lines.put(ours)
+        self.name = f"worker {number} (process {self._process.pid})"
+
+    def call(self, method: str, *arguments: object) -> Any:
+        line = self._lines.get()
+        try:
+            line.send((method, arguments))
+            return line.recv()
+        except (EOFError, ConnectionError):
+            return self._end.result()  # raises the cause
+        finally:
+            self._lines.put(line)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
+def _serve(descriptors: list[int]) -> None:
+    """Ends only by raising."""
+    worker = Worker()
+
+    def answer(line: Connection) -> None:
+        while True:
+            method, arguments = line.recv()
+            line.send(getattr(worker, method)(*arguments))
+
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    threads = ThreadPoolExecutor(len(descriptors))
+    lines = [threads.submit(answer, Connection(descriptor)) for descriptor in descriptors]
+    wait(lines, return_when=FIRST_COMPLETED).done.pop().result()

@@ -1,0 +1,103 @@
+"""Workers behind the interface of one backend. A batch goes to whichever is free."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.backends.streams import Pool
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.harness.result import Work
+from rgat_bench.runtime.resolve import Setup
+from rgat_bench.runtime.sharding.shard import Ask
+from rgat_bench.runtime.workers.worker import Report
+from rgat_bench.sampling.batch_number import batch_number
+
+
+class Remote(ABC):
+    """A `Worker` in another process."""
+
+    name: str
+    node: str | None = None
+    """Tells the machines of a cluster apart."""
+
+    @abstractmethod
+    def call(self, method: str, *arguments: object) -> Any:
+        """From any thread. Raises the worker's InputError, or a RunError with the cause."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Calls in flight then raise."""
+
+
+class WorkerPool(Backend):
+    def __init__(
+        self,
+        workers: Sequence[Remote],
+        setup: Setup,
+        threads: Sequence[int],
+        stopwatch: Stopwatch,
+        shards: Sequence[Ask] = (),
+    ) -> None:
+        self.workers, self._stopwatch = workers, stopwatch
+        self._failures: list[Exception] = []
+        alone = {"workers": None, "ray_address": None, "shard_features": False}
+        own = [setup.settings.model_copy(update=alone | {"threads": count}) for count in threads]
+        opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
+        ours = setup.identity()
+        for worker, (theirs, _) in zip(workers, opened, strict=True):
+            if odd := [what for what in ours if ours[what] != theirs[what]]:
+                self.close()
+                raise InputError(
+                    f"{worker.name} and the driver differ in their {' and '.join(odd)}"
+                )
+        systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
+        self.nodes: list[dict[str, str]] = list(systems.values())
+        self._on_gpus = setup.settings.device == "cuda"
+        room = self._call_all("start", lambda n: [n, shards])
+        # The only queue is the SUT's, so no batch waits at one worker while another is free.
+        slots = [
+            w for turn in range(max(room)) for w, n in zip(workers, room, strict=True) if turn < n
+        ]
+        self.concurrency, self._free = len(slots), Pool(slots)
+
+    def predict(self, seeds: np.ndarray) -> np.ndarray:
+        with self._free.take() as worker:
+            classes, stages = self._call(worker, "predict", seeds, batch_number())
+        for stage, seconds in stages.items():
+            self._stopwatch.add(stage, seconds)
+        return classes
+
+    def finish(self) -> Report:
+        """The first worker's description, and the memory of all."""
+        descriptions, host, gpu = zip(*self._call_all("finish", lambda _: []), strict=True)
+        facts = descriptions[0] | {"workers": str(len(self.workers))}
+        if self._on_gpus:
+            facts["accelerators"] = f"{len(self.workers) / (len(self.nodes) or 1):g}"
+        return Report(facts, sum(host), sum(filter(None, gpu)) or None)
+
+    def needed_work(self, batches: Sequence[np.ndarray], is_official: bool) -> Work:
+        """A worker counts it, since the driver has not loaded the graph."""
+        return self._call(self.workers[0], "needed_work", batches, is_official)
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+
+    def _call_all(self, method: str, arguments: Callable[[int], list]) -> list:
+        def call(number: int) -> Any:
+            return self._call(self.workers[number], method, *arguments(number))
+
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            return list(threads.map(call, range(len(self.workers))))
+
+    def _call(self, worker: Remote, method: str, *arguments: object) -> Any:
+        try:
+            return worker.call(method, *arguments)
+        except (InputError, RunError) as error:
+            self._failures.append(type(error)(f"{worker.name}: {error}"))
+            self.close()  # so that no thread goes on waiting for another worker's batch
+            raise self._failures[0] from error

@@ -1,0 +1,67 @@
+"""All that is specific to a round of MLPerf Inference."""
+
+from typing import Any, NamedTuple
+
+from rgat_bench.errors import InputError
+from rgat_bench.submission.findings import Rule
+
+SEED_NAMES = ("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed")
+
+
+class Round(NamedTuple):
+    name: str
+    seeds: tuple[int, int, int]
+    test01_seed: int = 720381539243781796
+    # Folders of a submitter, and the pattern of the measurements file's name.
+    source: str = "src"
+    measurements: str = "results"
+    compliance: str = "results"
+    measurements_file: str = "measurements.json"
+    has_first_checker: bool = False
+    """MLCommons has rewritten its checker, and the new one has fewer rules."""
+    needs_calibration: bool = False
+    """Whether its checker fails a closed tree that has no calibration.md."""
+    open_needs_equal_issue: bool = False
+    needs_results_of_all: bool = False
+    """Whether its checker fails a system that is described and has no results."""
+
+    def dropped(self, since: Rule = Rule.EXCUSED) -> Rule:
+        """Says how a rule that only the first checker had applies in this round."""
+        return Rule.THEIRS if self.has_first_checker else since
+
+
+_V5: dict[str, Any] = {
+    "source": "code",
+    "measurements": "measurements",
+    "compliance": "compliance",
+    "measurements_file": "{system}*.json",
+    "has_first_checker": True,
+}
+_FROM_V5_1: dict[str, Any] = {
+    "has_first_checker": True,
+    "needs_calibration": True,
+    "open_needs_equal_issue": True,
+    "needs_results_of_all": True,
+}
+ROUNDS = (
+    Round("v5.0", (6023615788873153749, 15036839855038426416, 9933818062894767841), **_V5),
+    Round(
+        "v5.1",
+        (1780908523862526354, 14771362308971278857, 18209322760996052031),
+        **_V5 | _FROM_V5_1,
+    ),
+    Round("v6.0", (2465351861681999779, 14276810075590677512, 3936089224930324775), **_FROM_V5_1),
+    Round("v6.1", (2085463073848966840, 2747215439041700203, 16159082839903944936)),
+)
+CURRENT = ROUNDS[-1]
+
+
+def round_named(name: str) -> Round:
+    for known in ROUNDS:
+        if name in (known.name, known.name.removeprefix("v")):
+            return known
+    raise InputError(f"unknown round {name!r}; choose from {', '.join(r.name for r in ROUNDS)}")
+
+
+def round_with(seeds: tuple[float, ...]) -> Round | None:
+    return next((known for known in ROUNDS if known.seeds == seeds), None)
