@@ -26,9 +26,9 @@ test-dgl: .envs/dgl/ready
 
 # Triton's interpreter accepts kernels that the same version cannot compile, so this compiles them.
 test-lowest: .envs/lowest/ready
-	PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .envs/dgl/bin/python -m pytest \
-		tests/tools/test_versions.py tests/tools/test_download.py tests/tools/test_report.py \
-		tests/harness tests/sampling/test_fixed.py \
+	PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .envs/dgl/bin/python -m pytest -p pytest_timeout \
+		tests/runtime/test_versions.py tests/datasets/test_download.py tests/analysis/test_report.py \
+		tests/harness tests/padding/test_batches.py \
 		tests/cli/test_main.py::test_generate_train_run_and_score \
 		"tests/backends/test_fused_cuda.py::test_every_kernel_compiles_ahead_of_time[90]"
 
@@ -53,7 +53,7 @@ $(READY): requirements-dev.txt pyproject.toml
 
 .envs/dgl/ready: environment-dgl.yml pyproject.toml
 	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
-	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist hypothesis
+	$(@D)/bin/python -m pip install --quiet pytest pytest-timeout pytest-xdist hypothesis
 	touch $@
 
 .envs/lowest/ready: .envs/dgl/ready

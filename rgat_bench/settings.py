@@ -1,18 +1,22 @@
-"""The base of every job's settings. A field is both a keyword of the API and a flag."""
+"""The base class of all settings. Each option is both a keyword of the API and a flag."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import CoreSchema, core_schema
 
 from rgat_bench.errors import InputError, reading
 
 OFFICIAL_FANOUTS = (15, 10, 5)
-USUAL_BATCH = 1024
+DEFAULT_BATCH_SIZE = 1024
 _LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")
+_Model = TypeVar("_Model", bound=BaseModel)
 _Item = TypeVar("_Item")
 
 
@@ -29,9 +33,25 @@ Listed = Annotated[tuple[_Item, ...], BeforeValidator(_split), Field(min_length=
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
 Fanouts = Annotated[Listed[Annotated[int, Field(gt=0, le=10**6)]], Field(max_length=8)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+SmallCount = Annotated[int, Field(gt=0, le=1024)]
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Restricts a string to the names in a registry, as `Literal` would."""
+
+    names: tuple[str, ...]
+
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> CoreSchema:
+        return core_schema.literal_schema(list(self.names))
 
 
 class Settings(BaseModel):
+    """A group of options. A field whose type is another `Settings` class includes that group.
+
+    Users see one flat list of options: `of` sorts them into groups, and `flat` undoes that.
+    """
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -39,30 +59,83 @@ class Settings(BaseModel):
         protected_namespaces=(),
         defer_build=True,  # building every job's validator would slow --help
     )
-    heading: ClassVar[str]
-    """In `--help`, over the flags that the class itself adds."""
+    heading: ClassVar[str] = ""
+    """The title of this group's flags in `--help`."""
 
     @classmethod
-    def of(cls: type[_Self], options: dict[str, Any]) -> _Self:
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = cls.model_fields.get(name := str(first["loc"][0]))
-            name = name.upper() if field and field.json_schema_extra else flag(name)
-            if first["type"] == "missing":
-                raise InputError(f"{name} is required") from None
-            raise InputError(f"{name} {first['input']}: {first['msg']}") from None
+    def groups(cls) -> dict[str, type["Settings"]]:
+        kinds: dict[str, Any] = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {
+            name: kind for name, kind in kinds.items() if Settings in getattr(kind, "__mro__", ())
+        }
 
-    def given(self, kind: type["Settings"]) -> dict[str, Any]:
-        """The options that the user set, among those that `kind` takes."""
-        return self.model_dump(include=self.model_fields_set & kind.model_fields.keys())
+    @classmethod
+    def own_options(cls) -> dict[str, FieldInfo]:
+        groups = cls.groups()
+        return {name: field for name, field in cls.model_fields.items() if name not in groups}
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """Lists the options of every included group, and then this class's own."""
+        included = (item for group in cls.groups().values() for item in group.options().items())
+        return dict(included) | cls.own_options()
+
+    @classmethod
+    def takes_plugin_options(cls) -> bool:
+        allowed = cls.model_config.get("extra") == "allow"
+        return allowed or any(group.takes_plugin_options() for group in cls.groups().values())
+
+    @classmethod
+    def of(cls: type[_Self], options: Mapping[str, Any]) -> _Self:
+        unknown = options.keys() - cls.options().keys()
+        if unknown and not cls.takes_plugin_options():
+            raise InputError(f"there is no option {flag(min(unknown))}")
+
+        def share(kind: type[Settings], names: Iterable[str]) -> dict[str, Any]:
+            taken = {*names, *(unknown if kind.takes_plugin_options() else ())}
+            return {name: value for name, value in options.items() if name in taken}
+
+        groups = {name: g.of(share(g, g.options())) for name, g in cls.groups().items()}
+        own = {name: options[name] for name in cls.own_options() if name in options}
+        if cls.model_config.get("extra") == "allow":
+            own |= share(cls, ())
+        return validated(cls, own | groups)
+
+    def flat(self, mode: str = "python", only_given: bool = False) -> dict[str, Any]:
+        """Returns the values of all options, or of those that the user set."""
+        groups = self.groups()
+        parts = (getattr(self, name).flat(mode, only_given) for name in groups)
+        own = self.model_dump(mode=mode, exclude=set(groups), exclude_unset=only_given)
+        return {name: value for part in parts for name, value in part.items()} | own
+
+    def given(self) -> dict[str, Any]:
+        return self.flat(only_given=True)
+
+    def given_to_groups(self) -> dict[str, Any]:
+        """Leaves out the job's own options, so that the rest can be passed on to a run."""
+        return {name: v for name, v in self.given().items() if name not in self.own_options()}
 
     def refuse(self, names: Iterable[str], what: str) -> None:
-        """No option may be silently without effect."""
+        """Raises if any of these options was changed, since it would have no effect."""
+        values, fields = self.flat(), self.options()
         for name in names:
-            if getattr(self, name) != type(self).model_fields[name].default:
+            if values[name] != fields[name].default:
                 raise InputError(f"{flag(name)} does not apply to {what}")
+
+
+def validated(kind: type[_Model], options: Mapping[str, Any]) -> _Model:
+    """Builds a pydantic model, and words its first error as a complaint about a flag."""
+    try:
+        return kind(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:  # a check of several options together
+            raise InputError(first["msg"]) from None
+        field = kind.model_fields.get(name := str(first["loc"][0]))
+        name = name.upper() if field and is_operand(field) else flag(name)
+        if first["type"] == "missing":
+            raise InputError(f"{name} is required") from None
+        raise InputError(f"{name} {first['input']}: {first['msg']}") from None
 
 
 def option(default: Any, description: str) -> Any:
@@ -70,8 +143,12 @@ def option(default: Any, description: str) -> Any:
 
 
 def operand(default: Any, description: str) -> Any:
-    """An option that the command line takes by position."""
+    """Declares an option that the command line takes by position."""
     return Field(default, description=description, json_schema_extra={"operand": True})
+
+
+def is_operand(field: FieldInfo) -> bool:
+    return field.json_schema_extra == {"operand": True}
 
 
 def flag(field: str) -> str:
@@ -79,18 +156,14 @@ def flag(field: str) -> str:
 
 
 def as_typed(value: object) -> str:
-    """A flag's value."""
+    """Spells a value as it would be typed after its flag."""
     return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
 def read_config(file: Path) -> str:
-    """The text of a file that a person wrote."""
+    """Reads the text of a file that a person wrote."""
     with reading(file, "saved as UTF-8"), file.open(encoding="utf-8-sig") as stream:
         text = stream.read(_LARGEST_CONFIG + 1)
     if len(text) > _LARGEST_CONFIG:
         raise InputError(f"{file} is larger than 1 MB, the limit for a file of settings")
     return text
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -52,17 +52,18 @@ def empty_working_directory(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
-        pytest.skip(f"the golden case and public data are not at {SHARED}")
+        pytest.skip(f"the public data is not at {SHARED}")
     return SHARED
 
 
 @pytest.fixture(scope="session")
-def golden(shared):
-    folder = shared / "golden"
+def golden(cache):
+    folder = Path(__file__).parent / "golden"
+    dataset = rgat_bench.IGBH(folder / "igbh")
     return SimpleNamespace(
         options={"dataset_path": folder / "igbh", "model_path": folder / "RGAT.pt"},
-        dataset=rgat_bench.IGBH(folder / "igbh"),
-        model=load_checkpoint(folder / "RGAT.pt"),
+        dataset=dataset,
+        model=load_checkpoint(folder / "RGAT.pt").model_for(dataset.schema, dataset.class_count),
         logits=np.load(folder / "logits.npy"),
     )
 

@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+from pydantic import BaseModel, Field, create_model
 
-from rgat_bench import Backend
+from rgat_bench import Backend, Capabilities
 from rgat_bench.backends.fused.backend import create
 from rgat_bench.harness import watchdog
 from rgat_bench.progress import log
@@ -178,3 +179,38 @@ class StopsOnRequest(Steady):
         if Path("stop").exists() and list(Path().glob("**/TEST01/**/step.audit")):
             raise RuntimeError("stopped")
         return seeds % 4
+
+
+class Declared(Backend):
+    """Answers with the class that its option names."""
+
+    class Options(BaseModel):
+        answer: int = Field(0, ge=0, description="the class to answer with")
+        loud: bool = False
+
+    capabilities = Capabilities(dtypes=["fp32", "bf16"], options=Options)
+
+    def __init__(self, workload):
+        self.options = workload.options
+
+    def predict(self, seeds):
+        return np.full(len(seeds), self.options["answer"])
+
+    def describe(self):
+        return self.options
+
+
+class TakesThreads(Declared):
+    capabilities = Capabilities(options=create_model("Options", threads=(int, 1)))
+
+
+class ReadsItsFormatLate(Echo):
+    """Was written before there were capabilities, and has an attribute of that name."""
+
+    capabilities = ("fast", "small")
+
+    def __init__(self, workload):
+        self.workload = workload
+
+    def predict(self, seeds):
+        return seeds % (4 if self.workload.dtype == "int8" else 3)

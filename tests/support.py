@@ -14,10 +14,13 @@ import torch
 from hypothesis import strategies as st
 
 from rgat_bench import Workload
+from rgat_bench.backends.declarations import Declaration
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Graph, Relation, compress
-from rgat_bench.models.registry import random_model
-from rgat_bench.models.rgat import Shape
+from rgat_bench.graph.topology import Graph, Relation, Schema, compress
+from rgat_bench.harness.rules import Rules
+from rgat_bench.models.base import Shape, random_model
+from rgat_bench.models.registry import find_model
+from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import TuneResult
 from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -28,24 +31,49 @@ PROGRAM = [sys.executable, str(ROOT / "main.py")]
 Case = namedtuple("Case", "workload seeds")
 
 
-def random_graph(rng, counts, edge_counts):
-    """`edge_counts` is by (source type, target type)."""
+def random_graph(rng, counts, edge_counts, shared_name=None):
+    """`edge_counts` is by (source type, target type). Each pair's first may share a name."""
     adjacency = {}
     for number, ((source, target), edges) in enumerate(edge_counts):
         # Targets are skewed, so that some exceed any fan-out and others are isolated.
         targets = (counts[target] * rng.random(edges) ** 2).astype(int)
         ends = rng.integers(counts[source], size=edges), targets
-        adjacency[Relation(source, f"r{number}", target)] = compress([ends], counts[target])
+        relation = Relation(source, shared_name, target)
+        if not shared_name or relation in adjacency:
+            relation = Relation(source, f"r{number}", target)
+        adjacency[relation] = compress([ends], counts[target])
     return Graph(counts, adjacency)
 
 
-def random_workload(rng, sampler, shape, **settings):
-    model = random_model("rgat", sampler.graph, shape, int(rng.integers(2**31)))
+def model_for(graph, shape, name="rgat", seed=0, widths=None):
+    """The graph's first type is the seed type. `widths` overrides the shape's, for other types."""
+    widths = dict.fromkeys(graph.node_counts, shape.features) | (widths or {})
+    schema = Schema(widths, tuple(graph.adjacency), next(iter(widths)))
+    return random_model(find_model(name), schema, shape, seed)
+
+
+def checked_backend(name, workload):
+    """Makes a backend as a run does, after checking the request against its capabilities."""
+    declared = Declaration.of(name)
+    declared.check(workload)
+    return declared.factory(workload)
+
+
+def rules_of(options, user_conf, audit_conf, sample_count):
+    run = RunSettings.of(options)
+    confs = {"user_conf": user_conf, "audit_conf": audit_conf, "is_demo": run.is_demo}
+    return Rules(
+        model_name="rgat", load=run.load, mode=run.mode, sample_count=sample_count, **confs
+    )
+
+
+def random_workload(rng, sampler, shape, model_name="rgat", widths=None, **settings):
+    model = model_for(sampler.graph, shape, model_name, int(rng.integers(2**31)), widths)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
     features = {
-        name: FeatureTable.over(rng.standard_normal((count, shape.features), np.float32))
+        name: FeatureTable.over(rng.standard_normal((count, model.schema.widths[name]), np.float32))
         for name, count in sampler.graph.node_counts.items()
     }
     return Workload(sampler=sampler, features=features, model=model, **settings)
@@ -53,12 +81,13 @@ def random_workload(rng, sampler, shape, **settings):
 
 @st.composite
 def cases(draw):
-    """Empty relations, isolated nodes, repeated seeds and edges, any width and head count."""
+    """Empty relations, isolated nodes, repeated seeds and edges, shared names, and any widths."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     counts = {name: draw(st.integers(1, 24)) for name in "abc"[: draw(st.integers(1, 3))]}
     ends = st.tuples(st.sampled_from(list(counts)), st.sampled_from(list(counts)))
     others = draw(st.lists(st.tuples(ends, st.sampled_from([0, 3, 40, 90])), max_size=4))
-    graph = random_graph(rng, counts, [((list(counts)[-1], "a"), 50), *others])
+    shared_name = draw(st.sampled_from([None, "to"]))
+    graph = random_graph(rng, counts, [((list(counts)[-1], "a"), 50), *others], shared_name)
     fanouts = tuple(draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)))
     sampler = NeighbourSampler(graph, "a", fanouts, draw(st.booleans()), draw(st.integers(0, 99)))
     heads = draw(st.integers(1, 6))
@@ -66,7 +95,9 @@ def cases(draw):
     shape = Shape(draw(st.integers(1, 150)), draw(st.integers(2, 9)), hidden, heads, len(fanouts))
     seeds = rng.integers(counts["a"], size=draw(st.integers(1, 8)))
     threads = draw(st.integers(1, min(2, torch.get_num_threads())))
-    return Case(random_workload(rng, sampler, shape, max_batchsize=8, threads=threads), seeds)
+    widths = {name: draw(st.just(shape.features) | st.integers(1, 150)) for name in [*counts][1:]}
+    settings = {"widths": widths, "max_batchsize": 8, "threads": threads}
+    return Case(random_workload(rng, sampler, shape, **settings), seeds)
 
 
 def expected_logits(workload, seeds):
@@ -78,16 +109,18 @@ def expected_logits(workload, seeds):
     for layer in range(shape.layers):
         hops = shape.layers - 1 - layer
         out = {name: np.zeros((n[hops], shape.hidden)) for name, n in subgraph.reached.items()}
-        for (source, name, target), (offsets, sources) in subgraph.edges.items():
+        for relation, (offsets, sources) in subgraph.edges.items():
+            (source, _, target), name = relation, workload.model.relation_keys[relation]
             w, left, right, bias = (
                 state[f"layers.{layer}.mods.{name}.{part}"]
                 for part in ("fc.weight", "attn_l", "attn_r", "bias")
             )
+            w_target = state.get(f"layers.{layer}.mods.{name}.fc_target.weight", w)
             out[target] += bias
             for v in range(len(out[target])):
                 if len(heard := sources[offsets[v] : offsets[v + 1]]):
                     z_u = (h[source][heard] @ w.T).reshape(len(heard), shape.heads, -1)
-                    z_v = (w @ h[target][v]).reshape(shape.heads, -1)
+                    z_v = (w_target @ h[target][v]).reshape(shape.heads, -1)
                     scores = (z_u * left).sum(-1) + (z_v * right).sum(-1)
                     scores = np.where(scores > 0, scores, 0.2 * scores)
                     powers = np.exp(scores - scores.max(0))

@@ -5,13 +5,10 @@ from typing import Any, Literal
 
 from pydantic import computed_field
 
-from rgat_bench.harness.result import Record, Work
+from rgat_bench.records import Record, gigabytes
+from rgat_bench.runtime.result import Work
 
 BENCH_FILE = "bench.json"
-
-
-def gigabytes(count: int | None) -> str:
-    return f"{count / 1e9:.2f}" if count else ""
 
 
 class Ceilings(Record):

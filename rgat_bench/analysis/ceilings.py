@@ -9,25 +9,34 @@ import torch
 from torch import Tensor
 
 from rgat_bench.analysis.bench_result import Ceilings
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Stopwatch, Workload
 from rgat_bench.backends.fused.cpu.engines import cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.devices import choose_device, hide_other_gpus, is_gpu
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.harness.official import is_official
-from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.sut import SAMPLES_KEPT
-from rgat_bench.runtime.resolve import set_up
+from rgat_bench.runtime.choice import Choice, request_for
+from rgat_bench.runtime.resolve import resolve_inputs
+from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.work import needed_work
+from rgat_bench.runtime.workload import load_workload
 
 _SECONDS = 0.7
 _MEMORY_BYTES = 1 << 30  # beyond any cache
 
 
 def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int]) -> Ceilings:
-    setup = set_up(settings, runs_backend=False)
-    workload = setup.workload()
+    settings.require_inputs()
+    hide_other_gpus(settings.machine.device)
+    device = choose_device(settings.machine.device)
+    run = resolve_inputs(
+        settings, Choice("no backend", device, request_for(settings, device, None))
+    )
+    torch.set_num_threads(run.request.threads)
+    workload = load_workload(run, Stopwatch())
     values = torch.ones(_MEMORY_BYTES // 4, device=workload.device)
-    nodes, official = setup.dataset.query_nodes, is_official(setup.dataset)
+    nodes, official = run.dataset.query_nodes, is_official(run.dataset)
     seeds = {size: np.resize(nodes, (-(-SAMPLES_KEPT // size), size)) for size in batches}
     return Ceilings(
         operations_per_second={dtype: _matrix_rate(workload, dtype) for dtype in dtypes},
@@ -39,11 +48,11 @@ def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int
 def _matrix_rate(workload: Workload, dtype: str) -> float:
     """The faster of torch on large matrices and, on a CPU, our own product on a cached tile."""
     device = workload.device
-    size = 8192 if device == "cuda" else 1024
+    size = 8192 if is_gpu(device) else 1024
     a, b = (torch.randn(size, size, device=device).mul(20).to(DTYPES[dtype]) for _ in range(2))
     multiply: Callable = _int8_product() if dtype == "int8" else torch.mm
     rate = 2 * size**3 / _least_seconds(lambda: multiply(a, b.T), device)
-    if device == "cpu":
+    if not is_gpu(device):
         return max(rate, _own_rate(dtype, workload.threads))
     if dtype == "fp32":  # `fused` multiplies fp32 as three TF32 products
         torch.backends.cuda.matmul.allow_tf32 = True
@@ -73,7 +82,7 @@ def _least_seconds(work: Callable[[], object], device: str) -> float:
     while sum(seconds) < _SECONDS:
         start = time.perf_counter()
         work()
-        if device == "cuda":
+        if is_gpu(device):
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     return min(seconds[1:] or seconds)

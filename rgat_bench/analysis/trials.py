@@ -11,10 +11,12 @@ from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
-from rgat_bench.harness.result import Performance, RunResult
+from rgat_bench.harness.result import Performance
 from rgat_bench.harness.rules import FEWEST_QUERIES
 from rgat_bench.progress import log
-from rgat_bench.tools.run import run
+from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.run import make_run
+from rgat_bench.runtime.settings import RunSettings
 
 
 class Trial(NamedTuple):
@@ -32,7 +34,8 @@ def sample_count(scenario: str, batch: int, wanted: float) -> int:
 def scratch_run(**options: Any) -> RunResult:
     """Free of the working directory's conf files, and leaves no logs."""
     with scratch_folder() as folder:
-        return run(**options, output=folder, user_conf=os.devnull, audit_conf=os.devnull)
+        files = {"output": folder, "user_conf": os.devnull, "audit_conf": os.devnull}
+        return make_run(RunSettings.of(options | files))
 
 
 def own_trial(**options: Any) -> Trial:

@@ -3,23 +3,22 @@
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import Any
 
 import numpy as np
 import torch
 
+from rgat_bench.backends.capabilities import Request
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.topology import Ranking
-from rgat_bench.models.registry import Model
+from rgat_bench.models.base import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import USUAL_BATCH
 
 
 class Stopwatch:
@@ -47,31 +46,7 @@ class Stopwatch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
-    """What was asked of a backend, which it can refuse before any data is touched."""
-
-    device: str = "cpu"
-    dtype: str = "fp32"
-    feature_dtype: str | None = None
-    """None leaves the format of the stored rows to the backend."""
-    max_batchsize: int = USUAL_BATCH
-    threads: int = 1
-    gpu_memory: int | None = None
-    """The most bytes of GPU memory to use; None for all that is free."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The flags that were given for one built-in backend alone."""
-
-    def require(self, backend: str, **supported: Collection[str | None]) -> None:
-        """Refuses a setting that the backend cannot honour: `require("mine", dtype=["fp32"])`."""
-        for setting, values in supported.items():
-            if (value := getattr(self, setting)) is not None and value not in values:
-                choice = f"; choose from {', '.join(map(str, values))}" if values else ""
-                flag = setting.replace("_", "-")
-                raise InputError(f"{backend} on {self.device} cannot do --{flag} {value}{choice}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload(Choices):
+class Workload(Request):
     """All that a backend sees. It has no labels, query ids or test mode."""
 
     sampler: NeighbourSampler
@@ -84,7 +59,7 @@ class Workload(Choices):
     def rgat(self, backend: str) -> RGAT:
         """The model, for a backend that can run no other."""
         if not isinstance(self.model, RGAT):
-            raise only_rgat(backend)
+            raise InputError(f"{backend} runs only R-GAT; give --backend fused, pyg or dgl")
         return self.model
 
     def stored_features(self) -> dict[str, FeatureTable]:
@@ -94,10 +69,6 @@ class Workload(Choices):
         return {
             n: table.converted(DTYPES[self.feature_dtype]) for n, table in self.features.items()
         }
-
-
-def only_rgat(backend: str) -> InputError:
-    return InputError(f"{backend} runs only R-GAT; give --backend pyg or dgl for GCN")
 
 
 class Backend(ABC):
@@ -122,10 +93,10 @@ class Backend(ABC):
 
 
 class SubgraphBackend(Backend):
-    """One that can be handed its subgraphs."""
+    """A backend that can also be handed a subgraph that was sampled elsewhere."""
 
-    reads_in_place: bool
-    """Whether it sees rows that are written to `Workload.features` after it is made."""
+    needs_model = True
+    """False lets the run free the model's weights, because the backend has packed its own."""
 
     @abstractmethod
     def infer(self, subgraph: Subgraph) -> torch.Tensor:

@@ -1,17 +1,20 @@
-"""DGL's stock layers on blocks: `HeteroGraphConv` and `GATConv`, or `GraphConv` for GCN."""
+"""Runs a model in DGL's stock layers under `HeteroGraphConv`, on blocks."""
 
-from itertools import pairwise
+from collections.abc import Collection
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu, relu
 
-from rgat_bench.backends.base import Backend, Choices, Workload
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.devices import GPU
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES
-from rgat_bench.models.gcn import GCN, weighted_edges
-from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
+from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.forward import RowsByType, normalised_weights, run_layers
+from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -20,64 +23,54 @@ with importing_dgl():
     from dgl.nn import GATConv, GraphConv, HeteroGraphConv
 
 
-class DglRGAT(nn.Module):
-    def __init__(self, model: RGAT) -> None:
-        super().__init__()
-        features, classes, hidden, heads, layers = model.shape
+class DglModel:
+    """A layer's relations go by their numbers, because their names need not be unique."""
 
-        def gat_conv(inputs: int) -> GATConv:
-            return GATConv(inputs, hidden // heads, heads, negative_slope=ATTENTION_SLOPE)
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._terms = [relation_terms(layer) for layer in network.layers]
+        self._convolutions = [
+            HeteroGraphConv({str(n): _StockLayer(t) for n, t in enumerate(terms.values())}).eval()
+            for terms in self._terms
+        ]
 
-        self.layers = nn.ModuleList(
-            HeteroGraphConv({name: gat_conv(inputs) for name in model.relation_names})
-            for inputs in [features] + [hidden] * (layers - 1)
-        )
-        self.linear = nn.Linear(hidden, classes)
-        self.load_state_dict(model.state_dict())
+    def __call__(self, subgraph: Subgraph, features: RowsByType, seed_type: str) -> Tensor:
+        def pass_messages(number: int, hops: int, h: RowsByType) -> RowsByType:
+            if not (terms := self._terms[number]):
+                return {}
+            weights = {
+                str(n): {"edge_weight": normalised_weights(subgraph, r, hops).to(h[r.source])}
+                for n, (r, term) in enumerate(terms.items())
+                if term.aggregator == Aggregator.NORMALISED
+            }
+            block = _block(subgraph, terms, hops).to(h[seed_type].device)
+            return self._convolutions[number](block, h, mod_kwargs=weights)
 
-    def forward(self, subgraph: Subgraph, h: dict[str, Tensor], seed_type: str) -> Tensor:
-        for hops, layer in zip(reversed(range(len(self.layers))), self.layers, strict=True):
-            block = _block(subgraph, hops).to(self.linear.bias.device)
-            out = {name: rows.flatten(1) for name, rows in layer(block, h).items()}
-            for name in h.keys() - out.keys():  # no relation ends in this type
-                out[name] = h[name].new_zeros(block.num_dst_nodes(name), self.linear.in_features)
-            h = {name: leaky_relu(x, ACTIVATION_SLOPE) if hops else x for name, x in out.items()}
-        return self.linear(h[seed_type])
-
-
-class DglGCN(nn.Module):
-    def __init__(self, model: GCN) -> None:
-        super().__init__()
-        self.convs = nn.ModuleList(
-            GraphConv(*pair, norm="none", allow_zero_in_degree=True)
-            for pair in pairwise(model.widths)
-        )
-        state = model.state_dict().items()
-        self.load_state_dict({key.replace("lin.", ""): tensor.t() for key, tensor in state})
-
-    def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
-        h = features[seed_type]
-        for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
-            _, weights = weighted_edges(subgraph, hops, h)
-            h = conv(_block(subgraph, hops).to(h.device), h, edge_weight=weights)
-            h = relu(h) if hops else h
-        return h
+        return run_layers(self._network, subgraph, features, seed_type, pass_messages)
 
 
-def check(choices: Choices) -> None:
-    on_gpu = choices.device == "cuda"
-    choices.require("dgl", device=["cpu", "cuda"], dtype=["fp32", "bf16", *["fp16"] * on_gpu])
-    if on_gpu:
-        _require_cuda_build()
+def _require_cuda_build(request: Request) -> None:
+    try:
+        dgl.graph(([0], [0])).to(request.device)
+    except dgl.DGLError:
+        raise InputError("this DGL was built without CUDA; give --device cpu") from None
 
 
 class DglBackend(Backend):
+    capabilities = (
+        Capabilities(dtypes=["fp32", "bf16"], feature_dtypes=FEATURE_FORMATS),
+        Capabilities(
+            devices=[GPU],
+            dtypes=FLOAT_FORMATS,
+            feature_dtypes=FEATURE_FORMATS,
+            check=_require_cuda_build,
+        ),
+    )
+
     def __init__(self, workload: Workload) -> None:
-        check(workload)
         self._workload, self._dtype = workload, DTYPES[workload.dtype]
-        given = workload.model
-        model = DglGCN(given) if isinstance(given, GCN) else DglRGAT(given)
-        self._model = model.to(workload.device, self._dtype).eval()
+        network = workload.model.frozen_network()
+        self._model = DglModel(network.map(lambda t: t.to(workload.device, self._dtype)))
         self._features = workload.stored_features()
 
     @torch.no_grad()
@@ -92,17 +85,43 @@ class DglBackend(Backend):
         return {"dgl": dgl.__version__}
 
 
-def _block(subgraph: Subgraph, hops: int) -> dgl.DGLGraph:
-    """For the layer that computes the nodes within `hops` hops, over all the edges they drew."""
+class _StockLayer(nn.Module):
+    """The stock layer for a term. The bias and the root weight belong to the layer loop."""
+
+    def __init__(self, term: Term) -> None:
+        super().__init__()
+        outputs, inputs = term.weights.shape
+        common = {"bias": False, "allow_zero_in_degree": True}
+        if attention := term.attention:
+            heads, head_width = attention.source.shape
+            state = {"attn_l": attention.source[None], "attn_r": attention.target[None]}
+            if attention.target_weights is None:
+                widths: int | tuple[int, int] = inputs
+                state["fc.weight"] = term.weights
+            else:
+                widths = inputs, attention.target_weights.shape[1]
+                state |= {"fc_src.weight": term.weights, "fc_dst.weight": attention.target_weights}
+            layer = GATConv(widths, head_width, heads, negative_slope=attention.slope, **common)
+        else:
+            norm = "right" if term.aggregator == Aggregator.MEAN else "none"
+            layer, state = GraphConv(inputs, outputs, norm, **common), {"weight": term.weights.T}
+        layer.to(term.weights).load_state_dict(state)
+        self.layer = layer
+
+    def forward(
+        self, graph: dgl.DGLGraph, rows: tuple[Tensor, Tensor], **weights: Tensor
+    ) -> Tensor:
+        return self.layer(graph, rows, **weights).flatten(1)
+
+
+def _block(subgraph: Subgraph, relations: Collection[Relation], hops: int) -> dgl.DGLGraph:
+    """Holds the edges that the nodes within `hops` hops drew."""
+    edges = {
+        (r.source, str(n), r.target): tuple(torch.from_numpy(subgraph.edge_index(r, hops)))
+        for n, r in enumerate(relations)
+    }
     return dgl.create_block(
-        {tuple(r): tuple(torch.from_numpy(subgraph.edge_index(r, hops))) for r in subgraph.edges},
+        edges,
         num_src_nodes={name: reached[hops + 1] for name, reached in subgraph.reached.items()},
         num_dst_nodes={name: reached[hops] for name, reached in subgraph.reached.items()},
     )
-
-
-def _require_cuda_build() -> None:
-    try:
-        dgl.graph(([0], [0])).to("cuda")
-    except dgl.DGLError:
-        raise InputError("this DGL was built without CUDA; give --device cpu") from None

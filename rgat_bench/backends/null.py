@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Choices, Workload
-
-
-def check(choices: Choices) -> None:
-    choices.require("null", device=["cpu"], dtype=["fp32"], feature_dtype=[])
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.capabilities import Capabilities
 
 
 class NullBackend(Backend):
+    capabilities = Capabilities()
+
     def __init__(self, workload: Workload) -> None:
-        check(workload)
+        pass
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
         return np.zeros(len(seeds), np.int64)

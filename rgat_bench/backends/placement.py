@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph
-from rgat_bench.models.folded import widened
+from rgat_bench.models.widths import widened
 from rgat_bench.progress import report_progress
 
 _PIECE_ROWS = 16_384
@@ -35,17 +36,17 @@ class PlacedTable:
     def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The decoded rows, on the GPU, as `ids` is."""
         if self.places is None:
-            return self.resident.read(ids, dtype)
+            return self.resident.read(ids, dtype)[:, : self.host.width]
         places = self.places[ids].long()
         rows = self.resident.read(places.clamp_min(0), dtype)
         cold = (places < 0).nonzero()[:, 0]
         loaded = FeatureTable.empty(len(cold), self.resident.width, dtype, ids.device)
         self.load(ids[cold].cpu(), loaded, 0)
-        return rows.index_copy_(0, cold, loaded.rows)
+        return rows.index_copy_(0, cold, loaded.rows)[:, : self.host.width]
 
 
 def memory_budget(workload: Workload) -> int:
-    on_gpu = workload.device == "cuda"
+    on_gpu = is_gpu(workload.device)
     free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
     return int(_USABLE_SHARE * min(free, workload.gpu_memory or free))
 

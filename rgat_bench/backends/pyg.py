@@ -1,17 +1,17 @@
-"""Stock `HeteroConv` and `GATConv`, or `GCNConv` for GCN: the readable baseline."""
+"""Runs a model in PyG's stock layers under `HeteroConv`: the readable baseline."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch_geometric
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu, relu
-from torch_geometric.nn import GATConv, GCNConv, HeteroConv
+from torch_geometric.nn import GATConv, GCNConv, HeteroConv, SAGEConv
 
-from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
+from rgat_bench.backends.base import SubgraphBackend, Workload
+from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.placement import (
     PlacedTable,
     describe_placement,
@@ -19,85 +19,69 @@ from rgat_bench.backends.placement import (
     memory_budget,
     place_features,
 )
-from rgat_bench.backends.streams import Lane, Pool, pinned
+from rgat_bench.backends.streams import BatchStream, Pool, pinned
+from rgat_bench.devices import GPU, is_gpu
 from rgat_bench.errors import RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
-from rgat_bench.graph.topology import Graph, Relation
-from rgat_bench.models.checkpoint import PYG_NAMES
-from rgat_bench.models.gcn import GCN, weighted_edges
-from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
+from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.forward import RowsByType, normalised_weights, run_layers
+from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.subgraph import Subgraph
 
-_Edges = dict[Relation, Tensor]
-_LANES = 2  # one copies while the other computes
+_STREAMS = 2  # one copies while the other computes
 _MOST_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
+_ON_CPU = Capabilities(dtypes=FLOAT_FORMATS, feature_dtypes=FEATURE_FORMATS, shards_features=True)
 
 
-class PygRGAT(nn.Module):
-    def __init__(self, model: RGAT, graph: Graph) -> None:
-        super().__init__()
-        self.convs = nn.ModuleList(
-            HeteroConv({tuple(r): _gat_conv(model, layer, r) for r in graph.adjacency}, aggr="sum")
-            for layer in range(model.shape.layers)
-        )
-        self.lin = nn.Linear(model.shape.hidden, model.shape.classes)
-        self.lin.load_state_dict(model.linear.state_dict())
+class PygModel:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._terms = [relation_terms(layer) for layer in network.layers]
+        self._convolutions = [
+            HeteroConv({tuple(r): _convolution(term) for r, term in terms.items()}).eval()
+            for terms in self._terms
+        ]
 
-    def forward(
-        self, subgraph: Subgraph, x: dict[str, Tensor], edge_index: _Edges, seed_type: str
+    def __call__(
+        self, subgraph: Subgraph, x: RowsByType, edge_index: dict[Relation, Tensor], seed_type: str
     ) -> Tensor:
-        for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
-            # Each layer is trimmed to the nodes and edges that the next one reads.
-            counts = {node_type: reached[hops] for node_type, reached in subgraph.reached.items()}
-            live = [relation for relation in edge_index if counts[relation.target]]
-            out = conv(
-                {r: (x[r.source], x[r.target][: counts[r.target]]) for r in live},
+        def pass_messages(number: int, hops: int, h: RowsByType) -> RowsByType:
+            counts = {name: reached[hops] for name, reached in subgraph.reached.items()}
+            live = {r: term for r, term in self._terms[number].items() if counts[r.target]}
+            weights = {
+                r: normalised_weights(subgraph, r, hops).to(h[r.source])
+                for r, term in live.items()
+                if term.aggregator == Aggregator.NORMALISED
+            }
+            return self._convolutions[number](
+                {r: (h[r.source], h[r.target][: counts[r.target]]) for r in live},
                 {r: edge_index[r][:, : len(subgraph.edges_within(r, hops).sources)] for r in live},
+                edge_weight_dict=weights,
             )
-            for node_type in x.keys() - out.keys():
-                out[node_type] = x[node_type].new_zeros(counts[node_type], self.lin.in_features)
-            x = {name: leaky_relu(h, ACTIVATION_SLOPE) if hops else h for name, h in out.items()}
-        return self.lin(x[seed_type])
 
-
-class PygGCN(nn.Module):
-    def __init__(self, model: GCN) -> None:
-        super().__init__()
-        self.convs = nn.ModuleList(GCNConv(*p, normalize=False) for p in pairwise(model.widths))
-        self.load_state_dict(model.state_dict())
-
-    def forward(
-        self, subgraph: Subgraph, features: dict[str, Tensor], _: _Edges, seed_type: str
-    ) -> Tensor:
-        x = features[seed_type]
-        for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
-            x = conv(x, *weighted_edges(subgraph, hops, x))[: subgraph.reached[seed_type][hops]]
-            x = relu(x) if hops else x
-        return x
-
-
-def check(choices: Choices) -> None:
-    choices.require("pyg", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+        return run_layers(self._network, subgraph, x, seed_type, pass_messages)
 
 
 class PygBackend(SubgraphBackend):
+    capabilities = _ON_CPU, replace(_ON_CPU, devices=[GPU], shards_features=False)
+
     def __init__(self, workload: Workload) -> None:
-        check(workload)
-        self._workload = workload
-        self._dtype, self.reads_in_place = DTYPES[workload.dtype], workload.device == "cpu"
-        given, graph = workload.model, workload.sampler.graph
-        model = PygGCN(given) if isinstance(given, GCN) else PygRGAT(given, graph)
-        self._model = model.to(workload.device, self._dtype).eval()
+        self._workload, self._dtype = workload, DTYPES[workload.dtype]
+        network = workload.model.frozen_network()
+        self._model = PygModel(network.map(lambda t: t.to(workload.device, self._dtype)))
         self._description = {"torch_geometric": torch_geometric.__version__}
         self._features: Mapping[str, FeatureTable | PlacedTable]
-        if workload.device == "cuda":
+        if is_gpu(workload.device):
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
         else:
             self._features = workload.stored_features()
-        self._lanes = Pool(Lane(workload.device, workload.stopwatch) for _ in range(_LANES))
+        self._streams = Pool(
+            BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
+        )
 
     def predict(self, seeds: np.ndarray) -> Tensor:
         if (logits := self._logits_if_they_fit(seeds)) is not None:
@@ -106,7 +90,7 @@ class PygBackend(SubgraphBackend):
         while size and self._logits_if_they_fit(seeds[:size]) is None:
             size //= 2
         remedy = (
-            f"--max-batchsize {max(1, size // _LANES)} would" if size else "nor does one sample"
+            f"--max-batchsize {max(1, size // _STREAMS)} would" if size else "nor does one sample"
         )
         raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
 
@@ -126,33 +110,56 @@ class PygBackend(SubgraphBackend):
         with self._workload.stopwatch("sample"):
             edges = {r: pinned(e.edge_index(), device) for r, e in subgraph.edges.items()}
             nodes = {name: pinned(ids, device) for name, ids in subgraph.nodes.items()}
-        with self._lanes.take() as lane, lane.batch():
-            with lane.stage("fetch"):
+        with self._streams.take() as stream, stream.batch():
+            with stream.stage("fetch"):
                 edge_index = {r: e.to(device, non_blocking=True) for r, e in edges.items()}
                 x = {
                     name: self._features[name].read(ids.to(device, non_blocking=True), self._dtype)
                     for name, ids in nodes.items()
                 }
-            with lane.stage("infer"):
+            with stream.stage("infer"):
                 return self._model(subgraph, x, edge_index, sampler.seed_type)
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:
     """Half of the GPU's memory is left for PyG's activations."""
-    width, dtype = workload.model.shape.features, DTYPES[workload.feature_dtype or workload.dtype]
+    width = max(table.width for table in workload.features.values())
+    dtype = DTYPES[workload.feature_dtype or workload.dtype]
     room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
     return place_features(workload, width, dtype, room // row_bytes(width, dtype), {})
 
 
-def _gat_conv(model: RGAT, layer: int, relation: Relation) -> GATConv:
-    attention = model.attention(layer, relation.name)
-    conv = GATConv(
-        attention.fc.in_features,
-        attention.fc.out_features // attention.heads,
-        attention.heads,
-        negative_slope=ATTENTION_SLOPE,
-        add_self_loops=False,
-    )
-    state = attention.state_dict()
-    conv.load_state_dict({theirs: state[ours] for theirs, ours in PYG_NAMES.items()})
-    return conv
+class _TargetsOnly(nn.Module):
+    """`GCNConv` takes one set of nodes, so this keeps the rows of those that are targets."""
+
+    def __init__(self, convolution: GCNConv) -> None:
+        super().__init__()
+        self.convolution = convolution
+
+    def forward(self, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_weight: Tensor) -> Tensor:
+        return self.convolution(x[0], edge_index, edge_weight)[: len(x[1])]
+
+
+def _convolution(term: Term) -> nn.Module:
+    """Returns the stock layer for a term. The bias and the root weight belong to the layer loop."""
+    outputs, inputs = term.weights.shape
+    if attention := term.attention:
+        heads, head_width = attention.source.shape
+        state = {"att_src": attention.source[None], "att_dst": attention.target[None]}
+        if attention.target_weights is None:
+            widths: int | tuple[int, int] = inputs
+            state["lin.weight"] = term.weights
+        else:
+            widths = inputs, attention.target_weights.shape[1]
+            state |= {"lin_src.weight": term.weights, "lin_dst.weight": attention.target_weights}
+        settings = {"negative_slope": attention.slope, "add_self_loops": False, "bias": False}
+        layer = GATConv(widths, head_width, heads, **settings)
+    elif term.aggregator == Aggregator.NORMALISED:
+        layer = _TargetsOnly(GCNConv(inputs, outputs, normalize=False, bias=False))
+        state = {"convolution.lin.weight": term.weights}
+    else:
+        aggregation = term.aggregator.name.lower()
+        layer = SAGEConv(inputs, outputs, aggregation, root_weight=False, bias=False)
+        state = {"lin_l.weight": term.weights}
+    layer.to(term.weights).load_state_dict(state)
+    return layer

@@ -3,13 +3,16 @@
 import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
 
-from rgat_bench.backends.base import Backend, Choices, Workload
 from rgat_bench.errors import InputError
 
-Factory = Callable[[Workload], Backend]
+if TYPE_CHECKING:
+    from rgat_bench.backends.base import Backend, Workload
 
-_BUILT_IN = {
+Factory = Callable[["Workload"], "Backend"]
+
+BUILT_IN = {
     "fused": "rgat_bench.backends.fused.backend:create",
     "pyg": "rgat_bench.backends.pyg:PygBackend",
     "dgl": "rgat_bench.backends.dgl:DglBackend",
@@ -17,10 +20,18 @@ _BUILT_IN = {
     "poptorch": "rgat_bench.backends.fixed.ipu:PopTorchBackend",
     "null": "rgat_bench.backends.null:NullBackend",
 }
+DEFAULT_BACKENDS = ("fused", "pyg")
+"""A run that names no backend takes the first of these that can run its model on its device."""
+REFERENCE_BACKEND = "dgl"
+"""The one that MLCommons' reference means by a `--profile`."""
+NULL_BACKEND = "null"
+"""The one that computes nothing, and so needs no weights."""
+SAMPLER_BACKENDS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
+"""Each framework's sampler works only with that framework's backend."""
 
 
 def known_backends() -> dict[str, str]:
-    return {e.name: e.value for e in entry_points(group="rgat_bench.backends")} | _BUILT_IN
+    return {e.name: e.value for e in entry_points(group="rgat_bench.backends")} | BUILT_IN
 
 
 def find_backend(name: str) -> Factory:
@@ -33,10 +44,3 @@ def find_backend(name: str) -> Factory:
         return pkgutil.resolve_name(known.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot load backend {name!r}: {error}") from error
-
-
-def check_choices(name: str, choices: Choices) -> None:
-    """A built-in backend's module refuses what it cannot do. Others do so when they are made."""
-    if name in _BUILT_IN:
-        module = _BUILT_IN[name].partition(":")[0]
-        pkgutil.resolve_name(f"{module}:check")(choices)

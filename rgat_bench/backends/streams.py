@@ -9,15 +9,16 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.base import Stopwatch
+from rgat_bench.devices import is_gpu
 
 _Item = TypeVar("_Item")
 
 
-class Lane:
+class BatchStream:
     """The stream of one batch at a time. On the CPU, the work is simply done."""
 
     def __init__(self, device: str, stopwatch: Stopwatch) -> None:
-        self._stream = torch.cuda.Stream() if device == "cuda" else None
+        self._stream = torch.cuda.Stream() if is_gpu(device) else None
         if self._stream is not None:  # the weights and rows may still be on their way
             self._stream.wait_stream(torch.cuda.current_stream())
         self._stopwatch = stopwatch
@@ -25,7 +26,7 @@ class Lane:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """Queues the block's GPU work on this lane, and waits for it once, at the end."""
+        """Queues the block's GPU work on this stream, and waits for it once, at the end."""
         if self._stream is None:
             yield
             return
@@ -81,4 +82,4 @@ class Pool(Generic[_Item]):
 def pinned(array: np.ndarray, device: str) -> torch.Tensor:
     """In memory that `device` can read, or copy from while it computes."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device == "cuda" else tensor
+    return tensor.pin_memory() if is_gpu(device) else tensor

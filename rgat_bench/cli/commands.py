@@ -4,27 +4,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import rgat_bench
+from rgat_bench.analysis.comparison import BenchSettings
+from rgat_bench.analysis.tuning import TuneSettings
 from rgat_bench.cli.summary import describe_target, summarise
 from rgat_bench.cli.tables import bench_table, tune_table
-from rgat_bench.harness.result import Check
-from rgat_bench.harness.settings import RunSettings
+from rgat_bench.records import Check
+from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import Settings
-from rgat_bench.tools.settings import (
-    AccuracySettings,
-    BenchSettings,
-    CheckSettings,
-    ComplianceSettings,
-    DoctorSettings,
-    DownloadSettings,
-    GenerateSettings,
-    PrepareSettings,
-    ReportSettings,
-    SplitSettings,
-    StoreSettings,
-    SubmitSettings,
-    TrainSettings,
-    TuneSettings,
-)
+from rgat_bench.tools.accuracy import AccuracySettings
+from rgat_bench.tools.check import CheckSettings
+from rgat_bench.tools.compliance import ComplianceSettings
+from rgat_bench.tools.doctor import DoctorSettings
+from rgat_bench.tools.download import DownloadSettings
+from rgat_bench.tools.generate import GenerateSettings
+from rgat_bench.tools.prepare import PrepareSettings
+from rgat_bench.tools.report import ReportSettings
+from rgat_bench.tools.split import SplitSettings
+from rgat_bench.tools.store import StoreSettings
+from rgat_bench.tools.submit import SubmitSettings
+from rgat_bench.tools.train import TrainSettings
 
 
 class Outcome(NamedTuple):
@@ -125,10 +123,10 @@ RUN = Command(
 SUBCOMMANDS = {
     "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
     "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
-    "train": Command("Trains R-GAT or GCN and writes a checkpoint.", TrainSettings, _train),
+    "train": Command("Trains a model and writes a checkpoint.", TrainSettings, _train),
     "download": Command("Fetches IGBH, the checkpoint or Cora.", DownloadSettings, _download),
     "split": Command("Writes IGBH's training and validation papers.", SplitSettings, _split),
-    "prepare": Command("Prepares IGBH ahead of the first run.", PrepareSettings, _prepare),
+    "prepare": Command("Prepares a dataset ahead of the first run.", PrepareSettings, _prepare),
     "store": Command("Publishes, lists or drops datasets in shared memory.", StoreSettings, _store),
     "doctor": Command("Checks the data, the checkpoint and this machine.", DoctorSettings, _doctor),
     "bench": Command(

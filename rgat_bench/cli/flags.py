@@ -2,19 +2,22 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Iterator
 from difflib import get_close_matches
-from inspect import get_annotations
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Settings, as_typed, flag
+from rgat_bench.settings import OneOf, Settings, as_typed, flag, is_operand
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, program: str, settings: type[Settings], about: str, more: str = "") -> None:
-        operands = [n.upper() for n, f in settings.model_fields.items() if f.json_schema_extra]
+        operands = [name.upper() for name, field in settings.options().items() if is_operand(field)]
         super().__init__(
             program,
             usage=" ".join(["%(prog)s", *operands, "[flags]"]),
@@ -24,22 +27,21 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # an abbreviation would stop working when a flag is added
         )
-        self._flags = [flag(n) for n in settings.model_fields if n.upper() not in operands]
-        for heading, fields in _by_heading(settings).items():
-            group = self.add_argument_group(heading) if heading else self
-            for name, field in fields.items():
-                if field.json_schema_extra:
-                    count = "*" if get_origin(field.annotation) is tuple else "?"
-                    group.add_argument(name, nargs=count, **_describe(name, field))
-                else:
-                    group.add_argument(flag(name), **_describe(name, field))
+        self._settings = settings
+        self._added: dict[str, FieldInfo] = {}
+        self._headings: dict[str, Any] = {"": self}
+        for heading, fields in _by_heading(settings):
+            self._add(heading, fields)
 
     def options(self, arguments: list[str]) -> dict[str, Any]:
         """MLCommons' tools spell some flags with underscores, so either spelling serves."""
         spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
+        if self._settings.takes_plugin_options():
+            self._add_backend_flags(spelt)
         options, unknown = self.parse_known_args(spelt)
         if unknown:
-            near = get_close_matches(unknown[0].partition("=")[0], self._flags, n=1, cutoff=0.7)
+            flags = [flag(name) for name, field in self._added.items() if not is_operand(field)]
+            near = get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
             hint = f"; did you mean {near[0]}?" if near else ""
             self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
         return vars(options)
@@ -47,23 +49,57 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
+    def _add(self, heading: str, fields: dict[str, FieldInfo]) -> None:
+        if heading not in self._headings:
+            self._headings[heading] = self.add_argument_group(heading)
+        for name, field in fields.items():
+            if name in self._added:
+                continue
+            self._added[name] = field
+            if is_operand(field):
+                count = "*" if get_origin(field.annotation) is tuple else "?"
+                self._headings[heading].add_argument(name, nargs=count, **_describe(name, field))
+            else:
+                self._headings[heading].add_argument(flag(name), **_describe(name, field))
 
-def _by_heading(settings: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
-    groups: dict[str, dict[str, FieldInfo]] = {}
-    for name, field in settings.model_fields.items():
-        owner = next(kind for kind in settings.__mro__ if name in get_annotations(kind))
-        groups.setdefault(vars(owner).get("heading", ""), {})[name] = field
-    return groups
+    def _add_backend_flags(self, arguments: list[str]) -> None:
+        """Imports the named backend only for `--help` or an unknown flag, since that is slow."""
+        words = [part for word in arguments for part in re.split(r"(?<=^--backend)=", word)]
+        named = [value for word, value in pairwise(words) if word == "--backend"]
+        known = {"--debug", *map(flag, self._added)}
+        flags = {word.partition("=")[0] for word in words if word.startswith("--") or word == "-h"}
+        if named and flags - known:
+            from rgat_bench.backends.declarations import Declaration
+
+            sys.path.append(str(Path.cwd()))  # for module:factory, as in the run's own process
+            if options := Declaration.of(named[-1]).options:
+                self._add(named[-1].replace("%", "%%"), options.model_fields)
+
+
+def _by_heading(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    yield settings.heading, settings.own_options()
+    for group in settings.groups().values():
+        yield from _by_heading(group)
 
 
 def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if field.annotation is bool:
-        return {"action": "store_true", "help": text}
+        action = argparse.BooleanOptionalAction if field.default is True else "store_true"
+        return {"action": action, "help": text}
     if field.is_required():
         text += " (required)"
     elif field.default is not None:
-        text += f" (default: {as_typed(field.default)})"
-    kinds = [field.annotation, *get_args(field.annotation)]
-    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+        text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
+    choices = [choice for kind in (field.annotation, *field.metadata) for choice in _choices(kind)]
     return {"help": text, "metavar": "|".join(choices) or name.rpartition("_")[2].upper()}
+
+
+def _choices(kind: object) -> list[str]:
+    if isinstance(kind, OneOf):
+        return list(kind.names)
+    if get_origin(kind) is Literal:
+        return list(map(str, get_args(kind)))
+    if get_origin(kind) is tuple:
+        return []
+    return [choice for inner in get_args(kind) for choice in _choices(inner)]

@@ -40,14 +40,16 @@ def _dispatch(arguments: list[str]) -> Outcome:
         listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
         parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
         parser.add_argument("--version", action="version", version=__version__)
-    if "debug" not in (fields := command.settings.model_fields):
+    if not (passes_debug := "debug" in command.settings.options()):
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
     options = parser.options(arguments)
     from rgat_bench.cli.display import showing_progress  # --help has no need of rich
 
-    with showing_progress(options.get("debug", False)):
+    with showing_progress(
+        options.get("debug", False) if passes_debug else options.pop("debug", False)
+    ):
         try:
-            return command.job(**{name: v for name, v in options.items() if name in fields})
+            return command.job(**options)
         except Exception as error:
             log.debug(traceback.format_exc())
             raise explained(error) from None

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
-from rgat_bench.harness.result import Performance, RunResult, Score
+from rgat_bench.harness.result import Performance, Score
+from rgat_bench.models.registry import MODELS
+from rgat_bench.runtime.result import RunResult
 
 _BUSY = 0.1
-_MODELS = {"rgat": "R-GAT", "gcn": "GCN"}
 
 
 def summarise(result: RunResult) -> str:
     args = result.args
+    model = MODELS[args["model_name"]].title
     title = (
-        f"{_MODELS[args['model_name']]} {args['scenario']}, {result.mode}: {result.runtime} on "
+        f"{model} {args['scenario']}, {result.mode}: {result.runtime} on "
         f"{args['device']}, {args['dtype']}, batch {args['max_batchsize']:,}"
     )
     return "\n".join(["", title, *(f"  {label:<16} {text}" for label, text in _rows(result))])

@@ -3,107 +3,96 @@
 import json
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch_geometric.data import HeteroData
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import check_range, find_folder
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Graph, Relation, compress, compress_with_self_loops
 
 _VALIDATION_SHARE = 0.2
 
 _Folder = Path | zipfile.Path
 
 
-class HGB(Dataset):
-    """Serves the test nodes. `path` is the archive, the unpacked folder or a folder with either.
+def read_hgb(path: Path, name: str) -> HeteroData:
+    """`path` is the archive, the unpacked folder, or a folder that holds either.
 
     HGB has no validation split, so a fixed fifth of its training nodes is held out.
     """
-
-    def __init__(self, path: Path, name: str) -> None:
-        folder = _locate(path, name)
-        with reading(folder / "info.dat", "HGB's description of a graph"):
-            info = json.loads((folder / "info.dat").read_text(encoding="utf-8-sig"))
-            type_names = info["node.dat"]["node type"]
-            relations = {
-                kind: Relation(
-                    type_names[str(link["start"])], link["meaning"], type_names[str(link["end"])]
-                )
-                for kind, link in info["link.dat"]["link type"].items()
-            }
-            ((labelled_type, class_names),) = info["label.dat"]["node type"].items()
-        self.seed_type = type_names[labelled_type]
-        self.class_count = len(class_names)
-
-        self._first_id: dict[str, int] = {}
-        self.features = self._read_nodes(folder / "node.dat", type_names)
-        self.graph = self._read_links(folder / "link.dat", relations)
-        self.labels = np.zeros(len(self.features[self.seed_type]), np.int64)
-        self.query_nodes = self._read_labels(folder / "label.dat.test")
-        labelled = np.random.RandomState(0).permutation(self._read_labels(folder / "label.dat"))
-        held_out = int(_VALIDATION_SHARE * len(labelled))
-        self.validation_nodes, self.train_nodes = labelled[:held_out], labelled[held_out:]
-
-    def _read_nodes(self, file: _Folder, type_names: dict[str, str]) -> dict[str, FeatureTable]:
-        rows: dict[str, list[np.ndarray]] = defaultdict(list)
-        with _records(file) as records:
-            for node, _, kind, *values in records:
-                node_type = type_names[kind]
-                first = self._first_id.setdefault(node_type, int(node))
-                if int(node) != first + len(rows[node_type]):
-                    raise ValueError(f"node {node} is out of order")
-                numbers = values[0].split(",") if values else []
-                rows[node_type].append(np.array(numbers, np.float32))
-            matrices = {node_type: np.stack(rows[node_type]) for node_type in type_names.values()}
-        # R-GAT has one width for all types. A type without features is given one-hot rows.
-        width = max(matrix.shape[1] or len(matrix) for matrix in matrices.values())
-        return {
-            node_type: FeatureTable.over(
-                np.pad(matrix, ((0, 0), (0, width - matrix.shape[1])))
-                if matrix.size
-                else np.eye(len(matrix), width, dtype=np.float32)
-            )
-            for node_type, matrix in matrices.items()
+    folder, data = _locate(path, name.upper()), HeteroData()
+    with reading(folder / "info.dat", "HGB's description of a graph"):
+        info = json.loads((folder / "info.dat").read_text(encoding="utf-8-sig"))
+        type_names = info["node.dat"]["node type"]
+        relations = {
+            kind: (type_names[str(link["start"])], link["meaning"], type_names[str(link["end"])])
+            for kind, link in info["link.dat"]["link type"].items()
         }
+        ((labelled_type, class_names),) = info["label.dat"]["node type"].items()
+    features, first_ids = _read_nodes(folder / "node.dat", type_names)
+    for node_type, rows in features.items():
+        data[node_type].x = torch.from_numpy(rows)
 
-    def _read_links(self, file: _Folder, relations: dict[str, Relation]) -> Graph:
-        pairs: dict[Relation, list[tuple[int, int]]] = {r: [] for r in relations.values()}
-        with _records(file) as records:
-            for source, target, kind, *_ in records:
-                pairs[relations[kind]].append((int(source), int(target)))
-        counts = {node_type: len(table) for node_type, table in self.features.items()}
-        adjacency = {}
-        for relation, listed in pairs.items():
-            sources, targets = np.array(listed, np.int64).reshape(-1, 2).T
-            edges = (
-                self._within_type(sources, relation.source, file),
-                self._within_type(targets, relation.target, file),
-            )
-            # As in IGBH, a self-loop is the only way for a node's own features to reach it.
-            if relation.source == relation.target:
-                adjacency[relation] = compress_with_self_loops(edges, counts[relation.target])
-            else:
-                adjacency[relation] = compress([edges], counts[relation.target])
-        return Graph(counts, adjacency)
+    def within_type(ids: np.ndarray, node_type: str, file: str) -> torch.Tensor:
+        """HGB numbers all nodes in one sequence, and PyG numbers each type from zero."""
+        nodes = ids - first_ids[node_type]
+        check_range(nodes, len(features[node_type]), folder / file, f"{node_type} number")
+        return torch.from_numpy(nodes)
 
-    def _read_labels(self, file: _Folder) -> np.ndarray:
-        with _records(file) as records:
+    for kind, pairs in _read_links(folder / "link.dat", relations).items():
+        ends = zip(pairs.T, relations[kind][::2], strict=True)
+        data[relations[kind]].edge_index = torch.stack([within_type(*e, "link.dat") for e in ends])
+
+    seed_type, labelled = type_names[labelled_type], {}
+    seeds = data[seed_type]
+    seeds.y, seeds.num_classes = torch.zeros(len(seeds.x), dtype=torch.long), len(class_names)
+    for file in ("label.dat.test", "label.dat"):
+        with _records(folder / file) as records:
             ids, labels = np.array([(int(node), int(label)) for node, _, _, label in records]).T
-        check_range(labels, self.class_count, file, "label")
-        nodes = self._within_type(ids, self.seed_type, file)
-        self.labels[nodes] = labels
-        return nodes
+        check_range(labels, len(class_names), folder / file, "label")
+        labelled[file] = within_type(ids, seed_type, file)
+        seeds.y[labelled[file]] = torch.from_numpy(labels)
+    shuffled = torch.from_numpy(np.random.RandomState(0).permutation(labelled["label.dat"].numpy()))
+    held_out = int(_VALIDATION_SHARE * len(shuffled))
+    seeds.val_idx, seeds.train_idx = shuffled[:held_out], shuffled[held_out:]
+    seeds.test_idx = labelled["label.dat.test"]
+    return data
 
-    def _within_type(self, ids: np.ndarray, node_type: str, file: _Folder) -> np.ndarray:
-        nodes = ids - self._first_id[node_type]
-        check_range(nodes, len(self.features[node_type]), file, f"{node_type} number")
-        return nodes
+
+def _read_nodes(
+    file: _Folder, type_names: dict[str, str]
+) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """Returns each type's features, and the id of its first node."""
+    rows: dict[str, list[np.ndarray]] = defaultdict(list)
+    first_ids: dict[str, int] = {}
+    with _records(file) as records:
+        for node, _, kind, *values in records:
+            node_type = type_names[kind]
+            if int(node) != first_ids.setdefault(node_type, int(node)) + len(rows[node_type]):
+                raise ValueError(f"node {node} is out of order")
+            rows[node_type].append(np.array(values[0].split(",") if values else [], np.float32))
+        matrices = {node_type: np.stack(rows[node_type]) for node_type in type_names.values()}
+    # A type without features gets one-hot rows. Saved checkpoints expect one width for all types.
+    width = max(matrix.shape[1] or len(matrix) for matrix in matrices.values())
+    features = {
+        node_type: np.pad(matrix, ((0, 0), (0, width - matrix.shape[1])))
+        if matrix.size
+        else np.eye(len(matrix), width, dtype=np.float32)
+        for node_type, matrix in matrices.items()
+    }
+    return features, first_ids
+
+
+def _read_links(file: _Folder, kinds: Iterable[str]) -> dict[str, np.ndarray]:
+    pairs: dict[str, list[tuple[int, int]]] = {kind: [] for kind in kinds}
+    with _records(file) as records:
+        for source, target, kind, *_ in records:
+            pairs[kind].append((int(source), int(target)))
+    return {kind: np.array(listed, np.int64).reshape(-1, 2) for kind, listed in pairs.items()}
 
 
 def _locate(path: Path, name: str) -> _Folder:

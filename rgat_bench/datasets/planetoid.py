@@ -5,50 +5,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch_geometric.data import HeteroData
 
 from rgat_bench.errors import reading
 from rgat_bench.files.arrays import check_range, find_folder
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Graph, Relation, compress_with_self_loops
 
+_FOLDERS = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}  # as PyG spells them
 _VALIDATION_PAPERS = 500
 
 
-class Planetoid(Dataset):
-    """Serves the test papers. `name` is spelt as PyG's folders are: Cora, CiteSeer or PubMed."""
+def read_planetoid(path: Path, name: str) -> HeteroData:
+    """Gives the same graph as PyG's reader, which would run any code that the pickles hold."""
+    prefix = f"ind.{name}"
+    folder = find_folder(path, [f"{_FOLDERS[name]}/raw", "raw", "."], f"{prefix}.graph")
+    y, allx, ally, tx, ty, neighbours = (
+        _unpickle(folder / f"{prefix}.{part}")
+        for part in ("y", "allx", "ally", "tx", "ty", "graph")
+    )
+    index_file = folder / f"{prefix}.test.index"
+    with reading(index_file, "a list of paper ids"):
+        test = np.array(index_file.read_text("utf-8-sig").split(), np.int64)
+    # CiteSeer has papers in its graph that have no row of features or labels.
+    count = max(len(ally) + len(ty), max(neighbours) + 1)
+    check_range(test, count, index_file, "paper")
+    features, labels = np.zeros((count, allx.shape[1]), np.float32), np.zeros(count, np.int64)
+    features[: len(ally)], features[test] = allx, tx
+    labels[: len(ally)], labels[test] = ally.argmax(1), ty.argmax(1)
+    pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited if u != v])
+    check_range(pairs, count, folder / f"{prefix}.graph", "paper")
 
-    seed_type = "paper"
-
-    def __init__(self, path: Path, name: str) -> None:
-        prefix = f"ind.{name.lower()}"
-        folder = find_folder(path, [f"{name}/raw", "raw", "."], f"{prefix}.graph")
-        y, allx, ally, tx, ty, neighbours = (
-            _unpickle(folder / f"{prefix}.{part}")
-            for part in ("y", "allx", "ally", "tx", "ty", "graph")
-        )
-        index_file = folder / f"{prefix}.test.index"
-        with reading(index_file, "a list of paper ids"):
-            test = np.array(index_file.read_text("utf-8-sig").split(), np.int64)
-        with reading(folder, f"Planetoid's {name}"):
-            # CiteSeer has papers in its graph that have no row of features or labels.
-            count = max(len(ally) + len(ty), max(neighbours) + 1)
-            check_range(test, count, index_file, "paper")
-            features = np.zeros((count, allx.shape[1]), np.float32)
-            features[: len(ally)], features[test] = allx, tx
-            self.labels = np.zeros(count, np.int64)
-            self.labels[: len(ally)], self.labels[test] = ally.argmax(1), ty.argmax(1)
-            pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited])
-        check_range(pairs, count, folder / f"{prefix}.graph", "paper")
-        sources, targets = np.unique(np.vstack([pairs, pairs[:, ::-1]]), axis=0).T
-        cites = compress_with_self_loops((sources, targets), count)
-
-        self.graph = Graph({"paper": count}, {Relation("paper", "cites", "paper"): cites})
-        self.features = {"paper": FeatureTable.over(features)}
-        self.class_count = y.shape[1]
-        self.train_nodes = np.arange(len(y))
-        self.validation_nodes = np.arange(len(y), min(len(y) + _VALIDATION_PAPERS, len(ally)))
-        self.query_nodes = np.sort(test)
+    data = HeteroData()
+    papers = data["paper"]
+    papers.x, papers.y = torch.from_numpy(features), torch.from_numpy(labels)
+    papers.num_classes = y.shape[1]
+    papers.train_idx = torch.arange(len(y))
+    papers.val_idx = torch.arange(len(y), min(len(y) + _VALIDATION_PAPERS, len(ally)))
+    papers.test_idx = torch.from_numpy(np.sort(test))
+    both_ways = np.unique(np.vstack([pairs, pairs[:, ::-1]]), axis=0)
+    data["paper", "cites", "paper"].edge_index = torch.from_numpy(both_ways.T)
+    return data
 
 
 class _SparseMatrix:

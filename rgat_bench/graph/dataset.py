@@ -1,12 +1,13 @@
-"""What every reader produces."""
+"""A dataset as runs and training see it, whichever reader or store it came from."""
 
 import hashlib
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from rgat_bench.graph.features import DTYPES, TYPICAL_ROWS, FeatureTable, dtype_name
-from rgat_bench.graph.topology import Graph
+from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable, dtype_name
+from rgat_bench.graph.topology import Graph, Schema
 
 _SPOT_CHECKS = 256
 
@@ -29,23 +30,22 @@ class Dataset:
     """LoadGen's sample `i` is node `query_nodes[i]`."""
     features: dict[str, FeatureTable]
     graph: Graph
+    has_self_loops: bool
+    """Whether each relation within one node type was given exactly one loop for each node."""
     generated: bool = False
+
+    @cached_property
+    def schema(self) -> Schema:
+        widths = {name: table.width for name, table in self.features.items()}
+        return Schema(widths, tuple(self.graph.adjacency), self.seed_type)
 
     @property
     def feature_width(self) -> int:
-        return self.features[self.seed_type].width
+        return self.schema.widths[self.seed_type]
 
     @property
     def feature_dtype(self) -> str:
         return dtype_name(self.features[self.seed_type].rows.dtype)
-
-    def with_features_in(self, dtype: str | None) -> "Dataset":
-        if dtype:
-            self.require_fit(dtype)
-            self.features = {
-                n: table.converted(DTYPES[dtype]) for n, table in self.features.items()
-            }
-        return self
 
     def require_fit(self, dtype: str) -> None:
         for table in self.features.values():

@@ -11,15 +11,10 @@ import torch
 from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.formats import FORMATS
 
-DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "int8": torch.int8,
-    "fp8": torch.float8_e4m3fn,
-}
-_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+DTYPES: dict[str, torch.dtype] = {n: getattr(torch, f.torch_name) for n, f in FORMATS.items()}
+_LARGEST = {DTYPES[name]: kind.scaled_to for name, kind in FORMATS.items() if kind.scaled_to}
 _PIECE_ROWS = 8192
 _FP16 = torch.finfo(torch.float16)
 TYPICAL_ROWS = 1024

@@ -1,6 +1,7 @@
 """A typed graph, stored for sampling over incoming edges."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +26,21 @@ class Relation(NamedTuple):
 
     def reversed(self) -> "Relation":
         return Relation(self.target, f"rev_{self.name}", self.source)
+
+
+def relation_labels(relations: Collection[Relation]) -> dict[Relation, str]:
+    """Gives each relation its name or, where several share that, the name between its types."""
+    uses = Counter(relation.name for relation in relations)
+    return {r: r.name if uses[r.name] == 1 else "__".join(r) for r in relations}
+
+
+class Schema(NamedTuple):
+    """What a model must know about a graph. It is known before the graph is loaded."""
+
+    widths: dict[str, int]
+    """The number of features of each node type."""
+    relations: tuple[Relation, ...]
+    seed_type: str
 
 
 class Adjacency(NamedTuple):
@@ -74,6 +90,10 @@ class Graph:
     adjacency: dict[Relation, Adjacency]
 
     @cached_property
+    def labels(self) -> dict[Relation, str]:
+        return relation_labels(self.adjacency)
+
+    @cached_property
     def largest_degrees(self) -> dict[Relation, int]:
         return {r: int(np.diff(a.offsets).max(initial=0)) for r, a in self.adjacency.items()}
 
@@ -121,9 +141,3 @@ def compress(edge_lists: Sequence[EdgeList], target_count: int) -> Adjacency:
     keys = np.sort(np.concatenate([edge_keys(*edges) for edges in edge_lists]))
     offsets = np.searchsorted(keys, edge_keys(0, np.arange(target_count + 1)))
     return Adjacency(offsets, keys.astype(np.int32))
-
-
-def compress_with_self_loops(edges: EdgeList, node_count: int) -> Adjacency:
-    """As `compress`, with exactly one self-loop a node however many were stored."""
-    nodes = np.arange(node_count)
-    return compress([without_loops(edges), (nodes, nodes)], node_count)

@@ -9,7 +9,7 @@ import mlperf_loadgen as lg
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.plan import check_memory, loaded_samples
-from rgat_bench.harness.settings import RunSettings
+from rgat_bench.harness.settings import LoadSettings, ModeSettings
 from rgat_bench.progress import log
 from rgat_bench.settings import flag
 
@@ -25,33 +25,36 @@ _SCENARIO_FLAGS = {
 _PERFORMANCE_FLAGS = ("time", "quick")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rules:
-    run: RunSettings
+    model_name: str
+    load: LoadSettings
+    mode: ModeSettings
     user_conf: Conf
     audit_conf: Conf
     sample_count: int
+    is_demo: bool = False
 
     @property
     def rate(self) -> float | None:
         """The target rate, if the user gave one."""
-        return self.run.qps or self._from_user_conf("target_qps")
+        return self.load.qps or self._from_user_conf("target_qps")
 
     @property
     def latency(self) -> float | None:
         """The target latency in seconds, if the user gave one."""
         milliseconds = self._from_user_conf("target_latency")
-        return self.run.max_latency or (milliseconds and milliseconds / 1e3)
+        return self.load.max_latency or (milliseconds and milliseconds / 1e3)
 
     def test_settings(self) -> lg.TestSettings:
         """A new object at each call."""
-        run, test = self.run, lg.TestSettings()
-        test.scenario = getattr(lg.TestScenario, run.scenario)
+        load, test = self.load, lg.TestSettings()
+        test.scenario = getattr(lg.TestScenario, load.scenario)
         # Type 0 and then type 2 can be repeated. A second type 1 would drop MLPerf's rules.
-        test.FromConfig("", run.model_name, run.scenario, 0)
-        if run.is_demo:
+        test.FromConfig("", self.model_name, load.scenario, 0)
+        if self.is_demo:
             self._shorten(test, _QUICK_SECONDS)
-        self._apply(self.user_conf, run.model_name, test)
+        self._apply(self.user_conf, self.model_name, test)
         self._apply_flags(test)
         self._apply(self.audit_conf, "*", test)
         count = self.sample_count
@@ -62,67 +65,67 @@ class Rules:
         test.performance_sample_count_override = test.performance_sample_count_override or count
         return test
 
-    def check(self) -> None:
-        run, test = self.run, self.test_settings()
+    def check(self, batches_share_work: bool = True) -> None:
+        load, test = self.load, self.test_settings()
         for name, scenarios in _SCENARIO_FLAGS.items():
-            if getattr(run, name) and run.scenario not in scenarios:
-                log.warning("%s has no effect in %s.", flag(name), run.scenario)
+            if getattr(load, name) and load.scenario not in scenarios:
+                log.warning("%s has no effect in %s.", flag(name), load.scenario)
         for name in _PERFORMANCE_FLAGS:
-            if getattr(run, name) and test.mode == lg.TestMode.AccuracyOnly:
+            if getattr(load, name) and test.mode == lg.TestMode.AccuracyOnly:
                 log.warning("%s has no effect on an accuracy run; --count does.", flag(name))
-        if (run.max_latency or 0) > _LONGEST_LIKELY_SECONDS:
-            log.warning("--max-latency is in seconds, so this is %g s.", run.max_latency)
-        if (run.performance_sample_count or 0) > self.sample_count:
+        if (load.max_latency or 0) > _LONGEST_LIKELY_SECONDS:
+            log.warning("--max-latency is in seconds, so this is %g s.", load.max_latency)
+        if (load.performance_sample_count or 0) > self.sample_count:
             raise InputError(
                 f"--performance-sample-count is above the {self.sample_count:,} samples"
             )
         if test.mode not in (lg.TestMode.PerformanceOnly, lg.TestMode.AccuracyOnly) and (
-            not run.find_peak_performance
+            not self.mode.find_peak_performance
         ):
             raise InputError("a conf file's mode must be 1 (accuracy) or 2 (performance)")
         loaded = loaded_samples(test, self.sample_count)
-        is_timed_offline = run.scenario == "Offline" and test.mode == lg.TestMode.PerformanceOnly
-        if is_timed_offline and run.sampling == "shared" and (run.max_batchsize or 0) > loaded:
+        is_timed_offline = load.scenario == "Offline" and test.mode == lg.TestMode.PerformanceOnly
+        if is_timed_offline and batches_share_work and (load.max_batchsize or 0) > loaded:
             log.warning(
                 "A batch of %d repeats some of the %d samples, and repeats share their work, so "
                 "its rate is higher than a larger dataset would give.",
-                run.max_batchsize,
+                load.max_batchsize,
                 loaded,
             )
         if test.performance_issue_same and test.performance_issue_same_index >= loaded:
             raise InputError(f"performance_issue_same_index must be below the {loaded:,} samples")
         if not test.multi_stream_samples_per_query:
             raise InputError("samples_per_query cannot be 0")
-        if run.scenario == "Offline" and not (test.min_query_count or test.min_duration_ms):
+        if load.scenario == "Offline" and not (test.min_query_count or test.min_duration_ms):
             raise InputError("min_query_count and min_duration cannot both be 0")
         check_memory(test, self.sample_count)
 
     def _from_user_conf(self, key: str) -> float | None:
-        return self.user_conf.get(self.run.model_name, self.run.scenario, key)
+        return self.user_conf.get(self.model_name, self.load.scenario, key)
 
     def _apply(self, conf: Conf, model: str, test: lg.TestSettings) -> None:
         with TemporaryDirectory() as scratch:
-            test.FromConfig(conf.write(Path(scratch) / "conf"), model, self.run.scenario, 2)
+            test.FromConfig(conf.write(Path(scratch) / "conf"), model, self.load.scenario, 2)
 
     def _apply_flags(self, test: lg.TestSettings) -> None:
-        run = self.run
-        if run.quick or run.time or run.count:
-            self._shorten(test, run.time or (0 if run.count else _QUICK_SECONDS))
-        if run.count:
-            test.min_query_count = test.accuracy_sample_count_override = run.count
+        load = self.load
+        if load.quick or load.time or load.count:
+            self._shorten(test, load.time or (0 if load.count else _QUICK_SECONDS))
+        if load.count:
+            test.min_query_count = test.accuracy_sample_count_override = load.count
         # Server's schedule ends by itself, and LoadGen would count reaching a limit as an error.
-        if run.scenario != "Server" and (run.time or run.count):
+        if load.scenario != "Server" and (load.time or load.count):
             test.max_duration_ms = test.min_duration_ms
-            test.max_query_count = run.count or 0
-        if run.accuracy:
+            test.max_query_count = load.count or 0
+        if self.mode.accuracy:
             test.mode = lg.TestMode.AccuracyOnly
-        if run.find_peak_performance:
+        if self.mode.find_peak_performance:
             test.mode = lg.TestMode.FindPeakPerformance
             test.server_find_peak_qps_decimals_of_precision = 0
-        if run.samples_per_query:
-            test.multi_stream_samples_per_query = run.samples_per_query
-        if run.performance_sample_count:
-            test.performance_sample_count_override = run.performance_sample_count
+        if load.samples_per_query:
+            test.multi_stream_samples_per_query = load.samples_per_query
+        if load.performance_sample_count:
+            test.performance_sample_count_override = load.performance_sample_count
         if self.rate:
             set_rate(test, self.rate)
         if self.latency:
@@ -130,7 +133,7 @@ class Rules:
 
     def _shorten(self, test: lg.TestSettings, seconds: float) -> None:
         test.min_duration_ms = round(1e3 * seconds)
-        test.min_query_count = FEWEST_QUERIES[self.run.scenario]
+        test.min_query_count = FEWEST_QUERIES[self.load.scenario]
         # Equal issue would round the run up to a whole pass over the dataset.
         test.sample_concatenate_permutation = False
 

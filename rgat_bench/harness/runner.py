@@ -27,7 +27,7 @@ from rgat_bench.harness.qsl import QSL
 from rgat_bench.harness.sut import SUT
 from rgat_bench.harness.watchdog import Watchdog
 from rgat_bench.progress import report_progress
-from rgat_bench.settings import USUAL_BATCH
+from rgat_bench.settings import DEFAULT_BATCH_SIZE
 
 _PROGRESS_SECONDS = 0.5
 _WARM_UP_SECONDS = 0.5
@@ -77,7 +77,7 @@ class Runner:
         size = min(self.max_batchsize, planned_samples(test, len(self.qsl)))
         is_timed = test.min_duration_ms and test.mode != lg.TestMode.AccuracyOnly
         if is_timed:
-            size = min(self.max_batchsize, max(size, USUAL_BATCH))
+            size = min(self.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
         while is_timed and size < self.max_batchsize:
             if 1e3 * self._time_round(0, size, self.workers) > test.min_duration_ms:
                 break

@@ -22,11 +22,11 @@ _LEAST_BOUND_SECONDS = 0.1
 _BOUND_IN_LATENCIES = 20
 
 
-def aim(test: lg.TestSettings, rules: Rules, runner: Runner, warm_up: WarmUp) -> bool:
-    """Sets the missing targets in `test`. Returns whether `aim_again` may correct them."""
-    scenario, rough_rate = rules.run.scenario, warm_up.samples_per_second
+def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_up: WarmUp) -> bool:
+    """Sets the missing targets in `test`. Returns whether `recalibrate_target` may correct them."""
+    scenario, rough_rate = rules.load.scenario, warm_up.samples_per_second
     if scenario == "Server":
-        _aim_server(test, rules, runner, rough_rate)
+        _calibrate_server(test, rules, runner, rough_rate)
         return False
     given = rules.rate if scenario == "Offline" else rules.latency
     if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
@@ -36,11 +36,11 @@ def aim(test: lg.TestSettings, rules: Rules, runner: Runner, warm_up: WarmUp) ->
     # Whole batches, and enough to keep every thread of the backend busy.
     step = warm_up.batch_size * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
-    aim_again(test, runner.trial(trial, _TASK), _first_margin(test))
+    recalibrate_target(test, runner.trial(trial, _TASK), _first_margin(test))
     return True
 
 
-def aim_again(test: lg.TestSettings, earlier: DetailLog, margin: float) -> None:
+def recalibrate_target(test: lg.TestSettings, earlier: DetailLog, margin: float) -> None:
     """From what an earlier test achieved."""
     if test.scenario == lg.TestScenario.Offline:
         set_rate(test, margin * earlier["result_samples_per_second"])
@@ -48,7 +48,9 @@ def aim_again(test: lg.TestSettings, earlier: DetailLog, margin: float) -> None:
         set_latency(test, earlier.latencies["50"])
 
 
-def _aim_server(test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float) -> None:
+def _calibrate_server(
+    test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float
+) -> None:
     """Finds a rate that holds with room to spare. `--find-peak-performance` finds the highest."""
     bound = rules.latency or max(_LEAST_BOUND_SECONDS, round(_BOUND_IN_LATENCIES / rough_rate, 1))
     set_latency(test, bound)

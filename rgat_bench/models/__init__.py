@@ -1,1 +1,1 @@
-"""R-GAT and GCN in plain torch, and their checkpoints."""
+"""The models, the description of their layers, their checkpoints and their training."""

@@ -1,95 +1,86 @@
-"""Reads the official (DGL) and MLPerf Training (PyG) checkpoints, and writes the official one."""
+"""Reads and writes checkpoints. The ones that we write also load in MLCommons' reference."""
 
 import io
-import re
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import load_tensors
 from rgat_bench.files.scratch import scratch_folder
-from rgat_bench.models.gcn import GCN
-from rgat_bench.models.registry import Model
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.graph.topology import Schema
+from rgat_bench.models.base import Model, Shape, random_model
+from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, find_model
+from rgat_bench.models.unnamed_checkpoints import own_key, recognise
 
-PYG_NAMES = {"lin.weight": "fc.weight", "att_src": "attn_l", "att_dst": "attn_r", "bias": "bias"}
-"""The parameters of PyG's `GATConv`, and ours for each."""
 
-_PYG_KEY = re.compile(r"convs\.(\d+)\.convs\.<?.+?_{2,3}(?P<name>[^_].*?)_{2,3}[^_].*?>?\.(.+)")
-_LAYER_KEY = re.compile(r"layers\.(\d+)\.mods\.([^.]+)\.attn_l")
+class Checkpoint(NamedTuple):
+    file: Path
+    model_name: str
+    shape: Shape
+    state: dict[str, Tensor]
+
+    def model_for(self, schema: Schema, classes: int, dataset: str = "the dataset") -> Model:
+        """Builds the model for a graph. `dataset` names that graph if the two do not fit."""
+        features, shape = schema.widths[schema.seed_type], self.shape
+        if (shape.features, shape.classes) != (features, classes):
+            raise InputError(
+                f"{self.file} is for {shape.features:,} features and {shape.classes:,} classes; "
+                f"{dataset} has {features:,} and {classes:,}"
+            )
+        model = random_model(find_model(self.model_name), schema, shape, seed=0)
+        with reading(self.file, f"a {MODELS[self.model_name].title} checkpoint for {dataset}"):
+            _check_tensors(self.state, model.state_dict())
+        model.load_state_dict(self.state)
+        return model
 
 
 def checkpoint_file(path: Path) -> Path:
-    """MLCommons' instructions name the folder that holds it."""
+    """MLCommons' instructions name the folder that holds the checkpoint."""
     return path / "RGAT.pt" if path.is_dir() else path
 
 
-def load_checkpoint(file: Path) -> Model:
-    """The model in `file`, with every size taken from its tensors."""
+def load_checkpoint(file: Path) -> Checkpoint:
     saved = load_tensors(file)
     if not isinstance(saved, dict) or not isinstance(saved.get("model_state_dict"), dict):
         raise InputError(f"{file} is not a checkpoint: it has no model_state_dict")
-    with reading(file, "an R-GAT or GCN checkpoint"):
-        state: dict[str, torch.Tensor] = {}
+    header = saved.get("rgat_bench")
+    with reading(file, "a checkpoint that rgat-bench can run"):
+        if header and header["model_name"] not in MODELS:
+            raise ValueError(f"it is of the unknown model {header['model_name']!r}")
+        is_renamed = not header or header["model_name"] == OFFICIAL_MODEL
+        state: dict[str, Tensor] = {}
         for key, tensor in saved["model_state_dict"].items():
             if not tensor.isfinite().all():
                 raise ValueError(f"{key} is not finite")
-            if not torch.equal(state.setdefault(_own_name(key), tensor), tensor):
+            if not torch.equal(
+                state.setdefault(own_key(key) if is_renamed else key, tensor), tensor
+            ):
                 raise ValueError(f"{key} differs from the tensor that it should repeat")
-        model = _gcn_for(state) if "convs.0.lin.weight" in state else _rgat_for(state)
-        _check_tensors(state, model.state_dict())
-        model.load_state_dict(state)
-    return model.eval()
+        name, shape = (
+            (header["model_name"], Shape(**header["shape"])) if header else recognise(state)
+        )
+    return Checkpoint(file, name, shape, state)
 
 
-def checkpoint_bytes(model: Model) -> bytes:
-    state = own = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
-    if isinstance(model, RGAT):  # the official one holds its layers under two names
-        state = {f"model.{key}": tensor for key, tensor in own.items()}
-        state |= {key: tensor for key, tensor in own.items() if key.startswith("layers.")}
-    torch.save({"model_state_dict": state}, stream := io.BytesIO())
+def checkpoint_bytes(model: Model, model_name: str) -> bytes:
+    on_host = {key: tensor.cpu() for key, tensor in model.saved_state().items()}
+    header = {"model_name": model_name, "shape": model.shape._asdict()}
+    torch.save({"model_state_dict": on_host, "rgat_bench": header}, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def save_checkpoint(model: Model, file: Path) -> None:
-    """Refuses to replace a file."""
+def save_checkpoint(model: Model, model_name: str, file: Path) -> None:
+    """Writes the whole file or nothing, and refuses to replace one."""
     with writing(file), scratch_folder(file.parent) as scratch:
-        (scratch / file.name).write_bytes(checkpoint_bytes(model))
+        (scratch / file.name).write_bytes(checkpoint_bytes(model, model_name))
         file.touch(exist_ok=False)  # claims the name
         (scratch / file.name).replace(file)
 
 
-def _own_name(key: str) -> str:
-    if match := _PYG_KEY.fullmatch(key):
-        layer, relation, parameter = match.groups()
-        parameter = re.sub(r"^lin_(src|dst)", "lin", parameter)  # PyG 2.4 and older
-        return f"layers.{layer}.mods.{relation}.{PYG_NAMES.get(parameter, parameter)}"
-    return re.sub(r"^lin\.", "linear.", key.removeprefix("model."))
-
-
-def _gcn_for(state: dict[str, torch.Tensor]) -> GCN:
-    layers = sum(key.endswith(".lin.weight") for key in state)
-    hidden, features = state["convs.0.lin.weight"].shape
-    return GCN(Shape(features, len(state[f"convs.{layers - 1}.lin.weight"]), hidden, 1, layers))
-
-
-def _rgat_for(state: dict[str, torch.Tensor]) -> RGAT:
-    found = [match.groups() for key in state if (match := _LAYER_KEY.fullmatch(key))]
-    names = list(dict.fromkeys(name for _, name in found))
-    if not names:
-        raise ValueError("it has no attention layers")
-    first = f"layers.0.mods.{names[0]}"
-    for key in (f"{first}.fc.weight", f"{first}.attn_l", "linear.weight"):
-        if key not in state:
-            raise ValueError(f"{key} is missing")
-    hidden, features = state[f"{first}.fc.weight"].shape
-    heads = state[f"{first}.attn_l"].shape[1]
-    layers = len({layer for layer, _ in found})
-    return RGAT(names, Shape(features, len(state["linear.weight"]), hidden, heads, layers))
-
-
-def _check_tensors(state: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> None:
+def _check_tensors(state: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     for key in sorted(state.keys() | expected.keys()):
         if key not in expected:
             raise ValueError(f"{key} is not one of the model's tensors")

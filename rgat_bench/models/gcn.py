@@ -1,20 +1,20 @@
-"""GCN (Kipf and Welling, ICLR 2017) on a sampled subgraph of a graph with one relation."""
+"""GCN (Kipf and Welling, ICLR 2017) on a graph with one node type and one relation."""
 
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, relu
+from torch.nn.functional import dropout
 
-from rgat_bench.models.rgat import Shape
+from rgat_bench.errors import InputError
+from rgat_bench.graph.topology import Schema
+from rgat_bench.models.base import Model, Recipe, Shape
+from rgat_bench.models.layers import NO_ACTIVATION, RELU, Aggregator, Network, Term, Update
 from rgat_bench.sampling.subgraph import Subgraph
-
-DROPOUT = 0.5
 
 
 class Convolution(nn.Module):
-    """The parameters have the names of PyG's `GCNConv`."""
+    """Holds one layer's parameters, under the names of PyG's `GCNConv`."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -22,36 +22,31 @@ class Convolution(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
         nn.init.xavier_uniform_(self.lin.weight)
 
-    def forward(self, h: Tensor, edge_index: Tensor, weights: Tensor, targets: int) -> Tensor:
-        u, v = edge_index
-        messages = weights[:, None] * self.lin(h)[u]
-        return messages.new_zeros(targets, len(self.bias)).index_add(0, v, messages) + self.bias
 
+class GCN(Model):
+    recipe = Recipe(
+        hidden=16, fanouts=(4, 2), epochs=50, batch_size=16, learning_rate=0.01, weight_decay=0.0005
+    )
+    dropout = 0.5
+    needs_self_loops = True
 
-class GCN(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape._replace(heads=1)
-        self.widths = [shape.features, *[shape.hidden] * (shape.layers - 1), shape.classes]
-        self.convs = nn.ModuleList(Convolution(*pair) for pair in pairwise(self.widths))
+    def __init__(self, schema: Schema, shape: Shape) -> None:
+        if (len(schema.widths), len(schema.relations)) != (1, 1):
+            raise InputError("GCN needs a graph with one node type and one relation, as Cora is")
+        super().__init__(schema, shape)
+        widths = [shape.features, *[shape.hidden] * (shape.layers - 1), shape.classes]
+        self._convolutions = [Convolution(*pair) for pair in pairwise(widths)]
+        self.convs = nn.ModuleList(self._convolutions)
+
+    def as_network(self) -> Network:
+        (relation,), layers = self.schema.relations, []
+        for convolution in self._convolutions:
+            term = Term(Aggregator.NORMALISED, convolution.lin.weight, relation)
+            slope = NO_ACTIVATION if convolution is self._convolutions[-1] else RELU
+            layers.append({relation.target: Update([term], convolution.bias, slope)})
+        return Network(layers)
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
-        h = features[seed_type]
-        for hops, conv in zip(reversed(range(len(self.convs))), self.convs, strict=True):
-            edges = weighted_edges(subgraph, hops, h)
-            h = conv(dropout(h, DROPOUT, self.training), *edges, subgraph.reached[seed_type][hops])
-            h = relu(h) if hops else h
-        return h
-
-
-def weighted_edges(subgraph: Subgraph, hops: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """A layer's edges, each weighing 1 / sqrt(d_u d_v) by the whole graph's degrees.
-
-    A target that drew k of its d edges scales them by d / k, so its sum is right on average.
-    """
-    ((relation, whole),) = subgraph.graph.adjacency.items()
-    ids = subgraph.nodes[relation.target]
-    degrees = np.maximum(whole.offsets[ids + 1] - whole.offsets[ids], 1)
-    u, v = edge_index = subgraph.edge_index(relation, hops)
-    weights = np.sqrt(degrees[v] / degrees[u]) / np.diff(subgraph.edges[relation].offsets)[v]
-    return torch.from_numpy(edge_index).to(like.device), torch.from_numpy(weights).to(like)
+        """In training, GCN applies dropout to the features too."""
+        rows = dropout(features[seed_type], self.dropout, self.training)
+        return super().forward(subgraph, {seed_type: rows}, seed_type)

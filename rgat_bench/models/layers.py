@@ -1,44 +1,73 @@
-"""A model as data that tells the kernels how each layer aggregates, projects and activates."""
+"""Describes a model's layers as data. Every backend is built from this description."""
 
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.graph.topology import Graph, Relation
-from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
+from rgat_bench.errors import InputError
+from rgat_bench.graph.topology import Relation, Schema
+from rgat_bench.sampling.subgraph import Subgraph
 
-NO_ACTIVATION = 1.0
+NO_ACTIVATION, RELU = 1.0, 0.0
+"""The slopes that make a leaky ReLU the identity, and a plain ReLU."""
 
 
 class Aggregator(IntEnum):
+    """How a target combines the rows of its sampled neighbours. With no neighbour it gets zeros."""
+
     OWN = 0
-    """The node's own row, as in GraphSAGE's root weight or a linear layer."""
+    """Takes the node's own row, as GraphSAGE's root weight and a linear layer do."""
     SUM = 1
     MEAN = 2
     ATTENTION = 3
+    NORMALISED = 4
+    """Weighs an edge by 1 / sqrt(d_u d_v), with the whole graph's degrees, as GCN does.
+
+    A target that drew k of its d edges scales them by d / k, so its sum is right on average.
+    """
 
 
 class Attention(NamedTuple):
-    """Vectors that score raw rows, [heads, inputs], and the slope of the scores' leaky ReLU."""
+    """An edge scores `leaky_relu(source . z_u + target . z_v, slope)` for each head."""
 
-    source_vectors: Tensor
-    target_vectors: Tensor
+    source: Tensor  # [heads, head width]
+    target: Tensor
     slope: float
+    target_weights: Tensor | None = None
+    """Gives z_v, if the term's own weights do not, because the two types differ in width."""
 
 
 class Term(NamedTuple):
-    """Aggregates rows and projects them with `weights`, which are [outputs, inputs]."""
+    """Aggregates rows over `relation`, and projects them with `weights` [outputs, inputs]."""
 
     aggregator: Aggregator
     weights: Tensor
     relation: Relation | None = None
     attention: Attention | None = None
 
+    @property
+    def target_weights(self) -> Tensor:
+        own = self.attention.target_weights if self.attention else None
+        return self.weights if own is None else own
+
+    def score_vectors(self) -> tuple[Tensor, Tensor]:
+        """Returns vectors [heads, inputs] that score a source and a target without projecting."""
+        assert self.attention
+        heads = len(self.attention.source)
+
+        def folded(vectors: Tensor, weights: Tensor) -> Tensor:
+            return torch.einsum("hd,hdi->hi", vectors, weights.unflatten(0, (heads, -1)))
+
+        source, target = self.attention[:2]
+        return folded(source, self.weights), folded(target, self.target_weights)
+
 
 class Update(NamedTuple):
-    """One node type's output in one layer: a leaky ReLU of its terms' sum and its bias."""
+    """One node type's output in one layer: `leaky_relu(sum of the terms + bias, slope)`."""
 
     terms: list[Term]
     bias: Tensor
@@ -49,26 +78,86 @@ class Update(NamedTuple):
 
 class Network(NamedTuple):
     layers: list[dict[str, Update]]
-    """One layer for each hop of the sampler, with an update for each node type."""
-    classifier: Update
-    """Turns the seeds' last rows into logits. It is always computed in fp32."""
+    """One layer for each hop of the sampler, with an update for every node type."""
+    classifier: Update | None = None
+    """Turns the seeds' last rows into logits. Without one, those rows are the logits."""
+
+    def with_hops(self) -> Iterator[tuple[int, dict[str, Update]]]:
+        """Yields each layer, after the number of hops within which it computes nodes."""
+        return zip(reversed(range(len(self.layers))), self.layers, strict=True)
+
+    def aggregators(self) -> set[Aggregator]:
+        updates = (update for layer in self.layers for update in layer.values())
+        return {term.aggregator for update in updates for term in update.terms}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
+        """Applies `change` to every tensor."""
+
+        def visit(value: object) -> object:
+            if isinstance(value, Tensor):
+                return change(value)
+            if isinstance(value, dict):
+                return {name: visit(item) for name, item in value.items()}
+            if isinstance(value, list):
+                return [visit(item) for item in value]
+            if isinstance(value, Network | Update | Term | Attention):
+                return type(value)(*map(visit, value))  # type: ignore[arg-type]
+            return value
+
+        return visit(self)  # type: ignore[return-value]
+
+    def check(self, schema: Schema, hops: int, classes: int) -> None:
+        """Refuses a description whose sizes do not fit, since kernels rely on them unchecked."""
+        if len(self.layers) != hops:
+            raise InputError(f"the model describes {len(self.layers)} layers for {hops} hops")
+        widths = schema.widths
+        for number, layer in enumerate(self.layers):
+            if layer.keys() != widths.keys():
+                raise InputError(f"layer {number} of the model needs an update for every node type")
+            for node_type, update in layer.items():
+                if fault := _fault(update, node_type, widths, schema.relations):
+                    raise InputError(f"layer {number} of the model, for {node_type}: {fault}")
+            widths = {node_type: len(update.bias) for node_type, update in layer.items()}
+        if self.classifier and (fault := _fault(self.classifier, schema.seed_type, widths, ())):
+            raise InputError(f"the model's classifier: {fault}")
+        outputs = len(self.classifier.bias) if self.classifier else widths[schema.seed_type]
+        if outputs != classes:
+            raise InputError(f"the model has {outputs:,} outputs for {classes:,} classes")
 
 
-@torch.no_grad()
-def describe_rgat(model: RGAT, graph: Graph) -> Network:
-    shape, layers = model.shape, []
-    for layer in range(shape.layers):
-        slope = ACTIVATION_SLOPE if layer < shape.layers - 1 else NO_ACTIVATION
-        updates = {
-            node_type: Update([], torch.zeros(shape.hidden), slope, shape.heads)
-            for node_type in graph.node_counts
-        }
-        for relation in graph.adjacency:
-            module, update = model.attention(layer, relation.name), updates[relation.target]
-            attention = Attention(*module.folded(), ATTENTION_SLOPE)
-            weights = module.fc.weight.detach()
-            update.terms.append(Term(Aggregator.ATTENTION, weights, relation, attention))
-            update.bias.add_(module.bias)
-        layers.append(updates)
-    linear = Term(Aggregator.OWN, model.linear.weight.detach())
-    return Network(layers, Update([linear], model.linear.bias.detach()))
+def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:
+    return {t.relation: t for update in layer.values() for t in update.terms if t.relation}
+
+
+def degree_roots(subgraph: Subgraph, relation: Relation) -> np.ndarray:
+    """Returns the square root of each node's degree in the whole graph, for `NORMALISED`."""
+    offsets, ids = subgraph.graph.adjacency[relation].offsets, subgraph.nodes[relation.target]
+    return np.sqrt(np.maximum(offsets[ids + 1] - offsets[ids], 1)).astype(np.float32)
+
+
+def _fault(
+    update: Update, node_type: str, widths: dict[str, int], relations: tuple[Relation, ...]
+) -> str | None:
+    unused = {relation for relation in relations if relation.target == node_type}
+    if update.heads < 1 or len(update.bias) % update.heads:
+        return f"{len(update.bias)} outputs do not divide into {update.heads} heads"
+    for term in update.terms:
+        aggregator, weights, relation, attention = term
+        if (aggregator == Aggregator.OWN) != (relation is None):
+            return "every aggregator but OWN needs a relation, and OWN takes none"
+        if relation and relation not in unused:
+            return f"{tuple(relation)} is used twice, or is not a relation into this type"
+        if relation and aggregator == Aggregator.NORMALISED and relation.source != node_type:
+            return "NORMALISED needs a relation within one node type"
+        if (aggregator == Aggregator.ATTENTION) != bool(attention):
+            return "ATTENTION needs attention vectors, and no other aggregator takes them"
+        unused -= {relation}
+        shapes = [(weights, (len(update.bias), widths[relation.source if relation else node_type]))]
+        if attention:
+            by_head = update.heads, len(update.bias) // update.heads
+            shapes += [(attention.source, by_head), (attention.target, by_head)]
+            shapes.append((term.target_weights, (len(update.bias), widths[node_type])))
+        for tensor, shape in shapes:
+            if tensor.shape != shape:
+                return f"a tensor has the shape {list(tensor.shape)}, not {list(shape)}"
+    return None

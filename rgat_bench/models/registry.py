@@ -1,30 +1,27 @@
-"""The models by name."""
+"""The models by name. Each is imported only when it is asked for."""
 
-import torch
+import pkgutil
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Graph
-from rgat_bench.models.gcn import GCN
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.settings import OneOf
 
-Model = RGAT | GCN
-
-
-def name_of(model: Model) -> str:
-    return type(model).__name__.lower()
+if TYPE_CHECKING:
+    from rgat_bench.models.base import Model
 
 
-def random_model(name: str, graph: Graph, shape: Shape, seed: int) -> Model:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        model = GCN(shape) if name == "gcn" else RGAT([r.name for r in graph.adjacency], shape)
-    check_relations(model, graph, "the model")
-    return model.eval()
+class Entry(NamedTuple):
+    title: str
+    path: str
 
 
-def check_relations(model: Model, graph: Graph, origin: object) -> None:
-    if isinstance(model, GCN):
-        if (len(graph.node_counts), len(graph.adjacency)) != (1, 1):
-            raise InputError("GCN needs a graph with one node type and one relation, as Cora is")
-    elif odd := sorted({relation.name for relation in graph.adjacency} ^ {*model.relation_names}):
-        raise InputError(f"{origin} and the dataset differ in the relations {', '.join(odd)}")
+MODELS = {
+    "rgat": Entry("R-GAT", "rgat_bench.models.rgat:RGAT"),
+    "gcn": Entry("GCN", "rgat_bench.models.gcn:GCN"),
+    "sage": Entry("GraphSAGE", "rgat_bench.models.sage:GraphSAGE"),
+}
+OFFICIAL_MODEL = "rgat"
+ModelName = Annotated[str, OneOf(tuple(MODELS))]
+
+
+def find_model(name: str) -> "type[Model]":
+    return pkgutil.resolve_name(MODELS[name].path)

@@ -11,25 +11,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from rgat_bench.errors import InputError
-from rgat_bench.harness.result import Check
-from rgat_bench.settings import usable_cores
+from rgat_bench.devices import is_gpu, usable_cores
+from rgat_bench.records import Check
 
 _PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
 _EDAC = Path("/sys/devices/system/edac/mc")
 _UDEV_DMI = Path("/run/udev/data/+dmi:id")
-
-
-def choose_device(wanted: str | None) -> str:
-    """The best device present, unless one is wanted."""
-    if wanted == "cpu":
-        return "cpu"
-    if torch.cuda.is_available():
-        return "cuda"
-    if wanted:
-        cause = "torch finds no GPU" if torch.version.cuda else "this torch was built without CUDA"
-        raise InputError(f"--device {wanted} needs an NVIDIA GPU, and {cause}")
-    return "cpu"
 
 
 def describe_system(device: str | None) -> dict[str, str]:
@@ -46,7 +33,7 @@ def describe_system(device: str | None) -> dict[str, str]:
         "platform": platform.platform(),
         "python": platform.python_version(),
     }
-    if device == "cuda":
+    if is_gpu(device):
         facts |= {
             "gpu": torch.cuda.get_device_name(),
             "gpu_memory": f"{torch.cuda.get_device_properties(0).total_memory / 2**30:.0f} GiB",
@@ -54,7 +41,7 @@ def describe_system(device: str | None) -> dict[str, str]:
         }
     if_known = {
         "ecc": _host_ecc(),
-        "gpu_ecc": _gpu_ecc() if device == "cuda" else None,
+        "gpu_ecc": _gpu_ecc() if is_gpu(device) else None,
         "network_links": _network_links(),
     }
     facts |= {name: fact for name, fact in if_known.items() if fact}

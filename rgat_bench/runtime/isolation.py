@@ -59,7 +59,7 @@ class Isolated:
                 if log.isEnabledFor(message.levelno):
                     log.handle(message)
         except (EOFError, ConnectionError):
-            raise RunError(_obituary(self._child.wait())) from None
+            raise RunError(_describe_exit(self._child.wait())) from None
         finally:
             self.kill()
             self._connection.close()
@@ -78,7 +78,7 @@ def call_isolated(function: str, *arguments: object) -> Any:
         return Isolated(scratch).call(function, *arguments)
 
 
-def _obituary(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"the process exited with status {status}"
     hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""

@@ -7,12 +7,14 @@ from threading import Thread
 import psutil
 import torch
 
+from rgat_bench.devices import is_gpu
+
 _SECONDS_BETWEEN_READINGS = 0.1
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def peak_gpu_memory(device: str | None) -> int | None:
-    return torch.cuda.max_memory_reserved() if device == "cuda" else None
+    return torch.cuda.max_memory_reserved() if is_gpu(device) else None
 
 
 def return_freed_memory() -> None:

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from rgat_bench.analysis.bench_result import gigabytes
 from rgat_bench.errors import reading
-from rgat_bench.harness.result import Record
-from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
 from rgat_bench.progress import log
+from rgat_bench.records import Record, gigabytes
+from rgat_bench.runtime.settings import RunSettings, system_options
 from rgat_bench.settings import flag
 
 TUNED_FILE = "tuned.json"
@@ -58,19 +57,21 @@ class TuneResult(Record):
         return f"{flags}, {self.samples_per_second:,.1f} samples/s"
 
 
-def with_tuned(settings: LoadSettings) -> RunSettings:
-    """The given options over any saved ones. `tuned` stays, for its target, if none differs."""
-    given = settings.given(RunSettings)
-    if not settings.tuned:
-        return RunSettings.of(given)
-    with reading(file := settings.tuned / TUNED_FILE, "what tune writes"):
+def with_tuned(settings: RunSettings) -> RunSettings:
+    """Lays the given options over the saved ones. The saved target is used if none differs."""
+    given, folder = settings.given(), settings.presets.tuned
+    if not folder:
+        return settings
+    with reading(file := folder / TUNED_FILE, "what tune writes"):
         saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
     changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
     displaced = {other for name in changed for other in _DISPLACED_BY[name]}
     options = {name: value for name, value in saved.items() if name not in displaced} | given
-    speed = {*BackendSettings.model_fields, *saved}
-    now, then = (RunSettings.of(each).model_dump(include=speed) for each in (options, saved))
-    if now == then:
+    now, then = (RunSettings.of(each).flat() for each in (options, saved))
+    plugin_options = now.keys() - RunSettings.options().keys()
+    if all(
+        now.get(name) == then.get(name) for name in {*system_options(), *saved, *plugin_options}
+    ):
         return RunSettings.of(options)
     log.info("The flags change what was tuned, so its target rate is not used.")
     return RunSettings.of(options | {"tuned": None})

@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from rgat_bench.harness.result import Check
+from rgat_bench.records import Check
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.harness.result import Work
+from rgat_bench.backends.fused.plan import fewest_projected_rows
 from rgat_bench.harness.sut import SAMPLES_KEPT
-from rgat_bench.models.gcn import GCN
-from rgat_bench.models.registry import Model
+from rgat_bench.models.layers import Network
+from rgat_bench.runtime.result import Work
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -25,12 +25,13 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], is_official: 
         given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed
     )
     seeds = np.concatenate(batches)
-    counts = (_count(workload.model, sampler.sample(batch)) for batch in batches)
-    rows, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
+    network, widths = workload.model.frozen_network(), workload.model.schema.widths
+    counts = (_count(network, widths, sampler.sample(batch)) for batch in batches)
+    rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
     alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
     return Work(
         operations=operations,
-        feature_values=rows * workload.model.shape.features,
+        feature_values=values,
         rows=rows,
         edges=edges,
         rows_alone=alone,
@@ -46,24 +47,26 @@ def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray) -> float:
     return sum(rows) / len(rows)
 
 
-def _count(model: Model, subgraph: Subgraph) -> tuple[int, int, int]:
-    rows = sum(len(np.unique(ids)) for ids in subgraph.nodes.values())
+def _count(
+    network: Network, widths: dict[str, int], subgraph: Subgraph
+) -> tuple[int, int, int, int]:
+    """Counts the distinct rows, the values in them, the edges and the operations."""
+    rows = {name: len(np.unique(ids)) for name, ids in subgraph.nodes.items()}
     edges = sum(len(sources) for _, sources in subgraph.edges.values())
-    return rows, edges, _operations(model, subgraph)
+    values = sum(count * widths[name] for name, count in rows.items())
+    return sum(rows.values()), values, edges, _operations(network, subgraph)
 
 
-def _operations(model: Model, subgraph: Subgraph) -> int:
-    """In the matrix products, with the cheaper order for every relation."""
-    shape = model.shape
-    if isinstance(model, GCN):
-        widths, total = model.widths, 0
-    else:
-        seeds = sum(reached[0] for reached in subgraph.reached.values())
-        widths = [shape.features, *[shape.hidden] * shape.layers]
-        total = 2 * seeds * shape.hidden * shape.classes
-    for layer in range(shape.layers):
-        for relation in subgraph.edges:
-            offsets, sources = subgraph.edges_within(relation, shape.layers - 1 - layer)
-            rows = min(len(np.unique(sources)), int(np.count_nonzero(np.diff(offsets))))
-            total += 2 * rows * widths[layer] * widths[layer + 1]
+def _operations(network: Network, subgraph: Subgraph) -> int:
+    """Counts the operations in the matrix products, with the cheaper order for every relation."""
+    seeds = sum(reached[0] for reached in subgraph.reached.values())
+    classifier = network.classifier.terms if network.classifier else []
+    total = sum(2 * seeds * term.weights.numel() for term in classifier)
+    for hops, layer in network.with_hops():
+        for node_type, update in layer.items():
+            for term in update.terms:
+                rows = subgraph.reached[node_type][hops]
+                if term.relation:
+                    rows = fewest_projected_rows(subgraph.edges_within(term.relation, hops))
+                total += 2 * rows * term.weights.numel()
     return total

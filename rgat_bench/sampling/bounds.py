@@ -18,7 +18,7 @@ def counts_in(subgraph: Subgraph) -> Counts:
     return counts
 
 
-def most_for(sampler: NeighbourSampler, seeds: int) -> Counts:
+def max_subgraph_size(sampler: NeighbourSampler, seeds: int) -> Counts:
     graph, copies = sampler.graph, seeds if sampler.disjoint else 1
     frontier = {name: seeds * (name == sampler.seed_type) for name in graph.node_counts}
     most: Counts = {(name, 0): count for name, count in frontier.items()}

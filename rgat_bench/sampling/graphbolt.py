@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import FeatureTable, tensor_over
 from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.kernels import ID_MASK
@@ -66,7 +67,7 @@ class _Rows(gb.Feature):
     """Read as stored, into pinned memory for a GPU, and decoded after the copy."""
 
     def __init__(self, table: FeatureTable, device: str, timed: Timer) -> None:
-        self._table, self._pinned, self._timed = table, device == "cuda", timed
+        self._table, self._pinned, self._timed = table, is_gpu(device), timed
 
     def read(self, ids: torch.Tensor) -> FeatureTable:
         with self._timed("fetch"):

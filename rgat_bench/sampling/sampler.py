@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
 from rgat_bench.sampling.batch_number import batch_number
@@ -49,7 +50,7 @@ class NeighbourSampler:
 
     def stream(self, relation: Relation, hop: int) -> int:
         """With a node's id and the salt, this is all that decides which edges the node draws."""
-        return _hashed(f"{self.seed}/{relation.name}/{hop}")
+        return _hashed(f"{self.seed}/{self.graph.labels[relation]}/{hop}")
 
     def seed_keys(self, seeds: np.ndarray) -> np.ndarray:
         keys = np.array(seeds, np.int64)
@@ -85,7 +86,7 @@ class NeighbourSampler:
                 subgraph = self.sample(nodes[start : start + batch_size])
             with timed("fetch"):
                 rows = {
-                    name: features[name].select(torch.from_numpy(ids), device == "cuda").to(device)
+                    name: features[name].select(torch.from_numpy(ids), is_gpu(device)).to(device)
                     for name, ids in subgraph.nodes.items()
                 }
             yield Sampled(subgraph, rows)

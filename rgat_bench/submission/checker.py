@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rgat_bench.harness.result import Check
+from rgat_bench.records import Check
 from rgat_bench.submission.accuracy_checks import check_accuracy
 from rgat_bench.submission.audit_checks import check_test01
 from rgat_bench.submission.description_checks import check_measurements, check_system

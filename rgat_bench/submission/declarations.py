@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from rgat_bench.harness.result import RunResult
+from rgat_bench.graph.formats import FORMATS
+from rgat_bench.runtime.result import RunResult
 
 _REORDERING_BACKENDS = ("fused", "static", "poptorch")
 _STOCK_BACKENDS = ("pyg", "dgl")
@@ -16,7 +17,7 @@ _INT8_WEIGHTS = (
     "weights quantised to symmetric int8 with a scale for each output, from their own range; "
     "the inputs of each product quantised as they are computed; the classifier stays fp32"
 )
-_LARGEST_STORED = {"int8": 127, "fp8": 448}
+_LARGEST_STORED = {name: kind.scaled_to for name, kind in FORMATS.items()}
 _RANKINGS = {
     "degree": (
         "Rows are ranked by their node's degree over the whole graph. No label, feature or list "
@@ -53,7 +54,7 @@ def weight_transformations(result: RunResult) -> list[str]:
         steps.append(_REORDERED)
     elif result.runtime not in _STOCK_BACKENDS:
         steps.append(f"any that the backend {result.runtime} makes")
-    if dtype != "fp32":
+    if dtype in FORMATS and dtype != "fp32":  # a plug-in's may be unknown
         steps.append(_INT8_WEIGHTS if dtype == "int8" else f"weights cast to {dtype}")
     return steps + [_SHARED] * (result.args["sampling"] == "shared")
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rgat_bench.harness.result import RunResult
+from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission import declarations
 from rgat_bench.submission.system import ACCELERATOR_ECC, HOST_ECC
 

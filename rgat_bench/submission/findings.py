@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from rgat_bench.errors import InputError
-from rgat_bench.harness.result import Check
+from rgat_bench.records import Check
 
 OURS_MARK = "[our check]"
 

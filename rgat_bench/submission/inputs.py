@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.official import SAMPLES, SECONDS, obstacles
+from rgat_bench.harness.official import SAMPLES, SECONDS
 from rgat_bench.harness.plan import loaded_samples
-from rgat_bench.harness.settings import BackendSettings, LoadSettings, RunSettings
+from rgat_bench.runtime.confs import read_confs, rules_for
+from rgat_bench.runtime.eligibility import obstacles
 from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.isolation import call_isolated
-from rgat_bench.runtime.preflight import preflight
+from rgat_bench.runtime.resolve import resolve
+from rgat_bench.runtime.settings import RunSettings, system_options
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
 _PLACES = {"dataset_path", "model_path", "prepared"}  # what they hold counts, not where they are
@@ -28,7 +30,7 @@ class Inputs(NamedTuple):
 
 
 def checked_inputs(run: RunSettings, closed: bool = False) -> Inputs:
-    options = run.given(LoadSettings) | {"audit_conf": os.devnull}
+    options = run.given() | {"audit_conf": os.devnull}
     return call_isolated(f"{__name__}:_check", options, closed)
 
 
@@ -36,22 +38,22 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     given = RunSettings.of(options)
     if closed and given.is_demo:
         raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
-    setup, rules = preflight(given)
+    confs, run = read_confs(given), resolve(given)
+    rules, dataset = rules_for(run, confs), run.dataset
     if any(key == "mode" for *_, key in rules.user_conf.values):
-        raise InputError(f"{rules.run.user_conf} sets the mode, which each step must choose itself")
-    settings, dataset = setup.settings, setup.dataset
+        raise InputError(f"{confs.user_file} sets the mode, which each step must choose itself")
     test = rules.test_settings()
-    reasons = list(obstacles(settings, dataset, setup.checkpoint_md5(), test))
+    reasons = list(obstacles(run, run.checkpoint_md5(), test))
     has_seeds = tuple(getattr(test, name) for name in SEED_NAMES) == CURRENT.seeds
     if not has_seeds:
         reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
     if closed and reasons:
         raise _refusal(reasons)
     dataset.verify()
-    system = describe_system(None if settings.ray_address else settings.device)
-    chosen = {"max_batchsize", "scenario", *BackendSettings.model_fields} - _PLACES
-    identity = settings.model_dump(mode="json", include=chosen) | {
-        **setup.identity(),
+    system = describe_system(None if given.scale.ray_address else run.device)
+    chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PLACES
+    identity = {name: value for name, value in run.args().items() if name in chosen} | {
+        **run.identity(),
         "system": {name: fact for name, fact in system.items() if name != "network_links"},
     }
     demands = {

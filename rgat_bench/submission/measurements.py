@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS
-from rgat_bench.harness.result import RunResult
+from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission.declarations import declarations, weight_transformations
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 

@@ -9,9 +9,9 @@ from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.disk import md5_of, write_atomically
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, count_samples, hash_line
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
-from rgat_bench.harness.result import RESULTS_FILE, RunResult, own_result
-from rgat_bench.harness.settings import RunSettings
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
+from rgat_bench.runtime.result import RESULTS_FILE, RunResult, own_result
+from rgat_bench.runtime.settings import RunSettings
 
 RECORD = "step.json"
 _CHECKSUMS = "checksums"
@@ -27,7 +27,7 @@ def write_record(folder: Path, key: dict[str, Any]) -> None:
 def changes_since(folder: Path, key: dict[str, Any]) -> list[str]:
     """Names what differs from the recorded run. A record may predate a setting or a fact."""
     earlier = _read(folder)
-    defaults = {name: field.default for name, field in RunSettings.model_fields.items()}
+    defaults = {name: field.default for name, field in RunSettings.options().items()}
     then = defaults | earlier
     if isinstance(facts := earlier.get("system"), dict):
         then["system"] = key["system"] | facts

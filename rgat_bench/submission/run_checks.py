@@ -6,8 +6,8 @@ from pathlib import Path
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG
 from rgat_bench.harness.logs import DETAIL_LOG, PREFIX, DetailLog
 from rgat_bench.harness.official import SAMPLES, SECONDS
-from rgat_bench.harness.result import RESULTS_FILE, own_result
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
+from rgat_bench.runtime.result import RESULTS_FILE, own_result
 from rgat_bench.submission.findings import Rule
 from rgat_bench.submission.rounds import SEED_NAMES, round_with
 from rgat_bench.submission.scope import RESTORE, UNSHORTENED, Scope

@@ -9,8 +9,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import rgat_bench
-from rgat_bench.harness.result import RunResult
 from rgat_bench.progress import log
+from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.versions import checkout_project
 
 PACKAGE = Path(rgat_bench.__file__).parent
@@ -38,12 +38,12 @@ rgat-bench = "rgat_bench.cli.main:main"
 include = ["rgat_bench*"]
 
 [tool.setuptools.package-data]
-"*" = ["*.jinja"]
+"*" = ["*.jinja", "*.pyi"]
 """
 
 
 def source_files(result: RunResult) -> Iterator[tuple[Path, bytes]]:
-    for file in [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.jinja")]:
+    for file in (f for kind in ("py", "pyi", "jinja") for f in PACKAGE.rglob(f"*.{kind}")):
         yield file.relative_to(PACKAGE.parent), file.read_bytes()
     licence, required = _from_checkout() or _from_installation() or ("", [])
     if not (licence and required):

@@ -11,12 +11,13 @@ from filelock import FileLock, Timeout
 
 from rgat_bench.errors import InputError, writing
 from rgat_bench.harness.conf import Conf
-from rgat_bench.harness.result import RunResult
 from rgat_bench.progress import log
+from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.run import make_run
+from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.submission.inputs import Inputs
 from rgat_bench.submission.records import RECORD, changes_since, intact_result, write_record
-from rgat_bench.tools.run import run
 
 _LOAD = (
     "quick",
@@ -63,7 +64,7 @@ class Steps:
             folder.mkdir(parents=True, exist_ok=True)
             options["user_conf"] = conf.write(folder / "step.conf")
             options["audit_conf"] = audit.write(folder / "step.audit") if audit else os.devnull
-        result = run(**options, output=folder)
+        result = make_run(RunSettings.of(options | {"output": folder}))
         write_record(folder, key)
         return result
 

@@ -8,10 +8,10 @@ from typing import Any
 from rgat_bench.errors import reading, writing
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, truncated
 from rgat_bench.harness.logs import DETAIL_LOG
-from rgat_bench.harness.result import RunResult
 from rgat_bench.harness.summary_log import SUMMARY_LOG
 from rgat_bench.progress import log
 from rgat_bench.runtime.output import set_aside
+from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission import documents, measurements
 from rgat_bench.submission.folders import ACCURACY, MODEL, PERFORMANCE
 from rgat_bench.submission.rounds import CURRENT

@@ -1,24 +1,38 @@
-"""The `accuracy` job."""
+"""The `accuracy` command."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
-from rgat_bench.datasets.registry import IGBH_SIZES, DataSettings, LabelSettings, open_dataset
+from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
+from rgat_bench.datasets.settings import DataSettings, LabelSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
-from rgat_bench.harness.result import Score, own_result
+from rgat_bench.harness.result import Score
 from rgat_bench.runtime.isolation import call_isolated
-from rgat_bench.tools.settings import AccuracySettings
+from rgat_bench.runtime.result import own_result
+from rgat_bench.settings import Settings, option
+
+
+class AccuracySettings(Settings):
+    labels: LabelSettings
+    mlperf_accuracy_file: Path = option(..., "LoadGen's mlperf_log_accuracy.json")
+    dataset_size: IgbhSize | None = option(None, "another way to name an IGBH dataset")
+    output_file: Path | None = option(None, "default: accuracy.txt beside the log")
+    dtype: Literal["uint8", "float32", "int32", "int64"] | None = option(
+        None, "the responses' type (default: read from the log)"
+    )
 
 
 def accuracy(**options: Any) -> Score:
     """Scores any harness's accuracy log and writes `accuracy.txt`."""
     settings = AccuracySettings.of(options)
+    data = DataSettings.of(settings.given_to_groups())
     if settings.dataset_size:
         name = next(name for name, size in IGBH_SIZES.items() if size == settings.dataset_size)
-        if IGBH_SIZES.get(settings.dataset or name) != settings.dataset_size:
-            raise InputError(f"--dataset-size {settings.dataset_size} is not {settings.dataset}")
-        settings = settings.model_copy(update={"dataset": name})
+        if IGBH_SIZES.get(data.dataset or name) != settings.dataset_size:
+            raise InputError(f"--dataset-size {settings.dataset_size} is not {data.dataset}")
+        data = data.model_copy(update={"dataset": name})
     log_file = settings.mlperf_accuracy_file
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
     if text_file.resolve() == log_file.resolve():
@@ -28,7 +42,8 @@ def accuracy(**options: Any) -> Score:
     with ThreadPoolExecutor(1) as waiting:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"
         answers = waiting.submit(call_isolated, read, log_file, settings.dtype)
+        from rgat_bench.datasets.opening import open_dataset
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
-        dataset = open_dataset(DataSettings.of(settings.given(LabelSettings)), classes)
+        dataset = open_dataset(data, classes)
     return PostProcessIGBH(dataset).score_log(answers.result(), text_file)

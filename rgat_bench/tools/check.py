@@ -1,16 +1,23 @@
-"""The `check` job."""
+"""The `check` command."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rgat_bench.errors import InputError
-from rgat_bench.harness.result import Check
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.records import Check
+from rgat_bench.settings import Settings, operand, option
 from rgat_bench.submission.checker import check_result
 from rgat_bench.submission.folders import ResultFolder, find_results
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES, Round, round_named, round_with
-from rgat_bench.tools.settings import CheckSettings
+
+
+class CheckSettings(Settings):
+    path: Path = operand(..., "a run's folder, a result's folder or a submission tree")
+    round: str | None = option(
+        None, "such as v6.1 (default: the current one for a tree, and otherwise the seeds' own)"
+    )
 
 
 def check(**options: Any) -> list[Check]:

@@ -1,84 +1,22 @@
-"""The `download` job."""
+"""The `download` command."""
 
-import shutil
-import tarfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from filelock import FileLock
+from rgat_bench.settings import Listed, Settings, operand, option
 
-from rgat_bench.datasets.downloads.sources import SOURCES, Source
-from rgat_bench.datasets.downloads.transfer import fetch, partial_of, size_at
-from rgat_bench.datasets.igbh.layout import GENERATED_MARKER
-from rgat_bench.errors import InputError, RunError, writing
-from rgat_bench.files.disk import md5_of, require_space
-from rgat_bench.progress import log
-from rgat_bench.tools.settings import DownloadSettings
 
-_LARGEST_RECHECK = 10**10  # bytes; reading terabytes again at each resume would take hours
+class DownloadSettings(Settings):
+    what: Literal["tiny", "small", "medium", "large", "full", "checkpoint", "cora"] = operand(
+        ..., "a size of IGBH, MLCommons' RGAT.pt, or Cora"
+    )
+    output: Path = option(..., "the folder to give as --dataset-path afterwards")
+    mirrors: Listed[str] | None = option(None, "addresses to use instead of the publishers'")
 
 
 def download(**options: Any) -> Path:
     """Fetches what is not yet there, and returns where it is. No existing file is replaced."""
     settings = DownloadSettings.of(options)
-    source, root = SOURCES[settings.what], settings.output
-    mirrors = settings.mirrors or source.mirrors
-    destination = root / source.folder
-    if (destination / "processed" / GENERATED_MARKER).exists():
-        raise InputError(f"{destination} holds a generated graph; choose another --output")
-    with writing(root):
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".download.lock"):
-            if not source.unpacked_bytes:
-                _fetch_all(source, mirrors, destination)
-            elif not (destination / "processed").exists():
-                _fetch_all(source, mirrors, root)
-                _unpack(root / next(iter(source.files)), destination)
-    return destination / next(iter(source.files)) if settings.what == "checkpoint" else destination
+    from rgat_bench.datasets.downloads.fetching import fetch_source
 
-
-def _fetch_all(source: Source, mirrors: tuple[str, ...], folder: Path) -> None:
-    wanted, needed = {}, source.unpacked_bytes
-    for name, md5 in source.files.items():
-        file, urls = folder / name, [f"{mirror.rstrip('/')}/{name}" for mirror in mirrors]
-        if file.exists():
-            _check_existing(file, md5, urls)
-            continue
-        wanted[file] = urls, md5
-        needed += size_at(urls) - (
-            partial.stat().st_size if (partial := partial_of(file)).exists() else 0
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    require_space(folder, needed, "the download")
-    for file, (urls, md5) in wanted.items():
-        log.info("Fetching %s.", file)
-        fetch(urls, file, md5)
-
-
-def _check_existing(file: Path, md5: str | None, urls: list[str]) -> None:
-    """Another tool may have left it cut off."""
-    size = file.stat().st_size
-    by_checksum = md5 is not None and size <= _LARGEST_RECHECK
-    if md5_of(file) != md5 if by_checksum else size_at(urls) not in (0, size):
-        raise InputError(
-            f"{file} is not the published file: remove it, or if it was cut off, "
-            f"rename it {partial_of(file).name} to resume"
-        )
-
-
-def _unpack(archive: Path, destination: Path) -> None:
-    log.info("Unpacking %s.", archive)
-    scratch = archive.with_name(f".{destination.name}.unpacking")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        with tarfile.open(archive) as members:
-            members.extractall(scratch, filter="data")
-        if not (found := list(scratch.rglob("processed"))):
-            raise tarfile.TarError("it has no `processed` folder")
-        destination.mkdir(exist_ok=True)
-        found[0].rename(destination / "processed")
-    except (tarfile.TarError, EOFError) as error:
-        raise RunError(f"cannot unpack {archive}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    archive.unlink()
+    return fetch_source(settings.what, settings.output, settings.mirrors)

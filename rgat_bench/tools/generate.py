@@ -1,15 +1,22 @@
-"""The `generate` job."""
+"""The `generate` command."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rgat_bench.datasets.generated.recipe import PRESETS
-from rgat_bench.datasets.generated.writer import write_graph
-from rgat_bench.tools.settings import GenerateSettings
+from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
+from rgat_bench.settings import Settings, option
+
+
+class GenerateSettings(Settings):
+    recipe: GraphRecipe
+    output: Path = option(..., "the folder to give as --dataset-path afterwards")
+    preset: Literal["benchmark", "demo"] = option("benchmark", "the graph that other flags change")
 
 
 def generate(**options: Any) -> Path:
-    """Writes a random graph in IGBH's layout and returns its `processed` folder."""
+    """Writes a random graph in IGBH's layout, and returns its `processed` folder."""
     preset = PRESETS[GenerateSettings.of(options).preset]
     settings = GenerateSettings.of(preset | options)
-    return write_graph(settings.output, settings)
+    from rgat_bench.datasets.generated.writer import write_graph
+
+    return write_graph(settings.output, settings.recipe)

@@ -1,22 +1,37 @@
-"""The `prepare` job."""
+"""The `prepare` command."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rgat_bench.datasets.igbh.reader import IGBH
-from rgat_bench.datasets.registry import open_dataset
-from rgat_bench.errors import InputError
-from rgat_bench.tools.settings import PrepareSettings
+from pydantic import Field
+
+from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.models.registry import OFFICIAL_MODEL, ModelName, find_model
+from rgat_bench.settings import Settings, option
 
 _PROGRAM_BYTES = 350_000_000  # Python, torch and Numba
+
+
+class PrepareSettings(Settings):
+    data: DataSettings
+    model_name: ModelName = option(OFFICIAL_MODEL, "the model, which may need self-loops added")
+    memory_limit: Annotated[float, Field(ge=0.5)] = option(
+        2.0, "the most GB of private memory to use"
+    )
 
 
 def prepare(**options: Any) -> Path:
     """Prepares what is missing or damaged, verifies the rest, and returns the store's folder."""
     settings = PrepareSettings.of(options)
-    settings.refuse(["in_memory"], "prepare")
-    dataset = open_dataset(settings, memory_limit=int(1e9 * settings.memory_limit) - _PROGRAM_BYTES)
-    if not isinstance(dataset, IGBH):
-        raise InputError("only IGBH's files need preparing")
+    settings.refuse(["in_memory", "store"], "prepare")
+    from rgat_bench.datasets.opening import open_dataset
+    from rgat_bench.graph.prepared_dataset import PreparedDataset
+
+    dataset = open_dataset(
+        settings.data,
+        self_loops=find_model(settings.model_name).needs_self_loops,
+        memory_limit=int(1e9 * settings.memory_limit) - _PROGRAM_BYTES,
+    )
+    assert isinstance(dataset, PreparedDataset)
     dataset.verify()
     return dataset.store.folder

@@ -1,4 +1,4 @@
-"""The `report` job."""
+"""The `report` command."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,13 +8,18 @@ from rgat_bench.analysis.reporting.document import as_html, as_markdown
 from rgat_bench.analysis.reporting.runs import Run, run_sections
 from rgat_bench.analysis.reporting.sweeps import bench_section, tune_section
 from rgat_bench.errors import reading, writing
-from rgat_bench.harness.result import Record
+from rgat_bench.records import Record
 from rgat_bench.runtime.output import clear_output
 from rgat_bench.runtime.tuned import TUNED_FILE, TuneResult
+from rgat_bench.settings import Paths, Settings, operand, option
 from rgat_bench.submission.folders import find_results
-from rgat_bench.tools.settings import ReportSettings
 
 _Saved = TypeVar("_Saved", bound=Record)
+
+
+class ReportSettings(Settings):
+    paths: Paths = operand(..., "folders of runs, results, trees, bench or tune")
+    output: Path = option(Path("output/report"), "the folder for report.html and report.md")
 
 
 def report(**options: Any) -> Path:

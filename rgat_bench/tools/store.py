@@ -1,24 +1,35 @@
-"""The `store` job."""
+"""The `store` command."""
 
-from typing import Any
+from typing import Any, Literal
 
-from rgat_bench.datasets.registry import DataSettings, open_dataset
+from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.graph.stores import shared
-from rgat_bench.tools.settings import StoreSettings
+from rgat_bench.models.registry import OFFICIAL_MODEL, ModelName, find_model
+from rgat_bench.settings import Settings, operand, option
+
+
+class StoreSettings(Settings):
+    data: DataSettings
+    action: Literal["publish", "list", "drop"] = operand("list", "what to do")
+    name: str | None = operand(None, "what --store will call it")
+    model_name: ModelName = option(OFFICIAL_MODEL, "the model, which may need self-loops added")
 
 
 def store(**options: Any) -> dict[str, int]:
-    """Publishes or drops a store, or does neither. Returns the bytes of each that then exists."""
+    """Publishes, drops or only lists shared stores. Returns the bytes of each that then exists."""
     settings = StoreSettings.of(options)
     if settings.action != "publish":
-        settings.refuse(DataSettings.model_fields, f"store {settings.action}")
+        settings.refuse([*DataSettings.options(), "model_name"], f"store {settings.action}")
+    from rgat_bench.datasets.opening import open_dataset
+    from rgat_bench.graph.stores import shared
+
     shared.clear_up()
     if settings.action != "list":
         if settings.name is None:
             raise InputError(f"say which store: store {settings.action} NAME")
         if settings.action == "publish":
-            shared.publish(settings.name, open_dataset(settings))
+            self_loops = find_model(settings.model_name).needs_self_loops
+            shared.publish(settings.name, open_dataset(settings.data, self_loops=self_loops))
         else:
             shared.drop(settings.name)
     return shared.sizes()

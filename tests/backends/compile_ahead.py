@@ -17,8 +17,9 @@ from rgat_bench.backends.fused.cuda import memory as layout
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, compress
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
+from tests.support import model_for
 
 FORMATS = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bf16"), ("fp16", "int8"), ("fp16", "fp8")]
 
@@ -50,7 +51,7 @@ def main(capability):
             workload = Workload(
                 sampler=NeighbourSampler(graph, "a", (15,), disjoint=projects_first),
                 features={"a": FeatureTable(torch.zeros(4, 1024))},
-                model=RGAT(["cites"], Shape(1024, 2983, layers=1)),
+                model=model_for(graph, Shape(1024, 2983, 512, 4, 1)),
                 dtype=dtype,
                 feature_dtype=feature_dtype,
                 max_batchsize=4,

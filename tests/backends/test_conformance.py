@@ -12,12 +12,19 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Workload
-from rgat_bench.backends.registry import find_backend
-from rgat_bench.models.rgat import Shape
+from rgat_bench.backends.fused.backend import ON_GPU
+from rgat_bench.devices import usable_cores
+from rgat_bench.models.base import Shape
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.settings import usable_cores
-from tests.support import cases, expected_logits, logits_of, medium_case, with_sampler
+from tests.support import (
+    cases,
+    checked_backend,
+    expected_logits,
+    logits_of,
+    medium_case,
+    with_sampler,
+)
 
 INTERPRETED = "rgat_bench.backends.fused.cuda.backend:FusedCudaBackend"
 _HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
@@ -51,7 +58,9 @@ def make(kind, workload):
     workload = replace(with_sampler(workload, kind.sampler), device=kind.device)
     if kind.backend == "static":  # compiling takes a minute a shape; test_fixed.py does it once
         workload = replace(workload, options={"compile": "off"})
-    return find_backend(kind.backend)(workload)
+    if kind.backend == INTERPRETED:  # which runs on the CPU what is declared for the GPU
+        workload.require("fused", dtype=ON_GPU.dtypes, feature_dtype=ON_GPU.feature_dtypes)
+    return checked_backend(kind.backend, workload)
 
 
 def foreseeable(kind, case):

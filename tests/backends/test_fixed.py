@@ -22,11 +22,11 @@ from rgat_bench.backends.fixed.packed import lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.cli.summary import summarise
-from rgat_bench.models.rgat import Shape
-from rgat_bench.sampling.bounds import counts_in, most_for
+from rgat_bench.models.base import Shape
+from rgat_bench.sampling.bounds import counts_in, max_subgraph_size
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.ipu import poptorch
-from tests.support import ROOT, cases, expected_logits, logits_of, medium_case
+from tests.support import ROOT, cases, checked_backend, expected_logits, logits_of, medium_case
 
 PYTHON = os.environ.get("IPU_TEST_PYTHON", sys.executable)  # `make test-ipu` gives Python 3.8
 
@@ -45,19 +45,19 @@ def golden_workload(golden, disjoint=False, **settings):
 
 def on_ipu(workload, **options):
     options = {"ipu_python": PYTHON} | options
-    return closing(find_backend("poptorch")(replace(workload, device="ipu", options=options)))
+    return closing(checked_backend("poptorch", replace(workload, device="ipu", options=options)))
 
 
 @given(cases())
 def test_every_seed_is_packed_once_in_order_and_no_budget_is_passed(case):
     sampler, seeds = case.workload.sampler, np.tile(case.seeds, 5)
-    budget, most = Budget.estimate(sampler, 2, 40), most_for(sampler, 1)
+    budget, most = Budget.estimate(sampler, 2, 40), max_subgraph_size(sampler, 1)
     packs = list(budget.packs(seeds))
     assert np.hstack([p.nodes["a"][: p.reached["a"][0]] for p in packs]).tolist() == seeds.tolist()
     assert all(n <= budget.limits[key] for pack in packs for key, n in counts_in(pack).items())
     for seed in range(sampler.graph.node_counts["a"]):
         assert all(n <= most[key] for key, n in counts_in(sampler.sample([seed])).items())
-    most = most_for(sampler, len(seeds))
+    most = max_subgraph_size(sampler, len(seeds))
     assert all(n <= most[key] for key, n in counts_in(sampler.sample(seeds)).items())
 
 
@@ -165,14 +165,14 @@ class Scatters(TorchDispatchMode):
 
 
 def test_each_scatter_has_an_expanded_index_of_its_own_as_the_ipu_needs():
-    calls = Scatters(lay_out(medium_case().workload, "poptorch", 8)[1]).calls
+    calls = Scatters(lay_out(medium_case().workload, 8)[1]).calls
     assert len({id(index) for _, index, _ in calls}) == len(calls) > 0
     assert all(index.shape == values.shape and not index.stride(1) for _, index, values in calls)
 
 
 @pytest.mark.parametrize("shape", [Shape(512, 3, 8, 8, 2), Shape(4, 3, 512, 8, 2)])
 def test_the_ipu_estimate_covers_the_scatters_that_poptorch_groups(shape):
-    _, layout = lay_out(medium_case(shape, max_batchsize=64).workload, "poptorch", 64)
+    _, layout = lay_out(medium_case(shape, max_batchsize=64).workload, 64)
     scatters, groups = Scatters(layout), Counter()
     for output, _, values in scatters.calls:
         groups[output.shape, values.shape] += output.nbytes + values.nbytes

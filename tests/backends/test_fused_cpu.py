@@ -18,15 +18,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch_geometric.nn import GraphConv, SAGEConv
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused.cpu import backend, engines, selection
+from rgat_bench.backends.fused.cpu import engines, selection
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
 from rgat_bench.backends.fused.cpu.engines import ENGINES, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.devices import usable_cores
 from rgat_bench.graph.features import FeatureTable
+from rgat_bench.models.base import Shape
 from rgat_bench.models.layers import Aggregator, Network, Term, Update
-from rgat_bench.models.rgat import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.settings import usable_cores
 from tests.support import (
     ROOT,
     Case,
@@ -136,13 +136,13 @@ def test_a_network_described_as_data_gives_pygs_logits(kind, aggregator, parts, 
         layers.append({"a": Update(terms, heard.bias, slope=0)})
     network = Network(layers, Update([Term(Aggregator.OWN, linear.weight)], linear.bias))
     expected = linear(h)[:150]
-    logits = logits_of(FusedCpuBackend(workload, network), np.arange(150))
+    workload.model.as_network = lambda: network
+    logits = logits_of(FusedCpuBackend(workload), np.arange(150))
     assert_allclose(logits, expected, atol=TOLERANCES[dtype] * expected.abs().max().item())
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int8"])
-def test_neither_threads_nor_overlapping_batches_change_a_logit(dtype, monkeypatch):
-    monkeypatch.setattr(backend, "usable_cores", lambda: 128)
+def test_neither_threads_nor_overlapping_batches_change_a_logit(dtype):
     workload, seeds = medium_case(max_batchsize=150, dtype=dtype)
     batches = [seeds[:size] + size for size in (150, 1, 40, 150, 7, 90) * 8]
     one, many = (FusedCpuBackend(replace(workload, threads=threads)) for threads in (1, 128))
@@ -215,11 +215,14 @@ def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
     assert "--dtype int8 will be faster" in caplog.text
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.01), ("bf16", 0.05), ("int8", 0.25)])
+@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.0045), ("bf16", 0.0265), ("int8", 0.1605)])
 def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
     sampler = NeighbourSampler(golden.dataset.graph, "paper")
     settings = {"features": golden.dataset.features, "dtype": dtype, "feature_dtype": dtype}
-    fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings))
+    # The docs' figures are for the AVX-512 engines, which any CPU runs when they are lowered.
+    engine = next(e for e in ENGINES if (e.name, e.dtype) == ("AVX-512", dtype))
+    engine = engine._replace(lowered=not engine.needs <= cpu_features())
+    fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings), engine)
     assert_allclose(logits_of(fused, golden.dataset.query_nodes), golden.logits, atol=error)
 
 

@@ -24,7 +24,7 @@ from rgat_bench.backends.fused.cuda.capacity import Capacity
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import place_features
 from rgat_bench.backends.pyg import PygBackend
-from rgat_bench.models.rgat import Shape
+from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import expected_logits, logits_of, medium_case, random_graph, random_workload
 
@@ -64,7 +64,7 @@ def test_draws_the_cpu_samplers_edges(nodes, disjoint):
 @pytest.mark.parametrize("order", ["project", "aggregate", "mixed"])
 @pytest.mark.parametrize("shape", [Shape(96, 7, 60, 3, 2), Shape(40, 7, 256, 1, 2)])
 def test_both_orders_give_the_same_logits(order, shape, monkeypatch):
-    def projects_first(trial, relation, hops, sizes):
+    def projects_first(trial, hops, sizes, relation):
         return relation.name == "r1" if order == "mixed" else order == "project"
 
     monkeypatch.setattr(layout, "projects_first", projects_first)

@@ -15,9 +15,9 @@ from rgat_bench.datasets.igbh.layout import CITES, NODE_TYPES
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.stores.arrays import map_adjacency
 from rgat_bench.graph.topology import Adjacency, Graph
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import expected_logits, logits_of, sparse_file
+from tests.support import expected_logits, logits_of, model_for, sparse_file
 
 PAPERS = 269_346_174
 FIRST_EDGE = 2**32 + 5
@@ -48,7 +48,7 @@ def test_the_last_papers_get_the_answers_of_a_graph_of_four(full_size, backend, 
     small = Workload(
         sampler=NeighbourSampler(Graph({"paper": 4}, {CITES: CITED_BY}), "paper"),
         features={"paper": FeatureTable.over(rows)},
-        model=RGAT(["cites"], Shape(1024, 5, 16)),
+        model=model_for(graph, Shape(1024, 5, 16, 4, 3)),
     )
     features = {"paper": table.on_disk() if reads_ahead else table}
     full = replace(small, sampler=NeighbourSampler(graph, "paper"), features=features)

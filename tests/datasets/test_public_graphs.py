@@ -11,12 +11,13 @@ from scipy.sparse import csr_matrix
 from torch_geometric.io import read_planetoid_data
 
 from rgat_bench import InputError
-from rgat_bench.datasets.registry import DataSettings, open_dataset
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.graph.topology import Relation
 
 
 def opened(name, path):
-    return open_dataset(DataSettings(dataset=name, dataset_path=path))
+    return open_dataset(DataSettings.of({"dataset": name, "dataset_path": path}))
 
 
 def edge_set(dataset, relation):

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from rgat_bench import InputError
 from rgat_bench.harness.conf import _KEYS, Conf, read_conf
 from rgat_bench.harness.plan import planned_samples, planned_seconds
-from rgat_bench.harness.rules import Rules
-from rgat_bench.harness.settings import RunSettings
-from tests.support import mutations
+from tests.support import mutations, rules_of
 
 SOUND = b"rgat.Offline.target_qps = 24000.5 # note\r\n*.*.min_duration=600000\n"
 NUMBERS = st.integers(0, 2**65) | st.floats(0) | st.sampled_from([0, 1, "1e15", "1e-99", "9" * 400])
@@ -25,9 +23,7 @@ LINES = st.lists(st.tuples(st.sampled_from(sorted(_KEYS)), NUMBERS), max_size=3)
 def test_any_bytes_give_loadgens_settings_or_an_input_error(content, scenario):
     Path("user.conf").write_bytes(content)
     with suppress(InputError):
-        rules = Rules(
-            RunSettings(scenario=scenario), read_conf(Path("user.conf"), "rgat"), Conf(), 99
-        )
+        rules = rules_of({"scenario": scenario}, read_conf(Path("user.conf"), "rgat"), Conf(), 99)
         rules.check()
         assert planned_samples(rules.test_settings(), 99) >= 0
         assert planned_seconds(rules.test_settings(), 99) >= 0

@@ -5,8 +5,8 @@ import pytest
 
 from rgat_bench import InputError
 from rgat_bench.harness.conf import Conf, read_conf
-from rgat_bench.harness.rules import Rules, loaded_samples
-from rgat_bench.harness.settings import RunSettings
+from rgat_bench.harness.rules import loaded_samples
+from tests.support import rules_of
 
 ROOT = Path(__file__).parents[2]
 SCENARIOS = ["Offline", "Server", "SingleStream", "MultiStream"]
@@ -23,8 +23,8 @@ def conf(text):
 
 
 def settings_for(text="", samples=788_379, audit="", **flags):
-    run = RunSettings(dataset_path="igbh", **flags)
-    return Rules(run, conf(text), conf(audit) if audit else Conf(), samples).test_settings()
+    options = {"dataset_path": "igbh"} | flags
+    return rules_of(options, conf(text), conf(audit) if audit else Conf(), samples).test_settings()
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

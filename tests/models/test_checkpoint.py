@@ -7,21 +7,28 @@ from torch import nn
 from torch_geometric.nn import GATConv, HeteroConv
 
 from rgat_bench import InputError
+from rgat_bench.graph.topology import Relation, Schema
+from rgat_bench.models.base import Shape
 from rgat_bench.models.checkpoint import load_checkpoint, save_checkpoint
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.models.rgat import RGAT
 
 FILE = Path("model.pt")
 RELATIONS = [("paper", "written_by", "author"), ("author", "rev_written_by", "paper")]
 SHAPE = Shape(6, 5, hidden=8, heads=2, layers=2)
+SCHEMA = Schema({"paper": 6, "author": 6}, tuple(Relation(*r) for r in RELATIONS), "paper")
+
+
+def load_model():
+    return load_checkpoint(FILE).model_for(SCHEMA, SHAPE.classes)
 
 
 def saved_state():
-    save_checkpoint(RGAT([name for _, name, _ in RELATIONS], SHAPE), FILE)
+    save_checkpoint(RGAT(SCHEMA, SHAPE), "rgat", FILE)
     return torch.load(FILE, weights_only=True)["model_state_dict"]
 
 
 def test_writes_what_the_official_file_holds(golden):
-    save_checkpoint(golden.model, FILE)
+    save_checkpoint(golden.model, "rgat", FILE)
     ours, official = (
         torch.load(file, weights_only=True)["model_state_dict"]
         for file in (FILE, golden.options["model_path"])
@@ -32,7 +39,8 @@ def test_writes_what_the_official_file_holds(golden):
 
 def test_takes_every_size_from_the_tensors():
     state = saved_state()
-    model = load_checkpoint(FILE)
+    torch.save({"model_state_dict": state}, FILE)  # as in the official file
+    model = load_model()
     assert model.shape == SHAPE
     assert torch.equal(model.linear.weight, state["model.linear.weight"])
 
@@ -51,7 +59,7 @@ def test_reads_a_pyg_models_state(older):
         state |= {key.replace(".lin.", f".lin_{end}."): weight for end in ("src", "dst")}
     torch.save({"model_state_dict": state}, FILE)
 
-    model = load_checkpoint(FILE)
+    model = load_model()
     assert model.shape == SHAPE
     ours, theirs = model.attention(1, "rev_written_by"), trained.convs[1].convs[RELATIONS[1]]
     assert torch.equal(ours.fc.weight, theirs.lin.weight)
@@ -88,7 +96,7 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(damage, message):
     damage(state := saved_state())
     torch.save({"model_state_dict": state}, FILE)
     with pytest.raises(InputError, match=message):
-        load_checkpoint(FILE)
+        load_model()
 
 
 def test_a_cut_off_download_is_refused():

@@ -8,12 +8,11 @@ from numpy.testing import assert_allclose
 from rgat_bench import InputError, Workload, run, train
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Graph, Relation, compress_with_self_loops
-from rgat_bench.models.gcn import weighted_edges
-from rgat_bench.models.registry import random_model
-from rgat_bench.models.rgat import Shape
+from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.models.base import Shape
+from rgat_bench.models.forward import normalised_weights
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import logits_of
+from tests.support import logits_of, model_for
 
 CITES = Relation("paper", "cites", "paper")
 PAPERS = 40
@@ -23,8 +22,8 @@ ON_DGL = pytest.mark.dgl
 @pytest.fixture(scope="module")
 def graph():
     u, v = np.random.default_rng(0).integers(PAPERS, size=(2, 80))
-    edges = np.concatenate([u, v]), np.concatenate([v, u])
-    return Graph({"paper": PAPERS}, {CITES: compress_with_self_loops(edges, PAPERS)})
+    u, v, papers = u[u != v], v[u != v], np.arange(PAPERS)
+    return Graph({"paper": PAPERS}, {CITES: compress([(u, v), (v, u), (papers, papers)], PAPERS)})
 
 
 def normalised(graph):
@@ -34,10 +33,10 @@ def normalised(graph):
     return matrix / np.sqrt(np.outer(matrix.sum(0), matrix.sum(0)))
 
 
-@pytest.mark.parametrize("backend", [None, "pyg", pytest.param("dgl", marks=ON_DGL)])
+@pytest.mark.parametrize("backend", [None, "fused", "pyg", pytest.param("dgl", marks=ON_DGL)])
 def test_with_every_edge_it_is_full_batch_gcn(graph, backend):
     x = np.random.default_rng(1).standard_normal((PAPERS, 6), np.float32)
-    model, seeds = random_model("gcn", graph, Shape(6, 3, 16, layers=2), 0), np.array([7, 0, 7, 39])
+    model, seeds = model_for(graph, Shape(6, 3, 16, 1, 2), "gcn"), np.array([7, 0, 7, 39])
     for conv in model.convs:
         conv.bias.data.normal_()
     b0, w0, b1, w1 = (tensor.numpy() for tensor in model.state_dict().values())
@@ -59,13 +58,13 @@ def test_sampled_weights_are_right_on_average(graph):
     total, draws = np.zeros((PAPERS, PAPERS)), 2000
     for seed in range(draws):
         subgraph = NeighbourSampler(graph, "paper", (2,), seed=seed).sample(np.arange(PAPERS))
-        edge_index, weights = weighted_edges(subgraph, 0, torch.empty(0))
-        np.add.at(total, tuple(edge_index.numpy()), weights.numpy())
+        weights = normalised_weights(subgraph, CITES, 0)
+        np.add.at(total, tuple(subgraph.edge_index(CITES, 0)), weights.numpy())
     assert_allclose(total / draws, normalised(graph), rtol=0.2)
 
 
 @pytest.mark.parametrize(
-    ("backend", "sampler"), [("pyg", "builtin"), pytest.param("dgl", "graphbolt", marks=ON_DGL)]
+    ("backend", "sampler"), [("fused", "builtin"), pytest.param("dgl", "graphbolt", marks=ON_DGL)]
 )
 def test_scores_78_percent_on_cora_over_five_seeds(shared, backend, sampler):
     cora = {"dataset": "cora", "dataset_path": shared / "data/planetoid", "device": "cpu"}
@@ -88,7 +87,7 @@ def test_what_cannot_run_gcn_says_so(shared, small):
     train(**cora, model_name="gcn", output="gcn.pt", epochs=1)
     with pytest.raises(InputError, match="needs --model-name gcn"):
         run(**cora, model_path="gcn.pt")
-    with pytest.raises(InputError, match="fused runs only R-GAT"):
-        run(**cora, model_path="gcn.pt", model_name="gcn", backend="fused")
+    with pytest.raises(InputError, match="static on cpu cannot run GCN"):
+        run(**cora, model_path="gcn.pt", model_name="gcn", backend="static", device="cpu")
     with pytest.raises(InputError, match="one node type and one relation"):
         train(dataset_path=small["dataset_path"], model_name="gcn", output="other.pt")

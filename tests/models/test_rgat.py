@@ -1,11 +1,13 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
-from rgat_bench.models.rgat import RGAT, Shape
+from rgat_bench.graph.topology import Schema
+from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import cases, expected_logits
+from tests.support import cases, expected_logits, model_for, random_graph
 
 
 @torch.no_grad()
@@ -38,5 +40,6 @@ def test_follows_the_equations(case):
 
 
 def test_has_the_official_number_of_parameters():
-    model = RGAT([f"r{n}" for n in range(11)], Shape(1024, 2983))
+    graph = random_graph(np.random.default_rng(0), {"a": 1}, [(("a", "a"), 1)] * 11)
+    model = model_for(graph, RGAT.recipe.shape(Schema({"a": 1024}, (), "a"), classes=2983))
     assert sum(parameter.numel() for parameter in model.parameters()) == 13_115_303

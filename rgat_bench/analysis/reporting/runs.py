@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rgat_bench.analysis.reporting.document import Bars, Lines, Section, figure
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.official import SAMPLES
-from rgat_bench.harness.result import RunResult, own_result
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.runtime.result import RunResult, own_result
 from rgat_bench.submission.folders import ResultFolder
 from rgat_bench.submission.system import read_fields
 

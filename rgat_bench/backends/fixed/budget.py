@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rgat_bench.sampling.bounds import Counts, counts_in, most_for
+from rgat_bench.sampling.bounds import Counts, counts_in, max_subgraph_size
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -24,7 +24,7 @@ class Budget:
         trials = [
             counts_in(sampler.sample(s)) for s in rng.integers(count, size=(_TRIAL_PACKS, seeds))
         ]
-        floor = most_for(sampler, 1)
+        floor = max_subgraph_size(sampler, 1)
         counts = np.array([[trial[key] for key in floor] for trial in trials])
         totals = counts.sum(1, keepdims=True)
         shares = counts / totals

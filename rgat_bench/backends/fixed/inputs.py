@@ -8,30 +8,33 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Graph, Relation
-from rgat_bench.models.folded import fold
-from rgat_bench.models.rgat import ACTIVATION_SLOPE, ATTENTION_SLOPE, RGAT
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.base import Model
+from rgat_bench.models.folded import fold, head_width_of
+from rgat_bench.models.layers import relation_terms
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
 
 _WORDS_A_SCORE = 4  # 32 bits each: the score, its power, its share and a scatter's index
 
 
-class Layout:
-    def __init__(self, model: RGAT, graph: Graph, seed_type: str, limits: Counts) -> None:
-        self._model, self._graph, self._seed_type, self._limits = model, graph, seed_type, limits
-        self._depth = depth = model.shape.layers
+class PaddedInputs:
+    def __init__(self, model: Model, limits: Counts) -> None:
+        network, self._limits = model.frozen_network(), limits
+        self._types, self._seed_type = list(model.schema.widths), model.schema.seed_type
+        self._width, self._depth = max(model.schema.widths.values()), len(network.layers)
+        self._folded = fold(network, self._width, head_width_of(network))
+        self._parameters = sum(parameter.numel() for parameter in model.parameters())
         self._convolutions: list[tuple[Relation, int]] = [
             (relation, hops)
-            for hops in reversed(range(depth))
-            for relation in graph.adjacency
+            for hops, layer in network.with_hops()
+            for relation in relation_terms(layer)
             if limits[relation, hops]
         ]
-        self.output_shape = self._rows(seed_type, 0), model.shape.classes
+        self.output_shape = self._rows(self._seed_type, 0), model.shape.classes
 
     def inputs(self, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        width = self._model.shape.features
-        rows = [((self._rows(name, self._depth), width), dtype) for name in self._graph.node_counts]
+        rows = [((self._rows(name, self._depth), self._width), dtype) for name in self._types]
         ends = [((self._limits[key],), torch.int32) for key in self._convolutions for _ in "uv"]
         return [*rows, *ends]
 
@@ -40,9 +43,9 @@ class Layout:
     ) -> None:
         """Rows beyond the pack's keep whatever they held; only padding edges read them."""
         tensors = iter(inputs)
-        for name in self._graph.node_counts:
-            ids = torch.from_numpy(pack.nodes[name])
-            next(tensors)[: len(ids)] = features[name].read(ids, inputs[0].dtype)
+        for name in self._types:
+            ids, table = torch.from_numpy(pack.nodes[name]), features[name]
+            next(tensors)[: len(ids), : table.width] = table.read(ids, inputs[0].dtype)
         for relation, hops in self._convolutions:
             padding = (
                 self._rows(relation.source, hops + 1) - 1,
@@ -54,11 +57,7 @@ class Layout:
 
     def plan(self) -> dict[str, Any]:
         """For `PaddedRGAT`: tensors and plain values, which any torch can load."""
-        shape, names = self._model.shape, list(self._graph.node_counts)
-        folded, layers = (
-            fold(self._model, self._graph, shape.features, shape.hidden // shape.heads),
-            [],
-        )
+        folded, names, layers = self._folded, self._types, []
         for hops, layer in zip(reversed(range(self._depth)), folded.layers, strict=True):
             live = [relation for relation, within in self._convolutions if within == hops]
             layers.append(
@@ -67,13 +66,13 @@ class Layout:
                     "ends": [(names.index(r.source), names.index(r.target)) for r in live],
                     "weights": [tuple(layer.relations[relation][:3]) for relation in live],
                     "biases": torch.stack([layer.biases[name] for name in names]),
+                    "attention_slope": layer.attention_slope,
+                    "activation_slope": layer.activation_slope,
                 }
             )
         return {
             "type_count": len(names),
             "seed_type": names.index(self._seed_type),
-            "attention_slope": ATTENTION_SLOPE,
-            "activation_slope": ACTIVATION_SLOPE,
             "layers": layers,
             "weight": folded.classifier,
             "bias": folded.classifier_bias,
@@ -85,19 +84,16 @@ class Layout:
         PopTorch joins gathers and scatters of one shape into one operation. So a convolution's
         heads are live together, as are a layer's convolutions with equal numbers of edges.
         """
-        shape, first = self._model.shape, self._depth - 1
-        values = sum(parameter.numel() for parameter in self._model.parameters())
-        values += (
-            2 * shape.hidden * sum(self._rows(name, first) for name in self._graph.node_counts)
-        )
+        heads, hidden, first = self._folded.heads, self._folded.hidden, self._depth - 1
+        values = self._parameters + 2 * hidden * sum(self._rows(n, first) for n in self._types)
         values += int(np.prod(self.output_shape))
         groups: Counter[tuple[int, int]] = Counter()
         for relation, hops in self._convolutions:
             edges, targets = self._limits[relation, hops], self._rows(relation.target, hops)
-            width = shape.features if hops == first else shape.hidden
-            values += 2 * shape.heads * width  # the folded attention vectors
-            rows = edges + shape.heads * (edges + targets)  # gathered, weighted and summed
-            scores = _WORDS_A_SCORE * shape.heads * (edges + targets)
+            width = self._width if hops == first else hidden
+            values += 2 * heads * width  # the folded attention vectors
+            rows = edges + heads * (edges + targets)  # gathered, weighted and summed
+            scores = _WORDS_A_SCORE * heads * (edges + targets)
             groups[hops, edges] += rows * width * dtype.itemsize + 4 * scores
         inputs = sum(int(np.prod(size)) * kind.itemsize for size, kind in self.inputs(dtype))
         return values * dtype.itemsize + inputs + max(groups.values(), default=0)

@@ -12,14 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Choices, Workload
+from rgat_bench.backends.base import Workload
+from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
-from rgat_bench.backends.fixed.inputs import Layout
-from rgat_bench.backends.fixed.ipu_options import check_ipu_options
-from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
+from rgat_bench.backends.fixed.inputs import PaddedInputs
+from rgat_bench.backends.fixed.options import PACK_SEEDS, PopTorchOptions, check_ipu_options
+from rgat_bench.backends.fixed.packed import PackedBackend, lay_out
+from rgat_bench.devices import IPU
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.graph.formats import FEATURE_FORMATS
+from rgat_bench.models.folded import can_fold
 
 _IPU_BYTES = 900 * 2**20
 _USABLE_SHARE = 0.7  # the rest is for code and exchange buffers
@@ -29,15 +33,19 @@ _NO_SDK = (
 )
 
 
-def check(choices: Choices) -> None:
-    choices.require("poptorch", device=["ipu"], dtype=["fp32", "fp16"])
-    check_ipu_options(choices.options)
-
-
 class PopTorchBackend(PackedBackend):
+    capabilities = Capabilities(
+        devices=[IPU],
+        dtypes=["fp32", "fp16"],
+        feature_dtypes=FEATURE_FORMATS,
+        options=PopTorchOptions,
+        runs_network=can_fold,
+        check=lambda request: check_ipu_options(request.options),
+    )
+
     def __init__(self, workload: Workload) -> None:
-        check(workload)
-        options, dtype = workload.options, DTYPES[workload.dtype]
+        options = {name: value for name, value in workload.options.items() if value}
+        dtype = DTYPES[workload.dtype]
         budget, layout = _within_memory(workload, dtype)
         iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
         count, memory = iterations * replicas, os.memfd_create("rgat-bench")
@@ -100,11 +108,11 @@ class PopTorchBackend(PackedBackend):
         raise InputError(f"{text}; {_NO_SDK}" if kind == "no-sdk" else text)
 
 
-def _within_memory(workload: Workload, dtype: torch.dtype) -> tuple[Budget, Layout]:
+def _within_memory(workload: Workload, dtype: torch.dtype) -> tuple[Budget, PaddedInputs]:
     given = workload.options.get("pack_seeds")
     seeds, room, refusal = given or PACK_SEEDS, _USABLE_SHARE * _IPU_BYTES, ""
     while seeds:
-        budget, layout = lay_out(workload, "poptorch", seeds)
+        budget, layout = lay_out(workload, seeds)
         if (needed := layout.device_bytes(dtype)) <= room:
             if given and refusal:
                 raise InputError(f"{refusal}; --pack-seeds {seeds} would fit")

@@ -10,25 +10,23 @@ from torch import Tensor
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.fixed.budget import Budget
-from rgat_bench.backends.fixed.inputs import Layout
+from rgat_bench.backends.fixed.inputs import PaddedInputs
 from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.bounds import Counts, counts_in
 from rgat_bench.sampling.subgraph import Subgraph
 
-PACK_SEEDS = 32
 
-
-def lay_out(workload: Workload, backend: str, pack_seeds: int) -> tuple[Budget, Layout]:
-    model, sampler, most = workload.rgat(backend), workload.sampler, workload.max_batchsize
+def lay_out(workload: Workload, pack_seeds: int) -> tuple[Budget, PaddedInputs]:
+    sampler, most = workload.sampler, workload.max_batchsize
     budget = Budget.estimate(sampler, min(pack_seeds, most), most)
-    return budget, Layout(model, sampler.graph, sampler.seed_type, budget.limits)
+    return budget, PaddedInputs(workload.model, budget.limits)
 
 
 class PackedBackend(Backend):
     """A batch that passes the budget is split into packs. Nothing is trimmed or skipped."""
 
     def __init__(
-        self, workload: Workload, budget: Budget, layout: Layout, slots: list[list[Tensor]]
+        self, workload: Workload, budget: Budget, layout: PaddedInputs, slots: list[list[Tensor]]
     ) -> None:
         """Each of `slots` is the zeroed inputs of one pack in a call of `compute`."""
         self._workload, self._budget, self._layout, self._slots = workload, budget, layout, slots

@@ -22,22 +22,21 @@ class PaddedRGAT(nn.Module):
     def __init__(self, plan: dict[str, Any]) -> None:
         super().__init__()
         self.type_count, self.seed_type = plan["type_count"], plan["seed_type"]
-        self.slope = plan["activation_slope"]
-        self.layers = nn.ModuleList(_Layer(p, plan["attention_slope"]) for p in plan["layers"])
+        self.layers = nn.ModuleList(_Layer(layer) for layer in plan["layers"])
         self.weight, self.bias = nn.Parameter(plan["weight"]), nn.Parameter(plan["bias"])
 
     def forward(self, *inputs: Tensor) -> Tensor:
         h, start = list(inputs[: self.type_count]), self.type_count
-        for number, layer in enumerate(self.layers):
+        for layer in self.layers:
             end = start + 2 * len(layer.ends)  # type: ignore[arg-type]
-            h = [leaky_relu(rows, self.slope) for rows in h] if number else h
             h, start = layer(h, inputs[start:end]), end
         return linear(h[self.seed_type], self.weight, self.bias)
 
 
 class _Layer(nn.Module):
-    def __init__(self, plan: dict[str, Any], slope: float) -> None:
+    def __init__(self, plan: dict[str, Any]) -> None:
         super().__init__()
+        self.slope, slope = plan["activation_slope"], plan["attention_slope"]
         self.rows, self.ends = plan["rows"], plan["ends"]
         self.biases = nn.Parameter(plan["biases"])
         self.convolutions = nn.ModuleList(_Convolution(slope, *w) for w in plan["weights"])
@@ -48,7 +47,7 @@ class _Layer(nn.Module):
             source, target = self.ends[number]
             u, v = edges[2 * number].long(), edges[2 * number + 1].long()
             out[target] = out[target] + convolution(h[source], h[target][: self.rows[target]], u, v)
-        return out
+        return out if self.slope == 1 else [leaky_relu(rows, self.slope) for rows in out]
 
 
 class _Convolution(nn.Module):

@@ -3,21 +3,29 @@
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Choices, Workload
-from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, lay_out
+from rgat_bench.backends.base import Workload
+from rgat_bench.backends.capabilities import Capabilities
+from rgat_bench.backends.fixed.options import PACK_SEEDS, StaticOptions
+from rgat_bench.backends.fixed.packed import PackedBackend, lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
+from rgat_bench.devices import CPU, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
-
-
-def check(choices: Choices) -> None:
-    choices.require("static", device=["cpu", "cuda"], dtype=["fp32", "fp16", "bf16"])
+from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.models.folded import can_fold
 
 
 class StaticBackend(PackedBackend):
+    capabilities = Capabilities(
+        devices=[CPU, GPU],
+        dtypes=FLOAT_FORMATS,
+        feature_dtypes=FEATURE_FORMATS,
+        options=StaticOptions,
+        runs_network=can_fold,
+    )
+
     def __init__(self, workload: Workload) -> None:
-        check(workload)
-        options, dtype, on_gpu = workload.options, DTYPES[workload.dtype], workload.device == "cuda"
-        budget, layout = lay_out(workload, "static", options.get("pack_seeds", PACK_SEEDS))
+        options, dtype, on_gpu = workload.options, DTYPES[workload.dtype], is_gpu(workload.device)
+        budget, layout = lay_out(workload, options.get("pack_seeds") or PACK_SEEDS)
         inputs = [
             torch.zeros(size, dtype=kind, pin_memory=on_gpu) for size, kind in layout.inputs(dtype)
         ]

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from rgat_bench.datasets.igbh.layout import published_bytes
-from rgat_bench.harness.official import CHECKPOINT_MD5
+
+CHECKPOINT_MD5 = "81225f862db03e6042f68b088b84face"
 
 
 class Source(NamedTuple):

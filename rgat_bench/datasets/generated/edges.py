@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.format import open_memmap
 
-from rgat_bench.datasets.generated.recipe import Edges
+from rgat_bench.datasets.generated.recipe import EdgeRecipe
 from rgat_bench.graph.stores.arrays import array_file
 
 _RANK_OFFSET = 10.0
@@ -35,7 +35,7 @@ class Shuffle:
 
 
 def write_streamed_edges(
-    file: Path, edges: Edges, sources: int, targets: int, rng: np.random.Generator
+    file: Path, edges: EdgeRecipe, sources: int, targets: int, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
     """Writes the edges a piece at a time, and yields each piece."""
     ends = (Shuffle(sources, rng), edges.source_skew), (Shuffle(targets, rng), edges.target_skew)
@@ -54,7 +54,7 @@ def write_streamed_edges(
 
 
 def write_tabled_edges(
-    file: Path, edges: Edges, sources: int, targets: int, rng: np.random.Generator
+    file: Path, edges: EdgeRecipe, sources: int, targets: int, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
     """Writes all the sources and then all the targets, and yields the edges in pieces."""
     pairs = open_memmap(file, "w+", np.int64, (edges.total, 2))

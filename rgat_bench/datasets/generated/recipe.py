@@ -4,12 +4,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, model_validator
 
-from rgat_bench.datasets.registry import FeatureDtype, IgbhSize
+from rgat_bench.datasets.igbh.sizes import IgbhSize
 from rgat_bench.errors import InputError
+from rgat_bench.graph.formats import FeatureDtype
 from rgat_bench.settings import Seed, Settings, option
 
 
-class Edges(NamedTuple):
+class EdgeRecipe(NamedTuple):
     total: int
     source_skew: float | None  # None: no source is used twice
     target_skew: float
@@ -25,12 +26,12 @@ NODES = {
     "conference": 398,
 }
 EDGES = {
-    "cites": Edges(1_480_000, 0.3, 0.6),
-    "written_by": Edges(471_443, 0.2, 0.5),
-    "affiliated_to": Edges(325_410, 0.0, 0.9),
-    "topic": Edges(718_445, 0.0, 1.0),
-    "published": Edges(80_000, None, 0.9),
-    "venue": Edges(5_000, None, 0.8),
+    "cites": EdgeRecipe(1_480_000, 0.3, 0.6),
+    "written_by": EdgeRecipe(471_443, 0.2, 0.5),
+    "affiliated_to": EdgeRecipe(325_410, 0.0, 0.9),
+    "topic": EdgeRecipe(718_445, 0.0, 1.0),
+    "published": EdgeRecipe(80_000, None, 0.9),
+    "venue": EdgeRecipe(5_000, None, 0.8),
 }
 # The full-shaped graph: IGBH-full's mean degrees, and its own counts of the four small types.
 # IGB publishes no count of `published` or `venue` edges, so those two are assumed.
@@ -85,7 +86,7 @@ class GraphRecipe(Settings):
             return {"paper": self.papers, "author": authors} | _FULL_SMALL_TYPES
         return {name: _whole(count * self.scale) for name, count in NODES.items()}
 
-    def edges(self, relation_name: str) -> Edges:
+    def edges(self, relation_name: str) -> EdgeRecipe:
         """Both shapes have the benchmark graph's skews."""
         edges = EDGES[relation_name]
         if self.shape == "full":

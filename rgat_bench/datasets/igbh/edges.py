@@ -1,4 +1,4 @@
-"""IGBH's edges, in any of their three layouts, as parts of the prepared store."""
+"""IGBH's edges, in any of their three layouts, as the sources of the prepared store."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,17 +9,14 @@ import numpy as np
 from rgat_bench.datasets.igbh.layout import CITES, STORED_RELATIONS, folder_name
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range, map_array, map_integers
-from rgat_bench.graph.stores.arrays import map_adjacency
-from rgat_bench.graph.stores.prepared import Part, fingerprint
-from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
+from rgat_bench.graph.sources import EdgeSource
+from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import EdgeList, Relation, without_loops
 
 
-def adjacency_parts(
-    folder: Path, layout: str, counts: dict[str, int], memory_limit: int
-) -> dict[Relation, Part]:
-    """All eleven relations."""
-    parts = {}
+def edge_sources(folder: Path, layout: str, counts: dict[str, int]) -> dict[Relation, EdgeSource]:
+    """Returns all eleven relations: citations both ways, and the other five with their reverses."""
+    sources = {}
     for relation in STORED_RELATIONS:
         compressed = folder / layout / folder_name(relation)
         # MLPerf Training's converter leaves journals and conferences out of the small sizes.
@@ -29,8 +26,8 @@ def adjacency_parts(
         else:
             stored = _Stored(compressed, layout, relation, counts)
         for direction in [relation] if relation == CITES else [relation, relation.reversed()]:
-            parts[direction] = _part(stored, direction, memory_limit)
-    return parts
+            sources[direction] = _source(stored, direction)
+    return sources
 
 
 @dataclass(frozen=True)
@@ -83,32 +80,17 @@ class _Stored:
             yield (piece, grouped) if self.layout == "CSC" else (grouped, piece)
 
 
-def _part(stored: _Stored, relation: Relation, memory_limit: int) -> Part:
-    targets = stored.counts[relation.target]
-    # The compressed layouts already hold each citation both ways.
+def _source(stored: _Stored, relation: Relation) -> EdgeSource:
+    # The compressed layouts already hold each citation both ways, and a loop for each paper.
     both_ways = relation == CITES and stored.layout == "COO"
-    most_edges = len(stored) * (1 + both_ways) + targets * (relation == CITES)
-    size = piece_size(most_edges, memory_limit)
 
-    def pieces() -> Iterator[EdgeList]:
+    def pieces(size: int) -> Iterator[EdgeList]:
         for edges in stored.pieces(size):
-            sources, ends = without_loops(edges) if relation == CITES else edges
+            sources, targets = without_loops(edges) if relation == CITES else edges
             if relation == stored.relation:
-                yield sources, ends
+                yield sources, targets
             if relation != stored.relation or both_ways:
-                yield ends, sources
-        for start in range(0, targets if relation == CITES else 0, size):
-            yield (papers := np.arange(start, min(start + size, targets))), papers
+                yield targets, sources
 
-    def write(folder: Path) -> Iterator[int]:
-        bytes_a_pass = (KEY_BYTES + 4) // 2
-        return (bytes_a_pass * count for count in write_adjacency(folder, pieces(), targets, size))
-
-    def check(folder: Path, reads_values: bool) -> bool:
-        adjacency = map_adjacency(folder, targets)
-        return not reads_values or adjacency.is_sound(stored.counts[relation.source])
-
-    nodes = [stored.counts[relation.source], targets]
-    origin = {"files": fingerprint(*stored.files), "layout": stored.layout, "nodes": nodes}
-    name = f"edges-{stored.layout}-{relation.name}"
-    return Part(name, origin, 4 * most_edges + 8 * targets, write, check, KEY_BYTES * most_edges)
+    origin = {"files": fingerprint(*stored.files)}
+    return EdgeSource(len(stored) * (1 + both_ways), pieces, origin, stored.layout)

@@ -1,6 +1,5 @@
 """IGBH's feature files: mapped where they lie, or converted into the prepared store."""
 
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +11,13 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import load_tensors, map_array
 from rgat_bench.graph.features import (
     DTYPES,
-    TYPICAL_ROWS,
     FeatureTable,
     dtype_name,
-    row_bytes,
     tensor_over,
 )
-from rgat_bench.graph.stores.arrays import map_table, stored_type, write_table
-from rgat_bench.graph.stores.prepared import Part, fingerprint
+from rgat_bench.graph.sources import FeatureSource
+from rgat_bench.graph.stores.arrays import stored_type
+from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import MAX_NODES
 
 
@@ -30,33 +28,15 @@ class FeatureFile(NamedTuple):
     encoded: FeatureTable | None = None
     """The same rows, if `generate` wrote them in a type other than fp32."""
 
-    @property
-    def own_dtype(self) -> str:
-        if self.encoded:
-            return dtype_name(self.encoded.rows.dtype)
-        return "fp16" if self.values.dtype == np.float16 else "fp32"
-
-    def serves_as(self, dtype: str) -> bool:
-        """Whether the kernels can read it in place."""
-        is_usable = bool(self.encoded) or self.values.dtype in (np.float32, np.float16)
-        return dtype == self.own_dtype and is_usable and self.values.flags.c_contiguous
-
-    def table(self) -> FeatureTable:
-        return self.encoded or FeatureTable.over(self.values)
-
-    def part(self, dtype: str) -> Part:
-        count, width = self.values.shape
-        self._between(0, TYPICAL_ROWS).require_fit(dtype)
-        write = partial(
-            write_table, shape=(count, width), between=self._between, dtype=DTYPES[dtype]
-        )
-        size = count * row_bytes(width, DTYPES[dtype])
-        origin = {"files": fingerprint(self.file), "width": width}
-
-        def check(folder: Path, reads_values: bool) -> bool:
-            return bool(map_table(folder, DTYPES[dtype], (count, width)))  # any value is possible
-
-        return Part(f"features-{dtype}-{self.file.parent.name}", origin, size, write, check)
+    def source(self) -> FeatureSource:
+        values, table = self.values, self.encoded
+        dtype = "fp16" if values.dtype == np.float16 else "fp32"
+        if table:
+            dtype = dtype_name(table.rows.dtype)
+        elif values.dtype in (np.float32, np.float16) and values.flags.c_contiguous:
+            table = FeatureTable.over(values)
+        origin = {"files": fingerprint(self.file)}
+        return FeatureSource(len(values), values.shape[1], dtype, self._between, table, origin)
 
     def _between(self, start: int, end: int) -> FeatureTable:
         if self.encoded:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rgat_bench.datasets.igbh.layout import FULL_PAPERS
-from rgat_bench.datasets.registry import SPLIT_SEED, VALIDATION_FRACTION
+from rgat_bench.datasets.igbh.sizes import SPLIT_SEED, VALIDATION_FRACTION
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
 

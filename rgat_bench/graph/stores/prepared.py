@@ -35,7 +35,7 @@ _REMEDY = "; --prepared names another place"
 
 
 @dataclass(frozen=True)
-class Part:
+class StorePart:
     name: str
     origin: dict[str, Any]
     """Whatever decides its contents, as JSON."""
@@ -54,7 +54,7 @@ class Part:
         return f"{self.name}.{digest[:12]}"
 
 
-def space_for(parts: Sequence[Part]) -> int:
+def space_for(parts: Sequence[StorePart]) -> int:
     return sum(part.size for part in parts) + max(part.scratch for part in parts)
 
 
@@ -88,14 +88,14 @@ class PreparedStore:
         self.folder, self._source = folder, str(source)
         self._seconds_left = RUN_SECONDS
 
-    def missing(self, parts: Sequence[Part]) -> list[Part]:
+    def missing(self, parts: Sequence[StorePart]) -> list[StorePart]:
         listed = self._listed()
         return [part for part in parts if not self._is_whole(part, listed.get(part.name))]
 
-    def damaged(self, parts: Sequence[Part], seconds: float = math.inf) -> list[Part]:
+    def damaged(self, parts: Sequence[StorePart], seconds: float = math.inf) -> list[StorePart]:
         """Of those that are not missing, as far as can be found in so many seconds."""
         deadline, listed = time.monotonic() + seconds, self._listed()
-        damaged, arrays = [], dict[Path, Part]()
+        damaged, arrays = [], dict[Path, StorePart]()
         for part in (part for part in parts if self._is_whole(part, listed.get(part.name))):
             entry, folder = listed[part.name], self.folder / part.folder_name
             has_time = part.size < _STRUCTURE_BYTES_A_SECOND * (deadline - time.monotonic())
@@ -106,7 +106,7 @@ class PreparedStore:
         damaged += [arrays[file] for file in damaged_files(arrays, deadline - time.monotonic())]
         return [part for part in parts if part in damaged]
 
-    def lacks_checksums(self, parts: Sequence[Part]) -> str | None:
+    def lacks_checksums(self, parts: Sequence[StorePart]) -> str | None:
         """What to tell the user, if some of the parts have none."""
         listed = self._listed()
         if all(listed[part.name].has_checksums for part in parts if part.name in listed):
@@ -116,7 +116,7 @@ class PreparedStore:
             "was verified; delete it and prepare again to add them"
         )
 
-    def ensure(self, parts: Sequence[Part], verify_all: bool = False) -> list[Path]:
+    def ensure(self, parts: Sequence[StorePart], verify_all: bool = False) -> list[Path]:
         """The parts' folders. A store that has them all, undamaged, is only read."""
         start, stamps = time.monotonic(), self._stamps(parts)
         damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
@@ -131,7 +131,7 @@ class PreparedStore:
                     self._build([part for part in parts if part in missing])
         return [self.folder / part.folder_name for part in parts]
 
-    def _stamps(self, parts: Sequence[Part]) -> dict[str, int | None]:
+    def _stamps(self, parts: Sequence[StorePart]) -> dict[str, int | None]:
         folders = {part.name: self.folder / part.folder_name for part in parts}
         return {name: f.stat().st_mtime_ns if f.exists() else None for name, f in folders.items()}
 
@@ -143,7 +143,7 @@ class PreparedStore:
             log.info("Waiting for another process that is preparing %s.", self.folder)
             return lock.acquire()
 
-    def _build(self, parts: Sequence[Part]) -> None:
+    def _build(self, parts: Sequence[StorePart]) -> None:
         if not parts:
             return
         listed = self._listed(may_set_aside=True)
@@ -172,7 +172,7 @@ class PreparedStore:
             write_manifest(self.folder, _Manifest(parts=listed))
         report(1.0)
 
-    def _clear(self, part: Part) -> int:
+    def _clear(self, part: StorePart) -> int:
         """Removes other versions of the part. Returns the bytes of an attempt that may resume."""
         own = self.folder / part.folder_name
         for folder in self.folder.glob(f"{part.name}.{'[0-9a-f]' * 12}"):
@@ -180,7 +180,7 @@ class PreparedStore:
                 shutil.rmtree(folder)  # a process that has its files mapped keeps them
         return bytes_in(own)
 
-    def _is_whole(self, part: Part, entry: _Entry | None) -> bool:
+    def _is_whole(self, part: StorePart, entry: _Entry | None) -> bool:
         if entry is None or entry.folder != part.folder_name:
             return False
         files = {self.folder / entry.folder / name: size for name, size in entry.files.items()}
@@ -198,7 +198,7 @@ class PreparedStore:
             return {}
 
 
-def _passes(part: Part, folder: Path, reads_values: bool) -> bool:
+def _passes(part: StorePart, folder: Path, reads_values: bool) -> bool:
     try:
         return part.check(folder, reads_values)
     except InputError:

@@ -13,12 +13,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, PositiveInt
 
-from rgat_bench.datasets.registry import FeatureDtype
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
 from rgat_bench.files.disk import bytes_in, require_space
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.graph.formats import FeatureDtype
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table, write_array, write_table
 from rgat_bench.graph.stores.checksums import RUN_SECONDS, damaged_files, write_checksums
 from rgat_bench.graph.stores.manifests import (
@@ -42,6 +42,7 @@ class _Manifest(BaseModel):
     feature_dtype: FeatureDtype
     node_types: list[str]
     relations: list[Relation]
+    has_self_loops: bool = True
     has_checksums: bool = False
     """The first release wrote none."""
 
@@ -74,14 +75,13 @@ class SharedDataset(Dataset):
 
     def _map(self, folder: Path, manifest: _Manifest) -> None:
         self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
-        self.generated = manifest.generated
+        self.generated, self.has_self_loops = manifest.generated, manifest.has_self_loops
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
-        self.features, width = {}, None
+        self.features = {}
         for number, node_type in enumerate(manifest.node_types):
             place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
-            self.features[node_type] = map_table(place, dtype, (None, width))
-            width = self.features[node_type].width
+            self.features[node_type] = map_table(place, dtype, (None, None))
         counts = {name: len(table) for name, table in self.features.items()}
         adjacency = {
             relation: map_adjacency(folder / f"edges-{number}", counts[relation.target])
@@ -128,6 +128,7 @@ def publish(name: str, dataset: Dataset) -> None:
             feature_dtype=dataset.feature_dtype,
             node_types=list(dataset.features),
             relations=list(dataset.graph.adjacency),
+            has_self_loops=dataset.has_self_loops,
             has_checksums=True,
         )
         write_manifest(partial, manifest)

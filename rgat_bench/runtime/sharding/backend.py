@@ -1,42 +1,75 @@
 """Runs a backend on one shard of the features, fetching each batch's other rows beforehand."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
+from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
-from rgat_bench.runtime.sharding.shard import LANES, Shard
+from rgat_bench.models.layers import Aggregator, Network
+from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, Ask, Shard
+from rgat_bench.sampling.bounds import max_subgraph_size
+
+
+def require_shardable(backend: Declaration, device: str, network: Network) -> None:
+    devices = [
+        name for each in backend.capabilities if each.shards_features for name in each.devices
+    ]
+    if not devices:
+        raise InputError("--shard-features needs --backend fused or pyg")
+    if device not in devices:
+        raise InputError(f"--shard-features needs --device {' or '.join(devices)}")
+    if Aggregator.NORMALISED in network.aggregators():  # a shard renumbers the nodes
+        raise InputError("--shard-features cannot run a model that weighs by degree, as GCN does")
+
+
+class Sharding(NamedTuple):
+    """One worker's place among the shards. Calling it builds that worker's backend."""
+
+    number: int
+    shards: Sequence[Ask]
+    hot_share: float
+
+    def __call__(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
+        sampler, one_seed = workload.sampler, max_subgraph_size(workload.sampler, 1)
+        max_nodes = {
+            name: workload.max_batchsize * one_seed[name, len(sampler.fanouts)]
+            for name in workload.features
+        }
+        shard = Shard(sampler.graph, workload.features, *self, max_nodes, workload.ranking)
+        inner = make(replace(workload, features=shard.tables))
+        assert isinstance(inner, SubgraphBackend)
+        return ShardedBackend(workload, inner, shard)
 
 
 class ShardedBackend(Backend):
-    concurrency = LANES
+    concurrency = FETCH_SLOTS
 
-    def __init__(self, workload: Workload, inner: Backend, shard: Shard) -> None:
+    def __init__(self, workload: Workload, inner: SubgraphBackend, shard: Shard) -> None:
         """`inner` was made on the shard's tables."""
-        workload.rgat("--shard-features")
-        if not (isinstance(inner, SubgraphBackend) and inner.reads_in_place):
-            raise InputError("--shard-features needs --device cpu")
-        self._workload, self._inner, self._shard = workload, inner, shard
-        self._lanes, self._samples = Pool(range(LANES)), 0
+        self._workload, self._inner, self.shard = workload, inner, shard
+        self._slots, self._samples = Pool(range(FETCH_SLOTS)), 0
         self._fetching, self._computing = Lock(), Lock()  # two at once would only delay the first
 
     def predict(self, seeds: np.ndarray) -> Tensor:
         timed = self._workload.stopwatch
         with timed("sample"):
             subgraph = self._workload.sampler.sample(seeds)
-        with self._lanes.take() as lane:
+        with self._slots.take() as slot:
             with self._fetching, timed("fetch"):
-                rows = self._shard.fetch(subgraph.nodes, lane)
+                rows = self.shard.fetch(subgraph.nodes, slot)
             with self._computing:
                 self._samples += len(seeds)
                 return self._inner.infer(replace(subgraph, nodes=rows))
 
     def describe(self) -> dict[str, str]:
-        held, fetched = self._shard.held_bytes, self._shard.fetched_bytes / max(1, self._samples)
+        held, fetched = self.shard.held_bytes, self.shard.fetched_bytes / max(1, self._samples)
         shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched a sample"
         return self._inner.describe() | {"shard": shard}
 

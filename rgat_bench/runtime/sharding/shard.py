@@ -10,7 +10,7 @@ import torch
 from rgat_bench.graph.features import FeatureTable, require_memory
 from rgat_bench.graph.topology import Graph, Ranking
 
-LANES = 2  # one batch is fetched while another is computed
+FETCH_SLOTS = 2  # one batch is fetched while another is computed
 _SMALL_TABLE_SHARE = 0.05
 _PIECE_BYTES = 30 << 20  # a whole answer would pass through fresh memory at every copy
 
@@ -26,11 +26,11 @@ class _Split(NamedTuple):
     """Shard `i` owns the ids from `bounds[i]` up to `bounds[i + 1]`."""
     held: np.ndarray
     """The ids, ascending, of the table's first rows: those owned, and the most read."""
-    lane_rows: int
+    slot_rows: int
 
 
 class Shard:
-    """Each of `tables` has the rows held, and then room for each lane's fetched rows."""
+    """Each of `tables` has the rows held, and then room for each slot's fetched rows."""
 
     def __init__(
         self,
@@ -58,10 +58,10 @@ class Shard:
             for name, split in self._splits.items()
         )
         require_memory(self.held_bytes, "this shard of the features")
-        for name, (_, held, lane_rows) in self._splits.items():
+        for name, (_, held, slot_rows) in self._splits.items():
             source = features[name]
             table = FeatureTable.empty(
-                len(held) + LANES * lane_rows, source.width, source.rows.dtype
+                len(held) + FETCH_SLOTS * slot_rows, source.width, source.rows.dtype
             )
             for span in _spans(source, len(held)):
                 _put(table, span.start, _bytes_of(source.select(torch.from_numpy(held[span]))))
@@ -74,17 +74,17 @@ class Shard:
             for span in _spans(table, len(places)):
                 yield name, [array.take(places[span], 0) for array in _bytes_of(table)]
 
-    def fetch(self, nodes: Ids, lane: int) -> Ids:
-        """Each node's row of `tables`, which stays right until the lane's next fetch."""
+    def fetch(self, nodes: Ids, slot: int) -> Ids:
+        """Each node's row of `tables`, which stays right until the slot's next fetch."""
         places = {}
         requests: list[Ids] = [{} for _ in self._shards]
         starts: list[dict[str, int]] = [{} for _ in self._shards]
         for name, ids in nodes.items():
-            bounds, held, lane_rows = self._splits[name]
+            bounds, held, slot_rows = self._splits[name]
             places[name] = held.searchsorted(ids)
             is_missing = places[name] == held.searchsorted(ids, "right")
             missing, order = np.unique(ids[is_missing], return_inverse=True)
-            first, cuts = len(held) + lane * lane_rows, missing.searchsorted(bounds)
+            first, cuts = len(held) + slot * slot_rows, missing.searchsorted(bounds)
             places[name][is_missing] = first + order
             for shard in np.flatnonzero(np.diff(cuts)).tolist():
                 requests[shard][name] = missing[cuts[shard] : cuts[shard + 1]]

@@ -7,25 +7,24 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rgat_bench.backends.base import Stopwatch
+from rgat_bench.devices import is_gpu, usable_cores
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.runtime.resolve import Setup
+from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.sharding.shard import Ids, Piece
 from rgat_bench.runtime.workers.pool import Remote, WorkerPool
-from rgat_bench.runtime.workers.worker import MOST_BATCHES, Worker
-from rgat_bench.settings import usable_cores
+from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
 _PLACEMENT_SECONDS = 20
 _PIECES_AHEAD = 2  # bounds what an answer takes of Ray's object store
 
 
-def ray_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerPool:
-    settings = setup.settings
+def ray_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
+    settings, threads = run.given.scale, run.given.machine.threads
     ray = _connect(settings.ray_address or "")
-    on_gpus = settings.device == "cuda"
+    on_gpus = is_gpu(run.device)
     offered = (node["Resources"] for node in ray.nodes() if node["Alive"])
     if not (nodes := [node for node in offered if node.get("GPU" if on_gpus else "CPU")]):
         raise InputError(f"no node of the Ray cluster offers a {'GPU' if on_gpus else 'CPU'}")
@@ -47,7 +46,7 @@ def ray_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerP
         actor = ray.remote(Worker).options(
             num_cpus=cpus,
             num_gpus=int(on_gpus),
-            max_concurrency=MOST_BATCHES + 2 * count,  # batches, and other shards' requests
+            max_concurrency=MAX_BATCHES + 2 * count,  # batches, and other shards' requests
             scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
                 group, number
             ),
@@ -55,9 +54,7 @@ def ray_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerP
         name = f"worker {number} (node {addresses[node]}, {node[:8]})"
         workers.append(_RayWorker(actor.remote(), name, node))
     shards = [partial(_ask, w.actor, w.name) for w in workers] * settings.shard_features
-    absolute = {name: value.resolve() for name, value in settings if isinstance(value, Path)}
-    setup = setup.with_settings(absolute)
-    return WorkerPool(workers, setup, [cpus] * count, stopwatch, shards)
+    return WorkerPool(workers, run, [cpus] * count, stopwatch, shards)
 
 
 def _connect(address: str) -> Any:

@@ -12,30 +12,29 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.base import Stopwatch
+from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.runtime.isolation import Isolated
-from rgat_bench.runtime.resolve import Setup
+from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.workers.pool import Remote, WorkerPool
-from rgat_bench.runtime.workers.worker import MOST_BATCHES, Worker
+from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
 _CPUS = Path("/sys/devices/system/cpu")
 
 
-def local_pool(setup: Setup, threads: int | None, stopwatch: Stopwatch) -> WorkerPool:
-    count, environments = setup.settings.workers or 1, None
+def local_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
+    count, threads = run.given.scale.workers or 1, run.given.machine.threads
     groups = core_groups(sorted(os.sched_getaffinity(0)), count)
     if threads and threads > len(groups[-1]):
         raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
-    if setup.settings.device == "cuda":
-        if count > (present := torch.cuda.device_count()):
-            raise InputError(f"--workers {count} needs as many GPUs, and there are {present}")
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        environments = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
+    on_gpus = is_gpu(run.device)
+    if on_gpus and count > (present := torch.cuda.device_count()):
+        raise InputError(f"--workers {count} needs as many GPUs, and there are {present}")
     workers = [
-        _LocalWorker(number, cores, environments[number] if environments else {})
+        _LocalWorker(number, cores, environment_for_gpu(number) if on_gpus else {})
         for number, cores in enumerate(groups)
     ]
-    return WorkerPool(workers, setup, [threads or len(cores) for cores in groups], stopwatch)
+    return WorkerPool(workers, run, [threads or len(cores) for cores in groups], stopwatch)
 
 
 def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[int]]:
@@ -54,7 +53,7 @@ def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[in
 
 class _LocalWorker(Remote):
     def __init__(self, number: int, cores: list[int], environment: dict[str, str]) -> None:
-        pipes = [Pipe() for _ in range(MOST_BATCHES)]
+        pipes = [Pipe() for _ in range(MAX_BATCHES)]
         inherited = [theirs.fileno() for _, theirs in pipes]
         self._process = Isolated(Path(gettempdir()), inherited, environment)
         os.sched_setaffinity(self._process.pid, cores)  # before torch and Numba count the cores

@@ -3,17 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.backends.base import Stopwatch
 from rgat_bench.backends.streams import Pool
+from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.harness.result import Work
-from rgat_bench.runtime.resolve import Setup
+from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.runtime.result import Work
+from rgat_bench.runtime.settings import ScaleSettings
+from rgat_bench.runtime.sharding.backend import Sharding
 from rgat_bench.runtime.sharding.shard import Ask
-from rgat_bench.runtime.workers.worker import Report
+from rgat_bench.runtime.started import Report, StartedBackend
 from rgat_bench.sampling.batch_number import batch_number
 
 
@@ -33,21 +37,20 @@ class Remote(ABC):
         """Calls in flight then raise."""
 
 
-class WorkerPool(Backend):
+class WorkerPool(StartedBackend):
     def __init__(
         self,
         workers: Sequence[Remote],
-        setup: Setup,
+        run: ResolvedRun,
         threads: Sequence[int],
         stopwatch: Stopwatch,
         shards: Sequence[Ask] = (),
     ) -> None:
         self.workers, self._stopwatch = workers, stopwatch
         self._failures: list[Exception] = []
-        alone = {"workers": None, "ray_address": None, "shard_features": False}
-        own = [setup.settings.model_copy(update=alone | {"threads": count}) for count in threads]
+        own = [_worker_options(run) | {"threads": count} for count in threads]
         opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
-        ours = setup.identity()
+        ours = run.identity()
         for worker, (theirs, _) in zip(workers, opened, strict=True):
             if odd := [what for what in ours if ours[what] != theirs[what]]:
                 self.close()
@@ -55,9 +58,12 @@ class WorkerPool(Backend):
                     f"{worker.name} and the driver differ in their {' and '.join(odd)}"
                 )
         systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
-        self.nodes: list[dict[str, str]] = list(systems.values())
-        self._on_gpus = setup.settings.device == "cuda"
-        room = self._call_all("start", lambda n: [n, shards])
+        self.nodes, self.worker_count = list(systems.values()), len(workers)
+        self._on_gpus = is_gpu(run.device)
+        hot_share = run.given.scale.hot_share
+        room = self._call_all(
+            "start", lambda n: [Sharding(n, shards, hot_share) if shards else None]
+        )
         # The only queue is the SUT's, so no batch waits at one worker while another is free.
         slots = [
             w for turn in range(max(room)) for w, n in zip(workers, room, strict=True) if turn < n
@@ -71,17 +77,17 @@ class WorkerPool(Backend):
             self._stopwatch.add(stage, seconds)
         return classes
 
-    def finish(self) -> Report:
-        """The first worker's description, and the memory of all."""
-        descriptions, host, gpu = zip(*self._call_all("finish", lambda _: []), strict=True)
+    def report(self) -> Report:
+        """Ends the workers' backends. Returns the first one's description and the memory of all."""
+        descriptions, dtypes, host, gpu = zip(*self._call_all("finish", lambda _: []), strict=True)
         facts = descriptions[0] | {"workers": str(len(self.workers))}
         if self._on_gpus:
             facts["accelerators"] = f"{len(self.workers) / (len(self.nodes) or 1):g}"
-        return Report(facts, sum(host), sum(filter(None, gpu)) or None)
+        return Report(facts, dtypes[0], sum(host), sum(filter(None, gpu)) or None)
 
-    def needed_work(self, batches: Sequence[np.ndarray], is_official: bool) -> Work:
-        """A worker counts it, since the driver has not loaded the graph."""
-        return self._call(self.workers[0], "needed_work", batches, is_official)
+    def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
+        """A worker counts it, since the driver has no sampler."""
+        return self._call(self.workers[0], "needed_work", batches)
 
     def close(self) -> None:
         for worker in self.workers:
@@ -101,3 +107,14 @@ class WorkerPool(Backend):
             self._failures.append(type(error)(f"{worker.name}: {error}"))
             self.close()  # so that no thread goes on waiting for another worker's batch
             raise self._failures[0] from error
+
+
+def _worker_options(run: ResolvedRun) -> dict[str, Any]:
+    """A worker makes the same run alone, perhaps in another directory, and sees only its GPU."""
+    options = run.given.given() | run.chosen_options() | run.given.backend.backend_options()
+    options |= {"device": run.request.device}
+    return {
+        name: value.resolve() if isinstance(value, Path) else value
+        for name, value in options.items()
+        if name not in ScaleSettings.options()
+    }

@@ -7,23 +7,21 @@ from threading import Lock, Semaphore
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Choices, SubgraphBackend, Workload
+from rgat_bench.backends.base import SubgraphBackend, Workload
 from rgat_bench.backends.fused.cpu.crew import Crew
-from rgat_bench.backends.fused.cpu.engines import Engine, can_convert_fp16, fast_dtypes
+from rgat_bench.backends.fused.cpu.engines import Engine, cpu_formats, fast_dtypes
 from rgat_bench.backends.fused.cpu.memory import Workspace
 from rgat_bench.backends.fused.cpu.packing import RowLayout
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.records import Rows
 from rgat_bench.backends.fused.cpu.selection import choose_engine
-from rgat_bench.backends.fused.cpu.tasks import Plan, choose_senders
+from rgat_bench.backends.fused.cpu.tasks import BatchTasks, choose_senders
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import FeatureTable, dtype_name
 from rgat_bench.graph.topology import Adjacency
-from rgat_bench.models.layers import Network, describe_rgat
 from rgat_bench.progress import log
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import usable_cores
 
 # Under load, this many threads share a batch. More would wait longer at the end of each layer, and
 # fewer would need more batches in memory.
@@ -33,17 +31,15 @@ _WIDEST_INT8 = 2**31 // 127**2  # a wider row's product could overflow int32
 
 
 class FusedCpuBackend(SubgraphBackend):
-    reads_in_place = True
+    needs_model = False
 
-    def __init__(
-        self, workload: Workload, network: Network | None = None, engine: Engine | None = None
-    ) -> None:
-        """By default it runs the workload's R-GAT on the fastest engine that this CPU has."""
+    def __init__(self, workload: Workload, engine: Engine | None = None) -> None:
+        """By default it uses the fastest engine that this CPU has."""
         sampler = workload.sampler
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        network = network or describe_rgat(workload.rgat("fused"), sampler.graph)
+        network = workload.model.frozen_network()
         self._workload = workload
         self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
         self._features = {name: _rows_of(table) for name, table in self._tables.items()}
@@ -96,11 +92,11 @@ class FusedCpuBackend(SubgraphBackend):
             with self._workspaces.take() as workspace:
                 threads = -(-self._workload.threads // min(self._teams, self._batches))
                 with self._workload.stopwatch("plan"):
-                    plan = Plan(
+                    plan = BatchTasks(
                         self._program, self._features, subgraph, senders, workspace, threads
                     )
                 self._crew.compute(plan, threads)
-            return torch.from_numpy(plan.logits)
+            return torch.from_numpy(plan.logits())
         finally:
             with self._lock:
                 self._batches -= 1
@@ -114,15 +110,9 @@ class FusedCpuBackend(SubgraphBackend):
             return subgraph, choose_senders(self._program, subgraph)
 
 
-def check_cpu(choices: Choices) -> None:
-    formats = ["fp32", "bf16", "int8", *(["fp16"] if can_convert_fp16() else [])]
-    choices.require("fused", dtype=formats, feature_dtype=formats)
-    if choices.threads > (most := usable_cores()):
-        raise InputError(f"--threads {choices.threads} is more than the {most} cores available")
-
-
 def _check(workload: Workload) -> None:
-    check_cpu(workload)
+    """Refuses what shows only once the features are open."""
+    workload.require("fused", feature_dtype=cpu_formats())
     if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
         raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features a node")
     if workload.dtype not in (fast := fast_dtypes()):

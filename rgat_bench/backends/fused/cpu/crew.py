@@ -11,7 +11,7 @@ import numpy as np
 from rgat_bench.backends.base import Stopwatch
 from rgat_bench.backends.fused.cpu.driver import STAGES, take_tasks
 from rgat_bench.backends.fused.cpu.memory import Limits, Scratch
-from rgat_bench.backends.fused.cpu.tasks import Plan
+from rgat_bench.backends.fused.cpu.tasks import BatchTasks
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +33,7 @@ class Crew:
         self._want_cores(1)
         return self._threads.submit(copy_context().run, start).result()
 
-    def compute(self, plan: Plan, threads: int) -> None:
+    def compute(self, plan: BatchTasks, threads: int) -> None:
         """Returns when the plan's tasks are done, by up to so many threads."""
         progress, finished = np.zeros(2, np.int64), Future[None]()
         for _ in range(max(1, min(threads, len(plan.tasks)))):
@@ -43,7 +43,7 @@ class Crew:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    def _take_turn(self, plan: Plan, progress: np.ndarray, finished: Future[None]) -> None:
+    def _take_turn(self, plan: BatchTasks, progress: np.ndarray, finished: Future[None]) -> None:
         try:
             self._take_tasks(plan, progress)
             with self._lock:
@@ -55,7 +55,7 @@ class Crew:
         except BaseException as error:
             finished.set_exception(error)
 
-    def _take_tasks(self, plan: Plan, progress: np.ndarray) -> None:
+    def _take_tasks(self, plan: BatchTasks, progress: np.ndarray) -> None:
         if not hasattr(self._own, "scratch"):  # made here, so that it lies near this thread's core
             self._own.scratch = Scratch.within(self._limits)
         nanoseconds = np.zeros(len(STAGES), np.int64)

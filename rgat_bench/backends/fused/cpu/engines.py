@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
+from rgat_bench.graph.formats import FORMATS, PRODUCT_FORMATS
+
 CHUNK = 64
 """The kernels take rows this many values at a time, so every width is padded to a multiple."""
 LINE = 64
 """The bytes in a cache line, and in a row of an AMX tile register."""
-VALUE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "int16": 2, "int8": 1, "uint8": 1}
+VALUE_BYTES = {name: kind.value_bytes for name, kind in FORMATS.items()} | {"int16": 2, "uint8": 1}
 
 
 class Engine(NamedTuple):
@@ -95,9 +97,12 @@ def engines_for(dtype: str) -> list[Engine]:
 
 def fast_dtypes() -> list[str]:
     """The number formats that this CPU has instructions for."""
-    narrow = (d for d in ("bf16", "fp16", "int8") if engines_for(d)[0].operand != "fp32")
-    return ["fp32", *narrow]
+    return [d for d in PRODUCT_FORMATS if d == "fp32" or engines_for(d)[0].operand != "fp32"]
 
 
-def can_convert_fp16() -> bool:
-    return platform.machine().lower() not in ("x86_64", "amd64") or "f16c" in cpu_features()
+def cpu_formats() -> list[str]:
+    """Lists the number formats that the kernels can read and multiply on this CPU."""
+    converts_fp16 = (
+        platform.machine().lower() not in ("x86_64", "amd64") or "f16c" in cpu_features()
+    )
+    return [name for name in PRODUCT_FORMATS if name != "fp16" or converts_fp16]

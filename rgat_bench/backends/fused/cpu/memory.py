@@ -10,7 +10,7 @@ from rgat_bench.backends.fused.cpu.engines import CHUNK, LINE, VALUE_BYTES
 from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
 from rgat_bench.backends.fused.cpu.kernels.sums import ROWS_AHEAD
 from rgat_bench.backends.fused.cpu.records import Rows, address_of
-from rgat_bench.models.folded import round_up
+from rgat_bench.models.widths import round_up
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
@@ -34,7 +34,7 @@ class Arena:
         taken[:] = 0
         return taken.view(dtype).reshape(shape)
 
-    def keep(self, values: Tensor) -> int:
+    def store(self, values: Tensor) -> int:
         """Copies the values, and returns their address."""
         source = values.contiguous().numpy()
         copy = self.array(source.dtype.type, *source.shape)

@@ -12,7 +12,7 @@ from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.records import Product, Scorer
 from rgat_bench.graph.features import DTYPES, FeatureTable
-from rgat_bench.models.folded import round_up, widened
+from rgat_bench.models.widths import round_up, widened
 
 _TILE_ROWS = 48  # enough to pay for reading the weights, and few enough to stay in cache
 _PADDING = -1
@@ -68,7 +68,7 @@ def pack_product(
     stride = inputs.width * VALUE_BYTES[engine.operand] + LINE
     kernel = compile_kernel(products.multiply, engine, stride).address
     rows = engine.block_rows if engine.is_amx else round_up(_TILE_ROWS, engine.block_rows)
-    return Product(kernel, arena.keep(packed), heads, head_width, stride, rows)
+    return Product(kernel, arena.store(packed), heads, head_width, stride, rows)
 
 
 def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
@@ -81,7 +81,7 @@ def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Aren
     turns = words.view(len(header), QUAD, -1, engine.lanes).transpose(1, 2)
     packed = torch.cat([header, turns.flatten(1)], 1)
     kernel = compile_kernel(attention.score, engine, inputs.row_format).address
-    return Scorer(kernel, arena.keep(packed), packed[0].nbytes)
+    return Scorer(kernel, arena.store(packed), packed[0].nbytes)
 
 
 def _stored(values: Tensor, dtype: str) -> FeatureTable:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from rgat_bench.backends.fused.cpu.engines import LINE, Engine
@@ -13,8 +14,8 @@ from rgat_bench.backends.fused.cpu.memory import Arena, Limits
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product, pack_vectors
 from rgat_bench.backends.fused.cpu.records import Ending, Method
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.folded import round_up
 from rgat_bench.models.layers import NO_ACTIVATION, Network, Term, Update
+from rgat_bench.models.widths import round_up
 
 _RUN_BYTES = 800 << 10  # of sums, which stay in the second-level cache
 
@@ -38,7 +39,6 @@ class Program:
         fp32_engine: Engine,
     ) -> None:
         self.engine, self.seed_type, self._arena = engine, seed_type, Arena()
-        self.classes = len(network.classifier.bias)
         self.layers: list[dict[str, CompiledUpdate]] = []
         inputs = features
         for layer in network.layers[:-1]:
@@ -48,11 +48,20 @@ class Program:
             inputs = {name: update.layout for name, update in self.layers[-1].items()}
         last = self._update(engine, network.layers[-1][seed_type], seed_type, inputs, "fp32")
         self.layers.append({seed_type: last})
-        inputs = {seed_type: last.layout}
-        self.classifier = self._update(fp32_engine, network.classifier, seed_type, inputs, "fp32")
+        self.classifier = None
+        if classifier := network.classifier:
+            inputs = {seed_type: last.layout}
+            self.classifier = last = self._update(
+                fp32_engine, classifier, seed_type, inputs, "fp32"
+            )
+        columns = np.flatnonzero(last.layout.columns.numpy() >= 0)
+        is_prefix = columns[-1] == len(columns) - 1
+        self.logit_columns = slice(len(columns)) if is_prefix else columns
+        """Selects the logits from the padded rows that the last update writes."""
 
     def limits(self, degree: int) -> Limits:
-        updates = [self.classifier, *(u for layer in self.layers for u in layer.values())]
+        updates = [update for layer in self.layers for update in layer.values()]
+        updates += [self.classifier] if self.classifier else []
         products = [method.product for update in updates for _, method in update.terms]
         return Limits(
             tile_bytes=max(round_up(p.heads, QUAD) * p.tile_rows * p.tile_stride for p in products),
@@ -76,7 +85,7 @@ class Program:
 
         def ending(stored: str, bias: torch.Tensor, slope: float) -> Ending:
             kernel = compile_kernel(outputs.finish, engine, stored).address
-            return Ending(kernel, self._arena.keep(layout.arranged(bias)), self._number(slope))
+            return Ending(kernel, self._arena.store(layout.arranged(bias)), self._number(slope))
 
         terms = [
             (term.relation, self._method(engine, term, update.heads, inputs, node_type))
@@ -106,17 +115,17 @@ class Program:
         )
         if not term.attention:
             return method
-        source_vectors, target_vectors, slope = term.attention
+        source_vectors, target_vectors = term.score_vectors()
         return method._replace(
             mix_quad=kernel(sums.mix, source.row_format, QUAD),
             source_scorer=pack_vectors(engine, source_vectors, source, self._arena),
             target_scorer=pack_vectors(engine, target_vectors, inputs[target], self._arena),
             softmax=kernel(attention.softmax),
-            slope=self._number(slope),
+            slope=self._number(term.attention.slope),
         )
 
     def _number(self, value: float) -> int:
-        return self._arena.keep(torch.tensor([value], dtype=torch.float32))
+        return self._arena.store(torch.tensor([value], dtype=torch.float32))
 
 
 def sum_stride(width: int) -> int:

@@ -61,6 +61,8 @@ class Step(NamedTuple):
     """Whether the source rows have been projected already."""
     source_scores: int = 0
     """Written by the step that projects the sources, and read by the one that adds them up."""
+    degree_roots: int = 0
+    """The square root of each node's degree, as floats, for the aggregator that normalises."""
 
 
 class Ending(NamedTuple):

@@ -15,7 +15,7 @@ from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product
 from rgat_bench.backends.fused.cpu.records import address_of
 from rgat_bench.graph.features import DTYPES
-from rgat_bench.models.folded import round_up
+from rgat_bench.models.widths import round_up
 from rgat_bench.progress import log
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
@@ -65,9 +65,9 @@ class PlainProduct:
         tile = torch.zeros(count, product.tile_stride // operand.itemsize, dtype=operand)
         tile[: len(rows), : layout.width] = layout.arranged(rows) + 128 * (operand == torch.uint8)
         sums = self._arena.array(np.float32, count, product.head_width)
-        self.sums, keep = sums[: len(rows), : len(weights)], self._arena.keep
-        sum_rows = keep(torch.tensor([address_of(row) for row in sums]))
-        inputs = keep(tile.view(torch.uint8)), keep(torch.ones(count)), 0
+        self.sums, store = sums[: len(rows), : len(weights)], self._arena.store
+        sum_rows = store(torch.tensor([address_of(row) for row in sums]))
+        inputs = store(tile.view(torch.uint8)), store(torch.ones(count)), 0
         packed = product.panels, 1, product.head_width
         self._call = product.kernel, *inputs, len(rows), *packed, sum_rows
 

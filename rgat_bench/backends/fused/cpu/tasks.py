@@ -1,24 +1,21 @@
-"""Cuts one batch into tasks, and chooses for each relation the order that needs fewer products."""
+"""Cuts one batch into the tasks that the threads take."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
 from rgat_bench.backends.fused.cpu.memory import Workspace
 from rgat_bench.backends.fused.cpu.program import CompiledUpdate, Program, sum_stride
 from rgat_bench.backends.fused.cpu.records import Ending, Rows, Step, Task, address_of, records
+from rgat_bench.backends.fused.plan import MIN_SAVED_ROWS, sources_to_project_first
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.folded import round_up
-from rgat_bench.models.layers import Aggregator
+from rgat_bench.models.layers import Aggregator, degree_roots
+from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
 _TASKS_A_THREAD = 2
-# Projecting first stores rows and reads them again, so it must save this share of the products.
-_LEAST_SAVING = 0.25
-_LEAST_SAVED_ROWS = 32
 
 
 class Senders(NamedTuple):
@@ -36,37 +33,16 @@ def choose_senders(program: Program, subgraph: Subgraph) -> dict[tuple[int, Rela
     for layer, updates in enumerate(program.layers):
         hops = len(program.layers) - 1 - layer
         for node_type, update in updates.items():
-            if (targets := subgraph.reached[node_type][hops]) <= _LEAST_SAVED_ROWS:
+            if (targets := subgraph.reached[node_type][hops]) <= MIN_SAVED_ROWS:
                 continue
             for relation in (relation for relation, _ in update.terms if relation):
                 sources = subgraph.reached[relation.source][hops + 1]
-                nodes, places = _few_senders(*subgraph.edges[relation], targets, sources)
+                edges = subgraph.edges[relation]
+                nodes, places = sources_to_project_first(*edges, targets, sources)
                 if len(nodes):
                     rows = nodes if layer else subgraph.nodes[relation.source][nodes]
                     chosen[layer, relation] = Senders(rows, places)
     return chosen
-
-
-@njit(cache=True, nogil=True)
-def _few_senders(
-    offsets: np.ndarray, sources: np.ndarray, target_count: int, source_count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct sources and each one's place among them, or nothing if they are too many."""
-    receivers = 0
-    for target in range(target_count):
-        receivers += offsets[target + 1] > offsets[target]
-    most = max(0, receivers - max(int(_LEAST_SAVING * receivers), _LEAST_SAVED_ROWS))
-    nodes, is_listed, count = np.empty(most, np.int64), np.zeros(source_count, np.bool_), 0
-    for source in sources[: offsets[target_count]]:
-        if not is_listed[source]:
-            if count == most:
-                return np.empty(0, np.int64), np.empty(0, np.int64)
-            nodes[count], is_listed[source] = source, True
-            count += 1
-    places = np.empty(source_count, np.int64)
-    for place in range(count):
-        places[nodes[place]] = place
-    return nodes[:count], places
 
 
 class _Output(NamedTuple):
@@ -79,7 +55,7 @@ class _Output(NamedTuple):
     longest_run: int
 
 
-class Plan:
+class BatchTasks:
     """The tasks come in phases, and a phase reads what the earlier ones wrote.
 
     They hold addresses within the subgraph, the senders and the workspace, so keep those meanwhile.
@@ -97,13 +73,19 @@ class Plan:
         self._program, self._subgraph, self._senders = program, subgraph, senders
         self._workspace, self._threads = workspace, threads
         self._edges = {r: tuple(map(address_of, edges)) for r, edges in subgraph.edges.items()}
+        self._degree_roots: dict[Relation, np.ndarray] = {}
         self._steps: list[Step] = []
         self._tasks: list[Task] = []
         inputs = {n: features[n]._replace(ids=address_of(ids)) for n, ids in subgraph.nodes.items()}
         for layer in range(len(program.layers)):
             inputs = self._add_layer(layer, inputs)
-        self.logits = self._add_classifier(inputs[program.seed_type])
+        if program.classifier:
+            self._add_classifier(program.classifier, inputs[program.seed_type])
         self.steps, self.tasks = records(Step, self._steps), records(Task, self._tasks)
+
+    def logits(self) -> np.ndarray:
+        """Call this once the tasks are done."""
+        return self._padded_logits[:, self._program.logit_columns]
 
     def _add_layer(self, layer: int, inputs: Mapping[str, Rows]) -> dict[str, Rows]:
         hops, outputs = len(self._program.layers) - 1 - layer, {}
@@ -116,6 +98,8 @@ class Plan:
                 elif self._subgraph.edges[relation].offsets[count]:
                     ends = inputs[relation.source], inputs[name]
                     step = Step(method, *ends, *self._edges[relation])
+                    if method.aggregator == Aggregator.NORMALISED:
+                        step = step._replace(degree_roots=self._roots_of(relation))
                     if senders := self._senders.get((layer, relation)):
                         projection, step = self._project_first(
                             layer, relation, update, step, senders
@@ -125,7 +109,10 @@ class Plan:
             # Those that add projected rows go last, when the targets' rows are in cache.
             steps.sort(key=lambda step: step.is_projected)
             layout = update.layout
-            rows = self._workspace.rows((layer, name), count, layout.width, layout.row_format)
+            if hops or self._program.classifier:
+                rows = self._workspace.rows((layer, name), count, layout.width, layout.row_format)
+            else:
+                rows = self._new_logits(count, layout.width)
             outputs[name] = _Output(steps, count, update.ending, rows, update.longest_run)
         self._add_phase(projections)
         self._add_phase(list(outputs.values()))
@@ -149,13 +136,21 @@ class Plan:
             step._replace(source=projected, is_projected=True, source_scores=scores),
         )
 
-    def _add_classifier(self, hidden: Rows) -> np.ndarray:
-        update, count = self._program.classifier, self._subgraph.reached[self._program.seed_type][0]
-        logits = np.empty((count, update.layout.width), np.float32)
-        rows = Rows(address_of(logits), update.layout.width, 4 * update.layout.width)
+    def _add_classifier(self, update: CompiledUpdate, hidden: Rows) -> None:
+        count = self._subgraph.reached[self._program.seed_type][0]
+        rows = self._new_logits(count, update.layout.width)
         steps = [Step(method, hidden, hidden) for _, method in update.terms]
         self._add_phase([_Output(steps, count, update.ending, rows, update.longest_run)])
-        return logits[:, : self._program.classes]
+
+    def _new_logits(self, count: int, width: int) -> Rows:
+        """The logits outlive the batch, so they cannot lie in the workspace."""
+        self._padded_logits = np.empty((count, width), np.float32)
+        return Rows(address_of(self._padded_logits), width, 4 * width)
+
+    def _roots_of(self, relation: Relation) -> int:
+        if relation not in self._degree_roots:
+            self._degree_roots[relation] = degree_roots(self._subgraph, relation)
+        return address_of(self._degree_roots[relation])
 
     def _add_phase(self, outputs: list[_Output]) -> None:
         """Costly tasks come first, so that the threads end close together."""

@@ -88,6 +88,8 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
             if is_attention and degree > 1:
                 _attend(step, scratch, place, head, scored)
                 scored += 1
+            elif step.degree_roots:
+                _normalise(step, scratch, scratch.targets[place], degree)
             else:
                 for lane in range(QUAD * degree):
                     weight = 1 / degree if method.aggregator == _MEAN else 1
@@ -113,6 +115,17 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
             invoke(mix, (*edges, width, *tile, start_of(scratch.unscaled)))
     if step.source_scores and not step.is_projected:
         _keep_scores(step, scratch, count)
+
+
+@compiled
+def _normalise(step: Any, scratch: Any, target: int, degree: int) -> None:
+    """Writes one target's weights under `Aggregator.NORMALISED`."""
+    roots = floats_at(step.degree_roots)
+    sources = int32s_at(step.sources + 4 * int64s_at(step.offsets)[target])
+    for edge in range(degree):
+        weight = roots[target] / (roots[sources[edge]] * degree)
+        for head in range(QUAD):
+            scratch.weights[edge, head] = weight
 
 
 @compiled

@@ -7,14 +7,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.fused.backend import check_cuda
 from rgat_bench.backends.fused.cuda.buffers import Buffers
 from rgat_bench.backends.fused.cuda.layers import SMALLEST_TILE, Layers
 from rgat_bench.backends.fused.cuda.memory import PIPELINES, Planner
 from rgat_bench.backends.fused.cuda.pipeline import Pipeline
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import describe_placement, place_features
-from rgat_bench.backends.streams import Lane, Pool, pinned
+from rgat_bench.backends.streams import BatchStream, Pool, pinned
 from rgat_bench.graph.features import DTYPES
 
 
@@ -24,7 +23,6 @@ class FusedCudaBackend(Backend):
     concurrency = PIPELINES
 
     def __init__(self, workload: Workload) -> None:
-        check_cuda(workload)
         device = workload.device
         workload.sampler.graph.require_sound()
         planner = Planner(workload)
@@ -60,8 +58,11 @@ class FusedCudaBackend(Backend):
                 for name, count in layout.spare_rows.items()
                 if (table := tables[name]).places is not None
             }
-            lane, layers = Lane(device, workload.stopwatch), Layers(steps, sampler, dtype, buffers)
-            pipelines.append(Pipeline(lane, sampler, layers, classifier, tables, spare_rows))
+            stream, layers = (
+                BatchStream(device, workload.stopwatch),
+                Layers(steps, sampler, dtype, buffers),
+            )
+            pipelines.append(Pipeline(stream, sampler, layers, classifier, tables, spare_rows))
         self._pipelines = Pool(pipelines)
         aggregated = sum(len(step.aggregated_first) for step in steps)
         projected = sum(len(step.projected_first) for step in steps)

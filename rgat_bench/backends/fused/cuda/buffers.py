@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from rgat_bench.devices import is_gpu
+
 
 class Buffers:
     """Allocates, and keeps count. On the meta device it only counts."""
@@ -12,7 +14,7 @@ class Buffers:
     def __init__(self, device: str) -> None:
         self.device = device
         self.bytes = 0
-        on_gpu = device == "cuda"
+        on_gpu = is_gpu(device)
         self._processors = (
             torch.cuda.get_device_properties(0).multi_processor_count if on_gpu else 1
         )

@@ -9,9 +9,6 @@ row's entry in `scales`. Either may be None.
 import triton
 import triton.language as tl
 
-from rgat_bench.models.rgat import ATTENTION_SLOPE
-
-_ATTENTION_SLOPE = tl.constexpr(ATTENTION_SLOPE)
 _LOWEST = tl.constexpr(-3e38)
 
 
@@ -35,8 +32,8 @@ def _row_of(nodes: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _activate(score: tl.tensor) -> tl.tensor:
-    return tl.maximum(score, _ATTENTION_SLOPE * score)
+def _activate(score: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.maximum(score, slope * score)
 
 
 @triton.jit(do_not_specialize=["first", "most"])
@@ -116,6 +113,7 @@ def aggregate(
     vectors: tl.tensor,
     target_scores: tl.tensor,
     score_column: tl.tensor,
+    attention_slope: tl.tensor,
     out: tl.tensor,
     INPUTS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -145,7 +143,7 @@ def aggregate(
             x = _decode(x).to(tl.float32)
             if scales is not None:
                 x *= tl.load(scales + row)
-            score = _activate(tl.sum(folded * x, 1, keep_dims=True) + own)
+            score = _activate(tl.sum(folded * x, 1, keep_dims=True) + own, attention_slope)
             peak = tl.maximum(largest, score)
             weight, decay, largest = tl.exp(score - peak), tl.exp(largest - peak), peak
             sums, total = sums * decay + weight * x, total * decay + weight
@@ -164,6 +162,7 @@ def attend(
     target_count: tl.tensor,
     partial: tl.tensor,
     bias: tl.tensor,
+    attention_slope: tl.tensor,
     slope: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
@@ -209,7 +208,7 @@ def attend(
                     for part in tl.static_range(SCORE_PARTS):
                         at = source_scores[relation] + source * SCORE_PARTS + part
                         score += tl.load(at, mask=real, other=_LOWEST / SCORE_PARTS)
-                    scores += (_activate(score),)  # type: ignore[assignment]
+                    scores += (_activate(score, attention_slope),)  # type: ignore[assignment]
                     peak = tl.maximum(peak, scores[edge])
                 decay, largest = tl.exp(largest - peak), peak
                 sums, total = sums * decay, total * decay

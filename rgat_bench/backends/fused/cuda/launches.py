@@ -10,10 +10,10 @@ from triton import next_power_of_2
 
 from rgat_bench.backends.fused.cuda import kernels
 from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.sampler import Edges
+from rgat_bench.backends.fused.cuda.sampler import SampledEdges
 
 
-class Rows(NamedTuple):
+class DeviceRows(NamedTuple):
     rows: Tensor
     scales: Tensor | None = None
     ids: Tensor | None = None
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 
 class Projected(NamedTuple):
-    edges: Edges
+    edges: SampledEdges
     rows: Tensor
     scores: Tensor
     largest_degree: int
@@ -55,7 +55,7 @@ def score_parts(head_width: int, dtype: torch.dtype) -> int:
 
 def project(
     buffers: Buffers,
-    inputs: Rows,
+    inputs: DeviceRows,
     span: Span,
     weights: Tensor,
     out: Tensor,
@@ -82,18 +82,19 @@ def project(
 
 def aggregate(
     buffers: Buffers,
-    inputs: Rows,
-    edges: Edges,
+    inputs: DeviceRows,
+    edges: SampledEdges,
     span: Span,
     vectors: Tensor,
     target_scores: Tensor,
     score_column: int,
+    attention_slope: float,
     out: Tensor,
 ) -> None:
     heads, width = vectors.shape
     lanes = next_power_of_2(width), next_power_of_2(heads)
     kernels.aggregate[buffers.grid(span.most, 1, _AGGREGATE_PROGRAMS)](
-        *inputs, *edges, *span, vectors, target_scores, score_column, out,
+        *inputs, *edges, *span, vectors, target_scores, score_column, attention_slope, out,
         width, heads, edges.places.shape[1], target_scores.shape[1], *lanes,
         num_warps=min(16, max(1, math.prod(lanes) // _AGGREGATE_VALUES_A_WARP)),
     )  # fmt: skip
@@ -106,10 +107,10 @@ def attend(
     span: Span,
     partial: Tensor | None,
     bias: Tensor,
-    slope: float,
+    slopes: tuple[float, float],
     out: Tensor,
 ) -> None:
-    """`bias` is [heads, head width]."""
+    """`bias` is [heads, head width], and `slopes` are the attention's and the activation's."""
     heads, head_width = bias.shape
     pairs = max(1, _ATTEND_VALUES // head_width)
     kernels.attend[buffers.grid(span.most * heads, pairs, _ATTEND_PROGRAMS)](
@@ -117,7 +118,7 @@ def attend(
         tuple(relation.edges.places for relation in relations),
         tuple(relation.rows for relation in relations),
         tuple(relation.scores for relation in relations),
-        target_scores, span.end, partial, bias, slope, out,
+        target_scores, span.end, partial, bias, *slopes, out,
         heads, head_width, relations[0].edges.places.shape[1] if relations else 0,
         target_scores.shape[1], score_parts(head_width, out.dtype), pairs,
         tuple(min(_ROWS_IN_FLIGHT, relation.largest_degree) for relation in relations),

@@ -1,4 +1,4 @@
-"""R-GAT's layers over a lane's sampled subgraph."""
+"""Runs a folded model's layers on one pipeline's sampled subgraph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from torch.nn.functional import pad
 
 from rgat_bench.backends.fused.cuda import launches
 from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.launches import Projected, Rows, Span
+from rgat_bench.backends.fused.cuda.launches import DeviceRows, Projected, Span
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.folded import FoldedLayer, round_up
-from rgat_bench.models.rgat import ACTIVATION_SLOPE
+from rgat_bench.models.folded import FoldedLayer
+from rgat_bench.models.widths import round_up
 
 SMALLEST_TILE = 16
 _TARGETS_A_PASS = 32_768  # bounds the buffer between aggregating and projecting
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerStep:
     """One layer's work for one node type, and its weights on the GPU."""
 
     hops: int
@@ -33,6 +33,8 @@ class Step:
     target_vectors: Tensor | None
     """For every head of every relation above, in that order."""
     bias: Tensor
+    attention_slope: float
+    activation_slope: float
 
     @classmethod
     def of(
@@ -44,7 +46,7 @@ class Step:
         projects_first: Callable[[Relation], bool],
         dtype: torch.dtype,
         device: str,
-    ) -> "Step":
+    ) -> "LayerStep":
         projected, aggregated = {}, {}
         for relation, folded in layer.relations.items():
             if relation.target == target:
@@ -59,14 +61,15 @@ class Step:
             vectors = pad(vectors, (0, 0, 0, -len(vectors) % (2 * SMALLEST_TILE)))
             vectors = vectors[None].to(device, dtype)
         bias = layer.biases[target].view(heads, -1).to(device)
-        return cls(hops, target, projected, aggregated, vectors, bias)
+        slopes = float(layer.attention_slope), float(layer.activation_slope)
+        return cls(hops, target, projected, aggregated, vectors, bias, *slopes)
 
 
 class Layers:
     """Steps share their scratch memory, and each overwrites whatever it goes on to read."""
 
     def __init__(
-        self, steps: list[Step], sampler: GpuSampler, dtype: torch.dtype, buffers: Buffers
+        self, steps: list[LayerStep], sampler: GpuSampler, dtype: torch.dtype, buffers: Buffers
     ) -> None:
         self._steps, self._sampler, self._buffers = steps, sampler, buffers
         heads, head_width = steps[0].bias.shape
@@ -94,13 +97,13 @@ class Layers:
         """The last layer's output, whose first rows are the seeds'."""
         return self._outputs[-1]
 
-    def run(self, features: dict[str, Rows]) -> None:
+    def run(self, features: dict[str, DeviceRows]) -> None:
         by_hops = {self._steps[0].hops + 1: features}
         for step, out in zip(self._steps, self._outputs, strict=True):
             self._run_step(step, by_hops[step.hops + 1], out)
-            by_hops.setdefault(step.hops, {})[step.target] = Rows(out)
+            by_hops.setdefault(step.hops, {})[step.target] = DeviceRows(out)
 
-    def _run_step(self, step: Step, inputs: dict[str, Rows], out: Tensor) -> None:
+    def _run_step(self, step: LayerStep, inputs: dict[str, DeviceRows], out: Tensor) -> None:
         buffers, targets, columns = self._buffers, self._targets(step), self._score_columns(step)
         scores = self._target_scores[: targets.most * columns].view(-1, columns)
         if step.target_vectors is not None:
@@ -112,10 +115,12 @@ class Layers:
         for position, relation in enumerate(step.aggregated_first):
             self._aggregate(step, relation, inputs[relation.source], scores, position)
         partial = self._partial if step.aggregated_first else None
-        slope = ACTIVATION_SLOPE if step.hops else 1.0
-        launches.attend(buffers, projected, scores, targets, partial, step.bias, slope, out)
+        slopes = step.attention_slope, step.activation_slope
+        launches.attend(buffers, projected, scores, targets, partial, step.bias, slopes, out)
 
-    def _project(self, step: Step, relation: Relation, inputs: Rows, start: int) -> Projected:
+    def _project(
+        self, step: LayerStep, relation: Relation, inputs: DeviceRows, start: int
+    ) -> Projected:
         sampler, (weights, attention) = self._sampler, step.projected_first[relation]
         most = sampler.capacity.senders[relation][step.hops]
         senders = Span(sampler.sender_count(relation, step.hops), 0, most)
@@ -127,29 +132,30 @@ class Layers:
         return Projected(edges, rows[start:], scores[start:], sampler.capacity.degrees[relation])
 
     def _aggregate(
-        self, step: Step, relation: Relation, inputs: Rows, scores: Tensor, position: int
+        self, step: LayerStep, relation: Relation, inputs: DeviceRows, scores: Tensor, position: int
     ) -> None:
         weights, vectors = step.aggregated_first[relation]
         buffers, edges, targets = self._buffers, self._sampler.edges[relation], self._targets(step)
         column = (len(step.projected_first) + position) * len(vectors)
         for first in range(0, targets.most, _TARGETS_A_PASS):
             span = Span(targets.end, first, min(_TARGETS_A_PASS, targets.most - first))
-            launches.aggregate(buffers, inputs, edges, span, vectors, scores, column, self._sums)
-            sums = Rows(self._sums)
+            scoring = vectors, scores, column, step.attention_slope
+            launches.aggregate(buffers, inputs, edges, span, *scoring, self._sums)
+            sums = DeviceRows(self._sums)
             launches.project(
                 buffers, sums, span, weights, self._partial, by_head=True, add=position > 0
             )
 
-    def _targets(self, step: Step) -> Span:
+    def _targets(self, step: LayerStep) -> Span:
         most = self._sampler.capacity.nodes[step.target][step.hops]
         return Span(self._sampler.reached(step.target, step.hops), 0, most)
 
-    def _starts(self, step: Step) -> list[int]:
+    def _starts(self, step: LayerStep) -> list[int]:
         """Where each relation's projections begin, aligned, and where the last ends."""
         senders = self._sampler.capacity.senders
         sizes = (round_up(senders[r][step.hops], SMALLEST_TILE) for r in step.projected_first)
         return list(accumulate(sizes, initial=0))
 
     @staticmethod
-    def _score_columns(step: Step) -> int:
+    def _score_columns(step: LayerStep) -> int:
         return 1 if step.target_vectors is None else step.target_vectors.shape[1]

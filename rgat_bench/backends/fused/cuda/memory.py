@@ -7,13 +7,16 @@ from triton import next_power_of_2
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity, Sizes, projects_first, trial_subgraph
-from rgat_bench.backends.fused.cuda.layers import SMALLEST_TILE, Layers, Step
+from rgat_bench.backends.fused.cuda.capacity import Capacity, trial_subgraph
+from rgat_bench.backends.fused.cuda.layers import SMALLEST_TILE, Layers, LayerStep
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
+from rgat_bench.backends.fused.plan import LayerSizes, gpu_projects_first
 from rgat_bench.backends.placement import index_bytes, memory_budget
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, row_bytes
-from rgat_bench.models.folded import fold, round_up
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.folded import fold, head_width_of
+from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
 PIPELINES = 3  # while one computes, one samples and one is being answered
@@ -22,7 +25,7 @@ _SPARE_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemoryPlan:
     capacity: Capacity
     trial: Subgraph
     graph_on_gpu: bool
@@ -31,18 +34,22 @@ class Layout:
     """For each pipeline's cold rows."""
 
 
+def projects_first(trial: Subgraph, hops: int, sizes: LayerSizes, relation: Relation) -> bool:
+    return gpu_projects_first(trial.edges_within(relation, hops), sizes)
+
+
 class Planner:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        shape, graph = workload.model.shape, workload.sampler.graph
+        network = workload.model.frozen_network()
         self.dtype = DTYPES[workload.dtype]
         self.feature_dtype = workload.feature_dtype or workload.dtype
-        self.feature_width = round_up(shape.features, _FEATURE_MULTIPLE)
-        head_width = max(SMALLEST_TILE, next_power_of_2(shape.hidden // shape.heads))
-        self.model = fold(workload.rgat("fused"), graph, self.feature_width, head_width)
+        self.feature_width = round_up(max(workload.model.schema.widths.values()), _FEATURE_MULTIPLE)
+        head_width = max(SMALLEST_TILE, next_power_of_2(head_width_of(network)))
+        self.model = fold(network, self.feature_width, head_width)
         self._row_bytes = row_bytes(self.feature_width, DTYPES[self.feature_dtype])
 
-    def layout(self) -> Layout:
+    def layout(self) -> MemoryPlan:
         budget = memory_budget(self._workload)
         batch = wanted = self._workload.max_batchsize
         while batch and not (layout := self._fit(batch, budget)):
@@ -56,19 +63,15 @@ class Planner:
         assert layout
         return layout
 
-    def steps(self, capacity: Capacity, trial: Subgraph, device: str) -> list[Step]:
-        heads, hidden, value = (
-            self._workload.model.shape.heads,
-            self.model.hidden,
-            self.dtype.itemsize,
-        )
-        sizes = Sizes(self.feature_width, heads, hidden, self._row_bytes, value)
+    def steps(self, capacity: Capacity, trial: Subgraph, device: str) -> list[LayerStep]:
+        heads, hidden, value = self.model.heads, self.model.hidden, self.dtype.itemsize
+        sizes = LayerSizes(self.feature_width, heads, hidden, self._row_bytes, value)
         steps = []
         for hops, layer in reversed(list(enumerate(reversed(self.model.layers)))):
             live = {r: f for r, f in layer.relations.items() if capacity.senders[r][hops]}
-            order = partial(projects_first, trial, hops=hops, sizes=sizes)
+            order = partial(projects_first, trial, hops, sizes)
             steps += [
-                Step.of(
+                LayerStep.of(
                     layer._replace(relations=live), hops, name, heads, order, self.dtype, device
                 )
                 for name, most in capacity.nodes.items()
@@ -77,7 +80,7 @@ class Planner:
             sizes = sizes._replace(inputs=hidden, row_bytes=hidden * value)
         return steps
 
-    def _fit(self, batch: int, budget: int) -> Layout | None:
+    def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
         """The pipelines come first, then the graph, then as many rows as there is room for."""
         sampler, graph = self._workload.sampler, self._workload.sampler.graph
         capacity = Capacity.of(sampler, batch)
@@ -96,7 +99,7 @@ class Planner:
         graph_bytes = sum(array.nbytes for pair in graph.adjacency.values() for array in pair)
         rows = sum(graph.node_counts.values())
         if room >= graph_bytes + rows * self._row_bytes:
-            return Layout(capacity, trial, True, rows, {})
+            return MemoryPlan(capacity, trial, True, rows, {})
         one_seed = Capacity.of(sampler, 1).nodes
         spare = {
             name: min(count, max(one_seed[name][-1], int(_SPARE_MARGIN * len(trial.nodes[name]))))
@@ -105,10 +108,10 @@ class Planner:
         cold_bytes = PIPELINES * sum(spare.values()) * self._row_bytes + index_bytes(graph)
         graph_on_gpu = room - cold_bytes >= graph_bytes
         if not graph_on_gpu and room >= rows * self._row_bytes:
-            return Layout(capacity, trial, False, rows, {})
+            return MemoryPlan(capacity, trial, False, rows, {})
         room -= cold_bytes + graph_on_gpu * graph_bytes
         return (
-            Layout(capacity, trial, graph_on_gpu, room // self._row_bytes, spare)
+            MemoryPlan(capacity, trial, graph_on_gpu, room // self._row_bytes, spare)
             if room >= 0
             else None
         )

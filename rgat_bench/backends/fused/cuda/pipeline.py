@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rgat_bench.backends.fused.cuda.launches import Rows
+from rgat_bench.backends.fused.cuda.launches import DeviceRows
 from rgat_bench.backends.fused.cuda.layers import Layers
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import PlacedTable
-from rgat_bench.backends.streams import Lane
+from rgat_bench.backends.streams import BatchStream
 from rgat_bench.sampling.kernels import ID_MASK
 
 
@@ -18,7 +18,7 @@ class Pipeline:
 
     def __init__(
         self,
-        lane: Lane,
+        stream: BatchStream,
         sampler: GpuSampler,
         layers: Layers,
         classifier: tuple[Tensor, Tensor],
@@ -26,28 +26,28 @@ class Pipeline:
         spare_rows: dict[str, range],
     ) -> None:
         """`spare_rows` are this pipeline's own, in each table that has cold rows."""
-        self._lane, self._sampler, self._layers = lane, sampler, layers
+        self._stream, self._sampler, self._layers = stream, sampler, layers
         self._classifier, self._tables, self._spare_rows = classifier, tables, spare_rows
         features = {
-            name: Rows(_as_stored(table.resident.rows), table.resident.scales, nodes.keys)
+            name: DeviceRows(_as_stored(table.resident.rows), table.resident.scales, nodes.keys)
             for name, table in tables.items()
             for nodes in [sampler.nodes[name]]
         }
-        self._sample = lane.recorded(sampler.sample)
-        self._infer = lane.recorded(lambda: layers.run(features))
+        self._sample = stream.recorded(sampler.sample)
+        self._infer = stream.recorded(lambda: layers.run(features))
 
     def logits(self, seeds: np.ndarray) -> Tensor | None:
         """None if the batch reaches more cold rows than there is room for."""
-        lane = self._lane
-        with lane.batch():
-            with lane.stage("sample"):
+        stream = self._stream
+        with stream.batch():
+            with stream.stage("sample"):
                 self._sampler.set_seeds(seeds)
                 self._sample()
             if self._spare_rows:
-                with lane.stage("fetch"):
+                with stream.stage("fetch"):
                     if not self._fetch():
                         return None
-            with lane.stage("infer"):
+            with stream.stage("infer"):
                 self._infer()
                 return linear(self._layers.embeddings[: len(seeds)], *self._classifier)
 

@@ -22,7 +22,7 @@ DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources, on the GPU or in pinned host memory."""
 
 
-class Nodes(NamedTuple):
+class SampledNodes(NamedTuple):
     keys: Tensor
     """By node number. The low half of a key is the node's id."""
     table: Tensor | None
@@ -30,7 +30,7 @@ class Nodes(NamedTuple):
     """By slot."""
 
 
-class Edges(NamedTuple):
+class SampledEdges(NamedTuple):
     """Target `v` hears from the nodes `senders[places[v, : degrees[v]]]`."""
 
     degrees: Tensor
@@ -51,11 +51,11 @@ class GpuSampler:
         self._counts = buffers.new(torch.int32, len(sampler.fanouts) + 2, len(self._columns), 4)
         self._salt = buffers.new(torch.int64, 1)  # an argument would be fixed in the CUDA graph
         self.nodes = {name: self._new_nodes(name) for name in capacity.nodes}
-        self.edges: dict[Relation, Edges] = {}
+        self.edges: dict[Relation, SampledEdges] = {}
         self._sender_numbers: dict[Relation, Tensor] = {}
         for relation, senders in capacity.senders.items():
             targets = capacity.nodes[relation.target][-2]
-            self.edges[relation] = Edges(
+            self.edges[relation] = SampledEdges(
                 buffers.new(torch.int32, targets),
                 buffers.new(torch.int32, targets, max(sampler.fanouts)),
                 buffers.new(torch.int32, senders[-1]),
@@ -102,13 +102,13 @@ class GpuSampler:
         for relation in self.edges:
             self._resolve(relation)
 
-    def _new_nodes(self, node_type: str) -> Nodes:
+    def _new_nodes(self, node_type: str) -> SampledNodes:
         most, slots = self.capacity.nodes[node_type][-1], self._sampler.graph.node_counts[node_type]
         table = None
         if self._sampler.disjoint or slots > _SPARSEST_IDS * most:
             slots = next_power_of_2(most + most // 2 + 1)
             table = self._buffers.new(torch.int64, slots)
-        return Nodes(
+        return SampledNodes(
             self._buffers.new(torch.int64, most), table, self._buffers.new(torch.int32, slots)
         )
 

@@ -1,0 +1,142 @@
+"""Finds what would stop a run, without preparing or changing anything."""
+
+import shutil
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+from rich.filesize import decimal
+
+from rgat_bench.backends.fused.cpu.engines import fast_dtypes
+from rgat_bench.backends.registry import find_backend, known_backends
+from rgat_bench.datasets.igbh.layout import NODES, OFFICIAL_WIDTH, published_bytes
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.devices import choose_device
+from rgat_bench.errors import InputError
+from rgat_bench.files.cache import cache_folder
+from rgat_bench.files.disk import md5_of
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.formats import FORMATS
+from rgat_bench.graph.prepared_dataset import PreparedDataset
+from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
+from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
+from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
+from rgat_bench.models.registry import find_model
+from rgat_bench.records import Check
+from rgat_bench.runtime.hardware import describe_system, ecc_check
+from rgat_bench.runtime.versions import version_checks
+
+# From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
+_FULL_GRAPH_BYTES = 63 * 10**9
+_FULL_PREPARING_BYTES = _FULL_GRAPH_BYTES + 62 * 10**9  # with the sort's scratch files
+
+
+def diagnose(data: DataSettings, model_path: Path | None) -> list[Check]:
+    return [*_machine(), *_backends(), *_inputs(data, model_path), *_full_run(data)]
+
+
+def _machine() -> Iterator[Check]:
+    facts = describe_system(choose_device(None))
+    yield Check(
+        "CPU", True, f"{facts['cpu']}, {facts['cores']} cores; fast in {', '.join(fast_dtypes())}"
+    )
+    if "gpu" not in facts:
+        yield Check("GPU", None, "torch finds none")
+    else:
+        triton = bool(find_spec("triton"))
+        yield Check(
+            "GPU", triton, facts["gpu"] + ("" if triton else "; fused needs `pip install triton`")
+        )
+    yield ecc_check()
+    yield Check("LoadGen", True, facts["mlcommons-loadgen"])
+    yield from version_checks()
+
+
+def _backends() -> Iterator[Check]:
+    for name in known_backends():
+        try:
+            find_backend(name)
+            if name == "poptorch" and not find_spec("poptorch"):
+                raise InputError("this Python has no PopTorch; --ipu-python names one that has")
+            yield Check(f"backend {name}", True, "loads")
+        except InputError as error:
+            yield Check(f"backend {name}", None, str(error))
+
+
+def _inputs(settings: DataSettings, model_path: Path | None) -> Iterator[Check]:
+    checkpoint = None
+    if file := model_path and checkpoint_file(model_path):
+        try:
+            shape = (checkpoint := load_checkpoint(file)).shape
+            whose = (
+                "MLCommons' RGAT.pt" if md5_of(file) == CHECKPOINT_MD5 else "not the official one"
+            )
+            yield Check("checkpoint", True, f"{shape.layers} layers of {shape.hidden}, {whose}")
+        except InputError as error:
+            yield Check("checkpoint", False, str(error))
+    if not settings.names_data:
+        yield Check("dataset", None, "give --dataset-path to check one")
+        return
+    try:
+        if checkpoint:
+            self_loops = find_model(checkpoint.model_name).needs_self_loops
+            dataset = open_dataset(settings, checkpoint.shape.classes, self_loops)
+        else:
+            dataset = open_dataset(settings)
+        yield from _dataset(dataset)
+        if checkpoint:
+            checkpoint.model_for(dataset.schema, dataset.class_count)
+    except InputError as error:
+        yield Check("dataset", False, str(error))
+
+
+def _dataset(dataset: Dataset) -> Iterator[Check]:
+    kind = "MLPerf's" if is_official(dataset) else "not MLPerf's IGBH-full"
+    sizes = f"{len(dataset.labels):,} nodes to classify, {len(dataset.query_nodes):,} samples"
+    yield Check("dataset", True, f"{sizes}; {kind}")
+    if isinstance(dataset, PreparedDataset):
+        yield _prepared_store(dataset.store, dataset.parts())
+    else:
+        dataset.verify()
+
+
+def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
+    name, folder = "prepared store", store.folder
+    if damaged := ", ".join(part.name for part in store.damaged(parts)):
+        return Check(name, False, f"damage in {damaged}, in {folder}; `prepare` rebuilds that")
+    if missing := store.missing(parts):
+        needed, free = space_for(missing), _free_disk(folder)
+        sizes = f"{decimal(needed)} of {decimal(free)}"
+        detail = f"`prepare` will check each edge, and needs {sizes} in {folder}"
+        return Check(name, None if needed <= free else False, detail)
+    if caveat := store.lacks_checksums(parts):
+        return Check(name, None, caveat)
+    return Check(name, True, f"up to date and verified, in {folder}")
+
+
+def _full_run(settings: DataSettings) -> Iterator[Check]:
+    data_free = _free_disk(settings.dataset_path or Path.cwd())
+    store_free = _free_disk(settings.prepared or cache_folder())
+    yield Check(
+        "disk for IGBH-full",
+        None,
+        f"{decimal(published_bytes('full'))} for the files ({decimal(data_free)} free), and "
+        f"{decimal(_FULL_PREPARING_BYTES)} to prepare ({decimal(store_free)} free)",
+    )
+    memory, values = psutil.virtual_memory().total, NODES["full"] * OFFICIAL_WIDTH
+    needs = {
+        name: _FULL_GRAPH_BYTES + FORMATS[name].value_bytes * values
+        for name in ("fp32", "bf16", "int8")
+    }
+    fitting = next((name for name, needed in needs.items() if needed < memory), None)
+    verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
+    sizes = ", ".join(f"{decimal(needed)} in {name}" for name, needed in needs.items())
+    yield Check("memory for IGBH-full", None, f"{sizes}; with {decimal(memory)}, {verdict}")
+    slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the samples set the time"
+    yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")
+
+
+def _free_disk(path: Path) -> int:
+    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free

@@ -1,0 +1,54 @@
+"""What a backend declares that it can do, and what a run asks of it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+
+from rgat_bench.devices import CPU
+from rgat_bench.errors import InputError
+from rgat_bench.models.layers import Network
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a run asks of a backend. It is known before any data is touched."""
+
+    device: str = CPU
+    dtype: str = "fp32"
+    feature_dtype: str | None = None
+    """None leaves the format of the stored rows to the backend."""
+    max_batchsize: int = DEFAULT_BATCH_SIZE
+    threads: int = 1
+    gpu_memory: int | None = None
+    """The most bytes of GPU memory to use, or None for all that is free."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The value of each of the backend's own options."""
+
+    def require(self, backend: str, **supported: Collection[str | None]) -> None:
+        """Refuses a setting that the backend cannot honour: `require("mine", dtype=["fp32"])`."""
+        for setting, values in supported.items():
+            if (value := getattr(self, setting)) is not None and value not in values:
+                choice = f"; choose from {', '.join(map(str, values))}" if values else ""
+                asked = f"{flag(setting)} {value}"
+                raise InputError(f"{backend} on {self.device} cannot do {asked}{choice}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """A backend's `capabilities` attribute is one of these, or a tuple with one for each device."""
+
+    devices: Collection[str] = (CPU,)
+    dtypes: Collection[str] = ("fp32",)
+    feature_dtypes: Collection[str] = ()
+    """The values of `--feature-dtype` that it takes. The flag may always be left out."""
+    options: type[BaseModel] | None = None
+    """A pydantic model, each of whose fields becomes a flag and a keyword of `run`."""
+    runs_network: Callable[[Network], bool] = lambda network: True
+    """Says whether the backend can run a model with such layers."""
+    check: Callable[[Request], None] = lambda request: None
+    """Raises InputError for anything else that this machine cannot do."""
+    shards_features: bool = False
+    """Whether it is a `SubgraphBackend` that reads feature rows where they lie."""

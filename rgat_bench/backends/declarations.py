@@ -1,0 +1,73 @@
+"""Reads what a backend declares, and checks a run's request against that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pydantic import BaseModel
+
+from rgat_bench.backends.base import Workload
+from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.registry import Factory, find_backend
+from rgat_bench.errors import InputError
+from rgat_bench.settings import flag, validated
+
+UNKNOWN_DTYPE = "unknown"
+"""A result's `dtype`, if the backend declares no number formats and never read the flag."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    factory: Factory
+    capabilities: tuple[Capabilities, ...]
+    """Empty for a plug-in that declares nothing. Such a plug-in refuses settings as it is made."""
+
+    @classmethod
+    def of(cls, name: str) -> "Declaration":
+        factory = find_backend(name)
+        stated = getattr(factory, "capabilities", ())
+        listed = stated if isinstance(stated, tuple | list) else [stated]
+        return cls(name, factory, tuple(each for each in listed if isinstance(each, Capabilities)))
+
+    @property
+    def devices(self) -> list[str]:
+        return [device for each in self.capabilities for device in each.devices]
+
+    @property
+    def options(self) -> type[BaseModel] | None:
+        return next((each.options for each in self.capabilities if each.options), None)
+
+    def on(self, device: str) -> Capabilities | None:
+        return next((each for each in self.capabilities if device in each.devices), None)
+
+    def option_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Validates the backend's own options, and fills in their defaults."""
+        known = self.options.model_fields if self.options else {}
+        if unknown := sorted(given.keys() - known.keys()):
+            listed = f"; it takes {', '.join(map(flag, known))}" if known else ""
+            raise InputError(f"the backend {self.name} has no option {flag(unknown[0])}{listed}")
+        return dict(validated(self.options, given)) if self.options else {}
+
+    def check(self, request: Request, on_this_machine: bool = True) -> None:
+        if self.capabilities:
+            request.require(self.name, device=self.devices)
+        if able := self.on(request.device):
+            request.require(self.name, dtype=able.dtypes, feature_dtype=able.feature_dtypes)
+            if on_this_machine:
+                able.check(request)
+
+
+class WatchedWorkload(Workload):
+    """Notes whether a plug-in that declares nothing ever reads `dtype`."""
+
+    dtype_was_read = False
+
+    @classmethod
+    def of(cls, workload: Workload) -> "WatchedWorkload":
+        return cls(**{field.name: getattr(workload, field.name) for field in fields(workload)})
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "dtype":
+            object.__setattr__(self, "dtype_was_read", True)
+        return super().__getattribute__(name)

@@ -1,0 +1,72 @@
+"""Chooses, for a relation in a layer, whether to project its rows before or after aggregating them.
+
+Both orders give the same sum. Projecting first multiplies each distinct source once, and
+aggregating first multiplies each target that has an edge once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from rgat_bench.graph.topology import Adjacency
+
+# On a CPU, projecting first stores rows and reads them again, so it must save this much.
+_MIN_SAVED_SHARE = 0.25
+MIN_SAVED_ROWS = 32
+# The operations that a GPU's tensor cores do while memory moves one byte, by the size of a value.
+_OPERATIONS_PER_BYTE = {2: 200, 4: 35}
+
+
+def fewest_projected_rows(edges: Adjacency) -> int:
+    """Counts the rows that are multiplied in the order that multiplies fewer."""
+    return min(len(np.unique(edges.sources)), int(np.count_nonzero(np.diff(edges.offsets))))
+
+
+@njit(cache=True, nogil=True)
+def sources_to_project_first(
+    offsets: np.ndarray, sources: np.ndarray, target_count: int, source_count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Decides for a CPU, where products are the cost, in each batch.
+
+    Returns the distinct sources and each one's place among them, or nothing to aggregate first.
+    """
+    receivers = 0
+    for target in range(target_count):
+        receivers += offsets[target + 1] > offsets[target]
+    most = max(0, receivers - max(int(_MIN_SAVED_SHARE * receivers), MIN_SAVED_ROWS))
+    nodes, is_listed, count = np.empty(most, np.int64), np.zeros(source_count, np.bool_), 0
+    for source in sources[: offsets[target_count]]:
+        if not is_listed[source]:
+            if count == most:
+                return np.empty(0, np.int64), np.empty(0, np.int64)
+            nodes[count], is_listed[source] = source, True
+            count += 1
+    places = np.empty(source_count, np.int64)
+    for place in range(count):
+        places[nodes[place]] = place
+    return nodes[:count], places
+
+
+class LayerSizes(NamedTuple):
+    """The padded sizes of one layer on a GPU."""
+
+    inputs: int
+    heads: int
+    hidden: int
+    row_bytes: int
+    value_bytes: int
+
+
+def gpu_projects_first(edges: Adjacency, sizes: LayerSizes) -> bool:
+    """Decides for a GPU, where bytes moved are the cost, once, from a typical batch's edges."""
+    offsets, sources = edges
+    senders, targets = np.count_nonzero(np.bincount(sources)), len(offsets) - 1
+    product = 2 * sizes.inputs * sizes.hidden / _OPERATIONS_PER_BYTE[sizes.value_bytes]
+    projected = sizes.hidden * sizes.value_bytes
+    sums = sizes.heads * sizes.inputs * sizes.value_bytes
+    project_first = senders * max(product, sizes.row_bytes + projected) + len(sources) * projected
+    aggregate_first = len(sources) * sizes.row_bytes + targets * (
+        sums + max(product, sums + 8 * sizes.hidden)
+    )
+    return bool(project_first <= aggregate_first)

@@ -1,0 +1,40 @@
+"""The options that choose a backend, and the backend's own options."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, model_validator
+
+from rgat_bench.backends.fixed.options import PopTorchOptions, StaticOptions
+from rgat_bench.backends.registry import BUILT_IN
+from rgat_bench.errors import InputError
+from rgat_bench.graph.formats import Dtype
+from rgat_bench.settings import Settings, flag, option
+
+
+class BackendSettings(Settings):
+    """Any other option is kept for the named backend, which declares what it takes."""
+
+    model_config = ConfigDict(extra="allow")
+    heading = "backend"
+
+    backend: str | None = option(
+        None, f"{', '.join(BUILT_IN)}, a plug-in, or module:factory (default: fused)"
+    )
+    sampler: Literal["builtin", "dgl", "graphbolt", "pyg"] = option(
+        "builtin", "our sampler, or that of the backend's own framework"
+    )
+    dtype: Dtype = option("fp32", "the number format of the matrix products")
+    # Programs may pass these two backends' options, unset, with any backend.
+    static_options: StaticOptions
+    poptorch_options: PopTorchOptions
+
+    def backend_options(self) -> dict[str, Any]:
+        """Returns the options that were given for one backend alone."""
+        built_in = self.static_options.flat() | self.poptorch_options.flat()
+        return {name: v for name, v in built_in.items() if v} | (self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _check_unknown_options(self) -> "BackendSettings":
+        if self.model_extra and not self.backend:
+            raise InputError(f"there is no option {flag(min(self.model_extra))}")
+        return self

@@ -1,0 +1,30 @@
+"""What a reader yields for each relation and node type. The prepared store is built from these."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import EdgeList
+
+
+class EdgeSource(NamedTuple):
+    max_edges: int
+    pieces: Callable[[int], Iterator[EdgeList]]
+    """Yields all edges in any order, at most the given number at a time, with ids in range."""
+    origin: dict[str, Any]
+    """JSON that changes whenever the edges do, so that the store is rebuilt."""
+    layout: str = "COO"
+    """Keeps edges that were read from different forms of one dataset apart in the store."""
+
+
+class FeatureSource(NamedTuple):
+    node_count: int
+    width: int
+    dtype: str
+    """The number format in which the rows lose nothing."""
+    between: Callable[[int, int], FeatureTable]
+    """Reads the rows from a start up to an end."""
+    table: FeatureTable | None
+    """All the rows, if they are contiguous and in `dtype`, so that they can be read in place."""
+    origin: dict[str, Any]
+    """JSON that changes whenever the rows do."""

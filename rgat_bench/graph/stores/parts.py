@@ -1,0 +1,71 @@
+"""Turns a reader's edges and features into parts of the prepared store."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from rgat_bench.graph.features import DTYPES, TYPICAL_ROWS, row_bytes
+from rgat_bench.graph.sources import EdgeSource, FeatureSource
+from rgat_bench.graph.stores.arrays import map_adjacency, map_table, write_table
+from rgat_bench.graph.stores.prepared import StorePart
+from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
+from rgat_bench.graph.topology import EdgeList, Relation, without_loops
+
+
+def edge_part(
+    source: EdgeSource,
+    relation: Relation,
+    label: str,
+    node_counts: dict[str, int],
+    self_loops: bool,
+    memory_limit: int,
+) -> StorePart:
+    """With `self_loops`, a relation within one node type gets exactly one loop for each node."""
+    sources, targets = node_counts[relation.source], node_counts[relation.target]
+    is_within_type = relation.source == relation.target
+    loops = targets if self_loops and is_within_type else 0
+    max_edges = source.max_edges + loops
+    size = piece_size(max_edges, memory_limit)
+
+    def pieces() -> Iterator[EdgeList]:
+        yield from map(without_loops, source.pieces(size)) if loops else source.pieces(size)
+        for start in range(0, loops, size):
+            yield (nodes := np.arange(start, min(start + size, loops))), nodes
+
+    def write(folder: Path) -> Iterator[int]:
+        bytes_per_pass = (KEY_BYTES + 4) // 2
+        return (bytes_per_pass * n for n in write_adjacency(folder, pieces(), targets, size))
+
+    def check(folder: Path, reads_values: bool) -> bool:
+        adjacency = map_adjacency(folder, targets)
+        return not reads_values or adjacency.is_sound(sources)
+
+    kind = "plain-edges" if is_within_type and not self_loops else "edges"
+    return StorePart(
+        name=f"{kind}-{source.layout}-{quote(label, safe='')}",
+        origin=source.origin | {"layout": source.layout, "nodes": [sources, targets]},
+        size=4 * max_edges + 8 * targets,
+        write=write,
+        check=check,
+        scratch=KEY_BYTES * max_edges,
+    )
+
+
+def feature_part(source: FeatureSource, node_type: str, dtype: str) -> StorePart:
+    shape = source.node_count, source.width
+    source.between(0, TYPICAL_ROWS).require_fit(dtype)
+
+    def check(folder: Path, reads_values: bool) -> bool:
+        map_table(folder, DTYPES[dtype], shape)
+        return True  # any value is possible
+
+    return StorePart(
+        name=f"features-{dtype}-{quote(node_type, safe='')}",
+        origin=source.origin | {"width": source.width},
+        size=source.node_count * row_bytes(source.width, DTYPES[dtype]),
+        write=partial(write_table, shape=shape, between=source.between, dtype=DTYPES[dtype]),
+        check=check,
+    )

@@ -1,0 +1,51 @@
+"""Carries out one LoadGen test: warms up, calibrates the target, runs, and repeats a short run."""
+
+import math
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from rgat_bench.harness.logs import DetailLog
+from rgat_bench.harness.other_load import OtherLoad
+from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
+from rgat_bench.harness.rules import Rules
+from rgat_bench.harness.runner import Runner
+from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalibrate_target
+from rgat_bench.progress import log
+
+_MAX_SECONDS = 10**13  # that a timedelta holds
+
+
+class TestOutcome(NamedTuple):
+    detail: DetailLog
+    other_load: float | None
+    """The share of the cores' time that other programs took."""
+
+
+def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
+    """Writes LoadGen's logs into `folder`."""
+    load, test = rules.load, rules.test_settings()
+    warm_up = runner.warm_up(test)
+    is_calibrated = calibrate_target(test, rules, runner, warm_up)
+    check_memory(test, rules.sample_count)
+    if load.scenario == "Server":
+        runner.warm_up_for_bursts(test)
+    if not rules.mode.find_peak_performance:
+        has_rate = is_calibrated and load.scenario == "Offline"
+        rate = test.offline_expected_qps if has_rate else warm_up.samples_per_second
+        samples = planned_samples(test, rules.sample_count)
+        seconds = max(samples / rate, planned_seconds(test, rules.sample_count))
+        expected = timedelta(seconds=math.ceil(min(seconds, _MAX_SECONDS)))
+        log.info("Expect the run to take about %s.", expected)
+    audit = rules.audit_conf if rules.audit_conf.values else None
+    attempt = partial(runner.run, test, load.scenario, folder, audit, trace=load.debug)
+    other_load, detail = OtherLoad(), attempt()
+    for margin in REPEAT_MARGINS:
+        if load.count or not (is_calibrated and detail.ended_early):
+            break
+        log.info("The run was faster than measured and ended early; running it again.")
+        recalibrate_target(test, detail, margin)
+        check_memory(test, rules.sample_count)
+        other_load, detail = OtherLoad(), attempt()
+    return TestOutcome(detail, other_load.share())

@@ -1,0 +1,97 @@
+"""What every model has: its sizes, its training recipe, and a description of its layers."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rgat_bench.graph.topology import Relation, Schema, relation_labels
+from rgat_bench.models.forward import plain_messages, run_layers
+from rgat_bench.models.layers import Network
+from rgat_bench.sampling.subgraph import Subgraph
+
+
+class Shape(NamedTuple):
+    features: int
+    """The width of the seed type's features. `Schema.widths` has every type's."""
+    classes: int
+    hidden: int
+    heads: int
+    layers: int
+
+
+class Recipe(NamedTuple):
+    """A model's default sizes and training. Each field is also a flag of `train`."""
+
+    hidden: int
+    fanouts: tuple[int, ...]
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float = 0.0
+    heads: int | None = None
+    """None for a model without attention."""
+
+    def shape(self, schema: Schema, classes: int) -> Shape:
+        features = schema.widths[schema.seed_type]
+        return Shape(features, classes, self.hidden, self.heads or 1, len(self.fanouts))
+
+
+class Model(nn.Module, ABC):
+    """A subclass makes its parameters in `__init__`, and describes its layers in `as_network`."""
+
+    recipe: ClassVar[Recipe]
+    dropout: ClassVar[float] = 0.0
+    """The rate between layers, in training."""
+    needs_self_loops: ClassVar[bool] = False
+    """Whether a relation within one node type must bring each node its own row."""
+
+    def __init__(self, schema: Schema, shape: Shape) -> None:
+        super().__init__()
+        self.schema, self.shape = schema, shape
+        labels = relation_labels(schema.relations)
+        self.relation_keys = {relation: module_key(label) for relation, label in labels.items()}
+
+    @abstractmethod
+    def as_network(self) -> Network:
+        """Describes the layers with the parameters themselves, so that gradients reach them."""
+
+    def frozen_network(self) -> Network:
+        """Returns the description that a backend is built from, checked and without gradients."""
+        network = self.as_network().map(Tensor.detach)
+        network.check(self.schema, self.shape.layers, self.shape.classes)
+        return network
+
+    def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
+        """Returns the seeds' logits, from the features of `subgraph.nodes`."""
+        network, rate = self.as_network(), self.dropout if self.training else 0.0
+        messages = plain_messages(network, subgraph)
+        return run_layers(network, subgraph, features, seed_type, messages, rate)
+
+    def input_widths(self, layer: int) -> dict[str, int]:
+        """Gives the features' widths for the first layer, and the hidden width for the others."""
+        widths = self.schema.widths
+        return dict.fromkeys(widths, self.shape.hidden) if layer else widths
+
+    def saved_state(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+
+def module_key(name: str) -> str:
+    """Makes any name a key of `nn.ModuleDict`, which refuses dots and names such as "to"."""
+    return name.replace(".", "#") + "#" * (not name or hasattr(nn.ModuleDict(), name))
+
+
+def random_model(kind: type[Model], schema: Schema, shape: Shape, seed: int) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = kind(schema, shape)
+    model.frozen_network()  # checks the description
+    return model.eval()
+
+
+def example_network(kind: type[Model]) -> Network:
+    """Describes the model on the smallest graph, so that it can be refused before data is read."""
+    schema = Schema({"node": 1}, (Relation("node", "links", "node"),), "node")
+    return random_model(kind, schema, kind.recipe.shape(schema, classes=2), 0).frozen_network()

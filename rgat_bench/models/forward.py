@@ -1,0 +1,101 @@
+"""Runs a described network on a subgraph in torch. The stock backends share this layer loop."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, leaky_relu, linear
+
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.layers import (
+    NO_ACTIVATION,
+    Aggregator,
+    Network,
+    Term,
+    Update,
+    degree_roots,
+    relation_terms,
+)
+from rgat_bench.sampling.subgraph import Subgraph
+
+RowsByType = dict[str, Tensor]
+PassMessages = Callable[[int, int, RowsByType], RowsByType]
+"""From a layer's number, its hops and its input, gives each type's sum of its relations' terms."""
+
+
+def run_layers(
+    network: Network,
+    subgraph: Subgraph,
+    features: RowsByType,
+    seed_type: str,
+    pass_messages: PassMessages,
+    dropout_rate: float = 0.0,
+) -> Tensor:
+    """Returns the seeds' logits. Each layer computes only the nodes that the next one reads."""
+    h = features
+    for number, (hops, layer) in enumerate(network.with_hops()):
+        if number and dropout_rate:
+            h = {name: dropout(rows, dropout_rate) for name, rows in h.items()}
+        messages = pass_messages(number, hops, h)
+        h = {
+            name: _finish(update, h[name][: subgraph.reached[name][hops]], messages.get(name))
+            for name, update in layer.items()
+        }
+    return _finish(network.classifier, h[seed_type], None) if network.classifier else h[seed_type]
+
+
+def plain_messages(network: Network, subgraph: Subgraph) -> PassMessages:
+    """Passes messages in plain torch, through which gradients flow."""
+
+    def pass_messages(number: int, hops: int, h: RowsByType) -> RowsByType:
+        sums: RowsByType = {}
+        for relation, term in relation_terms(network.layers[number]).items():
+            out = _plain_term(term, relation, subgraph, hops, h)
+            sums[relation.target] = sums.get(relation.target, 0) + out
+        return sums
+
+    return pass_messages
+
+
+def normalised_weights(subgraph: Subgraph, relation: Relation, hops: int) -> Tensor:
+    """Returns the weight of each edge under `Aggregator.NORMALISED`."""
+    roots, (u, v) = degree_roots(subgraph, relation), subgraph.edge_index(relation, hops)
+    return torch.from_numpy(roots[v] / roots[u] / np.diff(subgraph.edges[relation].offsets)[v])
+
+
+def softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
+    zeros = scores.new_zeros(target_count, scores.shape[1])
+    index = v[:, None].expand_as(scores)
+    largest = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
+    powers = (scores - largest[v]).exp()
+    return powers / zeros.index_add(0, v, powers)[v]
+
+
+def _finish(update: Update, own: Tensor, messages: Tensor | None) -> Tensor:
+    out = update.bias.expand(len(own), -1) if messages is None else messages + update.bias
+    for term in update.terms:
+        if term.aggregator == Aggregator.OWN:
+            out = out + linear(own, term.weights)
+    return out if update.slope == NO_ACTIVATION else leaky_relu(out, update.slope)
+
+
+def _plain_term(
+    term: Term, relation: Relation, subgraph: Subgraph, hops: int, h: RowsByType
+) -> Tensor:
+    z_u, targets = linear(h[relation.source], term.weights), subgraph.reached[relation.target][hops]
+    u, v = torch.from_numpy(subgraph.edge_index(relation, hops)).to(z_u.device)
+    if attention := term.attention:
+        source_vectors, target_vectors = term.score_vectors()
+        scores = linear(h[relation.source], source_vectors)[u]
+        scores = scores + linear(h[relation.target][:targets], target_vectors)[v]
+        weights = softmax_by_target(leaky_relu(scores, attention.slope), v, targets)
+    elif term.aggregator == Aggregator.NORMALISED:
+        weights = normalised_weights(subgraph, relation, hops).to(z_u)[:, None]
+    elif term.aggregator == Aggregator.MEAN:
+        weights = (1 / v.bincount(minlength=targets)[v]).to(z_u)[:, None]
+    else:
+        weights = z_u.new_ones(len(u), 1)
+    by_head = z_u.index_select(0, u).unflatten(1, (weights.shape[1], -1))
+    messages = (weights[..., None] * by_head).flatten(1)
+    return z_u.new_zeros(targets, z_u.shape[1]).index_add(0, v, messages)

@@ -1,0 +1,105 @@
+"""Chooses a run's backend and device, and refuses what they cannot do. No data is touched."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from rgat_bench.backends.capabilities import Request
+from rgat_bench.backends.declarations import Declaration
+from rgat_bench.backends.registry import (
+    BUILT_IN,
+    DEFAULT_BACKENDS,
+    REFERENCE_BACKEND,
+    SAMPLER_BACKENDS,
+)
+from rgat_bench.backends.settings import BackendSettings
+from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of, usable_cores
+from rgat_bench.errors import InputError
+from rgat_bench.models.base import example_network
+from rgat_bench.models.layers import Network
+from rgat_bench.models.registry import MODELS, find_model
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.sharding.backend import require_shardable
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
+
+
+class Choice(NamedTuple):
+    backend_name: str
+    device: str
+    """As the user would name it, with the number of a GPU."""
+    request: Request
+
+
+def choose_backend(settings: RunSettings) -> Choice:
+    """On Ray, this process may lack the backend's framework or device, and the workers check."""
+    network = example_network(find_model(settings.model.model_name))
+    name, is_local = _named_backend(settings), not settings.scale.ray_address
+    backend = Declaration.of(name) if name and is_local else _if_loadable(name)
+    device = settings.machine.device
+    if is_local or not device:
+        takes_gpus = not (backend and backend.devices) or GPU in backend.devices
+        device = choose_device(
+            device or (None if takes_gpus or not backend else backend.devices[0])
+        )
+    if not name:
+        defaults = map(Declaration.of, DEFAULT_BACKENDS)
+        backend = next(each for each in defaults if _can_run(each, network, device))
+        name = backend.name
+    request = request_for(settings, device, backend)
+    if backend:
+        backend.check(request, on_this_machine=is_local)
+        if not _can_run(backend, network, device):
+            title = MODELS[settings.model.model_name].title
+            raise InputError(f"{name} on {request.device} cannot run {title}; give --backend pyg")
+        if settings.scale.shard_features:
+            require_shardable(backend, request.device, network)
+    return Choice(name, device, request)
+
+
+def request_for(settings: RunSettings, device: str, backend: Declaration | None) -> Request:
+    machine, options = settings.machine, settings.backend.backend_options()
+    if machine.gpu_memory and not is_gpu(device):
+        raise InputError("--gpu-memory needs --device cuda")
+    if backend:
+        _check_option_names(backend, set(options))
+    return Request(
+        device=kind_of(device),  # the run's process sees only the GPU that was named
+        dtype=settings.backend.dtype,
+        feature_dtype=settings.data.feature_dtype,
+        max_batchsize=settings.load.max_batchsize or DEFAULT_BATCH_SIZE,
+        threads=machine.threads or usable_cores(),
+        gpu_memory=round(1e9 * machine.gpu_memory) if machine.gpu_memory else None,
+        options=backend.option_values(options) if backend else options,
+    )
+
+
+def _named_backend(settings: RunSettings) -> str | None:
+    given, sampler = settings.backend.backend, settings.backend.sampler
+    framework = SAMPLER_BACKENDS.get(sampler)
+    if framework and given not in (None, framework):
+        raise InputError(f"--sampler {sampler} needs --backend {framework}")
+    return given or framework or (REFERENCE_BACKEND if settings.presets.profile else None)
+
+
+def _if_loadable(name: str | None) -> Declaration | None:
+    with suppress(InputError):
+        return Declaration.of(name) if name else None
+    return None
+
+
+def _can_run(backend: Declaration, network: Network, device: str) -> bool:
+    able = backend.on(kind_of(device))
+    return able is None or able.runs_network(network)
+
+
+def _check_option_names(backend: Declaration, given: set[str]) -> None:
+    """Names the built-in backends that would take a stray option, and refuses a name clash."""
+    declared = set(backend.options.model_fields) if backend.options else set()
+    listed = BackendSettings.options().keys() - BackendSettings.own_options().keys()
+    if clash := declared & (RunSettings.options().keys() - listed):
+        raise InputError(f"{backend.name} declares {flag(min(clash))}, which every run already has")
+    if stray := min((given - declared) & listed, default=None):
+        others = filter(None, map(_if_loadable, BUILT_IN))
+        owners = [
+            each.name for each in others if each.options and stray in each.options.model_fields
+        ]
+        raise InputError(f"{flag(stray)} needs --backend {' or '.join(owners)}")

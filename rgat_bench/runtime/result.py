@@ -1,0 +1,96 @@
+"""What a run returns, and writes as `results.json`."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from rgat_bench.errors import reading
+from rgat_bench.harness.result import Mode, Performance, Score
+from rgat_bench.records import Record
+
+RESULTS_FILE = "results.json"
+
+
+class Work(Record):
+    """The least that one sample needs, on average. Older files lack the fields with defaults."""
+
+    operations: float
+    feature_values: float
+    rows: float | None = None
+    """A batch reads each distinct row that it reaches once."""
+    edges: float | None = None
+    rows_alone: float | None = None
+    """The rows that a sample reads in a batch of its own."""
+    shares_too_much: bool = False
+
+    def __str__(self) -> str:
+        operations = f"{self.operations / 1e9:.3g} G operations"
+        if self.rows is None:
+            return operations
+        return f"{self.rows:,.0f} distinct rows, {self.edges:,.0f} edges and {operations}"
+
+    @property
+    def caution(self) -> str | None:
+        if not self.shares_too_much:
+            return None
+        return (
+            f"Alone, a sample reads {self.rows_alone:,.0f} rows. These batches share so many "
+            "neighbours that the rate says little about IGBH-full."
+        )
+
+
+class RunResult(Record):
+    format: Literal[1] = 1
+    # MLCommons' reference writes these five and `accuracy_results`.
+    runtime: str
+    version: str
+    time: int
+    args: dict[str, Any]
+    cmdline: str
+
+    demo: bool
+    sample_count: int
+    """The dataset's distinct samples."""
+    mode: Mode
+    valid: bool
+    invalid_reasons: list[str]
+    not_submittable: list[str]
+    performance: Performance | None
+    accuracy_results: Score | None = None
+    work: Work | None = None
+    """In a performance run's first batches."""
+    stage_seconds: dict[str, float]
+    other_load: float | None = None
+    """The share of the run's cores that other work took, where that can be told."""
+    peak_memory_bytes: int
+    """Private memory, which leaves out the mapped dataset."""
+    peak_gpu_memory_bytes: int | None
+    loadgen: dict[str, Any]
+    """LoadGen's effective settings."""
+    audit: list[str] | None
+    checkpoint_md5: str | None
+    backend: dict[str, str]
+    system: dict[str, str]
+    nodes: list[dict[str, str]] = Field(default_factory=list)
+    """Each machine that took part, as `system` describes this one, if there were several."""
+
+    @property
+    def feature_dtype(self) -> str:
+        return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
+
+    @model_validator(mode="after")
+    def _check_entries(self) -> "RunResult":
+        for field, needed in {"args": "dataset store device dtype", "system": "cpu"}.items():
+            if missing := set(needed.split()) - getattr(self, field).keys():
+                raise ValueError(f"{field} lacks {', '.join(sorted(missing))}")
+        return self
+
+
+def own_result(folder: Path | None) -> RunResult | None:
+    """None for another harness's run."""
+    if folder is None or not (file := folder / RESULTS_FILE).exists():
+        return None
+    with reading(file, "a run's results"):
+        text = file.read_text(encoding="utf-8-sig")
+        return RunResult.model_validate_json(text) if '"format"' in text else None

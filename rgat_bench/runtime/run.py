@@ -1,0 +1,38 @@
+"""Makes one run in a process of its own, and publishes its logs.
+
+`measure.py` is what happens inside that process.
+"""
+
+import shlex
+import sys
+
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.progress import log
+from rgat_bench.runtime.isolation import Isolated
+from rgat_bench.runtime.output import publish, rescue
+from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.tuned import with_tuned
+
+
+def make_run(given: RunSettings) -> RunResult:
+    """The logs reach the output folder only if the run finishes."""
+    settings = with_tuned(given)
+    settings.require_inputs()
+    with scratch_folder() as scratch:
+        (staging := scratch / "logs").mkdir()
+        finished = scratch / "finished"
+        arguments = settings, staging, finished, shlex.join(sys.argv)
+        try:
+            result = Isolated(scratch).call("rgat_bench.runtime.measure:measure", *arguments)
+        except (InputError, RunError) as error:
+            if finished.exists():
+                raise RunError(f"{error}. {rescue(staging)}") from error
+            raise
+        except KeyboardInterrupt:
+            if finished.exists():
+                log.warning("%s.", rescue(staging))
+            raise
+        publish(staging, settings.output)
+    return result

@@ -1,0 +1,134 @@
+"""The settings of a run as the user gave them, composed of each part's own group.
+
+None means that the run chooses. `resolve` makes those choices, and `results.json` records them.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.settings import BackendSettings
+from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.devices import Device
+from rgat_bench.errors import InputError, reading
+from rgat_bench.harness.settings import LoadSettings, ModeSettings
+from rgat_bench.models.settings import ModelSettings
+from rgat_bench.sampling.settings import SamplingSettings
+from rgat_bench.settings import Settings, SmallCount, option
+
+PROFILES = {
+    "debug-dgl": "igbh-dgl-tiny",
+    "rgat-dgl-small": "igbh-dgl-small",
+    "rgat-dgl-medium": "igbh-dgl-medium",
+    "rgat-dgl-large": "igbh-dgl-large",
+    "rgat-dgl-full": "igbh-dgl",
+}
+
+
+class MachineSettings(Settings):
+    heading = "machine"
+
+    device: Device | None = option(
+        None, "cpu, cuda, cuda:N or ipu (default: a GPU if there is one)"
+    )
+    threads: SmallCount | None = option(
+        None, "CPU threads for computing, in each worker (default: every core)"
+    )
+    read_ahead: Literal["auto", "on", "off"] = option(
+        "auto", "request a batch's rows from disk together; auto does if the features exceed memory"
+    )
+    placement: Literal["degree", "training"] = option(
+        "degree", "how rows are ranked for a GPU or shard that cannot hold them all"
+    )
+    gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
+
+
+class ScaleSettings(Settings):
+    heading = "scaling out"
+
+    workers: SmallCount | None = option(
+        None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
+    )
+    ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
+    shard_features: bool = option(False, "on Ray, give each worker a part of the features")
+    hot_share: Annotated[float, Field(ge=0, le=1)] = option(
+        0.05, "the share of the most read rows that every shard holds"
+    )
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.workers or self.ray_address)
+
+    @model_validator(mode="after")
+    def _check_shards(self) -> "ScaleSettings":
+        if self.shard_features and not self.ray_address:
+            raise InputError("--shard-features needs --ray-address")
+        if "hot_share" in self.model_fields_set and not self.shard_features:
+            raise InputError("--hot-share needs --shard-features")
+        return self
+
+
+class PresetSettings(Settings):
+    heading = "presets"
+
+    profile: str | None = option(None, f"a dataset with the dgl backend: {', '.join(PROFILES)}")
+    tuned: Path | None = option(None, "a folder that tune wrote; other flags change its settings")
+
+    @model_validator(mode="after")
+    def _check_profile(self) -> "PresetSettings":
+        if self.profile is not None and self.profile not in PROFILES:
+            raise InputError(f"unknown profile {self.profile!r}; choose from {', '.join(PROFILES)}")
+        return self
+
+
+class WorkloadSettings(Settings):
+    """The groups that every job that makes runs includes."""
+
+    data: DataSettings
+    model: ModelSettings
+    sampling: SamplingSettings
+    machine: MachineSettings
+    scale: ScaleSettings
+
+    @model_validator(mode="after")
+    def _check_memory(self) -> "WorkloadSettings":
+        if self.scale.has_workers and self.data.in_memory:
+            raise InputError("--in-memory would give each worker a copy; they can share a --store")
+        return self
+
+
+class RunSettings(WorkloadSettings):
+    backend: BackendSettings
+    presets: PresetSettings
+    load: LoadSettings
+    mode: ModeSettings
+    output: Path = option(Path("output"), "the folder for the logs and results.json")
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.data.names_data or self.presets.profile)
+
+    def require_inputs(self) -> None:
+        """Catches the commonest mistakes without waiting for torch to load."""
+        has_weights = self.model.model_path or self.model.random_weights
+        if not (self.is_demo or has_weights or self.backend.backend == NULL_BACKEND):
+            raise InputError(
+                "give a checkpoint with --model-path, or --random-weights to time only"
+            )
+        for path in filter(None, (self.model.model_path, self.data.dataset_path)):
+            with reading(path, "a path"):
+                path.stat()
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> "RunSettings":
+        mode = self.mode
+        if mode.find_peak_performance and (mode.accuracy or self.load.scenario != "Server"):
+            raise InputError("--find-peak-performance needs --scenario Server and no --accuracy")
+        return self
+
+
+def system_options() -> set[str]:
+    """Names the options that decide what computes the answers, as opposed to how it is loaded."""
+    return {*WorkloadSettings.options(), *BackendSettings.options()}

@@ -1,0 +1,102 @@
+"""A backend that is ready for batches, with what a run needs to know about it afterwards."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Backend, Stopwatch, SubgraphBackend, Workload
+from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration, WatchedWorkload
+from rgat_bench.errors import InputError
+from rgat_bench.harness.official import is_official
+from rgat_bench.progress import log
+from rgat_bench.runtime.causes import not_finite_feature
+from rgat_bench.runtime.memory import peak_gpu_memory, return_freed_memory
+from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.runtime.result import Work
+from rgat_bench.runtime.work import needed_work
+from rgat_bench.runtime.workload import load_workload
+
+_MAX_CONCURRENCY = 1024
+
+Wrapper = Callable[[Workload, Callable[[Workload], Backend]], Backend]
+"""Builds a backend around the run's own, from the workload and a function that makes that."""
+
+
+class Report(NamedTuple):
+    description: dict[str, str]
+    dtype: str
+    peak_memory_bytes: int
+    """The peak of other processes. Each process watches its own."""
+    peak_gpu_memory_bytes: int | None
+
+
+class StartedBackend(Backend):
+    """Is either one backend in this process or a pool of workers."""
+
+    worker_count = 1
+    nodes: Sequence[dict[str, str]] = ()
+    """Describes each machine of a cluster."""
+
+    def find_cause(self, seeds: np.ndarray) -> str | None:
+        """Says why a batch's logits are not finite, if it can tell."""
+        return None
+
+    @abstractmethod
+    def report(self) -> Report: ...
+
+    @abstractmethod
+    def needed_work(self, batches: Sequence[np.ndarray]) -> Work: ...
+
+
+class LocalBackend(StartedBackend):
+    def __init__(
+        self, run: ResolvedRun, stopwatch: Stopwatch, sharding: Wrapper | None = None
+    ) -> None:
+        self._run, self._workload = run, load_workload(run, stopwatch, bool(sharding))
+        self._watched: WatchedWorkload | None = None
+        log.info("Preparing the %s backend; its first use may compile kernels.", run.backend_name)
+        self.backend = (
+            sharding(self._workload, self._make) if sharding else self._make(self._workload)
+        )
+        self.concurrency = self.backend.concurrency
+        if not 1 <= self.concurrency <= _MAX_CONCURRENCY:
+            raise InputError(f"a backend's concurrency must be 1 to {_MAX_CONCURRENCY:,}")
+
+    def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
+        return self.backend.predict(seeds)
+
+    def find_cause(self, seeds: np.ndarray) -> str | None:
+        return not_finite_feature(self._workload, seeds)
+
+    def report(self) -> Report:
+        description = {str(name): str(fact) for name, fact in self.backend.describe().items()}
+        dtype = UNKNOWN_DTYPE if self._ignores_dtype() else self._run.request.dtype
+        return Report(description, dtype, 0, peak_gpu_memory(self._run.request.device))
+
+    def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
+        return needed_work(self._workload, batches, is_official(self._run.dataset))
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _make(self, workload: Workload) -> Backend:
+        declared = Declaration.of(self._run.backend_name)
+        if not declared.capabilities and workload.dtype != Workload.dtype:
+            workload = self._watched = WatchedWorkload.of(workload)
+        backend = declared.factory(workload)
+        if self._ignores_dtype():
+            log.warning(
+                "%s declares no capabilities and has not read `workload.dtype`. Unless it does, "
+                "the result will give its number format as %s, not %s.",
+                *(declared.name, UNKNOWN_DTYPE, self._run.request.dtype),
+            )
+        if isinstance(backend, SubgraphBackend) and not backend.needs_model:
+            workload.model.to("meta")
+            return_freed_memory()
+        return backend
+
+    def _ignores_dtype(self) -> bool:
+        return self._watched is not None and not self._watched.dtype_was_read

@@ -1,0 +1,53 @@
+"""Loads a resolved run's graph and features into the workload that its backend is given."""
+
+from functools import partial
+
+import psutil
+
+from rgat_bench.backends.base import Stopwatch, Workload
+from rgat_bench.devices import CPU
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.paging import use_huge_pages
+from rgat_bench.progress import log
+from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.sampling.reach import times_reached
+from rgat_bench.sampling.registry import find_sampler
+
+
+def load_workload(run: ResolvedRun, stopwatch: Stopwatch, is_sharded: bool = False) -> Workload:
+    log.info("Loading the graph.")
+    dataset, sampling = run.dataset, run.given.sampling
+    sampler = find_sampler(run.given.backend.sampler)(
+        dataset.graph,
+        dataset.seed_type,
+        run.fanouts,
+        disjoint=sampling.sampling == "disjoint",
+        seed=sampling.seed,
+        fresh=sampling.draws == "fresh",
+    )
+    if run.request.dtype == "fp16":
+        dataset.require_fit("fp16")
+    ranking = None
+    if run.given.machine.placement == "training":
+        ranking = partial(times_reached, sampler, dataset.train_nodes)
+    return Workload(
+        sampler=sampler,
+        features=_features(run, is_sharded),
+        model=run.model,
+        ranking=ranking,
+        stopwatch=stopwatch,
+        **vars(run.request),
+    )
+
+
+def _features(run: ResolvedRun, is_sharded: bool) -> dict[str, FeatureTable]:
+    tables, read_ahead = run.dataset.features, run.given.machine.read_ahead
+    exceed_memory = sum(t.bytes for t in tables.values()) > psutil.virtual_memory().available
+    is_mapped = not (run.data.in_memory or run.data.store)
+    if read_ahead == "on" or (read_ahead == "auto" and is_mapped and exceed_memory):
+        log.info("Each batch's features will be read ahead from disk.")
+        return {name: table.on_disk() for name, table in tables.items()}
+    fit = run.data.store or not exceed_memory
+    if fit and run.request.device == CPU and not is_sharded:  # a shard copies its own part
+        use_huge_pages([table.rows for table in tables.values()])
+    return tables

@@ -1,0 +1,138 @@
+"""Makes audited runs, and compares them with a plain performance run and an accuracy run."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.settings import DataSettings, LabelSettings
+from rgat_bench.errors import RunError, writing
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
+from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.records import Check
+from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.submission import audits
+from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
+from rgat_bench.submission.inputs import checked_inputs
+from rgat_bench.submission.rounds import CURRENT
+from rgat_bench.submission.steps import Steps, steps_in
+
+_TEST04_REMEDY = "TEST04 is not required of R-GAT, and only --sampling disjoint can expect to pass"
+_FIXED_REMEDY = "with --sampling disjoint an answer does not depend on its batch"
+_FRESH_REMEDY = "fresh draws can differ that much by chance, and only another --seed changes them"
+
+
+def run_tests(run: RunSettings, tests: Sequence[str], folder: Path) -> list[Check]:
+    with steps_in(folder, checked_inputs(with_tuned(run))) as steps:
+        plain = steps.performance()
+        if not plain.valid:
+            steps.redo_next_time(PERFORMANCE)
+            reasons = " ".join(plain.invalid_reasons)
+            return [Check("performance", False, f"INVALID, so no test can pass: {reasons}")]
+        return [check for test in dict.fromkeys(tests) for check in run_test(test, steps, plain)]
+
+
+def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
+    """Makes the audited run, and writes the files that MLPerf's checker reads."""
+    if test == "TEST01":
+        steps.accuracy()
+    folder, audit = steps.folder / test, audits.audit_conf(test, CURRENT)
+    steps.run(test, test / PERFORMANCE, None, audit, **_targets_of(plain))
+    summaries = [SummaryLog.read(place / PERFORMANCE) for place in (steps.folder, folder)]
+    if missing := audits.unapplied(test, CURRENT, summaries[1]):
+        steps.redo_next_time(test / PERFORMANCE)
+        raise RunError(f"LoadGen did not apply {test}'s {', '.join(missing)}: see {folder}")
+    with writing(folder):
+        checks = [_verify_performance(test, folder, *summaries)]
+        if test == "TEST01":
+            checks.append(_verify_accuracy(folder, steps, plain))
+    if plain.valid and not all(check.passed for check in checks):
+        steps.redo_next_time(test / PERFORMANCE)
+        if test == "TEST01" and not checks[0].passed:  # either run may have been disturbed
+            steps.redo_next_time(PERFORMANCE)
+    return checks
+
+
+def _targets_of(plain: RunResult) -> dict[str, float]:
+    """The audited run is offered the same load, whether that was given or measured."""
+    scenario, used = plain.args["scenario"], plain.loadgen
+    if scenario == "Offline":
+        return {"qps": used["target_qps"]}
+    if scenario == "Server":
+        return {"qps": used["target_qps"], "max_latency": used["target_latency_ns"] / 1e9}
+    return {"max_latency": 1 / used["target_qps"]}
+
+
+def _verify_performance(test: str, folder: Path, plain: SummaryLog, audited: SummaryLog) -> Check:
+    passed, detail = audits.compare_speed(test, plain, audited)
+    if not passed:
+        detail += f"; {_TEST04_REMEDY if test == 'TEST04' else 'run again on a quiet machine'}"
+    elif not (plain.is_valid and audited.is_valid):
+        passed, detail = False, f"{detail}, but a run is INVALID"
+    scores = f"Reference score = {plain.score}", f"Test score = {audited.score}"
+    _write_verdict(folder / audits.VERIFY_PERFORMANCE, ["Verifying performance.", *scores], passed)
+    return Check(f"{test} performance", passed, detail)
+
+
+def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
+    logged = folder / PERFORMANCE / ACCURACY_LOG
+    shutil.rmtree(kept := folder / ACCURACY, ignore_errors=True)  # only copies are there
+    kept.mkdir()
+    shutil.copy(logged, kept)
+    (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged)}\n")
+
+    all_indices, all_classes = read_answers(steps.folder / ACCURACY / ACCURACY_LOG)
+    indices, classes = read_answers(logged)
+    distinct, first, places = np.unique(all_indices, return_index=True, return_inverse=True)
+    expected = all_classes[first]  # by index, since every sample was answered
+    differing = int((classes != expected[indices]).sum())
+    counts = {
+        "acc_log_entries": len(all_indices),
+        "acc_log_duplicate_keys": len(all_indices) - len(distinct),
+        "acc_log_data_mismatch": int((all_classes != expected[places]).sum()),
+        "perf_log_entries": len(indices),
+        "perf_log_qsl_idx_match": len(indices),
+        "perf_log_data_mismatch": differing,
+        "missing_qsl_idxs": 0,
+    }
+    lines = ["Verifying accuracy.", *(f"num_{name} = {count}" for name, count in counts.items())]
+    _write_verdict(folder / audits.VERIFY_ACCURACY, lines, not differing)
+    if not differing:
+        return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
+
+    given = steps.inputs.options  # the dataset may have moved since a run that was kept
+    labels = DataSettings.of({n: given.get(n) or plain.args[n] for n in LabelSettings.options()})
+    dataset, answers = open_dataset(labels), [expected[indices], classes]
+    percents = list(_write_fallback(kept, dataset, indices, answers))
+    if audits.accuracies_agree(*percents):
+        # MLPerf scores each sample's first answer, which would hide a system that cheats later.
+        truth = dataset.labels_of(dataset.query_nodes[indices])
+        percents = [round(100 * float((found == truth).mean()), 3) for found in answers]
+    passed, (baseline, audited) = audits.accuracies_agree(*percents), percents
+    detail = (
+        f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "
+        f"{audited}% on those samples against {baseline}% (within 1% passes)"
+    )
+    remedy = _FRESH_REMEDY if plain.args.get("draws") == "fresh" else _FIXED_REMEDY
+    return Check("TEST01 accuracy", passed, detail + ("" if passed else f"; {remedy}"))
+
+
+def _write_fallback(
+    folder: Path, dataset: Dataset, indices: np.ndarray, answers: Sequence[np.ndarray]
+) -> Iterator[float]:
+    """Yields each percentage as written, which is what the checker compares."""
+    scorer = PostProcessIGBH(dataset)
+    for name, classes in zip(audits.FALLBACK_FILES, answers, strict=True):
+        score = scorer.score(indices, classes)
+        (folder / name).write_text(f"{score.line}\n")
+        yield round(100 * score.accuracy, 3)
+
+
+def _write_verdict(file: Path, lines: list[str], passed: bool) -> None:
+    file.write_text("\n".join([*lines, "TEST PASS" if passed else "TEST FAIL", ""]))

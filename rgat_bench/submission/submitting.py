@@ -1,0 +1,111 @@
+"""Goes from a run's settings to a checked submission tree."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.errors import InputError
+from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.official import SECONDS
+from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL
+from rgat_bench.progress import log
+from rgat_bench.records import Check
+from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.submission import system
+from rgat_bench.submission.checker import check_result
+from rgat_bench.submission.compliance import run_test
+from rgat_bench.submission.folders import MODEL, PERFORMANCE, find_results
+from rgat_bench.submission.inputs import checked_inputs
+from rgat_bench.submission.rounds import CURRENT
+from rgat_bench.submission.steps import Steps, steps_in
+from rgat_bench.submission.tree import write_tree
+
+
+class Entrant(NamedTuple):
+    """Who submits the result, in which division, and for which system."""
+
+    submitter: str
+    division: str
+    system: str | None
+    system_json: Path | None
+
+
+class Submission(NamedTuple):
+    tree: Path
+    runs: Path
+    """Holds the whole logs, outside the tree."""
+    checks: list[Check]
+    is_rehearsal: bool
+
+
+def make_submission(given: RunSettings, entrant: Entrant, output: Path, command: str) -> Submission:
+    run, is_closed = with_tuned(given), entrant.division == "closed"
+    if run.load.scenario != "Offline":
+        raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
+    if run.model.model_name != OFFICIAL_MODEL:
+        raise InputError(f"MLPerf has no benchmark of {MODELS[run.model.model_name].title}")
+    if run.backend.backend == NULL_BACKEND:
+        raise InputError("the null backend computes nothing, so it cannot be submitted")
+    who = {"submitter": entrant.submitter, "division": entrant.division}
+    overrides = system.read_overrides(entrant.system_json, **who) if entrant.system_json else {}
+    inputs = checked_inputs(run, closed=is_closed)
+    if is_closed:
+        _require_ecc(run, inputs.system, overrides)
+    is_rehearsal = run.load.quick or run.is_demo
+    if inputs.unmet and not is_rehearsal:
+        log.warning("This tree will fail: every division needs %s.", ", and ".join(inputs.unmet))
+
+    name = entrant.system or system.default_name(inputs.system)
+    tree = output / entrant.division / entrant.submitter
+    with steps_in(output / "runs" / name, inputs) as steps:
+        if is_rehearsal:
+            steps = _rehearsing(steps)
+        result = steps.performance()
+        if not (result.valid or is_rehearsal):
+            steps.redo_next_time(PERFORMANCE)
+            return _stopped(tree, steps, result)
+        if not (accuracy := steps.accuracy()).valid and is_closed:
+            return _stopped(tree, steps, accuracy)
+        _, answers = run_test("TEST01", steps, result)
+        # A run that an earlier version made has fewer facts about the same machine.
+        result = result.model_copy(update={"system": inputs.system | result.system})
+        fields = system.describe(result) | {"system_name": name} | overrides | who
+        write_tree(tree, steps, result, name, fields, command)
+    place = Path(name, MODEL, "Offline")
+    ours = next(found for found in find_results(tree) if found.place == place)
+    checks = check_result(ours, CURRENT, tree, is_rehearsal)
+    if not answers.passed:  # it saw every answer, and the tree has only each sample's first
+        checks.append(answers._replace(passed=False if is_closed else None))
+    return Submission(tree, steps.folder, checks, is_rehearsal)
+
+
+def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, Any]) -> None:
+    """A Ray cluster's nodes are known only after a run, and `check` then fails them."""
+    fields = (
+        system.ecc_fields([] if run.scale.ray_address else [facts], run.machine.device) | overrides
+    )
+    for name in (system.HOST_ECC, system.ACCELERATOR_ECC):
+        if fields.get(name) == "no":
+            raise InputError(f'the memory has no ECC ("{name}" is "no"); {system.ECC_REMEDY}')
+
+
+def _rehearsing(steps: Steps) -> Steps:
+    """MLPerf's checker wants 600 s configured, so a rehearsal is cut short by a low target."""
+    samples = steps.run("target", Path("target")).loadgen["samples_per_query"]
+    short = {
+        "min_duration": 1000 * SECONDS,
+        "target_qps": samples / SECONDS / 1.1,
+        "min_query_count": 1,
+        "sample_concatenate_permutation": 0,
+    }
+    conf = Conf({("rgat", "Offline", key): value for key, value in short.items()})
+    options = steps.inputs.options | {"quick": False, "time": None, "count": None, "qps": None}
+    return replace(steps, inputs=steps.inputs._replace(options=options, user_conf=conf))
+
+
+def _stopped(tree: Path, steps: Steps, failed: RunResult) -> Submission:
+    detail = f"{' '.join(failed.invalid_reasons)} No tree was written."
+    return Submission(tree, steps.folder, [Check(failed.args["output"], False, detail)], False)

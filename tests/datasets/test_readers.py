@@ -1,0 +1,114 @@
+"""Any reader's graph goes through prepared and shared stores, and any model runs on it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch_geometric.data import Data
+
+from rgat_bench import InputError, Workload, doctor, prepare, store, train
+from rgat_bench.datasets import opening
+from rgat_bench.datasets.pyg import PygDataset
+from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.graph.stores.shared import SharedDataset
+from rgat_bench.models.checkpoint import load_checkpoint
+from rgat_bench.sampling.sampler import NeighbourSampler
+from tests.readers import read_shop
+from tests.support import assert_same_dataset, checked_backend, logits_of
+
+SHOP = {"dataset": "shop", "dataset_path": Path()}
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch, tmp_path):
+    Path("seed").write_text("0")
+    monkeypatch.setitem(opening.READERS, "shop", "tests.readers:read_shop")
+    monkeypatch.setattr(opening, "DATASET_NAMES", ("shop",))
+    monkeypatch.setenv("RGAT_BENCH_SHM", str(tmp_path / "shm"))
+
+
+def opened(self_loops, **options):
+    return opening.open_dataset(DataSettings.of(SHOP | options), self_loops=self_loops)
+
+
+def edges_of(edge_index):
+    return sorted(map(tuple, np.asarray(edge_index).T.tolist()))
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_edges_are_as_given_but_for_the_self_loops_that_a_model_asks_for(self_loops):
+    given, graph = read_shop(Path(), "shop"), opened(self_loops).graph
+    assert list(map(tuple, graph.adjacency)) == given.edge_types
+    for relation, adjacency in graph.adjacency.items():
+        expected = edges_of(given[tuple(relation)].edge_index)
+        if self_loops and relation.source == relation.target:
+            expected = sorted(
+                [(u, v) for u, v in expected if u != v] + [(n, n) for n in range(120)]
+            )
+        assert edges_of(adjacency.edge_index()) == expected
+
+
+def test_it_is_prepared_once_shared_whole_and_prepared_again_when_it_changes():
+    def written():
+        return {file: file.stat().st_mtime_ns for file in folder.rglob("*.npy")}
+
+    folder = prepare(**SHOP, feature_dtype="int8")
+    before, dataset = written(), opened(True, feature_dtype="int8")
+    assert dataset.schema.widths == {"user": 5, "item": 70, "shop/stall": 1}
+    assert_allclose(dataset.features["item"].decoded(), read_shop(Path(), "")["item"].x, atol=0.03)
+    store(action="publish", name="shop", **SHOP, feature_dtype="int8")
+    assert_same_dataset(SharedDataset("shop"), dataset)
+    assert written() == before
+    assert {c.name: c.passed for c in doctor(**SHOP, feature_dtype="int8")}["prepared store"]
+
+    Path("seed").write_text("1")
+    changed = opened(True, feature_dtype="int8").features["item"].decoded()
+    assert_allclose(changed, read_shop(Path(), "")["item"].x, atol=0.03)
+
+
+@pytest.mark.parametrize("model_name", ["rgat", "sage"])
+def test_a_model_trained_on_it_is_served_by_fused(model_name):
+    sizes = {"hidden": 16, "fanouts": "9,9", "epochs": 30, "learning_rate": 0.02, "device": "cpu"}
+    assert train(**SHOP, **sizes, model_name=model_name, output="m.pt").test > 0.8
+    dataset = opened(model_name == "rgat")
+    model = load_checkpoint(Path("m.pt")).model_for(dataset.schema, dataset.class_count)
+    sampler = NeighbourSampler(dataset.graph, "user", (9, 9))
+    fused = checked_backend(
+        "fused", Workload(sampler=sampler, features=dataset.features, model=model)
+    )
+    answers = logits_of(fused, dataset.query_nodes).argmax(1)
+    assert (answers == dataset.labels_of(dataset.query_nodes)).mean() > 0.8
+
+
+def test_a_graph_of_one_type_may_be_plain_data():
+    nodes = torch.arange(4)
+    data = Data(
+        torch.eye(4), torch.tensor([[0, 1, 3], [1, 2, 0]]), y=nodes % 2, test_mask=nodes > 1
+    )
+    dataset = PygDataset(data, Path(), "plain", Preparation(self_loops=False))
+    assert (dataset.class_count, dataset.query_nodes.tolist()) == (2, [2, 3])
+    (adjacency,) = dataset.graph.adjacency.values()
+    assert edges_of(adjacency.edge_index()) == edges_of(data.edge_index)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (
+            lambda data: data["item", "to", "user"].edge_index[1].add_(1),
+            "user 120, outside 0 to 119",
+        ),
+        (lambda data: data["item", "to", "user"].edge_index.t_(), r"shape \(2, edges\)"),
+        (lambda data: data["user"].pop("y"), "labels `y` on one node type"),
+        (lambda data: data["user"].y.sub_(1), "label -1"),
+        (lambda data: data["user"].pop("test_mask"), "give user a test_mask"),
+        (lambda data: data.__delitem__("shop/stall"), "`x` or `num_nodes` for the type shop"),
+    ],
+)
+def test_a_faulty_graph_is_refused_with_the_cause(spoil, message):
+    spoil(data := read_shop(Path(), "shop"))
+    with pytest.raises(InputError, match=message):
+        PygDataset(data, Path(), "shop", Preparation()).verify()

@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rgat_bench import Workload, run
+from rgat_bench.cli.summary import summarise
+from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.models.base import Shape
+from rgat_bench.runtime.work import needed_work
+from rgat_bench.sampling.sampler import NeighbourSampler
+from tests.support import model_for
+
+SHAPE = Shape(features=10, classes=3, hidden=8, heads=4, layers=1)
+
+
+def work_of(edges, counts, model_name, official=False, disjoint=False):
+    source = list(counts)[-1]
+    adjacency = {Relation(source, n, "a"): compress([e], counts["a"]) for n, e in edges.items()}
+    sampler = NeighbourSampler(Graph(counts, adjacency), "a", (9,), disjoint)
+    workload = Workload(
+        sampler=sampler, features={}, model=model_for(sampler.graph, SHAPE, model_name)
+    )
+    return needed_work(workload, [np.arange(counts["a"])], official)
+
+
+def test_the_work_of_a_sample_takes_the_cheaper_order():
+    """Two seeds hear from three nodes in one relation, and from one in the other."""
+    edges = {"wide": ([0, 1, 2], [0, 0, 1]), "narrow": ([0, 0], [0, 1])}
+    work = work_of(edges, {"a": 2, "b": 3}, "rgat")
+    assert work.operations == (2 + 1) * 2 * 10 * 8 / 2 + 2 * 8 * 3
+    assert (work.rows, work.feature_values, work.edges) == (2.5, 25, 2.5)
+    assert (work.rows_alone, work.caution) == (3, None)
+
+
+def test_gcn_has_no_classifier():
+    work = work_of({"cites": ([0, 1], [1, 0])}, {"a": 2}, "gcn")
+    assert work.operations == 2 * 10 * 3
+
+
+@pytest.mark.parametrize("exception", [None, "official", "disjoint"])
+def test_sharing_most_rows_gets_a_caution(exception):
+    """Six seeds all hear from the same five nodes."""
+    edges = {"all": (list(range(5)) * 6, np.repeat(range(6), 5))}
+    options = {exception: True} if exception else {}
+    work = work_of(edges, {"a": 6, "b": 5}, "rgat", **options)
+    assert (work.rows, work.rows_alone) == (11 / 6, 6)
+    assert work.shares_too_much == (exception is None)
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_run_reports_the_work_of_the_batches_that_it_ran(small, workers):
+    options = small | {"backend": "null", "workers": workers, "count": 200}
+    alone, together = (run(**options, max_batchsize=size) for size in (1, 200))
+    assert alone.work.rows == alone.work.rows_alone == together.work.rows_alone
+    assert "says little about IGBH-full" not in summarise(alone)
+    assert "says little about IGBH-full" in summarise(together)
+    assert f"{together.work.rows:,.0f} distinct rows" in summarise(together)
+    assert json.loads(Path("output/results.json").read_text())["work"]["shares_too_much"]
