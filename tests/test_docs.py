@@ -7,15 +7,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch_geometric.data import Data
 
 import rgat_bench
+from rgat_bench.datasets.pyg import PygDataset
+from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.models.training import Trainer
 from tests.support import ROOT
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def first_block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    return blocks(page, language)[0]
 
 
 def test_the_readmes_quick_start(tmp_path):
@@ -52,6 +60,26 @@ def test_a_backend_of_your_own_in_under_30_lines(small):
     )
     assert mine == ours
     assert len(code.splitlines()) < 30
+
+
+def test_the_backend_with_an_option(golden):
+    Path("pieces.py").write_text(blocks("docs/backends.md", "python")[1])
+    result = rgat_bench.run(
+        **golden.options, backend="pieces:InPieces", piece_size=5, accuracy=True
+    )
+    assert result.accuracy_results.good == 48
+
+
+def test_the_example_model_learns_the_example_readers_graph():
+    users, names = np.arange(90), {}
+    posts, order = np.stack([users, users % 3]), np.random.default_rng(0).permutation(90)
+    np.savez("forum.npz", features=np.eye(3)[users % 3], labels=users % 3, order=order, posts=posts)
+    for code in blocks("docs/extending.md", "python"):
+        exec(code, names)
+    dataset = PygDataset(names["read_forum"](Path(), "forum"), Path(), "forum", Preparation())
+    trainer = Trainer(names["Summing"], names["Summing"].recipe, dataset)
+    trainer.train()
+    assert trainer.evaluate(dataset.query_nodes) == 1
 
 
 def test_the_fixed_shapes_example():
