@@ -1,4 +1,4 @@
-"""What a backend is given, and what it must do."""
+"""Defines the workload that a backend is given, and the interface that it implements."""
 
 import time
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 
 class Stopwatch:
-    """Seconds spent in each stage, over all threads: `with stopwatch("sample"): ...`."""
+    """Adds up the seconds in each stage, over all threads: `with stopwatch("sample"): ...`."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
@@ -39,7 +39,7 @@ class Stopwatch:
             self._seconds[stage] += seconds
 
     def take(self) -> dict[str, float]:
-        """The totals so far. Counting starts again."""
+        """Returns the totals so far, and resets them."""
         with self._lock:
             totals, self._seconds = dict(self._seconds), defaultdict(float)
         return totals
@@ -47,23 +47,23 @@ class Stopwatch:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(Request):
-    """All that a backend sees. It has no labels, query ids or test mode."""
+    """Holds everything that a backend sees, which excludes labels, query ids and the test mode."""
 
     sampler: NeighbourSampler
     features: dict[str, FeatureTable]
     model: Model
     ranking: Ranking | None = None
-    """For choosing the rows that a fast memory holds. None ranks them by degree."""
+    """Ranks rows for a GPU or shard that cannot hold them all. None ranks them by degree."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def rgat(self, backend: str) -> RGAT:
-        """The model, for a backend that can run no other."""
+        """Returns the model, or refuses it if it is not R-GAT."""
         if not isinstance(self.model, RGAT):
             raise InputError(f"{backend} runs only R-GAT; give --backend fused, pyg or dgl")
         return self.model
 
     def stored_features(self) -> dict[str, FeatureTable]:
-        """The features in `feature_dtype`."""
+        """Returns the features, converted to `feature_dtype` if that is set."""
         if not self.feature_dtype:
             return self.features
         return {
@@ -72,24 +72,24 @@ class Workload(Request):
 
 
 class Backend(ABC):
-    """Made by a factory that takes a `Workload`. Nothing computed may outlive its batch."""
+    """A factory makes this from a `Workload`. Nothing computed may outlive its batch."""
 
     concurrency: int = 1
-    """How many threads call `predict` at once. More than one lets batches overlap."""
+    """This many threads call `predict` at once. More than one lets batches overlap."""
 
     @abstractmethod
     def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
-        """Logits, or classes, for 1 to `max_batchsize` node ids, in their order.
+        """Returns logits or classes for 1 to `max_batchsize` node ids, in the same order.
 
         The result must stay unchanged by later calls.
         """
 
     def describe(self) -> dict[str, str]:
-        """Facts for `results.json`."""
+        """Returns facts about the backend for `results.json`."""
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Called once, after the last batch."""
+        """The harness calls this once, after the last batch."""
 
 
 class SubgraphBackend(Backend):
@@ -100,4 +100,4 @@ class SubgraphBackend(Backend):
 
     @abstractmethod
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
-        """The seeds' logits. The subgraph's ids are taken as rows of the features."""
+        """Returns the seeds' logits. The subgraph's node ids index the feature tables."""

@@ -1,4 +1,4 @@
-"""What a backend declares that it can do, and what a run asks of it."""
+"""Describes what a backend can do, and what a run asks of it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What a run asks of a backend. It is known before any data is touched."""
+    """Holds what a run asks of a backend. It is known before any data is read."""
 
     device: str = CPU
     dtype: str = "fp32"
@@ -23,7 +23,7 @@ class Request:
     max_batchsize: int = DEFAULT_BATCH_SIZE
     threads: int = 1
     gpu_memory: int | None = None
-    """The most bytes of GPU memory to use, or None for all that is free."""
+    """Limits the GPU memory, in bytes. None allows all that is free."""
     options: dict[str, Any] = field(default_factory=dict)
     """The value of each of the backend's own options."""
 
@@ -43,7 +43,7 @@ class Capabilities:
     devices: Collection[str] = (CPU,)
     dtypes: Collection[str] = ("fp32",)
     feature_dtypes: Collection[str] = ()
-    """The values of `--feature-dtype` that it takes. The flag may always be left out."""
+    """Lists the supported values of `--feature-dtype`. The flag may always be left out."""
     options: type[BaseModel] | None = None
     """A pydantic model, each of whose fields becomes a flag and a keyword of `run`."""
     runs_network: Callable[[Network], bool] = lambda network: True
@@ -51,4 +51,4 @@ class Capabilities:
     check: Callable[[Request], None] = lambda request: None
     """Raises InputError for anything else that this machine cannot do."""
     shards_features: bool = False
-    """Whether it is a `SubgraphBackend` that reads feature rows where they lie."""
+    """Is true for a `SubgraphBackend` that reads feature rows in place, without a copy."""

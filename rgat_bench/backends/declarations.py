@@ -13,7 +13,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.settings import flag, validated
 
 UNKNOWN_DTYPE = "unknown"
-"""A result's `dtype`, if the backend declares no number formats and never read the flag."""
+"""A result has this `dtype` if the backend declares no number formats and never read the flag."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Declaration:
     name: str
     factory: Factory
     capabilities: tuple[Capabilities, ...]
-    """Empty for a plug-in that declares nothing. Such a plug-in refuses settings as it is made."""
+    """Is empty for a plug-in that declares nothing, whose factory must refuse settings itself."""
 
     @classmethod
     def of(cls, name: str) -> "Declaration":

@@ -24,7 +24,7 @@ with importing_dgl():
 
 
 class DglModel:
-    """A layer's relations go by their numbers, because their names need not be unique."""
+    """Identifies a layer's relations by number, because their names need not be unique."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -86,7 +86,7 @@ class DglBackend(Backend):
 
 
 class _StockLayer(nn.Module):
-    """The stock layer for a term. The bias and the root weight belong to the layer loop."""
+    """Wraps DGL's layer for a term. `run_layers` applies the bias and the root weight."""
 
     def __init__(self, term: Term) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class _StockLayer(nn.Module):
 
 
 def _block(subgraph: Subgraph, relations: Collection[Relation], hops: int) -> dgl.DGLGraph:
-    """Holds the edges that the nodes within `hops` hops drew."""
+    """Builds a block from the sampled edges into the nodes within `hops` hops."""
     edges = {
         (r.source, str(n), r.target): tuple(torch.from_numpy(subgraph.edge_index(r, hops)))
         for n, r in enumerate(relations)

@@ -1,4 +1,7 @@
-"""Features on the GPU when they fit. Otherwise the most-read rows, the rest on the host."""
+"""Places features on the GPU. If they do not fit, the hot (most read) rows go there.
+
+The other rows are cold, and stay on the host until a batch needs them.
+"""
 
 from dataclasses import dataclass
 
@@ -21,10 +24,10 @@ _USABLE_SHARE = 0.9  # the rest is for CUDA's libraries, logits and pieces in tr
 class PlacedTable:
     host: FeatureTable
     resident: FeatureTable
-    """The hot rows, then spare ones into which a batch's cold rows may be loaded."""
+    """Holds the hot rows, and then spare rows into which a batch's cold rows may be loaded."""
     hot_count: int
     places: Tensor | None
-    """Each node's row of `resident`, or -1. None when every node is at its own id."""
+    """Maps each node to its row of `resident`, or to -1. None means that node `i` is row `i`."""
 
     def load(self, ids: Tensor, table: FeatureTable, start: int) -> None:
         """Copies the host's rows `ids` into `table`, on the GPU, from `start` on."""
@@ -34,7 +37,7 @@ class PlacedTable:
             table.write(start + first, widened(rows, table.width))
 
     def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """The decoded rows, on the GPU, as `ids` is."""
+        """Returns the decoded rows on the GPU, where `ids` must also be."""
         if self.places is None:
             return self.resident.read(ids, dtype)[:, : self.host.width]
         places = self.places[ids].long()
@@ -52,14 +55,14 @@ def memory_budget(workload: Workload) -> int:
 
 
 def index_bytes(graph: Graph) -> int:
-    """The cost of knowing where each row is, when some are cold."""
+    """Returns the size of the `places` indices, which are needed when some rows are cold."""
     return 4 * sum(graph.node_counts.values())
 
 
 def place_features(
     workload: Workload, width: int, dtype: torch.dtype, hot_rows: int, spare_rows: dict[str, int]
 ) -> dict[str, PlacedTable]:
-    """`hot_rows` is for all node types together. Rows are padded with zeros to `width`."""
+    """Places `hot_rows` rows, over all node types together, padded with zeros to `width`."""
     device, placed = workload.device, {}
     hot_ids = workload.sampler.graph.most_read(hot_rows, workload.ranking)
     for node_type, host in workload.features.items():

@@ -122,7 +122,7 @@ class PygBackend(SubgraphBackend):
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:
-    """Half of the GPU's memory is left for PyG's activations."""
+    """Places the features, and leaves half of the GPU's memory for PyG's activations."""
     width = max(table.width for table in workload.features.values())
     dtype = DTYPES[workload.feature_dtype or workload.dtype]
     room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
@@ -141,7 +141,7 @@ class _TargetsOnly(nn.Module):
 
 
 def _convolution(term: Term) -> nn.Module:
-    """Returns the stock layer for a term. The bias and the root weight belong to the layer loop."""
+    """Returns PyG's layer for a term. `run_layers` applies the bias and the root weight."""
     outputs, inputs = term.weights.shape
     if attention := term.attention:
         heads, head_width = attention.source.shape

@@ -23,9 +23,9 @@ BUILT_IN = {
 DEFAULT_BACKENDS = ("fused", "pyg")
 """A run that names no backend takes the first of these that can run its model on its device."""
 REFERENCE_BACKEND = "dgl"
-"""The one that MLCommons' reference means by a `--profile`."""
+"""`--profile` selects this backend, as it does in MLCommons' reference."""
 NULL_BACKEND = "null"
-"""The one that computes nothing, and so needs no weights."""
+"""This backend computes nothing, and so needs no weights."""
 SAMPLER_BACKENDS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
 """Each framework's sampler works only with that framework's backend."""
 

@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 
 
 class BatchStream:
-    """The stream of one batch at a time. On the CPU, the work is simply done."""
+    """Runs one batch at a time on a CUDA stream. On the CPU, the work runs synchronously."""
 
     def __init__(self, device: str, stopwatch: Stopwatch) -> None:
         self._stream = torch.cuda.Stream() if is_gpu(device) else None
@@ -50,7 +50,7 @@ class BatchStream:
         self._stages.append((name, start, end))
 
     def recorded(self, work: Callable[[], object]) -> Callable[[], object]:
-        """`work` as a CUDA graph: one launch for all its kernels. Its buffers must not move."""
+        """Captures `work` as a CUDA graph, and returns its replay. Its buffers must not move."""
         if self._stream is None:
             return work
         torch.cuda.synchronize()
@@ -80,6 +80,6 @@ class Pool(Generic[_Item]):
 
 
 def pinned(array: np.ndarray, device: str) -> torch.Tensor:
-    """In memory that `device` can read, or copy from while it computes."""
+    """Pins the array for a GPU, which can then read it or copy it while computing."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if is_gpu(device) else tensor

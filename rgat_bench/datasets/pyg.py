@@ -1,4 +1,4 @@
-"""Takes in a graph that a reader returned as PyG's `HeteroData` or `Data`."""
+"""Adapts a reader's PyG `HeteroData` or `Data` to the prepared store."""
 
 import zlib
 from collections.abc import Iterator
@@ -90,7 +90,7 @@ class PygDataset(PreparedDataset):
         return EdgeSource(edges.shape[1], pieces, _origin(edges))
 
     def _feature_source(self, node_type: str, nodes: Any) -> FeatureSource:
-        """A type without features gets a constant one, so a model learns one row for the type."""
+        """A type without features gets one constant feature, so its nodes share an embedding."""
         if not nodes.num_nodes:
             raise InputError(f"{self._name} needs `x` or `num_nodes` for the type {node_type}")
         rows: Tensor = torch.as_tensor(nodes.get("x", ()))

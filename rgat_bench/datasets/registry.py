@@ -1,4 +1,4 @@
-"""The readers by name. Each is imported only when its dataset is opened."""
+"""Lists the readers by name. Each is imported only when its dataset is opened."""
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 

@@ -15,17 +15,17 @@ _SPOT_CHECKS = 256
 class Dataset:
     """A graph with features, and labels for the nodes of one type.
 
-    A large graph is made on first use, because scoring a log needs only the labels.
+    A large graph is loaded on first use, because scoring a log needs only the labels.
     """
 
     seed_type: str
     """The node type that is classified."""
     class_count: int
     labels: np.ndarray
-    """One for each node of `seed_type`; read them with `labels_of`."""
+    """Holds a label for each node of `seed_type`. Read them with `labels_of`."""
     train_nodes: np.ndarray
     validation_nodes: np.ndarray
-    """The nodes by which training may choose between models."""
+    """Training uses these nodes to choose its best epoch."""
     query_nodes: np.ndarray
     """LoadGen's sample `i` is node `query_nodes[i]`."""
     features: dict[str, FeatureTable]
@@ -58,7 +58,7 @@ class Dataset:
         return self.labels[nodes].astype(np.int64)
 
     def digest(self) -> str:
-        """Of the sizes, the samples and evenly spaced edges and rows: terabytes cannot be read."""
+        """Hashes the sizes, the samples, and evenly spaced edges and rows, not all terabytes."""
         parts = [self.query_nodes, self.labels_of(self.query_nodes)]
         for adjacency in self.graph.adjacency.values():
             parts += [np.append(array[_spaced(len(array))], len(array)) for array in adjacency]

@@ -18,7 +18,7 @@ _LARGEST = {DTYPES[name]: kind.scaled_to for name, kind in FORMATS.items() if ki
 _PIECE_ROWS = 8192
 _FP16 = torch.finfo(torch.float16)
 TYPICAL_ROWS = 1024
-"""So many of a table's first rows show the scale of its values."""
+"""This many of a table's first rows are read to estimate the magnitude of its values."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FeatureTable:
     rows: torch.Tensor
     scales: torch.Tensor | None = None
     request_rows: Callable[[np.ndarray], None] | None = None
-    """For a table on disk: starts reading these rows."""
+    """Starts reading the given rows in the background. Only a table on disk has this."""
 
     @classmethod
     def over(cls, array: np.ndarray) -> "FeatureTable":
@@ -58,14 +58,14 @@ class FeatureTable:
         )
 
     def on_disk(self) -> "FeatureTable":
-        """The same mapped table, for when it will not stay in memory."""
+        """Returns the table with read-ahead, for a mapped file that will not stay in memory."""
         from rgat_bench.graph import paging  # Numba is slow to load, and scoring needs none
 
         paging.expect_scattered_reads(self.rows)
         return replace(self, request_rows=partial(paging.request, self.rows))
 
     def select(self, ids: torch.Tensor, pinned: bool = False) -> "FeatureTable":
-        """These nodes' rows, as stored."""
+        """Gathers these nodes' rows without decoding them."""
         if self.request_rows:
             self.request_rows(ids.numpy())
         # index_select has no fp8 kernel in older torch.
@@ -86,7 +86,7 @@ class FeatureTable:
         return (self.rows.float() * self.scales[:, None]).to(dtype)
 
     def read(self, ids: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The features of these nodes, decoded."""
+        """Gathers and decodes these nodes' rows."""
         return self.select(ids).decoded(dtype)
 
     def write(self, start: int, values: torch.Tensor) -> None:
@@ -109,7 +109,7 @@ class FeatureTable:
         return table
 
     def require_fit(self, dtype: str, is_typical: bool = True) -> None:
-        """Refuses values that would become infinite or, if these rows are typical, lose all digits.
+        """Refuses values that would overflow `dtype` or, if these rows are typical, underflow it.
 
         Only fp16 has so narrow a range. A value that is not finite stays so in every type.
         """
@@ -123,7 +123,7 @@ class FeatureTable:
             )
 
     def copied(self) -> "FeatureTable":
-        """In private memory, for which NumPy asks huge pages."""
+        """Copies the table into private memory, for which NumPy requests huge pages."""
         buffer = np.empty(self.rows.nbytes + 64, np.int8)
         aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][: self.rows.nbytes])
         rows = aligned.view(self.rows.dtype).view(self.rows.shape).copy_(self.rows)

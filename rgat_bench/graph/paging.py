@@ -1,4 +1,4 @@
-"""Tells the operating system how mapped rows will be read. It is free to ignore any of this."""
+"""Tells the operating system how mapped rows will be read. It may ignore these hints."""
 
 import mmap
 import sys
@@ -17,7 +17,7 @@ _STEP_BYTES = 1 << 30
 
 
 def use_huge_pages(tables: Sequence[Tensor]) -> None:
-    """Reads the rows into huge pages, with which a scattered read seldom walks the page table."""
+    """Reads the rows into huge pages, so that random reads seldom miss the TLB."""
     steps = [
         (rows.data_ptr() + start, min(_STEP_BYTES, rows.nbytes - start))
         for rows in (tables if sys.platform == "linux" else ())
@@ -32,7 +32,7 @@ def use_huge_pages(tables: Sequence[Tensor]) -> None:
 
 
 def expect_scattered_reads(rows: Tensor) -> None:
-    """Stops a page fault from reading the rows around it, which would push out useful ones."""
+    """Stops a page fault from reading the surrounding rows, which would evict useful ones."""
     _advise(rows.data_ptr(), rows.nbytes, np.zeros(1, np.int64), _RANDOM)
 
 
@@ -43,7 +43,7 @@ def request(rows: Tensor, ids: np.ndarray) -> None:
 
 @njit(cache=True, nogil=True)
 def _advise(first_row: int, row_bytes: int, ids: np.ndarray, advice: int) -> None:
-    """Rows on the same or adjoining pages make one request."""
+    """Calls madvise on the rows, with one call for rows on the same or adjacent pages."""
     start = end = 0
     for row in ids:
         address = first_row + row * row_bytes

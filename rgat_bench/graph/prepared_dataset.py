@@ -21,7 +21,7 @@ DEFAULT_MEMORY_LIMIT = 1_500_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
-    """How a reader's edges and features are to be stored."""
+    """Says how a reader's edges and features are to be stored."""
 
     folder: Path | None = None
     """The prepared store. None chooses a folder in the cache."""
@@ -104,7 +104,7 @@ class PreparedDataset(Dataset, ABC):
         }
 
     def _feature_parts(self) -> dict[str, StorePart]:
-        """Rows that kernels can read where they lie need no part."""
+        """Lists the tables to convert. Rows that kernels can read in place need no part."""
         return {
             name: feature_part(source, name, self._dtype)
             for name, source in self._feature_sources.items()

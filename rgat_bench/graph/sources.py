@@ -1,4 +1,4 @@
-"""What a reader yields for each relation and node type. The prepared store is built from these."""
+"""Defines what a reader supplies for each relation and node type, to build the prepared store."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class FeatureSource(NamedTuple):
     node_count: int
     width: int
     dtype: str
-    """The number format in which the rows lose nothing."""
+    """The number format that holds the rows without loss."""
     between: Callable[[int, int], FeatureTable]
     """Reads the rows from a start up to an end."""
     table: FeatureTable | None

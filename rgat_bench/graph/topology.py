@@ -29,13 +29,13 @@ class Relation(NamedTuple):
 
 
 def relation_labels(relations: Collection[Relation]) -> dict[Relation, str]:
-    """Gives each relation its name or, where several share that, the name between its types."""
+    """Labels each relation with its name, or with `source__name__target` if that is shared."""
     uses = Counter(relation.name for relation in relations)
     return {r: r.name if uses[r.name] == 1 else "__".join(r) for r in relations}
 
 
 class Schema(NamedTuple):
-    """What a model must know about a graph. It is known before the graph is loaded."""
+    """Holds what a model must know about a graph. It is known before the graph is loaded."""
 
     widths: dict[str, int]
     """The number of features of each node type."""
@@ -44,7 +44,7 @@ class Schema(NamedTuple):
 
 
 class Adjacency(NamedTuple):
-    """Target `v` hears from `sources[offsets[v]:offsets[v + 1]]`.
+    """The sources of target `v` are `sources[offsets[v]:offsets[v + 1]]`.
 
     Each target's sources are ascending, so the order of edges on disk never changes a sample.
     """
@@ -53,12 +53,12 @@ class Adjacency(NamedTuple):
     sources: np.ndarray  # int32
 
     def edge_index(self) -> np.ndarray:
-        """The same edges as a row of sources over a row of targets."""
+        """Returns the edges as a row of sources above a row of targets."""
         targets = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
         return np.stack([self.sources, targets])
 
     def is_sound(self, source_count: int) -> bool:
-        """Whether every value is in range and in order. It reads them all."""
+        """Says whether every value is in range and in order. It reads them all."""
         offsets, sources = self
         windows = (offsets[start : start + _PIECE + 1] for start in range(0, len(offsets), _PIECE))
         if (
@@ -98,7 +98,7 @@ class Graph:
         return {r: int(np.diff(a.offsets).max(initial=0)) for r, a in self.adjacency.items()}
 
     def require_sound(self) -> None:
-        """For code that reads the edges unchecked. Our CPU sampler checks those that it draws."""
+        """Checks all edges for code that trusts them. Our CPU sampler checks those it draws."""
         if self._unsound:
             raise damaged_edges(self._unsound)
 
@@ -114,7 +114,7 @@ class Graph:
         return degrees
 
     def most_read(self, count: int, ranking: Ranking | None = None) -> dict[str, np.ndarray]:
-        """The ids, ascending, of the `count` nodes that rank highest, by default in degree."""
+        """Returns the sorted ids of the `count` nodes that rank highest, by default in degree."""
         sizes = list(self.node_counts.values())
         chosen = np.full(sum(sizes), count > 0)
         if 0 < count < len(chosen):
@@ -127,7 +127,7 @@ class Graph:
 
 
 def edge_keys(sources: np.ndarray | int, targets: np.ndarray) -> np.ndarray:
-    """One number an edge, which sorts as an adjacency is stored. Its low half is the source."""
+    """Returns a key per edge that sorts by target and then by source, which is its low half."""
     return (np.asarray(targets, np.int64) << 32) | np.asarray(sources, np.int64)
 
 

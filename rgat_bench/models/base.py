@@ -1,4 +1,4 @@
-"""What every model has: its sizes, its training recipe, and a description of its layers."""
+"""Defines what every model has: its sizes, its training recipe and a description of its layers."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -43,9 +43,9 @@ class Model(nn.Module, ABC):
 
     recipe: ClassVar[Recipe]
     dropout: ClassVar[float] = 0.0
-    """The rate between layers, in training."""
+    """The dropout rate between layers, in training."""
     needs_self_loops: ClassVar[bool] = False
-    """Whether a relation within one node type must bring each node its own row."""
+    """Whether each relation within one node type needs a self-loop on every node."""
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         super().__init__()

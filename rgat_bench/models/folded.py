@@ -59,7 +59,7 @@ def head_width_of(network: Network) -> int:
 
 
 def fold(network: Network, feature_width: int, head_width: int) -> FoldedModel:
-    """The two widths are the padded ones."""
+    """Folds the network, padding its features to `feature_width` and each head to `head_width`."""
     assert network.classifier
     assert can_fold(network)
     heads = next(iter(network.layers[0].values())).heads

@@ -21,7 +21,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 RowsByType = dict[str, Tensor]
 PassMessages = Callable[[int, int, RowsByType], RowsByType]
-"""From a layer's number, its hops and its input, gives each type's sum of its relations' terms."""
+"""Takes a layer's number, hops and input, and returns each type's sum of its relations' terms."""
 
 
 def run_layers(

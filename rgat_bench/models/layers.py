@@ -27,7 +27,7 @@ class Aggregator(IntEnum):
     NORMALISED = 4
     """Weighs an edge by 1 / sqrt(d_u d_v), with the whole graph's degrees, as GCN does.
 
-    A target that drew k of its d edges scales them by d / k, so its sum is right on average.
+    A target that drew k of its d edges scales them by d / k, so its sum is unbiased.
     """
 
 
@@ -38,7 +38,7 @@ class Attention(NamedTuple):
     target: Tensor
     slope: float
     target_weights: Tensor | None = None
-    """Gives z_v, if the term's own weights do not, because the two types differ in width."""
+    """Projects the target to z_v if its width differs from the source's. None shares weights."""
 
 
 class Term(NamedTuple):
@@ -83,7 +83,7 @@ class Network(NamedTuple):
     """Turns the seeds' last rows into logits. Without one, those rows are the logits."""
 
     def with_hops(self) -> Iterator[tuple[int, dict[str, Update]]]:
-        """Yields each layer, after the number of hops within which it computes nodes."""
+        """Yields (hops, layer) pairs. A layer computes the nodes within `hops` hops of a seed."""
         return zip(reversed(range(len(self.layers))), self.layers, strict=True)
 
     def aggregators(self) -> set[Aggregator]:

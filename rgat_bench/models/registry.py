@@ -1,4 +1,4 @@
-"""The models by name. Each is imported only when it is asked for."""
+"""Lists the models by name. Each is imported only when it is asked for."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Annotated, NamedTuple

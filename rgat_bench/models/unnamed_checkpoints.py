@@ -1,4 +1,4 @@
-"""Recognises, by their tensors, the checkpoints that do not name their model.
+"""Recognises the checkpoints that do not name their model, by their tensors.
 
 These are the official one (from DGL), MLPerf Training's (from PyG), and our own of format 1.
 """

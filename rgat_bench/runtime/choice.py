@@ -25,12 +25,12 @@ from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 class Choice(NamedTuple):
     backend_name: str
     device: str
-    """As the user would name it, with the number of a GPU."""
+    """The device as the user would name it, including any GPU number."""
     request: Request
 
 
 def choose_backend(settings: RunSettings) -> Choice:
-    """On Ray, this process may lack the backend's framework or device, and the workers check."""
+    """Chooses and checks the backend. On Ray, the workers check for its framework and device."""
     network = example_network(find_model(settings.model.model_name))
     name, is_local = _named_backend(settings), not settings.scale.ray_address
     backend = Declaration.of(name) if name and is_local else _if_loadable(name)

@@ -1,4 +1,4 @@
-"""The hardware and software that a job runs on, as far as it shows without root."""
+"""Describes the hardware and software that a job runs on, as far as is visible without root."""
 
 import platform
 import re
@@ -49,7 +49,7 @@ def describe_system(device: str | None) -> dict[str, str]:
 
 
 def ecc_check() -> Check:
-    """Memory without ECC is no fault: only a closed submission needs it."""
+    """Reports on ECC memory. It never fails, since only a closed submission needs ECC."""
     found = {"the host": _host_ecc()}
     if torch.cuda.is_available():
         found["the GPU"] = _gpu_ecc()

@@ -34,7 +34,7 @@ _BOOT = (
 
 
 class Isolated:
-    """A process for one call. Its log records appear here, and its temporary files in `scratch`."""
+    """Makes one call in a child process that logs here and keeps temporary files in `scratch`."""
 
     def __init__(
         self, scratch: Path, inherited: Sequence[int] = (), environment: Mapping[str, str] = {}
@@ -106,7 +106,7 @@ def _serve(descriptor: int) -> None:
 
 
 def _imported(function: str) -> Callable[..., object]:
-    """What torch's import makes is never garbage, and searching it would stall a run."""
+    """Imports the function, then freezes the heap, since scanning torch's objects stalls a run."""
     gc.disable()
     found = pkgutil.resolve_name(function)
     gc.freeze()

@@ -1,4 +1,4 @@
-"""One run, from inside its own process: resolve, start, measure and record."""
+"""Carries out one run inside its own process: resolve, start, measure and record."""
 
 import time
 from contextlib import closing
@@ -26,7 +26,7 @@ from rgat_bench.runtime.workers.local import local_pool
 
 
 def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -> RunResult:
-    """Writes the logs and `results.json` into `folder`, and `finished` once the logs are whole."""
+    """Writes the logs and `results.json` into `folder`. Creates `finished` once the test ends."""
     memory, stopwatch = PeakMemory(), Stopwatch()
 
     # Resolve: make every choice, and refuse what cannot work, before the graph is loaded.
@@ -45,7 +45,7 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
         detail, other_load = run_test(runner, rules, folder)
         finished.touch()
         report = backend.report()
-        peak_memory = memory.read() + report.peak_memory_bytes  # before counting adds to it
+        peak_memory = memory.read() + report.peak_memory_bytes  # before `needed_work` adds to it
         work = None if detail.mode == "accuracy" else backend.needed_work(runner.first_batches)
 
     # Record: score the answers, and write down what ran.

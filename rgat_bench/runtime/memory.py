@@ -1,4 +1,4 @@
-"""A process's peak private memory: what it needs beyond the files that it maps."""
+"""Measures a process's peak private memory, which excludes the files that it maps."""
 
 import ctypes
 import time
@@ -18,7 +18,7 @@ def peak_gpu_memory(device: str | None) -> int | None:
 
 
 def return_freed_memory() -> None:
-    """Now and from now on. glibc would keep each thread's largest arrays, in fragments."""
+    """Makes glibc release freed memory now and later, instead of keeping fragments per thread."""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 4 << 20)
@@ -26,7 +26,7 @@ def return_freed_memory() -> None:
 
 
 class PeakMemory:
-    """Watches for the rest of the process's life. The system's own peak would count the dataset."""
+    """Polls until the process ends. The kernel's own peak would include the mapped dataset."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

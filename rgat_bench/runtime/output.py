@@ -1,4 +1,4 @@
-"""The output folder. It holds one finished run; earlier ones move to `previous`."""
+"""Manages the output folder, which holds one finished run. Earlier ones move to `previous`."""
 
 import itertools
 import shutil
@@ -34,7 +34,7 @@ def set_aside(earlier: Sequence[Path], root: Path, folder: Path) -> Path:
 
 
 def publish(staging: Path, folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
-    """Puts all of `staging`'s files in `folder`, or none, and then they are kept elsewhere."""
+    """Copies all of `staging`'s files to `folder`, or none. On failure they are kept elsewhere."""
     try:
         clear_output(folder, patterns)
         with writing(folder), scratch_folder(folder) as near:

@@ -67,7 +67,7 @@ class ResolvedRun:
         return md5_of(self.model_path) if self.model_path else None
 
     def identity(self) -> dict[str, str | None]:
-        """Tells apart what lies at the same paths on another machine, or at another time."""
+        """Identifies the dataset, checkpoint and version, to compare between machines or runs."""
         held = {"dataset": self.dataset.digest(), "checkpoint": self.checkpoint_md5()}
         return held | {"version of rgat-bench": __version__}
 
@@ -146,6 +146,6 @@ def _checkpoint_path(settings: RunSettings) -> Path | None:
 
 def _batch_size(load: LoadSettings, dataset: Dataset) -> int:
     streams = {"SingleStream": 1, "MultiStream": load.samples_per_query or _MULTI_STREAM_SAMPLES}
-    # A batch larger than the dataset would hold a sample twice, and time less work than it seems.
+    # A batch larger than the dataset would hold a sample twice, and so overstate the throughput.
     default = min(streams.get(load.scenario, DEFAULT_BATCH_SIZE), DEFAULT_BATCH_SIZE)
     return load.max_batchsize or min(default, len(dataset.query_nodes))

@@ -1,4 +1,4 @@
-"""What a run returns, and writes as `results.json`."""
+"""Defines the result that a run returns and writes as `results.json`."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ RESULTS_FILE = "results.json"
 
 
 class Work(Record):
-    """The least that one sample needs, on average. Older files lack the fields with defaults."""
+    """Holds the mean minimum work per sample. Older files lack the fields with defaults."""
 
     operations: float
     feature_values: float
@@ -36,7 +36,7 @@ class Work(Record):
             return None
         return (
             f"Alone, a sample reads {self.rows_alone:,.0f} rows. These batches share so many "
-            "neighbours that the rate says little about IGBH-full."
+            "neighbours that the throughput says little about IGBH-full."
         )
 
 
@@ -59,10 +59,10 @@ class RunResult(Record):
     performance: Performance | None
     accuracy_results: Score | None = None
     work: Work | None = None
-    """In a performance run's first batches."""
+    """Is counted in a performance run's first batches."""
     stage_seconds: dict[str, float]
     other_load: float | None = None
-    """The share of the run's cores that other work took, where that can be told."""
+    """The share of the run's cores that other processes used, where that can be measured."""
     peak_memory_bytes: int
     """Private memory, which leaves out the mapped dataset."""
     peak_gpu_memory_bytes: int | None
@@ -73,7 +73,7 @@ class RunResult(Record):
     backend: dict[str, str]
     system: dict[str, str]
     nodes: list[dict[str, str]] = Field(default_factory=list)
-    """Each machine that took part, as `system` describes this one, if there were several."""
+    """Describes each machine of a cluster, as `system` describes this one."""
 
     @property
     def feature_dtype(self) -> str:
@@ -88,7 +88,7 @@ class RunResult(Record):
 
 
 def own_result(folder: Path | None) -> RunResult | None:
-    """None for another harness's run."""
+    """Reads the folder's `results.json`. Returns None if it is absent or another harness's."""
     if folder is None or not (file := folder / RESULTS_FILE).exists():
         return None
     with reading(file, "a run's results"):

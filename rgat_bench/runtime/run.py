@@ -1,6 +1,6 @@
 """Makes one run in a process of its own, and publishes its logs.
 
-`measure.py` is what happens inside that process.
+`measure.py` holds the code that runs inside that process.
 """
 
 import shlex

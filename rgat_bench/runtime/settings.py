@@ -42,7 +42,7 @@ class MachineSettings(Settings):
     placement: Literal["degree", "training"] = option(
         "degree", "how rows are ranked for a GPU or shard that cannot hold them all"
     )
-    gpu_memory: PositiveFloat | None = option(None, "the most GB of GPU memory to use")
+    gpu_memory: PositiveFloat | None = option(None, "the maximum GPU memory to use, in GB")
 
 
 class ScaleSettings(Settings):
@@ -84,7 +84,7 @@ class PresetSettings(Settings):
 
 
 class WorkloadSettings(Settings):
-    """The groups that every job that makes runs includes."""
+    """Holds the groups of options that all commands that make runs share."""
 
     data: DataSettings
     model: ModelSettings
@@ -130,5 +130,5 @@ class RunSettings(WorkloadSettings):
 
 
 def system_options() -> set[str]:
-    """Names the options that decide what computes the answers, as opposed to how it is loaded."""
+    """Names the options that define the system under test, as opposed to LoadGen's load on it."""
     return {*WorkloadSettings.options(), *BackendSettings.options()}

@@ -1,4 +1,4 @@
-"""A backend that is ready for batches, with what a run needs to know about it afterwards."""
+"""Wraps a backend that is ready for batches, and reports on it after the run."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,19 +22,19 @@ from rgat_bench.runtime.workload import load_workload
 _MAX_CONCURRENCY = 1024
 
 Wrapper = Callable[[Workload, Callable[[Workload], Backend]], Backend]
-"""Builds a backend around the run's own, from the workload and a function that makes that."""
+"""Wraps the run's backend, given the workload and the factory of that backend."""
 
 
 class Report(NamedTuple):
     description: dict[str, str]
     dtype: str
     peak_memory_bytes: int
-    """The peak of other processes. Each process watches its own."""
+    """The peak memory of the workers. The calling process measures its own."""
     peak_gpu_memory_bytes: int | None
 
 
 class StartedBackend(Backend):
-    """Is either one backend in this process or a pool of workers."""
+    """This is either one backend in this process or a pool of workers."""
 
     worker_count = 1
     nodes: Sequence[dict[str, str]] = ()

@@ -1,4 +1,4 @@
-"""What `tune` saves, and how a run takes it up."""
+"""Defines what `tune` saves, and applies it to a run's settings."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -25,13 +25,13 @@ _DISPLACED_BY = {
 class TuneTrial(Record):
     options: dict[str, int]
     samples_per_second: float | None
-    """None if it could not run."""
+    """Is None if the trial could not run."""
     peak_memory_bytes: int | None
     problem: str | None = None
-    """Why it could not be chosen."""
+    """Says why the trial could not be chosen."""
 
     def cells(self) -> dict[str, str]:
-        """For a table. The last is prose."""
+        """Returns the trial's row of a table. The last cell is the problem, if any."""
         return {
             n.replace("_", " "): f"{self.options[n]:,}" if n in self.options else "" for n in _AXES
         } | {
@@ -45,7 +45,7 @@ class TuneResult(Record):
     format: Literal[1] = 1
     folder: Path
     options: dict[str, Any]
-    """For `run`."""
+    """The keywords to pass to `run`."""
     samples_per_second: float
     system: dict[str, str]
     trials: list[TuneTrial]
@@ -58,7 +58,7 @@ class TuneResult(Record):
 
 
 def with_tuned(settings: RunSettings) -> RunSettings:
-    """Lays the given options over the saved ones. The saved target is used if none differs."""
+    """Overrides the saved options with the given ones. Any change drops the saved target."""
     given, folder = settings.given(), settings.presets.tuned
     if not folder:
         return settings
@@ -73,5 +73,5 @@ def with_tuned(settings: RunSettings) -> RunSettings:
         now.get(name) == then.get(name) for name in {*system_options(), *saved, *plugin_options}
     ):
         return RunSettings.of(options)
-    log.info("The flags change what was tuned, so its target rate is not used.")
+    log.info("The flags change what was tuned, so its target throughput is not used.")
     return RunSettings.of(options | {"tuned": None})

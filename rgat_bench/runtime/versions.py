@@ -59,7 +59,7 @@ def _requirements() -> Iterator[tuple[Requirement, bool]]:
 
 
 def checkout_project() -> dict[str, Any] | None:
-    """A checkout's own pyproject.toml. An editable install's metadata is of the day it was made."""
+    """Reads a checkout's pyproject.toml, since an editable install's metadata may be stale."""
     text = _PYPROJECT.read_text(encoding="utf-8") if _PYPROJECT.is_file() else ""
     project = tomllib.loads(text).get("project", {})
     return project if project.get("name") == _NAME else None  # not a stray file in site-packages

@@ -1,4 +1,4 @@
-"""Counts the least work that a sample needs in given batches, whichever backend computes them."""
+"""Counts the minimum work per sample in given batches, whichever backend computes them."""
 
 from collections.abc import Sequence
 

@@ -21,7 +21,7 @@ class CheckSettings(Settings):
 
 
 def check(**options: Any) -> list[Check]:
-    """Each finding is named after its file. Nothing is changed."""
+    """Checks a run, result or tree, and changes nothing. Each finding is named after its file."""
     settings = CheckSettings.of(options)
     given = round_named(settings.round) if settings.round else None
     base = settings.path.parent if settings.path.is_file() else settings.path

@@ -16,7 +16,7 @@ class PrepareSettings(Settings):
     data: DataSettings
     model_name: ModelName = option(OFFICIAL_MODEL, "the model, which may need self-loops added")
     memory_limit: Annotated[float, Field(ge=0.5)] = option(
-        2.0, "the most GB of private memory to use"
+        2.0, "the maximum private memory to use, in GB"
     )
 
 

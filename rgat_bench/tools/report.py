@@ -47,7 +47,7 @@ def report(**options: Any) -> Path:
 
 
 def _named(folders: list[Path]) -> dict[str, Path]:
-    """By the shortest endings that tell them apart."""
+    """Names the folders by the shortest path suffixes that tell them apart."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     length = 1
     while len({path.parts[-length:] for path in paths}) < len(paths):

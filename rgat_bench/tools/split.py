@@ -13,7 +13,7 @@ class SplitSettings(Settings):
     path: Path = option(..., "IGBH's folder")
     dataset_size: IgbhSize = option("full", "which size to split")
     random_seed: Seed = option(SPLIT_SEED, "the seed of the shuffle; the default is MLPerf's")
-    num_classes: int = option(2983, "2983 or 19; in full, fewer papers have the first")
+    num_classes: int = option(2983, "2983 or 19; in full, fewer papers have a 2983-class label")
     validation_frac: Annotated[float, Field(gt=0, le=0.4)] = option(
         VALIDATION_FRACTION, "the share of the labelled papers to validate on"
     )

@@ -31,10 +31,10 @@ class SubmitSettings(WorkloadSettings):
     presets: PresetSettings
     load: LoadSettings
     submitter: _FolderName = option(..., "your organisation, as MLCommons knows it")
-    division: Literal["closed", "open"] = option("closed", "closed allows no departure at all")
+    division: Literal["closed", "open"] = option("closed", "closed enforces every MLPerf rule")
     system: _FolderName | None = option(None, "the system's folder name (default: its hardware)")
     system_json: Path | None = option(None, "fields to add to the system description, or replace")
-    output: Path = option(Path("output/submission"), "the folder for the tree, and for whole logs")
+    output: Path = option(Path("output/submission"), "the folder for the tree and the full logs")
 
 
 def submit(**options: Any) -> "Submission":
@@ -50,7 +50,7 @@ def submit(**options: Any) -> "Submission":
 
 
 def _for_closed(given: dict[str, Any]) -> dict[str, Any]:
-    """Chooses the settings that are closest to the reference, over defaults and tuned ones."""
+    """Overrides defaults and tuned settings with those that are closest to the reference."""
     if given.get("draws", "fresh") != "fresh":
         raise InputError(
             "the closed division needs --draws fresh, since the reference draws at every call; "

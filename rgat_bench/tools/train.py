@@ -41,7 +41,7 @@ class TrainSettings(Settings):
 class Accuracies(NamedTuple):
     validation: float
     test: float | None
-    """None for a dataset, like IGBH, whose samples are its validation nodes."""
+    """Is None for a dataset, like IGBH, whose samples are its validation nodes."""
 
 
 def train(**options: Any) -> Accuracies:
@@ -97,7 +97,7 @@ def _device(wanted: str | None) -> str:
 
 
 def _save(model: "Model", model_name: str, file: Path) -> None:
-    """The name may have been taken during training, or the disk may have filled."""
+    """Saves the model elsewhere if the name was taken during training, or the disk has filled."""
     from rgat_bench.models.checkpoint import save_checkpoint
 
     try:

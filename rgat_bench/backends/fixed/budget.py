@@ -1,4 +1,4 @@
-"""How many nodes and edges one pack of seeds may hold, within each number of hops."""
+"""Splits a batch into packs: groups of seeds whose subgraph fits fixed node and edge limits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Budget:
 
     @classmethod
     def estimate(cls, sampler: NeighbourSampler, seeds: int, most_seeds: int) -> "Budget":
-        """For about `seeds` seeds, from the graph's structure alone. Any one seed fits."""
+        """Sizes a pack for about `seeds` seeds, from the graph's structure. Any one seed fits."""
         rng, count = np.random.default_rng(0), sampler.graph.node_counts[sampler.seed_type]
         trials = [
             counts_in(sampler.sample(s)) for s in rng.integers(count, size=(_TRIAL_PACKS, seeds))
@@ -38,7 +38,7 @@ class Budget:
         return cls(sampler, limits)
 
     def packs(self, seeds: np.ndarray) -> Iterator[Subgraph]:
-        """Takes seeds in order, and starts a new pack where the next would pass a limit."""
+        """Takes seeds in order, and starts a new pack where the next would exceed a limit."""
         while len(seeds):
             pack = self._fullest(seeds[: self.limits[self.sampler.seed_type, 0]])
             seeds = seeds[pack.reached[self.sampler.seed_type][0] :]

@@ -1,4 +1,4 @@
-"""The inputs of `PaddedRGAT` for one budget: their shapes, and how a pack fills them."""
+"""Gives the shapes of `PaddedRGAT`'s inputs for one budget, and fills them from a pack."""
 
 from collections import Counter
 from typing import Any
@@ -15,7 +15,7 @@ from rgat_bench.models.layers import relation_terms
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
 
-_WORDS_A_SCORE = 4  # 32 bits each: the score, its power, its share and a scatter's index
+_WORDS_A_SCORE = 4  # 32 bits each: the score, its exponential, its weight and a scatter's index
 
 
 class PaddedInputs:
@@ -41,7 +41,7 @@ class PaddedInputs:
     def write(
         self, pack: Subgraph, features: dict[str, FeatureTable], inputs: list[Tensor]
     ) -> None:
-        """Rows beyond the pack's keep whatever they held; only padding edges read them."""
+        """Fills the inputs. Unused rows keep stale values, which only padding edges read."""
         tensors = iter(inputs)
         for name in self._types:
             ids, table = torch.from_numpy(pack.nodes[name]), features[name]
@@ -56,7 +56,7 @@ class PaddedInputs:
                 values[: len(ends)], values[len(ends) :] = ends, last_row
 
     def plan(self) -> dict[str, Any]:
-        """For `PaddedRGAT`: tensors and plain values, which any torch can load."""
+        """Describes `PaddedRGAT` in tensors and plain values, which any torch version can load."""
         folded, names, layers = self._folded, self._types, []
         for hops, layer in zip(reversed(range(self._depth)), folded.layers, strict=True):
             live = [relation for relation, within in self._convolutions if within == hops]

@@ -1,4 +1,4 @@
-"""The fixed-shape model on PopTorch, in a worker that runs in the Poplar SDK's own Python."""
+"""Runs the fixed-shape model on PopTorch, in a worker that uses the Poplar SDK's own Python."""
 
 import io
 import os
@@ -94,7 +94,7 @@ class PopTorchBackend(PackedBackend):
                 raise InputError(f"cannot run --ipu-python {python}: {error.strerror}") from error
 
     def _ask(self, request: bytes) -> str:
-        with suppress(ConnectionError):  # its last words may still be waiting
+        with suppress(ConnectionError):  # a dead worker's error may still be waiting to be read
             self._connection.send_bytes(request)
         try:
             kind, _, text = self._connection.recv_bytes().decode().partition(":")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def map_buffers(descriptor: int, buffers: list[Any]) -> list[Tensor]:
-    """A tensor for each (shape, dtype), one after another in the file."""
+    """Maps a tensor for each (shape, dtype), one after another in the file."""
     import torch
 
     starts = [0]
@@ -36,7 +36,7 @@ def map_buffers(descriptor: int, buffers: list[Any]) -> list[Tensor]:
 
 
 def serve(host: Connection, memory: int) -> str | None:
-    """Returns why it cannot, or nothing when the host has finished."""
+    """Answers the host until it disconnects. Returns an error reply if the job cannot start."""
     try:
         import poptorch
         import torch

@@ -1,4 +1,4 @@
-"""What `static` and `poptorch` share: packing a batch, and counting how much of it was real."""
+"""Packs batches for `static` and `poptorch`, and counts how much of each pack is padding."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -23,12 +23,12 @@ def lay_out(workload: Workload, pack_seeds: int) -> tuple[Budget, PaddedInputs]:
 
 
 class PackedBackend(Backend):
-    """A batch that passes the budget is split into packs. Nothing is trimmed or skipped."""
+    """Splits a batch that exceeds the budget into packs. Nothing is trimmed or skipped."""
 
     def __init__(
         self, workload: Workload, budget: Budget, layout: PaddedInputs, slots: list[list[Tensor]]
     ) -> None:
-        """Each of `slots` is the zeroed inputs of one pack in a call of `compute`."""
+        """Each slot holds the zeroed inputs of one of the packs that `compute` runs in a call."""
         self._workload, self._budget, self._layout, self._slots = workload, budget, layout, slots
         self._features = workload.stored_features()
         self._real: Counter = Counter()
@@ -36,7 +36,7 @@ class PackedBackend(Backend):
 
     @abstractmethod
     def compute(self) -> Tensor:
-        """The logits of every slot, one after another."""
+        """Returns the logits of every slot, concatenated."""
 
     def predict(self, seeds: np.ndarray) -> Tensor:
         packs, timed = self._budget.packs(seeds), self._workload.stopwatch

@@ -51,7 +51,7 @@ class _Layer(nn.Module):
 
 
 class _Convolution(nn.Module):
-    """Sums the raw rows for each head, and projects once a target."""
+    """Sums the raw rows for each head, and projects once per target."""
 
     def __init__(self, slope: float, weights: Tensor, left: Tensor, right: Tensor) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The fixed-shape model on plain torch."""
+"""Runs the fixed-shape model in plain torch."""
 
 import torch
 from torch import Tensor

@@ -14,12 +14,12 @@ from rgat_bench.graph.topology import Adjacency
 # On a CPU, projecting first stores rows and reads them again, so it must save this much.
 _MIN_SAVED_SHARE = 0.25
 MIN_SAVED_ROWS = 32
-# The operations that a GPU's tensor cores do while memory moves one byte, by the size of a value.
+# The operations that tensor cores do while memory moves one byte, keyed by bytes per value.
 _OPERATIONS_PER_BYTE = {2: 200, 4: 35}
 
 
 def fewest_projected_rows(edges: Adjacency) -> int:
-    """Counts the rows that are multiplied in the order that multiplies fewer."""
+    """Counts the rows that the cheaper of the two orders multiplies."""
     return min(len(np.unique(edges.sources)), int(np.count_nonzero(np.diff(edges.offsets))))
 
 
@@ -27,9 +27,9 @@ def fewest_projected_rows(edges: Adjacency) -> int:
 def sources_to_project_first(
     offsets: np.ndarray, sources: np.ndarray, target_count: int, source_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Decides for a CPU, where products are the cost, in each batch.
+    """Chooses the order for one batch on a CPU, where the products dominate the cost.
 
-    Returns the distinct sources and each one's place among them, or nothing to aggregate first.
+    Returns the distinct sources and their indices in that list, or empty arrays to aggregate first.
     """
     receivers = 0
     for target in range(target_count):
@@ -59,7 +59,7 @@ class LayerSizes(NamedTuple):
 
 
 def gpu_projects_first(edges: Adjacency, sizes: LayerSizes) -> bool:
-    """Decides for a GPU, where bytes moved are the cost, once, from a typical batch's edges."""
+    """Chooses the order once, from a typical batch, on a GPU, where memory traffic dominates."""
     offsets, sources = edges
     senders, targets = np.count_nonzero(np.bincount(sources)), len(offsets) - 1
     product = 2 * sizes.inputs * sizes.hidden / _OPERATIONS_PER_BYTE[sizes.value_bytes]

@@ -52,7 +52,7 @@ def _fetch_all(source: Source, mirrors: tuple[str, ...], folder: Path) -> None:
 
 
 def _check_existing(file: Path, md5: str | None, urls: list[str]) -> None:
-    """Another tool may have left it cut off."""
+    """Checks a file that is already there, since another tool may have left it truncated."""
     size = file.stat().st_size
     by_checksum = md5 is not None and size <= _LARGEST_RECHECK
     if md5_of(file) != md5 if by_checksum else size_at(urls) not in (0, size):

@@ -1,4 +1,4 @@
-"""Where the datasets and the checkpoint are published, and their checksums."""
+"""Lists where the datasets and the checkpoint are published, and their checksums."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ class Source(NamedTuple):
     files: dict[str, str | None]
     """Each file's path below a mirror, and its md5 if one is published."""
     folder: str = "."
-    """Where the files go, below the output folder."""
+    """The files go to this folder, below the output folder."""
     unpacked_bytes: int = 0
-    """For an archive, which unpacks to `folder`."""
+    """The size of an archive once it is unpacked into `folder`, or 0 if it is no archive."""
 
 
 _IGB = "https://igb-public-awsopen.s3.amazonaws.com"

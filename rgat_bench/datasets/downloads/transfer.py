@@ -1,4 +1,4 @@
-"""Fetches one file, resuming what is there. It gets its name only when whole and checked."""
+"""Fetches or resumes one file, which gets its final name only when complete and verified."""
 
 import time
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def partial_of(file: Path) -> Path:
 
 
 def size_at(urls: Sequence[str]) -> int:
-    """0 if no mirror tells."""
+    """Returns the file's size, or 0 if no mirror reports it."""
     for url in urls:
         try:
             reply = requests.head(

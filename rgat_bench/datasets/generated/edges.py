@@ -19,7 +19,7 @@ _TABLE_PIECE, _STREAM_PIECE = 1 << 24, 1 << 20
 
 
 class Shuffle:
-    """A random order of `count` ids that takes no memory: a step that visits each id once."""
+    """Permutes `count` ids without a table, by a random stride that is coprime to `count`."""
 
     def __init__(self, count: int, rng: np.random.Generator) -> None:
         self.count = count
@@ -71,7 +71,7 @@ def _reach_last_target(pairs: np.ndarray, targets: int) -> None:
 
 
 def _draw_ranks(count: int, skew: float, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Inverts the weight's integral. A rank gets the area within a half of it."""
+    """Draws by inverting the weight's integral. Rank r gets the area from r - 0.5 to r + 0.5."""
     low, high, draws = _RANK_OFFSET - 0.5, _RANK_OFFSET - 0.5 + count, rng.random(size)
     if skew == 1:
         points = low * (high / low) ** draws
@@ -93,6 +93,6 @@ def _draw_from_table(
     cumulative /= cumulative[-1]
     for start in range(0, len(ends), _TABLE_PIECE):
         piece = ends[start : start + _TABLE_PIECE]
-        # As `rng.choice`, but searching in order, which is many times faster on a large graph.
+        # Like `rng.choice`, but a search for sorted draws is many times faster on a large graph.
         order = np.argsort(draws := rng.random(len(piece)))
         piece[order] = by_rank[cumulative.searchsorted(draws[order], "right")]

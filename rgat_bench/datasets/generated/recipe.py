@@ -16,7 +16,7 @@ class EdgeRecipe(NamedTuple):
     target_skew: float
 
 
-# The benchmark graph: IGBH-tiny's nodes with about IGBH-full's citations a paper.
+# The benchmark graph: IGBH-tiny's nodes with about IGBH-full's citations per paper.
 NODES = {
     "paper": 100_000,
     "author": 357_041,
@@ -65,7 +65,7 @@ class GraphRecipe(Settings):
     scale: Annotated[float, Field(gt=0, le=_LARGEST_SCALE)] = option(
         1.0, "nodes and edges, as a multiple of the benchmark graph's"
     )
-    features: PositiveInt = option(1024, "features a node")
+    features: PositiveInt = option(1024, "features per node")
     feature_dtype: FeatureDtype = option("fp32", "the type that the features are written in")
     classes: Annotated[int, Field(ge=2, le=2983)] = option(2983, "how many classes occur")
     validation: PositiveInt | None = option(None, "validation papers (default: 5% of the papers)")

@@ -1,4 +1,4 @@
-"""IGBH's edges, in any of their three layouts, as the sources of the prepared store."""
+"""Reads IGBH's edges, in any of their three layouts, for the prepared store."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""IGBH's feature files: mapped where they lie, or converted into the prepared store."""
+"""Opens IGBH's feature files, which are mapped in place or converted into the prepared store."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from rgat_bench.graph.topology import MAX_NODES
 class FeatureFile(NamedTuple):
     file: Path
     values: np.ndarray
-    """Mapped, in whatever type and order the file has."""
+    """The mapped file, in whatever type and memory order it has."""
     encoded: FeatureTable | None = None
     """The same rows, if `generate` wrote them in a type other than fp32."""
 
@@ -57,13 +57,13 @@ def feature_files(folder: Path, dtype: str | None) -> dict[str, FeatureFile]:
 
 
 def encoded_files(folder: Path, dtype: str) -> tuple[Path, Path]:
-    """Where `generate` writes one node type's rows and, in the 8-bit types, their scales."""
+    """Returns the files of one node type's generated rows and, for 8-bit types, their scales."""
     name = "node_feat.npy" if dtype == "fp32" else f"node_feat_{dtype}.npy"
     return folder / name, folder / f"node_scales_{dtype}.npy"
 
 
 def _open(folder: Path, dtype: str | None, width: int) -> FeatureFile:
-    """The half-precision file serves where it is what is wanted, or all that there is."""
+    """Maps one type's features. It uses the fp16 file if fp16 is wanted or no fp32 file exists."""
     file, half = folder / "node_feat.npy", folder / "node_feat_fp16.pt"
     if half.exists() and (dtype == "fp16" or not file.exists()):
         return FeatureFile(half, _map_half(half))

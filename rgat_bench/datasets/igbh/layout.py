@@ -17,7 +17,7 @@ GENERATED_MARKER = "generated.json"
 OFFICIAL_WIDTH = 1024
 FULL_PAPERS = 269_346_174
 
-# For estimates of space only: real counts come from the files.
+# These serve only to estimate disk space. The real counts come from the files.
 NODES = {
     "tiny": 558_498,
     "small": 3_147_758,

@@ -28,7 +28,7 @@ def map_labels(folder: Path, num_classes: int) -> np.ndarray:
     if num_classes not in LABEL_FILES:
         raise InputError(f"IGBH has 2983 or 19 classes, not {num_classes}")
     labels = map_array(file := folder / "paper" / LABEL_FILES[num_classes], headerless_row=())
-    # The split depends on the count. Scoring and splitting may have nothing but the labels.
+    # The split depends on the number of papers. Scoring and splitting may have only the labels.
     if all((folder / name / "node_feat.npy").exists() for name in NODE_TYPES):
         _check_papers(feature_files(folder, None)["paper"], file, labels.size)
     return labels.reshape(-1)

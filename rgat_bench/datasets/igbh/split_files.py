@@ -34,6 +34,6 @@ def _read(file: Path) -> torch.Tensor:
 def _write(file: Path, ids: torch.Tensor) -> None:
     with file.open("wb") as stream:
         if file.suffix == ".pt":
-            torch.save(ids.clone(), stream)  # a slice would take the whole order along
+            torch.save(ids.clone(), stream)  # saving a slice would save its whole storage
         else:
             stream.write("".join(f"{paper}\n" for paper in ids.tolist()).encode())

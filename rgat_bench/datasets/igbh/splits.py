@@ -35,6 +35,6 @@ def split_papers(
     )
     if not validation:
         raise InputError(f"{validation_fraction} of {labelled:,} papers leaves none to validate")
-    order = torch.from_numpy(np.empty(labelled, np.int64))  # NumPy asks for huge pages
+    order = torch.from_numpy(np.empty(labelled, np.int64))  # NumPy requests huge pages
     torch.randperm(labelled, generator=torch.Generator().manual_seed(seed), out=order)
     return Split(order[:train], order[train : train + validation], order[:_CALIBRATION_PAPERS])

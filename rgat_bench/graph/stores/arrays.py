@@ -25,7 +25,7 @@ _SAFE_POINT_BYTES = 1 << 30
 def array_file(
     file: Path, dtype: DTypeLike, shape: Sequence[int], kept_rows: int = 0
 ) -> Iterator[Callable[[np.ndarray], object]]:
-    """Gives a function that appends values. A full disk is then an error, not a bus error."""
+    """Yields a function that appends values. Unlike a mapping, it raises if the disk fills."""
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(shape)}
     with file.open("r+b" if kept_rows else "wb") as stream:
         np.lib.format.write_array_header_1_0(stream, header)
@@ -46,7 +46,7 @@ def write_table(
     between: Callable[[int, int], FeatureTable],
     dtype: torch.dtype,
 ) -> Iterator[int]:
-    """Converts rows, carrying on from where an earlier attempt stopped. Yields the bytes done."""
+    """Converts rows, resuming an interrupted attempt. Yields the bytes written by each step."""
     count, width = shape
     safe_point = folder / SAFE_POINT
     done = int(safe_point.read_text()) if safe_point.exists() else 0
@@ -79,13 +79,13 @@ def map_table(folder: Path, dtype: torch.dtype, shape: tuple[int | None, ...]) -
 
 
 def map_adjacency(folder: Path, target_count: int) -> Adjacency:
-    # Through torch, so that Numba sees one type of array whether or not it is mapped.
+    # Going through torch gives Numba one type of array, whether or not it is mapped.
     offsets = _map_stored(folder / "offsets.npy", np.int64, [target_count + 1]).numpy()
     return Adjacency(offsets, _map_stored(folder / "sources.npy", np.int32, [offsets[-1]]).numpy())
 
 
 def _map_stored(file: Path, dtype: DTypeLike, shape: Sequence[int | None]) -> torch.Tensor:
-    """Compiled code relies on the type and the shape, in which None stands for any size."""
+    """Maps an array and checks its type and shape, which kernels trust. None is any size."""
     values = map_array(file)
     fits = all(wanted in (None, size) for wanted, size in zip(shape, values.shape, strict=False))
     if not (

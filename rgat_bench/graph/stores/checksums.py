@@ -18,13 +18,13 @@ from rgat_bench.progress import timed_progress
 
 SUFFIX = ".crc32"
 RUN_SECONDS = 2.0
-"""What a run spends on verifying."""
+"""A run spends this long verifying checksums."""
 _BLOCK_BYTES = 4 << 20
-_BLOCKS_A_THREAD = 8  # between looks at the clock
+_BLOCKS_A_THREAD = 8  # between checks of the deadline
 
 
 def write_checksums(folder: Path) -> None:
-    """For every array under `folder`."""
+    """Writes a checksum file beside every array under `folder`."""
     with ThreadPoolExecutor(usable_cores()) as threads:
         for file in list(folder.rglob("*.npy")):
             blocks = range(_block_count(file))
@@ -33,7 +33,7 @@ def write_checksums(folder: Path) -> None:
 
 
 def damaged_files(files: Iterable[Path], seconds: float = math.inf) -> set[Path]:
-    """Those that differ from their checksums, as far as can be found in so many seconds."""
+    """Returns the files that differ from their checksums, as far as `seconds` allows checking."""
     deadline, damaged, blocks = time.monotonic() + seconds, set(), []
     for file in files:
         stated = file.with_suffix(SUFFIX)

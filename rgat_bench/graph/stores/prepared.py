@@ -1,4 +1,4 @@
-"""The prepared store: what is derived from a dataset's files, made once and then mapped.
+"""The prepared store holds arrays that are derived from a dataset once, and then mapped.
 
 It is a set of parts, each a folder. A part exists once the manifest lists it, and is made again
 when the files that it came from change, or when it is found to be damaged.
@@ -29,7 +29,7 @@ from rgat_bench.graph.stores.manifests import (
 )
 from rgat_bench.progress import log, timed_progress
 
-_LEAST_SECONDS = 0.5  # for the features, if the graph has taken all the time
+_LEAST_SECONDS = 0.5  # for verifying the features, if the graph has used up the time
 _STRUCTURE_BYTES_A_SECOND = 5e8
 _REMEDY = "; --prepared names another place"
 
@@ -38,15 +38,15 @@ _REMEDY = "; --prepared names another place"
 class StorePart:
     name: str
     origin: dict[str, Any]
-    """Whatever decides its contents, as JSON."""
+    """JSON that changes whenever the part's contents would."""
     size: int
-    """The most bytes that it takes."""
+    """The maximum size of the part, in bytes."""
     write: Callable[[Path], Iterator[int]]
     """Fills a folder, which may hold an interrupted attempt, and yields the bytes as it goes."""
     check: Callable[[Path, bool], bool]
-    """Whether the arrays have the right form and, if the flag is set, possible values."""
+    """Checks the arrays' types and shapes and, if its second argument is true, their values."""
     scratch: int = 0
-    """The bytes that it writes besides, and then removes."""
+    """The bytes of temporary files that writing the part needs."""
 
     @property
     def folder_name(self) -> str:
@@ -93,7 +93,7 @@ class PreparedStore:
         return [part for part in parts if not self._is_whole(part, listed.get(part.name))]
 
     def damaged(self, parts: Sequence[StorePart], seconds: float = math.inf) -> list[StorePart]:
-        """Of those that are not missing, as far as can be found in so many seconds."""
+        """Lists the parts that exist but are damaged, as far as `seconds` allows checking."""
         deadline, listed = time.monotonic() + seconds, self._listed()
         damaged, arrays = [], dict[Path, StorePart]()
         for part in (part for part in parts if self._is_whole(part, listed.get(part.name))):
@@ -107,7 +107,7 @@ class PreparedStore:
         return [part for part in parts if part in damaged]
 
     def lacks_checksums(self, parts: Sequence[StorePart]) -> str | None:
-        """What to tell the user, if some of the parts have none."""
+        """Returns a warning for the user if some of the parts have no checksums."""
         listed = self._listed()
         if all(listed[part.name].has_checksums for part in parts if part.name in listed):
             return None
@@ -117,7 +117,7 @@ class PreparedStore:
         )
 
     def ensure(self, parts: Sequence[StorePart], verify_all: bool = False) -> list[Path]:
-        """The parts' folders. A store that has them all, undamaged, is only read."""
+        """Builds missing or damaged parts, and returns all the folders. Otherwise it only reads."""
         start, stamps = time.monotonic(), self._stamps(parts)
         damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
         self._seconds_left = max(_LEAST_SECONDS, self._seconds_left - (time.monotonic() - start))

@@ -32,7 +32,7 @@ from rgat_bench.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
 _REMEDY = "drop the store and publish it again"
-_SMALL_GRAPH_EDGES = 250_000_000  # whose structure a run has time to check
+_SMALL_GRAPH_EDGES = 250_000_000  # a run has time to check the structure of this many
 
 
 class _Manifest(BaseModel):
@@ -98,7 +98,7 @@ class SharedDataset(Dataset):
 
 
 def publish(name: str, dataset: Dataset) -> None:
-    """The store appears whole or not at all, and stays until it is dropped or a reboot."""
+    """Publishes a store atomically. It stays until it is dropped or the machine restarts."""
     folder = _folder_of(name)
     with writing(folder), _unfinished(name) as partial:
         if folder.exists():
@@ -137,7 +137,7 @@ def publish(name: str, dataset: Dataset) -> None:
 
 
 def drop(name: str) -> None:
-    """Attached processes carry on; the memory is freed when the last of them ends."""
+    """Removes a store. Its memory is freed when the last process that has it mapped ends."""
     folder = _folder_of(name)
     with writing(folder), _unfinished(name) as partial:
         if not folder.exists():
@@ -146,7 +146,7 @@ def drop(name: str) -> None:
 
 
 def sizes() -> dict[str, int]:
-    """Each store's bytes."""
+    """Returns the size of each store in bytes."""
     return {
         file.parent.name: bytes_in(file.parent)
         for file in sorted(_root().glob(f"[!.]*/{MANIFEST}"))
@@ -154,7 +154,7 @@ def sizes() -> dict[str, int]:
 
 
 def clear_up() -> None:
-    """Removes what publishers that died have left."""
+    """Removes the unfinished stores that crashed publishers left."""
     for partial in _root().glob(".*.partial"):
         with suppress(InputError), _unfinished(partial.stem.removeprefix(".")):
             pass
@@ -162,7 +162,7 @@ def clear_up() -> None:
 
 @contextmanager
 def _unfinished(name: str) -> Iterator[Path]:
-    """An empty folder that only this process uses, and that is gone afterwards."""
+    """Yields an empty folder that only this process uses, and removes it afterwards."""
     partial = _root() / f".{name}.partial"
     try:
         lock = FileLock(partial.with_suffix(".lock")).acquire(blocking=False)

@@ -1,4 +1,4 @@
-"""Turns more edges than memory holds into an adjacency, by a merge sort in sequential passes."""
+"""Builds an adjacency from more edges than memory holds, by an external merge sort."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ from rgat_bench.graph.stores.arrays import array_file
 from rgat_bench.graph.topology import EdgeList, edge_keys
 
 KEY_BYTES = 8
-_BYTES_AN_EDGE = 48  # of a piece, with the copies made on the way to its keys
+_BYTES_AN_EDGE = 48  # includes the temporary copies made while a piece's keys are computed
 _LEAST_PIECE, _RUNS = 1 << 21, 64
 _MARKS_A_PIECE = 4096
 
@@ -36,7 +36,7 @@ def write_adjacency(
             bounds.append(bounds[-1] + len(keys))
             yield len(keys)
         scratch.flush()
-        # Cutting at evenly spaced marks gives parts of about a piece, however skewed the degrees.
+        # Marks are sampled keys. Cutting at them merges about a piece at a time, despite skew.
         limits = np.sort(np.concatenate(marks))[piece // stride :: piece // stride]
         with (
             array_file(folder / "offsets.npy", np.int64, [target_count + 1]) as offsets,
@@ -59,7 +59,7 @@ def write_adjacency(
 
 
 def _merged(scratch: IO[bytes], bounds: list[int], limits: np.ndarray) -> Iterator[np.ndarray]:
-    """The sorted runs between `bounds`, as one order, cut at `limits`."""
+    """Merges the sorted runs between `bounds`, and yields the keys in ranges cut at `limits`."""
     if not bounds[-1]:
         return
     runs = np.split(np.asarray(np.memmap(scratch, np.int64, "r")), bounds[1:-1])

@@ -30,7 +30,7 @@ def require_shardable(backend: Declaration, device: str, network: Network) -> No
 
 
 class Sharding(NamedTuple):
-    """One worker's place among the shards. Calling it builds that worker's backend."""
+    """Identifies one worker's shard. Calling it builds that worker's backend."""
 
     number: int
     shards: Sequence[Ask]
@@ -70,7 +70,7 @@ class ShardedBackend(Backend):
 
     def describe(self) -> dict[str, str]:
         held, fetched = self.shard.held_bytes, self.shard.fetched_bytes / max(1, self._samples)
-        shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched a sample"
+        shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched per sample"
         return self._inner.describe() | {"shard": shard}
 
     def close(self) -> None:

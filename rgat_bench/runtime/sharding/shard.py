@@ -1,4 +1,4 @@
-"""One worker's part of the features, and how it gets a batch's other rows from the rest."""
+"""Holds one worker's part of the features, and fetches a batch's other rows from other shards."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +12,11 @@ from rgat_bench.graph.topology import Graph, Ranking
 
 FETCH_SLOTS = 2  # one batch is fetched while another is computed
 _SMALL_TABLE_SHARE = 0.05
-_PIECE_BYTES = 30 << 20  # a whole answer would pass through fresh memory at every copy
+_PIECE_BYTES = 30 << 20  # larger replies would fault in fresh memory at every copy
 
 Ids = dict[str, np.ndarray]
 Piece = tuple[str, list[np.ndarray]]
-"""A node type, and the bytes of the next rows asked for and of their scales."""
+"""Holds a node type, and the bytes of the next requested rows and of their scales."""
 Ask = Callable[[Ids], Iterator[Piece]]
 """Sends a shard one request, whose answer arrives a piece at a time."""
 
@@ -25,12 +25,12 @@ class _Split(NamedTuple):
     bounds: np.ndarray
     """Shard `i` owns the ids from `bounds[i]` up to `bounds[i + 1]`."""
     held: np.ndarray
-    """The ids, ascending, of the table's first rows: those owned, and the most read."""
+    """The sorted ids of the table's first rows: those that the shard owns, and the hot ones."""
     slot_rows: int
 
 
 class Shard:
-    """Each of `tables` has the rows held, and then room for each slot's fetched rows."""
+    """Each of `tables` holds this shard's rows, and then room for each slot's fetched rows."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Shard:
         reach: dict[str, int],
         ranking: Ranking | None = None,
     ) -> None:
-        """`reach` is the most nodes of each type that a batch can have."""
+        """`max_nodes` bounds the nodes of each type in one batch."""
         self._shards, self._splits, self.tables = shards, {}, {}
         self.fetched_bytes = 0
         total = sum(graph.node_counts.values())
@@ -68,14 +68,14 @@ class Shard:
             self.tables[name] = table
 
     def rows(self, ids: Ids) -> Iterator[Piece]:
-        """Answers another shard."""
+        """Yields the rows that another shard has requested."""
         for name, wanted in ids.items():
             table, places = self.tables[name], self._splits[name].held.searchsorted(wanted)
             for span in _spans(table, len(places)):
                 yield name, [array.take(places[span], 0) for array in _bytes_of(table)]
 
     def fetch(self, nodes: Ids, slot: int) -> Ids:
-        """Each node's row of `tables`, which stays right until the slot's next fetch."""
+        """Fetches rows, and returns each node's row of `tables`, valid until the slot's reuse."""
         places = {}
         requests: list[Ids] = [{} for _ in self._shards]
         starts: list[dict[str, int]] = [{} for _ in self._shards]
@@ -110,7 +110,7 @@ def _spans(table: FeatureTable, count: int) -> list[slice]:
 
 
 def _bytes_of(table: FeatureTable) -> list[np.ndarray]:
-    """NumPy has no bf16 or fp8, and Ray sends only its arrays without copying."""
+    """Views a table as bytes, since Ray copies all but NumPy arrays, which lack bf16 and fp8."""
     scales = [] if table.scales is None else [table.scales.numpy()]
     return [table.rows.view(torch.uint8).numpy(), *scales]
 

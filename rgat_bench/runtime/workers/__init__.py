@@ -1,1 +1,1 @@
-"""One backend in many processes: on this machine, or on a Ray cluster."""
+"""Runs one backend in many processes, on this machine or on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Placement, transport and noticing a death are Ray's."""
+"""Runs workers as Ray actors. Ray handles placement, transport and failure detection."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from rgat_bench.runtime.workers.pool import Remote, WorkerPool
 from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
 _PLACEMENT_SECONDS = 20
-_PIECES_AHEAD = 2  # bounds what an answer takes of Ray's object store
+_PIECES_AHEAD = 2  # bounds the space that one reply takes in Ray's object store
 
 
 def ray_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:

@@ -1,4 +1,4 @@
-"""Workers on this machine, each pinned to its own cores and, on cuda, its own GPU."""
+"""Runs workers on this machine, each pinned to its own cores and, on cuda, its own GPU."""
 
 import os
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -38,7 +38,7 @@ def local_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
 
 
 def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[int]]:
-    """Equal shares, in which a NUMA node's cores, and a core's threads, stay together."""
+    """Splits the CPUs equally, keeping a NUMA node's cores and a core's threads together."""
     if count > len(cpus):
         raise InputError(f"--workers {count} is more than the {len(cpus)} cores available")
 
@@ -81,7 +81,7 @@ class _LocalWorker(Remote):
 
 
 def _serve(descriptors: list[int]) -> None:
-    """Ends only by raising."""
+    """Serves calls to one `Worker` on every connection, until one of them raises."""
     worker = Worker()
 
     def answer(line: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Workers behind the interface of one backend. A batch goes to whichever is free."""
+"""Presents the workers as one backend. A batch goes to whichever worker is free."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -30,11 +30,11 @@ class Remote(ABC):
 
     @abstractmethod
     def call(self, method: str, *arguments: object) -> Any:
-        """From any thread. Raises the worker's InputError, or a RunError with the cause."""
+        """Is thread-safe. Raises the worker's InputError, or a RunError with the cause."""
 
     @abstractmethod
     def kill(self) -> None:
-        """Calls in flight then raise."""
+        """Stops the worker. Calls in flight then raise."""
 
 
 class WorkerPool(StartedBackend):
@@ -86,7 +86,7 @@ class WorkerPool(StartedBackend):
         return Report(facts, dtypes[0], sum(host), sum(filter(None, gpu)) or None)
 
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
-        """A worker counts it, since the driver has no sampler."""
+        """Asks a worker to count the work, since the driver has no sampler."""
         return self._call(self.workers[0], "needed_work", batches)
 
     def close(self) -> None:
@@ -110,7 +110,7 @@ class WorkerPool(StartedBackend):
 
 
 def _worker_options(run: ResolvedRun) -> dict[str, Any]:
-    """A worker makes the same run alone, perhaps in another directory, and sees only its GPU."""
+    """Returns options for a worker, which may be in another directory and sees only its GPU."""
     options = run.given.given() | run.chosen_options() | run.given.backend.backend_options()
     options |= {"device": run.request.device}
     return {

@@ -18,12 +18,12 @@ from rgat_bench.runtime.sharding.shard import Ids, Piece
 from rgat_bench.runtime.started import LocalBackend, Report
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
-MAX_BATCHES = 8  # that one worker has in flight
+MAX_BATCHES = 8  # in flight at one worker
 
 
 class Worker:
     def open(self, options: dict[str, Any]) -> tuple[dict[str, str | None], dict[str, str]]:
-        """Resolves the run, and returns what this worker holds and what it runs on."""
+        """Resolves the run, and returns its identity and a description of this machine."""
         self._memory, self._run = PeakMemory(), resolve(RunSettings.of(options))
         return self._run.identity(), describe_system(self._run.request.device)
 

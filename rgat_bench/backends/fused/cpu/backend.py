@@ -66,7 +66,7 @@ class FusedCpuBackend(SubgraphBackend):
         return self._run(sample)
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
-        """The kernels take bare addresses, so another's subgraph is put in the sampler's form."""
+        """Converts the subgraph to our sampler's array types, since kernels take raw addresses."""
         nodes = {name: np.ascontiguousarray(ids, np.int64) for name, ids in subgraph.nodes.items()}
         edges = {
             r: Adjacency(np.ascontiguousarray(o, np.int64), np.ascontiguousarray(s, np.int32))
@@ -111,10 +111,10 @@ class FusedCpuBackend(SubgraphBackend):
 
 
 def _check(workload: Workload) -> None:
-    """Refuses what shows only once the features are open."""
+    """Makes the checks that need the feature tables, and warns of a slow number format."""
     workload.require("fused", feature_dtype=cpu_formats())
     if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
-        raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features a node")
+        raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features per node")
     if workload.dtype not in (fast := fast_dtypes()):
         log.warning(
             "This CPU has no instructions for %s products, so they run at fp32's speed.%s",
@@ -124,7 +124,7 @@ def _check(workload: Workload) -> None:
 
 
 def _contiguous(table: FeatureTable) -> FeatureTable:
-    """A dataset's tables are so already, and are not copied."""
+    """Makes a table contiguous. A dataset's tables already are, so they are not copied."""
     scales = None if table.scales is None else table.scales.float().contiguous()
     return replace(table, rows=table.rows.contiguous(), scales=scales)
 

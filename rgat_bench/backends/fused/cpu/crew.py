@@ -1,4 +1,4 @@
-"""The threads that compute. They sleep when there is no work, and never exceed `--threads`."""
+"""A pool of `--threads` threads that sample and compute, and that sleep when there is no work."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,7 +24,7 @@ class Crew:
         self._cores_wanted = np.zeros(1, np.int64)
 
     def run_next(self, job: Callable[[], _Result]) -> _Result:
-        """Runs the job on one thread. A thread that is computing makes way after its task."""
+        """Runs the job with priority: a computing thread takes it after its current task."""
 
         def start() -> _Result:
             self._want_cores(-1)
@@ -34,7 +34,7 @@ class Crew:
         return self._threads.submit(copy_context().run, start).result()
 
     def compute(self, plan: BatchTasks, threads: int) -> None:
-        """Returns when the plan's tasks are done, by up to so many threads."""
+        """Runs the plan's tasks on up to `threads` threads, and waits for them."""
         progress, finished = np.zeros(2, np.int64), Future[None]()
         for _ in range(max(1, min(threads, len(plan.tasks)))):
             self._threads.submit(self._take_turn, plan, progress, finished)
@@ -56,7 +56,7 @@ class Crew:
             finished.set_exception(error)
 
     def _take_tasks(self, plan: BatchTasks, progress: np.ndarray) -> None:
-        if not hasattr(self._own, "scratch"):  # made here, so that it lies near this thread's core
+        if not hasattr(self._own, "scratch"):  # allocated here, on this thread's NUMA node
             self._own.scratch = Scratch.within(self._limits)
         nanoseconds = np.zeros(len(STAGES), np.int64)
         take_tasks(

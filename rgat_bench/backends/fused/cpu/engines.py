@@ -1,4 +1,4 @@
-"""The instruction sets that the kernels can be generated for, and the best one on this CPU."""
+"""Lists the engines (instruction sets to generate kernels for), and finds those this CPU has."""
 
 import platform
 from typing import NamedTuple
@@ -15,18 +15,18 @@ VALUE_BYTES = {name: kind.value_bytes for name, kind in FORMATS.items()} | {"int
 
 
 class Engine(NamedTuple):
-    """One way to multiply. Its unit is a 32-bit word, which holds one, two or four operands."""
+    """Describes one way to multiply. It works on 32-bit words of one, two or four operands."""
 
     name: str
     dtype: str
     """The number format of the weights."""
     operand: str
-    """How a product's inputs are held. uint8 holds int8 values plus 128."""
+    """The number format of a product's inputs. uint8 holds int8 values plus 128."""
     lanes: int
-    """The words in a vector register."""
+    """The number of 32-bit words in a vector register."""
     needs: frozenset[str] = frozenset()
     lowered: bool = False
-    """Whether its special instructions become plain code, which lets any CPU test it."""
+    """Replaces the special instructions with plain code, so that any CPU can test the engine."""
 
     @property
     def is_amx(self) -> bool:
@@ -34,7 +34,7 @@ class Engine(NamedTuple):
 
     @property
     def hidden_format(self) -> str:
-        """fp16's range is too narrow to risk on rows that are only handed on."""
+        """Gives the format of the rows between layers. It is never fp16, which could overflow."""
         return "fp32" if self.dtype == "fp16" else self.dtype
 
     @property
@@ -43,7 +43,7 @@ class Engine(NamedTuple):
 
     @property
     def saturates_pairs(self) -> bool:
-        """Without VNNI, each two products of bytes are added in 16 bits first."""
+        """Without VNNI, each pair of byte products is first added in 16 bits, with saturation."""
         return self.operand == "uint8" and not self.needs & {"avx512vnni", "avxvnni"}
 
     @property
@@ -56,10 +56,10 @@ class Engine(NamedTuple):
         return 32 if self.is_amx else 12 if self.lanes == 16 else 6
 
     def arithmetic(self, row_format: str) -> str:
-        """The operand in which rows of this format are scored and summed."""
+        """Returns the operand format in which rows of this format are scored and summed."""
         if row_format == "int8" and self.is_integer:
             return "uint8" if "avx512vnni" in self.needs else "int16"
-        # On the Xeons that have AMX, bf16's vector dot product has half the rate of fp32's.
+        # On the Xeons that have AMX, bf16's vector dot product has half the throughput of fp32's.
         return "bf16" if row_format == self.operand == "bf16" and not self.is_amx else "fp32"
 
 
@@ -80,23 +80,23 @@ ENGINES = (
     *(Engine("AVX2", dtype, "fp32", 8, _AVX2) for dtype in ("fp32", "bf16", "fp16")),
     *(Engine("portable", dtype, "fp32", 8) for dtype in ("fp32", "bf16", "fp16", "int8")),
 )
-"""Fastest first."""
+"""The fastest come first."""
 
 
 def cpu_features() -> set[str]:
-    """The instruction sets that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
+    """Lists the instruction sets that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
     flags = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     return {flag[1:] for flag in flags if flag.startswith("+")}
 
 
 def engines_for(dtype: str) -> list[Engine]:
-    """The engines that this CPU has the instructions for, fastest first."""
+    """Lists the engines that this CPU has the instructions for, fastest first."""
     features = cpu_features()
     return [engine for engine in ENGINES if engine.dtype == dtype and engine.needs <= features]
 
 
 def fast_dtypes() -> list[str]:
-    """The number formats that this CPU has instructions for."""
+    """Lists the number formats that this CPU has instructions for."""
     return [d for d in PRODUCT_FORMATS if d == "fp32" or engines_for(d)[0].operand != "fp32"]
 
 

@@ -19,7 +19,7 @@ _LEAST_EDGES = 4096
 
 
 class Arena:
-    """Hands out zeroed arrays from large slabs, for which NumPy asks huge pages."""
+    """Hands out zeroed arrays from large slabs, for which NumPy requests huge pages."""
 
     def __init__(self) -> None:
         self._slabs: list[np.ndarray] = []
@@ -43,13 +43,13 @@ class Arena:
 
 
 class Workspace:
-    """The rows that one batch's layers hand on. A batch overwrites whatever it goes on to read."""
+    """Holds the rows between a batch's layers. A batch writes every row before it reads it."""
 
     def __init__(self) -> None:
         self._buffers: dict[object, tuple[np.ndarray, int]] = {}
 
     def memory(self, name: object, size: int) -> int:
-        """The address of `size` bytes. It stays valid until `name` is asked for with more."""
+        """Returns the address of `size` bytes, valid until a larger request for this `name`."""
         if name not in self._buffers or len(self._buffers[name][0]) < size + LINE:
             buffer = np.empty(int(size * _HEADROOM) + LINE, np.uint8)
             self._buffers[name] = buffer, round_up(address_of(buffer), LINE)
@@ -63,7 +63,7 @@ class Workspace:
 
 
 class Limits(NamedTuple):
-    """The most that any step of a network needs."""
+    """Holds the maximum sizes over all steps of a network."""
 
     tile_bytes: int
     tile_rows: int
@@ -88,9 +88,9 @@ class Scratch(NamedTuple):
     tile_scales: np.ndarray
     unscaled: np.ndarray
     sums: np.ndarray
-    """A run's rows of sums, which are zero between runs."""
+    """The sums of a task's targets, which are zero between tasks."""
     discarded: np.ndarray
-    """Takes the products of the rows that fill up a tile's last block."""
+    """Receives the products of the padding rows in a tile's last block."""
     sum_rows: np.ndarray
     targets: np.ndarray
     first_edges: np.ndarray

@@ -1,4 +1,4 @@
-"""What the driver needs and Numba lacks: raw addresses, atomic counters and a clock."""
+"""Provides what the driver needs and Numba lacks: raw addresses, atomic counters and a clock."""
 
 import time
 from typing import Any
@@ -30,7 +30,7 @@ int32s_at, int64s_at = _pointer_to(types.int32), _pointer_to(types.int64)
 
 @intrinsic
 def start_of(typing_context: Any, array: Any) -> Any:
-    """The address of an array's first element."""
+    """Returns the address of an array's first element."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)

@@ -1,4 +1,4 @@
-"""Lays weights out once as the kernels read them, in the engine's number format."""
+"""Packs the weights once, in the order and the number format that the kernels read."""
 
 from typing import NamedTuple
 
@@ -14,16 +14,16 @@ from rgat_bench.backends.fused.cpu.records import Product, Scorer
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.models.widths import round_up, widened
 
-_TILE_ROWS = 48  # enough to pay for reading the weights, and few enough to stay in cache
+_TILE_ROWS = 48  # enough to amortise reading the weights, and few enough to stay in cache
 _PADDING = -1
 
 
 class RowLayout(NamedTuple):
-    """How the kernels see one table's rows."""
+    """Describes the number format and the padding of one table's rows."""
 
     row_format: str
     columns: Tensor
-    """The model's column at each place of the padded row, or -1 where the weights must be zero."""
+    """Maps each padded column to the model's column, or to -1 where the weights must be zero."""
 
     @classmethod
     def of_features(cls, row_format: str, width: int) -> "RowLayout":
@@ -52,7 +52,7 @@ class RowLayout(NamedTuple):
 def pack_product(
     engine: Engine, weights: Tensor, heads: int, inputs: RowLayout, arena: Arena
 ) -> Product:
-    """A panel holds its columns' scales, their offsets, and then their words by input."""
+    """Packs panels that hold their columns' scales and offsets, and then the weights by input."""
     columns = engine.panel_columns
     head_width = round_up(len(weights) // heads, columns)
     by_head = widened(inputs.arranged(weights).T.unflatten(1, (heads, -1)), head_width)
@@ -72,7 +72,7 @@ def pack_product(
 
 
 def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
-    """Four heads have a line for their scales and offsets, and then take turns, a register each."""
+    """Packs each four heads as a line of scales and offsets, then interleaved by register."""
     arithmetic = engine.arithmetic(inputs.row_format)
     padded = widened(inputs.arranged(vectors).T, round_up(len(vectors), QUAD)).T
     dtype = "int8" if "int" in arithmetic else arithmetic
@@ -91,14 +91,14 @@ def _stored(values: Tensor, dtype: str) -> FeatureTable:
 
 
 def _within_pair_limit(values: Tensor) -> FeatureTable:
-    """Scales to int8 so that no two neighbours add up to more than 128, which cannot saturate."""
+    """Scales to int8 so that no adjacent pair sums to more than 128, which avoids saturation."""
     sums = values[:, ::2] + values[:, 1::2]
     scales = torch.cat([values, sums], 1).abs().amax(1).clamp_min(1e-30) / 127
     return FeatureTable((values / scales[:, None]).round().to(torch.int8), scales)
 
 
 def _as_words(table: FeatureTable, operand: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's words, scale and offset, all as int32. The offset takes back uint8's 128."""
+    """Returns each row's words, scale and offset, as int32. The offset cancels uint8's 128."""
     scales, offsets = torch.ones(len(table)), torch.zeros(len(table), dtype=torch.int32)
     if operand == "fp32":
         held = table.decoded()

@@ -17,7 +17,7 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.models.layers import NO_ACTIVATION, Network, Term, Update
 from rgat_bench.models.widths import round_up
 
-_RUN_BYTES = 800 << 10  # of sums, which stay in the second-level cache
+_RUN_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
 
 
 class CompiledUpdate(NamedTuple):

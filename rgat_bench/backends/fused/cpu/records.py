@@ -1,4 +1,4 @@
-"""What Python tells the compiled driver. Each field is a 64-bit integer, often an address."""
+"""The records that Python passes to the compiled driver. Fields are int64, often addresses."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -24,18 +24,18 @@ class Product(NamedTuple):
     head_width: int
     tile_stride: int
     tile_rows: int
-    """How many targets are aggregated before they are projected."""
+    """This many targets are aggregated before they are projected."""
 
 
 class Scorer(NamedTuple):
     kernel: int = 0
     vectors: int = 0
     quad_bytes: int = 0
-    """The distance from one four heads' vectors to the next."""
+    """The bytes between the vectors of one group of four heads and those of the next."""
 
 
 class Method(NamedTuple):
-    """The part of a term that is the same for every batch."""
+    """Holds a term's kernels and packed weights, which are the same for every batch."""
 
     aggregator: int
     product: Product
@@ -50,7 +50,7 @@ class Method(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One term, in one batch."""
+    """Binds a term to the rows and edges of one batch."""
 
     method: Method
     source: Rows
@@ -60,19 +60,21 @@ class Step(NamedTuple):
     is_projected: int = 0
     """Whether the source rows have been projected already."""
     source_scores: int = 0
-    """Written by the step that projects the sources, and read by the one that adds them up."""
+    """The step that projects the sources writes these, and the step that sums them reads them."""
     degree_roots: int = 0
     """The square root of each node's degree, as floats, for the aggregator that normalises."""
 
 
 class Ending(NamedTuple):
+    """Holds the kernel that adds the bias, activates and stores a task's sums."""
+
     kernel: int
     bias: int
     slope: int
 
 
 class Task(NamedTuple):
-    """A run of targets that one thread takes through all their steps."""
+    """A range of targets for which one thread runs every step."""
 
     first_step: int
     end_step: int
@@ -82,7 +84,7 @@ class Task(NamedTuple):
     out: Rows
     sum_stride: int
     after: int
-    """How many tasks must be done before this one starts."""
+    """This many tasks must be done before this one starts."""
 
 
 @cache

@@ -46,7 +46,7 @@ def _amx_fault(engine: Engine) -> str | None:
 
 @cache
 def _request_amx() -> str | None:
-    """Asks Linux to let this process use the tile registers, and returns any reason why not."""
+    """Asks Linux to let this process use the tile registers, and returns the reason if refused."""
     if sys.platform != "linux":
         return "only Linux is supported"
     libc = ctypes.CDLL(None, use_errno=True)

@@ -24,11 +24,11 @@ class Senders(NamedTuple):
     rows: np.ndarray
     """Their rows in the layer's input."""
     places: np.ndarray
-    """Each source's place among them."""
+    """Maps each source node to its index in `rows`."""
 
 
 def choose_senders(program: Program, subgraph: Subgraph) -> dict[tuple[int, Relation], Senders]:
-    """By layer and relation. It reads every edge, so it belongs beside sampling."""
+    """Finds the relations to project first, in each layer. It reads every edge, like sampling."""
     chosen = {}
     for layer, updates in enumerate(program.layers):
         hops = len(program.layers) - 1 - layer
@@ -46,7 +46,7 @@ def choose_senders(program: Program, subgraph: Subgraph) -> dict[tuple[int, Rela
 
 
 class _Output(NamedTuple):
-    """Rows to compute."""
+    """Describes one table of rows that a phase must compute."""
 
     steps: list[Step]
     targets: int
@@ -58,7 +58,7 @@ class _Output(NamedTuple):
 class BatchTasks:
     """The tasks come in phases, and a phase reads what the earlier ones wrote.
 
-    They hold addresses within the subgraph, the senders and the workspace, so keep those meanwhile.
+    They point into the subgraph, the senders and the workspace, which must outlive them.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class BatchTasks:
         self.steps, self.tasks = records(Step, self._steps), records(Task, self._tasks)
 
     def logits(self) -> np.ndarray:
-        """Call this once the tasks are done."""
+        """Returns the logits, which are valid once the tasks are done."""
         return self._padded_logits[:, self._program.logit_columns]
 
     def _add_layer(self, layer: int, inputs: Mapping[str, Rows]) -> dict[str, Rows]:
@@ -106,7 +106,7 @@ class BatchTasks:
                         )
                         projections.append(projection)
                     steps.append(step)
-            # Those that add projected rows go last, when the targets' rows are in cache.
+            # Steps that add projected rows go last, when the targets' sums are in cache.
             steps.sort(key=lambda step: step.is_projected)
             layout = update.layout
             if hops or self._program.classifier:
@@ -153,7 +153,7 @@ class BatchTasks:
         return address_of(self._degree_roots[relation])
 
     def _add_phase(self, outputs: list[_Output]) -> None:
-        """Costly tasks come first, so that the threads end close together."""
+        """Adds the costly tasks first, so that the threads finish close together."""
         after, block = len(self._tasks), self._program.engine.block_rows
         cost = sum(output.targets * len(output.steps) for output in outputs)
         task_cost = -(-cost // (_TASKS_A_THREAD * self._threads))

@@ -1,7 +1,7 @@
-"""Takes a tile of one step's targets from their rows' addresses to their sums, in compiled code.
+"""Gathers, aggregates and projects one tile of a step's targets, in compiled code.
 
-`step` is a `records.Step`, and `scratch` is the thread's `memory.Scratch`. Rows are read where they
-lie, in the feature store or the layer below, so the gathered input matrix never exists.
+`step` is a `records.Step`, and `scratch` is the thread's `memory.Scratch`. Rows are read in place,
+from the feature store or the layer below, so the gathered input matrix never exists.
 """
 
 from typing import Any
@@ -30,7 +30,7 @@ compiled = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, erro
 def collect(step: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     """Lists the next targets that have edges, and their rows, until the tile is full.
 
-    Returns the target to go on from, and the number listed.
+    Returns the next target to collect, and the number listed.
     """
     offsets, sources = int64s_at(step.offsets), int32s_at(step.sources)
     is_own, count, edges, scored = step.method.aggregator == _OWN, 0, 0, 0

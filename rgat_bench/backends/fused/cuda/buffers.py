@@ -1,4 +1,4 @@
-"""A lane's memory, and the size of a launch."""
+"""Allocates a pipeline's GPU buffers, and sizes its kernel launches."""
 
 import math
 
@@ -9,7 +9,7 @@ from rgat_bench.devices import is_gpu
 
 
 class Buffers:
-    """Allocates, and keeps count. On the meta device it only counts."""
+    """Allocates tensors and counts their bytes. On the meta device it only counts."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -25,6 +25,6 @@ class Buffers:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def grid(self, most_items: int, items_a_program: int, programs_a_processor: int) -> tuple[int]:
-        """Enough programs to fill the GPU. Each loops over its share of the actual items."""
+        """Returns enough programs to fill the GPU. Each loops over its share of the items."""
         wanted = math.ceil(most_items / items_a_program)
         return (max(1, min(wanted, programs_a_processor * self._processors)),)

@@ -12,14 +12,14 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a batch can reach, so that no kernel can overrun a buffer."""
+    """Holds a batch's maximum sizes, so that no kernel can overrun a buffer."""
 
     nodes: dict[str, list[int]]
-    """`nodes[type][h]`: within `h` hops."""
+    """`nodes[type][h]` bounds the nodes within `h` hops."""
     senders: dict[Relation, list[int]]
-    """`senders[relation][h]`: distinct sources of the edges into targets within `h` hops."""
+    """`senders[relation][h]` bounds the distinct sources of edges into targets within `h` hops."""
     degrees: dict[Relation, int]
-    """The graph's largest."""
+    """The maximum degree of each relation in the whole graph."""
 
     @classmethod
     def of(cls, sampler: NeighbourSampler, batch: int) -> "Capacity":
@@ -34,6 +34,6 @@ class Capacity:
 
 
 def trial_subgraph(sampler: NeighbourSampler, batch: int) -> Subgraph:
-    """A typical batch, of which only the counts are used."""
+    """Samples a typical batch, of which only the counts are used."""
     count = sampler.graph.node_counts[sampler.seed_type]
     return sampler.sample(np.random.default_rng(0).integers(count, size=batch))

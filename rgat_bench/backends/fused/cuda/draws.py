@@ -1,7 +1,8 @@
 """The sampler's kernels. They draw what `sampling/kernels.py` draws, and number nodes as they come.
 
-Every count lives on the GPU, so a kernel loops over its share of however much there turns out to
-be. A node's *slot* is its id, or its place in a hash table where ids are too sparse for that.
+Only the GPU knows the counts, so each program loops over its share of the actual items.
+A node's *slot* is its id, or its index in a hash table where ids are too sparse for that.
+A relation's *senders* are the distinct sources of its sampled edges.
 """
 
 import triton
@@ -32,7 +33,7 @@ def _slots_of(keys: tl.tensor, live: tl.tensor, table: tl.tensor, size: tl.tenso
         slots = tl.where(live, _random(tl.zeros_like(keys), keys), tl.arange(0, keys.shape[0]))
         slots = (slots & (size - 1)).to(tl.int32)
         while tl.max(live.to(tl.int32), 0) > 0:
-            # Compare-and-swap takes no mask, so a finished lane expects what no slot holds.
+            # Compare-and-swap takes no mask, so a finished lane expects an impossible key.
             expected = tl.where(live, VACANT, VACANT - 1).to(tl.int64)
             found = tl.atomic_cas(table + slots, expected, keys, sem="relaxed")
             live = live & (found != VACANT) & (found != keys)
@@ -60,7 +61,7 @@ def enter_seeds(
     numbers: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A repeated seed keeps each of its rows, and edges from it lead to the last."""
+    """Numbers the seeds. A repeated seed keeps all its rows, and its edges use the last one."""
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = rows < tl.load(count)
     slots = _slots_of(tl.load(keys + rows, mask=live, other=0), live, table, size)
@@ -90,7 +91,7 @@ def draw(
     TARGETS: tl.constexpr,
     DRAWS: tl.constexpr,
 ) -> None:
-    """One relation at one hop. Each target's row of `edges` gets its sources' slots."""
+    """Samples one relation at one hop. Each target's row of `edges` gets its sources' slots."""
     salted = tl.load(salt) ^ stream
     end = tl.load(frontier_end)
     start = tl.load(frontier_start) + tl.program_id(0) * TARGETS
@@ -105,7 +106,7 @@ def draw(
         taken = tl.minimum(degree, fanout)
         tl.store(degrees + targets, taken.to(tl.int32), mask=present)
 
-        # Floyd's algorithm: every draw at once, and then the repeats put right in order.
+        # Floyd's algorithm: make every draw at once, and then replace the repeats in order.
         last = degree - taken + draws
         picks = _random(_random(salted, nodes), draws) % (last + 1)
         picks = tl.where(degree > fanout, picks, last).to(tl.int32)
@@ -136,7 +137,7 @@ def resolve(
     TARGETS: tl.constexpr,
     DRAWS: tl.constexpr,
 ) -> None:
-    """Turns each edge's slot into its source's place in `senders`, which lists node numbers."""
+    """Replaces each edge's slot with its source's index in `senders`, which lists node numbers."""
     count = tl.load(target_count)
     draws = tl.arange(0, DRAWS)[None, :]
     for first in range(tl.program_id(0) * TARGETS, count, tl.num_programs(0) * TARGETS):

@@ -1,9 +1,9 @@
-"""The layers' kernels. Sums and softmaxes are in fp32 whatever is stored.
+"""The layers' kernels. Sums and softmaxes are in fp32, whatever the stored format.
 
-A softmax is taken in one pass: when a larger score turns up, what came before is scaled down.
+The softmax is online: it takes one pass, and rescales the earlier sums at each new maximum score.
 
 Node `n`'s input is row `n` of `rows`, or the row that the low half of `ids[n]` names, times that
-row's entry in `scales`. Either may be None.
+row's entry in `scales`. Both `ids` and `scales` may be None.
 """
 
 import triton
@@ -58,7 +58,7 @@ def project(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out[first + i]` = `weights` x the input of `nodes[i]`, gathered as it is multiplied.
+    """Sets `out[first + i]` to `weights` times the input of `nodes[i]`, gathering as it goes.
 
     `BY_HEAD` gives each head a row of its own. With `attention`, `scores` gets each head's dot
     product with it, in one part for each tile that the head spans.
@@ -122,7 +122,7 @@ def aggregate(
     INPUT_LANES: tl.constexpr,
     HEAD_LANES: tl.constexpr,
 ) -> None:
-    """`out[i, head]` = the attention-weighted sum of the raw rows sent to target `first + i`.
+    """Sets `out[i, head]` to the attention-weighted sum of target `first + i`'s source rows.
 
     Each row is read once: it is gathered, scored, normalised and added in one pass.
     """
@@ -196,7 +196,7 @@ def attend(
             total = tl.zeros((PAIRS, 1), tl.float32)
             sums = tl.zeros((PAIRS, HEAD_WIDTH), tl.float32)
             for start in range(0, tl.max(degree), GROUPS[relation]):
-                # A group's rows are all asked for before the first is needed.
+                # Issuing all of a group's loads before using any hides their latency.
                 rows, scores, peak = (), (), largest
                 for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
                     real = start + edge < degree

@@ -20,7 +20,7 @@ class DeviceRows(NamedTuple):
 
 
 class Span(NamedTuple):
-    """At most `most` of the items from `first` to `count`, which only the GPU knows."""
+    """Covers at most `max_count` items, from `first` up to `end`, which only the GPU knows."""
 
     end: Tensor
     first: int
@@ -43,7 +43,7 @@ class _Tiling(NamedTuple):
     programs: int
 
 
-# By the size of a value. Each fits the 99 KB of shared memory that every GPU since Ampere has.
+# The key is bytes per value. Each fits the 99 KB of shared memory of every GPU since Ampere.
 _TILINGS = {2: _Tiling(128, 128, 64, 4, 3, 2), 4: _Tiling(64, 64, 32, 4, 3, 4)}
 _ATTEND_VALUES, _ATTEND_PROGRAMS, _ROWS_IN_FLIGHT = 512, 128, 5
 _AGGREGATE_VALUES_A_WARP, _AGGREGATE_PROGRAMS = 1024, 8

@@ -22,7 +22,7 @@ _TARGETS_A_PASS = 32_768  # bounds the buffer between aggregating and projecting
 
 @dataclass(frozen=True)
 class LayerStep:
-    """One layer's work for one node type, and its weights on the GPU."""
+    """Describes one layer's work for one node type, and holds its weights on the GPU."""
 
     hops: int
     target: str
@@ -31,7 +31,7 @@ class LayerStep:
     aggregated_first: dict[Relation, tuple[Tensor, Tensor]]
     """Weights, and the folded vectors that score a raw row."""
     target_vectors: Tensor | None
-    """For every head of every relation above, in that order."""
+    """Score a target for every head of every relation above, in that order."""
     bias: Tensor
     attention_slope: float
     activation_slope: float
@@ -66,7 +66,7 @@ class LayerStep:
 
 
 class Layers:
-    """Steps share their scratch memory, and each overwrites whatever it goes on to read."""
+    """Runs the steps. They share scratch memory, and each writes every value that it reads."""
 
     def __init__(
         self, steps: list[LayerStep], sampler: GpuSampler, dtype: torch.dtype, buffers: Buffers
@@ -94,7 +94,7 @@ class Layers:
 
     @property
     def embeddings(self) -> Tensor:
-        """The last layer's output, whose first rows are the seeds'."""
+        """Returns the last layer's output, whose first rows are the seeds'."""
         return self._outputs[-1]
 
     def run(self, features: dict[str, DeviceRows]) -> None:
@@ -151,7 +151,7 @@ class Layers:
         return Span(self._sampler.reached(step.target, step.hops), 0, most)
 
     def _starts(self, step: LayerStep) -> list[int]:
-        """Where each relation's projections begin, aligned, and where the last ends."""
+        """Returns the aligned row at which each relation's projections begin, and then the end."""
         senders = self._sampler.capacity.senders
         sizes = (round_up(senders[r][step.hops], SMALLEST_TILE) for r in step.projected_first)
         return list(accumulate(sizes, initial=0))

@@ -31,7 +31,7 @@ class MemoryPlan:
     graph_on_gpu: bool
     hot_rows: int
     spare_rows: dict[str, int]
-    """For each pipeline's cold rows."""
+    """Each pipeline reserves this many rows of each type for a batch's cold rows."""
 
 
 def projects_first(trial: Subgraph, hops: int, sizes: LayerSizes, relation: Relation) -> bool:
@@ -81,13 +81,13 @@ class Planner:
         return steps
 
     def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
-        """The pipelines come first, then the graph, then as many rows as there is room for."""
+        """Fits the pipelines first, then the graph, then as many feature rows as have room."""
         sampler, graph = self._workload.sampler, self._workload.sampler.graph
         capacity = Capacity.of(sampler, batch)
         counter = Buffers("meta")
         gpu_sampler = GpuSampler(sampler, {}, capacity, counter)
         if PIPELINES * counter.bytes > budget:
-            return None  # before a trial that the host may not hold either
+            return None  # skips a trial batch that might not fit in host memory either
         trial = trial_subgraph(sampler, batch)
         Layers(self.steps(capacity, trial, "meta"), gpu_sampler, self.dtype, counter)
         weights = sum(

@@ -1,4 +1,4 @@
-"""One batch's way through the GPU: sample, fetch the cold rows if there are any, infer."""
+"""Takes one batch through the GPU: it samples, fetches any cold rows from the host, and infers."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from rgat_bench.sampling.kernels import ID_MASK
 
 
 class Pipeline:
-    """With every row on the GPU, the host waits once a batch."""
+    """If every row is on the GPU, the host synchronises only once per batch."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Pipeline:
         self._infer = stream.recorded(lambda: layers.run(features))
 
     def logits(self, seeds: np.ndarray) -> Tensor | None:
-        """None if the batch reaches more cold rows than there is room for."""
+        """Returns None if the batch needs more cold rows than the spare rows hold."""
         stream = self._stream
         with stream.batch():
             with stream.stage("sample"):
@@ -60,7 +60,7 @@ class Pipeline:
             ids = keys[: counts[node_type]] & ID_MASK
             rows = table.places[ids].long()
             cold = (rows < 0).nonzero()[:, 0]
-            wanted, places = ids[cold].unique(return_inverse=True)  # ascending, as a disk likes
+            wanted, places = ids[cold].unique(return_inverse=True)  # ascending, for disk locality
             if len(wanted) > len(spare):
                 return False
             table.load(wanted.cpu(), table.resident, spare.start)

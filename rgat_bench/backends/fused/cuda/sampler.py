@@ -1,4 +1,4 @@
-"""Neighbour sampling and relabelling on the GPU, into buffers that never move."""
+"""Samples and relabels neighbours on the GPU, into buffers at fixed addresses."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 
 _BLOCK = 256
 _PROGRAMS_A_PROCESSOR = 16
-_SPARSEST_IDS = 8  # ids serve as slots while they are at most this many times the nodes reached
+_SPARSEST_IDS = 8  # above this many ids per reachable node, slots come from a hash table
 
 DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources, on the GPU or in pinned host memory."""
@@ -24,14 +24,14 @@ DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 
 class SampledNodes(NamedTuple):
     keys: Tensor
-    """By node number. The low half of a key is the node's id."""
+    """Is indexed by node number. The low half of a key is the node's id."""
     table: Tensor | None
     numbers: Tensor
-    """By slot."""
+    """Maps each slot to its node's number."""
 
 
 class SampledEdges(NamedTuple):
-    """Target `v` hears from the nodes `senders[places[v, : degrees[v]]]`."""
+    """The sources of target `v` are the nodes `senders[places[v, : degrees[v]]]`."""
 
     degrees: Tensor
     places: Tensor
@@ -47,7 +47,7 @@ class GpuSampler:
         self._sampler, self._graph, self._buffers = sampler, graph, buffers
         self.capacity = capacity
         self._columns = {name: i for i, name in enumerate([*capacity.nodes, *capacity.senders])}
-        # Row h + 1 is for h hops. Four values a count keep every address aligned alike.
+        # Row h + 1 is for h hops. Four values per count give every count the same alignment.
         self._counts = buffers.new(torch.int32, len(sampler.fanouts) + 2, len(self._columns), 4)
         self._salt = buffers.new(torch.int64, 1)  # an argument would be fixed in the CUDA graph
         self.nodes = {name: self._new_nodes(name) for name in capacity.nodes}
@@ -67,11 +67,11 @@ class GpuSampler:
         return self._counts[hops + 1, self._columns[node_type], :1]
 
     def sender_count(self, relation: Relation, hops: int) -> Tensor:
-        """Of the edges into targets within `hops` hops. Their senders come first in the list."""
+        """Counts the senders to targets within `hops` hops, which come first in `senders`."""
         return self._counts[hops + 2, self._columns[relation], :1]
 
     def node_counts(self) -> dict[str, int]:
-        """Waits for the sample."""
+        """Waits for sampling to finish, and returns the number of nodes of each type."""
         return dict(zip(self.nodes, self._counts[-1, : len(self.nodes), 0].tolist(), strict=True))
 
     def set_seeds(self, seeds: np.ndarray) -> None:

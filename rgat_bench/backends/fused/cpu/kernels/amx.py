@@ -11,12 +11,12 @@ TILE_ROWS = 16
 TILE_BYTES = TILE_ROWS * LINE
 _REGISTERS = 8
 _DOTS = {"int8": "tdpbssd", "bf16": "tdpbf16ps", "fp16": "tdpfp16ps"}
-# The configuration has a palette, then each register's bytes a row, and then each one's rows.
+# The configuration holds a palette, each register's bytes per row, and each register's row count.
 _WIDTHS_AT, _HEIGHTS_AT = 16, 48
 
 
 class TileUnit:
-    """Eight registers of 16 rows of 64 bytes. Their configuration belongs to the thread."""
+    """Drives eight registers of 16 rows of 64 bytes. Each thread configures its own."""
 
     def __init__(self, code: Code) -> None:
         self._code, self._configuration = code, code.memory(LINE)
@@ -33,7 +33,7 @@ class TileUnit:
         self._emit("tilezero", I8(register))
 
     def load(self, register: int, address: Address, stride: Value, reused: bool) -> None:
-        """Data that is not `reused` soon leaves the first-level cache to data that is."""
+        """Loads a tile. Unless it is `reused`, a hint lets the L1 cache evict it early."""
         name = "tileloadd64" if reused else "tileloaddt164"
         self._emit(name, I8(register), address.ir, stride.ir)
 
@@ -44,7 +44,7 @@ class TileUnit:
         self._emit(_DOTS[operand], I8(total), I8(rows), I8(weights))
 
     def release(self) -> None:
-        """Spares the operating system from saving the registers at each switch of threads."""
+        """Spares the operating system from saving the registers at each context switch."""
         self._emit("tilerelease")
 
     def _emit(self, name: str, *arguments: object) -> None:

@@ -27,7 +27,7 @@ def score(
     """Writes each row's dot products with four vectors, which `pack_vectors` has laid out."""
     arithmetic = engine.arithmetic(row_format)
     step = engine.lanes * 4 // VALUE_BYTES[arithmetic]
-    # Rows are taken as many at a time as the registers allow, to share the reading of the vectors.
+    # Scoring as many rows at once as the registers allow shares the loads of the vectors.
     most = 5 if engine.lanes == 16 else 3 if arithmetic == "fp32" else 2
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, engine.lanes)
     done = Variable(code.constant(0))
@@ -70,7 +70,7 @@ def _sum_lanes(heads: list[Value]) -> Value:
 def softmax(
     code: Code, engine: Engine, scores: Address, count: Value, target: Address, slope: Address
 ) -> None:
-    """Turns one target's sources' scores into weights, in place."""
+    """Turns the scores of one target's sources into weights, in place."""
     largest = Variable(code.constant(-math.inf, F32, QUAD))
     total = Variable(code.constant(0, F32, QUAD))
     with code.loop(count * QUAD_BYTES, QUAD_BYTES) as at:

@@ -66,18 +66,18 @@ class Value:
         return self.derive(one).pick([0] * lanes)
 
     def pick(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
-        """These lanes, counting on into `second`."""
+        """Shuffles by lane number. The lanes of `second` are numbered after this vector's."""
         mask = Vector(I32, len(lanes := list(lanes)))(lanes)
         return self.derive(self.builder.shuffle_vector(self.ir, (second or self).ir, mask))
 
     def view(self, element: Any) -> "Value":
-        """The same bits, as elements of another type."""
+        """Reinterprets the bits as elements of another type."""
         lanes = self.lanes * _BYTES[self.element] // _BYTES.get(element, 2)
         kind = Vector(element, lanes) if lanes else element
         return self.derive(self.builder.bitcast(self.ir, kind))
 
     def to(self, element: Any) -> "Value":
-        """The same numbers in another type. Integers are signed, and floats are truncated."""
+        """Converts the values to another type. Integers are signed, and floats are truncated."""
         if element == self.element:
             return self
         is_wider, to_float = _BYTES[element] > _BYTES[self.element], element in (F16, F32)
@@ -110,7 +110,7 @@ class Value:
 
 
 class Address:
-    """Counts in bytes."""
+    """A pointer whose offsets are in bytes."""
 
     def __init__(self, builder: Any, pointer: Any) -> None:
         self._builder, self.ir = builder, pointer
@@ -131,11 +131,11 @@ class Address:
         self._builder.store(value.ir, self._as(value.type), align=1)
 
     def entry(self, index: Value | int) -> "Address":
-        """An entry of the list of addresses that starts here."""
+        """Loads an entry from the array of addresses that starts here."""
         return Address.of((self + 8 * index).load(I64))
 
     def prefetch(self, level: int) -> None:
-        """Asks for the line in this level of cache. An address out of range is harmless."""
+        """Prefetches the line into this level of cache. An address out of range is harmless."""
         hints = I32(0), I32(4 - level), I32(1)
         call(self._builder, "llvm.prefetch.p0", ir.VoidType(), self.ir, *hints)
 
@@ -160,7 +160,7 @@ class Variable:
 
 
 class Code:
-    """The function that is being written."""
+    """Emits the constants, stack memory and control flow of the function being generated."""
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
@@ -200,7 +200,10 @@ class Code:
         return self.builder.if_then(condition.ir)
 
     def smallest_that_holds(self, count: Value, sizes: Sequence[int]) -> Iterator[int]:
-        """Writes the body of the caller's loop once for each of the ascending sizes."""
+        """Emits the caller's loop body once per size. Only the smallest that holds `count` runs.
+
+        The sizes must ascend. The last also runs for any larger count.
+        """
         for smaller, size in zip([0, *sizes], sizes, strict=False):
             fits = count > smaller if size == sizes[-1] else (count > smaller) & (count <= size)
             with self.when(fits):

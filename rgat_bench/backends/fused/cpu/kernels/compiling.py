@@ -26,7 +26,7 @@ _DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCES)).hexdi
 
 
 def versioned(function: _Function) -> _Function:
-    """Names the function after all the kernels' source, since Numba's cache watches one file."""
+    """Adds a hash of all kernel sources to the name, since Numba's cache watches only one file."""
     function.__qualname__ += f"_{_DIGEST}"
     return function
 

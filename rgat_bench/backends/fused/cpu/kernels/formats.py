@@ -25,7 +25,7 @@ def padded(width: Value) -> Value:
 
 
 def stored_column(column: Value, width: Value) -> Value:
-    """Where to read a column of the padded width, so that no read passes the row's end.
+    """Returns where to read a column of the padded width, so that no read passes the row's end.
 
     The last chunk moves back to end where the row does. It then repeats some columns, whose
     weights are zero. A row narrower than a chunk must be copied to a padded place first.
@@ -34,7 +34,7 @@ def stored_column(column: Value, width: Value) -> Value:
 
 
 def read_words(engine: Engine, row_format: str, row: Address, column: Value) -> Value:
-    """A register of the row's values, in the engine's arithmetic for that format."""
+    """Loads one register of the row's values, in the engine's arithmetic for that format."""
     address, lanes = row + column * VALUE_BYTES[row_format], engine.lanes
     arithmetic = engine.arithmetic(row_format)
     if arithmetic == "fp32":
@@ -62,13 +62,13 @@ def write_floats(row_format: str, address: Address, values: Value) -> None:
 
 
 def bf16_bits(values: Value) -> Value:
-    """A NaN is not rounded, since the carry could turn it into a zero."""
+    """Rounds to bf16's bits. A NaN is not rounded, since the carry could turn it into a zero."""
     bits = values.view(I32)
     return (values <= math.inf).choose(bits + 0x8000, bits) >> 16
 
 
 def magnitude(values: Value) -> Value:
-    """An integer that orders magnitudes. A NaN is the largest of all, so it reaches the scale."""
+    """Returns integers ordered as the magnitudes are. NaN is largest, so it reaches the scale."""
     if values.is_float:
         return values.view(I32) & 0x7FFFFFFF
     return (values < 0).choose(values.like(0) - values, values)
@@ -77,7 +77,7 @@ def magnitude(values: Value) -> Value:
 def quantise_row(
     code: Code, row_format: str, values: Address, width: Value, largest: Variable, out: Address
 ) -> Value:
-    """Writes a row of floats in int8's range, given their magnitudes, and returns its scale."""
+    """Scales a row of floats to int8's range, given its largest magnitudes. Returns the scale."""
     peak = largest.value.largest().view(F32).at_least(TINY)
     factor, lanes = peak.like(127) / peak, 2 * largest.value.lanes
     with code.loop(width, lanes) as column:

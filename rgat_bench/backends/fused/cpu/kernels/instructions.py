@@ -45,7 +45,7 @@ def dot(engine: Engine, operand: str, total: Value, a: Value, b: Value) -> Value
 
 
 def _add_byte_pairs(engine: Engine, a: Value, b: Value) -> Value:
-    """Multiplies unsigned by signed bytes, and adds each two products with saturation."""
+    """Multiplies unsigned by signed bytes, and adds each pair of products with saturation."""
     if not engine.lowered:
         name = "avx512.pmaddubs.w.512" if engine.lanes == 16 else "avx2.pmadd.ub.sw"
         return _x86(name, Vector(I16, a.lanes // 2), a, b)
@@ -62,7 +62,7 @@ def plain_dot(operand: str, total: Value, a: Value, b: Value) -> Value:
 
 
 def _unpacked(operand: str, words: Value) -> list[Value]:
-    """A vector of the words' first values, one of their second values, and so on."""
+    """Returns a vector of each word's first value, a vector of its second value, and so on."""
     bits, words = 8 * VALUE_BYTES[operand], words.view(I32)
     values = [words << (32 - bits - low) >> (32 - bits) for low in range(0, 32, bits)]
     if operand == "bf16":

@@ -1,4 +1,4 @@
-"""The kernel that finishes a run of targets while their sums are in cache."""
+"""The epilogue kernel, which finishes a task's targets while their sums are in cache."""
 
 from rgat_bench.backends.fused.cpu.engines import VALUE_BYTES, Engine
 from rgat_bench.backends.fused.cpu.kernels.attention import leaky_relu
@@ -19,7 +19,7 @@ def finish(
     out: Address,
     out_scales: Address,
 ) -> None:
-    """Adds the bias, activates and stores each row. The sums are left at zero for the next run."""
+    """Adds the bias, activates and stores each row, and zeroes the sums for the next task."""
     lanes, size = engine.lanes, VALUE_BYTES[row_format]
     zeros, negative_slope = code.constant(0, F32, lanes), slope.load(F32)
     with code.loop(count) as row:

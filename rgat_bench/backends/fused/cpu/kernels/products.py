@@ -1,7 +1,7 @@
 """Multiplies a tile of rows by packed weights, and adds the products to scattered rows of sums.
 
-The weights are in panels of two vectors' columns, and the tile is taken in blocks of rows. One
-block times one panel stays in registers.
+The weights are packed in panels two vectors wide, and the tile is taken in blocks of rows. The
+product of one block and one panel stays in registers.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class _Block(NamedTuple):
     weights: Address
     """The panel's words, which follow its columns' scales and offsets."""
     later_weights: Address
-    """A quarter of the next panel, which a block of vectors fetches into cache."""
+    """A quarter of the next panel, which the vector kernel prefetches during this block."""
 
 
 def multiply(

@@ -1,4 +1,4 @@
-"""Kernels that add up the rows that one target hears from, each times its weight."""
+"""Kernels that compute the weighted sum of one target's source rows."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -35,7 +35,7 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import (
 )
 
 ROWS_AHEAD = 10
-"""While a row is summed, the one that is listed this much later is fetched from memory."""
+"""The prefetch distance: while a row is summed, the row this many entries later is fetched."""
 _LARGEST_TOTAL_WEIGHT = 2.0**22  # 127 times this fits int32, with room for rounding
 
 
@@ -46,13 +46,13 @@ class _Edges(NamedTuple):
     degree: Value
 
     def weight(self, edge: Value) -> Value:
-        """Includes the row's scale."""
+        """Returns the edge's four weights, multiplied by its row's scale."""
         quad = (self.weights + QUAD_BYTES * edge).load(F32, QUAD)
         return quad * (self.scales + 4 * edge).load(F32)
 
 
 class _Head(NamedTuple):
-    """Where one head's sum goes."""
+    """Holds the addresses to which one head's sum is written."""
 
     row: Address
     scale: Address
@@ -121,11 +121,11 @@ def _mix_floats(
 def _mix_integers(
     code: Code, engine: Engine, row_format: str, edges: _Edges, width: Value, heads: list[_Head]
 ) -> None:
-    """Weights become bytes. Sums are cut to int16, and then scaled to fill int8's range."""
+    """Rounds weights to bytes, narrows the sums to int16, and scales them to int8's range."""
     per_word = 4 // VALUE_BYTES[engine.arithmetic(row_format)]
     factor, total_weight = _byte_factor(code, edges)
     _pack_weights(code, edges, per_word, lambda weight: (weight * factor + 0.5).to(I32))
-    # The float's exponent gives the least shift that brings 127 times the total weight into int16.
+    # The float's exponent gives the minimum shift that fits 127 times the total weight in int16.
     shifts = (((total_weight * (1 / 256)).view(I32) >> 23) - 126).at_least(0).at_most(30)
     largest = [Variable(code.constant(0, I16, 2 * engine.lanes)) for _ in heads]
     for column, totals in _weighted_sums(code, engine, row_format, edges, width, len(heads)):
@@ -144,7 +144,10 @@ def _mix_integers(
 
 
 def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
-    """What makes each head's largest weight 255, and a bound on its rounded weights' total."""
+    """Returns the factor that makes each head's largest weight 255, and a bound on the total.
+
+    The bound is on the sum of that head's scaled and rounded weights.
+    """
     largest, total = (Variable(code.constant(TINY, F32, QUAD)) for _ in range(2))
     with code.loop(edges.degree) as edge:
         largest.value = largest.value.at_least(edges.weight(edge))
@@ -171,7 +174,7 @@ def _write_bytes(
 def _pack_weights(
     code: Code, edges: _Edges, per_word: int, encode: Callable[[Value], Value]
 ) -> None:
-    """Puts each group of edges' weights into one word a head, in the place of the group's first."""
+    """Packs the weights of `per_word` edges into one word per head, over the first edge's."""
     bits = 32 // per_word
     with code.loop(edges.degree, per_word) as first:
         words = code.constant(0, I32, QUAD)
