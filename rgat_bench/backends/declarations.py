@@ -52,10 +52,12 @@ class Declaration:
     def check(self, request: Request, on_this_machine: bool = True) -> None:
         if self.capabilities:
             request.require(self.name, device=self.devices)
-        if able := self.on(request.device):
-            request.require(self.name, dtype=able.dtypes, feature_dtype=able.feature_dtypes)
+        if supported := self.on(request.device):
+            request.require(
+                self.name, dtype=supported.dtypes, feature_dtype=supported.feature_dtypes
+            )
             if on_this_machine:
-                able.check(request)
+                supported.check(request)
 
 
 class WatchedWorkload(Workload):

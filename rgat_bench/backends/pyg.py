@@ -30,7 +30,7 @@ from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.subgraph import Subgraph
 
 _STREAMS = 2  # one copies while the other computes
-_MOST_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
+_MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
 _ON_CPU = Capabilities(dtypes=FLOAT_FORMATS, feature_dtypes=FEATURE_FORMATS, shards_features=True)
 
 
@@ -76,7 +76,7 @@ class PygBackend(SubgraphBackend):
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
-            self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
+            self.concurrency = min(workload.threads, _MAX_GPU_THREADS)
         else:
             self._features = workload.stored_features()
         self._streams = Pool(

@@ -14,7 +14,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS
 
 DTYPES: dict[str, torch.dtype] = {n: getattr(torch, f.torch_name) for n, f in FORMATS.items()}
-_LARGEST = {DTYPES[name]: kind.scaled_to for name, kind in FORMATS.items() if kind.scaled_to}
+_SCALED_TO = {DTYPES[name]: kind.scaled_to for name, kind in FORMATS.items() if kind.scaled_to}
 _PIECE_ROWS = 8192
 _FP16 = torch.finfo(torch.float16)
 TYPICAL_ROWS = 1024
@@ -38,7 +38,7 @@ class FeatureTable:
     def empty(
         cls, count: int, width: int, dtype: torch.dtype, device: torch.device | str = "cpu"
     ) -> "FeatureTable":
-        scales = torch.empty(count, device=device) if dtype in _LARGEST else None
+        scales = torch.empty(count, device=device) if dtype in _SCALED_TO else None
         return cls(torch.empty(count, width, dtype=dtype, device=device), scales)
 
     def __len__(self) -> int:
@@ -93,7 +93,7 @@ class FeatureTable:
         """Encodes `values` into the rows from `start` on."""
         span = slice(start, start + len(values))
         if self.scales is not None:
-            scales = values.abs().amax(dim=1).clamp_min(1e-30) / _LARGEST[self.rows.dtype]
+            scales = values.abs().amax(dim=1).clamp_min(1e-30) / _SCALED_TO[self.rows.dtype]
             self.scales[span] = scales
             values = values / scales[:, None]
         self.rows[span] = values if self.rows.is_floating_point() else values.round()

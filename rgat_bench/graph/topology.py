@@ -69,10 +69,10 @@ class Adjacency(NamedTuple):
             return False
         for start in range(0, len(sources), _PIECE):
             window = sources[start : start + _PIECE + 1]
-            falls = window[1:] < window[:-1]
+            decreases = window[1:] < window[:-1]
             first, end = offsets.searchsorted([start + 1, start + len(window)])
-            falls[offsets[first:end] - start - 1] = False  # where the next target begins
-            if falls.any() or not 0 <= window.min() <= window.max() < source_count:
+            decreases[offsets[first:end] - start - 1] = False  # where the next target begins
+            if decreases.any() or not 0 <= window.min() <= window.max() < source_count:
                 return False
         return True
 
@@ -119,9 +119,9 @@ class Graph:
         chosen = np.full(sum(sizes), count > 0)
         if 0 < count < len(chosen):
             reads = np.concatenate(list((ranking or self.degrees)().values()))
-            least = np.partition(reads, -count)[-count]
-            chosen = reads > least
-            chosen[np.flatnonzero(reads == least)[: count - chosen.sum()]] = True
+            threshold = np.partition(reads, -count)[-count]
+            chosen = reads > threshold
+            chosen[np.flatnonzero(reads == threshold)[: count - chosen.sum()]] = True
         parts = map(np.flatnonzero, np.split(chosen, np.cumsum(sizes)[:-1]))
         return dict(zip(self.node_counts, parts, strict=True))
 

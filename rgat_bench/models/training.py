@@ -51,7 +51,10 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self._seed)
             for epoch in range(self._recipe.epochs):
-                loss, accuracy = self._fit(epoch), self.evaluate(self._dataset.validation_nodes)
+                loss, accuracy = (
+                    self._train_epoch(epoch),
+                    self.evaluate(self._dataset.validation_nodes),
+                )
                 log.info("Epoch %d: loss %.4f, validation %.2f%%", epoch + 1, loss, 100 * accuracy)
                 if accuracy > best:
                     best, best_state = accuracy, copy.deepcopy(self.model.state_dict())
@@ -66,7 +69,7 @@ class Trainer:
         good = sum(int((logits.argmax(1) == labels).sum()) for logits, labels in batches)
         return good / len(nodes)
 
-    def _fit(self, epoch: int) -> float:
+    def _train_epoch(self, epoch: int) -> float:
         """Makes one pass over the training nodes, and returns the mean loss."""
         self.model.train()
         nodes, seen, total = self._rng.permutation(self._dataset.train_nodes), 0, 0.0

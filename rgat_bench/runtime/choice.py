@@ -87,8 +87,8 @@ def _if_loadable(name: str | None) -> Declaration | None:
 
 
 def _can_run(backend: Declaration, network: Network, device: str) -> bool:
-    able = backend.on(kind_of(device))
-    return able is None or able.runs_network(network)
+    supported = backend.on(kind_of(device))
+    return supported is None or supported.runs_network(network)
 
 
 def _check_option_names(backend: Declaration, given: set[str]) -> None:

@@ -97,7 +97,7 @@ def _serve(descriptor: int) -> None:
     log.setLevel(logging.DEBUG)
     log.propagate = False
     function, arguments = parent.recv()
-    watcher = Thread(target=_end_with, args=[parent], daemon=True)
+    watcher = Thread(target=_exit_with_parent, args=[parent], daemon=True)
     watcher.start()
     outcome = _outcome(lambda: _imported(function)(*arguments))
     sys.stdout.flush()
@@ -122,6 +122,6 @@ def _outcome(call: Callable[[], object]) -> object:
         return explained(error)
 
 
-def _end_with(parent: Connection) -> None:
+def _exit_with_parent(parent: Connection) -> None:
     parent.poll(None)  # wakes when the parent's end closes
     os.killpg(0, signal.SIGKILL)

@@ -14,7 +14,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 # With ten million papers, a batch of 1,024 still reads two thirds of the rows that its samples
 # would read alone, and IGBH-full shares less than that.
-_LEAST_UNSHARED = 0.5
+_MIN_UNSHARED_FRACTION = 0.5
 _ENOUGH_ROWS = 2_000_000  # with wide fan-outs, each sample alone may reach much of the graph
 
 
@@ -36,7 +36,7 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], is_official: 
         edges=edges,
         rows_alone=alone,
         shares_too_much=not (is_official or given.disjoint)
-        and bool(rows < _LEAST_UNSHARED * alone),
+        and bool(rows < _MIN_UNSHARED_FRACTION * alone),
     )
 
 

@@ -23,7 +23,7 @@ def store(**options: Any) -> dict[str, int]:
     from rgat_bench.datasets.opening import open_dataset
     from rgat_bench.graph.stores import shared
 
-    shared.clear_up()
+    shared.remove_unfinished()
     if settings.action != "list":
         if settings.name is None:
             raise InputError(f"say which store: store {settings.action} NAME")

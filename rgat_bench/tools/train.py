@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rgat_bench.models.base import Model, Recipe
 
 
-def _by_model(description: str) -> Any:
+def _recipe_option(description: str) -> Any:
     return option(None, f"{description} (default: the model's own)")
 
 
@@ -25,14 +25,14 @@ class TrainSettings(Settings):
     data: DataSettings
     output: Path = option(..., "the checkpoint to write")
     model_name: ModelName = option(OFFICIAL_MODEL, "the model")
-    hidden: PositiveInt | None = _by_model("the width of each layer")
-    heads: PositiveInt | None = _by_model("the number of attention heads")
-    fanouts: Fanouts | None = _by_model("edges drawn at each hop, one for each layer")
+    hidden: PositiveInt | None = _recipe_option("the width of each layer")
+    heads: PositiveInt | None = _recipe_option("the number of attention heads")
+    fanouts: Fanouts | None = _recipe_option("edges drawn at each hop, one for each layer")
     eval_fanouts: Fanouts | None = option(None, "for validation and the test (default: --fanouts)")
-    epochs: PositiveInt | None = _by_model("passes over the training nodes")
-    batch_size: PositiveInt | None = _by_model("seeds in each step")
-    learning_rate: PositiveFloat | None = _by_model("Adam's learning rate")
-    weight_decay: NonNegativeFloat | None = _by_model("Adam's weight decay")
+    epochs: PositiveInt | None = _recipe_option("passes over the training nodes")
+    batch_size: PositiveInt | None = _recipe_option("seeds in each step")
+    learning_rate: PositiveFloat | None = _recipe_option("Adam's learning rate")
+    weight_decay: NonNegativeFloat | None = _recipe_option("Adam's weight decay")
     sampler: Literal["builtin", "graphbolt"] = option("builtin", "the loader")
     device: Device | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one)")
     seed: Seed = option(0, "the seed of the weights, the order of nodes and the sampler")

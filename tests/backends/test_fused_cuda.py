@@ -68,7 +68,7 @@ def test_both_orders_give_the_same_logits(order, shape, monkeypatch):
         return relation.name == "r1" if order == "mixed" else order == "project"
 
     monkeypatch.setattr(layout, "projects_first", projects_first)
-    monkeypatch.setattr(layers, "_TARGETS_A_PASS", 16)
+    monkeypatch.setattr(layers, "_TARGETS_PER_PASS", 16)
     case = medium_case(shape, device=DEVICE)
     assert_allclose(
         logits_of(FusedCudaBackend(case.workload), case.seeds), expected_logits(*case), atol=1e-4

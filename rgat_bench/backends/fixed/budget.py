@@ -18,7 +18,7 @@ class Budget:
     limits: Counts
 
     @classmethod
-    def estimate(cls, sampler: NeighbourSampler, seeds: int, most_seeds: int) -> "Budget":
+    def estimate(cls, sampler: NeighbourSampler, seeds: int, max_seeds: int) -> "Budget":
         """Sizes a pack for about `seeds` seeds, from the graph's structure. Any one seed fits."""
         rng, count = np.random.default_rng(0), sampler.graph.node_counts[sampler.seed_type]
         trials = [
@@ -32,7 +32,7 @@ class Budget:
         deviations = np.sqrt((-2 * np.log(shares.mean(0) + 1e-9) - 4).clip(1))
         wanted = np.ceil(totals.max() * (shares.mean(0) + deviations * shares.std(0)))
         limits = {
-            key: int(np.clip(amount, floor[key], most_seeds * floor[key]))
+            key: int(np.clip(amount, floor[key], max_seeds * floor[key]))
             for key, amount in zip(floor, wanted, strict=True)
         }
         return cls(sampler, limits)
@@ -40,11 +40,11 @@ class Budget:
     def packs(self, seeds: np.ndarray) -> Iterator[Subgraph]:
         """Takes seeds in order, and starts a new pack where the next would exceed a limit."""
         while len(seeds):
-            pack = self._fullest(seeds[: self.limits[self.sampler.seed_type, 0]])
+            pack = self._largest_pack(seeds[: self.limits[self.sampler.seed_type, 0]])
             seeds = seeds[pack.reached[self.sampler.seed_type][0] :]
             yield pack
 
-    def _fullest(self, seeds: np.ndarray) -> Subgraph:
+    def _largest_pack(self, seeds: np.ndarray) -> Subgraph:
         fitting, too_many, count, best = 0, len(seeds) + 1, len(seeds), None
         while fitting < count:
             subgraph = self.sampler.sample(seeds[:count])

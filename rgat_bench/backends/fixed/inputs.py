@@ -15,7 +15,7 @@ from rgat_bench.models.layers import relation_terms
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
 
-_WORDS_A_SCORE = 4  # 32 bits each: the score, its exponential, its weight and a scatter's index
+_WORDS_PER_SCORE = 4  # 32 bits each: the score, its exponential, its weight and a scatter's index
 
 
 class PaddedInputs:
@@ -93,7 +93,7 @@ class PaddedInputs:
             width = self._width if hops == first else hidden
             values += 2 * heads * width  # the folded attention vectors
             rows = edges + heads * (edges + targets)  # gathered, weighted and summed
-            scores = _WORDS_A_SCORE * heads * (edges + targets)
+            scores = _WORDS_PER_SCORE * heads * (edges + targets)
             groups[hops, edges] += rows * width * dtype.itemsize + 4 * scores
         inputs = sum(int(np.prod(size)) * kind.itemsize for size, kind in self.inputs(dtype))
         return values * dtype.itemsize + inputs + max(groups.values(), default=0)

@@ -46,10 +46,10 @@ class PopTorchBackend(PackedBackend):
     def __init__(self, workload: Workload) -> None:
         options = {name: value for name, value in workload.options.items() if value}
         dtype = DTYPES[workload.dtype]
-        budget, layout = _within_memory(workload, dtype)
+        budget, padded_inputs = _within_memory(workload, dtype)
         iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
         count, memory = iterations * replicas, os.memfd_create("rgat-bench")
-        parts = [*layout.inputs(dtype), (layout.output_shape, dtype)]
+        parts = [*padded_inputs.inputs(dtype), (padded_inputs.output_shape, dtype)]
         buffers = [([count * rows, *rest], kind) for (rows, *rest), kind in parts]
         try:
             *inputs, self._logits = ipu_worker.map_buffers(memory, buffers)
@@ -57,9 +57,9 @@ class PopTorchBackend(PackedBackend):
         finally:
             os.close(memory)
         slots = [list(slot) for slot in zip(*(t.chunk(count) for t in inputs), strict=True)]
-        super().__init__(workload, budget, layout, slots)
+        super().__init__(workload, budget, padded_inputs, slots)
         job = {
-            "plan": layout.plan(),
+            "plan": padded_inputs.plan(),
             "buffers": buffers,
             "iterations": iterations,
             "replicas": replicas,
@@ -112,11 +112,11 @@ def _within_memory(workload: Workload, dtype: torch.dtype) -> tuple[Budget, Padd
     given = workload.options.get("pack_seeds")
     seeds, room, refusal = given or PACK_SEEDS, _USABLE_SHARE * _IPU_BYTES, ""
     while seeds:
-        budget, layout = lay_out(workload, seeds)
-        if (needed := layout.device_bytes(dtype)) <= room:
+        budget, padded_inputs = lay_out(workload, seeds)
+        if (needed := padded_inputs.device_bytes(dtype)) <= room:
             if given and refusal:
                 raise InputError(f"{refusal}; --pack-seeds {seeds} would fit")
-            return budget, layout
+            return budget, padded_inputs
         refusal = refusal or (
             f"a pack of {seeds} seeds needs about {needed / 2**20:,.0f} MiB, and an IPU has "
             f"{room / 2**20:.0f} MiB beside its code"

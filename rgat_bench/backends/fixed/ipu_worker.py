@@ -69,8 +69,8 @@ def serve(host: Connection, memory: int) -> str | None:
 if __name__ == "__main__":
     connection = Connection(int(sys.argv[1]))
     try:
-        complaint = serve(connection, int(sys.argv[2]))
+        error_reply = serve(connection, int(sys.argv[2]))
     except Exception as failure:
-        complaint = f"failed:{type(failure).__name__}: {failure}"
-    if complaint:
-        connection.send_bytes(complaint.encode())
+        error_reply = f"failed:{type(failure).__name__}: {failure}"
+    if error_reply:
+        connection.send_bytes(error_reply.encode())

@@ -17,8 +17,8 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 
 def lay_out(workload: Workload, pack_seeds: int) -> tuple[Budget, PaddedInputs]:
-    sampler, most = workload.sampler, workload.max_batchsize
-    budget = Budget.estimate(sampler, min(pack_seeds, most), most)
+    sampler, max_seeds = workload.sampler, workload.max_batchsize
+    budget = Budget.estimate(sampler, min(pack_seeds, max_seeds), max_seeds)
     return budget, PaddedInputs(workload.model, budget.limits)
 
 
@@ -26,10 +26,15 @@ class PackedBackend(Backend):
     """Splits a batch that exceeds the budget into packs. Nothing is trimmed or skipped."""
 
     def __init__(
-        self, workload: Workload, budget: Budget, layout: PaddedInputs, slots: list[list[Tensor]]
+        self,
+        workload: Workload,
+        budget: Budget,
+        padded_inputs: PaddedInputs,
+        slots: list[list[Tensor]],
     ) -> None:
         """Each slot holds the zeroed inputs of one of the packs that `compute` runs in a call."""
-        self._workload, self._budget, self._layout, self._slots = workload, budget, layout, slots
+        self._workload, self._budget = workload, budget
+        self._padded_inputs, self._slots = padded_inputs, slots
         self._features = workload.stored_features()
         self._real: Counter = Counter()
         self._packs = 0
@@ -48,7 +53,7 @@ class PackedBackend(Backend):
                 return torch.cat(logits)
             with timed("fetch"):
                 for pack, slot in zip(group, self._slots, strict=False):
-                    self._layout.write(pack, self._features, slot)
+                    self._padded_inputs.write(pack, self._features, slot)
             with timed("infer"):
                 logits += self._real_rows(group, self.compute())
 

@@ -25,12 +25,13 @@ class StaticBackend(PackedBackend):
 
     def __init__(self, workload: Workload) -> None:
         options, dtype, on_gpu = workload.options, DTYPES[workload.dtype], is_gpu(workload.device)
-        budget, layout = lay_out(workload, options.get("pack_seeds") or PACK_SEEDS)
+        budget, padded_inputs = lay_out(workload, options.get("pack_seeds") or PACK_SEEDS)
         inputs = [
-            torch.zeros(size, dtype=kind, pin_memory=on_gpu) for size, kind in layout.inputs(dtype)
+            torch.zeros(size, dtype=kind, pin_memory=on_gpu)
+            for size, kind in padded_inputs.inputs(dtype)
         ]
-        super().__init__(workload, budget, layout, [inputs])
-        model = PaddedRGAT(layout.plan()).to(workload.device, dtype).eval()
+        super().__init__(workload, budget, padded_inputs, [inputs])
+        model = PaddedRGAT(padded_inputs.plan()).to(workload.device, dtype).eval()
         self._is_compiled = {"on": True, "off": False}.get(options.get("compile", ""), on_gpu)
         self._model = (
             torch.compile(model, fullgraph=True, dynamic=False) if self._is_compiled else model

@@ -31,14 +31,14 @@ def sources_to_project_first(
 
     Returns the distinct sources and their indices in that list, or empty arrays to aggregate first.
     """
-    receivers = 0
+    live_targets = 0  # those that have an edge
     for target in range(target_count):
-        receivers += offsets[target + 1] > offsets[target]
-    most = max(0, receivers - max(int(_MIN_SAVED_SHARE * receivers), MIN_SAVED_ROWS))
-    nodes, is_listed, count = np.empty(most, np.int64), np.zeros(source_count, np.bool_), 0
+        live_targets += offsets[target + 1] > offsets[target]
+    max_sources = max(0, live_targets - max(int(_MIN_SAVED_SHARE * live_targets), MIN_SAVED_ROWS))
+    nodes, is_listed, count = np.empty(max_sources, np.int64), np.zeros(source_count, np.bool_), 0
     for source in sources[: offsets[target_count]]:
         if not is_listed[source]:
-            if count == most:
+            if count == max_sources:
                 return np.empty(0, np.int64), np.empty(0, np.int64)
             nodes[count], is_listed[source] = source, True
             count += 1

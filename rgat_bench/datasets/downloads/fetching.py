@@ -13,7 +13,7 @@ from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import md5_of, require_space
 from rgat_bench.progress import log
 
-_LARGEST_RECHECK = 10**10  # bytes; reading terabytes again at each resume would take hours
+_MAX_RECHECK_BYTES = 10**10  # bytes; reading terabytes again at each resume would take hours
 
 
 def fetch_source(name: str, root: Path, mirrors: tuple[str, ...] | None) -> Path:
@@ -54,7 +54,7 @@ def _fetch_all(source: Source, mirrors: tuple[str, ...], folder: Path) -> None:
 def _check_existing(file: Path, md5: str | None, urls: list[str]) -> None:
     """Checks a file that is already there, since another tool may have left it truncated."""
     size = file.stat().st_size
-    by_checksum = md5 is not None and size <= _LARGEST_RECHECK
+    by_checksum = md5 is not None and size <= _MAX_RECHECK_BYTES
     if md5_of(file) != md5 if by_checksum else size_at(urls) not in (0, size):
         raise InputError(
             f"{file} is not the published file: remove it, or if it was cut off, "

@@ -44,7 +44,7 @@ def fetch(urls: Sequence[str], file: Path, md5: str | None) -> None:
     partial.touch()
     for url in urls:
         try:
-            _complete(url, partial)
+            _fetch_rest(url, partial)
             if md5 and (found := md5_of(partial)) != md5:
                 partial.write_bytes(b"")
                 raise _BadMirrorError(f"the md5 is {found}, not {md5}")
@@ -60,7 +60,7 @@ def fetch(urls: Sequence[str], file: Path, md5: str | None) -> None:
     )
 
 
-def _complete(url: str, partial: Path) -> None:
+def _fetch_rest(url: str, partial: Path) -> None:
     """Keeps resuming for as long as each attempt gets further."""
     while True:
         before = partial.stat().st_size

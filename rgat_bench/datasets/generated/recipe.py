@@ -50,19 +50,19 @@ PRESETS: dict[str, dict[str, float]] = {
     "demo": {"scale": 0.04, "features": 32, "classes": 8, "validation": 1_024},
 }
 # Node ids have 32 bits.
-_LARGEST_SCALE = (2**31 - 1) // max(NODES.values())
-_MOST_PAPERS = 2_000_000_000
+_MAX_SCALE = (2**31 - 1) // max(NODES.values())
+_MAX_PAPERS = 2_000_000_000
 
 
 class GraphRecipe(Settings):
     shape: Literal["benchmark", "full"] = option(
         "benchmark", "full has IGBH-full's mean degrees, and is the graph to measure speed on"
     )
-    papers: Annotated[int, Field(gt=0, le=_MOST_PAPERS)] = option(
+    papers: Annotated[int, Field(gt=0, le=_MAX_PAPERS)] = option(
         1_000_000, "the size of a graph with --shape full"
     )
     size: IgbhSize = option("tiny", "the name of the size folder, which does not set the size")
-    scale: Annotated[float, Field(gt=0, le=_LARGEST_SCALE)] = option(
+    scale: Annotated[float, Field(gt=0, le=_MAX_SCALE)] = option(
         1.0, "nodes and edges, as a multiple of the benchmark graph's"
     )
     features: PositiveInt = option(1024, "features per node")
@@ -82,21 +82,23 @@ class GraphRecipe(Settings):
     @property
     def node_counts(self) -> dict[str, int]:
         if self.shape == "full":
-            authors = _whole(_AUTHORS_PER_PAPER * self.papers)
+            authors = _rounded_count(_AUTHORS_PER_PAPER * self.papers)
             return {"paper": self.papers, "author": authors} | _FULL_SMALL_TYPES
-        return {name: _whole(count * self.scale) for name, count in NODES.items()}
+        return {name: _rounded_count(count * self.scale) for name, count in NODES.items()}
 
     def edges(self, relation_name: str) -> EdgeRecipe:
         """Both shapes have the benchmark graph's skews."""
         edges = EDGES[relation_name]
         if self.shape == "full":
-            return edges._replace(total=_whole(_EDGES_PER_PAPER[relation_name] * self.papers))
-        return edges._replace(total=_whole(edges.total * self.scale))
+            return edges._replace(
+                total=_rounded_count(_EDGES_PER_PAPER[relation_name] * self.papers)
+            )
+        return edges._replace(total=_rounded_count(edges.total * self.scale))
 
     @property
     def validation_papers(self) -> int:
         usual = 0.05 * self.papers if self.shape == "full" else 5_000 * self.scale
-        return self.validation or _whole(usual)
+        return self.validation or _rounded_count(usual)
 
     def as_json(self) -> str:
         """Lists the options that decided the graph."""
@@ -105,5 +107,5 @@ class GraphRecipe(Settings):
         return self.model_dump_json(include=GraphRecipe.model_fields.keys() - unused, indent=2)
 
 
-def _whole(count: float) -> int:
+def _rounded_count(count: float) -> int:
     return max(1, round(count))

@@ -22,16 +22,16 @@ def edge_sources(folder: Path, layout: str, counts: dict[str, int]) -> dict[Rela
         # MLPerf Training's converter leaves journals and conferences out of the small sizes.
         left_out = relation.target in ("journal", "conference") and not compressed.exists()
         if layout == "COO" or left_out:
-            stored = _Stored(folder / folder_name(relation), "COO", relation, counts)
+            stored = _EdgeFiles(folder / folder_name(relation), "COO", relation, counts)
         else:
-            stored = _Stored(compressed, layout, relation, counts)
+            stored = _EdgeFiles(compressed, layout, relation, counts)
         for direction in [relation] if relation == CITES else [relation, relation.reversed()]:
             sources[direction] = _source(stored, direction)
     return sources
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _EdgeFiles:
     folder: Path
     layout: str
     relation: Relation
@@ -47,7 +47,9 @@ class _Stored:
 
     def pieces(self, size: int) -> Iterator[EdgeList]:
         source, _, target = self.relation
-        for edges in self._listed(size) if self.layout == "COO" else self._expanded(size):
+        for edges in (
+            self._coo_pieces(size) if self.layout == "COO" else self._compressed_pieces(size)
+        ):
             for ids, node_type in zip(edges, (source, target), strict=True):
                 count = self.counts[node_type]
                 hint = f"; or else {node_type}/node_feat.npy is truncated, at {count:,} rows"
@@ -60,16 +62,16 @@ class _Stored:
             raise InputError(f"{file} is {edges.dtype} {edges.shape}, not integers (edges, 2)")
         return np.asarray(edges)
 
-    def _listed(self, size: int) -> Iterator[EdgeList]:
+    def _coo_pieces(self, size: int) -> Iterator[EdgeList]:
         edges = self._edge_list()
         for start in range(0, len(edges), size):
             yield edges[start : start + size, 0], edges[start : start + size, 1]
 
-    def _expanded(self, size: int) -> Iterator[EdgeList]:
+    def _compressed_pieces(self, size: int) -> Iterator[EdgeList]:
         offsets, others = map(map_integers, self.files)
         windows = (offsets[start : start + size + 1] for start in range(0, len(offsets), size))
-        falls = any((window[1:] < window[:-1]).any() for window in windows)
-        if falls or not len(offsets) or offsets[0] or offsets[-1] != len(others):
+        decreases = any((window[1:] < window[:-1]).any() for window in windows)
+        if decreases or not len(offsets) or offsets[0] or offsets[-1] != len(others):
             raise InputError(f"{self.files[0]} does not rise from 0 to {len(others):,}")
         for start in range(0, len(others), size):
             positions = np.arange(start, min(start + size, len(others)), dtype=offsets.dtype)
@@ -80,7 +82,7 @@ class _Stored:
             yield (piece, grouped) if self.layout == "CSC" else (grouped, piece)
 
 
-def _source(stored: _Stored, relation: Relation) -> EdgeSource:
+def _source(stored: _EdgeFiles, relation: Relation) -> EdgeSource:
     # The compressed layouts already hold each citation both ways, and a loop for each paper.
     both_ways = relation == CITES and stored.layout == "COO"
 

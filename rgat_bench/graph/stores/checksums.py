@@ -20,7 +20,7 @@ SUFFIX = ".crc32"
 RUN_SECONDS = 2.0
 """A run spends this long verifying checksums."""
 _BLOCK_BYTES = 4 << 20
-_BLOCKS_A_THREAD = 8  # between checks of the deadline
+_BLOCKS_PER_THREAD = 8  # between checks of the deadline
 
 
 def write_checksums(folder: Path) -> None:
@@ -47,7 +47,7 @@ def damaged_files(files: Iterable[Path], seconds: float = math.inf) -> set[Path]
 
 
 def _mismatches(blocks: Sequence[tuple[Path, int, int]], deadline: float) -> set[Path]:
-    damaged, step = set(), _BLOCKS_A_THREAD * usable_cores()
+    damaged, step = set(), _BLOCKS_PER_THREAD * usable_cores()
     report = timed_progress("Verifying")
     with ThreadPoolExecutor(usable_cores()) as threads:
         for start in range(0, len(blocks), step):

@@ -29,8 +29,8 @@ from rgat_bench.graph.stores.manifests import (
 )
 from rgat_bench.progress import log, timed_progress
 
-_LEAST_SECONDS = 0.5  # for verifying the features, if the graph has used up the time
-_STRUCTURE_BYTES_A_SECOND = 5e8
+_MIN_VERIFY_SECONDS = 0.5  # for verifying the features, if the graph has used up the time
+_STRUCTURE_BYTES_PER_SECOND = 5e8
 _REMEDY = "; --prepared names another place"
 
 
@@ -90,16 +90,16 @@ class PreparedStore:
 
     def missing(self, parts: Sequence[StorePart]) -> list[StorePart]:
         listed = self._listed()
-        return [part for part in parts if not self._is_whole(part, listed.get(part.name))]
+        return [part for part in parts if not self._is_complete(part, listed.get(part.name))]
 
     def damaged(self, parts: Sequence[StorePart], seconds: float = math.inf) -> list[StorePart]:
         """Lists the parts that exist but are damaged, as far as `seconds` allows checking."""
         deadline, listed = time.monotonic() + seconds, self._listed()
         damaged, arrays = [], dict[Path, StorePart]()
-        for part in (part for part in parts if self._is_whole(part, listed.get(part.name))):
+        for part in (part for part in parts if self._is_complete(part, listed.get(part.name))):
             entry, folder = listed[part.name], self.folder / part.folder_name
-            has_time = part.size < _STRUCTURE_BYTES_A_SECOND * (deadline - time.monotonic())
-            if not _passes(part, folder, has_time and not entry.has_checksums):
+            has_time = part.size < _STRUCTURE_BYTES_PER_SECOND * (deadline - time.monotonic())
+            if not _passes_check(part, folder, has_time and not entry.has_checksums):
                 damaged.append(part)
             elif entry.has_checksums:
                 arrays |= {folder / name: part for name in entry.files if name.endswith(".npy")}
@@ -118,20 +118,22 @@ class PreparedStore:
 
     def ensure(self, parts: Sequence[StorePart], verify_all: bool = False) -> list[Path]:
         """Builds missing or damaged parts, and returns all the folders. Otherwise it only reads."""
-        start, stamps = time.monotonic(), self._stamps(parts)
+        start, stamps = time.monotonic(), self._modified_times(parts)
         damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
-        self._seconds_left = max(_LEAST_SECONDS, self._seconds_left - (time.monotonic() - start))
+        self._seconds_left = max(
+            _MIN_VERIFY_SECONDS, self._seconds_left - (time.monotonic() - start)
+        )
         if damaged or self.missing(parts):
             with writing(self.folder):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with self._lock():
-                    now, missing = self._stamps(parts), self.missing(parts)
+                    now, missing = self._modified_times(parts), self.missing(parts)
                     # Another process may have rebuilt a damaged part meanwhile.
                     missing += [part for part in damaged if now[part.name] == stamps[part.name]]
                     self._build([part for part in parts if part in missing])
         return [self.folder / part.folder_name for part in parts]
 
-    def _stamps(self, parts: Sequence[StorePart]) -> dict[str, int | None]:
+    def _modified_times(self, parts: Sequence[StorePart]) -> dict[str, int | None]:
         folders = {part.name: self.folder / part.folder_name for part in parts}
         return {name: f.stat().st_mtime_ns if f.exists() else None for name, f in folders.items()}
 
@@ -154,8 +156,10 @@ class PreparedStore:
                     raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
                 log.warning("%s is out of date or damaged, so it is prepared again.", part.name)
         write_manifest(self.folder, _Manifest(parts=listed))
-        begun = sum(self._clear(part) for part in parts)
-        require_space(self.folder, space_for(parts) - begun, "preparing the dataset", _REMEDY)
+        resumed_bytes = sum(self._clear(part) for part in parts)
+        require_space(
+            self.folder, space_for(parts) - resumed_bytes, "preparing the dataset", _REMEDY
+        )
         log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
 
         done, total = 0, 1 + sum(part.size + part.scratch for part in parts)
@@ -180,7 +184,7 @@ class PreparedStore:
                 shutil.rmtree(folder)  # a process that has its files mapped keeps them
         return bytes_in(own)
 
-    def _is_whole(self, part: StorePart, entry: _Entry | None) -> bool:
+    def _is_complete(self, part: StorePart, entry: _Entry | None) -> bool:
         if entry is None or entry.folder != part.folder_name:
             return False
         files = {self.folder / entry.folder / name: size for name, size in entry.files.items()}
@@ -198,7 +202,7 @@ class PreparedStore:
             return {}
 
 
-def _passes(part: StorePart, folder: Path, reads_values: bool) -> bool:
+def _passes_check(part: StorePart, folder: Path, reads_values: bool) -> bool:
     try:
         return part.check(folder, reads_values)
     except InputError:

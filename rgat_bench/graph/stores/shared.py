@@ -153,7 +153,7 @@ def sizes() -> dict[str, int]:
     }
 
 
-def clear_up() -> None:
+def remove_unfinished() -> None:
     """Removes the unfinished stores that crashed publishers left."""
     for partial in _root().glob(".*.partial"):
         with suppress(InputError), _unfinished(partial.stem.removeprefix(".")):

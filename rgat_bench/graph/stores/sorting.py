@@ -11,14 +11,14 @@ from rgat_bench.graph.stores.arrays import array_file
 from rgat_bench.graph.topology import EdgeList, edge_keys
 
 KEY_BYTES = 8
-_BYTES_AN_EDGE = 48  # includes the temporary copies made while a piece's keys are computed
-_LEAST_PIECE, _RUNS = 1 << 21, 64
-_MARKS_A_PIECE = 4096
+_BYTES_PER_EDGE = 48  # includes the temporary copies made while a piece's keys are computed
+_MIN_PIECE, _RUNS = 1 << 21, 64
+_MARKS_PER_PIECE = 4096
 
 
 def piece_size(edge_count: int, memory_limit: int) -> int:
     """Small pieces sort fastest, and few pieces merge with the fewest seeks."""
-    return max(1, min(max(_LEAST_PIECE, edge_count // _RUNS), memory_limit // _BYTES_AN_EDGE))
+    return max(1, min(max(_MIN_PIECE, edge_count // _RUNS), memory_limit // _BYTES_PER_EDGE))
 
 
 def write_adjacency(
@@ -27,7 +27,7 @@ def write_adjacency(
     """Writes offsets.npy and sources.npy, and yields how many edges each step of a pass took."""
     with TemporaryFile(dir=folder) as scratch:
         bounds, marks = [0], [np.empty(0, np.int64)]
-        stride = max(1, piece // _MARKS_A_PIECE)
+        stride = max(1, piece // _MARKS_PER_PIECE)
         for edges in pieces:
             keys = edge_keys(*edges)
             keys.sort()

@@ -13,7 +13,7 @@ from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.models.layers import Aggregator, Network
-from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, Ask, Shard
+from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, RequestRows, Shard
 from rgat_bench.sampling.bounds import max_subgraph_size
 
 
@@ -33,7 +33,7 @@ class Sharding(NamedTuple):
     """Identifies one worker's shard. Calling it builds that worker's backend."""
 
     number: int
-    shards: Sequence[Ask]
+    shards: Sequence[RequestRows]
     hot_share: float
 
     def __call__(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:

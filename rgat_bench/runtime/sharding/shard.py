@@ -17,11 +17,11 @@ _PIECE_BYTES = 30 << 20  # larger replies would fault in fresh memory at every c
 Ids = dict[str, np.ndarray]
 Piece = tuple[str, list[np.ndarray]]
 """Holds a node type, and the bytes of the next requested rows and of their scales."""
-Ask = Callable[[Ids], Iterator[Piece]]
+RequestRows = Callable[[Ids], Iterator[Piece]]
 """Sends a shard one request, whose answer arrives a piece at a time."""
 
 
-class _Split(NamedTuple):
+class _Partition(NamedTuple):
     bounds: np.ndarray
     """Shard `i` owns the ids from `bounds[i]` up to `bounds[i + 1]`."""
     held: np.ndarray
@@ -37,13 +37,13 @@ class Shard:
         graph: Graph,
         features: dict[str, FeatureTable],
         number: int,
-        shards: Sequence[Ask],
+        shards: Sequence[RequestRows],
         hot_share: float,
-        reach: dict[str, int],
+        max_nodes: dict[str, int],
         ranking: Ranking | None = None,
     ) -> None:
         """`max_nodes` bounds the nodes of each type in one batch."""
-        self._shards, self._splits, self.tables = shards, {}, {}
+        self._shards, self._partitions, self.tables = shards, {}, {}
         self.fetched_bytes = 0
         total = sum(graph.node_counts.values())
         for name, hot in graph.most_read(round(hot_share * total), ranking).items():
@@ -52,13 +52,15 @@ class Shard:
             is_small = count < _SMALL_TABLE_SHARE * total
             owned = np.arange(count) if is_small else np.arange(*bounds[number : number + 2])
             held = np.union1d(owned, hot)
-            self._splits[name] = _Split(bounds, held, min(reach[name], count - len(held)))
+            self._partitions[name] = _Partition(
+                bounds, held, min(max_nodes[name], count - len(held))
+            )
         self.held_bytes = sum(
-            len(split.held) * features[name].between(0, 1).bytes
-            for name, split in self._splits.items()
+            len(partition.held) * features[name].between(0, 1).bytes
+            for name, partition in self._partitions.items()
         )
         require_memory(self.held_bytes, "this shard of the features")
-        for name, (_, held, slot_rows) in self._splits.items():
+        for name, (_, held, slot_rows) in self._partitions.items():
             source = features[name]
             table = FeatureTable.empty(
                 len(held) + FETCH_SLOTS * slot_rows, source.width, source.rows.dtype
@@ -70,7 +72,7 @@ class Shard:
     def rows(self, ids: Ids) -> Iterator[Piece]:
         """Yields the rows that another shard has requested."""
         for name, wanted in ids.items():
-            table, places = self.tables[name], self._splits[name].held.searchsorted(wanted)
+            table, places = self.tables[name], self._partitions[name].held.searchsorted(wanted)
             for span in _spans(table, len(places)):
                 yield name, [array.take(places[span], 0) for array in _bytes_of(table)]
 
@@ -80,7 +82,7 @@ class Shard:
         requests: list[Ids] = [{} for _ in self._shards]
         starts: list[dict[str, int]] = [{} for _ in self._shards]
         for name, ids in nodes.items():
-            bounds, held, slot_rows = self._splits[name]
+            bounds, held, slot_rows = self._partitions[name]
             places[name] = held.searchsorted(ids)
             is_missing = places[name] == held.searchsorted(ids, "right")
             missing, order = np.unique(ids[is_missing], return_inverse=True)

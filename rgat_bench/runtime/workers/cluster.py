@@ -14,7 +14,7 @@ from rgat_bench.devices import is_gpu, usable_cores
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.sharding.shard import Ids, Piece
-from rgat_bench.runtime.workers.pool import Remote, WorkerPool
+from rgat_bench.runtime.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
 _PLACEMENT_SECONDS = 20
@@ -29,8 +29,8 @@ def ray_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
     if not (nodes := [node for node in offered if node.get("GPU" if on_gpus else "CPU")]):
         raise InputError(f"no node of the Ray cluster offers a {'GPU' if on_gpus else 'CPU'}")
     count = settings.workers or sum(int(node["GPU"]) if on_gpus else 1 for node in nodes)
-    least = min(int(node.get("CPU", 0)) for node in nodes)
-    cpus = threads or max(1, least // math.ceil(count / len(nodes)))
+    min_cpus = min(int(node.get("CPU", 0)) for node in nodes)
+    cpus = threads or max(1, min_cpus // math.ceil(count / len(nodes)))
     group = ray.util.placement_group([{"CPU": cpus, "GPU": int(on_gpus)}] * count, "SPREAD")
     if count * cpus > sum(node.get("CPU", 0) for node in nodes) or not group.wait(
         _PLACEMENT_SECONDS
@@ -53,7 +53,7 @@ def ray_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
         )
         name = f"worker {number} (node {addresses[node]}, {node[:8]})"
         workers.append(_RayWorker(actor.remote(), name, node))
-    shards = [partial(_ask, w.actor, w.name) for w in workers] * settings.shard_features
+    shards = [partial(_request_rows, w.actor, w.name) for w in workers] * settings.shard_features
     return WorkerPool(workers, run, [cpus] * count, stopwatch, shards)
 
 
@@ -76,7 +76,7 @@ def _connect(address: str) -> Any:
     return ray
 
 
-class _RayWorker(Remote):
+class _RayWorker(RemoteWorker):
     def __init__(self, actor: Any, name: str, node: str) -> None:
         self.actor, self.name, self.node = actor, name, node
 
@@ -90,7 +90,7 @@ class _RayWorker(Remote):
             ray.kill(self.actor)
 
 
-def _ask(actor: Any, name: str, ids: Ids) -> Iterator[Piece]:
+def _request_rows(actor: Any, name: str, ids: Ids) -> Iterator[Piece]:
     pieces = actor.rows.options(_generator_backpressure_num_objects=_PIECES_AHEAD).remote(ids)
     return (_result(piece, f"its shard on {name}: ") for piece in pieces)
 

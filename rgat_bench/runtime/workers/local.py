@@ -16,7 +16,7 @@ from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.runtime.isolation import Isolated
 from rgat_bench.runtime.resolve import ResolvedRun
-from rgat_bench.runtime.workers.pool import Remote, WorkerPool
+from rgat_bench.runtime.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -51,7 +51,7 @@ def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[in
     return [group.tolist() for group in np.array_split(sorted(cpus, key=place), count)]
 
 
-class _LocalWorker(Remote):
+class _LocalWorker(RemoteWorker):
     def __init__(self, number: int, cores: list[int], environment: dict[str, str]) -> None:
         pipes = [Pipe() for _ in range(MAX_BATCHES)]
         inherited = [theirs.fileno() for _, theirs in pipes]
@@ -60,21 +60,21 @@ class _LocalWorker(Remote):
         self._end = ThreadPoolExecutor(1).submit(
             self._process.call, f"{__name__}:_serve", inherited
         )
-        self._lines: LifoQueue[Connection] = LifoQueue()
+        self._connections: LifoQueue[Connection] = LifoQueue()
         for ours, theirs in pipes:
             theirs.close()
-            self._lines.put(ours)
+            self._connections.put(ours)
         self.name = f"worker {number} (process {self._process.pid})"
 
     def call(self, method: str, *arguments: object) -> Any:
-        line = self._lines.get()
+        connection = self._connections.get()
         try:
-            line.send((method, arguments))
-            return line.recv()
+            connection.send((method, arguments))
+            return connection.recv()
         except (EOFError, ConnectionError):
             return self._end.result()  # raises the cause
         finally:
-            self._lines.put(line)
+            self._connections.put(connection)
 
     def kill(self) -> None:
         self._process.kill()
@@ -84,13 +84,13 @@ def _serve(descriptors: list[int]) -> None:
     """Serves calls to one `Worker` on every connection, until one of them raises."""
     worker = Worker()
 
-    def answer(line: Connection) -> None:
+    def answer(connection: Connection) -> None:
         while True:
-            method, arguments = line.recv()
-            line.send(getattr(worker, method)(*arguments))
+            method, arguments = connection.recv()
+            connection.send(getattr(worker, method)(*arguments))
 
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     threads = ThreadPoolExecutor(len(descriptors))
-    lines = [threads.submit(answer, Connection(descriptor)) for descriptor in descriptors]
-    wait(lines, return_when=FIRST_COMPLETED).done.pop().result()
+    servers = [threads.submit(answer, Connection(descriptor)) for descriptor in descriptors]
+    wait(servers, return_when=FIRST_COMPLETED).done.pop().result()

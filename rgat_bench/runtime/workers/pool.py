@@ -16,12 +16,12 @@ from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.settings import ScaleSettings
 from rgat_bench.runtime.sharding.backend import Sharding
-from rgat_bench.runtime.sharding.shard import Ask
+from rgat_bench.runtime.sharding.shard import RequestRows
 from rgat_bench.runtime.started import Report, StartedBackend
 from rgat_bench.sampling.batch_number import batch_number
 
 
-class Remote(ABC):
+class RemoteWorker(ABC):
     """A `Worker` in another process."""
 
     name: str
@@ -40,11 +40,11 @@ class Remote(ABC):
 class WorkerPool(StartedBackend):
     def __init__(
         self,
-        workers: Sequence[Remote],
+        workers: Sequence[RemoteWorker],
         run: ResolvedRun,
         threads: Sequence[int],
         stopwatch: Stopwatch,
-        shards: Sequence[Ask] = (),
+        shards: Sequence[RequestRows] = (),
     ) -> None:
         self.workers, self._stopwatch = workers, stopwatch
         self._failures: list[Exception] = []
@@ -52,21 +52,24 @@ class WorkerPool(StartedBackend):
         opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
         ours = run.identity()
         for worker, (theirs, _) in zip(workers, opened, strict=True):
-            if odd := [what for what in ours if ours[what] != theirs[what]]:
+            if differing := [what for what in ours if ours[what] != theirs[what]]:
                 self.close()
                 raise InputError(
-                    f"{worker.name} and the driver differ in their {' and '.join(odd)}"
+                    f"{worker.name} and the driver differ in their {' and '.join(differing)}"
                 )
         systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
         self.nodes, self.worker_count = list(systems.values()), len(workers)
         self._on_gpus = is_gpu(run.device)
         hot_share = run.given.scale.hot_share
-        room = self._call_all(
+        concurrencies = self._call_all(
             "start", lambda n: [Sharding(n, shards, hot_share) if shards else None]
         )
         # The only queue is the SUT's, so no batch waits at one worker while another is free.
         slots = [
-            w for turn in range(max(room)) for w, n in zip(workers, room, strict=True) if turn < n
+            w
+            for turn in range(max(concurrencies))
+            for w, n in zip(workers, concurrencies, strict=True)
+            if turn < n
         ]
         self.concurrency, self._free = len(slots), Pool(slots)
 
@@ -100,7 +103,7 @@ class WorkerPool(StartedBackend):
         with ThreadPoolExecutor(len(self.workers)) as threads:
             return list(threads.map(call, range(len(self.workers))))
 
-    def _call(self, worker: Remote, method: str, *arguments: object) -> Any:
+    def _call(self, worker: RemoteWorker, method: str, *arguments: object) -> Any:
         try:
             return worker.call(method, *arguments)
         except (InputError, RunError) as error:

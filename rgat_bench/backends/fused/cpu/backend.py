@@ -25,9 +25,9 @@ from rgat_bench.sampling.subgraph import Subgraph
 
 # Under load, this many threads share a batch. More would wait longer at the end of each layer, and
 # fewer would need more batches in memory.
-_TEAM = 8
-_THREADS_A_SAMPLER = 4
-_WIDEST_INT8 = 2**31 // 127**2  # a wider row's product could overflow int32
+_THREADS_PER_TEAM = 8
+_THREADS_PER_SAMPLER = 4
+_MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 
 
 class FusedCpuBackend(SubgraphBackend):
@@ -51,11 +51,11 @@ class FusedCpuBackend(SubgraphBackend):
         self._program = Program(network, layouts, sampler.seed_type, *engines)
         limits = self._program.limits(max(sampler.fanouts))
         self._crew = Crew(workload.threads, limits, workload.stopwatch)
-        self._teams = -(-workload.threads // _TEAM)
+        self._teams = -(-workload.threads // _THREADS_PER_TEAM)
         self._workspaces = Pool(Workspace() for _ in range(self._teams))
         # A team's next batches are sampled while it computes. More at once would only take memory.
         self.concurrency = min(3 * self._teams, workload.threads)
-        self._samplers = Semaphore(-(-workload.threads // _THREADS_A_SAMPLER))
+        self._samplers = Semaphore(-(-workload.threads // _THREADS_PER_SAMPLER))
         self._batches, self._lock = 0, Lock()
 
     def predict(self, seeds: np.ndarray) -> torch.Tensor:
@@ -72,9 +72,11 @@ class FusedCpuBackend(SubgraphBackend):
             r: Adjacency(np.ascontiguousarray(o, np.int64), np.ascontiguousarray(s, np.int32))
             for r, (o, s) in subgraph.edges.items()
         }
-        most = max(self._workload.sampler.fanouts)
-        if any(np.diff(offsets).max(initial=0) > most for offsets, _ in edges.values()):
-            raise ValueError(f"a node of the subgraph has more edges than the fan-out of {most}")
+        max_fanout = max(self._workload.sampler.fanouts)
+        if any(np.diff(offsets).max(initial=0) > max_fanout for offsets, _ in edges.values()):
+            raise ValueError(
+                f"a node of the subgraph has more edges than the fan-out of {max_fanout}"
+            )
         return self._run(lambda: replace(subgraph, nodes=nodes, edges=edges))
 
     def describe(self) -> dict[str, str]:
@@ -113,8 +115,10 @@ class FusedCpuBackend(SubgraphBackend):
 def _check(workload: Workload) -> None:
     """Makes the checks that need the feature tables, and warns of a slow number format."""
     workload.require("fused", feature_dtype=cpu_formats())
-    if workload.dtype == "int8" and any(t.width > _WIDEST_INT8 for t in workload.features.values()):
-        raise InputError(f"--dtype int8 takes at most {_WIDEST_INT8:,} features per node")
+    if workload.dtype == "int8" and any(
+        t.width > _MAX_INT8_WIDTH for t in workload.features.values()
+    ):
+        raise InputError(f"--dtype int8 takes at most {_MAX_INT8_WIDTH:,} features per node")
     if workload.dtype not in (fast := fast_dtypes()):
         log.warning(
             "This CPU has no instructions for %s products, so they run at fp32's speed.%s",

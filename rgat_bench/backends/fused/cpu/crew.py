@@ -20,7 +20,7 @@ class Crew:
     def __init__(self, threads: int, limits: Limits, stopwatch: Stopwatch) -> None:
         self._threads = ThreadPoolExecutor(threads, "fused")
         self._limits, self._stopwatch = limits, stopwatch
-        self._own, self._lock = local(), Lock()
+        self._thread_local, self._lock = local(), Lock()
         self._cores_wanted = np.zeros(1, np.int64)
 
     def run_next(self, job: Callable[[], _Result]) -> _Result:
@@ -56,11 +56,16 @@ class Crew:
             finished.set_exception(error)
 
     def _take_tasks(self, plan: BatchTasks, progress: np.ndarray) -> None:
-        if not hasattr(self._own, "scratch"):  # allocated here, on this thread's NUMA node
-            self._own.scratch = Scratch.within(self._limits)
+        if not hasattr(self._thread_local, "scratch"):  # allocated here, on this thread's NUMA node
+            self._thread_local.scratch = Scratch.within(self._limits)
         nanoseconds = np.zeros(len(STAGES), np.int64)
         take_tasks(
-            plan.tasks, plan.steps, progress, self._own.scratch, nanoseconds, self._cores_wanted
+            plan.tasks,
+            plan.steps,
+            progress,
+            self._thread_local.scratch,
+            nanoseconds,
+            self._cores_wanted,
         )
         for stage, spent in zip(STAGES, nanoseconds.tolist(), strict=True):
             self._stopwatch.add(stage, spent / 1e9)

@@ -64,8 +64,8 @@ def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
                 start = nanoseconds()
                 project(step, scratch, count)
                 projecting += nanoseconds() - start
-    first, out, ending = task.first_target, task.out, task.ending
-    run = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
+    first, out, epilogue = task.first_target, task.out, task.epilogue
+    task_sums = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
     stored = out.address + first * out.row_bytes, out.scales + 4 * first
-    invoke(ending.kernel, (*run, ending.bias, ending.slope, *stored))
+    invoke(epilogue.kernel, (*task_sums, epilogue.bias, epilogue.slope, *stored))
     return projecting

@@ -15,7 +15,7 @@ from rgat_bench.models.widths import round_up
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 _HEADROOM = 1.25  # costs nothing until it is touched
-_LEAST_EDGES = 4096
+_MIN_EDGES = 4096
 
 
 class Arena:
@@ -102,7 +102,7 @@ class Scratch(NamedTuple):
     @classmethod
     def within(cls, limits: Limits) -> "Scratch":
         new, rows = Arena().array, limits.tile_rows
-        edges = max(_LEAST_EDGES, limits.degree)
+        edges = max(_MIN_EDGES, limits.degree)
 
         def row_list(count: int) -> RowList:
             padded = np.empty((count, 4 * CHUNK), np.uint8)

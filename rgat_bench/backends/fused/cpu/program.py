@@ -12,21 +12,21 @@ from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product, pack_vectors
-from rgat_bench.backends.fused.cpu.records import Ending, Method
+from rgat_bench.backends.fused.cpu.records import CompiledTerm, Epilogue
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.layers import NO_ACTIVATION, Network, Term, Update
 from rgat_bench.models.widths import round_up
 
-_RUN_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
+_TASK_SUM_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
 
 
 class CompiledUpdate(NamedTuple):
-    terms: list[tuple[Relation | None, Method]]
+    terms: list[tuple[Relation | None, CompiledTerm]]
     layout: RowLayout
-    ending: Ending
-    plain_ending: Ending
+    epilogue: Epilogue
+    plain_epilogue: Epilogue
     """Stores projected rows, with no bias or activation."""
-    longest_run: int
+    max_task_targets: int
 
 
 class Program:
@@ -43,15 +43,20 @@ class Program:
         inputs = features
         for layer in network.layers[:-1]:
             self.layers.append(
-                {n: self._update(engine, layer[n], n, inputs, engine.hidden_format) for n in layer}
+                {
+                    n: self._compile_update(engine, layer[n], n, inputs, engine.hidden_format)
+                    for n in layer
+                }
             )
             inputs = {name: update.layout for name, update in self.layers[-1].items()}
-        last = self._update(engine, network.layers[-1][seed_type], seed_type, inputs, "fp32")
+        last = self._compile_update(
+            engine, network.layers[-1][seed_type], seed_type, inputs, "fp32"
+        )
         self.layers.append({seed_type: last})
         self.classifier = None
         if classifier := network.classifier:
             inputs = {seed_type: last.layout}
-            self.classifier = last = self._update(
+            self.classifier = last = self._compile_update(
                 fp32_engine, classifier, seed_type, inputs, "fp32"
             )
         columns = np.flatnonzero(last.layout.columns.numpy() >= 0)
@@ -62,18 +67,18 @@ class Program:
     def limits(self, degree: int) -> Limits:
         updates = [update for layer in self.layers for update in layer.values()]
         updates += [self.classifier] if self.classifier else []
-        products = [method.product for update in updates for _, method in update.terms]
+        products = [compiled.product for update in updates for _, compiled in update.terms]
         return Limits(
             tile_bytes=max(round_up(p.heads, QUAD) * p.tile_rows * p.tile_stride for p in products),
             tile_rows=max(p.tile_rows for p in products),
             heads=max(p.heads for p in products),
             input_width=max(p.tile_stride for p in products),
             output_width=max(u.layout.width for u in updates),
-            sum_bytes=max(u.longest_run * sum_stride(u.layout.width) for u in updates),
+            sum_bytes=max(u.max_task_targets * sum_stride(u.layout.width) for u in updates),
             degree=degree,
         )
 
-    def _update(
+    def _compile_update(
         self,
         engine: Engine,
         update: Update,
@@ -83,48 +88,50 @@ class Program:
     ) -> CompiledUpdate:
         layout = RowLayout.of_outputs(row_format, len(update.bias), update.heads, engine)
 
-        def ending(stored: str, bias: torch.Tensor, slope: float) -> Ending:
+        def epilogue(stored: str, bias: torch.Tensor, slope: float) -> Epilogue:
             kernel = compile_kernel(outputs.finish, engine, stored).address
-            return Ending(kernel, self._arena.store(layout.arranged(bias)), self._number(slope))
+            return Epilogue(
+                kernel, self._arena.store(layout.arranged(bias)), self._store_float(slope)
+            )
 
         terms = [
-            (term.relation, self._method(engine, term, update.heads, inputs, node_type))
+            (term.relation, self._compile_term(engine, term, update.heads, inputs, node_type))
             for term in update.terms
         ]
-        blocks = max(1, _RUN_BYTES // sum_stride(layout.width) // engine.block_rows)
+        blocks = max(1, _TASK_SUM_BYTES // sum_stride(layout.width) // engine.block_rows)
         return CompiledUpdate(
             terms,
             layout,
-            ending(row_format, update.bias, update.slope),
-            ending(engine.hidden_format, torch.zeros_like(update.bias), NO_ACTIVATION),
+            epilogue(row_format, update.bias, update.slope),
+            epilogue(engine.hidden_format, torch.zeros_like(update.bias), NO_ACTIVATION),
             blocks * engine.block_rows,
         )
 
-    def _method(
+    def _compile_term(
         self, engine: Engine, term: Term, heads: int, inputs: Mapping[str, RowLayout], target: str
-    ) -> Method:
+    ) -> CompiledTerm:
         def kernel(write: Callable[..., None], *constants: object) -> int:
             return compile_kernel(write, engine, *constants).address
 
         source = inputs[term.relation.source if term.relation else target]
-        method = Method(
+        compiled = CompiledTerm(
             aggregator=term.aggregator,
             product=pack_product(engine, term.weights, heads, source, self._arena),
             mix_one=kernel(sums.mix, source.row_format, 1),
             add_projected=kernel(sums.add_projected) if term.relation else 0,
         )
         if not term.attention:
-            return method
+            return compiled
         source_vectors, target_vectors = term.score_vectors()
-        return method._replace(
+        return compiled._replace(
             mix_quad=kernel(sums.mix, source.row_format, QUAD),
             source_scorer=pack_vectors(engine, source_vectors, source, self._arena),
             target_scorer=pack_vectors(engine, target_vectors, inputs[target], self._arena),
             softmax=kernel(attention.softmax),
-            slope=self._number(term.attention.slope),
+            slope=self._store_float(term.attention.slope),
         )
 
-    def _number(self, value: float) -> int:
+    def _store_float(self, value: float) -> int:
         return self._arena.store(torch.tensor([value], dtype=torch.float32))
 
 

@@ -34,7 +34,7 @@ class Scorer(NamedTuple):
     """The bytes between the vectors of one group of four heads and those of the next."""
 
 
-class Method(NamedTuple):
+class CompiledTerm(NamedTuple):
     """Holds a term's kernels and packed weights, which are the same for every batch."""
 
     aggregator: int
@@ -52,7 +52,7 @@ class Method(NamedTuple):
 class Step(NamedTuple):
     """Binds a term to the rows and edges of one batch."""
 
-    method: Method
+    term: CompiledTerm
     source: Rows
     target: Rows
     offsets: int = 0
@@ -65,7 +65,7 @@ class Step(NamedTuple):
     """The square root of each node's degree, as floats, for the aggregator that normalises."""
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """Holds the kernel that adds the bias, activates and stores a task's sums."""
 
     kernel: int
@@ -80,7 +80,7 @@ class Task(NamedTuple):
     end_step: int
     first_target: int
     end_target: int
-    ending: Ending
+    epilogue: Epilogue
     out: Rows
     sum_stride: int
     after: int

@@ -8,14 +8,14 @@ import numpy as np
 from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
 from rgat_bench.backends.fused.cpu.memory import Workspace
 from rgat_bench.backends.fused.cpu.program import CompiledUpdate, Program, sum_stride
-from rgat_bench.backends.fused.cpu.records import Ending, Rows, Step, Task, address_of, records
+from rgat_bench.backends.fused.cpu.records import Epilogue, Rows, Step, Task, address_of, records
 from rgat_bench.backends.fused.plan import MIN_SAVED_ROWS, sources_to_project_first
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.layers import Aggregator, degree_roots
 from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
-_TASKS_A_THREAD = 2
+_TASKS_PER_THREAD = 2
 
 
 class Senders(NamedTuple):
@@ -50,9 +50,9 @@ class _Output(NamedTuple):
 
     steps: list[Step]
     targets: int
-    ending: Ending
+    epilogue: Epilogue
     rows: Rows
-    longest_run: int
+    max_task_targets: int
 
 
 class BatchTasks:
@@ -92,13 +92,13 @@ class BatchTasks:
         projections: list[_Output] = []
         for name, update in self._program.layers[layer].items():
             count, steps = self._subgraph.reached[name][hops], []
-            for relation, method in update.terms if count else ():
+            for relation, term in update.terms if count else ():
                 if not relation:
-                    steps.append(Step(method, inputs[name], inputs[name]))
+                    steps.append(Step(term, inputs[name], inputs[name]))
                 elif self._subgraph.edges[relation].offsets[count]:
                     ends = inputs[relation.source], inputs[name]
-                    step = Step(method, *ends, *self._edges[relation])
-                    if method.aggregator == Aggregator.NORMALISED:
+                    step = Step(term, *ends, *self._edges[relation])
+                    if term.aggregator == Aggregator.NORMALISED:
                         step = step._replace(degree_roots=self._roots_of(relation))
                     if senders := self._senders.get((layer, relation)):
                         projection, step = self._project_first(
@@ -113,7 +113,7 @@ class BatchTasks:
                 rows = self._workspace.rows((layer, name), count, layout.width, layout.row_format)
             else:
                 rows = self._new_logits(count, layout.width)
-            outputs[name] = _Output(steps, count, update.ending, rows, update.longest_run)
+            outputs[name] = _Output(steps, count, update.epilogue, rows, update.max_task_targets)
         self._add_phase(projections)
         self._add_phase(list(outputs.values()))
         return {name: output.rows for name, output in outputs.items()}
@@ -122,25 +122,25 @@ class BatchTasks:
         self, layer: int, relation: Relation, update: CompiledUpdate, step: Step, senders: Senders
     ) -> tuple[_Output, Step]:
         """Splits a step in two: the projection of its senders, and their weighted sums."""
-        count, method, scores = len(senders.rows), step.method, 0
+        count, term, scores = len(senders.rows), step.term, 0
         row_format = self._program.engine.hidden_format
         rows = self._workspace.rows((layer, relation), count, update.layout.width, row_format)
-        if method.aggregator == Aggregator.ATTENTION:
-            size = 4 * count * round_up(method.product.heads, QUAD)
+        if term.aggregator == Aggregator.ATTENTION:
+            size = 4 * count * round_up(term.product.heads, QUAD)
             scores = self._workspace.memory((layer, relation, "scores"), size)
         source = step.source._replace(ids=address_of(senders.rows))
-        own = Step(method._replace(aggregator=Aggregator.OWN), source, source, source_scores=scores)
+        own = Step(term._replace(aggregator=Aggregator.OWN), source, source, source_scores=scores)
         projected = rows._replace(ids=address_of(senders.places))
         return (
-            _Output([own], count, update.plain_ending, rows, update.longest_run),
+            _Output([own], count, update.plain_epilogue, rows, update.max_task_targets),
             step._replace(source=projected, is_projected=True, source_scores=scores),
         )
 
     def _add_classifier(self, update: CompiledUpdate, hidden: Rows) -> None:
         count = self._subgraph.reached[self._program.seed_type][0]
         rows = self._new_logits(count, update.layout.width)
-        steps = [Step(method, hidden, hidden) for _, method in update.terms]
-        self._add_phase([_Output(steps, count, update.ending, rows, update.longest_run)])
+        steps = [Step(term, hidden, hidden) for _, term in update.terms]
+        self._add_phase([_Output(steps, count, update.epilogue, rows, update.max_task_targets)])
 
     def _new_logits(self, count: int, width: int) -> Rows:
         """The logits outlive the batch, so they cannot lie in the workspace."""
@@ -156,13 +156,15 @@ class BatchTasks:
         """Adds the costly tasks first, so that the threads finish close together."""
         after, block = len(self._tasks), self._program.engine.block_rows
         cost = sum(output.targets * len(output.steps) for output in outputs)
-        task_cost = -(-cost // (_TASKS_A_THREAD * self._threads))
-        for steps, count, ending, rows, longest in sorted(outputs, key=lambda o: -len(o.steps)):
-            run = min(longest, round_up(task_cost // max(1, len(steps)) + 1, block))
+        task_cost = -(-cost // (_TASKS_PER_THREAD * self._threads))
+        for steps, count, epilogue, rows, max_targets in sorted(
+            outputs, key=lambda o: -len(o.steps)
+        ):
+            size = min(max_targets, round_up(task_cost // max(1, len(steps)) + 1, block))
             start = len(self._steps)
             self._steps += steps
             end, stride = len(self._steps), sum_stride(rows.width)
             self._tasks += [
-                Task(start, end, first, min(first + run, count), ending, rows, stride, after)
-                for first in range(0, count, run)
+                Task(start, end, first, min(first + size, count), epilogue, rows, stride, after)
+                for first in range(0, count, size)
             ]

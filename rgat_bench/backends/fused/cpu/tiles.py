@@ -33,12 +33,12 @@ def collect(step: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     Returns the next target to collect, and the number listed.
     """
     offsets, sources = int64s_at(step.offsets), int32s_at(step.sources)
-    is_own, count, edges, scored = step.method.aggregator == _OWN, 0, 0, 0
-    while target < end and count < step.method.product.tile_rows:
+    is_own, count, edges, scored = step.term.aggregator == _OWN, 0, 0, 0
+    while target < end and count < step.term.product.tile_rows:
         degree = 1 if is_own else offsets[target + 1] - offsets[target]
         if edges + degree > len(scratch.weights):
             break
-        if degree > 1 and step.method.aggregator == _ATTENTION:  # one edge needs no score
+        if degree > 1 and step.term.aggregator == _ATTENTION:  # one edge needs no score
             scratch.target_rows.addresses[scored] = target
             scored += 1
         for edge in range(degree):
@@ -73,8 +73,8 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
 
     Target t's row of sums is at `sums + t * sum_stride`.
     """
-    method, product, rows = step.method, step.method.product, scratch.source_rows
-    is_attention, width = method.aggregator == _ATTENTION, max(step.source.width, CHUNK)
+    term, product, rows = step.term, step.term.product, scratch.source_rows
+    is_attention, width = term.aggregator == _ATTENTION, max(step.source.width, CHUNK)
     for place in range(product.tile_rows):
         out = sums + scratch.targets[place] * sum_stride
         scratch.sum_rows[place] = out if place < count else start_of(scratch.discarded)
@@ -91,9 +91,9 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
             elif step.degree_roots:
                 _normalise(step, scratch, scratch.targets[place], degree)
             else:
-                for lane in range(QUAD * degree):
-                    weight = 1 / degree if method.aggregator == _MEAN else 1
-                    floats_at(start_of(scratch.weights))[lane] = weight
+                for entry in range(QUAD * degree):
+                    weight = 1 / degree if term.aggregator == _MEAN else 1
+                    floats_at(start_of(scratch.weights))[entry] = weight
             edges = (
                 start_of(rows.addresses) + 8 * first,
                 start_of(rows.scales) + 4 * first,
@@ -102,7 +102,7 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
             )
             if step.is_projected:
                 heads = head, min(QUAD, product.heads - head), product.head_width
-                invoke(method.add_projected, (*edges, *heads, scratch.sum_rows[place]))
+                invoke(term.add_projected, (*edges, *heads, scratch.sum_rows[place]))
                 continue
             row = head * product.tile_rows + place
             tile = (
@@ -111,7 +111,7 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
                 product.tile_stride,
                 product.tile_rows,
             )
-            mix = method.mix_quad if is_attention else method.mix_one
+            mix = term.mix_quad if is_attention else term.mix_one
             invoke(mix, (*edges, width, *tile, start_of(scratch.unscaled)))
     if step.source_scores and not step.is_projected:
         _keep_scores(step, scratch, count)
@@ -133,42 +133,42 @@ def _score_targets(step: Any, scratch: Any, count: int, head: int) -> None:
     scored = 0
     for place in range(count):
         scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
-    scorer, out = step.method.target_scorer, start_of(scratch.target_scores)
+    scorer, out = step.term.target_scorer, start_of(scratch.target_scores)
     _score(scorer, head, step.target, scratch.target_rows, 0, scored, out)
 
 
 @compiled
 def _attend(step: Any, scratch: Any, place: int, head: int, scored: int) -> None:
     """Writes one target's attention weights, for four heads."""
-    method, first, weights = step.method, scratch.first_edges[place], start_of(scratch.weights)
+    term, first, weights = step.term, scratch.first_edges[place], start_of(scratch.weights)
     degree = scratch.first_edges[place + 1] - first
     if step.is_projected:
         sources = int32s_at(step.sources + 4 * int64s_at(step.offsets)[scratch.targets[place]])
         for edge in range(degree):
             kept = _kept_scores(step, int64s_at(step.source.ids)[sources[edge]], head)
-            for lane in range(QUAD):
-                scratch.weights[edge, lane] = kept[lane]
+            for entry in range(QUAD):
+                scratch.weights[edge, entry] = kept[entry]
     else:
-        _score(method.source_scorer, head, step.source, scratch.source_rows, first, degree, weights)
+        _score(term.source_scorer, head, step.source, scratch.source_rows, first, degree, weights)
     target_scores = start_of(scratch.target_scores) + QUAD_BYTES * scored
-    invoke(method.softmax, (weights, degree, target_scores, method.slope))
+    invoke(term.softmax, (weights, degree, target_scores, term.slope))
 
 
 @compiled
 def _keep_scores(step: Any, scratch: Any, count: int) -> None:
     """Scores the rows that are being projected, for the step that will add them up."""
-    for head in range(0, step.method.product.heads, QUAD):
-        scorer, out = step.method.source_scorer, start_of(scratch.weights)
+    for head in range(0, step.term.product.heads, QUAD):
+        scorer, out = step.term.source_scorer, start_of(scratch.weights)
         _score(scorer, head, step.source, scratch.source_rows, 0, count, out)
         for place in range(count):
             kept = _kept_scores(step, scratch.targets[place], head)
-            for lane in range(QUAD):
-                kept[lane] = scratch.weights[place, lane]
+            for entry in range(QUAD):
+                kept[entry] = scratch.weights[place, entry]
 
 
 @compiled
 def _kept_scores(step: Any, row: int, head: int) -> Any:
-    padded_heads = (step.method.product.heads + QUAD - 1) & -QUAD
+    padded_heads = (step.term.product.heads + QUAD - 1) & -QUAD
     return floats_at(step.source_scores + 4 * (row * padded_heads + head))
 
 
@@ -184,8 +184,8 @@ def _score(
 @compiled
 def project(step: Any, scratch: Any, count: int) -> None:
     """Adds the tile's products to the sums."""
-    product = step.method.product
-    plane_rows = product.tile_rows if step.method.aggregator == _ATTENTION else 0
+    product = step.term.product
+    plane_rows = product.tile_rows if step.term.aggregator == _ATTENTION else 0
     tile = start_of(scratch.tile), start_of(scratch.tile_scales), plane_rows
     weights = product.panels, product.heads, product.head_width
     invoke(product.kernel, (*tile, count, *weights, start_of(scratch.sum_rows)))

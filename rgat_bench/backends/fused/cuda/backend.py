@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.layers import SMALLEST_TILE, Layers
+from rgat_bench.backends.fused.cuda.layers import MIN_TILE, Layers
 from rgat_bench.backends.fused.cuda.memory import PIPELINES, Planner
 from rgat_bench.backends.fused.cuda.pipeline import Pipeline
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
@@ -26,36 +26,36 @@ class FusedCudaBackend(Backend):
         device = workload.device
         workload.sampler.graph.require_sound()
         planner = Planner(workload)
-        layout, model, dtype = planner.layout(), planner.model, planner.dtype
+        plan, model, dtype = planner.plan(), planner.model, planner.dtype
         graph = {
             relation: (
-                _place(offsets, device, layout.graph_on_gpu),
-                _place(sources, device, layout.graph_on_gpu),
+                _place(offsets, device, plan.graph_on_gpu),
+                _place(sources, device, plan.graph_on_gpu),
             )
             for relation, (offsets, sources) in workload.sampler.graph.adjacency.items()
         }
-        all_spare = {name: PIPELINES * count for name, count in layout.spare_rows.items()}
+        all_spare = {name: PIPELINES * count for name, count in plan.spare_rows.items()}
         tables = place_features(
             workload,
             planner.feature_width,
             DTYPES[planner.feature_dtype],
-            layout.hot_rows,
+            plan.hot_rows,
             all_spare,
         )
-        steps = planner.steps(layout.capacity, layout.trial, device)
+        steps = planner.steps(plan.capacity, plan.trial, device)
         self._class_count = len(model.classifier)
-        more = -self._class_count % SMALLEST_TILE  # cuBLAS is slow on odd sizes
+        padding = -self._class_count % MIN_TILE  # cuBLAS is slow on odd sizes
         classifier = (
-            pad(model.classifier, (0, 0, 0, more)).to(device, dtype),
-            pad(model.classifier_bias, (0, more)).to(device, dtype),
+            pad(model.classifier, (0, 0, 0, padding)).to(device, dtype),
+            pad(model.classifier_bias, (0, padding)).to(device, dtype),
         )
         pipelines = []
         for number in range(PIPELINES):
             buffers = Buffers(device)
-            sampler = GpuSampler(workload.sampler, graph, layout.capacity, buffers)
+            sampler = GpuSampler(workload.sampler, graph, plan.capacity, buffers)
             spare_rows = {
                 name: range(start := table.hot_count + number * count, start + count)
-                for name, count in layout.spare_rows.items()
+                for name, count in plan.spare_rows.items()
                 if (table := tables[name]).places is not None
             }
             stream, layers = (
@@ -70,7 +70,7 @@ class FusedCudaBackend(Backend):
             "triton": triton.__version__,
             "feature_dtype": planner.feature_dtype,
             "features": describe_placement(tables),
-            "graph": "on the GPU" if layout.graph_on_gpu else "in pinned host memory",
+            "graph": "on the GPU" if plan.graph_on_gpu else "in pinned host memory",
             "orders": f"{aggregated} convolutions aggregate first and {projected} project first",
         }
 

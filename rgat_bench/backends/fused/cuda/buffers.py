@@ -24,7 +24,9 @@ class Buffers:
         self.bytes += math.prod(shape) * dtype.itemsize
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def grid(self, most_items: int, items_a_program: int, programs_a_processor: int) -> tuple[int]:
+    def grid(
+        self, max_items: int, items_per_program: int, programs_per_processor: int
+    ) -> tuple[int]:
         """Returns enough programs to fill the GPU. Each loops over its share of the items."""
-        wanted = math.ceil(most_items / items_a_program)
-        return (max(1, min(wanted, programs_a_processor * self._processors)),)
+        wanted = math.ceil(max_items / items_per_program)
+        return (max(1, min(wanted, programs_per_processor * self._processors)),)

@@ -23,11 +23,11 @@ class Capacity:
 
     @classmethod
     def of(cls, sampler: NeighbourSampler, batch: int) -> "Capacity":
-        graph, most, hops = sampler.graph, max_subgraph_size(sampler, batch), len(sampler.fanouts)
+        graph, bounds, hops = sampler.graph, max_subgraph_size(sampler, batch), len(sampler.fanouts)
         copies = batch if sampler.disjoint else 1
-        nodes = {name: [most[name, h] for h in range(hops + 1)] for name in graph.node_counts}
+        nodes = {name: [bounds[name, h] for h in range(hops + 1)] for name in graph.node_counts}
         senders = {
-            r: [min(most[r, h], copies * graph.node_counts[r.source]) for h in range(hops)]
+            r: [min(bounds[r, h], copies * graph.node_counts[r.source]) for h in range(hops)]
             for r in graph.adjacency
         }
         return cls(nodes, senders, graph.largest_degrees)

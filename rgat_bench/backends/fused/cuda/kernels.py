@@ -36,7 +36,7 @@ def _activate(score: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.maximum(score, slope * score)
 
 
-@triton.jit(do_not_specialize=["first", "most"])
+@triton.jit(do_not_specialize=["first", "max_count"])
 def project(
     rows: tl.tensor,
     scales: tl.tensor,
@@ -44,7 +44,7 @@ def project(
     nodes: tl.tensor,
     node_count: tl.tensor,
     first: tl.tensor,
-    most: tl.tensor,
+    max_count: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     attention: tl.tensor,
@@ -63,7 +63,7 @@ def project(
     `BY_HEAD` gives each head a row of its own. With `attention`, `scores` gets each head's dot
     product with it, in one part for each tile that the head spans.
     """
-    count = tl.minimum(tl.load(node_count) - first, most)
+    count = tl.minimum(tl.load(node_count) - first, max_count)
     across: tl.constexpr = OUTPUTS // COLUMNS
     for tile in range(tl.program_id(0), tl.cdiv(count, ROWS) * across, tl.num_programs(0)):
         items = tile // across * ROWS + tl.arange(0, ROWS)
@@ -99,7 +99,7 @@ def project(
         tl.store(at, sums.to(out.dtype.element_ty), mask=live)
 
 
-@triton.jit(do_not_specialize=["first", "most", "score_column"])
+@triton.jit(do_not_specialize=["first", "max_count", "score_column"])
 def aggregate(
     rows: tl.tensor,
     scales: tl.tensor,
@@ -109,7 +109,7 @@ def aggregate(
     senders: tl.tensor,
     target_count: tl.tensor,
     first: tl.tensor,
-    most: tl.tensor,
+    max_count: tl.tensor,
     vectors: tl.tensor,
     target_scores: tl.tensor,
     score_column: tl.tensor,
@@ -129,7 +129,7 @@ def aggregate(
     heads, columns = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, INPUT_LANES)[None, :]
     cells, inside = heads * INPUTS + columns, (heads < HEADS) & (columns < INPUTS)
     folded = tl.load(vectors + cells, mask=inside, other=0.0)
-    count = tl.minimum(tl.load(target_count) - first, most)
+    count = tl.minimum(tl.load(target_count) - first, max_count)
     for item in range(tl.program_id(0), count, tl.num_programs(0)):
         target = (first + item).to(tl.int64)
         own = target_scores + target * SCORE_COLUMNS + score_column + heads

@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
     end: Tensor
     first: int
-    most: int
+    max_count: int
 
 
 class Projected(NamedTuple):
@@ -46,7 +46,7 @@ class _Tiling(NamedTuple):
 # The key is bytes per value. Each fits the 99 KB of shared memory of every GPU since Ampere.
 _TILINGS = {2: _Tiling(128, 128, 64, 4, 3, 2), 4: _Tiling(64, 64, 32, 4, 3, 4)}
 _ATTEND_VALUES, _ATTEND_PROGRAMS, _ROWS_IN_FLIGHT = 512, 128, 5
-_AGGREGATE_VALUES_A_WARP, _AGGREGATE_PROGRAMS = 1024, 8
+_AGGREGATE_VALUES_PER_WARP, _AGGREGATE_PROGRAMS = 1024, 8
 
 
 def score_parts(head_width: int, dtype: torch.dtype) -> int:
@@ -72,7 +72,7 @@ def project(
     columns = math.gcd(tiling.columns, head_width if by_head else heads * head_width)
     depth = math.gcd(tiling.depth // max(1, inputs.rows.itemsize // weights.itemsize), width)
     across = heads * head_width // columns
-    grid = buffers.grid(math.ceil(span.most / tiling.rows) * across, 1, tiling.programs)
+    grid = buffers.grid(math.ceil(span.max_count / tiling.rows) * across, 1, tiling.programs)
     kernels.project[grid](
         *inputs, nodes, *span, weights, out, attention, scores,
         width, heads * head_width, head_width, by_head, add, tiling.rows, columns, depth,
@@ -93,10 +93,10 @@ def aggregate(
 ) -> None:
     heads, width = vectors.shape
     lanes = next_power_of_2(width), next_power_of_2(heads)
-    kernels.aggregate[buffers.grid(span.most, 1, _AGGREGATE_PROGRAMS)](
+    kernels.aggregate[buffers.grid(span.max_count, 1, _AGGREGATE_PROGRAMS)](
         *inputs, *edges, *span, vectors, target_scores, score_column, attention_slope, out,
         width, heads, edges.places.shape[1], target_scores.shape[1], *lanes,
-        num_warps=min(16, max(1, math.prod(lanes) // _AGGREGATE_VALUES_A_WARP)),
+        num_warps=min(16, max(1, math.prod(lanes) // _AGGREGATE_VALUES_PER_WARP)),
     )  # fmt: skip
 
 
@@ -113,7 +113,7 @@ def attend(
     """`bias` is [heads, head width], and `slopes` are the attention's and the activation's."""
     heads, head_width = bias.shape
     pairs = max(1, _ATTEND_VALUES // head_width)
-    kernels.attend[buffers.grid(span.most * heads, pairs, _ATTEND_PROGRAMS)](
+    kernels.attend[buffers.grid(span.max_count * heads, pairs, _ATTEND_PROGRAMS)](
         tuple(relation.edges.degrees for relation in relations),
         tuple(relation.edges.places for relation in relations),
         tuple(relation.rows for relation in relations),

@@ -16,8 +16,8 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.models.folded import FoldedLayer
 from rgat_bench.models.widths import round_up
 
-SMALLEST_TILE = 16
-_TARGETS_A_PASS = 32_768  # bounds the buffer between aggregating and projecting
+MIN_TILE = 16
+_TARGETS_PER_PASS = 32_768  # bounds the buffer between aggregating and projecting
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class LayerStep:
         vectors = None
         if relations := [*projected, *aggregated]:
             vectors = torch.cat([layer.relations[r].target_vectors for r in relations])
-            vectors = pad(vectors, (0, 0, 0, -len(vectors) % (2 * SMALLEST_TILE)))
+            vectors = pad(vectors, (0, 0, 0, -len(vectors) % (2 * MIN_TILE)))
             vectors = vectors[None].to(device, dtype)
         bias = layer.biases[target].view(heads, -1).to(device)
         slopes = float(layer.attention_slope), float(layer.activation_slope)
@@ -74,22 +74,26 @@ class Layers:
         self._steps, self._sampler, self._buffers = steps, sampler, buffers
         heads, head_width = steps[0].bias.shape
         hidden = heads * head_width
-        self._outputs = [buffers.new(dtype, self._targets(step).most, hidden) for step in steps]
+        self._outputs = [
+            buffers.new(dtype, self._targets(step).max_count, hidden) for step in steps
+        ]
         senders = max(self._starts(step)[-1] for step in steps)
         self._projected = buffers.new(dtype, senders, hidden)
         parts = launches.score_parts(head_width, dtype)
         self._source_scores = buffers.new(torch.float32, senders, heads * parts)
         self._target_scores = buffers.new(
-            torch.float32, max(self._targets(s).most * self._score_columns(s) for s in steps)
+            torch.float32, max(self._targets(s).max_count * self._score_columns(s) for s in steps)
         )
         aggregated = [
-            (self._targets(step).most, vectors.numel())
+            (self._targets(step).max_count, vectors.numel())
             for step in steps
             for _, vectors in step.aggregated_first.values()
         ]
-        targets = max((most for most, _ in aggregated), default=0)
+        targets = max((max_count for max_count, _ in aggregated), default=0)
         self._partial = buffers.new(torch.float32, targets, hidden)
-        sums = max((min(most, _TARGETS_A_PASS) * size for most, size in aggregated), default=0)
+        sums = max(
+            (min(max_count, _TARGETS_PER_PASS) * size for max_count, size in aggregated), default=0
+        )
         self._sums = buffers.new(dtype, sums)
 
     @property
@@ -105,7 +109,7 @@ class Layers:
 
     def _run_step(self, step: LayerStep, inputs: dict[str, DeviceRows], out: Tensor) -> None:
         buffers, targets, columns = self._buffers, self._targets(step), self._score_columns(step)
-        scores = self._target_scores[: targets.most * columns].view(-1, columns)
+        scores = self._target_scores[: targets.max_count * columns].view(-1, columns)
         if step.target_vectors is not None:
             launches.project(buffers, inputs[step.target], targets, step.target_vectors, scores)
         projected = [
@@ -122,8 +126,8 @@ class Layers:
         self, step: LayerStep, relation: Relation, inputs: DeviceRows, start: int
     ) -> Projected:
         sampler, (weights, attention) = self._sampler, step.projected_first[relation]
-        most = sampler.capacity.senders[relation][step.hops]
-        senders = Span(sampler.sender_count(relation, step.hops), 0, most)
+        max_count = sampler.capacity.senders[relation][step.hops]
+        senders = Span(sampler.sender_count(relation, step.hops), 0, max_count)
         edges, rows, scores = sampler.edges[relation], self._projected, self._source_scores
         launches.project(
             self._buffers, inputs, senders, weights, rows[start:],
@@ -137,8 +141,8 @@ class Layers:
         weights, vectors = step.aggregated_first[relation]
         buffers, edges, targets = self._buffers, self._sampler.edges[relation], self._targets(step)
         column = (len(step.projected_first) + position) * len(vectors)
-        for first in range(0, targets.most, _TARGETS_A_PASS):
-            span = Span(targets.end, first, min(_TARGETS_A_PASS, targets.most - first))
+        for first in range(0, targets.max_count, _TARGETS_PER_PASS):
+            span = Span(targets.end, first, min(_TARGETS_PER_PASS, targets.max_count - first))
             scoring = vectors, scores, column, step.attention_slope
             launches.aggregate(buffers, inputs, edges, span, *scoring, self._sums)
             sums = DeviceRows(self._sums)
@@ -147,13 +151,13 @@ class Layers:
             )
 
     def _targets(self, step: LayerStep) -> Span:
-        most = self._sampler.capacity.nodes[step.target][step.hops]
-        return Span(self._sampler.reached(step.target, step.hops), 0, most)
+        max_count = self._sampler.capacity.nodes[step.target][step.hops]
+        return Span(self._sampler.reached(step.target, step.hops), 0, max_count)
 
     def _starts(self, step: LayerStep) -> list[int]:
         """Returns the aligned row at which each relation's projections begin, and then the end."""
         senders = self._sampler.capacity.senders
-        sizes = (round_up(senders[r][step.hops], SMALLEST_TILE) for r in step.projected_first)
+        sizes = (round_up(senders[r][step.hops], MIN_TILE) for r in step.projected_first)
         return list(accumulate(sizes, initial=0))
 
     @staticmethod

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
 from rgat_bench.backends.fused.cuda.capacity import Capacity, trial_subgraph
-from rgat_bench.backends.fused.cuda.layers import SMALLEST_TILE, Layers, LayerStep
+from rgat_bench.backends.fused.cuda.layers import MIN_TILE, Layers, LayerStep
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.fused.plan import LayerSizes, gpu_projects_first
 from rgat_bench.backends.placement import index_bytes, memory_budget
@@ -45,14 +45,14 @@ class Planner:
         self.dtype = DTYPES[workload.dtype]
         self.feature_dtype = workload.feature_dtype or workload.dtype
         self.feature_width = round_up(max(workload.model.schema.widths.values()), _FEATURE_MULTIPLE)
-        head_width = max(SMALLEST_TILE, next_power_of_2(head_width_of(network)))
+        head_width = max(MIN_TILE, next_power_of_2(head_width_of(network)))
         self.model = fold(network, self.feature_width, head_width)
         self._row_bytes = row_bytes(self.feature_width, DTYPES[self.feature_dtype])
 
-    def layout(self) -> MemoryPlan:
+    def plan(self) -> MemoryPlan:
         budget = memory_budget(self._workload)
         batch = wanted = self._workload.max_batchsize
-        while batch and not (layout := self._fit(batch, budget)):
+        while batch and not (plan := self._fit(batch, budget)):
             batch //= 2
         if batch != wanted:
             remedy = f"--max-batchsize {batch} would" if batch else "nor does a single sample"
@@ -60,8 +60,8 @@ class Planner:
                 f"a batch of {wanted:,} does not fit in {budget / 1e9:,.3g} GB of GPU memory; "
                 f"{remedy}"
             )
-        assert layout
-        return layout
+        assert plan
+        return plan
 
     def steps(self, capacity: Capacity, trial: Subgraph, device: str) -> list[LayerStep]:
         heads, hidden, value = self.model.heads, self.model.hidden, self.dtype.itemsize
@@ -74,8 +74,8 @@ class Planner:
                 LayerStep.of(
                     layer._replace(relations=live), hops, name, heads, order, self.dtype, device
                 )
-                for name, most in capacity.nodes.items()
-                if most[hops]
+                for name, max_nodes in capacity.nodes.items()
+                if max_nodes[hops]
             ]
             sizes = sizes._replace(inputs=hidden, row_bytes=hidden * value)
         return steps

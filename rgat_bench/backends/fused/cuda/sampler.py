@@ -15,8 +15,8 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _BLOCK = 256
-_PROGRAMS_A_PROCESSOR = 16
-_SPARSEST_IDS = 8  # above this many ids per reachable node, slots come from a hash table
+_PROGRAMS_PER_PROCESSOR = 16
+_MAX_IDS_PER_NODE = 8  # above this many ids per reachable node, slots come from a hash table
 
 DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources, on the GPU or in pinned host memory."""
@@ -103,13 +103,14 @@ class GpuSampler:
             self._resolve(relation)
 
     def _new_nodes(self, node_type: str) -> SampledNodes:
-        most, slots = self.capacity.nodes[node_type][-1], self._sampler.graph.node_counts[node_type]
+        max_nodes = self.capacity.nodes[node_type][-1]
+        slots = self._sampler.graph.node_counts[node_type]
         table = None
-        if self._sampler.disjoint or slots > _SPARSEST_IDS * most:
-            slots = next_power_of_2(most + most // 2 + 1)
+        if self._sampler.disjoint or slots > _MAX_IDS_PER_NODE * max_nodes:
+            slots = next_power_of_2(max_nodes + max_nodes // 2 + 1)
             table = self._buffers.new(torch.int64, slots)
         return SampledNodes(
-            self._buffers.new(torch.int64, most), table, self._buffers.new(torch.int32, slots)
+            self._buffers.new(torch.int64, max_nodes), table, self._buffers.new(torch.int32, slots)
         )
 
     def _draw(self, relation: Relation, hop: int) -> None:
@@ -134,8 +135,8 @@ class GpuSampler:
             *shape,
         )  # fmt: skip
 
-    def _launch(self, most_targets: int, fanout: int) -> tuple[tuple[int], tuple[int, int, int]]:
+    def _launch(self, max_targets: int, fanout: int) -> tuple[tuple[int], tuple[int, int, int]]:
         lanes = next_power_of_2(fanout)
         targets = max(1, _BLOCK // lanes)
-        grid = self._buffers.grid(most_targets, targets, _PROGRAMS_A_PROCESSOR)
+        grid = self._buffers.grid(max_targets, targets, _PROGRAMS_PER_PROCESSOR)
         return grid, (max(self._sampler.fanouts), targets, lanes)

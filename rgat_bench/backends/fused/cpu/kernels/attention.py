@@ -10,7 +10,7 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import dot, interleave
 QUAD = 4
 QUAD_BYTES = 4 * QUAD
 _SIGN_BITS = -0x7F7F7F80  # of four bytes; flipping them adds 128 to each
-_LEAST_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
+_MIN_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
 
 
 def score(
@@ -28,13 +28,13 @@ def score(
     arithmetic = engine.arithmetic(row_format)
     step = engine.lanes * 4 // VALUE_BYTES[arithmetic]
     # Scoring as many rows at once as the registers allow shares the loads of the vectors.
-    most = 5 if engine.lanes == 16 else 3 if arithmetic == "fp32" else 2
+    max_rows = 5 if engine.lanes == 16 else 3 if arithmetic == "fp32" else 2
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, engine.lanes)
     done = Variable(code.constant(0))
     with code.repeat_while(lambda: done.value < count):
         first, left = done.value, count - done.value
-        wanted = (left <= most).choose(left, (left + 1) >> 1)
-        for size in code.smallest_that_holds(wanted, range(1, most + 1)):
+        wanted = (left <= max_rows).choose(left, (left + 1) >> 1)
+        for size in code.smallest_that_holds(wanted, range(1, max_rows + 1)):
             group = [rows.entry(first + row) for row in range(size)]
             totals = [[Variable(zeros) for _ in range(QUAD)] for _ in group]
             with code.loop(padded(width), step) as column:
@@ -79,7 +79,7 @@ def softmax(
         largest.value = largest.value.at_least(activated)
         (scores + at).store(activated)
     with code.loop(count * QUAD_BYTES, QUAD_BYTES) as at:
-        power = _exp(((scores + at).load(F32, QUAD) - largest.value).at_least(_LEAST_EXPONENT))
+        power = _exp(((scores + at).load(F32, QUAD) - largest.value).at_least(_MIN_EXPONENT))
         total.value += power
         (scores + at).store(power)
     inverse = total.value.like(1) / total.value

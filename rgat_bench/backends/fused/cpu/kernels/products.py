@@ -16,7 +16,7 @@ from rgat_bench.backends.fused.cpu.kernels.amx import (
 from rgat_bench.backends.fused.cpu.kernels.code import F32, I32, Address, Code, Value, Variable
 from rgat_bench.backends.fused.cpu.kernels.instructions import dot
 
-_WORDS_A_LINE = LINE // 4
+_WORDS_PER_LINE = LINE // 4
 _WEIGHTS_AHEAD = 8 * LINE
 
 
@@ -97,15 +97,17 @@ class _Outputs(NamedTuple):
 def _multiply_vectors(
     code: Code, engine: Engine, block: _Block, rows_left: Value, outputs: _Outputs
 ) -> None:
-    lanes, most = engine.lanes, engine.block_rows
+    lanes, max_rows = engine.lanes, engine.block_rows
     unrolled = 1 if engine.lowered or engine.saturates_pairs else 2
     zeros = code.constant(0, I32 if engine.is_integer else F32, lanes)
-    for size in code.smallest_that_holds(rows_left, range(most // 3, most + 1, most // 3)):
+    for size in code.smallest_that_holds(
+        rows_left, range(max_rows // 3, max_rows + 1, max_rows // 3)
+    ):
         totals = [[Variable(zeros), Variable(zeros)] for _ in range(size)]
         rows = [block.rows + row * block.stride for row in range(size)]
         for row in range(size):
             outputs.prefetch(row)
-        with code.loop(block.row_lines * _WORDS_A_LINE, unrolled) as first:
+        with code.loop(block.row_lines * _WORDS_PER_LINE, unrolled) as first:
             for at in range(0, 2 * lanes * unrolled, LINE):
                 (block.later_weights + first * (2 * lanes) + at).prefetch(level=2)
             for word in (first + step for step in range(unrolled)):

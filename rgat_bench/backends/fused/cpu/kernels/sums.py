@@ -36,7 +36,7 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import (
 
 ROWS_AHEAD = 10
 """The prefetch distance: while a row is summed, the row this many entries later is fetched."""
-_LARGEST_TOTAL_WEIGHT = 2.0**22  # 127 times this fits int32, with room for rounding
+_MAX_TOTAL_WEIGHT = 2.0**22  # 127 times this fits int32, with room for rounding
 
 
 class _Edges(NamedTuple):
@@ -153,7 +153,7 @@ def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
         largest.value = largest.value.at_least(edges.weight(edge))
         total.value += edges.weight(edge)
     # In this order, a NaN in the total reaches the factor.
-    bound = (total.value * (255 / _LARGEST_TOTAL_WEIGHT)).at_least(largest.value)
+    bound = (total.value * (255 / _MAX_TOTAL_WEIGHT)).at_least(largest.value)
     factor = bound.like(255) / bound
     return factor, total.value * factor + edges.degree.to(F32) * 0.5
 
