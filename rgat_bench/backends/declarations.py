@@ -13,7 +13,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.settings import flag, validated
 
 UNKNOWN_DTYPE = "unknown"
-"""A result's `dtype`, if the backend declares no number formats and never read the flag."""
+"""A result has this `dtype` if the backend declares no number formats and never read the flag."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Declaration:
     name: str
     factory: Factory
     capabilities: tuple[Capabilities, ...]
-    """Empty for a plug-in that declares nothing. Such a plug-in refuses settings as it is made."""
+    """Is empty for a plug-in that declares nothing, whose factory must refuse settings itself."""
 
     @classmethod
     def of(cls, name: str) -> "Declaration":
@@ -52,10 +52,12 @@ class Declaration:
     def check(self, request: Request, on_this_machine: bool = True) -> None:
         if self.capabilities:
             request.require(self.name, device=self.devices)
-        if able := self.on(request.device):
-            request.require(self.name, dtype=able.dtypes, feature_dtype=able.feature_dtypes)
+        if supported := self.on(request.device):
+            request.require(
+                self.name, dtype=supported.dtypes, feature_dtype=supported.feature_dtypes
+            )
             if on_this_machine:
-                able.check(request)
+                supported.check(request)
 
 
 class WatchedWorkload(Workload):

@@ -30,7 +30,7 @@ from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.subgraph import Subgraph
 
 _STREAMS = 2  # one copies while the other computes
-_MOST_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
+_MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
 _ON_CPU = Capabilities(dtypes=FLOAT_FORMATS, feature_dtypes=FEATURE_FORMATS, shards_features=True)
 
 
@@ -76,7 +76,7 @@ class PygBackend(SubgraphBackend):
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
-            self.concurrency = min(workload.threads, _MOST_GPU_THREADS)
+            self.concurrency = min(workload.threads, _MAX_GPU_THREADS)
         else:
             self._features = workload.stored_features()
         self._streams = Pool(
@@ -122,7 +122,7 @@ class PygBackend(SubgraphBackend):
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:
-    """Half of the GPU's memory is left for PyG's activations."""
+    """Places the features, and leaves half of the GPU's memory for PyG's activations."""
     width = max(table.width for table in workload.features.values())
     dtype = DTYPES[workload.feature_dtype or workload.dtype]
     room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
@@ -141,7 +141,7 @@ class _TargetsOnly(nn.Module):
 
 
 def _convolution(term: Term) -> nn.Module:
-    """Returns the stock layer for a term. The bias and the root weight belong to the layer loop."""
+    """Returns PyG's layer for a term. `run_layers` applies the bias and the root weight."""
     outputs, inputs = term.weights.shape
     if attention := term.attention:
         heads, head_width = attention.source.shape

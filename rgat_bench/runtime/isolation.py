@@ -34,7 +34,7 @@ _BOOT = (
 
 
 class Isolated:
-    """A process for one call. Its log records appear here, and its temporary files in `scratch`."""
+    """Makes one call in a child process that logs here and keeps temporary files in `scratch`."""
 
     def __init__(
         self, scratch: Path, inherited: Sequence[int] = (), environment: Mapping[str, str] = {}
@@ -97,7 +97,7 @@ def _serve(descriptor: int) -> None:
     log.setLevel(logging.DEBUG)
     log.propagate = False
     function, arguments = parent.recv()
-    watcher = Thread(target=_end_with, args=[parent], daemon=True)
+    watcher = Thread(target=_exit_with_parent, args=[parent], daemon=True)
     watcher.start()
     outcome = _outcome(lambda: _imported(function)(*arguments))
     sys.stdout.flush()
@@ -106,7 +106,7 @@ def _serve(descriptor: int) -> None:
 
 
 def _imported(function: str) -> Callable[..., object]:
-    """What torch's import makes is never garbage, and searching it would stall a run."""
+    """Imports the function, then freezes the heap, since scanning torch's objects stalls a run."""
     gc.disable()
     found = pkgutil.resolve_name(function)
     gc.freeze()
@@ -122,6 +122,6 @@ def _outcome(call: Callable[[], object]) -> object:
         return explained(error)
 
 
-def _end_with(parent: Connection) -> None:
+def _exit_with_parent(parent: Connection) -> None:
     parent.poll(None)  # wakes when the parent's end closes
     os.killpg(0, signal.SIGKILL)

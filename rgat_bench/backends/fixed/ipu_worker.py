@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def map_buffers(descriptor: int, buffers: list[Any]) -> list[Tensor]:
-    """A tensor for each (shape, dtype), one after another in the file."""
+    """Maps a tensor for each (shape, dtype), one after another in the file."""
     import torch
 
     starts = [0]
@@ -36,7 +36,7 @@ def map_buffers(descriptor: int, buffers: list[Any]) -> list[Tensor]:
 
 
 def serve(host: Connection, memory: int) -> str | None:
-    """Returns why it cannot, or nothing when the host has finished."""
+    """Answers the host until it disconnects. Returns an error reply if the job cannot start."""
     try:
         import poptorch
         import torch
@@ -69,8 +69,8 @@ def serve(host: Connection, memory: int) -> str | None:
 if __name__ == "__main__":
     connection = Connection(int(sys.argv[1]))
     try:
-        complaint = serve(connection, int(sys.argv[2]))
+        error_reply = serve(connection, int(sys.argv[2]))
     except Exception as failure:
-        complaint = f"failed:{type(failure).__name__}: {failure}"
-    if complaint:
-        connection.send_bytes(complaint.encode())
+        error_reply = f"failed:{type(failure).__name__}: {failure}"
+    if error_reply:
+        connection.send_bytes(error_reply.encode())

@@ -1,4 +1,4 @@
-"""Turns more edges than memory holds into an adjacency, by a merge sort in sequential passes."""
+"""Builds an adjacency from more edges than memory holds, by an external merge sort."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,14 +11,14 @@ from rgat_bench.graph.stores.arrays import array_file
 from rgat_bench.graph.topology import EdgeList, edge_keys
 
 KEY_BYTES = 8
-_BYTES_AN_EDGE = 48  # of a piece, with the copies made on the way to its keys
-_LEAST_PIECE, _RUNS = 1 << 21, 64
-_MARKS_A_PIECE = 4096
+_BYTES_PER_EDGE = 48  # includes the temporary copies made while a piece's keys are computed
+_MIN_PIECE, _RUNS = 1 << 21, 64
+_MARKS_PER_PIECE = 4096
 
 
 def piece_size(edge_count: int, memory_limit: int) -> int:
     """Small pieces sort fastest, and few pieces merge with the fewest seeks."""
-    return max(1, min(max(_LEAST_PIECE, edge_count // _RUNS), memory_limit // _BYTES_AN_EDGE))
+    return max(1, min(max(_MIN_PIECE, edge_count // _RUNS), memory_limit // _BYTES_PER_EDGE))
 
 
 def write_adjacency(
@@ -27,7 +27,7 @@ def write_adjacency(
     """Writes offsets.npy and sources.npy, and yields how many edges each step of a pass took."""
     with TemporaryFile(dir=folder) as scratch:
         bounds, marks = [0], [np.empty(0, np.int64)]
-        stride = max(1, piece // _MARKS_A_PIECE)
+        stride = max(1, piece // _MARKS_PER_PIECE)
         for edges in pieces:
             keys = edge_keys(*edges)
             keys.sort()
@@ -36,7 +36,7 @@ def write_adjacency(
             bounds.append(bounds[-1] + len(keys))
             yield len(keys)
         scratch.flush()
-        # Cutting at evenly spaced marks gives parts of about a piece, however skewed the degrees.
+        # Marks are sampled keys. Cutting at them merges about a piece at a time, despite skew.
         limits = np.sort(np.concatenate(marks))[piece // stride :: piece // stride]
         with (
             array_file(folder / "offsets.npy", np.int64, [target_count + 1]) as offsets,
@@ -59,7 +59,7 @@ def write_adjacency(
 
 
 def _merged(scratch: IO[bytes], bounds: list[int], limits: np.ndarray) -> Iterator[np.ndarray]:
-    """The sorted runs between `bounds`, as one order, cut at `limits`."""
+    """Merges the sorted runs between `bounds`, and yields the keys in ranges cut at `limits`."""
     if not bounds[-1]:
         return
     runs = np.split(np.asarray(np.memmap(scratch, np.int64, "r")), bounds[1:-1])

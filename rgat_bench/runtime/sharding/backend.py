@@ -13,7 +13,7 @@ from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.models.layers import Aggregator, Network
-from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, Ask, Shard
+from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, RequestRows, Shard
 from rgat_bench.sampling.bounds import max_subgraph_size
 
 
@@ -30,10 +30,10 @@ def require_shardable(backend: Declaration, device: str, network: Network) -> No
 
 
 class Sharding(NamedTuple):
-    """One worker's place among the shards. Calling it builds that worker's backend."""
+    """Identifies one worker's shard. Calling it builds that worker's backend."""
 
     number: int
-    shards: Sequence[Ask]
+    shards: Sequence[RequestRows]
     hot_share: float
 
     def __call__(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
@@ -70,7 +70,7 @@ class ShardedBackend(Backend):
 
     def describe(self) -> dict[str, str]:
         held, fetched = self.shard.held_bytes, self.shard.fetched_bytes / max(1, self._samples)
-        shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched a sample"
+        shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched per sample"
         return self._inner.describe() | {"shard": shard}
 
     def close(self) -> None:

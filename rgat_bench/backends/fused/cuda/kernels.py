@@ -1,9 +1,9 @@
-"""The layers' kernels. Sums and softmaxes are in fp32 whatever is stored.
+"""The layers' kernels. Sums and softmaxes are in fp32, whatever the stored format.
 
-A softmax is taken in one pass: when a larger score turns up, what came before is scaled down.
+The softmax is online: it takes one pass, and rescales the earlier sums at each new maximum score.
 
 Node `n`'s input is row `n` of `rows`, or the row that the low half of `ids[n]` names, times that
-row's entry in `scales`. Either may be None.
+row's entry in `scales`. Both `ids` and `scales` may be None.
 """
 
 import triton
@@ -36,7 +36,7 @@ def _activate(score: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.maximum(score, slope * score)
 
 
-@triton.jit(do_not_specialize=["first", "most"])
+@triton.jit(do_not_specialize=["first", "max_count"])
 def project(
     rows: tl.tensor,
     scales: tl.tensor,
@@ -44,7 +44,7 @@ def project(
     nodes: tl.tensor,
     node_count: tl.tensor,
     first: tl.tensor,
-    most: tl.tensor,
+    max_count: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     attention: tl.tensor,
@@ -58,12 +58,12 @@ def project(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out[first + i]` = `weights` x the input of `nodes[i]`, gathered as it is multiplied.
+    """Sets `out[first + i]` to `weights` times the input of `nodes[i]`, gathering as it goes.
 
     `BY_HEAD` gives each head a row of its own. With `attention`, `scores` gets each head's dot
     product with it, in one part for each tile that the head spans.
     """
-    count = tl.minimum(tl.load(node_count) - first, most)
+    count = tl.minimum(tl.load(node_count) - first, max_count)
     across: tl.constexpr = OUTPUTS // COLUMNS
     for tile in range(tl.program_id(0), tl.cdiv(count, ROWS) * across, tl.num_programs(0)):
         items = tile // across * ROWS + tl.arange(0, ROWS)
@@ -99,7 +99,7 @@ def project(
         tl.store(at, sums.to(out.dtype.element_ty), mask=live)
 
 
-@triton.jit(do_not_specialize=["first", "most", "score_column"])
+@triton.jit(do_not_specialize=["first", "max_count", "score_column"])
 def aggregate(
     rows: tl.tensor,
     scales: tl.tensor,
@@ -109,7 +109,7 @@ def aggregate(
     senders: tl.tensor,
     target_count: tl.tensor,
     first: tl.tensor,
-    most: tl.tensor,
+    max_count: tl.tensor,
     vectors: tl.tensor,
     target_scores: tl.tensor,
     score_column: tl.tensor,
@@ -122,14 +122,14 @@ def aggregate(
     INPUT_LANES: tl.constexpr,
     HEAD_LANES: tl.constexpr,
 ) -> None:
-    """`out[i, head]` = the attention-weighted sum of the raw rows sent to target `first + i`.
+    """Sets `out[i, head]` to the attention-weighted sum of target `first + i`'s source rows.
 
     Each row is read once: it is gathered, scored, normalised and added in one pass.
     """
     heads, columns = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, INPUT_LANES)[None, :]
     cells, inside = heads * INPUTS + columns, (heads < HEADS) & (columns < INPUTS)
     folded = tl.load(vectors + cells, mask=inside, other=0.0)
-    count = tl.minimum(tl.load(target_count) - first, most)
+    count = tl.minimum(tl.load(target_count) - first, max_count)
     for item in range(tl.program_id(0), count, tl.num_programs(0)):
         target = (first + item).to(tl.int64)
         own = target_scores + target * SCORE_COLUMNS + score_column + heads
@@ -196,7 +196,7 @@ def attend(
             total = tl.zeros((PAIRS, 1), tl.float32)
             sums = tl.zeros((PAIRS, HEAD_WIDTH), tl.float32)
             for start in range(0, tl.max(degree), GROUPS[relation]):
-                # A group's rows are all asked for before the first is needed.
+                # Issuing all of a group's loads before using any hides their latency.
                 rows, scores, peak = (), (), largest
                 for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
                     real = start + edge < degree
