@@ -1,1 +1,1 @@
-"""Batches of one fixed shape, from PyG graphs, for compilers and devices that need them."""
+"""Pads PyG graphs into batches of one fixed shape, for compilers and devices that need it."""

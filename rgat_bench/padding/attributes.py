@@ -1,4 +1,4 @@
-"""Decides which attributes run along nodes or edges, and gives graphs the same types."""
+"""Decides which attributes are per-node or per-edge, and gives all graphs the same types."""
 
 import copy
 from collections import defaultdict
@@ -9,23 +9,23 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from rgat_bench.errors import InputError
-from rgat_bench.padding.size import AnyData, Part, counts_of, stores_of
+from rgat_bench.padding.size import AnyData, BatchPart, counts_of, stores_of
 from rgat_bench.padding.values import NO_MEMBERS, Attribute, attributes_of
 
-Owners = dict[tuple[Any, str], Part]
-"""By type and name, the nodes or edges that an attribute runs along. The rest are the graph's."""
+Owners = dict[tuple[Any, str], BatchPart]
+"""Maps (type, name) to the nodes or edges that own an attribute. The rest are graph-level."""
 
 
-class Schema:
-    """Remembers the types and shapes of earlier batches, and refuses a batch that departs."""
+class BatchConformer:
+    """Remembers the types and shapes of earlier batches, and refuses a batch that differs."""
 
-    def __init__(self, of_graphs: Collection[str] = ()) -> None:
-        self._of_graphs = of_graphs
-        self._parts: list[Part] = []
+    def __init__(self, graph_attributes: Collection[str] = ()) -> None:
+        self._graph_attributes = graph_attributes
+        self._parts: list[BatchPart] = []
         self._earlier: dict[tuple, Any] = {}
 
     def conform(self, graphs: Sequence[AnyData]) -> tuple[list[AnyData], Owners]:
-        """Takes `dense` graphs. A graph that lacks a type gets it with no members."""
+        """Gives `dense` graphs the same types, adding empty ones, and finds attribute owners."""
         if len({isinstance(graph, HeteroData) for graph in graphs}) > 1:
             raise InputError("a batch cannot mix Data and HeteroData")
         counts = [counts_of([graph]) for graph in graphs]
@@ -41,7 +41,7 @@ class Schema:
             fitting = [
                 part
                 for part in parts
-                if part.type == key and (name not in self._of_graphs or name == "edge_index")
+                if part.type == key and (name not in self._graph_attributes or name == "edge_index")
                 if all(lengths.get(number, 0) == n[part] for number, n in enumerate(counts))
             ]
             if owner := self._owner(list(held.values()), fitting, len(held) == len(graphs)):
@@ -52,7 +52,7 @@ class Schema:
                     store_of(graph, key)[name] = example.selected(NO_MEMBERS)
         return graphs, owners
 
-    def _same_parts(self, graphs: Sequence[AnyData]) -> list[Part]:
+    def _same_parts(self, graphs: Sequence[AnyData]) -> list[BatchPart]:
         parts = dict.fromkeys(part for graph in graphs for part in stores_of(graph))
         if parts.keys().isdisjoint(self._parts):
             self._parts = list(parts)
@@ -63,8 +63,10 @@ class Schema:
             )
         return self._parts
 
-    def _owner(self, held: list[Attribute], fitting: list[Part], in_all: bool) -> Part | None:
-        """Where sizes allow several owners, an earlier batch decides, and then the name."""
+    def _owner(
+        self, held: list[Attribute], fitting: list[BatchPart], in_all: bool
+    ) -> BatchPart | None:
+        """Picks an attribute's owner. If several fit, an earlier batch decides, then the name."""
         first = held[0]
         wanted = "edges" if "edge" in first.name or first.name.startswith("e_") else "nodes"
         choices: list[Any] = sorted(fitting, key=lambda part: part.level != wanted)
@@ -78,20 +80,22 @@ class Schema:
         if any(isinstance(leaf, Tensor) for _, leaf in first.leaves()):
             key = type(first.graph), first.store._key, first.name
             if (choice := self._earlier.setdefault(key, choice)) not in choices:
-                was = f"a value for each of the {choice}" if isinstance(choice, Part) else choice
+                was = (
+                    f"a value for each of the {choice}" if isinstance(choice, BatchPart) else choice
+                )
                 raise InputError(
                     f"{first} has the shape {first.shape()}, and had {was} in an earlier batch; "
                     "give the collater `examples` or `graph_attributes`, or pad or delete it"
                 )
-        return choice if isinstance(choice, Part) else None
+        return choice if isinstance(choice, BatchPart) else None
 
 
 def store_of(graph: AnyData, key: Any) -> Any:
-    """Returns a type's store, which it makes if need be. The key None is the graph's own."""
+    """Returns a type's store, creating it if needed. The key None gives the graph-level store."""
     return graph.stores[0] if key is None else graph[key]
 
 
-def _with_parts(graph: AnyData, parts: Sequence[Part]) -> AnyData:
+def _with_parts(graph: AnyData, parts: Sequence[BatchPart]) -> AnyData:
     graph = copy.copy(graph)
     for part in parts:
         values = dict(store_of(graph, part.type))

@@ -11,7 +11,7 @@ from rgat_bench.graph.topology import Graph, Relation
 def max_batch_size(
     graph: Graph, seed_type: str, seeds: np.ndarray, batch_size: int, fanouts: Sequence[int]
 ) -> tuple[dict[str, int], dict[Relation, int]]:
-    """Returns the most nodes and edges, supposing that each hop reaches the highest degrees."""
+    """Returns the maximum node and edge counts, assuming each hop reaches the highest degrees."""
     degrees = {relation: np.diff(edges.offsets) for relation, edges in graph.adjacency.items()}
     frontier = Counter({seed_type: min(batch_size, len(seeds))})
     nodes, edges = frontier.copy(), Counter[Relation]()
@@ -25,7 +25,7 @@ def max_batch_size(
                 reached[relation.source] += drawn
         frontier = reached & Counter(graph.node_counts)
         nodes += frontier
-    # A node is in a batch once, and draws once, unless it is a repeated seed.
+    # A node appears and is sampled once per batch, unless it is a repeated seed.
     repeats = Counter({seed_type: min(batch_size - 1, len(seeds) - len(np.unique(seeds)))})
     return (
         {

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from rgat_bench.errors import InputError
-from rgat_bench.padding.attributes import Schema, store_of
-from rgat_bench.padding.size import AnyData, FixedSize, Part
+from rgat_bench.padding.attributes import BatchConformer, store_of
+from rgat_bench.padding.size import AnyData, BatchPart, FixedSize
 from rgat_bench.padding.values import Attribute, attributes_of
 
 
-class Carrier:
+class AttributeCopier:
     def __init__(self, data: AnyData, size: FixedSize) -> None:
-        """`data` is `dense`."""
-        (self._data,), self._owners = Schema().conform([data])
+        """`data` must come from `dense`."""
+        (self._data,), self._owners = BatchConformer().conform([data])
         self._size = size
         self._attributes = [a for a in attributes_of(self._data) if a.name != "edge_index"]
         self._with_ids = set()
@@ -27,7 +27,7 @@ class Carrier:
                 self._with_ids.add(key)
 
     def __call__(self, padded: AnyData) -> AnyData:
-        """`padded` has masks, `n_id` and `e_id`."""
+        """Adds the attributes to `padded`, which must have masks, `n_id` and `e_id`."""
         batch = copy.copy(self._data)
         for store in padded.stores:
             store_of(batch, store._key).update(store)
@@ -38,8 +38,8 @@ class Carrier:
                 continue
             value = attribute.store[name]
             owner = self._owners.get((key, name))
-            # Ids along nodes, such as a `node_index`, stay the graph's, as in PyG's loaders.
-            renumbers = holds_ids and owner != Part("nodes", key)
+            # Per-node ids, such as `node_index`, keep the graph's numbering, as in PyG's loaders.
+            renumbers = holds_ids and owner != BatchPart("nodes", key)
             if owner:
                 ids = sampled["n_id" if owner.level == "nodes" else "e_id"]
                 pad_value = 0 if holds_ids or name in sampled else self._size.pad_value(owner)
@@ -62,7 +62,7 @@ def _is_ragged(attribute: Attribute) -> bool:
 
 
 def _holds_node_ids(attribute: Attribute) -> bool:
-    """PyG counts such an attribute up by the number of nodes; its values must also be in range."""
+    """Detects node ids: integers that PyG offsets when it collates, and that are all in range."""
     value, store = attribute.store[attribute.name], attribute.store
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64):
         return False
@@ -74,7 +74,7 @@ def _holds_node_ids(attribute: Attribute) -> bool:
 
 
 def _renumbered(ids: Tensor, nodes: AnyData, attribute: Attribute) -> Tensor:
-    """Returns the batch's numbers for these nodes. One that it lacks becomes a padding node."""
+    """Converts graph node ids to batch ids. A node outside the batch becomes a padding node."""
     known, places = nodes.n_id[nodes.nodes_mask].sort(stable=True)
     wanted = ids.cpu().contiguous().long()
     is_known = torch.isin(wanted, known)

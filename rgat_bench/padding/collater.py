@@ -11,9 +11,9 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from rgat_bench.errors import InputError
-from rgat_bench.padding.attributes import Owners, Schema, store_of
+from rgat_bench.padding.attributes import BatchConformer, Owners, store_of
 from rgat_bench.padding.dense import dense
-from rgat_bench.padding.size import GRAPHS, AnyData, FixedSize, Part, counts_of, stores_of
+from rgat_bench.padding.size import GRAPHS, AnyData, BatchPart, FixedSize, counts_of, stores_of
 from rgat_bench.padding.trimming import trim
 from rgat_bench.padding.values import Attribute, attributes_of
 
@@ -25,13 +25,13 @@ _TRIMMED = {
     "trim-edges": ("edges",),
     "trim-both": ("nodes", "edges"),
 }
-# These index the graph that a batch was sampled from, so the user's pad value would not do.
+# These index the source graph, so the user's pad value could be out of range.
 _ID_PAD_VALUES = {"n_id": 0, "e_id": 0, "input_id": -1}
 
 
 @dataclass(frozen=True)
 class FixedSizeCollater:
-    """A `collate_fn`. The padding is one more graph, so it never touches a real node."""
+    """Serves as a `collate_fn`. The padding is an extra graph, so it never touches a real node."""
 
     size: FixedSize
     oversize: Oversize = "error"
@@ -39,22 +39,22 @@ class FixedSizeCollater:
     masks: bool = True
     """Adds `nodes_mask`, `edges_mask` and `graphs_mask`, true for what is real."""
     graph_attributes: Collection[str] = ()
-    """Names such as "y" that belong to a whole graph, even one that has a single node."""
+    """These attributes, such as "y", are graph-level even in a graph with a single node."""
     examples: Sequence[AnyData] = ()
-    """A few graphs whose types every batch gets, even if none of its own graphs has them."""
+    """Every batch gets the types of these graphs, even if none of its own graphs has them."""
 
     def __post_init__(self) -> None:
         if self.oversize not in _TRIMMED:
             raise InputError(f"oversize is {self.oversize!r}, not one of {', '.join(_TRIMMED)}")
 
     @cached_property
-    def _schema(self) -> Schema:
-        return Schema(self.graph_attributes)
+    def _conformer(self) -> BatchConformer:
+        return BatchConformer(self.graph_attributes)
 
     def __call__(self, graphs: Sequence[AnyData]) -> Batch | None:
         if not graphs:
             raise InputError("a batch needs a graph")
-        graphs, owners = self._schema.conform([dense(g) for g in (*self.examples, *graphs)])
+        graphs, owners = self._conformer.conform([dense(g) for g in (*self.examples, *graphs)])
         graphs = graphs[len(self.examples) :]
         while excess := list(self.size.excess(counts := counts_of(graphs))):
             if self.oversize == "skip":
@@ -74,10 +74,10 @@ class FixedSizeCollater:
             store[f"{part.level}_mask"] = torch.arange(self.size.budget(part)) < counts[part]
         return batch
 
-    def _padding(self, like: AnyData, amounts: Mapping[Part, int], owners: Owners) -> AnyData:
+    def _padding(self, like: AnyData, amounts: Mapping[BatchPart, int], owners: Owners) -> AnyData:
         graph, probe = copy.copy(like), copy.copy(like)
         for store, probed in zip(graph.node_stores, probe.node_stores, strict=True):
-            store.num_nodes = amounts.get(Part("nodes", store._key), 0)
+            store.num_nodes = amounts.get(BatchPart("nodes", store._key), 0)
             probed.num_nodes = 1  # so that its ids have an increment, even if `like` has no nodes
         for source in attributes_of(probe):
             owner = owners.get((source.store._key, source.name), GRAPHS)

@@ -13,7 +13,7 @@ from torch_geometric.utils import is_sparse
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import tensor_over
 from rgat_bench.padding.attributes import store_of
-from rgat_bench.padding.size import AnyData, Part, node_count, sparse_edges, stores_of
+from rgat_bench.padding.size import AnyData, BatchPart, node_count, sparse_edges, stores_of
 from rgat_bench.padding.values import Attribute, attributes_of
 
 
@@ -23,7 +23,7 @@ def dense(graph: AnyData) -> AnyData:
     for store in graph.node_stores:
         store.num_nodes = node_count(store)
         if "batch_size" in store and isinstance(seeds := store.get("input_id"), Tensor):
-            # PyG's loaders give one for each seed, and their last batch has fewer seeds.
+            # PyG's loaders give one `input_id` per seed, and their last batch has fewer seeds.
             store.input_id = pad(seeds, (0, max(0, store.num_nodes - len(seeds))), value=-1)
     for store in graph.edge_stores:
         if edges := sparse_edges(store):
@@ -49,11 +49,11 @@ def _dense_leaf(name: str, leaf: Any) -> Any:
         return tensor_over(leaf if is_shareable else leaf.astype(leaf.dtype.newbyteorder("=")))
     if is_sparse(leaf) or isinstance(leaf, TensorFrame) or getattr(leaf, "is_nested", False):
         raise ValueError("give a dense tensor, and the edges in edge_index alone")
-    # PyG's EdgeIndex and Index remember sizes and orders that padding would make untrue.
+    # PyG's EdgeIndex and Index cache sizes and sort orders that padding would invalidate.
     return leaf.as_tensor() if isinstance(leaf, Tensor) and hasattr(leaf, "as_tensor") else leaf
 
 
-def _check_edges(edges: Attribute, part: Part) -> None:
+def _check_edges(edges: Attribute, part: BatchPart) -> None:
     index, graph = edges.store.edge_index, edges.graph
     is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
     if not is_ids or index.dim() != 2 or len(index) != 2:

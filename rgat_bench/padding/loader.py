@@ -12,18 +12,18 @@ from rgat_bench.errors import InputError, reading
 from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.padding.attributes import store_of
 from rgat_bench.padding.bounds import max_batch_size
-from rgat_bench.padding.carrying import Carrier
+from rgat_bench.padding.carrying import AttributeCopier
 from rgat_bench.padding.collater import FixedSizeCollater, Oversize
 from rgat_bench.padding.dense import dense
 from rgat_bench.padding.edge_ids import EdgeIds
-from rgat_bench.padding.size import GRAPHS, AnyData, FixedSize, Part, stores_of
+from rgat_bench.padding.size import GRAPHS, AnyData, BatchPart, FixedSize, stores_of
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 
 class FixedSizeNeighbourLoader:
-    """A batch has the graph's attributes, and its nodes' and edges' ids in `n_id` and `e_id`.
+    """Yields batches with the graph's attributes, and the original ids in `n_id` and `e_id`.
 
-    The seeds come first. Their store has their number in `batch_size`, and in `input_id` their
+    The seeds come first. In their store, `batch_size` counts them and `input_id` holds their
     positions in `input_nodes`, padded with -1.
     """
 
@@ -40,9 +40,9 @@ class FixedSizeNeighbourLoader:
         shuffle: bool = False,
         seed: int = 0,
     ) -> None:
-        """`input_nodes` is ids or a mask. With no `size`, it takes one that any batch fits."""
+        """`input_nodes` holds ids or a mask. The default `size` fits every possible batch."""
         stores = stores_of(data := dense(data))
-        self._parts, self._seed_part = list(stores), Part("nodes", input_type)
+        self._parts, self._seed_part = list(stores), BatchPart("nodes", input_type)
         if self._seed_part not in stores:
             raise InputError(f"input_type is {input_type!r}, which is not a node type of the data")
         if min([batch_size, *fanouts]) < 1:
@@ -61,9 +61,9 @@ class FixedSizeNeighbourLoader:
         self._edge_ids = {relation: EdgeIds(index) for relation, index in edges.items()}
         self._batch_size, self._shuffle = batch_size, shuffle
         self._rng = np.random.default_rng(seed)
-        self.size = size or self._lasting_size()
+        self.size = size or self._worst_case_size()
         self._collate = FixedSizeCollater(self.size, oversize)
-        self._carry = Carrier(data, self.size)
+        self._copy_attributes = AttributeCopier(data, self.size)
 
     def __iter__(self) -> Iterator[AnyData]:
         count, rng = len(self._seeds), self._rng
@@ -73,13 +73,13 @@ class FixedSizeNeighbourLoader:
         )
         for positions in order.split(self._batch_size):
             if (padded := self._collate([self._sample(sampler, positions)])) is not None:
-                batch = self._carry(padded)
+                batch = self._copy_attributes(padded)
                 store = store_of(batch, self._seed_part.type)
                 store.batch_size = len(positions)
                 store.input_id = pad(positions, (0, self._batch_size - len(positions)), value=-1)
                 yield batch
 
-    def _lasting_size(self) -> FixedSize:
+    def _worst_case_size(self) -> FixedSize:
         seeds, seed_type = self._seeds.numpy(), str(self._seed_part.type)
         nodes, edges = max_batch_size(
             self._graph, seed_type, seeds, self._batch_size, self._fanouts
@@ -91,7 +91,7 @@ class FixedSizeNeighbourLoader:
         return FixedSize.above(counts | {GRAPHS: 1})
 
     def _sample(self, sampler: NeighbourSampler, positions: Tensor) -> AnyData:
-        """Returns ids and edges alone. Attributes follow them once they are trimmed and padded."""
+        """Returns only ids and edges. The attributes are added after trimming and padding."""
         subgraph = sampler.sample(self._seeds[positions].numpy())
         graph = Data() if self._seed_part.type is None else HeteroData()
         for part in self._parts:
@@ -109,6 +109,6 @@ class FixedSizeNeighbourLoader:
         return graph
 
 
-def _relation_of(edges: Part) -> Relation:
+def _relation_of(edges: BatchPart) -> Relation:
     source, target = edges.ends()
     return Relation(str(source.type), str(edges.type), str(target.type))

@@ -4,23 +4,23 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rgat_bench.padding.size import AnyData, FixedSize, Part, counts_of
+from rgat_bench.padding.size import AnyData, BatchPart, FixedSize, counts_of
 
 
 @dataclass(frozen=True)
 class StreamPackingSampler:
-    """A `batch_sampler`. It starts a new batch when the next graph would pass any one budget."""
+    """Serves as a `batch_sampler`. A batch ends when the next graph would exceed any budget."""
 
     dataset: Sequence[AnyData]
     size: FixedSize
     sampler: Iterable[int] | None = None
-    """The order, such as torch's `RandomSampler`; by default the dataset's own."""
+    """Sets the order, such as torch's `RandomSampler`. The default is the dataset's order."""
     skip_oversize: bool = False
     """Leaves out a graph that is too large alone, instead of raising."""
 
     def __iter__(self) -> Iterator[list[int]]:
         batch: list[int] = []
-        total: Counter[Part] = Counter()
+        total: Counter[BatchPart] = Counter()
         for index in range(len(self.dataset)) if self.sampler is None else self.sampler:
             counts = counts_of([self.dataset[index]])
             (joined := total.copy()).update(counts)

@@ -1,4 +1,4 @@
-"""The budgets that every batch is padded to."""
+"""Defines the budgets that every batch is padded to."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,8 +14,8 @@ from rgat_bench.errors import InputError
 AnyData: TypeAlias = Data | HeteroData
 
 
-class Part(NamedTuple):
-    """What a budget limits."""
+class BatchPart(NamedTuple):
+    """Names what one budget limits: the nodes of a type, the edges of a type, or the graphs."""
 
     level: str  # "nodes", "edges" or "graphs"
     type: Any = None  # in a HeteroData, the node or edge type
@@ -23,27 +23,27 @@ class Part(NamedTuple):
     def __str__(self) -> str:
         return self.level if self.type is None else f"{self.level} of type {self.type!r}"
 
-    def ends(self) -> tuple["Part", "Part"]:
-        """The nodes that these edges join."""
+    def ends(self) -> tuple["BatchPart", "BatchPart"]:
+        """Returns the source and target nodes of these edges."""
         source, _, target = self.type or (None, None, None)
-        return Part("nodes", source), Part("nodes", target)
+        return BatchPart("nodes", source), BatchPart("nodes", target)
 
 
-GRAPHS = Part("graphs")
+GRAPHS = BatchPart("graphs")
 
 
-def stores_of(graph: AnyData) -> dict[Part, Any]:
-    nodes = {Part("nodes", store._key): store for store in graph.node_stores}
+def stores_of(graph: AnyData) -> dict[BatchPart, Any]:
+    nodes = {BatchPart("nodes", store._key): store for store in graph.node_stores}
     edges = {
-        Part("edges", store._key): store
+        BatchPart("edges", store._key): store
         for store in graph.edge_stores
         if "edge_index" in store or _sparse_name(store)
     }
     return nodes | edges
 
 
-def counts_of(graphs: Iterable[AnyData]) -> Counter[Part]:
-    counts: Counter[Part] = Counter()
+def counts_of(graphs: Iterable[AnyData]) -> Counter[BatchPart]:
+    counts: Counter[BatchPart] = Counter()
     for graph in graphs:
         counts[GRAPHS] += getattr(graph, "num_graphs", 1)
         for part, store in stores_of(graph).items():
@@ -53,7 +53,9 @@ def counts_of(graphs: Iterable[AnyData]) -> Counter[Part]:
 
 def node_count(store: Any) -> int:
     if (count := store.num_nodes if len(store) else 0) is None:
-        raise InputError(f"the number of {Part('nodes', store._key)} is unknown; set num_nodes")
+        raise InputError(
+            f"the number of {BatchPart('nodes', store._key)} is unknown; set num_nodes"
+        )
     return int(count)
 
 
@@ -82,10 +84,10 @@ def _edge_count(store: Any) -> int:
 
 @dataclass(frozen=True)
 class FixedSize:
-    """`nodes` and `edges` are one number for every type, or a number for each.
+    """`nodes` and `edges` are each one budget for all types, or a dict of budgets by type.
 
     Padding needs room of its own: a graph slot, and a node at each end of padding edges. Only a
-    batch that fills a budget exactly does without.
+    batch that fills a budget exactly needs neither.
     """
 
     nodes: int | Mapping[str, int]
@@ -97,8 +99,8 @@ class FixedSize:
 
     @classmethod
     def from_loader(cls, loader: Iterable[AnyData]) -> "FixedSize":
-        """The largest of each count among the loader's batches, plus one."""
-        largest: dict[Part, int] = {}
+        """Returns the maximum of each count over the loader's batches, plus one."""
+        largest: dict[BatchPart, int] = {}
         for batch in loader:
             largest |= {p: max(n, largest.get(p, 0)) for p, n in counts_of([batch]).items()}
         if not largest:
@@ -106,26 +108,27 @@ class FixedSize:
         return cls.above(largest)
 
     @classmethod
-    def above(cls, counts: Mapping[Part, int]) -> "FixedSize":
+    def above(cls, counts: Mapping[BatchPart, int]) -> "FixedSize":
         """Returns budgets with room for these counts and for padding."""
         budgets = {part: count + 1 for part, count in counts.items()}
         nodes, edges = (
-            budgets.get(Part(level)) or {p.type: n for p, n in budgets.items() if p.level == level}
+            budgets.get(BatchPart(level))
+            or {p.type: n for p, n in budgets.items() if p.level == level}
             for level in ("nodes", "edges")
         )
         return cls(nodes, edges, budgets[GRAPHS])
 
-    def pad_value(self, part: Part) -> float:
+    def pad_value(self, part: BatchPart) -> float:
         return getattr(self, f"{part.level.removesuffix('s')}_pad_value")
 
-    def budget(self, part: Part) -> int:
+    def budget(self, part: BatchPart) -> int:
         given = getattr(self, part.level)
         if isinstance(given, Mapping) and part.type not in given:
             raise InputError(f"there is no budget for {part}")
         return given[part.type] if isinstance(given, Mapping) else given
 
-    def excess(self, counts: Counter[Part]) -> Iterator[tuple[Part, int]]:
-        """Each budget that a batch and its padding would pass, and by how much; nodes first."""
+    def excess(self, counts: Counter[BatchPart]) -> Iterator[tuple[BatchPart, int]]:
+        """Yields each budget that the padded batch would exceed, and by how much, nodes first."""
         short = [part for part, count in counts.items() if count < self.budget(part)]
         padding = {end for part in short if part.level == "edges" for end in part.ends()}
         padding |= {GRAPHS for part in short if part != GRAPHS}
@@ -133,10 +136,10 @@ class FixedSize:
             if (over := counts[part] + (part in padding) - self.budget(part)) > 0:
                 yield part, over
 
-    def fits(self, counts: Counter[Part]) -> bool:
+    def fits(self, counts: Counter[BatchPart]) -> bool:
         return not any(self.excess(counts))
 
-    def refusal(self, what: str, counts: Counter[Part]) -> InputError:
+    def refusal(self, what: str, counts: Counter[BatchPart]) -> InputError:
         part, over = next(self.excess(counts))
         more = " and one for padding" if counts[part] < self.budget(part) + over else ""
         return InputError(

@@ -1,4 +1,4 @@
-"""Cuts graphs down to a budget. The last nodes and edges go first, and seeds never do."""
+"""Trims graphs to fit a budget. The last nodes and edges are removed first, and seeds never are."""
 
 import copy
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError
 from rgat_bench.padding.attributes import Owners, store_of
-from rgat_bench.padding.size import AnyData, Part, counts_of, stores_of
+from rgat_bench.padding.size import AnyData, BatchPart, counts_of, stores_of
 from rgat_bench.padding.values import Attribute, attributes_of
 
 
 def trim(
-    graphs: Sequence[AnyData], part: Part, excess: int, owners: Owners
+    graphs: Sequence[AnyData], part: BatchPart, excess: int, owners: Owners
 ) -> list[AnyData] | None:
-    """Takes from the largest graphs. None if too little can be spared."""
+    """Removes `excess` members from the largest graphs, or returns None if it cannot."""
     counts = np.array([counts_of([graph])[part] for graph in graphs])
     # PyG's loaders put the seeds first, and their number in `batch_size`.
     seeds = [stores_of(graph)[part].get("batch_size", 0) for graph in graphs]
@@ -27,29 +27,29 @@ def trim(
     ranks = np.concatenate([np.arange(count) for count in spare])
     cut = np.bincount(holders[np.argsort(ranks, kind="stable")[-excess:]], minlength=len(graphs))
     kept = (counts - cut).tolist()
-    return [_first(graph, part, n, owners) for graph, n in zip(graphs, kept, strict=True)]
+    return [_truncated(graph, part, n, owners) for graph, n in zip(graphs, kept, strict=True)]
 
 
-def _first(whole: AnyData, part: Part, count: int, owners: Owners) -> AnyData:
+def _truncated(whole: AnyData, part: BatchPart, count: int, owners: Owners) -> AnyData:
     graph = copy.copy(whole)
     stores = stores_of(graph)
 
-    def keep(of: Part, members: Tensor) -> None:
+    def keep_members(of: BatchPart, members: Tensor) -> None:
         for name in [name for (_, name), owner in owners.items() if owner == of]:
             stores[of][name] = Attribute(graph, stores[of], name).selected(members)
 
-    keep(part, torch.arange(count))
+    keep_members(part, torch.arange(count))
     if part.level == "nodes":
         stores[part].num_nodes = count
         for edges in [other for other in stores if other.level == "edges"]:
             ends = [end == part for end in edges.ends()]
-            keep(edges, (stores[edges].edge_index[ends] < count).all(0).nonzero()[:, 0])
+            keep_members(edges, (stores[edges].edge_index[ends] < count).all(0).nonzero()[:, 0])
         _check_ids(whole, graph)
     return graph
 
 
 def _check_ids(whole: AnyData, trimmed: AnyData) -> None:
-    """An id of a node that was cut would name a node of the next graph."""
+    """Refuses the id of a removed node, which would point into the next graph of the batch."""
     for after in attributes_of(trimmed):
         before = Attribute(whole, store_of(whole, after.store._key), after.name)
         for name, leaf in after.leaves():

@@ -17,7 +17,7 @@ NO_MEMBERS = torch.empty(0, dtype=torch.long)
 
 @dataclass(frozen=True)
 class Attribute:
-    """Its leaves are what PyG joins: the value, or each item of a dict or a list of tensors."""
+    """Wraps one attribute. Its leaves are what PyG joins: the value, or its dict or list items."""
 
     graph: AnyData
     store: Any
@@ -27,7 +27,7 @@ class Attribute:
         owner = "" if self.store._key is None else f" of type {self.store._key!r}"
         return f"attribute {self.name!r}{owner}"
 
-    def blamed(self) -> AbstractContextManager[None]:
+    def naming_errors(self) -> AbstractContextManager[None]:
         """Turns an error from torch or PyG into an `InputError` that names the attribute."""
         return reading(self, "usable in a batch of fixed size")
 
@@ -41,7 +41,7 @@ class Attribute:
                 return [walk(name, item) for item in value]
             return change(name, value)
 
-        with self.blamed():
+        with self.naming_errors():
             return walk(self.name, self.store[self.name])
 
     def leaves(self) -> list[tuple[str, Any]]:
@@ -56,7 +56,7 @@ class Attribute:
 
     def increment(self, name: str, leaf: Any) -> Tensor:
         """Returns what PyG adds to this leaf in the next graph. It is 0 unless the leaf is ids."""
-        with self.blamed():
+        with self.naming_errors():
             is_number = isinstance(leaf, Tensor | int | float)
             return torch.as_tensor(self.graph.__inc__(name, leaf, self.store) if is_number else 0)
 
@@ -112,6 +112,6 @@ class Attribute:
 
 def attributes_of(graph: AnyData) -> Iterator[Attribute]:
     for store in graph.stores:
-        # PyG works out these two again for a batch.
+        # PyG recomputes these two for a batch.
         names = [name for name in store if name not in ("num_nodes", "ptr")]
         yield from (Attribute(graph, store, name) for name in names)

@@ -1,1 +1,1 @@
-"""Neighbour sampling."""
+"""Samples the neighbourhoods of seed nodes."""

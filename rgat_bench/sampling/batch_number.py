@@ -1,6 +1,6 @@
-"""The number of the batch that a thread is answering, on which fresh draws depend.
+"""Tracks the number of the batch that each thread is answering, which seeds fresh draws.
 
-The SUT numbers batches as it cuts them, so the draws repeat however threads and workers race.
+The SUT numbers batches as it forms them, so the draws do not depend on thread or worker timing.
 """
 
 import itertools
@@ -11,6 +11,6 @@ _UNNUMBERED = itertools.count(-1, -1)
 
 
 def batch_number() -> int:
-    """Outside a test, or on a thread that a backend made, each call gives another."""
+    """Returns this thread's batch number. A thread that has none gets a new one at each call."""
     number = BATCH_NUMBER.get()
     return next(_UNNUMBERED) if number is None else number

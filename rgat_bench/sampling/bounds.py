@@ -1,11 +1,11 @@
-"""The size of a subgraph, and the largest that it can be."""
+"""Counts a subgraph's nodes and edges, and bounds those counts."""
 
 from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
 Counts = dict[tuple[str | Relation, int], int]
-"""A type's nodes within so many hops of the seeds, or a relation's edges into such nodes."""
+"""Maps (type, h) to the nodes within h hops of the seeds, and (relation, h) to their in-edges."""
 
 
 def counts_in(subgraph: Subgraph) -> Counts:
@@ -21,15 +21,15 @@ def counts_in(subgraph: Subgraph) -> Counts:
 def max_subgraph_size(sampler: NeighbourSampler, seeds: int) -> Counts:
     graph, copies = sampler.graph, seeds if sampler.disjoint else 1
     frontier = {name: seeds * (name == sampler.seed_type) for name in graph.node_counts}
-    most: Counts = {(name, 0): count for name, count in frontier.items()}
+    maximum: Counts = {(name, 0): count for name, count in frontier.items()}
     for hop, fanout in enumerate(sampler.fanouts):
         drawn = {r: frontier[r.target] * min(fanout, d) for r, d in graph.largest_degrees.items()}
         for relation, count in drawn.items():
             stored = seeds * len(graph.adjacency[relation].sources)
-            most[relation, hop] = min(most.get((relation, hop - 1), 0) + count, stored)
+            maximum[relation, hop] = min(maximum.get((relation, hop - 1), 0) + count, stored)
         for name, total in graph.node_counts.items():
             sent = sum(count for relation, count in drawn.items() if relation.source == name)
             frontier[name] = min(copies * total, sent)
-            rows = copies * total + most[name, 0]  # a repeated seed keeps each of its rows
-            most[name, hop + 1] = min(rows, most[name, hop] + frontier[name])
-    return most
+            rows = copies * total + maximum[name, 0]  # a repeated seed keeps each of its rows
+            maximum[name, hop + 1] = min(rows, maximum[name, hop] + frontier[name])
+    return maximum

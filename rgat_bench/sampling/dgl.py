@@ -1,4 +1,4 @@
-"""DGL's `sample_neighbors`, called for the nodes that each hop reaches first."""
+"""Samples with DGL's `sample_neighbors`, called on the nodes that are new at each hop."""
 
 from functools import cached_property
 
@@ -28,7 +28,7 @@ class DglSampler(NeighbourSampler):
 
     @cached_property
     def _graphs(self) -> dict[Relation, dgl.DGLGraph]:
-        """One a relation, so that those whose offsets fit 32 bits use the store where it lies."""
+        """Builds one graph per relation, so that those with 32-bit offsets need no copy."""
         dgl.seed(self.seed % 2**31)
         graphs, counts = {}, self.graph.node_counts
         for relation, (offsets, sources) in self.graph.adjacency.items():

@@ -1,4 +1,4 @@
-"""A GraphBolt pipeline whose sampling stage expands each node once, as the stock one does not."""
+"""Samples with a GraphBolt pipeline that, unlike the stock one, expands each node only once."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -55,7 +55,7 @@ class GraphBoltSampler(NeighbourSampler):
 
     @cached_property
     def _graphs(self) -> dict[Relation, gb.FusedCSCSamplingGraph]:
-        """One a relation, so that each uses the prepared store where it lies."""
+        """Builds one graph per relation, so that each uses the prepared store without a copy."""
         gb.seed(self.seed)
         return {
             relation: gb.fused_csc_sampling_graph(*map(tensor_over, adjacency))
@@ -64,7 +64,7 @@ class GraphBoltSampler(NeighbourSampler):
 
 
 class _Rows(gb.Feature):
-    """Read as stored, into pinned memory for a GPU, and decoded after the copy."""
+    """Reads rows in their stored format (pinned, for a GPU). They are decoded after the copy."""
 
     def __init__(self, table: FeatureTable, device: str, timed: Timer) -> None:
         self._table, self._pinned, self._timed = table, is_gpu(device), timed

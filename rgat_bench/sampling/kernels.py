@@ -1,6 +1,6 @@
-"""The sampler's inner loops.
+"""Implements the sampler's inner loops.
 
-A node travels as a 64-bit key: its id in the low half and, in `disjoint` mode, the position of the
+Each node is a 64-bit key: its id in the low half and, in `disjoint` mode, the position of the
 seed that reached it in the high half. Equal keys are one node of the subgraph.
 """
 
@@ -9,7 +9,7 @@ from numba import njit
 
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
-_MOST_SEARCHED = 128  # for more picks, a set is faster than a search
+_MAX_LINEAR_SEARCH = 128  # for more picks, a set is faster than a search
 
 # SplitMix64's constants.
 GAMMA = 0x9E3779B97F4A7C15
@@ -19,7 +19,7 @@ MIX_2 = 0x94D049BB133111EB
 
 @njit(inline="always")
 def _random(stream: int, counter: int) -> int:
-    """The `counter`th number of a SplitMix64 stream, cut to 63 bits."""
+    """Returns number `counter` of a SplitMix64 stream, cut to 63 bits."""
     bits = np.uint64(stream) + np.uint64(counter + 1) * np.uint64(GAMMA)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(MIX_1)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(MIX_2)
@@ -47,7 +47,7 @@ def draw(
     fanout: int,
     stream: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How many edges each frontier node draws, and the keys of their sources.
+    """Returns how many edges each frontier node draws, and the keys of their sources.
 
     Raises IndexError for a stored value that is out of range.
     """
@@ -58,18 +58,18 @@ def draw(
             raise IndexError
         counts[row] = min(fanout, offsets[node + 1] - offsets[node])
 
-    # Positions first and sources after, so that the reads from a large graph overlap.
+    # All positions are picked before any source is read, so that the cache misses overlap.
     drawn = np.empty(counts.sum(), np.int64)
     start = 0
     for row, key in enumerate(frontier):
         node = key & ID_MASK
         first, degree = offsets[node], offsets[node + 1] - offsets[node]
         node_stream = _random(stream, node)
-        if degree > fanout > _MOST_SEARCHED:
+        if degree > fanout > _MAX_LINEAR_SEARCH:
             _pick_many(drawn[start : start + fanout], first, degree, node_stream)
         else:
             for slot in range(counts[row]):
-                # Floyd's algorithm: every subset is equally likely, at a cost free of the degree.
+                # Floyd's algorithm picks a uniform subset, at a cost independent of the degree.
                 last = degree - counts[row] + slot
                 pick = last if degree <= fanout else _random(node_stream, slot) % (last + 1)
                 for earlier in range(start, start + slot if degree > fanout else start):
@@ -90,9 +90,9 @@ def draw(
 
 
 @njit(cache=True, nogil=True)
-def number(known: np.ndarray, drawn: np.ndarray, most_new: int) -> tuple[np.ndarray, np.ndarray]:
-    """`known` followed by the keys that are new in `drawn`, and each drawn key's place in that."""
-    keys = np.empty(len(known) + min(len(drawn), most_new), np.int64)
+def number(known: np.ndarray, drawn: np.ndarray, max_new: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `known` followed by the new keys in `drawn`, and each drawn key's index in that."""
+    keys = np.empty(len(known) + min(len(drawn), max_new), np.int64)
     bits = int(np.log2(1.5 * len(keys) + 1)) + 1
     table = np.full(1 << bits, -1, np.int32)
     places = np.empty(len(drawn), np.int32)

@@ -1,4 +1,4 @@
-"""PyG's own `NeighborSampler`, which already expands each node once."""
+"""Samples with PyG's own `NeighborSampler`, which already expands each node once."""
 
 import warnings
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ if not (WITH_PYG_LIB or WITH_TORCH_SPARSE):
 
 class PygSampler(NeighbourSampler):
     def sample(self, seeds: np.ndarray) -> Subgraph:
-        """pyg-lib misnumbers a repeated seed and torch-sparse has no disjoint mode: both split."""
+        """Splits the batch: pyg-lib misnumbers repeated seeds, and torch-sparse lacks disjoint."""
         self.seed_keys(seeds)  # checks their range
         parts = np.split(seeds, len(seeds)) if self.disjoint else _without_repeats(seeds)
         return join([self._sample_distinct(part) for part in parts])
@@ -54,7 +54,7 @@ class PygSampler(NeighbourSampler):
 
 
 def _without_repeats(seeds: np.ndarray) -> Iterator[np.ndarray]:
-    """Consecutive stretches, each as long as it can be."""
+    """Splits the seeds into the longest consecutive slices that have no repeats."""
     start, seen = 0, set[int]()
     for position, seed in enumerate(seeds.tolist()):
         if seed in seen:

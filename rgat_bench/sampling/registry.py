@@ -1,4 +1,4 @@
-"""Samplers by name. A framework is imported only when its sampler is asked for."""
+"""Finds samplers by name. A framework is imported only when its sampler is requested."""
 
 import os
 import pkgutil
@@ -22,7 +22,7 @@ def find_sampler(name: str) -> type[NeighbourSampler]:
 
 @contextmanager
 def importing_dgl() -> Iterator[None]:
-    """Beside the wrong torch or torchdata, importing DGL fails in many ways."""
+    """Turns DGL's many import errors, from the wrong torch or torchdata, into one message."""
     os.environ.setdefault("DGLBACKEND", "pytorch")
     try:
         yield

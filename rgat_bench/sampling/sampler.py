@@ -1,4 +1,4 @@
-"""R-GAT's neighbour sampler: a node is expanded once, at the first hop that reaches it."""
+"""Implements R-GAT's neighbour sampler, which expands a node once, at the first hop to reach it."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +23,7 @@ Timer = Callable[[str], AbstractContextManager]
 class Sampled(NamedTuple):
     subgraph: Subgraph
     features: dict[str, FeatureTable]
-    """The rows of its nodes, as stored, on the device."""
+    """These are the nodes' feature rows, in their stored format, on the device."""
 
 
 @dataclass(frozen=True)
@@ -33,23 +33,23 @@ class NeighbourSampler:
     graph: Graph
     seed_type: str
     fanouts: tuple[int, ...] = OFFICIAL_FANOUTS
-    """The most edges that a node draws from each relation, from the seeds outwards."""
+    """A node draws at most this many edges per relation, at each hop from the seeds outwards."""
     disjoint: bool = False
-    """Whether each seed gets the subgraph that it would get alone."""
+    """If true, each seed gets the subgraph that it would get alone."""
     seed: int = 0
     fresh: bool = False
-    """Whether each batch draws anew. Otherwise a node always draws the same edges at a hop."""
+    """If true, each batch draws anew. Otherwise a node always draws the same edges at a hop."""
 
     def __post_init__(self) -> None:
         if type(self) is not NeighbourSampler:  # a framework reads the edges unchecked
             self.graph.require_sound()
 
     def salt(self) -> int:
-        """Is mixed into every stream of the batch that this thread is answering."""
+        """Returns the value mixed into every random stream of this thread's current batch."""
         return _hashed(f"batch {batch_number()}") if self.fresh else 0
 
     def stream(self, relation: Relation, hop: int) -> int:
-        """With a node's id and the salt, this is all that decides which edges the node draws."""
+        """Returns the random stream that, with a node's id and the salt, decides its edges."""
         return _hashed(f"{self.seed}/{self.graph.labels[relation]}/{hop}")
 
     def seed_keys(self, seeds: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class NeighbourSampler:
     def draw(
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """How many edges each target draws, and their sources. Nodes go in and out as keys."""
+        """Returns how many edges each target draws, and their sources. All nodes are keys."""
         adjacency, source_count = (
             self.graph.adjacency[relation],
             self.graph.node_counts[relation.source],
@@ -100,7 +100,7 @@ class NeighbourSampler:
         sources = {relation: [np.empty(0, np.int32)] for relation in graph.adjacency}
         frontier = dict(keys)
 
-        # Each array is let go as soon as it is used, since a large batch's take many megabytes.
+        # Each array is freed as soon as it is used, since a large batch needs many megabytes.
         for hop in range(len(self.fanouts)):
             for node_type in keys:
                 sending = [r for r in sources if r.source == node_type and len(frontier[r.target])]
@@ -110,8 +110,8 @@ class NeighbourSampler:
                     )
                     sizes, joined = list(map(len, found)), np.concatenate(found)
                     del found
-                    most_new = graph.node_counts[node_type] * (len(seeds) if self.disjoint else 1)
-                    keys[node_type], places = number(keys[node_type], joined, most_new)
+                    max_new = graph.node_counts[node_type] * (len(seeds) if self.disjoint else 1)
+                    keys[node_type], places = number(keys[node_type], joined, max_new)
                     del joined
                     for relation, drawn, size in zip(sending, counts, sizes, strict=True):
                         degrees[relation].append(drawn)

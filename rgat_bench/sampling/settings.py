@@ -1,4 +1,4 @@
-"""The options of neighbour sampling."""
+"""Defines the options for neighbour sampling."""
 
 from typing import Literal
 

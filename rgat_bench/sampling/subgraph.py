@@ -1,4 +1,4 @@
-"""What a sampler draws for one batch."""
+"""Defines the subgraph that a sampler draws for one batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ class Subgraph:
     """
 
     graph: Graph
-    """The one that it was drawn from."""
+    """The subgraph was drawn from this graph."""
     nodes: dict[str, np.ndarray]
-    """The graph's id of each node."""
+    """These are the nodes' ids in `graph`."""
     reached: dict[str, list[int]]
     """`reached[type][h]` nodes lie within `h` hops of a seed."""
     edges: dict[Relation, Adjacency]
-    """The edges drawn by every node short of the last hop, in the subgraph's numbering."""
+    """These are the edges drawn by the nodes before the last hop, in the subgraph's numbering."""
 
     @classmethod
     def from_edge_index(
@@ -36,7 +36,7 @@ class Subgraph:
         return cls(graph, nodes, reached, edges)
 
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
-        """The edges into the targets that lie within `hops` hops."""
+        """Returns the edges into the targets that lie within `hops` hops."""
         offsets, sources = self.edges[relation]
         targets = self.reached[relation.target][hops]
         return Adjacency(offsets[: targets + 1], sources[: offsets[targets]])
@@ -46,7 +46,7 @@ class Subgraph:
 
 
 def join(parts: Sequence[Subgraph]) -> Subgraph:
-    """One subgraph, with the parts' seeds in order, in which the parts share no node."""
+    """Returns the disjoint union of the subgraphs, with their seeds in order."""
     if len(parts) == 1:
         return parts[0]
     nodes, reached, places = {}, {}, {}
