@@ -1,4 +1,4 @@
-"""Private memory through a run: `python benchmarks/endurance.py` and then the run's flags."""
+"""Prints a run's private memory every minute: `python benchmarks/endurance.py RUN_FLAGS`."""
 
 import sys
 import time

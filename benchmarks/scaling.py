@@ -1,4 +1,4 @@
-"""The figures of docs/scaling.md: `python benchmarks/scaling.py GRAPH`."""
+"""Measures the figures in docs/scaling.md: `python benchmarks/scaling.py GRAPH`."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ _ROUNDS = 3
 
 
 def data_bytes(options: dict) -> int:
-    """The peak of the mapped dataset, where a page that n processes share counts 1/n in each."""
+    """Returns the mapped dataset's peak PSS, which counts a shared page once over all processes."""
     peak = 0
     with ThreadPoolExecutor(1) as pool:
         trial = pool.submit(own_trial, **options)
@@ -32,7 +32,7 @@ def data_bytes(options: dict) -> int:
 
 @contextmanager
 def two_ray_nodes() -> Iterator[str]:
-    """On loopback. Rows still travel from one node's object store to the other's, over TCP."""
+    """Starts two Ray nodes on loopback. Rows still travel between their object stores over TCP."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     from ray.cluster_utils import Cluster
 
@@ -49,7 +49,7 @@ def main(graph: str, address: str) -> None:
     data = {"dataset_path": graph, "random_weights": True, "device": "cpu", "threads": 1}
     fused = data | {"max_batchsize": 1024, "count": 12_288}
     sharded = fused | {"workers": 2, "shard_features": True}
-    ways = {
+    variants = {
         "one worker": fused | {"workers": 1, "count": 6144},
         "two workers": fused | {"workers": 2},
         "Ray": fused | {"workers": 2, "ray_address": address},
@@ -57,21 +57,21 @@ def main(graph: str, address: str) -> None:
         "sharded Ray, one node": sharded | {"ray_address": "local"},
         "null, two workers": data | {"backend": "null", "workers": 2, "count": 4_000_000},
     }
-    rates = {way: [] for way in ways}
+    rates = {variant: [] for variant in variants}
     for _ in range(_ROUNDS):
-        for way, options in ways.items():
+        for variant, options in variants.items():
             performance, result = own_trial(**options)
-            rates[way].append(rate := performance.samples_per_second)
+            rates[variant].append(rate := performance.samples_per_second)
             memory, shard = result.peak_memory_bytes / 1e9, result.backend.get("shard", "")
-            print(f"{way}: {rate:,.1f} samples/s, {memory:.2f} GB private; {shard}", flush=True)
-    for way, own in rates.items():
-        print(f"{way}: median {median(own):,.1f} samples/s")
-        if way != "one worker" and "backend" not in ways[way]:
-            base = "one worker" if way == "two workers" else "two workers"
+            print(f"{variant}: {rate:,.1f} samples/s, {memory:.2f} GB private; {shard}", flush=True)
+    for variant, own in rates.items():
+        print(f"{variant}: median {median(own):,.1f} samples/s")
+        if variant != "one worker" and "backend" not in variants[variant]:
+            base = "one worker" if variant == "two workers" else "two workers"
             ratios = sorted(a / b for a, b in zip(own, rates[base], strict=True))
             print(f"  against {base}: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    for way in ("one worker", "two workers"):
-        print(f"{way}: {data_bytes(ways[way]) / 1e9:.3f} GB of data")
+    for variant in ("one worker", "two workers"):
+        print(f"{variant}: {data_bytes(variants[variant]) / 1e9:.3f} GB of data")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures `accuracy` and `check` on MLPerf's count of answers and on ten times as many.
+"""Measures `accuracy` and `check` on MLPerf's number of answers and on ten times as many.
 
 Run as `python benchmarks/scoring.py [ROUNDS]`.
 """
@@ -22,7 +22,7 @@ _ROUNDS = 5
 
 
 def write_case(folder: Path, count: int) -> None:
-    """Labels, a split and a log in LoadGen's own form. Scoring reads no graph."""
+    """Writes labels, a split and an accuracy log. Scoring does not need a graph."""
     rng = np.random.default_rng(0)
     labels = rng.integers(2983, size=2 * count)
     (folder / "paper").mkdir(parents=True)
@@ -39,7 +39,7 @@ def write_case(folder: Path, count: int) -> None:
 
 
 def measure(*arguments: str) -> tuple[float, int]:
-    """Returns the seconds, and the most bytes that the command's processes held together."""
+    """Returns the wall time in seconds, and the peak total RSS of the command's processes."""
     start, peak = time.perf_counter(), 0
     command = psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
     while command.poll() is None:

@@ -1,4 +1,4 @@
-"""The figures of docs/datasets.md: `python benchmarks/storage.py FOLDER`.
+"""Measures the figures in docs/datasets.md: `python benchmarks/storage.py FOLDER`.
 
 It needs Linux, 25 GB in FOLDER, 3 GB of shared memory and about ten minutes.
 """
@@ -33,7 +33,7 @@ def graph_with(folder: Path, edges: int) -> Path:
 
 
 def prepare(path: Path) -> tuple[float, int]:
-    """Seconds and peak private bytes, from a cold cache, start-up included."""
+    """Returns the seconds (start-up included) and peak private bytes, from a cold page cache."""
     shutil.rmtree(path / "store", ignore_errors=True)
     evict(path)
     flags = ["--dataset-path", str(path), "--prepared", str(path / "store")]
@@ -65,18 +65,18 @@ def evict(path: Path) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def cold_fetch(path: Path, way: str, first_seed: int) -> float:
-    """Rows a second, for the rows that eight seeds reach."""
+def cold_fetch(path: Path, variant: str, first_seed: int) -> float:
+    """Returns the rows read per second, over the rows that eight seeds reach."""
     dataset = rgat_bench.IGBH(path)
     seeds = dataset.query_nodes[first_seed : first_seed + 8]
     nodes = NeighbourSampler(dataset.graph, "paper").sample(seeds).nodes
     tables = dataset.features
-    if way != "plain mapping":
+    if variant != "plain mapping":
         tables = {name: table.on_disk() for name, table in tables.items()}
     evict(path)
     start = time.perf_counter()
     for name, ids in nodes.items():
-        source = tables[name] if way == "read-ahead" else dataset.features[name]
+        source = tables[name] if variant == "read-ahead" else dataset.features[name]
         source.read(torch.from_numpy(ids))
     return sum(map(len, nodes.values())) / (time.perf_counter() - start)
 
@@ -97,7 +97,7 @@ def attach(barrier, sizes) -> None:
 
 
 def attached_bytes(processes: int) -> int:
-    """Each process's share of the store's pages, and whatever else attaching cost it."""
+    """Sums each process's share of the store's pages and the private memory that attaching took."""
     context = get_context("spawn")
     barrier, sizes = context.Barrier(processes), context.Queue()
     children = [context.Process(target=attach, args=(barrier, sizes)) for _ in range(processes)]
@@ -118,12 +118,14 @@ def main(folder: Path) -> None:
 
     if not (path := folder / "benchmark").exists():
         rgat_bench.generate(output=path)
-    ways = {"plain mapping": [], "one page a fault": [], "read-ahead": []}
+    variants = {"plain mapping": [], "one page per fault": [], "read-ahead": []}
     for first_seed in range(0, 40, 8):
-        for way, rates in ways.items():
-            rates.append(cold_fetch(path, way, first_seed))
-    for way, rates in ways.items():
-        print(f"cold rows/s, {way}: {median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})")
+        for variant, rates in variants.items():
+            rates.append(cold_fetch(path, variant, first_seed))
+    for variant, rates in variants.items():
+        print(
+            f"cold rows/s, {variant}: {median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+        )
 
     rgat_bench.store(action="publish", name=_STORE, dataset_path=path)
     try:

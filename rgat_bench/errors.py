@@ -1,4 +1,4 @@
-"""The errors whose message alone tells the user what happened."""
+"""Defines the errors that are shown to the user as a message, without a traceback."""
 
 import traceback
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 
 class InputError(Exception):
-    """A setting or file that cannot be used. Nothing has been run."""
+    """A setting or file cannot be used. Nothing has been run."""
 
 
 class RunError(Exception):
-    """A run that started and could not finish. It has left no result in its output folder."""
+    """A run started and could not finish. It has left no result in its output folder."""
 
 
 def explained(error: BaseException) -> InputError | RunError:
-    """Any other error becomes one line that says where it arose."""
+    """Wraps an unexpected error in a one-line `RunError` that says where it was raised."""
     if isinstance(error, InputError | RunError):
         return error
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,4 +1,4 @@
-"""Notices and progress travel as records of the `rgat_bench` logger; the caller shows them."""
+"""Sends notices and progress as records of the `rgat_bench` logger, for the caller to display."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ def report_progress(task: str, share_done: float, seconds_left: float | None = N
 
 
 def timed_progress(task: str) -> Callable[[float], None]:
-    """Reports each share done with the time left, at the pace since this call."""
+    """Returns a function that reports the fraction done, and estimates the time left from it."""
     start = time.monotonic()
     return lambda share: report_progress(
         task, share, (time.monotonic() - start) * (1 / share - 1) if share else None

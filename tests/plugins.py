@@ -94,7 +94,7 @@ class Hangs(_Misbehaves):
 class StallsOnce(_Misbehaves):
     def __init__(self, workload):
         super().__init__(workload)
-        watchdog._LEAST_PATIENCE = 1
+        watchdog._MIN_WARNING_SECONDS = 1
 
     def misbehave(self, seeds):
         self.calls = -999

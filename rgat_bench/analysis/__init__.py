@@ -1,1 +1,1 @@
-"""Trials, hardware ceilings and reports, which compare runs or explain them."""
+"""Compares and explains runs, with timed trials, hardware ceilings and reports."""

@@ -1,4 +1,4 @@
-"""What `bench` returns, and writes as `bench.json`."""
+"""Defines the result that `bench` returns and writes as `bench.json`."""
 
 from statistics import median
 from typing import Any, Literal
@@ -13,10 +13,10 @@ BENCH_FILE = "bench.json"
 
 class Ceilings(Record):
     operations_per_second: dict[str, float]
-    """By number type."""
+    """The keys are dtypes."""
     bytes_per_second: float
     work: dict[int, Work]
-    """By batch size."""
+    """The keys are batch sizes."""
 
     def describe_work(self) -> list[str]:
         return [
@@ -28,14 +28,14 @@ class Ceilings(Record):
 class BenchRow(Record):
     backend: str
     dtype: str | None
-    """None, like the fields from `peak_memory_bytes` on, for the outside command."""
+    """This and the fields from `peak_memory_bytes` on are None for the `--command` harness."""
     batch: int
     samples_per_second: list[float]
-    """One for each round."""
+    """There is one value per round."""
     latency_90: list[float] | None
-    """Seconds, in SingleStream."""
+    """These are in seconds, and only SingleStream has them."""
     speedup: float | None
-    """The median over the rounds, against the baseline: in rate, or in SingleStream in latency."""
+    """This is the median gain over the baseline: in throughput, or in latency for SingleStream."""
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     stage_shares: dict[str, float] | None = None
@@ -48,7 +48,7 @@ class BenchRow(Record):
         return median(self.samples_per_second)
 
     def cells(self) -> dict[str, str]:
-        """For a table. The last is prose."""
+        """Returns table cells by column name. The last column is text, not a number."""
         rates, stages = self.samples_per_second, self.stage_shares or {}
         return {
             "backend": self.backend,

@@ -1,4 +1,4 @@
-"""How fast this machine multiplies and reads, and how much of each a sample needs."""
+"""Measures peak matrix throughput and memory bandwidth, and how much of each a sample needs."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from rgat_bench.runtime.work import needed_work
 from rgat_bench.runtime.workload import load_workload
 
 _SECONDS = 0.7
-_MEMORY_BYTES = 1 << 30  # beyond any cache
+_MEMORY_BYTES = 1 << 30  # larger than any cache
 
 
 def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int]) -> Ceilings:
@@ -40,43 +40,43 @@ def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int
     seeds = {size: np.resize(nodes, (-(-SAMPLES_KEPT // size), size)) for size in batches}
     return Ceilings(
         operations_per_second={dtype: _matrix_rate(workload, dtype) for dtype in dtypes},
-        bytes_per_second=_MEMORY_BYTES / _least_seconds(values.sum, workload.device),
+        bytes_per_second=_MEMORY_BYTES / _best_seconds(values.sum, workload.device),
         work={size: needed_work(workload, list(seeds[size]), official) for size in batches},
     )
 
 
 def _matrix_rate(workload: Workload, dtype: str) -> float:
-    """The faster of torch on large matrices and, on a CPU, our own product on a cached tile."""
+    """Returns the best operations/s of torch on large matrices and our CPU kernel on one tile."""
     device = workload.device
     size = 8192 if is_gpu(device) else 1024
     a, b = (torch.randn(size, size, device=device).mul(20).to(DTYPES[dtype]) for _ in range(2))
     multiply: Callable = _int8_product() if dtype == "int8" else torch.mm
-    rate = 2 * size**3 / _least_seconds(lambda: multiply(a, b.T), device)
+    rate = 2 * size**3 / _best_seconds(lambda: multiply(a, b.T), device)
     if not is_gpu(device):
-        return max(rate, _own_rate(dtype, workload.threads))
+        return max(rate, _cpu_kernel_rate(dtype, workload.threads))
     if dtype == "fp32":  # `fused` multiplies fp32 as three TF32 products
         torch.backends.cuda.matmul.allow_tf32 = True
-        return max(rate, 2 * size**3 / _least_seconds(lambda: a @ b.T, device) / 3)
+        return max(rate, 2 * size**3 / _best_seconds(lambda: a @ b.T, device) / 3)
     return rate
 
 
 def _int8_product() -> Callable[[Tensor, Tensor], Tensor]:
-    """torch's integer product came to CPUs in 2.4, and is very slow without VNNI."""
+    """Chooses an int8 product. torch's needs 2.4 on a CPU, and is very slow without VNNI."""
     if torch.__version__ >= "2.4" and "avx512vnni" in cpu_features():
         return torch._int_mm
     return lambda a, b: a.float() @ b.float()
 
 
-def _own_rate(dtype: str, threads: int) -> float:
-    """The sum of every thread's best rate, while all of them multiply."""
+def _cpu_kernel_rate(dtype: str, threads: int) -> float:
+    """Sums each thread's best operations/s, measured while all the threads multiply."""
     engine, rows, weights = choose_engine(dtype), torch.ones(96, 1024), torch.randn(128, 1024)
     products = [PlainProduct(engine, rows, weights) for _ in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        seconds = pool.map(lambda product: _least_seconds(product.run, "cpu"), products)
-    return sum(2 * len(rows) * weights.numel() / least for least in seconds)
+        seconds = pool.map(lambda product: _best_seconds(product.run, "cpu"), products)
+    return sum(2 * len(rows) * weights.numel() / best for best in seconds)
 
 
-def _least_seconds(work: Callable[[], object], device: str) -> float:
+def _best_seconds(work: Callable[[], object], device: str) -> float:
     work()
     seconds: list[float] = []
     while sum(seconds) < _SECONDS:

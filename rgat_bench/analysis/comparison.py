@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import PositiveFloat, PositiveInt
 
 from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings
-from rgat_bench.analysis.trials import Trial, outside_trial, own_trial, sample_count
+from rgat_bench.analysis.trials import Trial, command_trial, own_trial, sample_count
 from rgat_bench.backends.registry import DEFAULT_BACKENDS
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS, PRODUCT_FORMATS, Dtype
@@ -19,7 +19,7 @@ from rgat_bench.runtime.output import clear_output
 from rgat_bench.runtime.settings import RunSettings, WorkloadSettings
 from rgat_bench.settings import Listed, option
 
-_OUTSIDE = "command"
+_COMMAND_BACKEND = "command"
 
 
 class BenchSettings(WorkloadSettings):
@@ -39,14 +39,14 @@ class BenchSettings(WorkloadSettings):
     output: Path = option(Path("output/bench"), "the folder for bench.json")
 
 
-class _Cell(NamedTuple):
+class _Configuration(NamedTuple):
     backend: str
     dtype: str | None
     batch: int
 
 
 def compare(settings: BenchSettings) -> BenchResult:
-    """A first, uncounted round compiles kernels and sizes the runs of the others."""
+    """Runs the comparison. A first, uncounted round compiles kernels and sizes the later runs."""
     if settings.scenario != "Offline":
         settings.refuse(["batch_sizes"], settings.scenario)
     workload = _workload_options(settings)
@@ -58,15 +58,17 @@ def compare(settings: BenchSettings) -> BenchResult:
     kinds: list[tuple[str, str | None]] = [
         (b, d) for b in settings.backends for d in settings.dtypes
     ]
-    kinds += [(_OUTSIDE, None)] * bool(settings.command)
-    cells = list(dict.fromkeys(_Cell(*kind, batch) for batch in batches for kind in kinds))
-    trials = _run_rounds(settings, workload, cells)
+    kinds += [(_COMMAND_BACKEND, None)] * bool(settings.command)
+    configs = list(
+        dict.fromkeys(_Configuration(*kind, batch) for batch in batches for kind in kinds)
+    )
+    trials = _run_rounds(settings, workload, configs)
     own = next(runs[0].result for runs in trials.values() if runs[0].result)
     return BenchResult(
         args=settings.flat("json"),
         system=own.system,
         ceilings=ceilings,
-        rows=[_row(cell, trials, settings, ceilings) for cell in trials],
+        rows=[_row(config, trials, settings, ceilings) for config in trials],
     )
 
 
@@ -81,69 +83,72 @@ def _workload_options(settings: BenchSettings) -> dict[str, Any]:
 
 
 def _run_rounds(
-    settings: BenchSettings, workload: dict[str, Any], cells: list[_Cell]
-) -> dict[_Cell, list[Trial]]:
+    settings: BenchSettings, workload: dict[str, Any], configs: list[_Configuration]
+) -> dict[_Configuration, list[Trial]]:
     scenario = settings.scenario
 
-    def run_one(cell: _Cell, count: int) -> Trial:
-        if cell.dtype is None:
-            return outside_trial(settings.command or "", scenario, cell.batch, count)
-        chosen = {"backend": cell.backend, "dtype": cell.dtype, "max_batchsize": cell.batch}
+    def run_one(config: _Configuration, count: int) -> Trial:
+        if config.dtype is None:
+            return command_trial(settings.command or "", scenario, config.batch, count)
+        chosen = {"backend": config.backend, "dtype": config.dtype, "max_batchsize": config.batch}
         return own_trial(**workload, **chosen, scenario=scenario, count=count)
 
     counts, refusals, report = {}, [], timed_progress("Benchmarking")
-    for done, cell in enumerate(cells, start=1):
+    for done, config in enumerate(configs, start=1):
         try:
             first = run_one(
-                cell, sample_count(scenario, cell.batch * (settings.scale.workers or 1), 0)
+                config, sample_count(scenario, config.batch * (settings.scale.workers or 1), 0)
             )
             workers = int(first.result.backend.get("workers", 1)) if first.result else 1
             wanted = settings.time * first.performance.samples_per_second
-            counts[cell] = sample_count(scenario, cell.batch * workers, wanted)
+            counts[config] = sample_count(scenario, config.batch * workers, wanted)
         except InputError as error:
-            if cell.dtype is None:
+            if config.dtype is None:
                 raise
             refusals.append(error)
-            log.warning("Leaving out %s in %s at batch %d: %s", *cell, error)
-        report(done / len(cells) / (1 + settings.repeats))
-    if not any(cell.dtype for cell in counts):
+            log.warning("Leaving out %s in %s at batch %d: %s", *config, error)
+        report(done / len(configs) / (1 + settings.repeats))
+    if not any(config.dtype for config in counts):
         raise refusals[0]
 
-    trials: dict[_Cell, list[Trial]] = {cell: [] for cell in counts}
-    for done, cell in enumerate(list(counts) * settings.repeats, start=len(counts) + 1):
-        trials[cell].append(run_one(cell, counts[cell]))
+    trials: dict[_Configuration, list[Trial]] = {config: [] for config in counts}
+    for done, config in enumerate(list(counts) * settings.repeats, start=len(counts) + 1):
+        trials[config].append(run_one(config, counts[config]))
         report(done / len(counts) / (1 + settings.repeats))
     return trials
 
 
 def _row(
-    cell: _Cell, trials: dict[_Cell, list[Trial]], settings: BenchSettings, ceilings: Ceilings
+    config: _Configuration,
+    trials: dict[_Configuration, list[Trial]],
+    settings: BenchSettings,
+    ceilings: Ceilings,
 ) -> BenchRow:
-    def figures(of: _Cell) -> list[float]:
-        """Higher is better."""
+    def figures(of: _Configuration) -> list[float]:
+        """Returns throughput or inverse latency for each round, so that higher is better."""
         performances = [trial.performance for trial in trials[of]]
         if settings.scenario == "Offline":
             return [performance.samples_per_second for performance in performances]
         return [1 / performance.latencies["90"] for performance in performances]
 
-    kind = (_OUTSIDE, None) if settings.command else (settings.backends[-1], cell.dtype)
+    kind = (_COMMAND_BACKEND, None) if settings.command else (settings.backends[-1], config.dtype)
     speedup = None
-    if (baseline := _Cell(*kind, cell.batch)) != cell and baseline in trials:
-        speedup = median(a / b for a, b in zip(figures(cell), figures(baseline), strict=True))
+    if (baseline := _Configuration(*kind, config.batch)) != config and baseline in trials:
+        speedup = median(a / b for a, b in zip(figures(config), figures(baseline), strict=True))
     row = BenchRow(
-        backend=cell.backend,
-        dtype=first.args["dtype"] if (first := trials[cell][0].result) else None,
-        batch=cell.batch,
-        samples_per_second=[trial.performance.samples_per_second for trial in trials[cell]],
-        latency_90=None if settings.scenario == "Offline" else [1 / f for f in figures(cell)],
+        backend=config.backend,
+        dtype=first.args["dtype"] if (first := trials[config][0].result) else None,
+        batch=config.batch,
+        samples_per_second=[trial.performance.samples_per_second for trial in trials[config]],
+        latency_90=None if settings.scenario == "Offline" else [1 / f for f in figures(config)],
         speedup=speedup,
     )
-    if not (results := [trial.result for trial in trials[cell] if trial.result]):
+    if not (results := [trial.result for trial in trials[config] if trial.result]):
         return row
     stages: Counter[str] = Counter()
     for result in results:
         stages.update(result.stage_seconds)
-    work, dtype = ceilings.work[cell.batch], results[0].args["dtype"]
+    work, dtype = ceilings.work[config.batch], results[0].args["dtype"]
     needed_bytes = work.feature_values * FORMATS[results[0].feature_dtype].value_bytes
     shares = {"memory_share": row.median * needed_bytes / ceilings.bytes_per_second}
     if ceiling := ceilings.operations_per_second.get(dtype):  # a plug-in's may be unknown
@@ -153,6 +158,6 @@ def _row(
             "peak_memory_bytes": max(result.peak_memory_bytes for result in results),
             "peak_gpu_memory_bytes": results[0].peak_gpu_memory_bytes,
             "stage_shares": {name: spent / stages.total() for name, spent in stages.items()},
-            **({} if settings.scale.has_workers else shares),  # the ceilings are one process's
+            **({} if settings.scale.has_workers else shares),  # the ceilings cover one process
         }
     )

@@ -28,7 +28,7 @@ from rgat_bench.records import Check
 from rgat_bench.runtime.hardware import describe_system, ecc_check
 from rgat_bench.runtime.versions import version_checks
 
-# From IGBH-full's published counts: 4 bytes an edge each way, and 8 a node for each relation.
+# From IGBH-full's published counts: 4 bytes per edge each way, and 8 per node and relation.
 _FULL_GRAPH_BYTES = 63 * 10**9
 _FULL_PREPARING_BYTES = _FULL_GRAPH_BYTES + 62 * 10**9  # with the sort's scratch files
 
@@ -134,7 +134,7 @@ def _full_run(settings: DataSettings) -> Iterator[Check]:
     verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
     sizes = ", ".join(f"{decimal(needed)} in {name}" for name, needed in needs.items())
     yield Check("memory for IGBH-full", None, f"{sizes}; with {decimal(memory)}, {verdict}")
-    slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the samples set the time"
+    slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the sample count sets the duration"
     yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")
 
 

@@ -1,4 +1,4 @@
-"""Short timed runs, of our backends or of another harness, for `bench` and `tune`."""
+"""Makes short timed runs, of our backends or of another harness, for `bench` and `tune`."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.result import Performance
-from rgat_bench.harness.rules import FEWEST_QUERIES
+from rgat_bench.harness.rules import MIN_QUERIES
 from rgat_bench.progress import log
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.run import make_run
@@ -22,24 +22,24 @@ from rgat_bench.runtime.settings import RunSettings
 class Trial(NamedTuple):
     performance: Performance
     result: RunResult | None
-    """None for another harness."""
+    """This is None for another harness."""
 
 
 def sample_count(scenario: str, batch: int, wanted: float) -> int:
-    """In pairs of whole batches, since a short last batch shares fewer neighbours."""
-    step = 2 * batch if scenario == "Offline" else FEWEST_QUERIES[scenario]
+    """Rounds `wanted`. Offline gets pairs of full batches, as a short one shares fewer nodes."""
+    step = 2 * batch if scenario == "Offline" else MIN_QUERIES[scenario]
     return step * max(1, math.floor(wanted / step + 0.5))
 
 
 def scratch_run(**options: Any) -> RunResult:
-    """Free of the working directory's conf files, and leaves no logs."""
+    """Makes a run that ignores the working directory's conf files and leaves no logs."""
     with scratch_folder() as folder:
         files = {"output": folder, "user_conf": os.devnull, "audit_conf": os.devnull}
         return make_run(RunSettings.of(options | files))
 
 
 def own_trial(**options: Any) -> Trial:
-    """Silent but for warnings."""
+    """Makes a scratch run that logs only warnings."""
     level = log.level
     log.setLevel(max(log.getEffectiveLevel(), logging.WARNING))
     try:
@@ -50,7 +50,7 @@ def own_trial(**options: Any) -> Trial:
     return Trial(result.performance, result)
 
 
-def outside_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
+def command_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
     limits = {"min_query_count": count, "max_query_count": count, "min_duration": 0}
     limits["sample_concatenate_permutation"] = 0
     conf = Conf({("rgat", scenario, key): value for key, value in limits.items()})

@@ -17,16 +17,16 @@ from rgat_bench.runtime.settings import WorkloadSettings
 from rgat_bench.runtime.tuned import TuneResult, TuneTrial
 from rgat_bench.settings import flag, option
 
-_FIRST_BATCH = 64
-_TIMED_SHARE = 1 / 40  # of the budget, for each trial
-_WORTHWHILE_GAIN = 1.02  # less is noise
+_FIRST_BATCH_SIZE = 64
+_TIMED_SHARE = 1 / 40  # each trial's share of the time budget
+_WORTHWHILE_GAIN = 1.02  # a smaller gain is noise
 
 
 class TuneSettings(WorkloadSettings):
     backend: BackendSettings
     budget: PositiveFloat = option(120.0, "seconds to spend, after any preparing and compiling")
     memory_limit: PositiveFloat | None = option(
-        None, "the most GB of private memory that a run may use (default: what is free)"
+        None, "a run's maximum private memory, in GB (default: what is free)"
     )
     output: Path = option(Path("output/tuned"), "the folder to give as --tuned afterwards")
 
@@ -77,27 +77,27 @@ class _Search:
         self.trials: list[TuneTrial] = []
 
     def start(self) -> RunResult:
-        """Any fault of the first trial is the user's input, and is raised."""
-        options = {"max_batchsize": _FIRST_BATCH}
+        """Runs the first trial. Its errors are raised, because they come from the user's input."""
+        options = {"max_batchsize": _FIRST_BATCH_SIZE}
         given = self._settings.given_to_groups()
-        sizing = scratch_run(**given | options, count=2 * _FIRST_BATCH)
+        sizing = scratch_run(**given | options, count=2 * _FIRST_BATCH_SIZE)
         self._deadline = time.monotonic() + self._settings.budget  # after preparing and compiling
-        options = {"max_batchsize": min(_FIRST_BATCH, sizing.sample_count)}
+        options = {"max_batchsize": min(_FIRST_BATCH_SIZE, sizing.sample_count)}
         if not self._settings.scale.has_workers:
             options["threads"] = sizing.args["threads"]
-        self.best = self._judge(options, sizing)
+        self.best = self._as_trial(options, sizing)
         result = self._run(options, self._count(options))
-        self.best = self._judge(options, result)
+        self.best = self._as_trial(options, result)
         self.trials.append(self.best)
         return result
 
     def climb(self, name: str, values: Iterable[int], **others: int) -> bool:
-        """Tries the values in turn. False as soon as one is no better, or time is short."""
+        """Tries the values in order. Returns False once one is no better or time runs out."""
         for value in values:
             options = self.best.options | {name: value} | others
             if not value or any(trial.options == options for trial in self.trials):
                 continue
-            if self._is_too_long(options):
+            if self._exceeds_budget(options):
                 log.warning("The budget ran out before %s %d was tried.", flag(name), value)
                 return False
             self.trials.append(trial := self._try(options))
@@ -118,7 +118,7 @@ class _Search:
         workers = options.get("workers") or self._settings.scale.workers or 1
         return sample_count("Offline", workers * options["max_batchsize"], wanted)
 
-    def _is_too_long(self, options: dict[str, int]) -> bool:
+    def _exceeds_budget(self, options: dict[str, int]) -> bool:
         samples = self._count(options) + options["max_batchsize"]  # and one batch to warm up
         slowdown = _threads(self.best.options) / _threads(options)
         seconds = self._start_up_seconds + slowdown * samples / self._rate
@@ -126,7 +126,7 @@ class _Search:
 
     def _try(self, options: dict[str, int]) -> TuneTrial:
         try:
-            return self._judge(options, self._run(options, self._count(options)))
+            return self._as_trial(options, self._run(options, self._count(options)))
         except (InputError, RunError) as error:  # too large for the host or the GPU
             nothing = {"samples_per_second": None, "peak_memory_bytes": None}
             return TuneTrial(options=options, problem=str(error), **nothing)
@@ -141,7 +141,7 @@ class _Search:
         assert trial.result
         return trial.result
 
-    def _judge(self, options: dict[str, int], result: RunResult) -> TuneTrial:
+    def _as_trial(self, options: dict[str, int], result: RunResult) -> TuneTrial:
         assert result.performance
         used, limit = result.peak_memory_bytes, self._memory_limit
         return TuneTrial(

@@ -1,1 +1,1 @@
-"""Flags in, text out. Errors become exit codes here and nowhere else."""
+"""Implements the command line: it parses flags, runs a command and prints the result."""

@@ -1,4 +1,4 @@
-"""Each command: its settings, its job and what it prints. Jobs load only when they are run."""
+"""Lists each command's settings, job and output. A job is imported only when it runs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -96,7 +96,7 @@ def _submit(**options: Any) -> Outcome:
     verdict = "It passes every check." if passed else "It is NOT ready: see the failures above."
     if passed and submission.is_rehearsal:
         verdict = "It is a REHEARSAL, and cannot be submitted."
-    places = f"The tree is {submission.tree}, and the whole logs are in {submission.runs}."
+    places = f"The tree is {submission.tree}, and the full logs are in {submission.runs}."
     return Outcome(f"{text}\n\n{places}\n{verdict}", passed)
 
 
@@ -130,7 +130,7 @@ SUBCOMMANDS = {
     "store": Command("Publishes, lists or drops datasets in shared memory.", StoreSettings, _store),
     "doctor": Command("Checks the data, the checkpoint and this machine.", DoctorSettings, _doctor),
     "bench": Command(
-        "Compares backends, types and batch sizes, by default on the benchmark graph.",
+        "Compares backends, dtypes and batch sizes, by default on the benchmark graph.",
         BenchSettings,
         _bench,
     ),

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Prints users' text as it is."""
+    """Returns a console that prints text literally, with no markup or wrapping."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -45,7 +45,7 @@ def showing_progress(debug: bool) -> Iterator[None]:
 
 
 class _Handler(logging.Handler):
-    """A bar on a terminal, and an occasional line anywhere else."""
+    """Shows progress as a bar on a terminal, and as an occasional line anywhere else."""
 
     def __init__(self, bars: Bars) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Makes a command's flags from its settings, which also do the checking."""
+"""Builds a command's flags from its settings class, which also validates them."""
 
 import argparse
 import re
@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
             self._add(heading, fields)
 
     def options(self, arguments: list[str]) -> dict[str, Any]:
-        """MLCommons' tools spell some flags with underscores, so either spelling serves."""
+        """Parses flags spelt with hyphens or, as in some of MLCommons' tools, underscores."""
         spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
         if self._settings.takes_plugin_options():
             self._add_backend_flags(spelt)

@@ -1,4 +1,4 @@
-"""The program's entry. Errors become exit codes here and nowhere else."""
+"""Starts the program. Errors become exit codes here and nowhere else."""
 
 import signal
 import sys
@@ -43,7 +43,7 @@ def _dispatch(arguments: list[str]) -> Outcome:
     if not (passes_debug := "debug" in command.settings.options()):
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
     options = parser.options(arguments)
-    from rgat_bench.cli.display import showing_progress  # --help has no need of rich
+    from rgat_bench.cli.display import showing_progress  # --help does not need rich
 
     with showing_progress(
         options.get("debug", False) if passes_debug else options.pop("debug", False)

@@ -1,4 +1,4 @@
-"""The few lines that end a run."""
+"""Formats the summary that is printed at the end of a run."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from rgat_bench.harness.result import Performance, Score
 from rgat_bench.models.registry import MODELS
 from rgat_bench.runtime.result import RunResult
 
-_BUSY = 0.1
+_BUSY_CPU_SHARE = 0.1
 
 
 def summarise(result: RunResult) -> str:
@@ -52,7 +52,7 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if total := sum(result.stage_seconds.values()):
         shares = (f"{name} {spent / total:.0%}" for name, spent in result.stage_seconds.items())
         yield "Time", ", ".join(shares)
-    if (result.other_load or 0) > _BUSY:
+    if (result.other_load or 0) > _BUSY_CPU_SHARE:
         yield "Busy machine", f"other work took {result.other_load:.0%} of the cores' time"
     if workers := result.backend.get("workers"):
         yield "Workers", workers + (f", on {len(result.nodes)} Ray nodes" if result.nodes else "")

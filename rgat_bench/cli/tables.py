@@ -1,4 +1,4 @@
-"""The results of `bench` and `tune`, as text."""
+"""Formats the results of `bench` and `tune` as text tables."""
 
 import shlex
 from collections.abc import Sequence

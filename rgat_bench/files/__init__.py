@@ -1,1 +1,1 @@
-"""Helpers for files and folders, which know nothing about graphs or runs."""
+"""Provides file and folder helpers that know nothing about graphs or runs."""

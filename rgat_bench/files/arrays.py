@@ -11,7 +11,7 @@ from rgat_bench.errors import InputError, reading
 
 
 def load_tensors(file: Path, mapped: bool = False) -> Any:
-    """The contents of a `torch.save` file that holds nothing but tensors and plain values."""
+    """Loads a `torch.save` file, refusing anything but tensors and plain values."""
     with reading(file, "a file written by torch.save"):
         try:
             return torch.load(str(file), map_location="cpu", weights_only=True, mmap=mapped)
@@ -50,14 +50,14 @@ def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.n
 
 
 def check_range(values: np.ndarray, count: int, file: object, what: str, hint: str = "") -> None:
-    """Compiled code indexes with these values unchecked, so each must be in [0, count)."""
+    """Requires each value to be in [0, count), because compiled code uses them as raw indices."""
     for extreme in (values.min(), values.max()) if values.size else ():
         if not 0 <= extreme < count:
             raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}{hint}")
 
 
 def find_folder(root: Path, candidates: list[str], marker: str) -> Path:
-    """The first of `root`'s candidate subfolders that holds `marker`."""
+    """Returns the first of `root`'s candidate subfolders that holds `marker`."""
     for candidate in candidates:
         if (root / candidate / marker).exists():
             return root / candidate

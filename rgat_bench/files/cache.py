@@ -1,4 +1,4 @@
-"""Where derived files go, so that a dataset's own folder is never written."""
+"""Locates the cache for derived files, so that nothing is written into a dataset's folder."""
 
 import os
 from collections.abc import Iterator
@@ -17,9 +17,9 @@ def cache_folder() -> Path:
 
 @contextmanager
 def locked_cache(name: str) -> Iterator[Path]:
-    """A folder of the cache, which no other process is building."""
+    """Yields a folder in the cache, locked so that only one process builds it at a time."""
     folder = cache_folder() / name
-    with writing(f"{folder} (RGAT_BENCH_CACHE names another place)"):
+    with writing(f"{folder} (set RGAT_BENCH_CACHE to use another folder)"):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             yield folder

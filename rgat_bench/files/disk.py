@@ -1,4 +1,4 @@
-"""Checks a folder before long work, and writes and sums whole files."""
+"""Checks that a folder is writable and has space, and writes and checksums whole files."""
 
 import hashlib
 import itertools
@@ -30,7 +30,7 @@ def write_atomically(file: Path, text: str) -> None:
 
 
 def unused_name(file: Path) -> Path:
-    """The first of name-2.ext, name-3.ext and so on that is free."""
+    """Returns the first unused name among name-2.ext, name-3.ext and so on."""
     names = (file.with_stem(f"{file.stem}-{number}") for number in itertools.count(2))
     return next(name for name in names if not os.path.lexists(name))
 

@@ -1,4 +1,4 @@
-"""Folders for unfinished work. What a killed job leaves, the next job in that place removes."""
+"""Makes folders for unfinished work. The next job removes any that a killed job left behind."""
 
 import os
 import shutil
@@ -10,12 +10,12 @@ from tempfile import gettempdir, mkdtemp
 from filelock import FileLock
 
 _PREFIX = ".rgat-"
-_WORK = "work"  # made once the lock is held, so that a folder that has it and no holder is dead
+_WORK = "work"  # created under the lock, so an unlocked folder that contains it was abandoned
 
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """An empty folder under `parent`, or among the temporary files, that is gone afterwards."""
+    """Yields an empty folder in `parent` (by default, the temporary directory), then removes it."""
     parent = parent or Path(gettempdir())
     _remove_abandoned(parent)
     folder = Path(mkdtemp(prefix=_PREFIX, dir=parent))
@@ -28,7 +28,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 def kept_folder() -> Path:
-    """A new folder, which nothing removes, for finished work that cannot go where it should."""
+    """Creates a permanent folder for finished work that cannot be saved at its destination."""
     return Path(mkdtemp(prefix="rgat-bench-kept-"))
 
 

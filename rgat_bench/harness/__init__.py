@@ -1,1 +1,1 @@
-"""All that touches LoadGen."""
+"""Holds all the code that drives LoadGen or reads its files."""

@@ -1,6 +1,6 @@
-"""Reads LoadGen's accuracy log, whichever harness answered it, and the score stated for it.
+"""Reads LoadGen's accuracy log, from any harness, and the score reported for it.
 
-A log takes 70 bytes an answer and its parsed form 500, so it is always read a block at a time.
+An answer takes 70 bytes in the log and 500 once parsed, so the log is always read in blocks.
 """
 
 import hashlib
@@ -19,17 +19,17 @@ from rgat_bench.errors import InputError, reading
 
 ACCURACY_LOG = "mlperf_log_accuracy.json"
 ACCURACY_TEXT = "accuracy.txt"
-LARGEST_SUBMITTED_LOG = 10_240
+MAX_SUBMITTED_LOG_BYTES = 10_240
 _KEPT_BYTES = 4096
-_GAP = b"..."
+_TRUNCATION_MARK = b"..."
 _BLOCK_BYTES = 1 << 20
-_MOST_SAMPLES = 2**31  # node ids have 32 bits
+_MAX_SAMPLES = 2**31  # node ids have 32 bits
 _SCORE = re.compile(r"accuracy=(\d{1,3}\.?\d*)%, good=(\d{1,12}), total=([1-9]\d{0,11})")
 _SMALLEST_FLOAT_BITS = 1 << 23  # far above any class; below it, a float32 is denormal
 
 
 class StatedScore(NamedTuple):
-    """What a file such as accuracy.txt says."""
+    """Holds the score written in a file such as accuracy.txt."""
 
     percent: float
     good: int
@@ -72,17 +72,17 @@ def hash_line(file: Path, without: bytes = b"") -> str:
 
 
 def truncated(file: Path) -> bytes:
-    """Returns the log as MLPerf has it submitted."""
+    """Returns the log truncated as MLPerf requires for a submission."""
     with reading(file, "a file"), file.open("rb") as stream:
-        if (size := file.stat().st_size) <= LARGEST_SUBMITTED_LOG:
+        if (size := file.stat().st_size) <= MAX_SUBMITTED_LOG_BYTES:
             return stream.read()
         head = stream.read(_KEPT_BYTES)
         stream.seek(size - _KEPT_BYTES)
-        return head + b"\n\n" + _GAP + b"\n\n" + stream.read()
+        return head + b"\n\n" + _TRUNCATION_MARK + b"\n\n" + stream.read()
 
 
 def is_truncated(file: Path) -> bool:
-    return _GAP in next(_blocks(file), b"")
+    return _TRUNCATION_MARK in next(_blocks(file), b"")
 
 
 def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +101,7 @@ def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.n
 
 def count_samples(file: Path) -> int:
     """Counts the distinct samples that were answered, keeping one bit for each."""
-    seen, count = np.zeros(_MOST_SAMPLES // 8, np.uint8), 0  # an untouched page takes no memory
+    seen, count = np.zeros(_MAX_SAMPLES // 8, np.uint8), 0  # an untouched page takes no memory
     for indices, _ in _answers(file):
         places, shifts = np.divmod(np.unique(indices), 8)
         bits = (1 << shifts).astype(np.uint8)
@@ -119,8 +119,8 @@ def _answers(file: Path) -> Iterator[tuple[np.ndarray, bytes]]:
             responses = [entry["data"] for entry in entries]
             if set(map(type, indices)) != {int}:
                 raise ValueError("a qsl_idx is not a whole number")
-            if not 0 <= min(indices) <= max(indices) < _MOST_SAMPLES:
-                raise ValueError(f"a qsl_idx is outside 0 to {_MOST_SAMPLES - 1}")
+            if not 0 <= min(indices) <= max(indices) < _MAX_SAMPLES:
+                raise ValueError(f"a qsl_idx is outside 0 to {_MAX_SAMPLES - 1}")
             data = bytes.fromhex("".join(responses))
             sizes |= {digits / 2 for digits in set(map(len, responses))}
             if len(sizes) > 1 or not sizes <= {1, 4, 8} or len(data) != len(entries) * max(sizes):
@@ -132,11 +132,11 @@ def _answers(file: Path) -> Iterator[tuple[np.ndarray, bytes]]:
 
 
 def _entries(file: Path) -> Iterator[list[dict]]:
-    """Cuts the JSON array after each block's last entry. An entry holds no other brace."""
+    """Parses the JSON array block by block, cutting at the last `}`. Entries are never nested."""
     if is_truncated(file):
         raise InputError(f"{file} was truncated for submission; only the whole log can be scored")
     blocks = _blocks(file)
-    # After the first cut, what is left starts with a comma, so a dummy entry opens it.
+    # After the first cut, the rest starts with a comma, so a dummy entry is put before it.
     opening, rest, read = b"", b"", 0
     for block in chain([next(blocks, b"").removeprefix(BOM_UTF8)], blocks):
         head, brace, rest = (rest + block).rpartition(b"}")
@@ -156,7 +156,7 @@ def _parsed(text: bytes, end: int) -> list[dict]:
     try:
         entries = from_json(text)  # nearly twice as fast as json.loads
     except ValueError as error:
-        cause = str(error).partition(" at line")[0]  # which counts from the block's start
+        cause = str(error).partition(" at line")[0]  # its position is within the block
         raise ValueError(f"{cause}, before byte {end:,}") from None
     if not isinstance(entries, list):
         raise ValueError("it is not a JSON array")

@@ -1,4 +1,4 @@
-"""LoadGen's conf files, read as users save them and handed on in the one form that it accepts."""
+"""Reads LoadGen conf files leniently, and rewrites them in the one form that LoadGen accepts."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,10 +11,10 @@ from rgat_bench.harness.settings import Scenario
 from rgat_bench.progress import log
 from rgat_bench.settings import read_config
 
-# With their limits. LoadGen holds a latency as nanoseconds in 64 bits.
+# Each key maps to its upper limit. LoadGen holds a latency as 64-bit nanoseconds.
 _FRACTIONAL_KEYS = {"target_qps": 1e20, "target_latency": 1e12, "target_latency_percentile": 100}
-_LEAST_FRACTION = 1e-6
-_LONGEST_NUMBER = 100
+_MIN_FRACTION = 1e-6
+_MAX_NUMBER_LENGTH = 100
 _KEYS = _FRACTIONAL_KEYS.keys() | {
     "accuracy_log_rng_seed",
     "accuracy_log_sampling_target",
@@ -42,15 +42,15 @@ _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 @dataclass(frozen=True)
 class Conf:
     values: dict[tuple[str, str, str], float] = field(default_factory=dict)
-    """By model, scenario and key."""
+    """Each value is keyed by model, scenario and key."""
 
     def get(self, model: str, scenario: str, key: str) -> float | None:
-        """The value that LoadGen would choose."""
+        """Returns the value that LoadGen would choose."""
         names = [(m, s, key) for s in (scenario, "*") for m in (model, "*")]
         return next((self.values[name] for name in names if name in self.values), None)
 
     def for_any_model(self) -> "Conf":
-        """LoadGen reads only the `*` lines of an audit file."""
+        """Renames every model to `*`, because LoadGen reads only the `*` lines of an audit file."""
         specific_last = sorted(self.values.items(), key=lambda line: line[0][0] != "*")
         return Conf({("*", scenario, key): value for (_, scenario, key), value in specific_last})
 
@@ -66,7 +66,7 @@ class Conf:
 
 
 def read_conf(file: Path | None, model: str) -> Conf:
-    """The lines that apply to `model`. LoadGen passes over a mistyped line; this warns of it."""
+    """Reads the lines that apply to `model`, and warns of typos that LoadGen would ignore."""
     if file is None:
         return Conf()
     values = {}
@@ -76,20 +76,23 @@ def read_conf(file: Path | None, model: str) -> Conf:
         place = f"{file} line {number}"
         if not (match := _LINE.fullmatch(content)):
             raise InputError(f"{place}: expected 'model.scenario.key = value', not {content!r}")
-        its_model, scenario, key, value = match.groups()
-        if its_model not in (model, "*") and not _nearest(its_model, {model}, cutoff=0.75):
+        line_model, scenario, key, value = match.groups()
+        if line_model not in (model, "*") and not _nearest(line_model, {model}, cutoff=0.75):
             continue  # one file often serves several benchmarks
-        if problem := _problem(its_model, scenario, key, model):
+        if problem := _problem(line_model, scenario, key, model):
             log.warning("%s: %r has no effect: %s", place, content, problem)
         else:
-            values[its_model, scenario, key] = _number(key, value, place)
+            values[line_model, scenario, key] = _number(key, value, place)
     return Conf(values)
 
 
-def _problem(its_model: str, scenario: str, key: str, model: str) -> str | None:
+def _problem(line_model: str, scenario: str, key: str, model: str) -> str | None:
     if key in _FIXED_KEYS:
         return "LoadGen's seeds are fixed for each round"
-    parts = [("model", its_model, {model, "*"}), ("scenario", scenario, {*get_args(Scenario), "*"})]
+    parts = [
+        ("model", line_model, {model, "*"}),
+        ("scenario", scenario, {*get_args(Scenario), "*"}),
+    ]
     for what, word, valid in [*parts, ("key", key, _KEYS)]:
         if word not in valid:
             return f"unknown {what} {word!r}; the nearest is {_nearest(word, valid, cutoff=0)!r}"
@@ -103,13 +106,13 @@ def _nearest(word: str, valid: set[str], cutoff: float) -> str | None:
 
 
 def _number(key: str, text: str, place: str) -> float:
-    """LoadGen would read 1e6 as 1 and 010 as 8, so whole numbers are written out again."""
-    if not _NUMBER.fullmatch(text) or len(text) > _LONGEST_NUMBER:
+    """Parses a value so that it can be rewritten, since LoadGen reads 1e6 as 1 and 010 as 8."""
+    if not _NUMBER.fullmatch(text) or len(text) > _MAX_NUMBER_LENGTH:
         raise InputError(f"{place}: {key} must be a plain number, 0 or more, not {text!r}")
     value = int(text) if text.isdigit() else float(text)
     if key in _FRACTIONAL_KEYS:
-        if not _LEAST_FRACTION <= value < _FRACTIONAL_KEYS[key]:
-            limits = f"{_LEAST_FRACTION:g} to below {_FRACTIONAL_KEYS[key]:g}"
+        if not _MIN_FRACTION <= value < _FRACTIONAL_KEYS[key]:
+            limits = f"{_MIN_FRACTION:g} to below {_FRACTIONAL_KEYS[key]:g}"
             raise InputError(f"{place}: {key} cannot be {text}; it goes from {limits}")
         return value
     if value != int(value) or value >= 2**64:

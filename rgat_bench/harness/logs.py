@@ -11,7 +11,7 @@ from rgat_bench.harness.result import Mode, Performance
 
 DETAIL_LOG = "mlperf_log_detail.txt"
 PREFIX = ":::MLLOG "
-LARGEST_NUMBER = 2**64
+MAX_NUMBER = 2**64
 """LoadGen logs nothing larger."""
 _MODES: dict[str, Mode] = {"AccuracyOnly": "accuracy", "FindPeakPerformance": "find-peak"}
 _LATENCY_KEY = re.compile(
@@ -28,7 +28,7 @@ _METRICS = {
 @dataclass(frozen=True)
 class DetailLog:
     values: dict[str, Any]
-    """The last value logged under each key."""
+    """Each key maps to the last value logged under it."""
     errors: list[str]
     file: Path = field(default=Path(DETAIL_LOG), compare=False)
 
@@ -53,7 +53,7 @@ class DetailLog:
         return self.values[key]
 
     def number(self, key: str) -> float:
-        if not (isinstance(value := self[key], int | float) and abs(value) <= LARGEST_NUMBER):
+        if not (isinstance(value := self[key], int | float) and abs(value) <= MAX_NUMBER):
             raise InputError(f"{self.file} is damaged: its {key!r} is not a number in range")
         return value
 
@@ -68,7 +68,7 @@ class DetailLog:
 
     @property
     def latencies(self) -> dict[str, float]:
-        """Seconds a query, under "min", "mean", "max" and percentiles such as "99.9"."""
+        """Maps "min", "mean", "max" and percentiles such as "99.9" to query latency in seconds."""
         found = {}
         for key in self.values:
             if match := _LATENCY_KEY.fullmatch(key):
@@ -83,7 +83,7 @@ class DetailLog:
         return self.values.get("result_min_duration_met") is False
 
     def invalid_reasons(self) -> list[str]:
-        """Empty for a VALID run."""
+        """Lists why the run is INVALID. The list is empty for a VALID run."""
         reasons = list(dict.fromkeys(self.errors))
         if self.values.get("result_validity", "VALID") != "VALID":
             reason = str(self.values.get("result_invalid_reason", "INVALID"))

@@ -1,4 +1,4 @@
-"""The dataset, checkpoint, accuracy and length that MLPerf asks of an R-GAT submission."""
+"""Defines the dataset, checkpoint, accuracy and duration that MLPerf requires for R-GAT."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""How much of this run's cores other work takes."""
+"""Measures how much of this run's CPU time goes to other programs."""
 
 import os
 import time
@@ -6,25 +6,25 @@ from contextlib import suppress
 
 import psutil
 
-_LEAST_SECONDS = 1.0  # the system counts in ticks of 10 ms
+_MIN_SECONDS = 1.0  # the system counts in ticks of 10 ms
 
 
 class OtherLoad:
-    """Counts from when it is made. Time that a hypervisor takes away counts as other work."""
+    """Measures from its creation. A hypervisor's steal time counts as other load."""
 
     def __init__(self) -> None:
         self._start = time.monotonic(), _other_seconds()
 
     def share(self) -> float | None:
-        """None if too little time has passed to tell."""
+        """Returns the fraction of CPU time lost, or None if too little time has passed to tell."""
         seconds = time.monotonic() - self._start[0]
-        if seconds < _LEAST_SECONDS:
+        if seconds < _MIN_SECONDS:
             return None
         return min(1.0, max(0.0, (_other_seconds() - self._start[1]) / seconds))
 
 
 def _other_seconds() -> float:
-    """For each core, from an arbitrary start."""
+    """Returns other programs' CPU seconds per core, counted from an arbitrary start."""
     cores = psutil.cpu_times(percpu=True)
     if hasattr(os, "sched_getaffinity"):
         cores = [core for number, core in enumerate(cores) if number in os.sched_getaffinity(0)]

@@ -1,4 +1,4 @@
-"""The samples, time and memory that a LoadGen test will take, from its settings."""
+"""Estimates a LoadGen test's samples, duration and memory from its settings."""
 
 import mlperf_loadgen as lg
 import psutil
@@ -6,8 +6,8 @@ from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
 
-_BYTES_A_SAMPLE = 200
-_BYTES_A_QUERY = 200
+_BYTES_PER_SAMPLE = 200
+_BYTES_PER_QUERY = 200
 
 
 def loaded_samples(test: lg.TestSettings, sample_count: int) -> int:
@@ -15,7 +15,7 @@ def loaded_samples(test: lg.TestSettings, sample_count: int) -> int:
 
 
 def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
-    """The fewest samples that LoadGen will issue."""
+    """Returns the minimum number of samples that LoadGen will issue."""
     if test.mode == lg.TestMode.AccuracyOnly:
         return test.accuracy_sample_count_override
     count = test.min_query_count
@@ -27,13 +27,13 @@ def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
 
 
 def check_memory(test: lg.TestSettings, sample_count: int) -> None:
-    """LoadGen builds its records of every sample before it starts."""
+    """Refuses a test if the per-sample records that LoadGen builds up front would not fit."""
     samples, free = planned_samples(test, sample_count), psutil.virtual_memory().available
-    needed = samples * _BYTES_A_SAMPLE
+    needed = samples * _BYTES_PER_SAMPLE
     if test.scenario != lg.TestScenario.Offline:
         size = query_size(test)
         samples = max(samples, size * int(_scheduled_rate(test) * _timed_seconds(test)))
-        needed = samples * _BYTES_A_SAMPLE + samples // size * _BYTES_A_QUERY
+        needed = samples * _BYTES_PER_SAMPLE + samples // size * _BYTES_PER_QUERY
     if needed > free:
         raise InputError(
             f"LoadGen's records of {samples:,} samples would need {decimal(needed)} and "
@@ -42,7 +42,7 @@ def check_memory(test: lg.TestSettings, sample_count: int) -> None:
 
 
 def planned_seconds(test: lg.TestSettings, sample_count: int) -> float:
-    """How long LoadGen will keep issuing, however fast the answers come."""
+    """Returns how long LoadGen will keep issuing queries, however fast they are answered."""
     if test.scenario == lg.TestScenario.Server:
         paced = planned_samples(test, sample_count) / test.server_target_qps
     else:
@@ -56,7 +56,7 @@ def _timed_seconds(test: lg.TestSettings) -> float:
 
 
 def _scheduled_rate(test: lg.TestSettings) -> float:
-    """Queries a second. For a stream, LoadGen makes twice as many as it expects to need."""
+    """Returns the queries scheduled per second. Stream scenarios get twice the expected rate."""
     if test.scenario == lg.TestScenario.Server:
         return test.server_target_qps
     if test.scenario == lg.TestScenario.MultiStream:
@@ -65,6 +65,6 @@ def _scheduled_rate(test: lg.TestSettings) -> float:
 
 
 def query_size(test: lg.TestSettings) -> int:
-    """Outside Offline, whose one query holds every sample."""
+    """Returns the samples per query. It does not apply to Offline, which has a single query."""
     is_multi = test.scenario == lg.TestScenario.MultiStream
     return test.multi_stream_samples_per_query if is_multi else 1

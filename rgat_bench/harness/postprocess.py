@@ -1,4 +1,4 @@
-"""From a backend's output to responses, and from responses to a score."""
+"""Turns a backend's output into responses, and responses into a score."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +27,7 @@ class PostProcessIGBH:
         self._dataset, self._find_cause = dataset, find_cause
 
     def __call__(self, output: torch.Tensor | np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """The seeds' classes, from logits or from classes."""
+        """Returns the seeds' classes. `output` holds either logits or classes."""
         output, count, class_count = torch.as_tensor(output), len(seeds), self._dataset.class_count
         if output.shape == (count, class_count) and output.is_floating_point():
             largest, classes = output.max(dim=1)

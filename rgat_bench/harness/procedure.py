@@ -14,13 +14,13 @@ from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalibrate_target
 from rgat_bench.progress import log
 
-_MAX_SECONDS = 10**13  # that a timedelta holds
+_MAX_SECONDS = 10**13  # a timedelta overflows not far above this
 
 
 class TestOutcome(NamedTuple):
     detail: DetailLog
     other_load: float | None
-    """The share of the cores' time that other programs took."""
+    """Other programs took this fraction of the CPU time."""
 
 
 def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:

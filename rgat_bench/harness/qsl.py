@@ -1,4 +1,4 @@
-"""LoadGen's query sample library."""
+"""Implements LoadGen's query sample library (QSL)."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What a LoadGen test measures: a score or a performance."""
+"""Defines the two results of a LoadGen test: an accuracy score and performance figures."""
 
 from typing import Literal
 
@@ -9,13 +9,13 @@ Mode = Literal["performance", "accuracy", "find-peak"]
 
 class Score(Record):
     accuracy: float
-    """A fraction."""
+    """This is a fraction, not a percentage."""
     good: int
     total: int
-    """The distinct samples answered."""
+    """This counts the distinct samples answered."""
     dataset_total: int
     target: float | None
-    """None for any dataset but MLPerf's."""
+    """Only MLPerf's dataset has a target."""
 
     @property
     def is_complete(self) -> bool:
@@ -30,7 +30,7 @@ class Score(Record):
         return f"accuracy={self.accuracy:.3%}, good={self.good}, total={self.total}"
 
     def __str__(self) -> str:
-        """MLPerf's checker takes a line that starts with `accuracy=` as the whole result."""
+        """Prefixes a partial score, since MLPerf's checker takes `accuracy=...` as complete."""
         partial = "" if self.is_complete else f"partial ({self.total} of {self.dataset_total}): "
         return partial + self.line
 
@@ -38,7 +38,7 @@ class Score(Record):
 class Performance(Record):
     samples_per_second: float
     latencies: dict[str, float]
-    """Seconds."""
+    """These are in seconds."""
     percentile: float | None = None
     percentile_latency: float | None = None
-    """LoadGen's early-stopping estimate, in seconds: the result of the two stream scenarios."""
+    """The stream scenarios report this: LoadGen's early-stopping estimate, in seconds."""

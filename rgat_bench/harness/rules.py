@@ -1,4 +1,4 @@
-"""LoadGen's settings for a run: MLPerf's rules, then user.conf, the flags and an audit file."""
+"""Builds LoadGen's settings from MLPerf's rules, then user.conf, the flags and an audit file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,9 @@ from rgat_bench.progress import log
 from rgat_bench.settings import flag
 
 _QUICK_SECONDS = 5
-_LONGEST_LIKELY_SECONDS = 15
-# With fewer, LoadGen's early stopping cannot bound the scenario's percentile.
-FEWEST_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
+_MAX_PLAUSIBLE_LATENCY = 15
+# With fewer queries, LoadGen's early stopping cannot bound the scenario's percentile.
+MIN_QUERIES = {"Offline": 1, "SingleStream": 64, "MultiStream": 662, "Server": 662}
 _SCENARIO_FLAGS = {
     "qps": ("Offline", "Server"),
     "max_latency": ("Server", "SingleStream", "MultiStream"),
@@ -37,20 +37,21 @@ class Rules:
 
     @property
     def rate(self) -> float | None:
-        """The target rate, if the user gave one."""
+        """Returns the target throughput, if the user gave one."""
         return self.load.qps or self._from_user_conf("target_qps")
 
     @property
     def latency(self) -> float | None:
-        """The target latency in seconds, if the user gave one."""
+        """Returns the target latency in seconds, if the user gave one."""
         milliseconds = self._from_user_conf("target_latency")
         return self.load.max_latency or (milliseconds and milliseconds / 1e3)
 
     def test_settings(self) -> lg.TestSettings:
-        """A new object at each call."""
+        """Builds a new settings object, which the caller may modify."""
         load, test = self.load, lg.TestSettings()
         test.scenario = getattr(lg.TestScenario, load.scenario)
-        # Type 0 and then type 2 can be repeated. A second type 1 would drop MLPerf's rules.
+        # Conf types 0 (built-in rules) and 2 can be loaded repeatedly. Loading type 1 (user.conf)
+        # a second time would drop MLPerf's rules.
         test.FromConfig("", self.model_name, load.scenario, 0)
         if self.is_demo:
             self._shorten(test, _QUICK_SECONDS)
@@ -61,7 +62,7 @@ class Rules:
         test.accuracy_sample_count_override = min(
             test.accuracy_sample_count_override or count, count
         )
-        # Left above a small dataset's size, as MLPerf's checker demands; LoadGen loads what exists.
+        # This may exceed a small dataset, as MLPerf's checker requires; LoadGen loads what exists.
         test.performance_sample_count_override = test.performance_sample_count_override or count
         return test
 
@@ -73,7 +74,7 @@ class Rules:
         for name in _PERFORMANCE_FLAGS:
             if getattr(load, name) and test.mode == lg.TestMode.AccuracyOnly:
                 log.warning("%s has no effect on an accuracy run; --count does.", flag(name))
-        if (load.max_latency or 0) > _LONGEST_LIKELY_SECONDS:
+        if (load.max_latency or 0) > _MAX_PLAUSIBLE_LATENCY:
             log.warning("--max-latency is in seconds, so this is %g s.", load.max_latency)
         if (load.performance_sample_count or 0) > self.sample_count:
             raise InputError(
@@ -88,7 +89,7 @@ class Rules:
         if is_timed_offline and batches_share_work and (load.max_batchsize or 0) > loaded:
             log.warning(
                 "A batch of %d repeats some of the %d samples, and repeats share their work, so "
-                "its rate is higher than a larger dataset would give.",
+                "its throughput is higher than a larger dataset would give.",
                 load.max_batchsize,
                 loaded,
             )
@@ -133,8 +134,8 @@ class Rules:
 
     def _shorten(self, test: lg.TestSettings, seconds: float) -> None:
         test.min_duration_ms = round(1e3 * seconds)
-        test.min_query_count = FEWEST_QUERIES[self.load.scenario]
-        # Equal issue would round the run up to a whole pass over the dataset.
+        test.min_query_count = MIN_QUERIES[self.load.scenario]
+        # Issuing all samples equally often would round the run up to a whole pass over the dataset.
         test.sample_concatenate_permutation = False
 
 

@@ -1,7 +1,7 @@
 """Runs LoadGen tests on a backend.
 
-LoadGen cannot be stopped, and a test whose backend fails never ends. So it gets a thread that may
-be abandoned, in a process that then exits.
+LoadGen cannot be interrupted, and a test whose backend fails never ends. LoadGen therefore runs on
+a daemon thread, which is abandoned on failure, in a process that then exits.
 """
 
 import math
@@ -31,7 +31,7 @@ from rgat_bench.settings import DEFAULT_BATCH_SIZE
 
 _PROGRESS_SECONDS = 0.5
 _WARM_UP_SECONDS = 0.5
-_MOST_WARM_UP_BATCHES = 20
+_MAX_WARM_UP_BATCHES = 20
 
 
 class WarmUp(NamedTuple):
@@ -47,9 +47,9 @@ class Runner:
     stopwatch: Stopwatch
     max_batchsize: int
     workers: int
-    """How many batches the backend computes side by side, each at full speed."""
+    """The backend computes this many batches in parallel, each at full speed."""
     first_batches: list[np.ndarray] = field(default_factory=list)
-    """The seeds of the latest test's first batches."""
+    """These are the seeds of the latest test's first batches."""
     watchdog: Watchdog = field(default_factory=Watchdog)
 
     def answer(self, seeds: np.ndarray) -> np.ndarray:
@@ -59,40 +59,42 @@ class Runner:
             return self.post_process(output, seeds)
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:
-        """Answers batches outside LoadGen, as large as the test will make them."""
+        """Runs warm-up batches outside LoadGen, at the batch size that the test will use."""
         is_offline = test.scenario == lg.TestScenario.Offline
-        self._time_round(0, 1, self.workers)
+        self._time_batches(0, 1, self.workers)
         size = (
-            self._offline_batch(test) if is_offline else min(self.max_batchsize, query_size(test))
+            self._offline_batch_size(test)
+            if is_offline
+            else min(self.max_batchsize, query_size(test))
         )
         if self.backend.concurrency > self.workers:  # overlapping batches have buffers of their own
-            self._time_round(0, size, self.backend.concurrency)
+            self._time_batches(0, size, self.backend.concurrency)
         seconds: list[float] = []
-        while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MOST_WARM_UP_BATCHES:
-            seconds.append(self._time_round(len(seconds) * size, size, self.workers))
+        while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MAX_WARM_UP_BATCHES:
+            seconds.append(self._time_batches(len(seconds) * size, size, self.workers))
         return WarmUp(size, size * (self.workers if is_offline else 1) / statistics.median(seconds))
 
-    def _offline_batch(self, test: lg.TestSettings) -> int:
-        """A short run cannot fill a large batch, and a timed run's length depends on its rate."""
+    def _offline_batch_size(self, test: lg.TestSettings) -> int:
+        """Returns the largest batch size that an Offline test has the samples or time to fill."""
         size = min(self.max_batchsize, planned_samples(test, len(self.qsl)))
         is_timed = test.min_duration_ms and test.mode != lg.TestMode.AccuracyOnly
         if is_timed:
             size = min(self.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
         while is_timed and size < self.max_batchsize:
-            if 1e3 * self._time_round(0, size, self.workers) > test.min_duration_ms:
+            if 1e3 * self._time_batches(0, size, self.workers) > test.min_duration_ms:
                 break
             size = min(2 * size, self.max_batchsize)
         return size
 
     def warm_up_for_bursts(self, test: lg.TestSettings) -> None:
-        """Grows the buffers to the batch that Server gets after a stall as long as its bound."""
+        """Grows the buffers to fit the queries that arrive during one Server latency bound."""
         arrivals = math.ceil(test.server_target_qps * test.server_target_latency_ns / 1e9)
         if not test.min_duration_ms:
             arrivals = min(arrivals, planned_samples(test, len(self.qsl)))
-        self._time_round(0, min(arrivals, self.max_batchsize), self.backend.concurrency)
+        self._time_batches(0, min(arrivals, self.max_batchsize), self.backend.concurrency)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
-        """A test whose logs are not kept."""
+        """Runs a test and discards its log files."""
         with TemporaryDirectory() as scratch:
             return self.run(test, task, Path(scratch))
 
@@ -104,7 +106,7 @@ class Runner:
         audit: Conf | None = None,
         trace: bool = False,
     ) -> DetailLog:
-        """Writes LoadGen's logs into `folder`. The calling thread is the backend's first."""
+        """Runs a test and logs into `folder`. The calling thread is one of the serving threads."""
         sut = SUT(self.answer, self.qsl, self.stopwatch, self.max_batchsize, self.workers)
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
@@ -112,7 +114,7 @@ class Runner:
         failures: list[BaseException] = []
         finished = Event()
 
-        def or_stop(work: Callable[[], None]) -> None:
+        def run_then_stop(work: Callable[[], None]) -> None:
             try:
                 work()
             except BaseException as error:
@@ -122,7 +124,7 @@ class Runner:
                 finished.set()
 
         def start(work: Callable[[], None]) -> Thread:
-            thread = Thread(target=or_stop, args=[work], daemon=True)
+            thread = Thread(target=run_then_stop, args=[work], daemon=True)
             thread.start()
             return thread
 
@@ -133,7 +135,7 @@ class Runner:
             threads = [start(sut.serve) for _ in range(self.backend.concurrency - 1)]
             threads.append(start(lambda: _show_progress(task, test, len(self.qsl), sut, finished)))
             threads.append(start(lambda: self._start_test(sut, test, logging, audit_file)))
-            or_stop(sut.serve)
+            run_then_stop(sut.serve)
         if failures:
             raise failures[0]
         for thread in threads:
@@ -142,8 +144,8 @@ class Runner:
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 
-    def _time_round(self, first: int, size: int, batches: int) -> float:
-        """So many batches at once."""
+    def _time_batches(self, first: int, size: int, batches: int) -> float:
+        """Times `batches` concurrent batches."""
         start = time.perf_counter()
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
         with ThreadPoolExecutor(batches) as threads:

@@ -1,4 +1,4 @@
-"""The options that say how LoadGen loads the backend, and in which mode."""
+"""Defines the options for LoadGen's load and mode."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -18,14 +18,16 @@ class LoadSettings(Settings):
 
     scenario: Scenario = option("Offline", "LoadGen's scenario")
     max_batchsize: BatchSize | None = option(
-        None, f"the most samples in a batch (default: {DEFAULT_BATCH_SIZE}, or all if fewer)"
+        None, f"the maximum batch size (default: {DEFAULT_BATCH_SIZE}, or every sample if fewer)"
     )
-    quick: bool = option(False, "a run of a few seconds")
+    quick: bool = option(False, "run for only a few seconds")
     time: _Amount | None = option(None, "run for this many seconds")
     count: _Count | None = option(None, "run this many queries (in Offline and accuracy, samples)")
-    qps: _Amount | None = option(None, "Offline's or Server's target rate (default: measured)")
+    qps: _Amount | None = option(
+        None, "target throughput for Offline or Server (default: calibrated)"
+    )
     max_latency: _Amount | None = option(
-        None, "seconds: Server's latency bound, or a stream's expected latency"
+        None, "Server's latency bound, or a stream scenario's expected latency, in seconds"
     )
     samples_per_query: _Count | None = option(None, "MultiStream's query size (default: 8)")
     performance_sample_count: _Count | None = option(
@@ -39,7 +41,9 @@ class ModeSettings(Settings):
     heading = "mode"
 
     accuracy: bool = option(False, "answer every sample once and score the answers")
-    find_peak_performance: bool = option(False, "search for the highest rate that Server holds")
+    find_peak_performance: bool = option(
+        False, "search for Server's highest sustainable throughput"
+    )
     audit_conf: Path | None = option(
         None, "a compliance test's settings (default: ./audit.config if present)"
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rgat_bench.errors import InputError, reading
-from rgat_bench.harness.logs import LARGEST_NUMBER
+from rgat_bench.harness.logs import MAX_NUMBER
 
 SUMMARY_LOG = "mlperf_log_summary.txt"
 _RESULT_LINES = {
@@ -19,12 +19,12 @@ _LATENCY_LINE = re.compile(r"(Min|Max|Mean|\d+\.?\d*)(?: percentile)? latency \(
 
 @dataclass(frozen=True)
 class SummaryLog:
-    """Of a performance run. An accuracy run's summary holds nothing."""
+    """Holds a performance run's summary. An accuracy run's summary has no results."""
 
     file: Path
     text: str
     values: dict[str, str]
-    """The first value of each `name : value` line."""
+    """Each name maps to the value on its first `name : value` line."""
 
     @classmethod
     def read(cls, folder: Path) -> "SummaryLog":
@@ -37,13 +37,13 @@ class SummaryLog:
         return summary
 
     def number(self, name: str) -> float:
-        """Whole numbers stay exact, as seeds must."""
+        """Parses a value. Integers stay exact, because a float cannot hold a 64-bit seed."""
         if name not in self.values:
             raise InputError(f"{self.file} is incomplete: it has no {name!r} line")
         with reading(self.file, "LoadGen's summary"):
             text = self.values[name]
             value = int(text) if text.isdigit() else float(text)
-        if not abs(value) <= LARGEST_NUMBER:  # NaN fails too
+        if not abs(value) <= MAX_NUMBER:  # NaN fails too
             raise InputError(f"{self.file} is damaged: its {name!r} is not a number in range")
         return value
 
@@ -61,7 +61,7 @@ class SummaryLog:
 
     @property
     def score(self) -> float | None:
-        """Samples/s, or a stream's latency in ns. None if a stream had too few queries."""
+        """Returns samples/s, or a stream's latency in ns, or None if it had too few queries."""
         names = (name for name in self.values if re.fullmatch(_RESULT_LINES[self.scenario], name))
         name = next(names, _RESULT_LINES[self.scenario] if self.is_rate else None)
         return self.number(name) if name else None
@@ -74,7 +74,7 @@ class SummaryLog:
 
     @property
     def latencies(self) -> dict[str, float]:
-        """Seconds, named as `DetailLog.latencies` names them."""
+        """Returns latencies in seconds, under the same names as `DetailLog.latencies`."""
         found = filter(None, map(_LATENCY_LINE.fullmatch, self.values))
         return {
             m[1].lower() if m[1].isalpha() else f"{float(m[1]):g}": self.number(m[0]) / 1e9
@@ -83,6 +83,6 @@ class SummaryLog:
 
     @property
     def settings(self) -> dict[str, str]:
-        """LoadGen's "Test Parameters Used"."""
+        """Returns LoadGen's "Test Parameters Used" section."""
         names = [name for name in self.values if re.fullmatch(r"[a-z_]+( \([nm]s\))?", name)]
         return {name: self.values[name] for name in sorted(names) if self.values[name]}

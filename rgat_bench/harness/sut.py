@@ -1,4 +1,4 @@
-"""LoadGen's system under test: it queues samples, batches them and answers them."""
+"""Implements LoadGen's system under test (SUT), which queues, batches and answers samples."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
 SAMPLES_KEPT = 256
 """The first batches are kept until they hold this many, so that their work can be counted."""
-_USUAL_RESPONSES = 1 << 16  # made before the test starts; a larger batch makes more
+_PREALLOCATED_RESPONSES = 1 << 16  # a larger batch allocates more during the test
 _SET_ID = lg.QuerySampleResponse.id.fset
 
 
@@ -60,7 +60,7 @@ class SUT:
 
     def serve(self) -> None:
         """Answers batches until `stop`. Each of the backend's threads runs this."""
-        responder = _Responder(min(self._max_batchsize, _USUAL_RESPONSES))
+        responder = _Responder(min(self._max_batchsize, _PREALLOCATED_RESPONSES))
         while batch := self._next_batch():
             ids, indices = batch
             classes = self._answer(self._qsl.nodes_of(indices))
@@ -77,7 +77,7 @@ class SUT:
             self._changed.notify_all()
 
     def _batch_size(self, query_size: int) -> int:
-        """A query is cut into as many equal batches for every worker, so they finish together."""
+        """Splits a query into equal batches, the same number per worker, so all finish together."""
         if 1 in (self._workers, query_size):
             return self._max_batchsize
         rounds = math.ceil(query_size / (self._workers * self._max_batchsize))
@@ -110,7 +110,7 @@ class SUT:
 
 
 class _Responder:
-    """Reuses its response objects, which cost far more to make than to fill."""
+    """Reuses its response objects, which cost far more to create than to fill."""
 
     def __init__(self, capacity: int) -> None:
         self._classes = np.zeros(capacity, RESPONSE_TYPE)

@@ -1,4 +1,4 @@
-"""Measures the target that LoadGen needs, when the user has given none."""
+"""Calibrates the target throughput or latency that LoadGen needs, when the user has given none."""
 
 import math
 
@@ -11,14 +11,14 @@ from rgat_bench.harness.rules import Rules, set_latency, set_rate
 from rgat_bench.harness.runner import Runner, WarmUp
 from rgat_bench.progress import log
 
-_TASK = "Measuring a target"
-# Offline's, on top of LoadGen's own 1.1. A run that ends early shows that the speed varies, so
-# each repeat leaves more room.
+_TASK = "Calibrating the target"
+# These multiply Offline's target, on top of LoadGen's own 1.1. A run that ends early shows that
+# the throughput varies, so each repeat has a wider margin.
 REPEAT_MARGINS = 1.25, 2.0
-_MOST_TRIAL_SAMPLES = 2_000_000
+_MAX_TRIAL_SAMPLES = 2_000_000
 _SERVER_TRIALS = 8
 # MLPerf sets no Server bound for R-GAT, and LoadGen's 10 ms is less than one sample may take.
-_LEAST_BOUND_SECONDS = 0.1
+_MIN_BOUND_SECONDS = 0.1
 _BOUND_IN_LATENCIES = 20
 
 
@@ -32,8 +32,8 @@ def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_u
     if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
         return False
     trial = _trial(rules)
-    count = min(rough_rate * _trial_seconds(test), _MOST_TRIAL_SAMPLES) / query_size(test)
-    # Whole batches, and enough to keep every thread of the backend busy.
+    count = min(rough_rate * _trial_seconds(test), _MAX_TRIAL_SAMPLES) / query_size(test)
+    # The trial has whole batches, and enough of them to keep every backend thread busy.
     step = warm_up.batch_size * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
     recalibrate_target(test, runner.trial(trial, _TASK), _first_margin(test))
@@ -41,7 +41,7 @@ def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_u
 
 
 def recalibrate_target(test: lg.TestSettings, earlier: DetailLog, margin: float) -> None:
-    """From what an earlier test achieved."""
+    """Sets the target from an earlier test's throughput or median latency."""
     if test.scenario == lg.TestScenario.Offline:
         set_rate(test, margin * earlier["result_samples_per_second"])
     else:
@@ -51,8 +51,8 @@ def recalibrate_target(test: lg.TestSettings, earlier: DetailLog, margin: float)
 def _calibrate_server(
     test: lg.TestSettings, rules: Rules, runner: Runner, rough_rate: float
 ) -> None:
-    """Finds a rate that holds with room to spare. `--find-peak-performance` finds the highest."""
-    bound = rules.latency or max(_LEAST_BOUND_SECONDS, round(_BOUND_IN_LATENCIES / rough_rate, 1))
+    """Finds a rate that meets the bound with headroom. `--find-peak-performance` finds the peak."""
+    bound = rules.latency or max(_MIN_BOUND_SECONDS, round(_BOUND_IN_LATENCIES / rough_rate, 1))
     set_latency(test, bound)
     if rules.rate:
         return
@@ -74,7 +74,7 @@ def _calibrate_server(
             break
         rate /= 2
     raise RunError(
-        f"no rate holds a latency of {1e3 * bound:g} ms, since a sample takes "
+        f"no rate meets a latency bound of {1e3 * bound:g} ms, since a sample takes "
         f"{1e3 * latencies['min']:.3g} to {1e3 * latencies['max']:.3g} ms: raise --max-latency"
     )
 
@@ -93,5 +93,5 @@ def _trial_seconds(test: lg.TestSettings) -> float:
 
 
 def _first_margin(test: lg.TestSettings) -> float:
-    """A short trial is more likely to be slow by chance: 1.5 after a second, and 1.19 after 20."""
+    """Returns 1.5 for a 1 s trial and 1.19 for a 20 s one, since a short trial is noisier."""
     return 1.1 + 0.4 / math.sqrt(_trial_seconds(test))

@@ -1,4 +1,4 @@
-"""Says where a backend is when a batch takes far longer than the one before it."""
+"""Warns, with the backend's stack, when a batch takes far longer than the one before it."""
 
 import sys
 import time
@@ -9,8 +9,8 @@ from threading import Thread, get_ident
 
 from rgat_bench.progress import log
 
-_FIRST_PATIENCE = 120.0  # the first batch may compile kernels
-_LEAST_PATIENCE = 15.0
+_FIRST_WARNING_SECONDS = 120.0  # the first batch may compile kernels
+_MIN_WARNING_SECONDS = 15.0
 _SLOWDOWN = 20
 _FRAMES = 3
 
@@ -20,7 +20,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._starts: dict[int, float] = {}
-        self._patience = _FIRST_PATIENCE
+        self._warning_seconds = _FIRST_WARNING_SECONDS
         Thread(target=self._watch, daemon=True).start()
 
     @contextmanager
@@ -30,7 +30,7 @@ class Watchdog:
             yield
         finally:
             del self._starts[get_ident()]
-        self._patience = max(_LEAST_PATIENCE, _SLOWDOWN * (time.monotonic() - start))
+        self._warning_seconds = max(_MIN_WARNING_SECONDS, _SLOWDOWN * (time.monotonic() - start))
 
     def _watch(self) -> None:
         warned_of = None
@@ -39,7 +39,7 @@ class Watchdog:
             batches = [(start, thread) for thread, start in self._starts.copy().items()]
             if not batches or (oldest := min(batches)) == warned_of:
                 continue
-            if (seconds := time.monotonic() - oldest[0]) > self._patience:
+            if (seconds := time.monotonic() - oldest[0]) > self._warning_seconds:
                 warned_of = oldest
                 frames = traceback.extract_stack(sys._current_frames().get(oldest[1]), _FRAMES)
                 places = (f"{f.name} ({f.filename}, line {f.lineno})" for f in reversed(frames))

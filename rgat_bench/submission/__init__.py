@@ -1,1 +1,1 @@
-"""The parts of `compliance`, `submit` and `check`."""
+"""Implements the `compliance`, `submit` and `check` commands."""

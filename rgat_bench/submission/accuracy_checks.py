@@ -1,4 +1,4 @@
-"""MLPerf's rules for the accuracy run: its score, and its log of answers."""
+"""Checks the accuracy run's score and log against MLPerf's rules."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from rgat_bench.harness.official import ACCURACY_TARGET, SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG
 from rgat_bench.submission.findings import Rule
 from rgat_bench.submission.run_checks import check_detail
-from rgat_bench.submission.scope import RESTORE, UNSHORTENED, Scope
+from rgat_bench.submission.scope import FULL_RUN_REMEDY, RESTORE_REMEDY, Scope
 
 # MLCommons' checker takes the first figure on a line that starts with the word, in JSON or not.
 _FIGURE = re.compile(r'^(?:\{")?accuracy[": ]*=?[ \t]*(\d{1,3}\.?\d*)(%?)', re.MULTILINE)
@@ -21,17 +21,17 @@ _COUNT_KEYS = ("effective_accuracy_sample_count", "qsl_reported_total_count")
 
 def check_accuracy(scope: Scope, folder: Path) -> None:
     findings, file, total = scope.findings, folder / ACCURACY_TEXT, None
-    listed = scope.round.dropped()
-    scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, ACCURACY_TEXT], listed)
+    listing_rule = scope.round.dropped()
+    scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, ACCURACY_TEXT], listing_rule)
     if scope.in_tree:
         summary = folder / SUMMARY_LOG
-        findings.require(summary, summary.exists(), "is missing", RESTORE, listed)
-    unscored = listed if scope.is_open and file.exists() else Rule.THEIRS
-    with findings.reading(file, "write it with `rgat-bench accuracy`", unscored):
+        findings.require(summary, summary.exists(), "is missing", RESTORE_REMEDY, listing_rule)
+    no_score_rule = listing_rule if scope.is_open and file.exists() else Rule.THEIRS
+    with findings.reading(file, "write it with `rgat-bench accuracy`", no_score_rule):
         total = _check_score(scope, file)
     check_answers(scope, folder, total)
     if detail := check_detail(scope, folder, "accuracy"):
-        with findings.reading(detail.file, RESTORE):
+        with findings.reading(detail.file, RESTORE_REMEDY):
             _check_count(scope, detail)
 
 
@@ -44,12 +44,12 @@ def stated_percent(scope: Scope, file: Path) -> float:
 
 
 def check_answers(scope: Scope, folder: Path, total: int | None, is_audited: bool = False) -> None:
-    """MLCommons' checker opens neither of TEST01's two files."""
+    """Checks an accuracy log and its hash. For TEST01, MLCommons' checker reads neither."""
     findings, file, text = scope.findings, folder / ACCURACY_LOG, folder / ACCURACY_TEXT
     require = findings.require
-    with findings.reading(file, RESTORE, Rule.THEIRS.unless(is_audited)):
+    with findings.reading(file, RESTORE_REMEDY, Rule.THEIRS.unless(is_audited)):
         with reading(file, "a file"):
-            is_small = file.stat().st_size <= accuracy_log.LARGEST_SUBMITTED_LOG
+            is_small = file.stat().st_size <= accuracy_log.MAX_SUBMITTED_LOG_BYTES
         remedy, rule = "keep its first and last 4,096 bytes", Rule.THEIRS.unless(is_audited)
         may_be_whole = scope.is_open and scope.round.has_first_checker
         fits = is_small or not scope.in_tree
@@ -60,7 +60,7 @@ def check_answers(scope: Scope, folder: Path, total: int | None, is_audited: boo
         if accuracy_log.is_truncated(file):
             findings.add(file, None, "is truncated, so its hash cannot be checked here")
             return
-        with findings.reading(file, RESTORE, Rule.OURS):
+        with findings.reading(file, RESTORE_REMEDY, Rule.OURS):
             _check_whole_log(scope, file, stated, total)
 
 
@@ -73,7 +73,7 @@ def _check_score(scope: Scope, file: Path) -> int | None:
         wrong = f"{percent}% is not {good:,} of {total:,}"
         require(file, adds_up, wrong, "score the log again", Rule.OURS)
         few = f"covers {total:,} samples, not {SAMPLES:,}"
-        require(file, total == SAMPLES, few, UNSHORTENED, Rule.OURS.unless(scope.is_rehearsal))
+        require(file, total == SAMPLES, few, FULL_RUN_REMEDY, Rule.OURS.unless(scope.is_rehearsal))
     percent = stated_percent(scope, file)
     if not scope.is_open:
         scope.require_no_bom(file)
@@ -92,16 +92,18 @@ def _check_whole_log(scope: Scope, file: Path, stated: str, total: int | None) -
     if accuracy_log.hash_line(file) in stated:
         scope.findings.add(file, True, f"has the hash in {ACCURACY_TEXT}")
     else:
-        other_ends = accuracy_log.hash_line(file, without=b"\r") in stated
+        has_crlf = accuracy_log.hash_line(file, without=b"\r") in stated
         problem = f"does not have the hash in {ACCURACY_TEXT}"
-        problem += ", because its line ends were changed" * other_ends
-        require(file, False, problem, RESTORE, Rule.OURS)
+        problem += ", because its line endings were changed" * has_crlf
+        require(file, False, problem, RESTORE_REMEDY, Rule.OURS)
     held = accuracy_log.count_samples(file)
-    require(file, total in (None, held), f"has {held:,} samples, not {total}", RESTORE, Rule.OURS)
+    require(
+        file, total in (None, held), f"has {held:,} samples, not {total}", RESTORE_REMEDY, Rule.OURS
+    )
 
 
 def _check_count(scope: Scope, detail: DetailLog) -> None:
     if key := next((key for key in _COUNT_KEYS if key in detail.values), None):
         count, rule = detail.number(key), Rule.THEIRS.unless(scope.is_rehearsal)
         few = f"issued {count:,} samples, not {SAMPLES:,}"
-        scope.findings.require(detail.file, count == SAMPLES, few, UNSHORTENED, rule)
+        scope.findings.require(detail.file, count == SAMPLES, few, FULL_RUN_REMEDY, rule)

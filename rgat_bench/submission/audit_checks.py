@@ -1,4 +1,4 @@
-"""MLPerf's rules for TEST01's files."""
+"""Checks TEST01's files against MLPerf's rules."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _PASS = "TEST PASS"
 
 
 def check_test01(scope: Scope, plain: SummaryLog | None) -> None:
-    """The open division does not need it, so there its faults are only noted."""
+    """Checks TEST01. The open division does not require it, so there a failure becomes a note."""
     folder, findings = scope.result.test("TEST01", scope.round), scope.findings
     first = len(findings.checks)
     if findings.require(folder, folder.is_dir(), "is missing", _RUN_AGAIN):
@@ -58,13 +58,13 @@ def _check_verdict(scope: Scope, file: Path, answers: Path) -> None:
     lines = [line.strip() for line in text.splitlines()]
     is_same = _PASS in (text if scope.round.has_first_checker else lines)
     names = [ACCURACY_LOG, ACCURACY_TEXT, *(() if is_same else audits.FALLBACK_FILES)]
-    listed = scope.round.dropped() if is_same else Rule.THEIRS
-    scope.require_only(answers, names, listed)
+    listing_rule = scope.round.dropped() if is_same else Rule.THEIRS
+    scope.require_only(answers, names, listing_rule)
     for needed in (answers / ACCURACY_LOG, answers / ACCURACY_TEXT):
-        if listed is Rule.THEIRS:  # otherwise `check_answers` notes it
+        if listing_rule is Rule.THEIRS:  # otherwise `check_answers` notes it
             findings.require(needed, needed.exists(), "is missing", _RUN_AGAIN)
     if is_same:
-        findings.add(file, True, "the logged answers are the accuracy run's")
+        findings.add(file, True, "the logged answers match the accuracy run's")
         return
     files = [answers / name for name in audits.FALLBACK_FILES]
     baseline, found = (stated_percent(scope, each) for each in files)

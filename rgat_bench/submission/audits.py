@@ -1,4 +1,4 @@
-"""MLPerf's compliance tests: their settings, and when each passes."""
+"""Defines the settings and pass criteria of MLPerf's compliance tests."""
 
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.summary_log import SummaryLog
@@ -31,13 +31,13 @@ def audit_conf(test: str, mlperf_round: Round) -> Conf:
 
 
 def unapplied(test: str, mlperf_round: Round, audited: SummaryLog) -> list[str]:
-    """The test's settings that LoadGen did not use."""
+    """Lists the test's settings that LoadGen did not apply."""
     wanted = audit_settings(test, mlperf_round)
     return [key for key, value in wanted.items() if audited.number(key) != value]
 
 
 def compare_speed(test: str, plain: SummaryLog, audited: SummaryLog) -> tuple[bool, str]:
-    """Whether the scores pass, and how they compare. Both runs must also be VALID."""
+    """Returns whether the scores pass, and a comparison. The caller checks that both are VALID."""
     if not (plain.score and audited.score):
         return False, "there were too few queries to estimate the latency"
     ratio = audited.score / plain.score
@@ -51,5 +51,5 @@ def compare_speed(test: str, plain: SummaryLog, audited: SummaryLog) -> tuple[bo
 
 
 def accuracies_agree(baseline: float, compliance: float) -> bool:
-    """TEST01's fallback, for a system whose answers vary."""
+    """Applies TEST01's fallback criterion, which is for a system whose answers vary."""
     return baseline > 0 and compliance > 0 and abs(1 - baseline / compliance) <= 0.01

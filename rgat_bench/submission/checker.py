@@ -17,7 +17,7 @@ from rgat_bench.submission.tree_checks import check_tree
 def check_result(
     result: ResultFolder, mlperf_round: Round, base: Path, is_rehearsal: bool = False
 ) -> list[Check]:
-    """Names each file from `base`."""
+    """Returns the findings, each named by its file's path relative to `base`."""
     scope = Scope(result, mlperf_round, Findings(base), is_rehearsal)
     if mlperf_round != CURRENT:
         rounds = f"checked as {mlperf_round.name}; the current round is {CURRENT.name}"

@@ -60,7 +60,7 @@ def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
 
 
 def _targets_of(plain: RunResult) -> dict[str, float]:
-    """The audited run is offered the same load, whether that was given or measured."""
+    """Returns the plain run's targets, so that the audited run gets the same load."""
     scenario, used = plain.args["scenario"], plain.loadgen
     if scenario == "Offline":
         return {"qps": used["target_qps"]}
@@ -106,7 +106,7 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     if not differing:
         return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
 
-    given = steps.inputs.options  # the dataset may have moved since a run that was kept
+    given = steps.inputs.options  # the dataset may have moved since a reused run was made
     labels = DataSettings.of({n: given.get(n) or plain.args[n] for n in LabelSettings.options()})
     dataset, answers = open_dataset(labels), [expected[indices], classes]
     percents = list(_write_fallback(kept, dataset, indices, answers))
@@ -126,7 +126,7 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
 def _write_fallback(
     folder: Path, dataset: Dataset, indices: np.ndarray, answers: Sequence[np.ndarray]
 ) -> Iterator[float]:
-    """Yields each percentage as written, which is what the checker compares."""
+    """Writes both scores, and yields each percentage rounded as the checker will read it."""
     scorer = PostProcessIGBH(dataset)
     for name, classes in zip(audits.FALLBACK_FILES, answers, strict=True):
         score = scorer.score(indices, classes)

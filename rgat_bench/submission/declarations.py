@@ -1,4 +1,4 @@
-"""What a run did that a reviewer should know of, where MLCommons has published no ruling."""
+"""Describes the optimisations that a run used and on which MLCommons has published no ruling."""
 
 import re
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _RANKINGS = {
 
 
 def declarations(result: RunResult) -> Iterator[tuple[str, str]]:
-    """Yields a title and a description for each one that the run used."""
+    """Yields a title and a description for each optimisation that the run used."""
     if result.runtime in _REORDERING_BACKENDS:
         text = f"The model is rearranged by equivalent algebra: {_REORDERED}."
         yield "Folded attention and reordered products", text
@@ -84,7 +84,7 @@ def draws(result: RunResult) -> str:
 
 
 def placement(result: RunResult) -> str | None:
-    """Describes the rows that were ranked, if any were."""
+    """Describes how rows were ranked for placement on a GPU or shard, if they were."""
     args, uses = result.args, []
     held = re.match(r"([\d,]+) of ([\d,]+) rows on the GPU", result.backend.get("features", ""))
     if held and held[1] not in ("0", held[2]):

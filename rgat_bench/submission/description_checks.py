@@ -1,4 +1,4 @@
-"""MLPerf's rules for the system's description and for how a result was measured."""
+"""Checks the system description and the measurement files against MLPerf's rules."""
 
 import re
 from glob import escape
@@ -9,9 +9,9 @@ from rgat_bench.submission import system
 from rgat_bench.submission.fields import read_fields
 from rgat_bench.submission.findings import Rule
 from rgat_bench.submission.measurements import MEASUREMENT_FIELDS
-from rgat_bench.submission.scope import RESTORE, Scope
+from rgat_bench.submission.scope import RESTORE_REMEDY, Scope
 
-_GIVE = "give it with --system-json"
+_SYSTEM_JSON_REMEDY = "give it with --system-json"
 _NETWORK_FIELDS = (
     *("network_type", "network_media", "network_rate", "network_protocol", "network_topology"),
     *("nic_loadgen", "number_nic_loadgen", "net_software_stack_loadgen", "number_connections"),
@@ -26,12 +26,14 @@ def check_system(scope: Scope) -> None:
         fields = _read(scope, file)
         filled = {name for name, value in fields.items() if value or name in system.MAY_BE_EMPTY}
         lacking = ", ".join(name for name in system.FIELDS if name not in filled)
-        require(file, not lacking, f"has no value for {lacking}", _GIVE)
+        require(file, not lacking, f"has no value for {lacking}", _SYSTEM_JSON_REMEDY)
         submitter = result.submitter.resolve().name if result.submitter else None
         for problem, rule in system.field_problems(fields, submitter, result.division, scope.round):
             require(file, False, problem, "correct it", rule)
         if unknown := [name for name in system.FIELDS if fields.get(name) == system.UNKNOWN]:
-            scope.findings.add(file, None, f"{', '.join(unknown)}: not detected; {_GIVE}")
+            scope.findings.add(
+                file, None, f"{', '.join(unknown)}: not detected; {_SYSTEM_JSON_REMEDY}"
+            )
         _check_network_fields(scope, file, fields)
         if not scope.is_open:
             _check_ecc(scope, file, fields)
@@ -40,7 +42,7 @@ def check_system(scope: Scope) -> None:
 def check_measurements(scope: Scope) -> None:
     require, folder = scope.findings.require, scope.result.beside(scope.round.measurements)
     for file in (folder / "user.conf", folder / "README.md"):
-        require(file, file.is_file() and file.stat().st_size, "is missing or empty", RESTORE)
+        require(file, file.is_file() and file.stat().st_size, "is missing or empty", RESTORE_REMEDY)
     pattern = scope.round.measurements_file.format(system=escape(scope.result.system))
     file = min(folder.glob(pattern), default=folder / pattern)
     with scope.findings.reading(file, "write it again"):
@@ -64,7 +66,7 @@ def _check_network_fields(scope: Scope, file: Path, fields: dict[str, Any]) -> N
 
 
 def _check_ecc(scope: Scope, file: Path, fields: dict[str, Any]) -> None:
-    """MLPerf has no field for it, so another harness's tree can only mention it."""
+    """Checks for ECC. MLPerf has no field for it, so another harness's notes are searched."""
     notes = " ".join(str(fields.get(name)) for name in ("host_memory_configuration", "hw_notes"))
     if system.HOST_ECC not in fields and (mentions := _ECC.findall(notes)):
         fields = fields | {system.HOST_ECC: "no" if any(mentions) else "yes"}

@@ -1,4 +1,4 @@
-"""The documents that MLPerf's rules ask for, each with a section for every system in the tree."""
+"""Writes the documents that MLPerf requires, each with one section per system in the tree."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission import declarations
 from rgat_bench.submission.system import ACCELERATOR_ECC, HOST_ECC
 
-_BITS_A_SAMPLE = 64  # a query is a sample's index, and a response is an int64 class
+_BITS_PER_SAMPLE = 64  # a query is a sample's index, and a response is an int64 class
 
 
 def sections(result: RunResult, fields: dict[str, Any]) -> dict[str, str]:
@@ -47,7 +47,7 @@ def _bandwidth(result: RunResult, fields: dict[str, Any]) -> str:
         "index and a response only its class: 8 bytes each.\n\n"
     ) + _bullets(
         f"At {rate:,.1f} samples/s, ingress and egress each need "
-        f"{rate * _BITS_A_SAMPLE / 1e6:,.3g} Mb/s.",
+        f"{rate * _BITS_PER_SAMPLE / 1e6:,.3g} Mb/s.",
         f"Network: {fields['host_networking']}.",
         f"Network cards: {fields['host_network_card_count']}.",
         f"Topology: {fields['host_networking_topology']}.",

@@ -10,7 +10,10 @@ from rgat_bench.settings import read_config
 
 
 def read_fields(file: Path, on_repeat: Callable[[str], None] | None = None) -> dict[str, Any]:
-    """A field's last value counts, as it does for MLCommons. `on_repeat` is told of the others."""
+    """Reads the object. As in MLCommons' checker, a repeated field takes its last value.
+
+    `on_repeat` is called with a message for each value that is overridden.
+    """
 
     def last_values(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)

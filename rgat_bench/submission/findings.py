@@ -14,7 +14,7 @@ OURS_MARK = "[our check]"
 
 
 class Rule(Enum):
-    """What breaking a rule means."""
+    """Says what follows from breaking a rule."""
 
     THEIRS = "MLCommons' checker rejects it"
     OURS = "their checker accepts it, but the result would be untrue or against MLPerf's rules"
@@ -48,7 +48,7 @@ class Findings:
 
     @contextmanager
     def reading(self, file: Path, remedy: str, rule: Rule = Rule.THEIRS) -> Iterator[None]:
-        """A file that cannot be read is one more finding, and the other checks go on."""
+        """Records an unreadable file as a finding, so that the other checks can continue."""
         try:
             yield
         except InputError as error:

@@ -24,11 +24,11 @@ class ResultFolder:
     performance: Path | None
     accuracy: Path | None
     submitter: Path | None = field(default=None, kw_only=True)
-    """Its submitter's folder, if it lies in a tree."""
+    """This is the submitter's folder, or None for a result outside a submission tree."""
 
     @property
     def place(self) -> Path:
-        """In a tree: the names of its system, its model and its scenario."""
+        """Returns the path `system/model/scenario` of a result in a tree."""
         return Path(*self.root.resolve().parts[-3:])
 
     @property
@@ -46,7 +46,7 @@ class ResultFolder:
         return self.root / "system.json"
 
     def beside(self, folder: str) -> Path:
-        """The same system and scenario under another of the submitter's folders."""
+        """Returns this result's counterpart under another of the submitter's folders."""
         return self.submitter / folder / self.place if self.submitter else self.root
 
     def test(self, name: str, mlperf_round: Round) -> Path:
@@ -58,7 +58,7 @@ def find_results(path: Path) -> list[ResultFolder]:
         raise InputError(f"there is no file or folder named {path}")
     folder = path.parent if path.is_file() else path
     if (folder / SUMMARY_LOG).exists() or (folder / ACCURACY_TEXT).exists():
-        is_accuracy = (folder / ACCURACY_TEXT).exists() or _is_an_accuracy_runs(
+        is_accuracy = (folder / ACCURACY_TEXT).exists() or _is_accuracy_summary(
             folder / SUMMARY_LOG
         )
         return [ResultFolder(folder, *((None, folder) if is_accuracy else (folder, None)))]
@@ -95,7 +95,7 @@ def _submitter_above(result: Path) -> Path | None:
     return above[3] if in_tree else None
 
 
-def _is_an_accuracy_runs(summary: Path) -> bool:
-    """That one has only its count of warnings and errors."""
+def _is_accuracy_summary(summary: Path) -> bool:
+    """Recognises an accuracy run's summary, which holds only counts of warnings and errors."""
     with reading(summary, "LoadGen's summary"):
         return b"encountered" in (text := summary.read_bytes()) and b"====" not in text

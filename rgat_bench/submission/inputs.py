@@ -15,17 +15,17 @@ from rgat_bench.runtime.resolve import resolve
 from rgat_bench.runtime.settings import RunSettings, system_options
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
-_PLACES = {"dataset_path", "model_path", "prepared"}  # what they hold counts, not where they are
+_PATH_OPTIONS = {"dataset_path", "model_path", "prepared"}  # compared by content, not by path
 
 
 class Inputs(NamedTuple):
     options: dict[str, Any]
-    """For `run`."""
+    """These are keywords for `run`."""
     user_conf: Conf
     identity: dict[str, Any]
-    """All that could change a run's answers or speed, apart from LoadGen's settings."""
+    """This holds all that could change a run's answers or speed, except LoadGen's settings."""
     unmet: list[str]
-    """What even the open division demands, and the runs would lack."""
+    """The runs would miss these requirements, which even the open division has."""
     system: dict[str, str]
 
 
@@ -51,7 +51,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         raise _refusal(reasons)
     dataset.verify()
     system = describe_system(None if given.scale.ray_address else run.device)
-    chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PLACES
+    chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PATH_OPTIONS
     identity = {name: value for name, value in run.args().items() if name in chosen} | {
         **run.identity(),
         "system": {name: fact for name, fact in system.items() if name != "network_links"},

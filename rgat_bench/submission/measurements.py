@@ -1,4 +1,4 @@
-"""What a submission says about how it was measured, all taken from the run itself."""
+"""Describes how a submission was measured, using only the run's own results."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def measurements(result: RunResult) -> dict[str, str]:
 
 
 def effective_conf(result: RunResult, given: Conf) -> Conf:
-    """The user.conf that gives the run's settings with no flags."""
+    """Returns a user.conf that reproduces the run's settings without any flags."""
     used = result.loadgen
     settings = {
         "target_qps": used["target_qps"],

@@ -1,4 +1,4 @@
-"""A finished step's record: what its run depended on, and a checksum of each file it wrote."""
+"""Records a finished step's inputs, and a checksum of each file that it wrote."""
 
 import json
 import math
@@ -25,7 +25,7 @@ def write_record(folder: Path, key: dict[str, Any]) -> None:
 
 
 def changes_since(folder: Path, key: dict[str, Any]) -> list[str]:
-    """Names what differs from the recorded run. A record may predate a setting or a fact."""
+    """Lists the inputs that differ from the record, which may predate a setting or system fact."""
     earlier = _read(folder)
     defaults = {name: field.default for name, field in RunSettings.options().items()}
     then = defaults | earlier
@@ -36,7 +36,7 @@ def changes_since(folder: Path, key: dict[str, Any]) -> list[str]:
 
 
 def intact_result(folder: Path) -> RunResult:
-    """Raises InputError if any of the run's files is not as the run left it."""
+    """Returns the result, or raises InputError if any of the run's files has changed."""
     recorded = _read(folder).get(_CHECKSUMS)
     with reading(folder, "a finished run"):
         found = _checksums(folder)
@@ -47,11 +47,11 @@ def intact_result(folder: Path) -> RunResult:
         if not (result := own_result(folder)):
             raise InputError(f"{folder / RESULTS_FILE} is missing or cut off")
         if recorded is None:
-            _check_unsummed(folder, result)
+            _check_without_checksums(folder, result)
     return result
 
 
-def _check_unsummed(folder: Path, result: RunResult) -> None:
+def _check_without_checksums(folder: Path, result: RunResult) -> None:
     """Version 0.1.0 recorded no checksums, so its files must be whole and agree with each other."""
     summary, detail = (
         (folder / name).read_text(encoding="utf-8") for name in (SUMMARY_LOG, DETAIL_LOG)

@@ -1,4 +1,4 @@
-"""All that is specific to a round of MLPerf Inference."""
+"""Defines everything that differs between rounds of MLPerf Inference."""
 
 from typing import Any, NamedTuple
 
@@ -12,21 +12,21 @@ class Round(NamedTuple):
     name: str
     seeds: tuple[int, int, int]
     test01_seed: int = 720381539243781796
-    # Folders of a submitter, and the pattern of the measurements file's name.
+    # The next four name a submitter's folders and the pattern of the measurements file.
     source: str = "src"
     measurements: str = "results"
     compliance: str = "results"
     measurements_file: str = "measurements.json"
     has_first_checker: bool = False
-    """MLCommons has rewritten its checker, and the new one has fewer rules."""
+    """The round uses MLCommons' original checker, which has more rules than the rewritten one."""
     needs_calibration: bool = False
-    """Whether its checker fails a closed tree that has no calibration.md."""
+    """The round's checker fails a closed tree that has no calibration.md."""
     open_needs_equal_issue: bool = False
     needs_results_of_all: bool = False
-    """Whether its checker fails a system that is described and has no results."""
+    """The round's checker fails a system that is described but has no results."""
 
     def dropped(self, since: Rule = Rule.EXCUSED) -> Rule:
-        """Says how a rule that only the first checker had applies in this round."""
+        """Returns how this round treats a rule that the rewritten checker dropped."""
         return Rule.THEIRS if self.has_first_checker else since
 
 

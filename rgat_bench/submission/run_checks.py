@@ -1,4 +1,4 @@
-"""MLPerf's rules for LoadGen's summary and detail log."""
+"""Checks LoadGen's summary and detail log against MLPerf's rules."""
 
 import math
 from pathlib import Path
@@ -10,10 +10,10 @@ from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.runtime.result import RESULTS_FILE, own_result
 from rgat_bench.submission.findings import Rule
 from rgat_bench.submission.rounds import SEED_NAMES, round_with
-from rgat_bench.submission.scope import RESTORE, UNSHORTENED, Scope
+from rgat_bench.submission.scope import FULL_RUN_REMEDY, RESTORE_REMEDY, Scope
 
 _AUDIT_KEYS = ("accuracy_log_sampling_target", "performance_issue_same", "performance_issue_unique")
-# The settings that have rules: the summary's name for each, and the detail log's.
+# Maps each checked setting's name in the summary to its name in the detail log.
 _SETTINGS = {
     name: f"effective_{name}"
     for name in (*SEED_NAMES, "samples_per_query", "performance_sample_count")
@@ -27,19 +27,21 @@ _NETWORK_NAME = "Network SUT"
 def check_performance(scope: Scope, folder: Path, is_audited: bool = False) -> SummaryLog | None:
     """Returns the summary, if it can be read."""
     findings, file = scope.findings, folder / SUMMARY_LOG
-    listed = Rule.THEIRS if is_audited else scope.round.dropped()
+    listing_rule = Rule.THEIRS if is_audited else scope.round.dropped()
     power = ["spl.txt"] if (folder.parent / "power").exists() else []
-    scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, *power], listed)
+    scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, *power], listing_rule)
     detail = check_detail(scope, folder, "performance", is_audited)
-    # Their checker reads only the detail log. At most it looks whether there is a summary.
-    unread = Rule.THEIRS if listed is Rule.THEIRS and not file.exists() else Rule.OURS
-    with findings.reading(file, RESTORE, unread):
+    # MLCommons' checker reads only the detail log. At most, it checks that a summary exists.
+    unreadable_rule = (
+        Rule.THEIRS if listing_rule is Rule.THEIRS and not file.exists() else Rule.OURS
+    )
+    with findings.reading(file, RESTORE_REMEDY, unreadable_rule):
         summary = SummaryLog.read(folder)
         _check_summary(scope, summary, is_audited)
         settings = {name: summary.number(name) for name in _SETTINGS}
         _check_settings(scope, file, settings, summary.scenario)
         if detail:
-            with findings.reading(detail.file, RESTORE):
+            with findings.reading(detail.file, RESTORE_REMEDY):
                 _compare(scope, summary, settings, detail)
         return summary
     return None
@@ -50,23 +52,23 @@ def check_detail(
 ) -> DetailLog | None:
     require, file = scope.findings.require, folder / DETAIL_LOG
     if not require(
-        file, file.exists(), "is missing", RESTORE, Rule.THEIRS.unless(not scope.in_tree)
+        file, file.exists(), "is missing", RESTORE_REMEDY, Rule.THEIRS.unless(not scope.in_tree)
     ):
         return None
-    with scope.findings.reading(file, RESTORE):
+    with scope.findings.reading(file, RESTORE_REMEDY):
         detail = DetailLog.read(file)
         scope.require_no_bom(file)
         if scope.in_tree and not scope.round.has_first_checker:
             starts = scope.text(file).startswith(PREFIX)
-            require(file, starts, f"does not start with {PREFIX.strip()}", RESTORE)
-        wrong = f"is of the {detail.mode} run"
+            require(file, starts, f"does not start with {PREFIX.strip()}", RESTORE_REMEDY)
+        wrong = f"is from the {detail.mode} run"
         require(file, detail.mode == mode, wrong, f"use the {mode} one", Rule.OURS)
         rule = Rule.THEIRS if mode == "accuracy" else scope.round.dropped(Rule.OURS)
         for error in dict.fromkeys(detail.errors):
             is_excused = _UNCOMMITTED in error or (is_audited and _MANY_CONFS in error)
             problem = f"LoadGen reported: {error}"
             problem += " (MLCommons excuses this with --submission-exceptions)" * is_excused
-            require(file, False, problem, "mend that and run again", rule.unless(is_excused))
+            require(file, False, problem, "fix that and run again", rule.unless(is_excused))
         if mode == "accuracy" and scope.in_tree:  # there the seeds only order the samples
             seeds = tuple(detail.number(_SETTINGS[name]) for name in SEED_NAMES)
             _check_seeds(scope, file, seeds, Rule.EXCUSED)
@@ -78,8 +80,8 @@ def check_detail(
 
 
 def check_own_record(scope: Scope, folder: Path) -> None:
-    """Our runs record what LoadGen cannot know: the dataset, the weights and the fan-outs."""
-    with scope.findings.reading(file := folder / RESULTS_FILE, RESTORE, Rule.OURS):
+    """Checks results.json for what LoadGen cannot know: the dataset, weights and fan-outs."""
+    with scope.findings.reading(file := folder / RESULTS_FILE, RESTORE_REMEDY, Rule.OURS):
         if (result := own_result(folder)) and result.not_submittable:
             problem = f"not for the closed division ({'; '.join(result.not_submittable)})"
             remedy = "the open one allows other data, weights and fan-outs"
@@ -102,12 +104,12 @@ def _check_summary(scope: Scope, summary: SummaryLog, is_audited: bool) -> None:
         return
     seconds = summary.number("Max latency (ns)") / 1e9
     lasted = f"lasted {seconds:,.1f} s, not {SECONDS:,}"
-    require(file, seconds >= SECONDS, lasted, UNSHORTENED, Rule.OURS.unless(short))
+    require(file, seconds >= SECONDS, lasted, FULL_RUN_REMEDY, Rule.OURS.unless(short))
     equal = "sample_concatenate_permutation was set to true" in summary.text
     rule = scope.round.dropped(Rule.OURS).unless(
         scope.is_open and not scope.round.open_needs_equal_issue
     )
-    require(file, equal, "did not issue samples equally often", UNSHORTENED, rule)
+    require(file, equal, "did not issue samples equally often", FULL_RUN_REMEDY, rule)
 
 
 def _check_settings(scope: Scope, file: Path, settings: dict[str, float], scenario: str) -> None:
@@ -119,15 +121,15 @@ def _check_settings(scope: Scope, file: Path, settings: dict[str, float], scenar
     if scenario == "Offline":
         rule = scope.round.dropped() if scope.is_open else Rule.THEIRS
         rules.append(("issued {:,} samples", settings["samples_per_query"], SAMPLES, rule))
-    for what, value, least, rule in rules:
-        problem = f"{what.format(value)}, not {least:,}"
-        scope.findings.require(file, value >= least, problem, UNSHORTENED, rule)
+    for what, value, minimum, rule in rules:
+        problem = f"{what.format(value)}, not {minimum:,}"
+        scope.findings.require(file, value >= minimum, problem, FULL_RUN_REMEDY, rule)
 
 
 def _compare(
     scope: Scope, summary: SummaryLog, settings: dict[str, float], detail: DetailLog
 ) -> None:
-    """MLCommons judges the detail log, so where that differs, its own settings are checked too."""
+    """Compares the two logs. MLCommons judges the detail log, so its settings are checked too."""
     logged = {name: detail.number(key) for name, key in _SETTINGS.items() if key in detail.values}
     if not (same := settings | logged == settings):
         _check_settings(scope, detail.file, settings | logged, summary.scenario)
@@ -136,7 +138,9 @@ def _compare(
     if summary.scenario == "Offline":
         rate = detail.number("result_samples_per_second")
         same &= math.isclose(rate, summary.score or 0, rel_tol=1e-5)
-    scope.findings.require(summary.file, same, f"differs from {DETAIL_LOG}", RESTORE, Rule.OURS)
+    scope.findings.require(
+        summary.file, same, f"differs from {DETAIL_LOG}", RESTORE_REMEDY, Rule.OURS
+    )
 
 
 def _check_seeds(scope: Scope, file: Path, seeds: tuple[float, ...], rule: Rule) -> None:

@@ -1,4 +1,4 @@
-"""What decides which rules apply to a result, and the checks that every kind of file shares."""
+"""Holds the context that decides which rules apply to a result, and the checks all files share."""
 
 from codecs import BOM_UTF8
 from collections.abc import Collection
@@ -10,8 +10,8 @@ from rgat_bench.submission.findings import Findings, Rule
 from rgat_bench.submission.folders import ResultFolder
 from rgat_bench.submission.rounds import Round
 
-RESTORE = "copy it again from the run, or repeat the run"
-UNSHORTENED = "run the full dataset, with nothing that shortens the run, such as --quick"
+RESTORE_REMEDY = "copy it again from the run, or repeat the run"
+FULL_RUN_REMEDY = "run the full dataset, with nothing that shortens the run, such as --quick"
 _ALWAYS_ALLOWED = ("mlperf_log_trace.json", "results.json", ".gitkeep")
 
 

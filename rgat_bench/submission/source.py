@@ -1,4 +1,4 @@
-"""This package as a submission carries it: installable, with its licence and its dependencies."""
+"""Packages rgat-bench for a submission: installable, with its licence and its dependencies."""
 
 import json
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def source_files(result: RunResult) -> Iterator[tuple[Path, bytes]]:
     licence, required = _from_checkout() or _from_installation() or ("", [])
     if not (licence and required):
         log.warning("rgat-bench's licence or dependencies were not found; add them to the source.")
-    required = [str(Requirement(line)) for line in required]  # in one spelling
+    required = [str(Requirement(line)) for line in required]  # normalises the spelling
     listed = json.dumps(required, indent=4)
     texts = {
         "README.md": _README,

@@ -1,4 +1,4 @@
-"""The runs of a result. Each is made again only if it is damaged or its inputs have changed."""
+"""Makes a result's runs, reusing each unless it is damaged or its inputs have changed."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.submission.inputs import Inputs
 from rgat_bench.submission.records import RECORD, changes_since, intact_result, write_record
 
-_LOAD = (
+_LOAD_OPTIONS = (
     "quick",
     "time",
     "count",
@@ -39,9 +39,9 @@ class Steps:
         return self.run("performance", PERFORMANCE)
 
     def accuracy(self) -> RunResult:
-        """Every sample, whatever shortens the other runs."""
-        unloaded = dict.fromkeys(_LOAD) | {"quick": False}
-        return self.run("accuracy", ACCURACY, Conf(), None, **unloaded, accuracy=True)
+        """Runs every sample, ignoring the options that shorten the other runs."""
+        no_load_options = dict.fromkeys(_LOAD_OPTIONS) | {"quick": False}
+        return self.run("accuracy", ACCURACY, Conf(), None, **no_load_options, accuracy=True)
 
     def run(
         self,
@@ -53,9 +53,9 @@ class Steps:
     ) -> RunResult:
         folder, conf = self.folder / place, conf or self.inputs.user_conf
         options = self.inputs.options | changes
-        key = self.inputs.identity | {name: options.get(name) or None for name in _LOAD}
+        key = self.inputs.identity | {name: options.get(name) or None for name in _LOAD_OPTIONS}
         key |= {"user.conf": conf.lines(), "audit": audit and audit.lines()}
-        if result := _kept(name, folder, key):
+        if result := _reusable_result(name, folder, key):
             log.info("Keeping the %s run in %s.", name, folder)
             return result
         log.info("Making the %s run.", name)
@@ -69,11 +69,11 @@ class Steps:
         return result
 
     def redo_next_time(self, place: Path) -> None:
-        """For a run that failed its test. Its logs stay."""
+        """Marks a run that failed its test to be repeated. Its logs are kept."""
         (self.folder / place / RECORD).unlink(missing_ok=True)
 
 
-def _kept(name: str, folder: Path, key: dict[str, Any]) -> RunResult | None:
+def _reusable_result(name: str, folder: Path, key: dict[str, Any]) -> RunResult | None:
     if not (folder / RECORD).exists():
         return None
     try:

@@ -1,4 +1,4 @@
-"""Goes from a run's settings to a checked submission tree."""
+"""Turns a run's settings into a checked submission tree."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from rgat_bench.submission.tree import write_tree
 
 
 class Entrant(NamedTuple):
-    """Who submits the result, in which division, and for which system."""
+    """Says who submits the result, in which division, and for which system."""
 
     submitter: str
     division: str
@@ -36,7 +36,7 @@ class Entrant(NamedTuple):
 class Submission(NamedTuple):
     tree: Path
     runs: Path
-    """Holds the whole logs, outside the tree."""
+    """This folder holds the untruncated logs, outside the tree."""
     checks: list[Check]
     is_rehearsal: bool
 
@@ -77,13 +77,13 @@ def make_submission(given: RunSettings, entrant: Entrant, output: Path, command:
     place = Path(name, MODEL, "Offline")
     ours = next(found for found in find_results(tree) if found.place == place)
     checks = check_result(ours, CURRENT, tree, is_rehearsal)
-    if not answers.passed:  # it saw every answer, and the tree has only each sample's first
+    if not answers.passed:  # it scored every answer; the tree scores each sample's first
         checks.append(answers._replace(passed=False if is_closed else None))
     return Submission(tree, steps.folder, checks, is_rehearsal)
 
 
 def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, Any]) -> None:
-    """A Ray cluster's nodes are known only after a run, and `check` then fails them."""
+    """Refuses memory without ECC. A Ray cluster's nodes are checked only after the run."""
     fields = (
         system.ecc_fields([] if run.scale.ray_address else [facts], run.machine.device) | overrides
     )
@@ -93,7 +93,7 @@ def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, A
 
 
 def _rehearsing(steps: Steps) -> Steps:
-    """MLPerf's checker wants 600 s configured, so a rehearsal is cut short by a low target."""
+    """Shortens the runs with a low target, since MLPerf's checker requires a 600 s setting."""
     samples = steps.run("target", Path("target")).loadgen["samples_per_query"]
     short = {
         "min_duration": 1000 * SECONDS,

@@ -1,4 +1,4 @@
-"""MLPerf's description of a system."""
+"""Builds and validates MLPerf's system description."""
 
 import re
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ def default_name(system: dict[str, str]) -> str:
 
 
 def describe(result: RunResult) -> dict[str, Any]:
-    """All but the submitter, the division and the name."""
+    """Returns every field except the submitter, the division and the system's name."""
     nodes, device = result.nodes or [result.system], result.args["device"]
 
     def each(fact: str, otherwise: str = "N/A") -> str:
@@ -116,7 +116,7 @@ def read_overrides(file: Path, submitter: str, division: str) -> dict[str, Any]:
             log.warning("%s: %r is kept, but the field's name is %r.", file, name, nearest[0])
     # MLPerf's checker takes the number 0 for an empty field.
     fields = {name: str(v) if isinstance(v, int | float) else v for name, v in fields.items()}
-    # A template's blank fields leave what was detected.
+    # A template's blank fields do not override detected values.
     fields = {name: v for name, v in fields.items() if v or name not in FIELDS + eccs}
     for name in eccs:
         if fields.get(name, UNKNOWN) not in ("yes", "no", UNKNOWN):

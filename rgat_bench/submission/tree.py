@@ -25,7 +25,7 @@ _DOCUMENTS = Path("documentation")
 def write_tree(
     tree: Path, steps: Steps, result: RunResult, system: str, fields: dict[str, Any], command: str
 ) -> None:
-    """Other systems stay as they are. A file that this replaces is kept with the runs."""
+    """Writes one system's files and leaves other systems'. Replaced files move to the runs."""
     folder = Path("results", system, MODEL, "Offline")
     user_conf = measurements.effective_conf(result, steps.inputs.user_conf)
     texts = {
@@ -40,11 +40,11 @@ def write_tree(
         files |= {_SOURCE / place: content for place, content in source_files(result)}
         files |= {folder / place: content for place, content in _logs(steps.folder)}
         files = {tree / place: content for place, content in files.items()}
-        # Whatever else lies in these was left by an earlier run or version.
+        # Any other file in these folders was left by an earlier run or version.
         owned = [*(tree / folder).rglob("*"), *(tree / _SOURCE / PACKAGE.name).rglob("*")]
         present = {*files, *owned, tree / _DOCUMENTS / f"calibration_{system}.md"}
         if old := [f for f in present if f.is_file() and f.read_bytes() != files.get(f)]:
-            log.info("Moved the files replaced to %s.", set_aside(old, tree, steps.folder))
+            log.info("Moved the replaced files to %s.", set_aside(old, tree, steps.folder))
         for place in sorted(owned, reverse=True):
             if place.is_dir() and not any(place.iterdir()):
                 place.rmdir()

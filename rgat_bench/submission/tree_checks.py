@@ -1,4 +1,4 @@
-"""MLPerf's rules for a submitter's folder: its names, its source and its documents."""
+"""Checks the names, source and documents in a submitter's folder against MLPerf's rules."""
 
 import os
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from rgat_bench.submission.folders import MODEL, MODEL_MAPPING, model_mapping
 from rgat_bench.submission.scope import Scope
 
 _DIVISIONS = ("closed", "open", "network")
-_LARGEST_FILE = 50 << 20
-_MOST_NAMED = 3
+_MAX_FILE_BYTES = 50 << 20
+_MAX_NAMES_SHOWN = 3
 _LICENCES = ("licen", "copying")
 _DEPENDENCIES = ("requirements", "pyproject.toml", "setup.py", "environment", "dockerfile")
 
@@ -24,11 +24,11 @@ def check_tree(scope: Scope, submitter: Path) -> None:
     if not scope.is_open:
         _check_documents(scope, submitter)
     faults: dict[str, list[str]] = {}
-    for fault, path in (*_unfit_files(submitter), *_strays(scope, submitter)):
+    for fault, path in (*_uncommittable_files(submitter), *_stray_files(scope, submitter)):
         faults.setdefault(fault, []).append(os.path.relpath(path, submitter))
     for fault, names in faults.items():
-        more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-        problem = f"has {fault}: {', '.join(sorted(names)[:_MOST_NAMED])}{more}"
+        more = f" and {len(names) - _MAX_NAMES_SHOWN:,} more" * (len(names) > _MAX_NAMES_SHOWN)
+        problem = f"has {fault}: {', '.join(sorted(names)[:_MAX_NAMES_SHOWN])}{more}"
         scope.findings.require(submitter, False, problem, "remove those", scope.round.dropped())
 
 
@@ -36,7 +36,7 @@ def _check_model_name(scope: Scope, submitter: Path) -> None:
     findings, file = scope.findings, submitter / MODEL_MAPPING
     folder, name = scope.result.root.resolve().parent, scope.result.place.parent.name
     mapping = {}
-    if scope.is_open and file.exists():  # no other division's is read
+    if scope.is_open and file.exists():  # only the open division may map names
         with findings.reading(file, "write it again"):
             scope.require_no_bom(file)
             mapping = model_mapping(submitter)
@@ -71,7 +71,7 @@ def _check_documents(scope: Scope, submitter: Path) -> None:
         findings.add(folder, None, problem)
 
 
-def _unfit_files(submitter: Path) -> Iterator[tuple[str, Path]]:
+def _uncommittable_files(submitter: Path) -> Iterator[tuple[str, Path]]:
     """Yields what cannot go into MLCommons' git repository."""
     for folder, folders, files in os.walk(submitter):
         if not (folders or files):
@@ -83,11 +83,11 @@ def _unfit_files(submitter: Path) -> Iterator[tuple[str, Path]]:
                 yield "names with spaces", path
             elif not path.exists():
                 yield "broken links", path
-            elif path.stat().st_size > _LARGEST_FILE:
+            elif path.stat().st_size > _MAX_FILE_BYTES:
                 yield "files over 50 MB", path
 
 
-def _strays(scope: Scope, submitter: Path) -> Iterator[tuple[str, Path]]:
+def _stray_files(scope: Scope, submitter: Path) -> Iterator[tuple[str, Path]]:
     if scope.result.division in _DIVISIONS:
         for file in filter(Path.is_file, submitter.resolve().parent.glob("*")):
             yield "files beside it", file

@@ -10,7 +10,7 @@ import pytest
 
 from rgat_bench import InputError, RunError, generate, run
 from rgat_bench.cli.summary import summarise
-from rgat_bench.harness.plan import _BYTES_A_SAMPLE
+from rgat_bench.harness.plan import _BYTES_PER_SAMPLE
 from rgat_bench.runtime.settings import RunSettings
 from tests.support import ROOT, batches
 
@@ -113,7 +113,7 @@ def test_loadgens_records_fit_within_what_the_guard_assumes():
     generate(output="graph", scale=0.003, features=1)
     options = {"dataset_path": "graph", "backend": "null", "max_batchsize": 4096}
     few, many = (run(**options, count=count).peak_memory_bytes for count in (4096, 2_004_096))
-    assert 0.5 * _BYTES_A_SAMPLE < (many - few) / 2e6 < _BYTES_A_SAMPLE
+    assert 0.5 * _BYTES_PER_SAMPLE < (many - few) / 2e6 < _BYTES_PER_SAMPLE
 
 
 def test_the_compiled_kernels_follow_all_their_source():

@@ -108,7 +108,7 @@ def test_a_whole_log_must_have_its_hash(small):
     log = Path("run/mlperf_log_accuracy.json")
     whole = log.read_bytes()
     log.write_bytes(whole.replace(b"\n", b"\r\n"))
-    assert any("line ends were changed" in line for line in failures(path="run"))
+    assert any("line endings were changed" in line for line in failures(path="run"))
     log.write_bytes(fewer := json.dumps(json.loads(whole)[1:]).encode())
     assert any("does not have the hash" in line for line in failures(path="run"))
     edit(Path("run/accuracy.txt"), "hash=.*", f"hash={hashlib.sha256(fewer).hexdigest()}")

@@ -1,1 +1,1 @@
-"""The parts of `report`: what it says, and the two forms in which it says it."""
+"""Builds the content of `report`, and renders it as HTML and Markdown."""

@@ -1,4 +1,4 @@
-"""The sections that set runs side by side, one column each."""
+"""Builds the report sections that compare runs, with one column per run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from rgat_bench.submission.system import read_fields
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
 _NOT_SETTINGS = ("output", "user_conf", "audit_conf")
-_UNLIKE = "Runs on different datasets, or on a generated graph, are not comparable."
+_NOT_COMPARABLE = "Runs on different datasets, or on a generated graph, are not comparable."
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Run:
 
     @classmethod
     def read(cls, result: ResultFolder) -> "Run":
-        """Half of a result's folder may be absent, but not all of a run's."""
+        """Reads a result, which may lack its performance run or its accuracy run."""
         performance, accuracy = (
             folder if folder and folder.exists() else None
             for folder in (result.performance, result.accuracy)
@@ -47,7 +47,7 @@ class Run:
             return f"{name}{generated}, {own.sample_count:,} samples"
         if not self.score:
             return "not recorded"
-        is_full = self.score.total == SAMPLES and not self.is_open  # which allows any graph
+        is_full = self.score.total == SAMPLES and not self.is_open  # open allows any graph
         return "IGBH-full" if is_full else f"{self.score.total:,} samples"
 
     def overview(self) -> Iterator[tuple[str, str]]:
@@ -95,7 +95,7 @@ def run_sections(runs: dict[str, Run]) -> list[Section]:
             "Results",
             *_columns(overviews),
             bars=Bars(rates, "samples/s") if len(rates) > 1 and alike else None,
-            notes=[] if alike else [_UNLIKE],
+            notes=[] if alike else [_NOT_COMPARABLE],
         ),
         *(
             _latency(scenario, {n: s for n, s in summaries.items() if s.scenario == scenario})
@@ -108,7 +108,7 @@ def run_sections(runs: dict[str, Run]) -> list[Section]:
 
 
 def _ratios(summaries: dict[str, SummaryLog]) -> Iterator[tuple[str, str]]:
-    """Each result against the first of its scenario."""
+    """Yields each result's ratio to the first result of the same scenario."""
     firsts: dict[str, tuple[str, float]] = {}
     for name, summary in summaries.items():
         if score := summary.score:

@@ -1,4 +1,4 @@
-"""The sections for what `bench` and `tune` saved."""
+"""Builds the report sections for the results that `bench` and `tune` saved."""
 
 from collections import defaultdict
 
