@@ -1,10 +1,13 @@
 """Formats the results of `bench` and `tune` as text tables."""
 
+import io
 import shlex
 from collections.abc import Sequence
 
 from rgat_bench.analysis.bench_result import BenchResult
 from rgat_bench.runtime.tuned import TuneResult
+
+_UNLIMITED_WIDTH = 1_000_000
 
 
 def bench_table(result: BenchResult) -> str:
@@ -29,12 +32,24 @@ def tune_table(result: TuneResult) -> str:
 
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
-    """Never wrapped, so that it survives a pipe. The last column is prose."""
-    *numbers, prose = rows[0]
-    widths = {name: max(len(row[name]) for row in rows) for name in numbers}
-    lines = (
-        [row[name].rjust(max(width, len(name))) for name, width in widths.items() if width]
-        + [row[prose]]
-        for row in [{name: name for name in rows[0]}, *rows]
-    )
-    return "\n".join("  ".join(cells).rstrip() for cells in lines)
+    """Returns plain, unwrapped text. Empty columns are left out, except the last, which is text."""
+    from rich.console import Console  # --help does not need rich
+    from rich.table import Column, Table
+
+    *numbers, note = rows[0]
+    numbers = [name for name in numbers if any(row[name] for row in rows)]
+    columns = [*(Column(name, justify="right") for name in numbers), Column(note)]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(row[name] for name in [*numbers, note]))
+    text = io.StringIO()
+    Console(
+        file=text,
+        width=_UNLIMITED_WIDTH,
+        force_terminal=False,  # or else FORCE_COLOR with TERM=dumb would wrap at 80 columns
+        force_jupyter=False,
+        color_system=None,
+        markup=False,
+        emoji=False,
+    ).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -8,7 +8,7 @@ import pytest
 
 from rgat_bench import InputError, bench, run, tune
 from rgat_bench.cli.main import main
-from rgat_bench.cli.tables import bench_table
+from rgat_bench.cli.tables import _table, bench_table
 from tests.support import flags, save_as_tuned
 
 MAIN = Path(__file__).parents[2] / "main.py"
@@ -71,3 +71,12 @@ def test_tune_saves_nothing_that_passes_the_memory_limit(small):
     with pytest.raises(InputError, match="no setting that was tried fits"):
         tune(**small, backend="null", memory_limit=0.001, budget=1)
     assert not list(Path("output/tuned").iterdir())
+
+
+@pytest.mark.parametrize("terminal", ["xterm-256color", "dumb"])
+def test_a_table_is_plain_unwrapped_text(terminal, monkeypatch):
+    for name, value in {"TERM": terminal, "FORCE_COLOR": "1", "COLUMNS": "20"}.items():
+        monkeypatch.setenv(name, value)
+    note = "[bold]:smile:[/]" + " word" * 100
+    rows = [{"batch": "1,024,000", "empty": "", "": note}, {"batch": "8", "empty": "", "": ""}]
+    assert _table(rows).splitlines() == ["    batch", f"1,024,000  {note}", "        8"]
