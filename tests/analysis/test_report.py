@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from rgat_bench import report, run
+from rgat_bench.analysis.reporting.charts import Lines
+from rgat_bench.analysis.reporting.document import Section, as_html
 from rgat_bench.cli.main import main
 
 
@@ -53,6 +55,15 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     assert r"| max\_batchsize | 50 | 25 | 25 |" in differing
     assert "| sampling |" not in differing
     assert all(f"| {row} |" in markdown for row in ("sample", "Peak memory", "Accuracy", "99.9"))
+
+
+def test_a_charts_labels_stay_literal_text():
+    names = ["_first", r"$\frac{$ 速", "</svg><script>"]
+    lines = Lines(["1", "$x^2$"], {name: {"$x^2$": 2500.0} for name in names}, "<b>", "$a$ & $b$")
+    Path("page.html").write_text(as_html([Section("Chart", [], [], lines=lines)]))
+    page = Page("page.html")
+    assert {*names, *lines.steps, lines.x_label, lines.y_label, "0", "2,500"} <= set(page.texts)
+    assert not {"script", "b"} & set(page.tags)
 
 
 def test_a_cut_off_summary_is_named(small, capsys):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rgat_bench.analysis.reporting.document import Bars, Lines, Section, figure
+from rgat_bench.analysis.reporting.charts import Bars, Lines, format_number
+from rgat_bench.analysis.reporting.document import Section
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.official import SAMPLES
 from rgat_bench.harness.summary_log import SummaryLog
@@ -124,7 +125,9 @@ def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:
         name: {p: scale * summary.latencies[p] for p in _PERCENTILES if p in summary.latencies}
         for name, summary in summaries.items()
     }
-    cells = {n: {p: figure(value) for p, value in points.items()} for n, points in series.items()}
+    cells = {
+        n: {p: format_number(value) for p, value in points.items()} for n, points in series.items()
+    }
     note = "Offline issues every sample at once, so its latencies show how evenly the run advanced."
     return Section(
         f"{scenario} latency, {unit}",

@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from rgat_bench.analysis.bench_result import BenchResult
-from rgat_bench.analysis.reporting.document import Lines, Section
+from rgat_bench.analysis.reporting.charts import Lines
+from rgat_bench.analysis.reporting.document import Section
 from rgat_bench.runtime.tuned import TuneResult
 
 
