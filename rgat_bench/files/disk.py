@@ -7,8 +7,6 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from rich.filesize import decimal
-
 from rgat_bench.errors import InputError, writing
 
 
@@ -41,6 +39,8 @@ def bytes_in(folder: Path) -> int:
 
 def require_space(folder: Path, needed: int, what: str, remedy: str = "") -> None:
     if needed > (free := shutil.disk_usage(folder).free):
+        from rich.filesize import decimal  # --help imports this module, and does not need rich
+
         sizes = f"{decimal(needed)} and {folder} has {decimal(free)} free"
         raise InputError(f"{what} needs {sizes}{remedy}")
 
