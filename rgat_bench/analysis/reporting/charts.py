@@ -47,6 +47,7 @@ def line_chart_svg(chart: Lines) -> str:
     with style.context(["default", _STYLE]):  # "default" overrides the user's matplotlibrc
         figure = Figure(figsize=(7.2, 3), layout="constrained")
         axes = figure.subplots()
+        axes.axhline(0, color="#888888", linewidth=0.8, clip_on=False)
         for points, colour in zip(chart.series.values(), cycle(COLOURS)):
             known = {x: points[step] for x, step in enumerate(chart.steps) if step in points}
             axes.plot(list(known), list(known.values()), "o-", color=colour, clip_on=False)
