@@ -2,7 +2,6 @@
 
 import mlperf_loadgen as lg
 import psutil
-from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
 
@@ -35,6 +34,8 @@ def check_memory(test: lg.TestSettings, sample_count: int) -> None:
         samples = max(samples, size * int(_scheduled_rate(test) * _timed_seconds(test)))
         needed = samples * _BYTES_PER_SAMPLE + samples // size * _BYTES_PER_QUERY
     if needed > free:
+        from rich.filesize import decimal  # --help imports this module, and does not need rich
+
         raise InputError(
             f"LoadGen's records of {samples:,} samples would need {decimal(needed)} and "
             f"{decimal(free)} is free; shorten the run with --time, or lower its target"
