@@ -1,4 +1,4 @@
-"""Checks a folder before long work, and writes and sums whole files."""
+"""Checks that a folder is writable and has space, and writes and checksums whole files."""
 
 import hashlib
 import itertools
@@ -6,8 +6,6 @@ import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryFile
-
-from rich.filesize import decimal
 
 from rgat_bench.errors import InputError, writing
 
@@ -30,7 +28,7 @@ def write_atomically(file: Path, text: str) -> None:
 
 
 def unused_name(file: Path) -> Path:
-    """The first of name-2.ext, name-3.ext and so on that is free."""
+    """Returns the first unused name among name-2.ext, name-3.ext and so on."""
     names = (file.with_stem(f"{file.stem}-{number}") for number in itertools.count(2))
     return next(name for name in names if not os.path.lexists(name))
 
@@ -41,6 +39,8 @@ def bytes_in(folder: Path) -> int:
 
 def require_space(folder: Path, needed: int, what: str, remedy: str = "") -> None:
     if needed > (free := shutil.disk_usage(folder).free):
+        from rich.filesize import decimal  # --help imports this module, and does not need rich
+
         sizes = f"{decimal(needed)} and {folder} has {decimal(free)} free"
         raise InputError(f"{what} needs {sizes}{remedy}")
 
