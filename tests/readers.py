@@ -11,7 +11,7 @@ def read_shop(path, name):
     data["user"].x, data["user"].y = torch.randn(120, 5, generator=generator), users % 3
     data["user"].train_mask, data["user"].val_mask = users < 60, users // 30 == 2
     data["user"].test_mask = users >= 90
-    data["item"].x = torch.randn(360, 70, generator=generator) + 3 * torch.eye(70)[items % 3]
+    data["item"].x = torch.rand(360, 70, generator=generator) + 3 * torch.eye(70)[items % 3]
     data["shop/stall"].num_nodes = 4
     data["item", "to", "user"].edge_index = torch.stack([items, items % 120])
     data["user", "to", "item"].edge_index = torch.stack([items % 120, items])

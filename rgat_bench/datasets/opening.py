@@ -37,8 +37,8 @@ def open_dataset(
     if name in IGBH_SIZES:
         if (classes := settings.num_classes) is None:
             classes = 19 if likely_classes == 19 else 2983
-        files = {"layout": settings.layout, "prepared": settings.prepared}
-        return IGBH(path, IGBH_SIZES[name], num_classes=classes, **(files | storage))
+        storage |= {"layout": settings.layout, "prepared": settings.prepared}
+        return IGBH(path, IGBH_SIZES[name], num_classes=classes, **storage)
 
     from rgat_bench.datasets.pyg import PygDataset  # PyG takes seconds to import
 

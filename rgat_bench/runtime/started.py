@@ -1,7 +1,7 @@
 """Wraps a backend that is ready for batches, and reports on it after the run."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +16,11 @@ from rgat_bench.runtime.causes import not_finite_feature
 from rgat_bench.runtime.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.result import Work
+from rgat_bench.runtime.sharding.backend import Sharding
 from rgat_bench.runtime.work import needed_work
 from rgat_bench.runtime.workload import load_workload
 
 _MAX_CONCURRENCY = 1024
-
-Wrapper = Callable[[Workload, Callable[[Workload], Backend]], Backend]
-"""Wraps the run's backend, given the workload and the factory of that backend."""
 
 
 class Report(NamedTuple):
@@ -53,13 +51,13 @@ class StartedBackend(Backend):
 
 class LocalBackend(StartedBackend):
     def __init__(
-        self, run: ResolvedRun, stopwatch: Stopwatch, sharding: Wrapper | None = None
+        self, run: ResolvedRun, stopwatch: Stopwatch, sharding: Sharding | None = None
     ) -> None:
         self._run, self._workload = run, load_workload(run, stopwatch, bool(sharding))
         self._watched: WatchedWorkload | None = None
         log.info("Preparing the %s backend; its first use may compile kernels.", run.backend_name)
         self.backend = (
-            sharding(self._workload, self._make) if sharding else self._make(self._workload)
+            sharding.backend(self._workload, self._make) if sharding else self._make(self._workload)
         )
         self.concurrency = self.backend.concurrency
         if not 1 <= self.concurrency <= _MAX_CONCURRENCY:

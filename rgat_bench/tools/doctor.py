@@ -10,7 +10,9 @@ from rgat_bench.settings import Settings, option
 
 class DoctorSettings(Settings):
     data: DataSettings
-    model_path: Path | None = option(None, "a checkpoint to check")
+    model_path: Path | None = option(
+        None, "a checkpoint to check, whose model also decides about self-loops"
+    )
 
 
 def doctor(**options: Any) -> list[Check]:

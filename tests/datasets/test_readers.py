@@ -72,7 +72,7 @@ def test_it_is_prepared_once_shared_whole_and_prepared_again_when_it_changes():
 @pytest.mark.parametrize("model_name", ["rgat", "sage"])
 def test_a_model_trained_on_it_is_served_by_fused(model_name):
     sizes = {"hidden": 16, "fanouts": "9,9", "epochs": 30, "learning_rate": 0.02, "device": "cpu"}
-    assert train(**SHOP, **sizes, model_name=model_name, output="m.pt").test > 0.8
+    trained = train(**SHOP, **sizes, model_name=model_name, output="m.pt")
     dataset = opened(model_name == "rgat")
     model = load_checkpoint(Path("m.pt")).model_for(dataset.schema, dataset.class_count)
     sampler = NeighbourSampler(dataset.graph, "user", (9, 9))
@@ -80,7 +80,7 @@ def test_a_model_trained_on_it_is_served_by_fused(model_name):
         "fused", Workload(sampler=sampler, features=dataset.features, model=model)
     )
     answers = logits_of(fused, dataset.query_nodes).argmax(1)
-    assert (answers == dataset.labels_of(dataset.query_nodes)).mean() > 0.8
+    assert (answers == dataset.labels_of(dataset.query_nodes)).mean() == trained.test > 0.8
 
 
 def test_a_graph_of_one_type_may_be_plain_data():

@@ -30,13 +30,14 @@ def require_shardable(backend: Declaration, device: str, network: Network) -> No
 
 
 class Sharding(NamedTuple):
-    """Identifies one worker's shard. Calling it builds that worker's backend."""
+    """Identifies one worker's shard."""
 
     number: int
     shards: Sequence[RequestRows]
     hot_share: float
 
-    def __call__(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
+    def backend(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
+        """Loads the shard, and wraps the backend that `make` builds on it."""
         sampler, one_seed = workload.sampler, max_subgraph_size(workload.sampler, 1)
         max_nodes = {
             name: workload.max_batchsize * one_seed[name, len(sampler.fanouts)]
