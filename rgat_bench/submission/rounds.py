@@ -24,6 +24,8 @@ class Round(NamedTuple):
     open_needs_equal_issue: bool = False
     needs_results_of_all: bool = False
     """The round's checker fails a system that is described but has no results."""
+    needs_source_per_model: bool = False
+    """The round's checker looks for the source under the name of the result's model folder."""
 
     def dropped(self, since: Rule = Rule.EXCUSED) -> Rule:
         """Returns how this round treats a rule that the rewritten checker dropped."""
@@ -35,6 +37,7 @@ _V5: dict[str, Any] = {
     "measurements": "measurements",
     "compliance": "compliance",
     "measurements_file": "{system}*.json",
+    "needs_source_per_model": True,
     "has_first_checker": True,
 }
 _FROM_V5_1: dict[str, Any] = {

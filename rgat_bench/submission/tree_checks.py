@@ -51,6 +51,9 @@ def _check_source(scope: Scope, source: Path) -> None:
     findings, remedy = scope.findings, "put the implementation there"
     if not findings.require(source, source.exists(), "is missing", remedy):
         return
+    if scope.round.needs_source_per_model:
+        of_model = source / scope.result.place.parent.name
+        findings.require(of_model, of_model.exists(), "is missing", remedy)
     names = [file.name.lower() for file in source.rglob("*") if file.is_file()]
     if findings.require(source, names, "is empty", remedy, scope.round.dropped(Rule.OURS)):
         for what, starts in (("licence", _LICENCES), ("list of dependencies", _DEPENDENCIES)):

@@ -32,6 +32,11 @@ NETWORK = [
 ]
 
 
+def mapped_with_source(tree):
+    renamed("narrow", narrow="rgat")(tree)
+    (tree.source / "rgat").rename(tree.source / "narrow")
+
+
 def renamed(name, **mapping):
     def change(tree):
         tree.rename("rgat", name)
@@ -103,7 +108,8 @@ CASES = {
     "a far fallback": ("closed", "FFFF", fallback_with(f"baseline_{SCORE}", "accuracy=74.0%")),
     "a stray in the run": ("closed", "FFFN", lambda t: put(t.result / RUN, {"out.txt": "x"})),
     "a trace": ("closed", "PPPP", lambda t: put(t.result / RUN, {"mlperf_log_trace.json": "x"})),
-    "a mapped name": ("open", "NNNN", renamed("narrow", narrow="rgat")),
+    "a mapped name": ("open", "FFNN", renamed("narrow", narrow="rgat")),
+    "a mapped name with its source": ("open", "NNNN", mapped_with_source),
     "a mapped name, closed": ("closed", "FFFF", renamed("narrow", narrow="rgat")),
     "an unmapped name": ("open", "FFFF", renamed("rgat-narrow")),
     "a capital type": ("closed", "FFFF", described(system_type="Datacenter")),
