@@ -11,14 +11,21 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-dgl test-lowest test-ipu lint gpu
+.PHONY: run test test-slow test-all test-dgl test-lowest test-ipu lint gpu
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
 
 # Tests run side by side, where OpenMP's spinning threads would starve each other.
+PYTEST = OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal
+
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-all: test test-slow test-dgl test-lowest test-ipu
 
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"

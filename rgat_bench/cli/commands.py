@@ -1,28 +1,14 @@
 """Lists each command's settings, job and output. A job is imported only when it runs."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import rgat_bench
-from rgat_bench.analysis.comparison import BenchSettings
-from rgat_bench.analysis.tuning import TuneSettings
 from rgat_bench.cli.summary import describe_target, summarise
 from rgat_bench.cli.tables import bench_table, tune_table
 from rgat_bench.records import Check
-from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import Settings
-from rgat_bench.tools.accuracy import AccuracySettings
-from rgat_bench.tools.check import CheckSettings
-from rgat_bench.tools.compliance import ComplianceSettings
-from rgat_bench.tools.doctor import DoctorSettings
-from rgat_bench.tools.download import DownloadSettings
-from rgat_bench.tools.generate import GenerateSettings
-from rgat_bench.tools.prepare import PrepareSettings
-from rgat_bench.tools.report import ReportSettings
-from rgat_bench.tools.split import SplitSettings
-from rgat_bench.tools.store import StoreSettings
-from rgat_bench.tools.submit import SubmitSettings
-from rgat_bench.tools.train import TrainSettings
 
 
 class Outcome(NamedTuple):
@@ -32,8 +18,13 @@ class Outcome(NamedTuple):
 
 class Command(NamedTuple):
     about: str
-    settings: type[Settings]
+    settings_path: str
+    """Names the settings class within `tools`, so that only the chosen command is imported."""
     job: Callable[..., Outcome]
+
+    @property
+    def settings(self) -> type[Settings]:
+        return pkgutil.resolve_name(f"rgat_bench.tools.{self.settings_path}")
 
 
 def _run(**options: Any) -> Outcome:
@@ -117,26 +108,46 @@ def _checks_outcome(checks: list[Check]) -> Outcome:
 
 RUN = Command(
     "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
-    RunSettings,
+    "run:RunSettings",
     _run,
 )
 SUBCOMMANDS = {
-    "accuracy": Command("Scores an accuracy log.", AccuracySettings, _accuracy),
-    "generate": Command("Writes a random graph in IGBH's layout.", GenerateSettings, _generate),
-    "train": Command("Trains a model and writes a checkpoint.", TrainSettings, _train),
-    "download": Command("Fetches IGBH, the checkpoint or Cora.", DownloadSettings, _download),
-    "split": Command("Writes IGBH's training and validation papers.", SplitSettings, _split),
-    "prepare": Command("Prepares a dataset ahead of the first run.", PrepareSettings, _prepare),
-    "store": Command("Publishes, lists or drops datasets in shared memory.", StoreSettings, _store),
-    "doctor": Command("Checks the data, the checkpoint and this machine.", DoctorSettings, _doctor),
+    "accuracy": Command("Scores an accuracy log.", "accuracy:AccuracySettings", _accuracy),
+    "generate": Command(
+        "Writes a random graph in IGBH's layout.", "generate:GenerateSettings", _generate
+    ),
+    "train": Command("Trains a model and writes a checkpoint.", "train:TrainSettings", _train),
+    "download": Command(
+        "Fetches IGBH, the checkpoint or Cora.", "download:DownloadSettings", _download
+    ),
+    "split": Command(
+        "Writes IGBH's training and validation papers.", "split:SplitSettings", _split
+    ),
+    "prepare": Command(
+        "Prepares a dataset ahead of the first run.", "prepare:PrepareSettings", _prepare
+    ),
+    "store": Command(
+        "Publishes, lists or drops datasets in shared memory.", "store:StoreSettings", _store
+    ),
+    "doctor": Command(
+        "Checks the data, the checkpoint and this machine.", "doctor:DoctorSettings", _doctor
+    ),
     "bench": Command(
         "Compares backends, dtypes and batch sizes, by default on the benchmark graph.",
-        BenchSettings,
+        "bench:BenchSettings",
         _bench,
     ),
-    "tune": Command("Finds this machine's fastest settings for Offline.", TuneSettings, _tune),
-    "compliance": Command("Runs MLPerf's compliance tests.", ComplianceSettings, _compliance),
-    "submit": Command("Makes every run and writes a submission tree.", SubmitSettings, _submit),
-    "check": Command("Checks a run or a tree against MLPerf's rules.", CheckSettings, _check),
-    "report": Command("Writes a page that compares runs.", ReportSettings, _report),
+    "tune": Command(
+        "Finds this machine's fastest settings for Offline.", "tune:TuneSettings", _tune
+    ),
+    "compliance": Command(
+        "Runs MLPerf's compliance tests.", "compliance:ComplianceSettings", _compliance
+    ),
+    "submit": Command(
+        "Makes every run and writes a submission tree.", "submit:SubmitSettings", _submit
+    ),
+    "check": Command(
+        "Checks a run or a tree against MLPerf's rules.", "check:CheckSettings", _check
+    ),
+    "report": Command("Writes a page that compares runs.", "report:ReportSettings", _report),
 }

@@ -41,7 +41,7 @@ def test_a_timed_run_warms_up_on_no_more_than_its_time_allows(small):
         ({"backend": "pyg", "dtype": "int8"}, "cannot do --dtype int8"),
         ({"backend": "static", "dtype": "int8"}, "cannot do --dtype int8"),
         ({"backend": "null", "feature_dtype": "int8"}, "cannot do --feature-dtype int8"),
-        ({"backend": "fused", "model_name": "gcn"}, "only R-GAT"),
+        ({"backend": "static", "model_name": "gcn"}, "cannot run GCN"),
         ({"backend": "poptorch", "device": "ipu", "ipu_replicas": 3}, "power of two"),
     ],
 )
@@ -128,6 +128,6 @@ def test_the_compiled_kernels_follow_all_their_source():
         return float(subprocess.check_output([sys.executable, "-c", program]))
 
     assert product() == 64
-    file = Path("rgat_bench/backends/fused_cpu/kernels/products.py")
+    file = Path("rgat_bench/backends/fused/cpu/kernels/products.py")
     file.write_text(file.read_text().replace("total + product)", "total + product + 1)"))
     assert product() == 65
