@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import rgat_bench
@@ -82,10 +83,14 @@ def igbh_copy(igbh):
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """The options for a generated graph of 2,000 papers, 200 to validate, and a trained model."""
-    folder = tmp_path_factory.mktemp("small")
-    rgat_bench.generate(output=folder, scale=0.02, features=32, classes=4, validation=200)
-    training = {"hidden": 32, "epochs": 8, "learning_rate": 0.01, "device": "cpu"}
-    rgat_bench.train(dataset_path=folder, output=folder / "RGAT.pt", **training)
+    own = tmp_path_factory.getbasetemp()
+    # pytest-xdist gives each process a folder within the run's, where they can share one model.
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "small"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "RGAT.pt").exists():
+            rgat_bench.generate(output=folder, scale=0.02, features=32, classes=4, validation=200)
+            training = {"hidden": 32, "epochs": 8, "learning_rate": 0.01, "device": "cpu"}
+            rgat_bench.train(dataset_path=folder, output=folder / "RGAT.pt", **training)
     return {"dataset_path": folder, "model_path": folder / "RGAT.pt"}
 
 

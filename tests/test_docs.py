@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch_geometric.data import Data
 
@@ -26,6 +27,7 @@ def first_block(page, language):
     return blocks(page, language)[0]
 
 
+@pytest.mark.slow
 def test_the_readmes_quick_start(tmp_path):
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "tests", "output", "build"))
     # pip builds and installs the package alone, since tests reach no index.

@@ -76,8 +76,8 @@ def resolve(settings: RunSettings) -> ResolvedRun:
     """Call this once, in a process of its own, since it claims the device and the threads."""
     settings.require_inputs()
     _claim_gpu(settings)
-    find_sampler(settings.backend.sampler)
     choice = choose_backend(settings)
+    find_sampler(settings.backend.sampler)  # fails if its framework is missing
     _limit_resources(settings, choice)
     if settings.machine.placement != "degree" and not (
         is_gpu(choice.device) or settings.scale.shard_features

@@ -14,6 +14,7 @@ from tests.support import flags, save_as_tuned
 MAIN = Path(__file__).parents[2] / "main.py"
 
 
+@pytest.mark.slow
 def test_sets_backends_against_an_outside_command(small, caplog):
     Path("user.conf").write_text("this file is not for bench")
     program = [sys.executable, MAIN, "--backend", "tests.plugins:Sleepy", "--dataset-path"]
@@ -36,6 +37,7 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     command = shlex.join([sys.executable, "-c", "exit('no such dataset')"])
     options = {"backends": "null", "batch_sizes": 4, "command": command, "device": "cpu"}
@@ -43,6 +45,7 @@ def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     assert "no such dataset" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):
     options = {"backend": "tests.plugins:Sleepy", "budget": 40, "threads": 1, "output": "tuned"}
     assert main(["tune", *flags(small | options)]) == 0

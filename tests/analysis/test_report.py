@@ -36,6 +36,7 @@ def test_gives_the_published_figures(shared):
     )
 
 
+@pytest.mark.slow
 def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     odd = "<script>alert(1) | *a* &amp;"
     first = run(**small, count=100, max_batchsize=50, output="a/run")

@@ -35,7 +35,7 @@ BACKENDS = [
     pytest.param(Kind("pyg"), id="pyg-cpu"),
     pytest.param(Kind("static"), id="static-cpu"),
     pytest.param(Kind("static", "cuda"), id="static-cuda", marks=_GPU),
-    pytest.param(Kind(INTERPRETED), id="fused-interpreted", marks=_HAS_GPU),
+    pytest.param(Kind(INTERPRETED), id="fused-interpreted", marks=[_HAS_GPU, pytest.mark.slow]),
     pytest.param(Kind("fused", "cuda"), id="fused-cuda", marks=_GPU),
     pytest.param(Kind("pyg", "cuda"), id="pyg-cuda", marks=_GPU),
     pytest.param(Kind("pyg", "cpu", "pyg"), id="pyg-cpu-pyg", marks=_DGL),

@@ -49,6 +49,7 @@ def on_ipu(workload, **options):
 
 
 @given(cases())
+@pytest.mark.slow
 def test_every_seed_is_packed_once_in_order_and_no_budget_is_passed(case):
     sampler, seeds = case.workload.sampler, np.tile(case.seeds, 5)
     budget, most = Budget.estimate(sampler, 2, 40), max_subgraph_size(sampler, 1)
@@ -78,6 +79,7 @@ def test_static_gives_the_golden_logits_when_it_has_to_split(golden, disjoint):
     assert_allclose(logits_of(backend, seeds), golden.logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_static_compiles_once_over_100_varied_batches():
     workload, _ = medium_case(Shape(16, 3, 8, 2, 2), disjoint=True, max_batchsize=20)
     backend = find_backend("static")(replace(workload, options={"pack_seeds": 4, "compile": "on"}))
@@ -89,6 +91,7 @@ def test_static_compiles_once_over_100_varied_batches():
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.slow
 def test_the_summary_shows_how_much_was_real(small):
     result = run(**small, backend="static", device="cpu", count=400, pack_seeds=8)
     assert 50 < float(result.backend["budget"].partition("%")[0]) < 100
@@ -107,6 +110,7 @@ def test_the_summary_shows_how_much_was_real(small):
         ({"ipu_cache": "c"}, {"cache": "c"}),
     ],
 )
+@pytest.mark.slow
 def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given):
     with on_ipu(golden_workload(golden), **options) as backend:
         logits = logits_of(backend, golden.dataset.query_nodes)
@@ -119,12 +123,14 @@ def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given
 
 
 @pytest.mark.skipif(sys.executable != PYTHON, reason="torch 2.0 has no fp16 products on a CPU")
+@pytest.mark.slow
 def test_the_ipu_worker_in_fp16(stand_in, golden):
     with on_ipu(golden_workload(golden, dtype="fp16")) as backend:
         assert_allclose(logits_of(backend, golden.dataset.query_nodes), golden.logits, atol=0.03)
     assert json.loads(Path("destroyed.json").read_text())["partials"] == "torch.float16"
 
 
+@pytest.mark.slow
 def test_an_ipu_accuracy_run_scores_the_golden_case(stand_in, golden):
     result = run(**golden.options, backend="poptorch", ipu_python=PYTHON, accuracy=True)
     assert result.accuracy_results.good == 48
@@ -142,6 +148,7 @@ def test_an_ipu_accuracy_run_scores_the_golden_case(stand_in, golden):
         ({"pack_seeds": 1024}, r"1024 seeds needs about .* --pack-seeds \d+ would fit"),
     ],
 )
+@pytest.mark.slow
 def test_what_the_ipu_cannot_do_is_refused(stand_in, options, message):
     workload, _ = medium_case(Shape(16384, 3, 8, 2, 2), disjoint=True, max_batchsize=1024)
     with pytest.raises(InputError, match=message):
@@ -187,6 +194,7 @@ def test_the_ipu_estimate_covers_the_scatters_that_poptorch_groups(shape):
     [("static", "fp32"), ("static", "bf16"), ("static", "fp16"), ("poptorch", "fp32")],
     ids=["fp32", "bf16", "fp16", "ipu"],
 )
+@pytest.mark.slow
 def test_a_non_finite_feature_spoils_the_answers_that_it_reaches_and_no_others(
     stand_in, name, dtype
 ):
@@ -216,6 +224,7 @@ def test_with_no_sdk_the_ipu_backend_says_what_to_install():
         on_ipu(medium_case().workload)
 
 
+@pytest.mark.slow
 def test_an_ipu_worker_that_dies_is_an_error(stand_in):
     workload, seeds = medium_case()
     with on_ipu(workload) as backend:

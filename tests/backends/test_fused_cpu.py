@@ -65,6 +65,7 @@ def relative_error(case, engine=None):
 
 
 @pytest.mark.parametrize("stored", ["fp32", "own"])
+@pytest.mark.slow
 def test_each_engine_is_right_on_a_batch_of_many_tiles(engine, stored):
     """The rows end within a chunk, and the heads fill neither a quad nor a panel."""
     types = {"dtype": engine.dtype, "feature_dtype": engine.dtype if stored == "own" else stored}
@@ -72,6 +73,7 @@ def test_each_engine_is_right_on_a_batch_of_many_tiles(engine, stored):
     assert relative_error(case, engine) < TOLERANCES[engine.dtype]
 
 
+@pytest.mark.slow
 def test_each_engine_is_right_where_hubs_are_projected_first(engine):
     rng = np.random.default_rng(0)
     edges = [(("a", "a"), 900), (("hub", "a"), 900), (("a", "hub"), 300)]
@@ -92,6 +94,7 @@ def test_each_engine_multiplies_the_largest_operands(engine):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize(("width", "heads"), [(1, 1), (63, 2), (64, 4), (65, 9), (1902, 3)])
+@pytest.mark.slow
 def test_any_width_is_read_in_place(dtype, width, heads):
     workload, seeds = medium_case(Shape(width, 7, 10 * heads, heads, 2), dtype=dtype)
     stored = replace(workload, feature_dtype=dtype).stored_features()
@@ -240,6 +243,7 @@ def python_for(cpu, features, *arguments):
     [("x86-64", "+sse2"), ("haswell", "+avx2,+fma,+f16c")],
     ids=["SSE2", "AVX2"],
 )
+@pytest.mark.slow
 def test_kernels_compiled_for_an_older_cpu_are_right(cpu, features):
     file = Path(__file__).with_name("test_conformance.py")
     test = f"{file}::test_follows_the_equations_at_the_official_widths[fused-cpu]"
@@ -247,6 +251,7 @@ def test_kernels_compiled_for_an_older_cpu_are_right(cpu, features):
 
 
 @only_x86
+@pytest.mark.slow
 def test_the_newest_instructions_compile_on_any_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # a cached kernel has no assembly
     needs = {feature for engine in ENGINES for feature in engine.needs} - {"amx-fp16"}

@@ -33,6 +33,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.mark.parametrize("disjoint", [False, True], ids=["shared", "disjoint"])
 @pytest.mark.parametrize("nodes", [60, 200_000], ids=["dense ids", "hashed ids"])
+@pytest.mark.slow
 def test_draws_the_cpu_samplers_edges(nodes, disjoint):
     rng = np.random.default_rng(1)
     edges = [(("a", "a"), 8 * nodes), (("b", "a"), 3 * nodes), (("a", "b"), 9 * nodes)]
@@ -61,7 +62,10 @@ def test_draws_the_cpu_samplers_edges(nodes, disjoint):
         assert sorted(ours) == sorted(theirs)
 
 
-@pytest.mark.parametrize("order", ["project", "aggregate", "mixed"])
+@pytest.mark.parametrize(
+    "order",
+    ["mixed", *(pytest.param(one, marks=pytest.mark.slow) for one in ("project", "aggregate"))],
+)
 @pytest.mark.parametrize("shape", [Shape(96, 7, 60, 3, 2), Shape(40, 7, 256, 1, 2)])
 def test_both_orders_give_the_same_logits(order, shape, monkeypatch):
     def projects_first(trial, hops, sizes, relation):
@@ -97,6 +101,7 @@ def large_case(edges_a_node, **settings):
         (40, 10, "int8", False, True),
     ],
 )
+@pytest.mark.slow
 def test_what_does_not_fit_stays_on_the_host(
     edges_a_node, megabytes, feature_dtype, graph_on_gpu, all_rows
 ):
@@ -109,6 +114,7 @@ def test_what_does_not_fit_stays_on_the_host(
         assert_allclose(logits_of(backend, batch), logits_of(roomy, batch), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_batch_with_more_cold_rows_than_planned_is_split(monkeypatch):
     monkeypatch.setattr(layout, "_SPARE_MARGIN", 0)
     workload, seeds = large_case(4, gpu_memory=5 * 10**6)
@@ -162,6 +168,7 @@ def test_pyg_names_a_batch_that_fits_when_memory_runs_out():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
 def test_every_kernel_compiles_ahead_of_time(capability):
     script = Path(__file__).with_name("compile_ahead.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -55,6 +55,7 @@ def with_older_pyg_names(file):
 
 
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
+@pytest.mark.slow
 def test_awkward_but_sound_files_give_the_clean_answers(clean_log, backend, monkeypatch):
     """No headers, last nodes with no edges, older key names and a read-only folder."""
     monkeypatch.setenv("RGAT_BENCH_CACHE", str(Path("cache").resolve()))
@@ -163,6 +164,7 @@ def test_a_log_is_scored_again_with_the_labels_of_its_run():
     assert main(["check", "output"]) == 3
 
 
+@pytest.mark.slow
 def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_score(clean_log):
     papers = torch.load(DATA / "val_idx.pt")
     torch.save(papers.repeat_interleave(2), DATA / "val_idx.pt")
@@ -179,6 +181,7 @@ def test_a_repeated_seed_and_a_class_above_255_are_right_in_the_log_and_the_scor
     assert results()["accuracy_results"]["good"] == 2 * (labels == clean + 300).sum() > 200
 
 
+@pytest.mark.slow
 def test_an_untidy_user_conf_and_a_stray_audit_config_are_honoured_with_notices(capsys):
     lines = [
         "\ufeffrgat.Ofline.target_qps = 9",
@@ -200,6 +203,7 @@ def test_an_untidy_user_conf_and_a_stray_audit_config_are_honoured_with_notices(
     assert results()["loadgen"] == untidy
 
 
+@pytest.mark.slow
 def test_two_runs_in_one_process_have_the_full_rules_and_keep_their_own_logs():
     logs = []
     for _ in range(2):
@@ -211,6 +215,7 @@ def test_two_runs_in_one_process_have_the_full_rules_and_keep_their_own_logs():
     assert {file.name: file.read_bytes() for file in earlier.iterdir()} == logs[0] != logs[1]
 
 
+@pytest.mark.slow
 def test_a_slow_backend_is_told_at_the_start_how_long_the_official_count_takes():
     command = [*PROGRAM, *RUN, "--backend=tests.plugins:Steady", "--max-batchsize=10", "--qps=1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as program:
@@ -219,6 +224,7 @@ def test_a_slow_backend_is_told_at_the_start_how_long_the_official_count_takes()
     assert "take about 2:" in notice  # 78,840 batches of 0.1 s
 
 
+@pytest.mark.slow
 def test_a_fast_backend_with_no_target_runs_long_enough():
     assert main([*RUN, "--backend=null", "--time=0.5"]) == 0
     assert results()["performance"]["latencies"]["max"] >= 0.5

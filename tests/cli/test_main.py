@@ -113,6 +113,7 @@ def test_bad_input_gets_one_line_and_exit_code_2(small, arguments, message, caps
         ("Overflows", "not finite"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend, cause):
     arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
     command = [*PROGRAM, *flags(small), *arguments]  # a subprocess, so that a hang is a failure
@@ -127,6 +128,7 @@ def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend,
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_run_and_its_process(small, sent, status, tmp_path):
     arguments = "--backend=tests.plugins:Hangs", "--max-batchsize=2", "--count=1000"
     (scratch := tmp_path / "scratch").mkdir()

@@ -35,6 +35,7 @@ def test_runs_with_only_the_program_changed(small, arguments):
 
 
 @pytest.mark.parametrize("arguments", ["--backend dgl", "--sampler graphbolt"])
+@pytest.mark.slow
 def test_a_dgl_that_does_not_import_gets_the_command_that_makes_one(arguments):
     Path("dgl.py").write_text("raise FileNotFoundError('Cannot find DGL C++ graphbolt library')")
     environment = os.environ | {"PYTHONPATH": str(Path.cwd())}

@@ -75,6 +75,7 @@ def test_a_planetoid_file_cannot_run_code():
     assert not Path("executed").exists()
 
 
+@pytest.mark.slow
 def test_acm_has_its_published_sizes(shared):
     acm = opened("acm", shared / "data/acm")
     assert acm.graph.node_counts == {"paper": 3025, "author": 5959, "subject": 56, "term": 1902}

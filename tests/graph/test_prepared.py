@@ -63,6 +63,7 @@ def prepare_until_killed(step):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_after_a_kill_at_any_step_the_next_run_finishes(igbh, igbh_copy):
     expected, sources = IGBH(igbh, feature_dtype="int8"), stamps("copy")
     for step in count():

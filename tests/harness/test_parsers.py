@@ -99,6 +99,7 @@ def test_damage_raises_only_an_error_that_names_the_file(read, content, data):
     "name", ["mlperf_log_summary.txt", "mlperf_log_detail.txt", "results.json"]
 )
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_damaged_run_is_still_checked_and_reported_or_named(name, data):
     for file in RUN.iterdir():
         content = file.read_bytes()

@@ -91,6 +91,7 @@ def kill_when(command, has_begun):
         program.kill()
 
 
+@pytest.mark.slow
 def test_the_next_generate_removes_what_a_killed_one_left():
     kill_when(["generate", "--output=graph"], lambda: list(Path().rglob("edge_index.npy")))
     generate(output="graph", scale=0.003, features=1)

@@ -27,6 +27,7 @@ def test_the_warm_up_is_no_larger_than_the_run(small, options):
     assert max(map(len, batches())) == 64
 
 
+@pytest.mark.slow
 def test_a_timed_run_warms_up_on_no_more_than_its_time_allows(small):
     run(**small, backend="tests.plugins:SlowOverEachSample", max_batchsize=2**20, time=0.5)
     assert max(map(len, batches())) < 8192
@@ -53,6 +54,7 @@ def test_an_unsupported_setting_is_refused_before_any_data_is_touched(igbh, opti
 
 @pytest.mark.parametrize("workers", [None, 1])
 @pytest.mark.parametrize("draws", ["fixed", "fresh"])
+@pytest.mark.slow
 def test_a_feature_that_is_not_a_number_ends_the_run_and_is_named(igbh_copy, draws, workers):
     authors = np.load(igbh_copy / "author/node_feat.npy", mmap_mode="r+")
     edges = np.load(igbh_copy / "paper__written_by__author/edge_index.npy")
@@ -71,6 +73,7 @@ def test_a_feature_that_is_not_a_number_ends_the_run_and_is_named(igbh_copy, dra
         (lambda rows: rows * 1e-8, {"dtype": "fp16"}),
     ],
 )
+@pytest.mark.slow
 def test_features_that_fp16_cannot_hold_are_refused(igbh_copy, change, options):
     np.save(file := igbh_copy / "author/node_feat.npy", change(np.load(file)))
     common = {"dataset_path": "copy", "random_weights": True, "device": "cpu", "count": 4}
@@ -92,11 +95,13 @@ def test_a_backend_that_breaks_the_contract_is_refused(small, backend, message):
         run(**small, backend=f"tests.plugins:{backend}", count=10)
 
 
+@pytest.mark.slow
 def test_a_stuck_backend_gets_a_warning_that_says_where(small, caplog):
     assert run(**small, backend="tests.plugins:StallsOnce", max_batchsize=2, count=100).valid
     assert "may be stuck. It is in misbehave (" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_summary_says_when_the_machine_was_busy(small):
     command = [sys.executable, "-c", "while True: pass"]
     with subprocess.Popen(command) as other:
@@ -109,6 +114,7 @@ def test_the_summary_says_when_the_machine_was_busy(small):
     assert "Busy machine" not in summarise(result.model_copy(update={"other_load": 0.02}))
 
 
+@pytest.mark.slow
 def test_loadgens_records_fit_within_what_the_guard_assumes():
     generate(output="graph", scale=0.003, features=1)
     options = {"dataset_path": "graph", "backend": "null", "max_batchsize": 4096}
@@ -116,6 +122,7 @@ def test_loadgens_records_fit_within_what_the_guard_assumes():
     assert 0.5 * _BYTES_PER_SAMPLE < (many - few) / 2e6 < _BYTES_PER_SAMPLE
 
 
+@pytest.mark.slow
 def test_the_compiled_kernels_follow_all_their_source():
     shutil.copytree(ROOT / "rgat_bench", "rgat_bench", ignore=shutil.ignore_patterns("*.nb?"))
     program = (

@@ -36,6 +36,7 @@ def test_the_golden_case_scores_48_of_64(golden, backend, device):
     assert json.loads((OUTPUT / "results.json").read_text())["accuracy_results"]["accuracy"] == 0.75
 
 
+@pytest.mark.slow
 def test_rgat_trained_on_acm_scores_88_percent(shared):
     acm = {"dataset": "acm", "dataset_path": shared / "data/acm", "device": "cpu"}
     train(**acm, output="acm.pt", hidden=64)
@@ -45,12 +46,14 @@ def test_rgat_trained_on_acm_scores_88_percent(shared):
     assert_reduced_precision_keeps_99_percent(score, **acm, model_path="acm.pt")
 
 
+@pytest.mark.slow
 def test_generated_labels_can_be_learnt(small):
     score = run(**small, accuracy=True, device="cpu").accuracy_results
     assert score.accuracy > 0.6  # chance is 0.25
     assert_reduced_precision_keeps_99_percent(score, **small, device="cpu")
 
 
+@pytest.mark.slow
 def test_reduced_precision_copes_with_skewed_features_of_uneven_scale():
     folder = generate(output="graph", scale=0.04, features=96, classes=8, validation=1500)
     rng = np.random.default_rng(0)
@@ -77,6 +80,7 @@ def test_each_answer_reaches_its_own_query(small, scenario):
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])
+@pytest.mark.slow
 def test_with_no_target_a_run_is_valid(small, scenario):
     Path("user.conf").write_text("*.*.min_duration = 1500\n*.Offline.min_query_count = 1")
     bound = {"max_latency": 2} if scenario == "Server" else {}  # a busy machine may stall
@@ -106,6 +110,7 @@ def test_offline_neither_sorts_nor_merges_and_issues_samples_equally(small):
     assert timed[0] != sorted(timed[0])
 
 
+@pytest.mark.slow
 def test_fresh_draws_repeat_for_one_seed_whichever_worker_takes_a_batch(small):
     def answers(**options):
         run(**small | {"model_path": None}, **common, **options)
@@ -125,6 +130,7 @@ def test_servers_batches_grow_with_the_load(small):
     assert 5 < max(sizes[-10:]) <= max(sizes) <= 32
 
 
+@pytest.mark.slow
 def test_server_warms_up_on_what_arrives_within_its_bound(small):
     run(**small, backend="tests.plugins:Echo", scenario="Server", qps=400, max_latency=2, count=200)
     assert max(map(len, batches())) == 200
@@ -135,6 +141,7 @@ def test_server_warms_up_on_what_arrives_within_its_bound(small):
         assert max(map(len, batches())) == burst
 
 
+@pytest.mark.slow
 def test_find_peak_ends_near_the_backends_limit(small):
     Path("user.conf").write_text("*.*.min_duration = 400\n*.*.sample_concatenate_permutation = 0")
     options = {"scenario": "Server", "find_peak_performance": True, "qps": 100, "max_latency": 0.2}
@@ -143,6 +150,7 @@ def test_find_peak_ends_near_the_backends_limit(small):
     assert 100 <= result.performance.samples_per_second <= 400  # four samples each 10 ms
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_outpacing_its_measured_target_ends_valid(small, caplog):
     caplog.set_level("INFO", "rgat_bench")
     assert run(**small, backend="tests.plugins:SpeedsUp", time=1).valid

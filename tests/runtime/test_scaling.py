@@ -20,7 +20,10 @@ from rgat_bench.runtime.workers.local import core_groups
 from rgat_bench.submission.system import describe
 from tests.support import PROGRAM, ROOT, flags, hung_processes
 
-pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores"),
+]
 
 _CLUSTER = """
 import sys

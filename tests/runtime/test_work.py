@@ -50,6 +50,7 @@ def test_sharing_most_rows_gets_a_caution(exception):
 
 
 @pytest.mark.parametrize("workers", [None, 1])
+@pytest.mark.slow
 def test_a_run_reports_the_work_of_the_batches_that_it_ran(small, workers):
     options = small | {"backend": "null", "workers": workers, "count": 200}
     alone, together = (run(**options, max_batchsize=size) for size in (1, 200))

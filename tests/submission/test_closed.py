@@ -58,6 +58,7 @@ def stand_in_for_igbh(small):
     return os.environ | {"OFFICIAL_STAND_IN": json.dumps(official), "PYTHONPATH": path}
 
 
+@pytest.mark.slow
 def test_a_closed_submission_passes_every_check(small):
     environment = stand_in_for_igbh(small)
     Path("system.json").write_text('{"host_memory_ecc": "yes"}')

@@ -25,6 +25,7 @@ def answers(name):
     return [(entry["qsl_idx"], entry["data"]) for entry in json.loads(text(name))]
 
 
+@pytest.mark.slow
 def test_an_honest_backend_passes_both_tests(small):
     found = verdicts(**small, backend="tests.plugins:Steady", max_batchsize=20, count=300)
     assert found == {
@@ -43,6 +44,7 @@ def test_an_honest_backend_passes_both_tests(small):
     assert "Audit" not in text(DETAIL)
 
 
+@pytest.mark.slow
 def test_disjoint_fp32_needs_no_fallback_and_a_stray_audit_config_is_ignored(small):
     Path("audit.config").write_text("*.*.mode = 2\n*.*.performance_issue_same = 1")
     options = {"sampling": "disjoint", "max_batchsize": 64, "count": 500, "device": "cpu"}
@@ -51,6 +53,7 @@ def test_disjoint_fp32_needs_no_fallback_and_a_stray_audit_config_is_ignored(sma
     assert {file.name for file in (OUTPUT / "TEST01/accuracy").iterdir()} == {LOG, "accuracy.txt"}
 
 
+@pytest.mark.slow
 def test_a_backend_that_answers_differently_under_load_is_caught(small):
     assert verdicts(**small, **CHEAT, tests="TEST01")["TEST01 accuracy"] is False
     plain, audited = dict(answers(f"accuracy/{LOG}")), answers(f"TEST01/accuracy/{LOG}")
@@ -65,12 +68,14 @@ def test_a_backend_that_answers_differently_under_load_is_caught(small):
         assert f"good={good}, total={len(first)}\n" in text(f"TEST01/accuracy/{name}_accuracy.txt")
 
 
+@pytest.mark.slow
 def test_a_backend_that_caches_is_caught(small):
     options = {"backend": "tests.plugins:Caches", "max_batchsize": 20, "count": 200}
     assert verdicts(**small, **options, tests="TEST04") == {"TEST04 performance": False}
     assert text("TEST04/verify_performance.txt").endswith("\nTEST FAIL\n")
 
 
+@pytest.mark.slow
 def test_a_stream_is_compared_by_its_latency(small):
     options = {"backend": "tests.plugins:Sleepy", "scenario": "SingleStream", "count": 70}
     (check,) = compliance(**small, **options, tests="TEST04")
@@ -82,6 +87,7 @@ def test_an_invalid_plain_run_stops_the_tests(small, capsys):
     assert re.fullmatch(r"FAIL  performance: INVALID.*\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_disturbed_plain_run_is_made_again(small):
     options = small | {"backend": "tests.plugins:DisturbedAtFirst", "count": 100}
     options |= {"max_batchsize": 10, "tests": "TEST01"}

@@ -76,6 +76,7 @@ def test_a_section_is_replaced_and_the_rest_of_its_document_kept():
     )
 
 
+@pytest.mark.slow
 def test_the_source_has_its_licence_and_dependencies_from_a_checkout_and_from_a_wheel():
     files = dict(source.source_files(result()))
     assert files[Path("LICENSE")] == (ROOT / "LICENSE").read_bytes()

@@ -58,7 +58,8 @@ def test_the_tree_has_mlperfs_files_and_no_others(rehearsal):
     # An editable installation would supply whatever the bundle lacks, so each module's file counts.
     script = (
         "import sys, rgat_bench.cli.main, rgat_bench.runtime.measure;"
-        "print(*(m.__file__ for n, m in sys.modules.items() if 'rgat_bench' in n), sep='\\n')"
+        "ours = [m for name, m in sys.modules.items() if name.startswith('rgat_bench')];"
+        "print(*(module.__file__ for module in ours), sep='\\n')"
     )
     files = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=source, text=True)
     assert all(Path(file).is_relative_to(source) for file in files.splitlines())
@@ -106,6 +107,7 @@ def test_check_does_not_excuse_a_rehearsal(rehearsal):
     assert all(fault in failures for fault in ("INVALID", "s, not 600", "200 samples, not 788,379"))
 
 
+@pytest.mark.slow
 def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     def made_at():
         files = Path("out/runs/box").glob("[!p]*/**/results.json")
@@ -144,6 +146,7 @@ def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, cap
     assert not Path("out/runs/box/target").exists()
 
 
+@pytest.mark.slow
 def test_answers_that_go_wrong_late_in_test01_are_reported(small):
     cheat = {"backend": "tests.plugins:CutsCornersUnderLoad", "max_batchsize": 20, "count": 3000}
     found = {check.name: check for check in submit(**small, **OPEN, **cheat, quick=True).checks}

@@ -116,8 +116,9 @@ def _worker_options(run: ResolvedRun) -> dict[str, Any]:
     """Returns options for a worker, which may be in another directory and sees only its GPU."""
     options = run.given.given() | run.chosen_options() | run.given.backend.backend_options()
     options |= {"device": run.request.device}
+    is_remote = bool(run.given.scale.ray_address)
     return {
-        name: value.resolve() if isinstance(value, Path) else value
+        name: value.resolve() if is_remote and isinstance(value, Path) else value
         for name, value in options.items()
         if name not in ScaleSettings.options()
     }
