@@ -89,6 +89,7 @@ def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
     assert_allclose(np.concatenate(logits), golden.logits[wanted], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_follows_the_equations_on_random_graphs(kind):
     is_triton = kind in (Kind("fused", "cuda"), Kind(INTERPRETED))  # each shape costs seconds
 

@@ -64,6 +64,7 @@ def test_every_seed_is_packed_once_in_order_and_no_budget_is_passed(case):
 
 @settings(max_examples=40)
 @given(cases())
+@pytest.mark.slow
 def test_neither_padding_nor_splitting_changes_a_logit(case):
     workload = replace(case.workload, sampler=replace(case.workload.sampler, disjoint=True))
     backend = find_backend("static")(replace(workload, options={"pack_seeds": 1}))

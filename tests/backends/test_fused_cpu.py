@@ -83,6 +83,7 @@ def test_each_engine_is_right_where_hubs_are_projected_first(engine):
     assert relative_error(Case(workload, np.arange(99)), engine) < TOLERANCES[engine.dtype]
 
 
+@pytest.mark.slow
 def test_each_engine_multiplies_the_largest_operands(engine):
     """Two products of 255 and 127 would saturate the 16 bits in which AVX2 adds them."""
     rows = torch.tensor([[127], [-127], [1]]).expand(3, 128)

@@ -13,6 +13,7 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*.npy")}
 
 
+@pytest.mark.slow
 def test_the_benchmark_preset_has_its_stated_counts():
     folder = generate(output="graph", features=1)
     dataset = IGBH("graph")

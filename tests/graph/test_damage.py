@@ -78,6 +78,7 @@ def test_a_damaged_array_is_reported_and_rebuilt_and_nothing_else_is(igbh, igbh_
     assert others == {file: file.stat().st_mtime_ns for file in others}
 
 
+@pytest.mark.slow
 def test_a_run_verifies_what_it_has_time_for_and_prepare_verifies_all(igbh_copy, monkeypatch):
     monkeypatch.setattr(checksums, "_BLOCK_BYTES", 8)
     monkeypatch.setattr(prepared, "RUN_SECONDS", 0)

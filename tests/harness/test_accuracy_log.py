@@ -95,6 +95,7 @@ def test_published_logs_are_recognised(shared, submitter, dtype):
     assert 0 < classes.max() < 2983
 
 
+@pytest.mark.slow
 def test_a_long_log_is_never_held_whole():
     """Parsed at once, this one would take over 200 MB."""
     count, log = 500_000, Path("mlperf_log_accuracy.json")

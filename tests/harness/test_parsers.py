@@ -62,6 +62,7 @@ def test_an_accuracy_log_reads_the_same_however_it_is_saved(classes, dtype, mann
 
 
 @given(st.text(min_size=1), saving)
+@pytest.mark.slow
 def test_a_system_descriptions_text_stays_text(notes, manner):
     save(FILE, json.dumps({"hw_notes": notes}, indent=1, ensure_ascii=False), manner)
     assert read_overrides(FILE, "Example", "open") == {"hw_notes": notes}

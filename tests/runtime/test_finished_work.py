@@ -98,9 +98,11 @@ def test_the_next_generate_removes_what_a_killed_one_left():
     assert [path.name for path in Path("graph/tiny").iterdir()] == ["processed"]
 
 
+@pytest.mark.slow
 def test_the_next_job_removes_what_a_killed_tune_left(small, temporary_files):
-    command = ["tune", "--backend=null", *flags(small)]
-    kill_when(command, lambda: list(temporary_files.rglob("logs")))
+    # Killed any sooner, it could leave a child that still holds its locks on the way to exec.
+    kill_when(["tune", "--backend=tests.plugins:Sleepy", *flags(small)], Path("batches.txt").exists)
+    assert list(temporary_files.glob(".rgat-*"))
     run(**small, backend="null", count=10)
     assert not [path for path in temporary_files.iterdir() if "rgat" in path.name]
 

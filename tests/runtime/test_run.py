@@ -69,6 +69,7 @@ def test_reduced_precision_copes_with_skewed_features_of_uneven_scale():
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])
+@pytest.mark.slow
 def test_each_answer_reaches_its_own_query(small, scenario):
     options = {"backend": "tests.plugins:Overlapping", "max_batchsize": 3, "accuracy": True}
     result = run(**small, **options, scenario=scenario)

@@ -180,6 +180,7 @@ def verdict(version, before):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_check_gives_each_rounds_verdict(name):
     division, expected, change = CASES[name]
     found = ""
