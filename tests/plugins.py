@@ -40,18 +40,24 @@ class Overlapping(Sleepy):
 class SpeedsUp(Echo):
     """Is nearly twice as fast each time that a run is announced."""
 
+    speed_up = 1.9
+
     def __init__(self, workload):
         self.seconds_a_sample = 0.0005
         log.addFilter(self.overhear)
 
     def overhear(self, record):
         if "the run" in record.getMessage().lower():
-            self.seconds_a_sample /= 1.9
+            self.seconds_a_sample /= self.speed_up
         return True
 
     def predict(self, seeds):
         time.sleep(self.seconds_a_sample * len(seeds))
         return seeds
+
+
+class SpeedsUpALittle(SpeedsUp):
+    speed_up = 1.35
 
 
 class _Misbehaves(Echo):

@@ -158,6 +158,13 @@ def test_a_run_that_keeps_outpacing_its_measured_target_ends_valid(small, caplog
     assert "ended early" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_run_that_is_a_third_faster_than_its_short_trial_is_not_repeated(small, caplog):
+    caplog.set_level("INFO", "rgat_bench")
+    assert run(**small, backend="tests.plugins:SpeedsUpALittle", time=2).valid
+    assert "ended early" not in caplog.text
+
+
 def test_too_low_a_given_target_is_invalid_and_says_why(small):
     result = run(**small, backend="null", qps=10, time=5)
     assert not result.valid
