@@ -121,7 +121,12 @@ class AnswersBooleans(Echo):
 
 class HasOneInfiniteLogit(Echo):
     def predict(self, seeds):
-        return np.tile([-np.inf, *range(2982)], (len(seeds), 1))
+        return np.tile([np.inf, *range(2982)], (len(seeds), 1))
+
+
+class MasksClasses(Echo):
+    def predict(self, seeds):
+        return np.tile([0.0, 1.0, *[-np.inf] * 2981], (len(seeds), 1))
 
 
 class WantsManyThreads(Echo):
@@ -208,6 +213,14 @@ class Declared(Backend):
 
 class TakesThreads(Declared):
     capabilities = Capabilities(options=create_model("Options", threads=(int, 1)))
+
+
+class DiffersByDevice(Declared):
+    capabilities = Declared.capabilities, Capabilities(devices=["cuda"])
+
+
+class HasAnAlias(Declared):
+    capabilities = Capabilities(options=create_model("Options", n=(int, Field(1, alias="m"))))
 
 
 class ReadsItsFormatLate(Echo):

@@ -12,6 +12,7 @@ from rgat_bench.backends.registry import Factory, find_backend
 from rgat_bench.errors import InputError
 from rgat_bench.settings import flag, validated
 
+_PARSERS_OWN = ("help", "version")
 UNKNOWN_DTYPE = "unknown"
 """A result has this `dtype` if the backend declares no number formats and never read the flag."""
 
@@ -28,7 +29,14 @@ class Declaration:
         factory = find_backend(name)
         stated = getattr(factory, "capabilities", ())
         listed = stated if isinstance(stated, tuple | list) else [stated]
-        return cls(name, factory, tuple(each for each in listed if isinstance(each, Capabilities)))
+        capabilities = tuple(each for each in listed if isinstance(each, Capabilities))
+        if len({each.options for each in capabilities}) > 1:
+            raise InputError(f"{name} must declare the same options for every device")
+        declared = cls(name, factory, capabilities)
+        for option, field in declared.options.model_fields.items() if declared.options else ():
+            if option in _PARSERS_OWN or field.alias:
+                raise InputError(f"{name}'s option {option} needs another name, and no alias")
+        return declared
 
     @property
     def devices(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Runs a model in PyG's stock layers under `HeteroConv`: the readable baseline."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -38,10 +39,12 @@ class PygModel:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._terms = [relation_terms(layer) for layer in network.layers]
-        self._convolutions = [
-            HeteroConv({tuple(r): _convolution(term) for r, term in terms.items()}).eval()
-            for terms in self._terms
-        ]
+        with warnings.catch_warnings():  # the layer loop updates the types that no edge reaches
+            warnings.filterwarnings("ignore", "There exist node types")
+            self._convolutions = [
+                HeteroConv({tuple(r): _convolution(term) for r, term in terms.items()}).eval()
+                for terms in self._terms
+            ]
 
     def __call__(
         self, subgraph: Subgraph, x: RowsByType, edge_index: dict[Relation, Tensor], seed_type: str

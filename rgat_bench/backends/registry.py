@@ -1,11 +1,11 @@
 """Finds backends by name, by entry point or as `module:factory`, importing only the one wanted."""
 
-import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from rgat_bench.errors import InputError
+from rgat_bench.imports import load_callable
 
 if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload
@@ -40,7 +40,4 @@ def find_backend(name: str) -> Factory:
         raise InputError(
             f"there is no backend {name!r}; give --backend {', '.join(known)} or module:factory"
         )
-    try:
-        return pkgutil.resolve_name(known.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot load backend {name!r}: {error}") from error
+    return load_callable(known.get(name, name), f"backend {name!r}")

@@ -1,15 +1,14 @@
 """Opens the dataset that the settings name: a shared store, IGBH, or a registered reader's."""
 
-import pkgutil
-
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.registry import DATASET_NAMES, DEFAULT_DATASET, READERS
 from rgat_bench.datasets.settings import DataSettings
-from rgat_bench.errors import InputError, reading
+from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
+from rgat_bench.imports import load_callable
 
 _IGBH_ONLY = ("layout", "num_classes")
 
@@ -43,9 +42,12 @@ def open_dataset(
     from rgat_bench.datasets.pyg import PygDataset  # PyG takes seconds to import
 
     settings.refuse(_IGBH_ONLY, name)
-    read = pkgutil.resolve_name(READERS[name])
-    with reading(path, f"the dataset {name}"):
-        data = read(path, name)
+    try:
+        data = load_callable(READERS[name], f"the reader of {name}")(path, name)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from error
     return PygDataset(data, path, name, Preparation(folder=settings.prepared, **storage))
 
 

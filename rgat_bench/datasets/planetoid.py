@@ -26,13 +26,14 @@ def read_planetoid(path: Path, name: str) -> HeteroData:
     index_file = folder / f"{prefix}.test.index"
     with reading(index_file, "a list of paper ids"):
         test = np.array(index_file.read_text("utf-8-sig").split(), np.int64)
-    # CiteSeer has papers in its graph that have no row of features or labels.
-    count = max(len(ally) + len(ty), max(neighbours) + 1)
-    check_range(test, count, index_file, "paper")
-    features, labels = np.zeros((count, allx.shape[1]), np.float32), np.zeros(count, np.int64)
-    features[: len(ally)], features[test] = allx, tx
-    labels[: len(ally)], labels[test] = ally.argmax(1), ty.argmax(1)
-    pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited if u != v])
+    with reading(folder, f"Planetoid's {_FOLDERS[name]}"):
+        # CiteSeer has papers in its graph that have no row of features or labels.
+        count = max(len(ally) + len(ty), max(neighbours) + 1)
+        check_range(test, count, index_file, "paper")
+        features, labels = np.zeros((count, allx.shape[1]), np.float32), np.zeros(count, np.int64)
+        features[: len(ally)], features[test] = allx, tx
+        labels[: len(ally)], labels[test] = ally.argmax(1), ty.argmax(1)
+        pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited if u != v])
     check_range(pairs, count, folder / f"{prefix}.graph", "paper")
 
     data = HeteroData()

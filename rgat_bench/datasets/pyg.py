@@ -29,9 +29,7 @@ class PygDataset(PreparedDataset):
     ) -> None:
         super().__init__(path, preparation, name)
         if isinstance(data, Data):
-            data = data.to_heterogeneous(
-                node_type_names=["node"], edge_type_names=[("node", "to", "node")]
-            )
+            data = _of_one_type(data)
         if not isinstance(data, HeteroData):
             raise InputError(f"the reader of {name} returned {type(data).__name__}, not HeteroData")
         self._data, self._name = data, name
@@ -43,7 +41,7 @@ class PygDataset(PreparedDataset):
         self.labels = np.asarray(seeds.y)
         if self.labels.shape != (seeds.num_nodes,) or self.labels.dtype.kind not in "iu":
             raise InputError(f"{name}'s labels `y` must be one integer for each {self.seed_type}")
-        self.class_count = int(seeds.get("num_classes") or self.labels.max() + 1)
+        self.class_count = int(seeds.get("num_classes") or int(self.labels.max()) + 1)
         self.train_nodes, self.validation_nodes = self._split("train"), self._split("val")
         self.query_nodes = self._split("test")
         if not len(self.query_nodes):
@@ -68,10 +66,14 @@ class PygDataset(PreparedDataset):
             if mask.shape != self.labels.shape:
                 raise InputError(f"{self._name}'s {split}_mask must have one entry for each node")
             chosen = np.flatnonzero(mask)
-        nodes, where = np.asarray(chosen, np.int64), f"{self._name}'s {split} split"
+        nodes, where = np.asarray(chosen), f"{self._name}'s {split} split"
+        if nodes.ndim != 1 or nodes.dtype.kind not in "iu":
+            raise InputError(
+                f"{self._name}'s {split}_idx must be a one-dimensional list of node ids"
+            )
         check_range(nodes, len(self.labels), where, self.seed_type)
         check_range(self.labels[nodes], self.class_count, where, "label")
-        return nodes
+        return nodes.astype(np.int64)
 
     def _edge_source(self, relation: Relation) -> EdgeSource:
         where = f"{self._name}'s relation {tuple(relation)}"
@@ -101,6 +103,13 @@ class PygDataset(PreparedDataset):
         table = FeatureTable(rows.detach().to_dense().float().contiguous())
         origin = _origin(table.rows.numpy())
         return FeatureSource(len(table), table.width, "fp32", table.between, table, origin)
+
+
+def _of_one_type(data: Data) -> HeteroData:
+    """PyG's `to_heterogeneous` would drop what is not one tensor row for each node."""
+    nodes = {name: value for name, value in data.items() if name != "edge_index"}
+    edges = {"edge_index": data.get("edge_index", ())}
+    return HeteroData({"node": nodes, ("node", "to", "node"): edges})
 
 
 def _origin(values: np.ndarray) -> dict[str, Any]:

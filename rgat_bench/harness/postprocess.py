@@ -31,7 +31,7 @@ class PostProcessIGBH:
         output, count, class_count = torch.as_tensor(output), len(seeds), self._dataset.class_count
         if output.shape == (count, class_count) and output.is_floating_point():
             largest, classes = output.max(dim=1)
-            is_finite = largest.isfinite() & output.amin(dim=1).isfinite()
+            is_finite = largest.isfinite()  # a NaN reaches the maximum, and -inf may mask a class
             if not is_finite.all():
                 seed = seeds[~is_finite.cpu().numpy()][0]
                 cause = (

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation, Schema, relation_labels
 from rgat_bench.models.forward import plain_messages, run_layers
 from rgat_bench.models.layers import Network
@@ -59,9 +60,10 @@ class Model(nn.Module, ABC):
 
     def frozen_network(self) -> Network:
         """Returns the description that a backend is built from, checked and without gradients."""
-        network = self.as_network().map(Tensor.detach)
+        if not isinstance(network := self.as_network(), Network):
+            raise InputError(f"{type(self).__name__}.as_network must return a Network")
         network.check(self.schema, self.shape.layers, self.shape.classes)
-        return network
+        return network.map(Tensor.detach)
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""

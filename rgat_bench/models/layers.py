@@ -113,7 +113,10 @@ class Network(NamedTuple):
         widths = schema.widths
         for number, layer in enumerate(self.layers):
             if layer.keys() != widths.keys():
-                raise InputError(f"layer {number} of the model needs an update for every node type")
+                odd = ", ".join(sorted(map(str, layer.keys() ^ widths.keys())))
+                raise InputError(
+                    f"layer {number} of the model and the graph differ in the node types {odd}"
+                )
             for node_type, update in layer.items():
                 if fault := _fault(update, node_type, widths, schema.relations):
                     raise InputError(f"layer {number} of the model, for {node_type}: {fault}")
@@ -139,10 +142,14 @@ def _fault(
     update: Update, node_type: str, widths: dict[str, int], relations: tuple[Relation, ...]
 ) -> str | None:
     unused = {relation for relation in relations if relation.target == node_type}
+    if not (isinstance(update.bias, Tensor) and update.bias.ndim == 1):
+        return "the bias must be a tensor with one value for each output"
     if update.heads < 1 or len(update.bias) % update.heads:
         return f"{len(update.bias)} outputs do not divide into {update.heads} heads"
     for term in update.terms:
-        aggregator, weights, relation, attention = term
+        aggregator, _, relation, attention = term
+        if not (isinstance(aggregator, Aggregator) and isinstance(relation, Relation | None)):
+            return "a term takes an `Aggregator`, weights, and one of `schema.relations`"
         if (aggregator == Aggregator.OWN) != (relation is None):
             return "every aggregator but OWN needs a relation, and OWN takes none"
         if relation and relation not in unused:
@@ -152,12 +159,21 @@ def _fault(
         if (aggregator == Aggregator.ATTENTION) != bool(attention):
             return "ATTENTION needs attention vectors, and no other aggregator takes them"
         unused -= {relation}
-        shapes = [(weights, (len(update.bias), widths[relation.source if relation else node_type]))]
-        if attention:
-            by_head = update.heads, len(update.bias) // update.heads
-            shapes += [(attention.source, by_head), (attention.target, by_head)]
-            shapes.append((term.target_weights, (len(update.bias), widths[node_type])))
-        for tensor, shape in shapes:
-            if tensor.shape != shape:
-                return f"a tensor has the shape {list(tensor.shape)}, not {list(shape)}"
+        for name, tensor, shape in _expected_shapes(term, update, node_type, widths):
+            if (found := list(getattr(tensor, "shape", ()))) != shape:
+                where = tuple(relation) if relation else "the node's own row"
+                return f"for {where}, {name} has the shape {found}, not {shape}"
     return None
+
+
+def _expected_shapes(
+    term: Term, update: Update, node_type: str, widths: dict[str, int]
+) -> Iterator[tuple[str, Tensor, list[int]]]:
+    outputs, source = len(update.bias), term.relation.source if term.relation else node_type
+    yield "`weights`", term.weights, [outputs, widths[source]]
+    if attention := term.attention:
+        by_head = [update.heads, outputs // update.heads]
+        for vectors in (attention.source, attention.target):
+            yield f"an attention vector of an update with heads={update.heads}", vectors, by_head
+        name = "`target_weights` (by default `weights`)"
+        yield name, term.target_weights, [outputs, widths[node_type]]

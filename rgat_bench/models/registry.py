@@ -1,8 +1,8 @@
 """Lists the models by name. Each is imported only when it is asked for."""
 
-import pkgutil
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
+from rgat_bench.imports import load_callable
 from rgat_bench.settings import OneOf
 
 if TYPE_CHECKING:
@@ -24,4 +24,4 @@ ModelName = Annotated[str, OneOf(tuple(MODELS))]
 
 
 def find_model(name: str) -> "type[Model]":
-    return pkgutil.resolve_name(MODELS[name].path)
+    return load_callable(MODELS[name].path, f"model {name!r}")

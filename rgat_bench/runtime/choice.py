@@ -95,7 +95,8 @@ def _check_option_names(backend: Declaration, given: set[str]) -> None:
     """Names the built-in backends that would take a stray option, and refuses a name clash."""
     declared = set(backend.options.model_fields) if backend.options else set()
     listed = BackendSettings.options().keys() - BackendSettings.own_options().keys()
-    if clash := declared & (RunSettings.options().keys() - listed):
+    is_listed = backend.options in BackendSettings.groups().values()
+    if not is_listed and (clash := declared & RunSettings.options().keys()):
         raise InputError(f"{backend.name} declares {flag(min(clash))}, which every run already has")
     if stray := min((given - declared) & listed, default=None):
         others = filter(None, map(_if_loadable, BUILT_IN))

@@ -29,6 +29,9 @@ DECLARED = "tests.plugins:Declared"
         ({"backend": None, "answer": 1}, "there is no option --answer"),
         ({"backend": "tests.plugins:Echo", "answer": 1}, "has no option --answer"),
         ({"backend": "tests.plugins:TakesThreads"}, "declares --threads, which every run"),
+        ({"backend": "tests.plugins:DiffersByDevice"}, "the same options for every device"),
+        ({"backend": "tests.plugins:HasAnAlias"}, "no alias"),
+        ({"backend": "tests.plugins:np"}, "does not name a class or a function"),
     ],
 )
 def test_a_request_is_refused_before_the_dataset_is_looked_for(options, message):

@@ -83,13 +83,18 @@ def test_a_model_trained_on_it_is_served_by_fused(model_name):
     assert (answers == dataset.labels_of(dataset.query_nodes)).mean() == trained.test > 0.8
 
 
+def test_a_missing_file_is_named():
+    Path("seed").unlink()
+    with pytest.raises(InputError, match="cannot read seed: No such file"):
+        opened(False)
+
+
 def test_a_graph_of_one_type_may_be_plain_data():
     nodes = torch.arange(4)
-    data = Data(
-        torch.eye(4), torch.tensor([[0, 1, 3], [1, 2, 0]]), y=nodes % 2, test_mask=nodes > 1
-    )
+    data = Data(edge_index=torch.tensor([[0, 1, 3], [1, 2, 0]]), num_nodes=4, num_classes=5)
+    data.y, data.test_idx = nodes.numpy() % 2, nodes[2:]
     dataset = PygDataset(data, Path(), "plain", Preparation(self_loops=False))
-    assert (dataset.class_count, dataset.query_nodes.tolist()) == (2, [2, 3])
+    assert (dataset.class_count, dataset.query_nodes.tolist()) == (5, [2, 3])
     (adjacency,) = dataset.graph.adjacency.values()
     assert edges_of(adjacency.edge_index()) == edges_of(data.edge_index)
 
@@ -102,6 +107,10 @@ def test_a_graph_of_one_type_may_be_plain_data():
             "user 120, outside 0 to 119",
         ),
         (lambda data: data["item", "to", "user"].edge_index.t_(), r"shape \(2, edges\)"),
+        (
+            lambda data: data["user"].update({"test_idx": data["user"].test_mask}),
+            "list of node ids",
+        ),
         (lambda data: data["user"].pop("y"), "labels `y` on one node type"),
         (lambda data: data["user"].y.sub_(1), "label -1"),
         (lambda data: data["user"].pop("test_mask"), "give user a test_mask"),

@@ -22,6 +22,7 @@ MEAN = Term(Aggregator.MEAN, torch.ones(4, 5), LINK)
     ("terms", "message"),
     [
         ([MEAN._replace(weights=torch.ones(4, 3))], r"shape \[4, 3\], not \[4, 5\]"),
+        ([MEAN._replace(aggregator="mean")], "takes an `Aggregator`"),
         ([MEAN, MEAN], "used twice"),
         ([MEAN._replace(relation=BACK)], "not a relation into this type"),
         ([MEAN._replace(relation=None)], "needs a relation"),

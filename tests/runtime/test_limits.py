@@ -10,6 +10,7 @@ import pytest
 
 from rgat_bench import InputError, RunError, generate, run
 from rgat_bench.cli.summary import summarise
+from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.harness.plan import _BYTES_PER_SAMPLE
 from rgat_bench.runtime.settings import RunSettings
 from tests.support import ROOT, batches
@@ -93,6 +94,11 @@ def test_features_that_fp16_cannot_hold_are_refused(igbh_copy, change, options):
 def test_a_backend_that_breaks_the_contract_is_refused(small, backend, message):
     with pytest.raises((InputError, RunError), match=message):
         run(**small, backend=f"tests.plugins:{backend}", count=10)
+
+
+def test_a_backend_may_mask_classes_with_minus_infinity(small):
+    run(**small, backend="tests.plugins:MasksClasses", accuracy=True)
+    assert set(read_answers(Path("output/mlperf_log_accuracy.json"))[1]) == {1}
 
 
 @pytest.mark.slow
