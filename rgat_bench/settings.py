@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, core_schema
 
 from rgat_bench.errors import InputError, reading
 
 OFFICIAL_FANOUTS = (15, 10, 5)
+EVERY_EDGE = -1
+"""The fan-out that keeps all of a node's edges, as in PyG and DGL."""
+MAX_HOPS = 8
 DEFAULT_BATCH_SIZE = 1024
 _LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")
@@ -28,10 +31,18 @@ def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _fanout(count: int) -> int:
+    if count <= 0 and count != EVERY_EDGE:
+        raise ValueError(f"a fan-out must be greater than 0, or {EVERY_EDGE} for every edge")
+    return count
+
+
 Listed = Annotated[tuple[_Item, ...], BeforeValidator(_split), Field(min_length=1)]
 """A sequence, or its items joined by commas."""
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
-Fanouts = Annotated[Listed[Annotated[int, Field(gt=0, le=10**6)]], Field(max_length=8)]
+Fanouts = Annotated[
+    Listed[Annotated[int, Field(le=10**6), AfterValidator(_fanout)]], Field(max_length=MAX_HOPS)
+]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 SmallCount = Annotated[int, Field(gt=0, le=1024)]
 
@@ -135,7 +146,8 @@ def validated(kind: type[_Model], options: Mapping[str, Any]) -> _Model:
         name = name.upper() if field and is_operand(field) else flag(name)
         if first["type"] == "missing":
             raise InputError(f"{name} is required") from None
-        raise InputError(f"{name} {first['input']}: {first['msg']}") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{name} {first['input']}: {cause}") from None
 
 
 def option(default: Any, description: str) -> Any:

@@ -11,6 +11,8 @@ import numpy as np
 from rgat_bench.errors import InputError
 
 MAX_NODES = 2**31 - 1
+ONLY_TYPE = "node"
+"""The name that the nodes get in a graph without types."""
 _PIECE = 1 << 22
 
 EdgeList = tuple[np.ndarray, np.ndarray]
@@ -51,6 +53,10 @@ class Adjacency(NamedTuple):
 
     offsets: np.ndarray  # int64
     sources: np.ndarray  # int32
+
+    def first(self, targets: int) -> "Adjacency":
+        """Returns the edges into this many of the first targets."""
+        return Adjacency(self.offsets[: targets + 1], self.sources[: self.offsets[targets]])
 
     def edge_index(self) -> np.ndarray:
         """Returns the edges as a row of sources above a row of targets."""

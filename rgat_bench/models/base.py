@@ -10,6 +10,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation, Schema, relation_labels
 from rgat_bench.models.forward import plain_messages, run_layers
 from rgat_bench.models.layers import Network
+from rgat_bench.models.stages import Stage, stages_of
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -64,6 +65,10 @@ class Model(nn.Module, ABC):
             raise InputError(f"{type(self).__name__}.as_network must return a Network")
         network.check(self.schema, self.shape.layers, self.shape.classes)
         return network.map(Tensor.detach)
+
+    def stages(self) -> list[Stage]:
+        """Returns the more general description that `fused` runs on a CPU."""
+        return stages_of(self.frozen_network(), self.schema.seed_type)
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""

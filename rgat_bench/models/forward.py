@@ -1,22 +1,21 @@
-"""Runs a described network on a subgraph in torch. The stock backends share this layer loop."""
+"""Runs a described model on a subgraph in torch. The stock backends share this layer loop."""
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, leaky_relu, linear
 
 from rgat_bench.graph.topology import Relation
+from rgat_bench.models.edges import edges_for
 from rgat_bench.models.layers import (
     NO_ACTIVATION,
     Aggregator,
     Network,
-    Term,
     Update,
-    degree_roots,
     relation_terms,
 )
+from rgat_bench.models.stages import Reading, Stage, Table
 from rgat_bench.sampling.subgraph import Subgraph
 
 RowsByType = dict[str, Tensor]
@@ -45,13 +44,28 @@ def run_layers(
     return _finish(network.classifier, h[seed_type], None) if network.classifier else h[seed_type]
 
 
+def run_stages(stages: list[Stage], subgraph: Subgraph, features: RowsByType) -> Tensor:
+    """Returns the seeds' logits, computed in plain torch."""
+    tables: dict[Table, Tensor] = {name: features[name] for name in features}
+    for number, stage in enumerate(stages):
+        rows = stage.bias.expand(subgraph.reached[stage.node_type][stage.hops], -1)
+        for reading in stage.readings:
+            ends = tables[reading.source], tables[reading.target]
+            rows = rows + _plain_term(reading, subgraph, stage.hops, *ends)[: len(rows)]
+        for operation in stage.operations:
+            rows = operation(rows)
+        tables[number] = rows
+    return rows
+
+
 def plain_messages(network: Network, subgraph: Subgraph) -> PassMessages:
     """Passes messages in plain torch, through which gradients flow."""
 
     def pass_messages(number: int, hops: int, h: RowsByType) -> RowsByType:
         sums: RowsByType = {}
         for relation, term in relation_terms(network.layers[number]).items():
-            out = _plain_term(term, relation, subgraph, hops, h)
+            reading = Reading(term, relation.source, relation.target)
+            out = _plain_term(reading, subgraph, hops, h[relation.source], h[relation.target])
             sums[relation.target] = sums.get(relation.target, 0) + out
         return sums
 
@@ -60,8 +74,8 @@ def plain_messages(network: Network, subgraph: Subgraph) -> PassMessages:
 
 def normalised_weights(subgraph: Subgraph, relation: Relation, hops: int) -> Tensor:
     """Returns the weight of each edge under `Aggregator.NORMALISED`."""
-    roots, (u, v) = degree_roots(subgraph, relation), subgraph.edge_index(relation, hops)
-    return torch.from_numpy(roots[v] / roots[u] / np.diff(subgraph.edges[relation].offsets)[v])
+    weights = edges_for(subgraph, relation, self_loops=False, is_normalised=True).weights
+    return torch.from_numpy(weights)[: len(subgraph.edges_within(relation, hops).sources)]
 
 
 def softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
@@ -81,17 +95,23 @@ def _finish(update: Update, own: Tensor, messages: Tensor | None) -> Tensor:
 
 
 def _plain_term(
-    term: Term, relation: Relation, subgraph: Subgraph, hops: int, h: RowsByType
+    reading: Reading, subgraph: Subgraph, hops: int, source_rows: Tensor, target_rows: Tensor
 ) -> Tensor:
-    z_u, targets = linear(h[relation.source], term.weights), subgraph.reached[relation.target][hops]
-    u, v = torch.from_numpy(subgraph.edge_index(relation, hops)).to(z_u.device)
+    term = reading.term
+    z_u = linear(source_rows, term.weights)
+    if not (relation := term.relation):
+        return z_u
+    is_normalised = term.aggregator == Aggregator.NORMALISED
+    edges, degree_weights = edges_for(subgraph, relation, reading.self_loops, is_normalised)
+    targets = subgraph.reached[relation.target][hops]
+    u, v = torch.from_numpy(edges.first(targets).edge_index()).to(z_u.device)
     if attention := term.attention:
         source_vectors, target_vectors = term.score_vectors()
-        scores = linear(h[relation.source], source_vectors)[u]
-        scores = scores + linear(h[relation.target][:targets], target_vectors)[v]
+        scores = linear(source_rows, source_vectors)[u]
+        scores = scores + linear(target_rows[:targets], target_vectors)[v]
         weights = softmax_by_target(leaky_relu(scores, attention.slope), v, targets)
-    elif term.aggregator == Aggregator.NORMALISED:
-        weights = normalised_weights(subgraph, relation, hops).to(z_u)[:, None]
+    elif is_normalised:
+        weights = torch.from_numpy(degree_weights)[: len(u), None].to(z_u)
     elif term.aggregator == Aggregator.MEAN:
         weights = (1 / v.bincount(minlength=targets)[v]).to(z_u)[:, None]
     else:

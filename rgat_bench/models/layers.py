@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation, Schema
-from rgat_bench.sampling.subgraph import Subgraph
 
 NO_ACTIVATION, RELU = 1.0, 0.0
 """The slopes that make a leaky ReLU the identity, and a plain ReLU."""
@@ -91,20 +89,7 @@ class Network(NamedTuple):
         return {term.aggregator for update in updates for term in update.terms}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
-        """Applies `change` to every tensor."""
-
-        def visit(value: object) -> object:
-            if isinstance(value, Tensor):
-                return change(value)
-            if isinstance(value, dict):
-                return {name: visit(item) for name, item in value.items()}
-            if isinstance(value, list):
-                return [visit(item) for item in value]
-            if isinstance(value, Network | Update | Term | Attention):
-                return type(value)(*map(visit, value))  # type: ignore[arg-type]
-            return value
-
-        return visit(self)  # type: ignore[return-value]
+        return map_tensors(self, change)
 
     def check(self, schema: Schema, hops: int, classes: int) -> None:
         """Refuses a description whose sizes do not fit, since kernels rely on them unchecked."""
@@ -128,14 +113,19 @@ class Network(NamedTuple):
             raise InputError(f"the model has {outputs:,} outputs for {classes:,} classes")
 
 
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Applies `change` to every tensor in a description."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: map_tensors(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
+    return value
+
+
 def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:
     return {t.relation: t for update in layer.values() for t in update.terms if t.relation}
-
-
-def degree_roots(subgraph: Subgraph, relation: Relation) -> np.ndarray:
-    """Returns the square root of each node's degree in the whole graph, for `NORMALISED`."""
-    offsets, ids = subgraph.graph.adjacency[relation].offsets, subgraph.nodes[relation.target]
-    return np.sqrt(np.maximum(offsets[ids + 1] - offsets[ids], 1)).astype(np.float32)
 
 
 def _fault(

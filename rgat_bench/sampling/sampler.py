@@ -15,7 +15,7 @@ from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
 from rgat_bench.sampling.batch_number import batch_number
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import OFFICIAL_FANOUTS
+from rgat_bench.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 
 Timer = Callable[[str], AbstractContextManager]
 
@@ -43,6 +43,17 @@ class NeighbourSampler:
     def __post_init__(self) -> None:
         if type(self) is not NeighbourSampler:  # a framework reads the edges unchecked
             self.graph.require_sound()
+        if EVERY_EDGE in self.fanouts:  # backends size their memory by the fan-outs
+            counts = (self._largest_degree if n == EVERY_EDGE else n for n in self.fanouts)
+            object.__setattr__(self, "fanouts", tuple(counts))
+
+    @property
+    def keeps_every_edge(self) -> bool:
+        return min(self.fanouts) >= self._largest_degree
+
+    @property
+    def _largest_degree(self) -> int:
+        return max(1, *self.graph.largest_degrees.values())
 
     def salt(self) -> int:
         """Returns the value mixed into every random stream of this thread's current batch."""

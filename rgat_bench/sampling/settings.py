@@ -16,6 +16,7 @@ class SamplingSettings(Settings):
     )
     fanouts: Fanouts | None = option(
         None,
-        f"edges drawn at each hop (default: the model's; {as_typed(OFFICIAL_FANOUTS)} for rgat)",
+        "edges drawn at each hop, or -1 for all "
+        f"(default: the model's; {as_typed(OFFICIAL_FANOUTS)} for rgat)",
     )
     seed: Seed = option(0, "the seed of the neighbour sampler and of random weights")

@@ -37,9 +37,7 @@ class Subgraph:
 
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
         """Returns the edges into the targets that lie within `hops` hops."""
-        offsets, sources = self.edges[relation]
-        targets = self.reached[relation.target][hops]
-        return Adjacency(offsets[: targets + 1], sources[: offsets[targets]])
+        return self.edges[relation].first(self.reached[relation.target][hops])
 
     def edge_index(self, relation: Relation, hops: int) -> np.ndarray:
         return self.edges_within(relation, hops).edge_index()

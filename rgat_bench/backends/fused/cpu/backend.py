@@ -15,7 +15,7 @@ from rgat_bench.backends.fused.cpu.packing import RowLayout
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.records import Rows
 from rgat_bench.backends.fused.cpu.selection import choose_engine
-from rgat_bench.backends.fused.cpu.tasks import BatchTasks, choose_senders
+from rgat_bench.backends.fused.cpu.tasks import Batch, BatchTasks, prepare_batch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import FeatureTable, dtype_name
@@ -39,7 +39,7 @@ class FusedCpuBackend(SubgraphBackend):
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        network = workload.model.frozen_network()
+        stages = workload.model.stages()
         self._workload = workload
         self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
         self._features = {name: _rows_of(table) for name, table in self._tables.items()}
@@ -48,7 +48,7 @@ class FusedCpuBackend(SubgraphBackend):
             for name, table in self._tables.items()
         }
         engines = engine or choose_engine(workload.dtype), choose_engine("fp32")
-        self._program = Program(network, layouts, sampler.seed_type, *engines)
+        self._program = Program(stages, layouts, *engines)
         limits = self._program.limits(max(sampler.fanouts))
         self._crew = Crew(workload.threads, limits, workload.stopwatch)
         self._teams = -(-workload.threads // _THREADS_PER_TEAM)
@@ -90,26 +90,24 @@ class FusedCpuBackend(SubgraphBackend):
             self._batches += 1
         try:
             with self._samplers:
-                subgraph, senders = self._crew.run_next(lambda: self._prepare(sample()))
+                batch = self._crew.run_next(lambda: self._prepare(sample()))
             with self._workspaces.take() as workspace:
                 threads = -(-self._workload.threads // min(self._teams, self._batches))
                 with self._workload.stopwatch("plan"):
-                    plan = BatchTasks(
-                        self._program, self._features, subgraph, senders, workspace, threads
-                    )
+                    plan = BatchTasks(self._program, self._features, batch, workspace, threads)
                 self._crew.compute(plan, threads)
             return torch.from_numpy(plan.logits())
         finally:
             with self._lock:
                 self._batches -= 1
 
-    def _prepare(self, subgraph: Subgraph) -> tuple[Subgraph, dict]:
+    def _prepare(self, subgraph: Subgraph) -> Batch:
         for name, table in self._tables.items():
             if table.request_rows:
                 with self._workload.stopwatch("fetch"):
                     table.request_rows(subgraph.nodes[name])
         with self._workload.stopwatch("plan"):
-            return subgraph, choose_senders(self._program, subgraph)
+            return prepare_batch(self._program, subgraph)
 
 
 def _check(workload: Workload) -> None:

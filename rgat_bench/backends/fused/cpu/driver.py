@@ -9,6 +9,7 @@ from rgat_bench.backends.fused.cpu.kernels.compiling import invoke, versioned
 from rgat_bench.backends.fused.cpu.native import (
     atomic_add,
     atomic_read,
+    int64s_at,
     nanoseconds,
     start_of,
     yield_core,
@@ -67,5 +68,8 @@ def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
     first, out, epilogue = task.first_target, task.out, task.epilogue
     task_sums = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
     stored = out.address + first * out.row_bytes, out.scales + 4 * first
+    operations = int64s_at(epilogue.operations)
+    for number in range(epilogue.operation_count):
+        invoke(operations[2 * number], (*task_sums, operations[2 * number + 1]))
     invoke(epilogue.kernel, (*task_sums, epilogue.bias, epilogue.slope, *stored))
     return projecting

@@ -57,12 +57,12 @@ class Step(NamedTuple):
     target: Rows
     offsets: int = 0
     sources: int = 0
+    edge_weights: int = 0
+    """A float for each edge, for the aggregator that normalises."""
     is_projected: int = 0
     """Whether the source rows have been projected already."""
     source_scores: int = 0
     """The step that projects the sources writes these, and the step that sums them reads them."""
-    degree_roots: int = 0
-    """The square root of each node's degree, as floats, for the aggregator that normalises."""
 
 
 class Epilogue(NamedTuple):
@@ -71,6 +71,9 @@ class Epilogue(NamedTuple):
     kernel: int
     bias: int
     slope: int
+    operations: int
+    """Lists a kernel and its constants for each activation or norm that must run before it."""
+    operation_count: int
 
 
 class Task(NamedTuple):

@@ -7,11 +7,12 @@ import numpy as np
 
 from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
 from rgat_bench.backends.fused.cpu.memory import Workspace
-from rgat_bench.backends.fused.cpu.program import CompiledUpdate, Program, sum_stride
+from rgat_bench.backends.fused.cpu.program import CompiledStage, EdgeKind, Program, sum_stride
 from rgat_bench.backends.fused.cpu.records import Epilogue, Rows, Step, Task, address_of, records
 from rgat_bench.backends.fused.plan import MIN_SAVED_ROWS, sources_to_project_first
-from rgat_bench.graph.topology import Relation
-from rgat_bench.models.layers import Aggregator, degree_roots
+from rgat_bench.models.edges import WeightedEdges, edges_for
+from rgat_bench.models.layers import Aggregator
+from rgat_bench.models.stages import Table
 from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -22,27 +23,34 @@ class Senders(NamedTuple):
     """A relation's distinct sources, where they are few enough to be projected first."""
 
     rows: np.ndarray
-    """Their rows in the layer's input."""
+    """Their rows in the table that the term reads."""
     places: np.ndarray
     """Maps each source node to its index in `rows`."""
 
 
-def choose_senders(program: Program, subgraph: Subgraph) -> dict[tuple[int, Relation], Senders]:
-    """Finds the relations to project first, in each layer. It reads every edge, like sampling."""
-    chosen = {}
-    for layer, updates in enumerate(program.layers):
-        hops = len(program.layers) - 1 - layer
-        for node_type, update in updates.items():
-            if (targets := subgraph.reached[node_type][hops]) <= MIN_SAVED_ROWS:
+class Batch(NamedTuple):
+    subgraph: Subgraph
+    edges: dict[EdgeKind, WeightedEdges]
+    senders: dict[tuple[int, int], Senders]
+    """Is keyed by the number of a stage and that of its reading."""
+
+
+def prepare_batch(program: Program, subgraph: Subgraph) -> Batch:
+    """Does all that must read every edge, like sampling, before the threads take the batch."""
+    kinds = {reading.edges for stage in program.stages for reading in stage.readings}
+    batch = Batch(subgraph, {kind: edges_for(subgraph, *kind) for kind in kinds if kind}, {})
+    for number, stage in enumerate(program.stages):
+        if (targets := subgraph.reached[stage.node_type][stage.hops]) <= MIN_SAVED_ROWS:
+            continue
+        for place, (_, table, _, kind) in enumerate(stage.readings):
+            if not kind:
                 continue
-            for relation in (relation for relation, _ in update.terms if relation):
-                sources = subgraph.reached[relation.source][hops + 1]
-                edges = subgraph.edges[relation]
-                nodes, places = sources_to_project_first(*edges, targets, sources)
-                if len(nodes):
-                    rows = nodes if layer else subgraph.nodes[relation.source][nodes]
-                    chosen[layer, relation] = Senders(rows, places)
-    return chosen
+            sources = subgraph.reached[kind.relation.source][stage.hops + 1]
+            nodes, places = sources_to_project_first(*batch.edges[kind].adjacency, targets, sources)
+            if len(nodes):
+                rows = subgraph.nodes[table][nodes] if isinstance(table, str) else nodes
+                batch.senders[number, place] = Senders(rows, places)
+    return batch
 
 
 class _Output(NamedTuple):
@@ -58,99 +66,85 @@ class _Output(NamedTuple):
 class BatchTasks:
     """The tasks come in phases, and a phase reads what the earlier ones wrote.
 
-    They point into the subgraph, the senders and the workspace, which must outlive them.
+    They point into the batch and the workspace, which must outlive them.
     """
 
     def __init__(
         self,
         program: Program,
         features: Mapping[str, Rows],
-        subgraph: Subgraph,
-        senders: Mapping[tuple[int, Relation], Senders],
+        batch: Batch,
         workspace: Workspace,
         threads: int,
     ) -> None:
-        self._program, self._subgraph, self._senders = program, subgraph, senders
+        self._program, self._batch = program, batch
         self._workspace, self._threads = workspace, threads
-        self._edges = {r: tuple(map(address_of, edges)) for r, edges in subgraph.edges.items()}
-        self._degree_roots: dict[Relation, np.ndarray] = {}
+        self._edges = {
+            kind: (*map(address_of, adjacency), address_of(weights))
+            for kind, (adjacency, weights) in batch.edges.items()
+        }
+        self._tables: dict[Table, Rows] = {
+            name: features[name]._replace(ids=address_of(ids))
+            for name, ids in batch.subgraph.nodes.items()
+        }
         self._steps: list[Step] = []
         self._tasks: list[Task] = []
-        inputs = {n: features[n]._replace(ids=address_of(ids)) for n, ids in subgraph.nodes.items()}
-        for layer in range(len(program.layers)):
-            inputs = self._add_layer(layer, inputs)
-        if program.classifier:
-            self._add_classifier(program.classifier, inputs[program.seed_type])
+        for level in program.levels:
+            projections: list[_Output] = []
+            outputs = [self._output_of(number, projections) for number in level]
+            self._add_phase(projections)
+            self._add_phase(outputs)
         self.steps, self.tasks = records(Step, self._steps), records(Task, self._tasks)
 
     def logits(self) -> np.ndarray:
         """Returns the logits, which are valid once the tasks are done."""
         return self._padded_logits[:, self._program.logit_columns]
 
-    def _add_layer(self, layer: int, inputs: Mapping[str, Rows]) -> dict[str, Rows]:
-        hops, outputs = len(self._program.layers) - 1 - layer, {}
-        projections: list[_Output] = []
-        for name, update in self._program.layers[layer].items():
-            count, steps = self._subgraph.reached[name][hops], []
-            for relation, term in update.terms if count else ():
-                if not relation:
-                    steps.append(Step(term, inputs[name], inputs[name]))
-                elif self._subgraph.edges[relation].offsets[count]:
-                    ends = inputs[relation.source], inputs[name]
-                    step = Step(term, *ends, *self._edges[relation])
-                    if term.aggregator == Aggregator.NORMALISED:
-                        step = step._replace(degree_roots=self._roots_of(relation))
-                    if senders := self._senders.get((layer, relation)):
-                        projection, step = self._project_first(
-                            layer, relation, update, step, senders
-                        )
-                        projections.append(projection)
-                    steps.append(step)
-            # Steps that add projected rows go last, when the targets' sums are in cache.
-            steps.sort(key=lambda step: step.is_projected)
-            layout = update.layout
-            if hops or self._program.classifier:
-                rows = self._workspace.rows((layer, name), count, layout.width, layout.row_format)
-            else:
-                rows = self._new_logits(count, layout.width)
-            outputs[name] = _Output(steps, count, update.epilogue, rows, update.max_task_targets)
-        self._add_phase(projections)
-        self._add_phase(list(outputs.values()))
-        return {name: output.rows for name, output in outputs.items()}
+    def _output_of(self, number: int, projections: list[_Output]) -> _Output:
+        """Plans one stage, and adds what must be projected before it to `projections`."""
+        stage = self._program.stages[number]
+        count, steps = self._batch.subgraph.reached[stage.node_type][stage.hops], []
+        for place, (term, source, target, kind) in enumerate(stage.readings if count else ()):
+            ends = self._tables[source], self._tables[target]
+            if not kind:
+                steps.append(Step(term, *ends))
+            elif self._batch.edges[kind].adjacency.offsets[count]:
+                step = Step(term, *ends, *self._edges[kind])
+                if (number, place) in self._batch.senders:
+                    projection, step = self._project_first((number, place), stage, step)
+                    projections.append(projection)
+                steps.append(step)
+        # Steps that add projected rows go last, when the targets' sums are in cache.
+        steps.sort(key=lambda step: step.is_projected)
+        if stage is self._program.stages[-1]:
+            rows = self._new_logits(count, stage.layout.width)
+        else:
+            rows = self._workspace.rows(number, count, stage.layout.width, stage.layout.row_format)
+        self._tables[number] = rows
+        return _Output(steps, count, stage.epilogue, rows, stage.max_task_targets)
 
     def _project_first(
-        self, layer: int, relation: Relation, update: CompiledUpdate, step: Step, senders: Senders
+        self, key: tuple[int, int], stage: CompiledStage, step: Step
     ) -> tuple[_Output, Step]:
         """Splits a step in two: the projection of its senders, and their weighted sums."""
-        count, term, scores = len(senders.rows), step.term, 0
-        row_format = self._program.engine.hidden_format
-        rows = self._workspace.rows((layer, relation), count, update.layout.width, row_format)
+        senders, term, scores = self._batch.senders[key], step.term, 0
+        count, row_format = len(senders.rows), self._program.engine.hidden_format
+        rows = self._workspace.rows(key, count, stage.layout.width, row_format)
         if term.aggregator == Aggregator.ATTENTION:
             size = 4 * count * round_up(term.product.heads, QUAD)
-            scores = self._workspace.memory((layer, relation, "scores"), size)
+            scores = self._workspace.memory((key, "scores"), size)
         source = step.source._replace(ids=address_of(senders.rows))
         own = Step(term._replace(aggregator=Aggregator.OWN), source, source, source_scores=scores)
         projected = rows._replace(ids=address_of(senders.places))
         return (
-            _Output([own], count, update.plain_epilogue, rows, update.max_task_targets),
+            _Output([own], count, stage.plain_epilogue, rows, stage.max_task_targets),
             step._replace(source=projected, is_projected=True, source_scores=scores),
         )
-
-    def _add_classifier(self, update: CompiledUpdate, hidden: Rows) -> None:
-        count = self._subgraph.reached[self._program.seed_type][0]
-        rows = self._new_logits(count, update.layout.width)
-        steps = [Step(term, hidden, hidden) for _, term in update.terms]
-        self._add_phase([_Output(steps, count, update.epilogue, rows, update.max_task_targets)])
 
     def _new_logits(self, count: int, width: int) -> Rows:
         """The logits outlive the batch, so they cannot lie in the workspace."""
         self._padded_logits = np.empty((count, width), np.float32)
         return Rows(address_of(self._padded_logits), width, 4 * width)
-
-    def _roots_of(self, relation: Relation) -> int:
-        if relation not in self._degree_roots:
-            self._degree_roots[relation] = degree_roots(self._subgraph, relation)
-        return address_of(self._degree_roots[relation])
 
     def _add_phase(self, outputs: list[_Output]) -> None:
         """Adds the costly tasks first, so that the threads finish close together."""

@@ -88,7 +88,7 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
             if is_attention and degree > 1:
                 _attend(step, scratch, place, head, scored)
                 scored += 1
-            elif step.degree_roots:
+            elif step.edge_weights:
                 _normalise(step, scratch, scratch.targets[place], degree)
             else:
                 for entry in range(QUAD * degree):
@@ -120,12 +120,10 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
 @compiled
 def _normalise(step: Any, scratch: Any, target: int, degree: int) -> None:
     """Writes one target's weights under `Aggregator.NORMALISED`."""
-    roots = floats_at(step.degree_roots)
-    sources = int32s_at(step.sources + 4 * int64s_at(step.offsets)[target])
+    weights = floats_at(step.edge_weights + 4 * int64s_at(step.offsets)[target])
     for edge in range(degree):
-        weight = roots[target] / (roots[sources[edge]] * degree)
         for head in range(QUAD):
-            scratch.weights[edge, head] = weight
+            scratch.weights[edge, head] = weights[edge]
 
 
 @compiled

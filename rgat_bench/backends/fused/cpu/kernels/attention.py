@@ -10,7 +10,7 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import dot, interleave
 QUAD = 4
 QUAD_BYTES = 4 * QUAD
 _SIGN_BITS = -0x7F7F7F80  # of four bytes; flipping them adds 128 to each
-_MIN_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
+MIN_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
 
 
 def score(
@@ -79,7 +79,7 @@ def softmax(
         largest.value = largest.value.at_least(activated)
         (scores + at).store(activated)
     with code.loop(count * QUAD_BYTES, QUAD_BYTES) as at:
-        power = _exp(((scores + at).load(F32, QUAD) - largest.value).at_least(_MIN_EXPONENT))
+        power = exp(((scores + at).load(F32, QUAD) - largest.value).at_least(MIN_EXPONENT))
         total.value += power
         (scores + at).store(power)
     inverse = total.value.like(1) / total.value
@@ -91,7 +91,7 @@ def leaky_relu(values: Value, slope: Value) -> Value:
     return (values > 0).choose(values, values * slope)
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     """Splits off a power of two, and sums Taylor's series for the rest to fp32's precision."""
     rounder = 1.5 * 2**23
     shifted = x * (1 / math.log(2)) + rounder

@@ -104,6 +104,12 @@ class Value:
             return self[0]
         return self.pick(range(half)).at_least(self.pick(range(half, 2 * half))).largest()
 
+    def total(self) -> "Value":
+        half = self.lanes // 2
+        if not half:
+            return self[0]
+        return (self.pick(range(half)) + self.pick(range(half, 2 * half))).total()
+
     def plus_product(self, a: "Value", b: "Value") -> "Value":
         name = f"llvm.fmuladd.v{self.lanes}f32"
         return self.derive(call(self.builder, name, self.type, a.ir, self.like(b).ir, self.ir))
