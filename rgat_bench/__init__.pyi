@@ -9,6 +9,7 @@ from .padding.collater import combine as combine
 from .padding.loader import FixedSizeNeighbourLoader as FixedSizeNeighbourLoader
 from .padding.packing import StreamPackingSampler as StreamPackingSampler
 from .padding.size import FixedSize as FixedSize
+from .runtime.predictor import Predictor as Predictor
 from .tools.accuracy import accuracy as accuracy
 from .tools.bench import bench as bench
 from .tools.check import check as check

@@ -163,6 +163,15 @@ def is_operand(field: FieldInfo) -> bool:
     return field.json_schema_extra == {"operand": True}
 
 
+def keyword_only(description: str) -> Any:
+    """Declares an option that takes an object, and so has no flag."""
+    return Field(None, description=description, json_schema_extra={"flag": False})
+
+
+def has_flag(field: FieldInfo) -> bool:
+    return field.json_schema_extra != {"flag": False}
+
+
 def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 

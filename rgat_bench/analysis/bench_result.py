@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import computed_field
 
 from rgat_bench.records import Record, gigabytes
-from rgat_bench.runtime.result import Work
+from rgat_bench.runtime.result import GraphFacts, ModelFacts, Work
 
 BENCH_FILE = "bench.json"
 
@@ -70,5 +70,20 @@ class BenchResult(Record):
     format: Literal[1] = 1
     args: dict[str, Any]
     system: dict[str, str]
+    graph: GraphFacts | None = None
+    model: ModelFacts | None = None
     ceilings: Ceilings
     rows: list[BenchRow]
+
+    def describe_inputs(self) -> list[str]:
+        is_users = (self.graph and self.graph.is_users) or (self.model and self.model.digest)
+        return [f"Model: {self.model}. Graph: {self.graph}."] if is_users else []
+
+    def __repr__(self) -> str:
+        best = max(self.rows, key=lambda row: row.median)
+        return (
+            f"<BenchResult: {len(self.rows)} rows; the fastest is {best.backend} at batch "
+            f"{best.batch:,}, {best.median:,.1f} samples/s>"
+        )
+
+    __str__ = __repr__

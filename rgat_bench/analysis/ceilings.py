@@ -14,10 +14,11 @@ from rgat_bench.backends.fused.cpu.engines import cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
 from rgat_bench.devices import choose_device, hide_other_gpus, is_gpu
 from rgat_bench.graph.features import DTYPES
-from rgat_bench.harness.official import is_official
+from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.runtime.choice import Choice, request_for
-from rgat_bench.runtime.resolve import resolve_inputs
+from rgat_bench.runtime.inputs import open_inputs
+from rgat_bench.runtime.resolve import combined
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.work import needed_work
 from rgat_bench.runtime.workload import load_workload
@@ -30,18 +31,17 @@ def measure_ceilings(settings: RunSettings, dtypes: list[str], batches: list[int
     settings.require_inputs()
     hide_other_gpus(settings.machine.device)
     device = choose_device(settings.machine.device)
-    run = resolve_inputs(
-        settings, Choice("no backend", device, request_for(settings, device, None))
-    )
+    choice = Choice("no backend", device, request_for(settings, device, None))
+    run = combined(settings, choice, open_inputs(settings))
     torch.set_num_threads(run.request.threads)
     workload = load_workload(run, Stopwatch())
     values = torch.ones(_MEMORY_BYTES // 4, device=workload.device)
-    nodes, official = run.dataset.query_nodes, is_official(run.dataset)
+    nodes, imitates = run.dataset.query_nodes, imitates_igbh(run.dataset)
     seeds = {size: np.resize(nodes, (-(-SAMPLES_KEPT // size), size)) for size in batches}
     return Ceilings(
         operations_per_second={dtype: _matrix_rate(workload, dtype) for dtype in dtypes},
         bytes_per_second=_MEMORY_BYTES / _best_seconds(values.sum, workload.device),
-        work={size: needed_work(workload, list(seeds[size]), official) for size in batches},
+        work={size: needed_work(workload, list(seeds[size]), imitates) for size in batches},
     )
 
 

@@ -13,6 +13,7 @@ from rgat_bench.backends.registry import DEFAULT_BACKENDS
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS, PRODUCT_FORMATS, Dtype
 from rgat_bench.harness.settings import BatchSize
+from rgat_bench.parcels import NameOrObject, Parcel
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.runtime.isolation import call_isolated
 from rgat_bench.runtime.output import clear_output
@@ -23,7 +24,7 @@ _COMMAND_BACKEND = "command"
 
 
 class BenchSettings(WorkloadSettings):
-    backends: Listed[str] = option(
+    backends: Listed[NameOrObject] = option(
         DEFAULT_BACKENDS, "the backends to compare; without --command, the last is the baseline"
     )
     dtypes: Listed[Dtype] = option(("fp32",), f"any of {', '.join(PRODUCT_FORMATS)}")
@@ -40,7 +41,7 @@ class BenchSettings(WorkloadSettings):
 
 
 class _Configuration(NamedTuple):
-    backend: str
+    backend: str | Parcel
     dtype: str | None
     batch: int
 
@@ -55,7 +56,7 @@ def compare(settings: BenchSettings) -> BenchResult:
     ceilings = call_isolated("rgat_bench.analysis.ceilings:measure_ceilings", *arguments)
     clear_output(settings.output, [BENCH_FILE])
 
-    kinds: list[tuple[str, str | None]] = [
+    kinds: list[tuple[str | Parcel, str | None]] = [
         (b, d) for b in settings.backends for d in settings.dtypes
     ]
     kinds += [(_COMMAND_BACKEND, None)] * bool(settings.command)
@@ -67,6 +68,8 @@ def compare(settings: BenchSettings) -> BenchResult:
     return BenchResult(
         args=settings.flat("json"),
         system=own.system,
+        graph=own.graph,
+        model=own.model,
         ceilings=ceilings,
         rows=[_row(config, trials, settings, ceilings) for config in trials],
     )
@@ -74,7 +77,7 @@ def compare(settings: BenchSettings) -> BenchResult:
 
 def _workload_options(settings: BenchSettings) -> dict[str, Any]:
     options = settings.given_to_groups()
-    if settings.data.names_data:
+    if settings.data.names_data or settings.model.module:
         return options
     from rgat_bench.runtime.demo import built_in_graph
 
@@ -136,7 +139,7 @@ def _row(
     if (baseline := _Configuration(*kind, config.batch)) != config and baseline in trials:
         speedup = median(a / b for a, b in zip(figures(config), figures(baseline), strict=True))
     row = BenchRow(
-        backend=config.backend,
+        backend=str(config.backend),
         dtype=first.args["dtype"] if (first := trials[config][0].result) else None,
         batch=config.batch,
         samples_per_second=[trial.performance.samples_per_second for trial in trials[config]],
@@ -151,7 +154,7 @@ def _row(
     work, dtype = ceilings.work[config.batch], results[0].args["dtype"]
     needed_bytes = work.feature_values * FORMATS[results[0].feature_dtype].value_bytes
     shares = {"memory_share": row.median * needed_bytes / ceilings.bytes_per_second}
-    if ceiling := ceilings.operations_per_second.get(dtype):  # a plug-in's may be unknown
+    if (ceiling := ceilings.operations_per_second.get(dtype)) and work.operations:
         shares["matrix_share"] = row.median * work.operations / ceiling
     return row.model_copy(
         update={

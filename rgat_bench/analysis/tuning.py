@@ -11,6 +11,7 @@ from rgat_bench.analysis.trials import own_trial, sample_count, scratch_run
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.parcels import objects_among
 from rgat_bench.progress import log, report_progress
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import WorkloadSettings
@@ -58,6 +59,7 @@ def find_fastest(settings: TuneSettings) -> TuneResult:
     return TuneResult(
         folder=settings.output,
         options=given | search.best.options,
+        objects=objects_among(given),
         samples_per_second=search.best.samples_per_second,
         system=first.system,
         trials=search.trials,

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
+from rgat_bench.models.base import Model
 from rgat_bench.models.layers import Network
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 
@@ -48,6 +49,8 @@ class Capabilities:
     """A pydantic model, each of whose fields becomes a flag and a keyword of `run`."""
     runs_network: Callable[[Network], bool] = lambda network: True
     """Says whether the backend can run a model with such layers."""
+    module_obstacle: Callable[[Model, tuple[int, ...]], str | None] = lambda model, fanouts: None
+    """Says why the backend cannot run a user's own module with these fan-outs, or returns None."""
     check: Callable[[Request], None] = lambda request: None
     """Raises InputError for anything else that this machine cannot do."""
     shards_features: bool = False

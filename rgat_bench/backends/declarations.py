@@ -10,6 +10,7 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.registry import Factory, find_backend
 from rgat_bench.errors import InputError
+from rgat_bench.parcels import Parcel
 from rgat_bench.settings import flag, validated
 
 _PARSERS_OWN = ("help", "version")
@@ -25,8 +26,8 @@ class Declaration:
     """Is empty for a plug-in that declares nothing, whose factory must refuse settings itself."""
 
     @classmethod
-    def of(cls, name: str) -> "Declaration":
-        factory = find_backend(name)
+    def of(cls, given: str | Parcel) -> "Declaration":
+        name, factory = str(given), find_backend(given)
         stated = getattr(factory, "capabilities", ())
         listed = stated if isinstance(stated, tuple | list) else [stated]
         capabilities = tuple(each for each in listed if isinstance(each, Capabilities))

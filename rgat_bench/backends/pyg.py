@@ -1,7 +1,7 @@
-"""Runs a model in PyG's stock layers under `HeteroConv`: the readable baseline."""
+"""Runs a user's module as it is, or one of our models in PyG's stock layers: the baseline."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -28,7 +28,10 @@ from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.forward import RowsByType, normalised_weights, run_layers
 from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
+from rgat_bench.models.modules.adopted import AdoptedModule
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import EVERY_EDGE
 
 _STREAMS = 2  # one copies while the other computes
 _MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
@@ -71,8 +74,7 @@ class PygBackend(SubgraphBackend):
 
     def __init__(self, workload: Workload) -> None:
         self._workload, self._dtype = workload, DTYPES[workload.dtype]
-        network = workload.model.frozen_network()
-        self._model = PygModel(network.map(lambda t: t.to(workload.device, self._dtype)))
+        self._model, self._sampler = _model_and_sampler(workload)
         self._description = {"torch_geometric": torch_geometric.__version__}
         self._features: Mapping[str, FeatureTable | PlacedTable]
         if is_gpu(workload.device):
@@ -102,7 +104,7 @@ class PygBackend(SubgraphBackend):
 
     def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
         with self._workload.stopwatch("sample"):
-            subgraph = self._workload.sampler.sample(seeds)
+            subgraph = self._sampler.sample(seeds)
         with suppress(torch.cuda.OutOfMemoryError):
             return self.infer(subgraph)
         return None
@@ -122,6 +124,16 @@ class PygBackend(SubgraphBackend):
                 }
             with stream.stage("infer"):
                 return self._model(subgraph, x, edge_index, sampler.seed_type)
+
+
+def _model_and_sampler(workload: Workload) -> tuple[Callable[..., Tensor], NeighbourSampler]:
+    model, sampler, dtype = workload.model, workload.sampler, DTYPES[workload.dtype]
+    if not isinstance(model, AdoptedModule):
+        return PygModel(model.frozen_network().map(lambda t: t.to(workload.device, dtype))), sampler
+    if model.weighs_by_degree() and sampler.keeps_every_edge:
+        # The module counts degrees in the subgraph, so the furthest nodes need their edges too.
+        sampler = replace(sampler, fanouts=(*sampler.fanouts, EVERY_EDGE))
+    return model.as_it_is(workload.device, dtype), sampler
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rgat_bench.errors import InputError
 from rgat_bench.imports import load_callable
+from rgat_bench.parcels import Parcel
 
 if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload
@@ -34,7 +35,11 @@ def known_backends() -> dict[str, str]:
     return {e.name: e.value for e in entry_points(group="rgat_bench.backends")} | BUILT_IN
 
 
-def find_backend(name: str) -> Factory:
+def find_backend(name: str | Parcel) -> Factory:
+    if isinstance(name, Parcel):
+        if not callable(name.content):
+            raise InputError(f"--backend must be a name, a class or a function, not a {name}")
+        return name.content
     known = known_backends()
     if name not in known and ":" not in name:
         raise InputError(

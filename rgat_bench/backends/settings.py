@@ -8,6 +8,7 @@ from rgat_bench.backends.fixed.options import PopTorchOptions, StaticOptions
 from rgat_bench.backends.registry import BUILT_IN
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import Dtype
+from rgat_bench.parcels import NameOrObject
 from rgat_bench.settings import Settings, flag, option
 
 
@@ -17,8 +18,10 @@ class BackendSettings(Settings):
     model_config = ConfigDict(extra="allow")
     heading = "backend"
 
-    backend: str | None = option(
-        None, f"{', '.join(BUILT_IN)}, a plug-in, or module:factory (default: fused)"
+    backend: NameOrObject | None = option(
+        None,
+        f"{', '.join(BUILT_IN)}, a plug-in, or module:factory; in Python, also a class "
+        "(default: fused if it can run the model, or else pyg)",
     )
     sampler: Literal["builtin", "dgl", "graphbolt", "pyg"] = option(
         "builtin", "our sampler, or that of the backend's own framework"

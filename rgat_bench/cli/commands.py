@@ -1,5 +1,6 @@
 """Lists each command's settings, job and output. A job is imported only when it runs."""
 
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,62 +28,67 @@ class Command(NamedTuple):
         return pkgutil.resolve_name(f"rgat_bench.tools.{self.settings_path}")
 
 
+def _call(name: str, options: dict[str, Any]) -> Any:
+    """Calls a function of the API without its decorator, so that its errors name flags."""
+    return inspect.unwrap(getattr(rgat_bench, name))(**options)
+
+
 def _run(**options: Any) -> Outcome:
-    result = rgat_bench.run(**options)
+    result = _call("run", options)
     score = result.accuracy_results
     return Outcome(summarise(result), result.valid and (not score or score.passed))
 
 
 def _accuracy(**options: Any) -> Outcome:
-    score = rgat_bench.accuracy(**options)
+    score = _call("accuracy", options)
     return Outcome(f"{score}\nTarget: {describe_target(score)}", score.passed)
 
 
 def _generate(**options: Any) -> Outcome:
-    return Outcome(f"Wrote {rgat_bench.generate(**options)}")
+    return Outcome(f"Wrote {_call('generate', options)}")
 
 
 def _train(**options: Any) -> Outcome:
-    validation, test = rgat_bench.train(**options)
+    validation, test = _call("train", options)
     tested = "" if test is None else f" and test accuracy {test:.2%}"
     return Outcome(f"Wrote {options['output']}, with validation accuracy {validation:.2%}{tested}")
 
 
 def _bench(**options: Any) -> Outcome:
-    return Outcome(bench_table(rgat_bench.bench(**options)))
+    return Outcome(bench_table(_call("bench", options)))
 
 
 def _tune(**options: Any) -> Outcome:
-    return Outcome(tune_table(rgat_bench.tune(**options)))
+    return Outcome(tune_table(_call("tune", options)))
 
 
 def _download(**options: Any) -> Outcome:
-    return Outcome(f"Downloaded {rgat_bench.download(**options)}")
+    return Outcome(f"Downloaded {_call('download', options)}")
 
 
 def _split(**options: Any) -> Outcome:
-    return Outcome(f"The split is in {rgat_bench.split(**options)}")
+    return Outcome(f"The split is in {_call('split', options)}")
 
 
 def _prepare(**options: Any) -> Outcome:
-    return Outcome(f"The prepared store is {rgat_bench.prepare(**options)}")
+    return Outcome(f"The prepared store is {_call('prepare', options)}")
 
 
 def _store(**options: Any) -> Outcome:
-    lines = [f"{name}  {size / 1e9:,.2f} GB" for name, size in rgat_bench.store(**options).items()]
+    lines = [f"{name}  {size / 1e9:,.2f} GB" for name, size in _call("store", options).items()]
     return Outcome("\n".join(lines) or "There are no stores.")
 
 
 def _doctor(**options: Any) -> Outcome:
-    return _checks_outcome(rgat_bench.doctor(**options))
+    return _checks_outcome(_call("doctor", options))
 
 
 def _compliance(**options: Any) -> Outcome:
-    return _checks_outcome(rgat_bench.compliance(**options))
+    return _checks_outcome(_call("compliance", options))
 
 
 def _submit(**options: Any) -> Outcome:
-    submission = rgat_bench.submit(**options)
+    submission = _call("submit", options)
     text, passed = _checks_outcome(submission.checks)
     verdict = "It passes every check." if passed else "It is NOT ready: see the failures above."
     if passed and submission.is_rehearsal:
@@ -92,11 +98,11 @@ def _submit(**options: Any) -> Outcome:
 
 
 def _check(**options: Any) -> Outcome:
-    return _checks_outcome(rgat_bench.check(**options))
+    return _checks_outcome(_call("check", options))
 
 
 def _report(**options: Any) -> Outcome:
-    page = rgat_bench.report(**options)
+    page = _call("report", options)
     return Outcome(f"Wrote {page} and {page.with_suffix('.md')}")
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import OneOf, Settings, as_typed, flag, is_operand
+from rgat_bench.settings import OneOf, Settings, as_typed, flag, has_flag, is_operand
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,6 +36,7 @@ class Parser(argparse.ArgumentParser):
     def options(self, arguments: list[str]) -> dict[str, Any]:
         """Parses flags spelt with hyphens or, as in some of MLCommons' tools, underscores."""
         spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
+        spelt = _with_negative_lists_joined(spelt)
         if self._settings.takes_plugin_options():
             self._add_backend_flags(spelt)
         options, unknown = self.parse_known_args(spelt)
@@ -53,7 +54,7 @@ class Parser(argparse.ArgumentParser):
         if heading not in self._headings:
             self._headings[heading] = self.add_argument_group(heading)
         for name, field in fields.items():
-            if name in self._added:
+            if name in self._added or not has_flag(field):
                 continue
             self._added[name] = field
             if is_operand(field):
@@ -74,6 +75,15 @@ class Parser(argparse.ArgumentParser):
             sys.path.append(str(Path.cwd()))  # for module:factory, as in the run's own process
             if options := Declaration.of(named[-1]).options:
                 self._add(named[-1].replace("%", "%%"), options.model_fields)
+
+
+def _with_negative_lists_joined(arguments: list[str]) -> list[str]:
+    """Joins `--fanouts -1,-1` into one word, since argparse would take the list for a flag."""
+    joined: list[str] = []
+    for word in arguments:
+        is_list = re.match(r"-\d+,", word) and joined and re.fullmatch(r"--[\w-]+", joined[-1])
+        joined.append(f"{joined.pop()}={word}" if is_list else word)
+    return joined
 
 
 def _by_heading(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:

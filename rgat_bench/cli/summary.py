@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from rgat_bench.harness.result import Performance, Score
-from rgat_bench.models.registry import MODELS
 from rgat_bench.runtime.result import RunResult
 
 _BUSY_CPU_SHARE = 0.1
@@ -11,7 +10,7 @@ _BUSY_CPU_SHARE = 0.1
 
 def summarise(result: RunResult) -> str:
     args = result.args
-    model = MODELS[args["model_name"]].title
+    model = result.model.name if result.model else args["model_name"]
     title = (
         f"{model} {args['scenario']}, {result.mode}: {result.runtime} on "
         f"{args['device']}, {args['dtype']}, batch {args['max_batchsize']:,}"
@@ -30,12 +29,13 @@ def describe_target(score: Score) -> str:
 def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     demo = "DEMO: a small generated graph and model; its figures say nothing about IGBH"
     args = result.args
-    data = (
-        f"store {args['store']}"
-        if args["store"]
-        else f"{args['dataset']} at {args['dataset_path']}"
-    )
+    place = f" at {args['dataset_path']}" if args["dataset_path"] else ""
+    data = f"store {args['store']}" if args["store"] else f"{args['dataset']}{place}"
     yield "Dataset", demo if result.demo else data
+    if (graph := result.graph) and graph.is_users:
+        yield "", f"{graph}; {result.sample_count:,} {graph.node_type} samples"
+    if result.model and result.model.digest:
+        yield "Model", str(result.model)
     if result.performance:
         yield "Result", _headline(result, result.performance)
     if work := result.work:

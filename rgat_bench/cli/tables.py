@@ -17,6 +17,7 @@ def bench_table(result: BenchResult) -> str:
         [
             f"{system.get('gpu', system['cpu'])}, {system['cores']} cores; "
             f"median of {result.args['repeats']} interleaved {result.args['scenario']} runs",
+            *result.describe_inputs(),
             _table([row.cells() for row in result.rows]),
             f"Matrix ceiling, G operations/s: {', '.join(rates)}. "
             f"Memory ceiling: {ceilings.bytes_per_second / 1e9:,.0f} GB/s.",

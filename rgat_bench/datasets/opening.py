@@ -1,16 +1,22 @@
-"""Opens the dataset that the settings name: a shared store, IGBH, or a registered reader's."""
+"""Opens the dataset that the settings name: a shared store, IGBH, a reader's graph or a user's."""
+
+from dataclasses import asdict
+from pathlib import Path
 
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
-from rgat_bench.datasets.registry import DATASET_NAMES, DEFAULT_DATASET, READERS
+from rgat_bench.datasets.registry import DATASET_NAMES, GRAPHBOLT, PYG_FILE, READERS, dataset_at
+from rgat_bench.datasets.selection import Selection
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
 from rgat_bench.imports import load_callable
+from rgat_bench.parcels import Parcel
 
 _IGBH_ONLY = ("layout", "num_classes")
+_SELECTING = ("node_type", "nodes", "ignore_edge_attributes")
 
 
 def open_dataset(
@@ -19,40 +25,88 @@ def open_dataset(
     self_loops: bool | None = None,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Dataset:
-    """Reads the labels and the splits. The graph and the features are loaded on first use.
+    """Reads the labels. The graph and the features are loaded on first use.
 
-    `likely_classes`, from a checkpoint, picks IGBH's label set when the settings do not.
+    `likely_classes`, from a checkpoint or a result, picks IGBH's label set when the settings do
+    not, and tells a user's graph of classes that none of its nodes has.
     `self_loops` is what the model needs, and None suits a caller that will not run a model.
     """
     if settings.store:
         return _open_store(settings, settings.store, self_loops)
-    name, path = settings.dataset or DEFAULT_DATASET, settings.dataset_path
+    preparation = Preparation(
+        folder=settings.prepared,
+        feature_dtype=settings.feature_dtype,
+        self_loops=self_loops is not False,
+        in_memory=settings.in_memory,
+        memory_limit=memory_limit,
+    )
+    name, path = settings.dataset or dataset_at(settings.dataset_path), settings.dataset_path
+    if isinstance(name, Parcel):
+        return _open_object(settings, name, preparation, likely_classes)
     if name not in DATASET_NAMES:
-        raise InputError(f"unknown dataset {name!r}; choose from {', '.join(DATASET_NAMES)}")
+        hint = "; a file or folder is given with --dataset-path" * Path(name).exists()
+        raise InputError(f"unknown dataset {name!r}; choose from {', '.join(DATASET_NAMES)}{hint}")
     if path is None:
         raise InputError(f"say where {name} is with --dataset-path")
-    storage = settings.model_dump(include={"in_memory", "feature_dtype"})
-    storage |= {"self_loops": self_loops is not False, "memory_limit": memory_limit}
     if name in IGBH_SIZES:
-        if (classes := settings.num_classes) is None:
-            classes = 19 if likely_classes == 19 else 2983
-        storage |= {"layout": settings.layout, "prepared": settings.prepared}
-        return IGBH(path, IGBH_SIZES[name], num_classes=classes, **storage)
-
-    from rgat_bench.datasets.pyg import PygDataset  # PyG takes seconds to import
-
+        return _open_igbh(settings, path, IGBH_SIZES[name], preparation, likely_classes)
     settings.refuse(_IGBH_ONLY, name)
+    is_users = name in (PYG_FILE, GRAPHBOLT)
+    selection = _selection(settings, likely_classes if is_users else None)
+    dataset = _read(name, path, preparation, selection)
+    dataset.is_users = is_users
+    return dataset
+
+
+def _open_igbh(
+    settings: DataSettings, path: Path, size: str, preparation: Preparation, classes: int | None
+) -> IGBH:
+    settings.refuse(_SELECTING, "IGBH, whose samples are its validation papers")
+    if (count := settings.num_classes) is None:
+        count = 19 if classes == 19 else 2983
+    storage = asdict(preparation)
+    storage["prepared"] = storage.pop("folder")
+    return IGBH(path, size, num_classes=count, layout=settings.layout, **storage)
+
+
+def _read(name: str, path: Path, preparation: Preparation, selection: Selection) -> Dataset:
+    """Imports only the reader that is needed, since PyG takes seconds to import."""
+    if name == GRAPHBOLT:
+        from rgat_bench.datasets.graphbolt.reader import GraphBoltDataset
+
+        return GraphBoltDataset(path, preparation, selection)
+    from rgat_bench.datasets.pyg import PygDataset
+
     try:
         data = load_callable(READERS[name], f"the reader of {name}")(path, name)
     except OSError as error:
         raise InputError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from error
-    return PygDataset(data, path, name, Preparation(folder=settings.prepared, **storage))
+    return PygDataset(data, path, path.name if name == PYG_FILE else name, preparation, selection)
+
+
+def _open_object(
+    settings: DataSettings, given: Parcel, preparation: Preparation, classes: int | None
+) -> Dataset:
+    from rgat_bench.datasets.pyg import PygObject
+
+    if isinstance(given.content, IGBH):
+        raise InputError("give IGBH's folder as --dataset-path, and its size's name as --dataset")
+    settings.refuse(["dataset_path", "prepared", *_IGBH_ONLY], "a graph given as an object")
+    dataset = PygObject(given.content, "the graph", preparation, _selection(settings, classes))
+    dataset.is_users = True
+    return dataset
+
+
+def _selection(settings: DataSettings, classes: int | None) -> Selection:
+    nodes = settings.nodes.content if isinstance(settings.nodes, Parcel) else settings.nodes
+    return Selection(settings.node_type, nodes, settings.ignore_edge_attributes, classes)
 
 
 def _open_store(settings: DataSettings, name: str, self_loops: bool | None) -> SharedDataset:
     settings.refuse(["dataset", "dataset_path", "in_memory", "prepared", *_IGBH_ONLY], "--store")
+    settings.refuse(_SELECTING, "--store; give it to `store publish`")
     shared = SharedDataset(name)
     if settings.feature_dtype not in (None, shared.feature_dtype):  # a copy would not be shared
         raise InputError(

@@ -1,115 +1,177 @@
-"""Adapts a reader's PyG `HeteroData` or `Data` to the prepared store."""
+"""Serves PyG's `HeteroData` or `Data`, whether from a reader, a saved file or a program."""
 
+import hashlib
 import zlib
-from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from rgat_bench.datasets.feature_files import constant_features
+from rgat_bench.datasets.selection import SelectingDataset, Selection, as_array
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.prepared_dataset import Preparation, PreparedDataset
-from rgat_bench.graph.sources import EdgeSource, FeatureSource
-from rgat_bench.graph.topology import EdgeList, Relation
+from rgat_bench.graph.features import DTYPES, FeatureTable
+from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.graph.sources import EdgeSource, FeatureSource, pieces_of
+from rgat_bench.graph.stores.parts import with_self_loops
+from rgat_bench.graph.stores.prepared import StorePart
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Graph, Relation, compress
+
+_EDGE_ATTRIBUTES = ("edge_attr", "edge_weight", "edge_type")
+_PIECE_EDGES = 1 << 24
 
 
-class PygDataset(PreparedDataset):
-    """Classifies the one node type that has labels `y`, and serves its test nodes.
-
-    A split is `train_`, `val_` or `test_`, followed by `idx` or `mask`.
-    """
+class PygDataset(SelectingDataset):
+    """Labels are `y`, and a split is `train_`, `val_` or `test_`, followed by `idx` or `mask`."""
 
     def __init__(
-        self, data: HeteroData | Data, path: Path, name: str, preparation: Preparation
+        self,
+        data: HeteroData | Data,
+        path: Path,
+        name: str,
+        preparation: Preparation,
+        selection: Selection = Selection(),  # noqa: B008
     ) -> None:
         super().__init__(path, preparation, name)
-        if isinstance(data, Data):
-            data = _of_one_type(data)
-        if not isinstance(data, HeteroData):
-            raise InputError(f"the reader of {name} returned {type(data).__name__}, not HeteroData")
-        self._data, self._name = data, name
-        labelled = [node_type for node_type, nodes in data.node_items() if "y" in nodes]
-        if len(labelled) != 1:
-            raise InputError(f"{name} must have labels `y` on one node type, not {len(labelled)}")
-        self.seed_type = labelled[0]
-        seeds = data[self.seed_type]
-        self.labels = np.asarray(seeds.y)
-        if self.labels.shape != (seeds.num_nodes,) or self.labels.dtype.kind not in "iu":
-            raise InputError(f"{name}'s labels `y` must be one integer for each {self.seed_type}")
-        self.class_count = int(seeds.get("num_classes") or int(self.labels.max()) + 1)
-        self.train_nodes, self.validation_nodes = self._split("train"), self._split("val")
-        self.query_nodes = self._split("test")
-        if not len(self.query_nodes):
-            raise InputError(
-                f"{name} has no samples: give {self.seed_type} a test_mask or test_idx"
-            )
+        self._nodes, self._edges = _stores_of(data, name)
+        self.featureless = frozenset(t for t, nodes in self._nodes.items() if not _has_x(nodes))
+        counts = {t: _node_count(nodes, name, t) for t, nodes in self._nodes.items()}
+        labelled = [t for t, nodes in self._nodes.items() if nodes.get("y") is not None]
+        self.select(name, counts, labelled, selection)
+
+    def given_labels(self) -> np.ndarray | None:
+        labels = self._nodes[self.seed_type].get("y")
+        return None if labels is None else as_array(labels)
+
+    def stated_classes(self) -> int | None:
+        return int(self._nodes[self.seed_type].get("num_classes") or 0)
+
+    def given_split(self, split: str) -> np.ndarray | None:
+        seeds = self._nodes[self.seed_type]
+        if (ids := seeds.get(f"{split}_idx")) is not None:
+            return as_array(ids)
+        mask = seeds.get(f"{split}_mask")
+        return None if mask is None else as_array(mask) != 0
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
-        relations = [Relation(*edge_type) for edge_type in self._data.edge_types]
-        if not relations:
-            raise InputError(f"{self._name} has no edges")
-        return {relation: self._edge_source(relation) for relation in relations}
+        return {
+            relation: EdgeSource(edges.shape[1], pieces_of(*edges), _origin(edges))
+            for relation, edges in self._edge_arrays.items()
+        }
 
     def feature_sources(self) -> dict[str, FeatureSource]:
-        return {name: self._feature_source(name, nodes) for name, nodes in self._data.node_items()}
+        return {
+            name: constant_features(count) if name in self.featureless else self._features_of(name)
+            for name, count in self._counts.items()
+        }
 
-    def _split(self, split: str) -> np.ndarray:
-        seeds = self._data[self.seed_type]
-        chosen = seeds.get(f"{split}_idx")
-        if chosen is None:
-            mask = np.asarray(seeds.get(f"{split}_mask", np.zeros_like(self.labels)))
-            if mask.shape != self.labels.shape:
-                raise InputError(f"{self._name}'s {split}_mask must have one entry for each node")
-            chosen = np.flatnonzero(mask)
-        nodes, where = np.asarray(chosen), f"{self._name}'s {split} split"
-        if nodes.ndim != 1 or nodes.dtype.kind not in "iu":
-            raise InputError(
-                f"{self._name}'s {split}_idx must be a one-dimensional list of node ids"
-            )
-        check_range(nodes, len(self.labels), where, self.seed_type)
-        check_range(self.labels[nodes], self.class_count, where, "label")
-        return nodes.astype(np.int64)
+    def digest(self) -> str:
+        """Hashes every edge and feature as it was given, with the samples and their labels."""
+        tables = [source.table for source in self._feature_sources.values()]
+        arrays = [self.query_nodes, self.labels_of(self.query_nodes), *self._edge_arrays.values()]
+        digest = hashlib.sha256(repr(self.schema).encode())
+        for array in [*arrays, *(table.rows.numpy() for table in tables if table)]:
+            digest.update(repr(array.shape).encode())
+            digest.update(array.reshape(-1).data)
+        return digest.hexdigest()
 
-    def _edge_source(self, relation: Relation) -> EdgeSource:
-        where = f"{self._name}'s relation {tuple(relation)}"
-        edges = np.ascontiguousarray(self._data[tuple(relation)].get("edge_index", ()))
-        if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
+    @cached_property
+    def _edge_arrays(self) -> dict[Relation, np.ndarray]:
+        if not self._edges:
+            raise InputError(f"{self.name} has no edges")
+        return {relation: self._checked_edges(relation) for relation in self._edges}
+
+    def _checked_edges(self, relation: Relation) -> np.ndarray:
+        where = self.name
+        if relation != ONLY_RELATION:
+            where += f"'s relation {tuple(relation)}"
+        store = self._edges[relation]
+        given = store.get("edge_index")
+        is_dense = getattr(given, "layout", torch.strided) == torch.strided
+        edges = as_array(given if is_dense else None)
+        if edges.ndim != 2 or len(edges) != 2 or (edges.dtype.kind not in "iu" and edges.size):
             raise InputError(f"{where} needs an edge_index of integers with shape (2, edges)")
         for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
-            if node_type not in self._data.node_types:
+            if node_type not in self._counts:
                 raise InputError(f"{where} needs `x` or `num_nodes` for the type {node_type}")
-            check_range(ids, self._data[node_type].num_nodes, where, node_type)
+            check_range(ids, self._counts[node_type], f"{where}, in its edge_index,", node_type)
+        attributes = [name for name in _EDGE_ATTRIBUTES if store.get(name) is not None]
+        self.refuse_edge_attributes(where, attributes)
+        return np.ascontiguousarray(edges, np.int64)
 
-        def pieces(size: int) -> Iterator[EdgeList]:
-            for start in range(0, edges.shape[1], size):
-                yield edges[0, start : start + size], edges[1, start : start + size]
-
-        return EdgeSource(edges.shape[1], pieces, _origin(edges))
-
-    def _feature_source(self, node_type: str, nodes: Any) -> FeatureSource:
-        """A type without features gets one constant feature, so its nodes share an embedding."""
-        if not nodes.num_nodes:
-            raise InputError(f"{self._name} needs `x` or `num_nodes` for the type {node_type}")
-        rows: Tensor = torch.as_tensor(nodes.get("x", ()))
-        if not rows.numel():
-            rows = torch.ones(nodes.num_nodes, 1)
-        if rows.ndim != 2 or len(rows) != nodes.num_nodes:
-            raise InputError(f"{self._name}'s features `x` must be one row for each {node_type}")
-        table = FeatureTable(rows.detach().to_dense().float().contiguous())
+    def _features_of(self, node_type: str) -> FeatureSource:
+        rows = torch.as_tensor(self._nodes[node_type]["x"])
+        if rows.ndim != 2 or len(rows) != self._counts[node_type] or rows.is_complex():
+            raise InputError(
+                f"{self.name}'s features `x` must be one row for each {node_type}, not the shape "
+                f"{list(rows.shape)} for {self._counts[node_type]:,} of them"
+            )
+        table = FeatureTable(rows.detach().cpu().to_dense().float().contiguous())
         origin = _origin(table.rows.numpy())
         return FeatureSource(len(table), table.width, "fp32", table.between, table, origin)
 
 
-def _of_one_type(data: Data) -> HeteroData:
-    """PyG's `to_heterogeneous` would drop what is not one tensor row for each node."""
-    nodes = {name: value for name, value in data.items() if name != "edge_index"}
-    edges = {"edge_index": data.get("edge_index", ())}
-    return HeteroData({"node": nodes, ("node", "to", "node"): edges})
+class PygObject(PygDataset):
+    """A graph that a program holds is sorted in memory, and leaves nothing in the cache."""
+
+    def __init__(
+        self, data: Any, name: str, preparation: Preparation, selection: Selection
+    ) -> None:
+        super().__init__(data, Path(), name, preparation, selection)
+
+    @cached_property
+    def graph(self) -> Graph:  # type: ignore[override]
+        adjacency = {}
+        for relation, edges in self._edge_arrays.items():
+            targets, pieces = self._counts[relation.target], iter([tuple(edges)])
+            if self.has_self_loops and relation.source == relation.target:
+                pieces = with_self_loops(pieces, targets, _PIECE_EDGES)
+            adjacency[relation] = compress(list(pieces), targets)
+        return Graph(self._counts, adjacency)
+
+    @cached_property
+    def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
+        tables = {name: s.between(0, s.node_count) for name, s in self._feature_sources.items()}
+        for table in tables.values():
+            table.require_fit(self._dtype)
+        return {name: table.converted(DTYPES[self._dtype]) for name, table in tables.items()}
+
+    def parts(self) -> list[StorePart]:
+        return []
+
+    def verify(self) -> None:
+        self.edge_sources()
+        self.feature_sources()
+
+
+def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any]]:
+    """Returns the attributes of each node type and of each relation."""
+    if isinstance(data, Data):
+        return {ONLY_TYPE: data.stores[0]}, {ONLY_RELATION: data.stores[0]}
+    if not isinstance(data, HeteroData):
+        hint = "; give one graph of it, such as dataset[0]" * hasattr(data, "num_node_features")
+        raise InputError(f"{name} is {type(data).__name__}, not PyG's Data or HeteroData{hint}")
+    # Merely looking up a missing type in a HeteroData adds an empty store for it.
+    nodes = {node_type: store for node_type, store in data.node_items() if len(store)}
+    return nodes, {Relation(*key): store for key, store in data.edge_items() if len(store)}
+
+
+def _has_x(nodes: Any) -> bool:
+    return nodes.get("x") is not None and 0 not in np.shape(nodes["x"])[1:]
+
+
+def _node_count(nodes: Any, name: str, node_type: str) -> int:
+    """Does not guess from the largest id in an edge, as PyG would."""
+    if nodes.get("num_nodes") is not None:
+        return int(nodes["num_nodes"])
+    for attribute in ("x", "y"):
+        if shape := np.shape(nodes.get(attribute)):
+            return shape[0]
+    raise InputError(f"{name} needs `x` or `num_nodes` for the type {node_type}")
 
 
 def _origin(values: np.ndarray) -> dict[str, Any]:

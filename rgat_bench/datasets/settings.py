@@ -5,6 +5,7 @@ from typing import Literal
 
 from rgat_bench.datasets.registry import DATASET_NAMES, DEFAULT_DATASET
 from rgat_bench.graph.formats import FeatureDtype
+from rgat_bench.parcels import NameOrObject
 from rgat_bench.settings import Settings, option
 
 
@@ -13,8 +14,19 @@ class LabelSettings(Settings):
 
     heading = "dataset"
 
-    dataset: str | None = option(None, f"{', '.join(DATASET_NAMES)} (default: {DEFAULT_DATASET})")
-    dataset_path: Path | None = option(None, "the dataset's folder")
+    dataset: NameOrObject | None = option(
+        None,
+        f"{', '.join(DATASET_NAMES)}; in Python, also PyG's Data or HeteroData "
+        f"(default: a graph of your own if the path holds one, or else {DEFAULT_DATASET})",
+    )
+    dataset_path: Path | None = option(None, "the dataset's folder, or a saved PyG graph")
+    node_type: str | None = option(None, "the type to classify (default: the one with labels)")
+    nodes: NameOrObject | None = option(
+        None,
+        "the samples: train, val, test, all, or ids or a mask, which may be in a .npy or .pt file "
+        "(default: test if there is such a split, or else all)",
+    )
+    ignore_edge_attributes: bool = option(False, "run a graph without its edge weights or features")
     num_classes: int | None = option(None, "IGBH's label set: 2983 or 19")
     prepared: Path | None = option(None, "the folder for the prepared store (default: the cache)")
     store: str | None = option(None, "a dataset in shared memory, instead of --dataset-path")

@@ -1,6 +1,7 @@
 """Opens array files without running code from them, and checks what they hold."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ def load_tensors(file: Path, mapped: bool = False) -> Any:
         try:
             return torch.load(str(file), map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
+            named = "".join(f" ({name})" for name in re.findall(r"GLOBAL ([\w.]+)", str(error))[:1])
             raise InputError(
-                f"{file} holds something other than tensors and plain values, so it was not loaded"
+                f"{file} holds something other than tensors and plain values{named}, so it was "
+                "not loaded"
             ) from error
 
 
@@ -28,7 +31,9 @@ def map_integers(file: Path) -> np.ndarray:
     return tensor.numpy()
 
 
-def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.ndarray:
+def map_array(
+    file: Path, headerless_row: tuple[int, ...] | None = None, kinds: str = "iuf"
+) -> np.ndarray:
     """Maps a .npy file or, given the shape of one row, a file of bare float32 rows."""
     with reading(file, "a .npy file"), file.open("rb") as stream:
         size = file.stat().st_size
@@ -41,7 +46,7 @@ def map_array(file: Path, headerless_row: tuple[int, ...] | None = None) -> np.n
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
         else:
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
-        if dtype.kind not in "iuf":
+        if dtype.kind not in kinds:
             raise InputError(f"{file} holds {dtype} values, not numbers")
         needed = stream.tell() + int(np.prod(shape)) * dtype.itemsize
         if size < needed:

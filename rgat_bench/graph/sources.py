@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import EdgeList
 
@@ -15,6 +17,14 @@ class EdgeSource(NamedTuple):
     """JSON that changes whenever the edges do, so that the store is rebuilt."""
     layout: str = "COO"
     """Keeps edges that were read from different forms of one dataset apart in the store."""
+
+
+def pieces_of(sources: np.ndarray, targets: np.ndarray) -> Callable[[int], Iterator[EdgeList]]:
+    def pieces(size: int) -> Iterator[EdgeList]:
+        for start in range(0, len(sources), size):
+            yield sources[start : start + size], targets[start : start + size]
+
+    return pieces
 
 
 class FeatureSource(NamedTuple):

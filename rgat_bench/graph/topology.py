@@ -30,6 +30,9 @@ class Relation(NamedTuple):
         return Relation(self.target, f"rev_{self.name}", self.source)
 
 
+ONLY_RELATION = Relation(ONLY_TYPE, "to", ONLY_TYPE)
+
+
 def relation_labels(relations: Collection[Relation]) -> dict[Relation, str]:
     """Labels each relation with its name, or with `source__name__target` if that is shared."""
     uses = Counter(relation.name for relation in relations)

@@ -15,6 +15,11 @@ CLASSES = 2_983
 CHECKPOINT_MD5 = sources.CHECKPOINT_MD5
 
 
+def imitates_igbh(dataset: "Dataset") -> bool:
+    """Says whether a reader might take this dataset's figures for a guide to IGBH-full's."""
+    return not (is_official(dataset) or dataset.is_users)
+
+
 def is_official(dataset: "Dataset") -> bool:
     sizes = len(dataset.labels), len(dataset.query_nodes), dataset.class_count
     return sizes == (FULL_PAPERS, SAMPLES, CLASSES) and not dataset.generated

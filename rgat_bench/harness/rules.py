@@ -66,6 +66,9 @@ class Rules:
         test.performance_sample_count_override = test.performance_sample_count_override or count
         return test
 
+    def is_accuracy_run(self) -> bool:
+        return self.test_settings().mode == lg.TestMode.AccuracyOnly
+
     def check(self, batches_share_work: bool = True) -> None:
         load, test = self.load, self.test_settings()
         for name, scenarios in _SCENARIO_FLAGS.items():

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Relation, Schema, relation_labels
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation_labels
 from rgat_bench.models.forward import plain_messages, run_layers
 from rgat_bench.models.layers import Network
-from rgat_bench.models.stages import Stage, stages_of
+from rgat_bench.models.stages import Stage, stages_of, weighs_by_degree
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -48,6 +48,11 @@ class Model(nn.Module, ABC):
     """The dropout rate between layers, in training."""
     needs_self_loops: ClassVar[bool] = False
     """Whether each relation within one node type needs a self-loop on every node."""
+    obstacle: str | None = None
+    """Says why a user's module has no `stages`. Our own models always have them."""
+    convolution_names: tuple[str, ...] = ()
+    weights_digest: str | None = None
+    """This and `convolution_names` identify a user's module, which may have no checkpoint."""
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         super().__init__()
@@ -65,6 +70,14 @@ class Model(nn.Module, ABC):
             raise InputError(f"{type(self).__name__}.as_network must return a Network")
         network.check(self.schema, self.shape.layers, self.shape.classes)
         return network.map(Tensor.detach)
+
+    @property
+    def has_network(self) -> bool:
+        """Is false for a user's module that does not have that simple form."""
+        return True
+
+    def weighs_by_degree(self) -> bool:
+        return weighs_by_degree(self.stages())
 
     def stages(self) -> list[Stage]:
         """Returns the more general description that `fused` runs on a CPU."""
@@ -98,7 +111,7 @@ def random_model(kind: type[Model], schema: Schema, shape: Shape, seed: int) -> 
     return model.eval()
 
 
-def example_network(kind: type[Model]) -> Network:
-    """Describes the model on the smallest graph, so that it can be refused before data is read."""
-    schema = Schema({"node": 1}, (Relation("node", "links", "node"),), "node")
-    return random_model(kind, schema, kind.recipe.shape(schema, classes=2), 0).frozen_network()
+def example_model(kind: type[Model]) -> Model:
+    """Builds the model for the smallest graph, so that it can be refused before data is read."""
+    schema = Schema({ONLY_TYPE: 1}, (ONLY_RELATION,), ONLY_TYPE)
+    return random_model(kind, schema, kind.recipe.shape(schema, classes=2), 0)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from rgat_bench.errors import InputError, reading, writing
@@ -14,6 +15,7 @@ from rgat_bench.graph.topology import Schema
 from rgat_bench.models.base import Model, Shape, random_model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, find_model
 from rgat_bench.models.unnamed_checkpoints import own_key, recognise
+from rgat_bench.settings import Fanouts
 
 
 class Checkpoint(NamedTuple):
@@ -21,6 +23,8 @@ class Checkpoint(NamedTuple):
     model_name: str
     shape: Shape
     state: dict[str, Tensor]
+    fanouts: tuple[int, ...] | None = None
+    """`train` records the fan-outs with which it measured the model's accuracy."""
 
     def model_for(self, schema: Schema, classes: int, dataset: str = "the dataset") -> Model:
         """Builds the model for a graph. `dataset` names that graph if the two do not fit."""
@@ -62,20 +66,24 @@ def load_checkpoint(file: Path) -> Checkpoint:
         name, shape = (
             (header["model_name"], Shape(**header["shape"])) if header else recognise(state)
         )
-    return Checkpoint(file, name, shape, state)
+        recorded = header.get("fanouts") if header else None
+        fanouts = TypeAdapter(Fanouts).validate_python(recorded) if recorded else None
+    return Checkpoint(file, name, shape, state, fanouts)
 
 
-def checkpoint_bytes(model: Model, model_name: str) -> bytes:
+def checkpoint_bytes(model: Model, model_name: str, fanouts: tuple[int, ...] | None) -> bytes:
     on_host = {key: tensor.cpu() for key, tensor in model.saved_state().items()}
-    header = {"model_name": model_name, "shape": model.shape._asdict()}
+    header = {"model_name": model_name, "shape": model.shape._asdict(), "fanouts": fanouts}
     torch.save({"model_state_dict": on_host, "rgat_bench": header}, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def save_checkpoint(model: Model, model_name: str, file: Path) -> None:
+def save_checkpoint(
+    model: Model, model_name: str, file: Path, fanouts: tuple[int, ...] | None = None
+) -> None:
     """Writes the whole file or nothing, and refuses to replace one."""
     with writing(file), scratch_folder(file.parent) as scratch:
-        (scratch / file.name).write_bytes(checkpoint_bytes(model, model_name))
+        (scratch / file.name).write_bytes(checkpoint_bytes(model, model_name, fanouts))
         file.touch(exist_ok=False)  # claims the name
         (scratch / file.name).replace(file)
 

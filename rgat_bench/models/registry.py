@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
+from pydantic import AfterValidator
+
 from rgat_bench.imports import load_callable
 from rgat_bench.settings import OneOf
 
@@ -21,6 +23,20 @@ MODELS = {
 }
 OFFICIAL_MODEL = "rgat"
 ModelName = Annotated[str, OneOf(tuple(MODELS))]
+
+
+def _name_or_factory(name: str) -> str:
+    if name not in MODELS and ":" not in name:
+        raise ValueError(f"give {', '.join(MODELS)} or module:factory")
+    return name
+
+
+NameOrFactory = Annotated[str, AfterValidator(_name_or_factory)]
+
+
+def needs_self_loops(name: str) -> bool:
+    """A user's own module gets the edges as they were given."""
+    return name in MODELS and find_model(name).needs_self_loops
 
 
 def find_model(name: str) -> "type[Model]":

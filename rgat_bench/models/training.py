@@ -34,6 +34,8 @@ class Trainer:
     ) -> None:
         if not (len(dataset.train_nodes) and len(dataset.validation_nodes)):
             raise InputError("training needs a dataset with both training and validation nodes")
+        dataset.require_labels(dataset.train_nodes, "training")
+        dataset.require_labels(dataset.validation_nodes, "validation")
         self._recipe, self._dataset, self._device, self._seed = recipe, dataset, device, seed
         self._rng = np.random.default_rng(seed)
         shape = recipe.shape(dataset.schema, dataset.class_count)
@@ -60,6 +62,14 @@ class Trainer:
                     best, best_state = accuracy, copy.deepcopy(self.model.state_dict())
         self.model.load_state_dict(best_state)
         return best
+
+    def test_nodes(self) -> np.ndarray | None:
+        """Returns the dataset's samples, if they have labels and are a test of their own."""
+        dataset, nodes = self._dataset, self._dataset.query_nodes
+        is_seen = np.array_equal(nodes, dataset.validation_nodes) or len(nodes) == len(
+            dataset.labels
+        )
+        return nodes if dataset.has_labels(nodes) and not is_seen else None
 
     @torch.no_grad()
     def evaluate(self, nodes: np.ndarray) -> float:

@@ -1,5 +1,6 @@
-"""Chooses a run's backend and device, and refuses what they cannot do. No data is touched."""
+"""Chooses a run's backend and device, and refuses what they cannot do."""
 
+import logging
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,24 +15,29 @@ from rgat_bench.backends.registry import (
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of, usable_cores
 from rgat_bench.errors import InputError
-from rgat_bench.models.base import example_network
-from rgat_bench.models.layers import Network
+from rgat_bench.models.base import example_model
 from rgat_bench.models.registry import MODELS, find_model
+from rgat_bench.parcels import Parcel
+from rgat_bench.progress import log
+from rgat_bench.runtime.inputs import Inputs
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.sharding.backend import require_shardable
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 
 
 class Choice(NamedTuple):
-    backend_name: str
+    backend_name: str | Parcel
     device: str
     """The device as the user would name it, including any GPU number."""
     request: Request
 
 
-def choose_backend(settings: RunSettings) -> Choice:
-    """Chooses and checks the backend. On Ray, the workers check for its framework and device."""
-    network = example_network(find_model(settings.model.model_name))
+def choose_backend(settings: RunSettings, own: Inputs | None = None) -> Choice:
+    """Chooses and checks the backend. On Ray, the workers check for its framework and device.
+
+    `own` holds a user's module, whose layers are known only once it has met the graph's types.
+    """
+    model = own.model if own else example_model(find_model(settings.model.model_name))
     name, is_local = _named_backend(settings), not settings.scale.ray_address
     backend = Declaration.of(name) if name and is_local else _if_loadable(name)
     device = settings.machine.device
@@ -40,18 +46,32 @@ def choose_backend(settings: RunSettings) -> Choice:
         device = choose_device(
             device or (None if takes_gpus or not backend else backend.devices[0])
         )
+
+    def refusal(backend: Declaration) -> str | None:
+        if not (supported := backend.on(kind := kind_of(device))):
+            return None
+        if own and (obstacle := supported.module_obstacle(model, own.fanouts)):
+            return f"{backend.name} on {kind} cannot run the model: {obstacle}"
+        if model.has_network and not supported.runs_network(model.frozen_network()):
+            title = "the model" if own else MODELS[settings.model.model_name].title
+            return f"{backend.name} on {kind} cannot run {title}"
+        return None
+
     if not name:
-        defaults = map(Declaration.of, DEFAULT_BACKENDS)
-        backend = next(each for each in defaults if _can_run(each, network, device))
-        name = backend.name
+        name, fallback = DEFAULT_BACKENDS
+        if cause := refusal(Declaration.of(name)):
+            log.log(
+                logging.WARNING if own else logging.DEBUG, "%s. It runs on %s.", cause, fallback
+            )
+            name = fallback
+        backend = Declaration.of(name)
     request = request_for(settings, device, backend)
     if backend:
         backend.check(request, on_this_machine=is_local)
-        if not _can_run(backend, network, device):
-            title = MODELS[settings.model.model_name].title
-            raise InputError(f"{name} on {request.device} cannot run {title}; give --backend pyg")
+        if cause := refusal(backend):
+            raise InputError(f"{cause}; give --backend pyg")
         if settings.scale.shard_features:
-            require_shardable(backend, request.device, network)
+            require_shardable(backend, request.device, model)
     return Choice(name, device, request)
 
 
@@ -72,7 +92,7 @@ def request_for(settings: RunSettings, device: str, backend: Declaration | None)
     )
 
 
-def _named_backend(settings: RunSettings) -> str | None:
+def _named_backend(settings: RunSettings) -> str | Parcel | None:
     given, sampler = settings.backend.backend, settings.backend.sampler
     framework = SAMPLER_BACKENDS.get(sampler)
     if framework and given not in (None, framework):
@@ -80,15 +100,10 @@ def _named_backend(settings: RunSettings) -> str | None:
     return given or framework or (REFERENCE_BACKEND if settings.presets.profile else None)
 
 
-def _if_loadable(name: str | None) -> Declaration | None:
+def _if_loadable(name: str | Parcel | None) -> Declaration | None:
     with suppress(InputError):
         return Declaration.of(name) if name else None
     return None
-
-
-def _can_run(backend: Declaration, network: Network, device: str) -> bool:
-    supported = backend.on(kind_of(device))
-    return supported is None or supported.runs_network(network)
 
 
 def _check_option_names(backend: Declaration, given: set[str]) -> None:

@@ -33,7 +33,7 @@ def read_confs(settings: RunSettings) -> Confs:
 def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
     given = run.given
     rules = Rules(
-        model_name=given.model.model_name,
+        model_name=given.model.conf_name,
         load=given.load,
         mode=given.mode,
         user_conf=confs.user,
@@ -46,7 +46,7 @@ def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
 
 
 def _user_conf(settings: RunSettings) -> tuple[Path | None, Conf]:
-    model_name, tuned = settings.model.model_name, settings.presets.tuned
+    model_name, tuned = settings.model.conf_name, settings.presets.tuned
     file = settings.load.user_conf or (_USER_CONF if _USER_CONF.is_file() else None)
     conf = read_conf(file, model_name)
     if tuned and not settings.load.user_conf:
@@ -60,4 +60,4 @@ def _audit_conf(settings: RunSettings) -> tuple[Path | None, Conf]:
     if not (file := settings.mode.audit_conf) and _AUDIT_CONF.is_file():
         log.warning("audit.config is in the working directory, so this is a compliance run.")
         file = _AUDIT_CONF
-    return file, read_conf(file, settings.model.model_name).for_any_model()
+    return file, read_conf(file, settings.model.conf_name).for_any_model()

@@ -17,7 +17,7 @@ def obstacles(run: ResolvedRun, checkpoint_md5: str | None, test: lg.TestSetting
         yield "the graph is generated"
     elif not is_official(dataset):
         yield f"the dataset is not IGBH-full with {CLASSES:,} classes and {SAMPLES:,} samples"
-    if model.model_name != OFFICIAL_MODEL:
+    if model.conf_name != OFFICIAL_MODEL:
         yield "the model is not R-GAT"
     elif run.backend_name == NULL_BACKEND:
         yield "the null backend computes nothing"

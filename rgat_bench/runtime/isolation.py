@@ -17,16 +17,17 @@ from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from types import SimpleNamespace
 from typing import Any
 
-from rgat_bench.errors import RunError, explained
+from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.progress import log
 
 # Faulting in large temporary tensors a small page at a time can halve a stock backend's speed.
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+_IS_CHILD = Event()
 _BOOT = (
     "import sys; descriptor, *sys.path[:] = sys.argv[1:];"
     f"from {__name__} import _serve; _serve(int(descriptor))"
@@ -73,7 +74,17 @@ class Isolated:
         self._child.wait()
 
 
+def refuse_nesting() -> None:
+    """Stops a script that a run imports, for its model or backend, from starting runs for ever."""
+    if _IS_CHILD.is_set():
+        raise InputError(
+            "a module that the run imports starts a run itself; put that call under "
+            '`if __name__ == "__main__":`'
+        )
+
+
 def call_isolated(function: str, *arguments: object) -> Any:
+    refuse_nesting()
     with scratch_folder() as scratch:
         return Isolated(scratch).call(function, *arguments)
 
@@ -86,6 +97,7 @@ def _describe_exit(status: int) -> str:
 
 
 def _serve(descriptor: int) -> None:
+    _IS_CHILD.set()
     os.set_inheritable(descriptor, False)
     parent, lock = Connection(descriptor), Lock()
 

@@ -14,6 +14,7 @@ from rgat_bench.harness.runner import Runner
 from rgat_bench.progress import log
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.eligibility import obstacles
+from rgat_bench.runtime.facts import graph_facts, model_facts
 from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.memory import PeakMemory
 from rgat_bench.runtime.output import clear_output
@@ -33,6 +34,8 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
     confs = read_confs(settings)
     run = resolve(settings)
     rules, dataset = rules_for(run, confs), run.dataset
+    if rules.is_accuracy_run():
+        dataset.require_labels(dataset.query_nodes, "an accuracy run")
 
     # Start: load the graph and make the backend, here or in workers.
     with closing(_start(run, stopwatch)) as backend:
@@ -57,12 +60,14 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
     md5, is_on_ray = run.checkpoint_md5(), bool(settings.scale.ray_address)
     result = RunResult(
-        runtime=run.backend_name,
+        runtime=str(run.backend_name),
         version=__version__,
         time=int(time.time()),
         args=run.args() | confs.args() | {"dtype": report.dtype},
         cmdline=command,
         demo=settings.is_demo,
+        graph=graph_facts(dataset),
+        model=model_facts(run),
         sample_count=len(qsl),
         mode=detail.mode,
         valid=not invalid_reasons,

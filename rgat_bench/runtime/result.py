@@ -10,12 +10,14 @@ from rgat_bench.harness.result import Mode, Performance, Score
 from rgat_bench.records import Record
 
 RESULTS_FILE = "results.json"
+_SHOWN_DIGITS = 12
 
 
 class Work(Record):
     """Holds the mean minimum work per sample. Older files lack the fields with defaults."""
 
-    operations: float
+    operations: float | None
+    """Is None for a user's module whose layers were not recognised."""
     feature_values: float
     rows: float | None = None
     """A batch reads each distinct row that it reaches once."""
@@ -25,6 +27,8 @@ class Work(Record):
     shares_too_much: bool = False
 
     def __str__(self) -> str:
+        if self.operations is None:
+            return f"{self.rows:,.0f} distinct rows and {self.edges:,.0f} edges"
         operations = f"{self.operations / 1e9:.3g} G operations"
         if self.rows is None:
             return operations
@@ -40,6 +44,33 @@ class Work(Record):
         )
 
 
+class GraphFacts(Record):
+    node_type: str
+    classes: int
+    nodes: int
+    edges: int
+    digest: str
+    """Covers all of a PyG graph, and evenly spaced edges and rows of any other."""
+    samples_digest: str
+    is_users: bool
+
+    def __str__(self) -> str:
+        return f"{self.nodes:,} nodes, {self.edges:,} edges, digest {self.digest[:_SHOWN_DIGITS]}"
+
+
+class ModelFacts(Record):
+    name: str
+    convolutions: tuple[str, ...]
+    digest: str | None
+    """Covers the weights of a user's module. `checkpoint_md5` identifies our own models'."""
+
+    def __str__(self) -> str:
+        layers = f" of {' and '.join(self.convolutions)}" if self.convolutions else ""
+        return (
+            self.name + layers + (f", digest {self.digest[:_SHOWN_DIGITS]}" if self.digest else "")
+        )
+
+
 class RunResult(Record):
     format: Literal[1] = 1
     # MLCommons' reference writes these five and `accuracy_results`.
@@ -50,6 +81,8 @@ class RunResult(Record):
     cmdline: str
 
     demo: bool
+    graph: GraphFacts | None = None
+    model: ModelFacts | None = None
     sample_count: int
     """The dataset's distinct samples."""
     mode: Mode
@@ -78,6 +111,15 @@ class RunResult(Record):
     @property
     def feature_dtype(self) -> str:
         return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
+
+    def __repr__(self) -> str:
+        outcome = self.accuracy_results.line if self.accuracy_results else self.mode
+        if self.performance:
+            outcome = f"{self.performance.samples_per_second:,.1f} samples/s"
+        what = f"{self.args.get('scenario')}, {self.runtime} on {self.args['device']}"
+        return f"<RunResult: {what}, {outcome}, {'VALID' if self.valid else 'INVALID'}>"
+
+    __str__ = __repr__
 
     @model_validator(mode="after")
     def _check_entries(self) -> "RunResult":

@@ -9,7 +9,7 @@ import sys
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.progress import log
-from rgat_bench.runtime.isolation import Isolated
+from rgat_bench.runtime.isolation import Isolated, refuse_nesting
 from rgat_bench.runtime.output import publish, rescue
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
@@ -18,6 +18,7 @@ from rgat_bench.runtime.tuned import with_tuned
 
 def make_run(given: RunSettings) -> RunResult:
     """The logs reach the output folder only if the run finishes."""
+    refuse_nesting()
     settings = with_tuned(given)
     settings.require_inputs()
     with scratch_folder() as scratch:

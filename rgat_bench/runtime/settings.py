@@ -112,7 +112,11 @@ class RunSettings(WorkloadSettings):
 
     def require_inputs(self) -> None:
         """Catches the commonest mistakes without waiting for torch to load."""
-        has_weights = self.model.model_path or self.model.random_weights
+        if self.model.module and self.is_demo:
+            raise InputError(
+                "give the graph that your model is for, with --dataset or --dataset-path"
+            )
+        has_weights = self.model.model or self.model.model_path or self.model.random_weights
         if not (self.is_demo or has_weights or self.backend.backend == NULL_BACKEND):
             raise InputError(
                 "give a checkpoint with --model-path, or --random-weights to time only"

@@ -10,7 +10,7 @@ import torch
 from rgat_bench.backends.base import Backend, Stopwatch, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration, WatchedWorkload
 from rgat_bench.errors import InputError
-from rgat_bench.harness.official import is_official
+from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.progress import log
 from rgat_bench.runtime.causes import not_finite_feature
 from rgat_bench.runtime.memory import peak_gpu_memory, return_freed_memory
@@ -75,7 +75,7 @@ class LocalBackend(StartedBackend):
         return Report(description, dtype, 0, peak_gpu_memory(self._run.request.device))
 
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
-        return needed_work(self._workload, batches, is_official(self._run.dataset))
+        return needed_work(self._workload, batches, imitates_igbh(self._run.dataset))
 
     def close(self) -> None:
         self.backend.close()

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from rgat_bench.errors import reading
+from pydantic import Field, field_serializer
+
+from rgat_bench.errors import InputError, reading
 from rgat_bench.progress import log
 from rgat_bench.records import Record, gigabytes
 from rgat_bench.runtime.settings import RunSettings, system_options
@@ -19,6 +21,7 @@ _DISPLACED_BY = {
     "ray_address": {"threads", "workers", "in_memory"},
     "store": {"dataset", "dataset_path", "prepared", "layout", "num_classes", "in_memory"},
     "dataset_path": {"store"},
+    "model": {"model_name", "model_path", "random_weights"},
 }
 
 
@@ -46,6 +49,8 @@ class TuneResult(Record):
     folder: Path
     options: dict[str, Any]
     """The keywords to pass to `run`."""
+    objects: list[str] = Field(default_factory=list)
+    """These options were objects, of which `tuned.json` holds only the names."""
     samples_per_second: float
     system: dict[str, str]
     trials: list[TuneTrial]
@@ -56,6 +61,15 @@ class TuneResult(Record):
         )
         return f"{flags}, {self.samples_per_second:,.1f} samples/s"
 
+    def __repr__(self) -> str:
+        return f"<TuneResult: {self.best()}>"
+
+    __str__ = __repr__
+
+    @field_serializer("options", when_used="json")
+    def _name_objects(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {name: str(options[name]) for name in self.objects}
+
 
 def with_tuned(settings: RunSettings) -> RunSettings:
     """Overrides the saved options with the given ones. Any change drops the saved target."""
@@ -63,7 +77,12 @@ def with_tuned(settings: RunSettings) -> RunSettings:
     if not folder:
         return settings
     with reading(file := folder / TUNED_FILE, "what tune writes"):
-        saved = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig")).options
+        tuned = TuneResult.model_validate_json(file.read_text(encoding="utf-8-sig"))
+    if missing := [name for name in tuned.objects if given.get(name) is None]:
+        raise InputError(
+            f"{file} cannot hold the object that was given as {missing[0]}; pass it again"
+        )
+    saved = tuned.options | {name: given[name] for name in tuned.objects}
     changed = [name for name in _DISPLACED_BY if given.get(name) and given[name] != saved.get(name)]
     displaced = {other for name in changed for other in _DISPLACED_BY[name]}
     options = {name: value for name, value in saved.items() if name not in displaced} | given

@@ -107,7 +107,12 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
         return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
 
     given = steps.inputs.options  # the dataset may have moved since a reused run was made
-    labels = DataSettings.of({n: given.get(n) or plain.args[n] for n in LabelSettings.options()})
+    labels = DataSettings.of(
+        {
+            n: given.get(n) or plain.args.get(n, f.default)
+            for n, f in LabelSettings.options().items()
+        }
+    )
     dataset, answers = open_dataset(labels), [expected[indices], classes]
     percents = list(_write_fallback(kept, dataset, indices, answers))
     if audits.accuracies_agree(*percents):

@@ -9,11 +9,13 @@ from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL
+from rgat_bench.parcels import objects_among
 from rgat_bench.progress import log
 from rgat_bench.records import Check
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.settings import flag
 from rgat_bench.submission import system
 from rgat_bench.submission.checker import check_result
 from rgat_bench.submission.compliance import run_test
@@ -45,6 +47,13 @@ def make_submission(given: RunSettings, entrant: Entrant, output: Path, command:
     run, is_closed = with_tuned(given), entrant.division == "closed"
     if run.load.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
+    if objects := objects_among(run.given()):
+        raise InputError(
+            f"a submission must be repeatable from its command, so {flag(objects[0])} cannot be "
+            "an object"
+        )
+    if run.model.module:
+        raise InputError("MLPerf has no benchmark of your own model")
     if run.model.model_name != OFFICIAL_MODEL:
         raise InputError(f"MLPerf has no benchmark of {MODELS[run.model.model_name].title}")
     if run.backend.backend == NULL_BACKEND:

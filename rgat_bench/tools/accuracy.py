@@ -9,6 +9,7 @@ from rgat_bench.datasets.settings import DataSettings, LabelSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score
+from rgat_bench.keywords import takes_options
 from rgat_bench.runtime.isolation import call_isolated
 from rgat_bench.runtime.result import own_result
 from rgat_bench.settings import Settings, option
@@ -24,20 +25,23 @@ class AccuracySettings(Settings):
     )
 
 
+@takes_options(AccuracySettings, "mlperf_accuracy_file")
 def accuracy(**options: Any) -> Score:
     """Scores any harness's accuracy log and writes `accuracy.txt`."""
     settings = AccuracySettings.of(options)
     data = DataSettings.of(settings.given_to_groups())
     if settings.dataset_size:
         name = next(name for name, size in IGBH_SIZES.items() if size == settings.dataset_size)
-        if IGBH_SIZES.get(data.dataset or name) != settings.dataset_size:
+        if IGBH_SIZES.get(str(data.dataset or name)) != settings.dataset_size:
             raise InputError(f"--dataset-size {settings.dataset_size} is not {data.dataset}")
         data = data.model_copy(update={"dataset": name})
     log_file = settings.mlperf_accuracy_file
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
     if text_file.resolve() == log_file.resolve():
         raise InputError(f"--output-file would overwrite the log, {log_file}")
-    classes = run.args["num_classes"] if (run := own_result(log_file.parent)) else None
+    run = own_result(log_file.parent)
+    graph = run.graph if run and run.graph and run.graph.is_users else None
+    classes = graph.classes if graph else run.args["num_classes"] if run else None
     # Loading torch takes as long as reading a full log, so another process reads it meanwhile.
     with ThreadPoolExecutor(1) as waiting:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"
@@ -46,4 +50,9 @@ def accuracy(**options: Any) -> Score:
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
         dataset = open_dataset(data, classes)
+    if graph and graph.samples_digest != dataset.samples_digest():
+        raise InputError(
+            f"{log_file} answers other samples; give the --node-type and --nodes of its run"
+        )
+    dataset.require_labels(dataset.query_nodes, "scoring")
     return PostProcessIGBH(dataset).score_log(answers.result(), text_file)

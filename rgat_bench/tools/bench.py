@@ -4,9 +4,11 @@ from typing import Any
 
 from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult
 from rgat_bench.analysis.comparison import BenchSettings, compare
+from rgat_bench.keywords import takes_options
 from rgat_bench.runtime.output import publish_texts
 
 
+@takes_options(BenchSettings, "dataset_path")
 def bench(**options: Any) -> BenchResult:
     """Compares backends, number formats and batch sizes, and saves the table as `bench.json`."""
     settings = BenchSettings.of(options)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.keywords import takes_options
 from rgat_bench.records import Check
 from rgat_bench.settings import Settings, operand, option
 from rgat_bench.submission.checker import check_result
@@ -20,6 +21,7 @@ class CheckSettings(Settings):
     )
 
 
+@takes_options(CheckSettings, "path")
 def check(**options: Any) -> list[Check]:
     """Checks a run, result or tree, and changes nothing. Each finding is named after its file."""
     settings = CheckSettings.of(options)

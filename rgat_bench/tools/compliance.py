@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.harness.settings import LoadSettings
+from rgat_bench.keywords import takes_options
 from rgat_bench.records import Check
 from rgat_bench.runtime.settings import PresetSettings, RunSettings, WorkloadSettings
 from rgat_bench.settings import Listed, option
@@ -20,6 +21,7 @@ class ComplianceSettings(WorkloadSettings):
     output: Path = option(Path("output/compliance"), "the folder for the runs and their verdicts")
 
 
+@takes_options(ComplianceSettings, "dataset_path")
 def compliance(**options: Any) -> list[Check]:
     """Compares audited runs with a plain performance run and an accuracy run."""
     settings = ComplianceSettings.of(options)

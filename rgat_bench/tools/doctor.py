@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.keywords import takes_options
 from rgat_bench.records import Check
 from rgat_bench.settings import Settings, option
 
@@ -15,6 +16,7 @@ class DoctorSettings(Settings):
     )
 
 
+@takes_options(DoctorSettings, "dataset_path")
 def doctor(**options: Any) -> list[Check]:
     """Finds what would stop a run, without preparing or changing anything."""
     settings = DoctorSettings.of(options)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from rgat_bench.keywords import takes_options
 from rgat_bench.settings import Listed, Settings, operand, option
 
 
@@ -14,6 +15,7 @@ class DownloadSettings(Settings):
     mirrors: Listed[str] | None = option(None, "addresses to use instead of the publishers'")
 
 
+@takes_options(DownloadSettings, "what", "output")
 def download(**options: Any) -> Path:
     """Fetches what is not yet there, and returns where it is. No existing file is replaced."""
     settings = DownloadSettings.of(options)

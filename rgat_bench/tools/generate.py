@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
+from rgat_bench.keywords import takes_options
 from rgat_bench.settings import Settings, option
 
 
@@ -13,6 +14,7 @@ class GenerateSettings(Settings):
     preset: Literal["benchmark", "demo"] = option("benchmark", "the graph that other flags change")
 
 
+@takes_options(GenerateSettings, "output")
 def generate(**options: Any) -> Path:
     """Writes a random graph in IGBH's layout, and returns its `processed` folder."""
     preset = PRESETS[GenerateSettings.of(options).preset]

@@ -8,6 +8,7 @@ from rgat_bench.analysis.reporting.document import as_html, as_markdown
 from rgat_bench.analysis.reporting.runs import Run, run_sections
 from rgat_bench.analysis.reporting.sweeps import bench_section, tune_section
 from rgat_bench.errors import reading, writing
+from rgat_bench.keywords import takes_options
 from rgat_bench.records import Record
 from rgat_bench.runtime.output import clear_output
 from rgat_bench.runtime.tuned import TUNED_FILE, TuneResult
@@ -22,6 +23,7 @@ class ReportSettings(Settings):
     output: Path = option(Path("output/report"), "the folder for report.html and report.md")
 
 
+@takes_options(ReportSettings, "paths")
 def report(**options: Any) -> Path:
     """Writes report.html, which needs no other file, and report.md. Returns the first."""
     settings = ReportSettings.of(options)

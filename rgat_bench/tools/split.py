@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rgat_bench.datasets.igbh.sizes import SPLIT_SEED, VALIDATION_FRACTION, IgbhSize
+from rgat_bench.keywords import takes_options
 from rgat_bench.settings import Seed, Settings, option
 
 
@@ -21,6 +22,7 @@ class SplitSettings(Settings):
     output: Path | None = option(None, "default: the processed folder, where runs look")
 
 
+@takes_options(SplitSettings, "path")
 def split(**options: Any) -> Path:
     """Writes train_idx.pt and val_idx.pt, and returns their folder. It replaces no other split."""
     settings = SplitSettings.of(options)

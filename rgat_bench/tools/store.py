@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.models.registry import OFFICIAL_MODEL, ModelName, find_model
+from rgat_bench.keywords import takes_options
+from rgat_bench.models.registry import OFFICIAL_MODEL, NameOrFactory, needs_self_loops
 from rgat_bench.settings import Settings, operand, option
 
 
@@ -12,9 +13,10 @@ class StoreSettings(Settings):
     data: DataSettings
     action: Literal["publish", "list", "drop"] = operand("list", "what to do")
     name: str | None = operand(None, "what --store will call it")
-    model_name: ModelName = option(OFFICIAL_MODEL, "the model, which may need self-loops added")
+    model_name: NameOrFactory = option(OFFICIAL_MODEL, "the model, which may need self-loops added")
 
 
+@takes_options(StoreSettings, "action", "name")
 def store(**options: Any) -> dict[str, int]:
     """Publishes, drops or only lists shared stores. Returns the bytes of each that then exists."""
     settings = StoreSettings.of(options)
@@ -28,7 +30,7 @@ def store(**options: Any) -> dict[str, int]:
         if settings.name is None:
             raise InputError(f"say which store: store {settings.action} NAME")
         if settings.action == "publish":
-            self_loops = find_model(settings.model_name).needs_self_loops
+            self_loops = needs_self_loops(settings.model_name)
             shared.publish(settings.name, open_dataset(settings.data, self_loops=self_loops))
         else:
             shared.drop(settings.name)

@@ -10,6 +10,7 @@ from pydantic import AfterValidator
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings
+from rgat_bench.keywords import takes_options
 from rgat_bench.runtime.settings import PresetSettings, RunSettings, WorkloadSettings
 from rgat_bench.settings import as_typed, flag, option
 
@@ -37,6 +38,7 @@ class SubmitSettings(WorkloadSettings):
     output: Path = option(Path("output/submission"), "the folder for the tree and the full logs")
 
 
+@takes_options(SubmitSettings, "dataset_path")
 def submit(**options: Any) -> "Submission":
     """Makes every run that a result needs, writes the submission tree, and checks it."""
     settings = SubmitSettings.of(options)

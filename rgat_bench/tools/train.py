@@ -10,6 +10,7 @@ from rgat_bench.devices import CPU, IPU, Device, choose_device, require_numbered
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.disk import require_space, require_writable, unused_name
 from rgat_bench.files.scratch import kept_folder
+from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelName, find_model
 from rgat_bench.settings import Fanouts, Seed, Settings, option
 
@@ -41,14 +42,13 @@ class TrainSettings(Settings):
 class Accuracies(NamedTuple):
     validation: float
     test: float | None
-    """Is None for a dataset, like IGBH, whose samples are its validation nodes."""
+    """Is None without labelled test nodes, as in IGBH, whose samples are its validation nodes."""
 
 
+@takes_options(TrainSettings, "dataset_path")
 def train(**options: Any) -> Accuracies:
     """Trains a model, and saves the epoch that is best on the validation nodes."""
     settings = TrainSettings.of(options)
-    from numpy import array_equal
-
     from rgat_bench.datasets.opening import open_dataset
     from rgat_bench.models.checkpoint import checkpoint_bytes
     from rgat_bench.models.training import Trainer
@@ -69,12 +69,12 @@ def train(**options: Any) -> Accuracies:
         device=device,
         seed=settings.seed,
     )
-    size = len(checkpoint_bytes(trainer.model, settings.model_name))
+    fanouts, test_nodes = settings.eval_fanouts or recipe.fanouts, trainer.test_nodes()
+    size = len(checkpoint_bytes(trainer.model, settings.model_name, fanouts))
     require_space(settings.output.parent, size, "the checkpoint")
     validation = trainer.train()
-    _save(trainer.model, settings.model_name, settings.output)
-    has_test = not array_equal(dataset.query_nodes, dataset.validation_nodes)
-    return Accuracies(validation, trainer.evaluate(dataset.query_nodes) if has_test else None)
+    _save(trainer.model, settings.model_name, settings.output, fanouts)
+    return Accuracies(validation, None if test_nodes is None else trainer.evaluate(test_nodes))
 
 
 def _recipe(settings: TrainSettings, defaults: "Recipe") -> "Recipe":
@@ -96,13 +96,13 @@ def _device(wanted: str | None) -> str:
     return choose_device(wanted)
 
 
-def _save(model: "Model", model_name: str, file: Path) -> None:
+def _save(model: "Model", model_name: str, file: Path, fanouts: tuple[int, ...]) -> None:
     """Saves the model elsewhere if the name was taken during training, or the disk has filled."""
     from rgat_bench.models.checkpoint import save_checkpoint
 
     try:
-        save_checkpoint(model, model_name, file)
+        save_checkpoint(model, model_name, file, fanouts)
     except InputError as error:
         kept = unused_name(file) if file.exists() else kept_folder() / file.name
-        save_checkpoint(model, model_name, kept)
+        save_checkpoint(model, model_name, kept, fanouts)
         raise RunError(f"{error}. The trained model is kept in {kept}") from error

@@ -22,7 +22,7 @@ def work_of(edges, counts, model_name, official=False, disjoint=False):
     workload = Workload(
         sampler=sampler, features={}, model=model_for(sampler.graph, SHAPE, model_name)
     )
-    return needed_work(workload, [np.arange(counts["a"])], official)
+    return needed_work(workload, [np.arange(counts["a"])], not official)
 
 
 def test_the_work_of_a_sample_takes_the_cheaper_order():

@@ -45,6 +45,8 @@ class Run:
         if own := self.own:
             generated = " (generated)" * ("the graph is generated" in own.not_submittable)
             name = "the demo" if own.demo else own.args["dataset"] or f"store {own.args['store']}"
+            if own.graph and own.graph.is_users:  # it is the same graph in any form
+                name = f"your own, {own.graph}"
             return f"{name}{generated}, {own.sample_count:,} samples"
         if not self.score:
             return "not recorded"
@@ -57,6 +59,7 @@ class Run:
         yield "System", str(self.system.get("system_name", machine))
         yield "Dataset", self.dataset
         if own:
+            yield "Model", str(own.model or "")
             yield "Backend", f"{own.runtime} on {own.args['device']}, {own.args['dtype']}"
         if summary := self.summary:
             yield "Scenario", summary.scenario

@@ -13,7 +13,8 @@ def bench_section(name: str, result: BenchResult) -> Section:
     for row in result.rows:
         series[f"{row.backend} {row.dtype or ''}".strip()][row.batch] = row.median
     rows = [row.cells() for row in result.rows]
-    return _sweep(f"bench: {name}", rows, series, result.system, *result.ceilings.describe_work())
+    notes = *result.describe_inputs(), *result.ceilings.describe_work()
+    return _sweep(f"bench: {name}", rows, series, result.system, *notes)
 
 
 def tune_section(name: str, result: TuneResult) -> Section:

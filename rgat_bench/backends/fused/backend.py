@@ -10,7 +10,11 @@ from rgat_bench.backends.fused.cpu.engines import cpu_formats
 from rgat_bench.devices import CPU, GPU, is_gpu, usable_cores
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.models.base import Model
 from rgat_bench.models.folded import can_fold
+from rgat_bench.settings import EVERY_EDGE
+
+_MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out
 
 
 def _check_cpu(request: Request) -> None:
@@ -25,10 +29,25 @@ def _check_gpu(request: Request) -> None:
         raise InputError("fused needs an Ampere or later GPU; --backend pyg runs on any")
 
 
+def _obstacle_on_gpu(model: Model, fanouts: tuple[int, ...]) -> str | None:
+    if model.obstacle:
+        return model.obstacle
+    if not (model.has_network and can_fold(model.frozen_network())):
+        layers = " and ".join(model.convolution_names) or "linear"
+        return (
+            f"its {layers} layers do not have the form that the GPU's kernels take: GATConv of one "
+            "size without self-loops, with at most a ReLU after each, and then one linear layer"
+        )
+    if EVERY_EDGE in fanouts or max(fanouts) > _MAX_GPU_FANOUT:
+        return f"the GPU's sampler is made for fan-outs of 1 to {_MAX_GPU_FANOUT}"
+    return None
+
+
 ON_CPU = Capabilities(
     devices=[CPU],
     dtypes=cpu_formats(),
     feature_dtypes=cpu_formats(),
+    module_obstacle=lambda model, fanouts: model.obstacle,
     check=_check_cpu,
     shards_features=True,
 )
@@ -37,6 +56,7 @@ ON_GPU = Capabilities(
     dtypes=FLOAT_FORMATS,
     feature_dtypes=FEATURE_FORMATS,
     runs_network=can_fold,
+    module_obstacle=_obstacle_on_gpu,
     check=_check_gpu,
 )
 

@@ -9,7 +9,7 @@ import numpy as np
 from rgat_bench.datasets.igbh.layout import CITES, STORED_RELATIONS, folder_name
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range, map_array, map_integers
-from rgat_bench.graph.sources import EdgeSource
+from rgat_bench.graph.sources import EdgeSource, pieces_of
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import EdgeList, Relation, without_loops
 
@@ -63,9 +63,7 @@ class _EdgeFiles:
         return np.asarray(edges)
 
     def _coo_pieces(self, size: int) -> Iterator[EdgeList]:
-        edges = self._edge_list()
-        for start in range(0, len(edges), size):
-            yield edges[start : start + size, 0], edges[start : start + size, 1]
+        return pieces_of(*self._edge_list().T)(size)
 
     def _compressed_pieces(self, size: int) -> Iterator[EdgeList]:
         offsets, others = map(map_integers, self.files)

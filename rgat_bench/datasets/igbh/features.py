@@ -1,47 +1,21 @@
 """Opens IGBH's feature files, which are mapped in place or converted into the prepared store."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rgat_bench.datasets.feature_files import FeatureFile
 from rgat_bench.datasets.igbh.layout import NODE_TYPES, OFFICIAL_WIDTH
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import load_tensors, map_array
 from rgat_bench.graph.features import (
     DTYPES,
     FeatureTable,
-    dtype_name,
     tensor_over,
 )
-from rgat_bench.graph.sources import FeatureSource
 from rgat_bench.graph.stores.arrays import stored_type
-from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import MAX_NODES
-
-
-class FeatureFile(NamedTuple):
-    file: Path
-    values: np.ndarray
-    """The mapped file, in whatever type and memory order it has."""
-    encoded: FeatureTable | None = None
-    """The same rows, if `generate` wrote them in a type other than fp32."""
-
-    def source(self) -> FeatureSource:
-        values, table = self.values, self.encoded
-        dtype = "fp16" if values.dtype == np.float16 else "fp32"
-        if table:
-            dtype = dtype_name(table.rows.dtype)
-        elif values.dtype in (np.float32, np.float16) and values.flags.c_contiguous:
-            table = FeatureTable.over(values)
-        origin = {"files": fingerprint(self.file)}
-        return FeatureSource(len(values), values.shape[1], dtype, self._between, table, origin)
-
-    def _between(self, start: int, end: int) -> FeatureTable:
-        if self.encoded:
-            return self.encoded.between(start, end)
-        return FeatureTable(tensor_over(np.ascontiguousarray(self.values[start:end], np.float32)))
 
 
 def feature_files(folder: Path, dtype: str | None) -> dict[str, FeatureFile]:

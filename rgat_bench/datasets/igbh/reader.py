@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from rgat_bench.datasets.feature_files import FeatureFile
 from rgat_bench.datasets.igbh.edges import edge_sources
-from rgat_bench.datasets.igbh.features import FeatureFile, feature_files
+from rgat_bench.datasets.igbh.features import feature_files
 from rgat_bench.datasets.igbh.layout import GENERATED_MARKER, LABEL_FILES, NODE_TYPES
 from rgat_bench.datasets.igbh.splits import split_papers
 from rgat_bench.errors import InputError
@@ -73,7 +74,7 @@ class IGBH(PreparedDataset):
             memory_limit=memory_limit,
         )
         super().__init__(self._folder, preparation)
-        self.class_count = num_classes
+        self.class_count = self.label_set = num_classes
         self.generated = (self._folder / GENERATED_MARKER).exists()
         self.labels = map_labels(self._folder, num_classes)
         self._label_file = self._folder / "paper" / LABEL_FILES[num_classes]
@@ -104,7 +105,7 @@ class IGBH(PreparedDataset):
         if not len(papers):
             raise InputError(f"{file} lists no papers")
         check_range(papers, len(self.labels), f"{file}, beside {self._label_file.name},", "paper")
-        check_range(self.labels[papers], self.class_count, self._label_file, "label")
+        check_range(self.labels[papers], self.label_set, self._label_file, "label")
         return papers
 
     def _split_part(self) -> StorePart:
@@ -112,13 +113,13 @@ class IGBH(PreparedDataset):
             arrays = (map_array(folder / f"{name}.npy") for name in ("train_idx", "val_idx"))
             return all(array.dtype == np.int64 and array.ndim == 1 for array in arrays)
 
-        origin = {"papers": len(self.labels), "classes": self.class_count}
-        name, size = f"split-{self.class_count}", 5 * len(self.labels)
+        origin = {"papers": len(self.labels), "classes": self.label_set}
+        name, size = f"split-{self.label_set}", 5 * len(self.labels)
         return StorePart(name, origin, size, self._write_split, check)
 
     def _write_split(self, folder: Path) -> Iterator[int]:
         log.info("%s has no val_idx.pt, so MLPerf's split is used.", self._folder)
-        split = split_papers(len(self.labels), self.class_count)
+        split = split_papers(len(self.labels), self.label_set)
         for name, papers in (("train_idx", split.train), ("val_idx", split.validation)):
             write_array(folder / f"{name}.npy", papers.numpy())
             yield papers.nbytes

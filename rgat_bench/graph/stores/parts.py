@@ -31,9 +31,7 @@ def edge_part(
     size = piece_size(max_edges, memory_limit)
 
     def pieces() -> Iterator[EdgeList]:
-        yield from map(without_loops, source.pieces(size)) if loops else source.pieces(size)
-        for start in range(0, loops, size):
-            yield (nodes := np.arange(start, min(start + size, loops))), nodes
+        return with_self_loops(source.pieces(size), loops, size) if loops else source.pieces(size)
 
     def write(folder: Path) -> Iterator[int]:
         bytes_per_pass = (KEY_BYTES + 4) // 2
@@ -52,6 +50,13 @@ def edge_part(
         check=check,
         scratch=KEY_BYTES * max_edges,
     )
+
+
+def with_self_loops(pieces: Iterator[EdgeList], node_count: int, size: int) -> Iterator[EdgeList]:
+    """Replaces any self-loops with exactly one for each node."""
+    yield from map(without_loops, pieces)
+    for start in range(0, node_count, size):
+        yield (nodes := np.arange(start, min(start + size, node_count))), nodes
 
 
 def feature_part(source: FeatureSource, node_type: str, dtype: str) -> StorePart:

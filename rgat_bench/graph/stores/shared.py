@@ -43,6 +43,8 @@ class _Manifest(BaseModel):
     node_types: list[str]
     relations: list[Relation]
     has_self_loops: bool = True
+    featureless: list[str] = []
+    is_users: bool = False
     has_checksums: bool = False
     """The first release wrote none."""
 
@@ -76,6 +78,7 @@ class SharedDataset(Dataset):
     def _map(self, folder: Path, manifest: _Manifest) -> None:
         self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
         self.generated, self.has_self_loops = manifest.generated, manifest.has_self_loops
+        self.featureless, self.is_users = frozenset(manifest.featureless), manifest.is_users
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
         self.features = {}
@@ -129,6 +132,8 @@ def publish(name: str, dataset: Dataset) -> None:
             node_types=list(dataset.features),
             relations=list(dataset.graph.adjacency),
             has_self_loops=dataset.has_self_loops,
+            featureless=sorted(dataset.featureless),
+            is_users=dataset.is_users,
             has_checksums=True,
         )
         write_manifest(partial, manifest)

@@ -12,12 +12,12 @@ from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
-from rgat_bench.models.layers import Aggregator, Network
+from rgat_bench.models.base import Model
 from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, RequestRows, Shard
 from rgat_bench.sampling.bounds import max_subgraph_size
 
 
-def require_shardable(backend: Declaration, device: str, network: Network) -> None:
+def require_shardable(backend: Declaration, device: str, model: Model) -> None:
     devices = [
         name for each in backend.capabilities if each.shards_features for name in each.devices
     ]
@@ -25,7 +25,7 @@ def require_shardable(backend: Declaration, device: str, network: Network) -> No
         raise InputError("--shard-features needs --backend fused or pyg")
     if device not in devices:
         raise InputError(f"--shard-features needs --device {' or '.join(devices)}")
-    if Aggregator.NORMALISED in network.aggregators():  # a shard renumbers the nodes
+    if model.weighs_by_degree():  # a shard renumbers the nodes
         raise InputError("--shard-features cannot run a model that weighs by degree, as GCN does")
 
 

@@ -1,0 +1,1 @@
+"""Reads the folder of a GraphBolt `OnDiskDataset`, without DGL."""

@@ -1,0 +1,97 @@
+"""Parses `metadata.yaml`, which describes the files of a GraphBolt `OnDiskDataset`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError
+
+from rgat_bench.errors import InputError, reading
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
+from rgat_bench.settings import read_config
+
+_NULLS = ("", "null", "Null", "NULL", "~")
+
+
+def _relation(text: Any) -> list[str]:
+    if not isinstance(text, str) or text.count(":") != 2:
+        raise ValueError("an edge type is source:name:target")
+    return text.split(":")
+
+
+class Nodes(BaseModel):
+    type: str = ONLY_TYPE
+    num: PositiveInt
+
+
+class Edges(BaseModel):
+    type: Annotated[Relation, BeforeValidator(_relation)] = ONLY_RELATION
+    format: Literal["csv", "numpy"]
+    path: Path
+
+
+class Array(BaseModel):
+    name: str = ""
+    format: Literal["numpy", "torch"]
+    path: Path
+
+
+class Feature(Array):
+    domain: Literal["node", "edge", "graph"]
+    type: str = ONLY_TYPE
+
+
+class NodeSet(BaseModel):
+    type: str = ONLY_TYPE
+    data: list[Array]
+
+    def array(self, *names: str) -> Array | None:
+        return next((array for array in self.data if array.name in names), None)
+
+
+class Task(BaseModel):
+    num_classes: PositiveInt | None = None
+    train_set: list[NodeSet] = []
+    validation_set: list[NodeSet] = []
+    test_set: list[NodeSet] = []
+
+    def sets(self) -> dict[str, list[NodeSet]]:
+        return {"train": self.train_set, "val": self.validation_set, "test": self.test_set}
+
+
+class Topology(BaseModel):
+    nodes: list[Nodes]
+    edges: list[Edges]
+
+
+class Metadata(BaseModel):
+    graph: Topology
+    feature_data: list[Feature] = []
+    tasks: list[Task] = []
+
+
+def read_metadata(file: Path) -> Metadata:
+    text = read_config(file)
+    try:
+        # This loader keeps every scalar as text, so a node type may be called "no" or "2024".
+        content = _without_nulls(yaml.load(text, yaml.BaseLoader))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
+    if isinstance(content, dict) and "graph" not in content and "graph_topology" in content:
+        raise InputError(
+            f"{file} describes a graph that DGL has preprocessed; give the folder that holds the "
+            "original metadata.yaml and the edges, which is usually the one above"
+        )
+    with reading(file, "GraphBolt's metadata"):
+        try:
+            return Metadata.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "the whole file"
+            raise ValueError(f"{place}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item not in _NULLS}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,0 +1,155 @@
+"""Chooses the node type, labels and samples of a graph that does not prescribe them as IGBH does.
+
+Each is checked only when it is used: timing needs no labels, and `Predictor` needs no samples.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rgat_bench.errors import InputError
+from rgat_bench.files.arrays import check_range, load_tensors, map_array
+from rgat_bench.graph.dataset import NO_LABEL
+from rgat_bench.graph.prepared_dataset import PreparedDataset
+from rgat_bench.graph.topology import MAX_NODES
+
+SPLITS = ("train", "val", "test")
+_EVERY_NODE = "all"
+_MAX_CLASSES = 10**6
+
+
+class Selection(NamedTuple):
+    node_type: str | None = None
+    nodes: Any = None
+    """The name of a split, "all", a file, ids or a mask. None means the test split, or else all."""
+    ignore_edge_attributes: bool = False
+    min_classes: int | None = None
+    """A model may know classes that no node has."""
+
+
+class SelectingDataset(PreparedDataset):
+    def select(
+        self, name: str, counts: dict[str, int], labelled: Collection[str], selection: Selection
+    ) -> None:
+        """A reader calls this once it knows its node types, and which of them have labels."""
+        for node_type, count in counts.items():
+            if not 0 < count <= MAX_NODES:
+                raise InputError(f"{name} has {count:,} nodes of the type {node_type}")
+        self.name, self._counts, self._selection = name, counts, selection
+        candidates = [selection.node_type] if selection.node_type else list(labelled or counts)
+        if len(candidates) != 1:
+            raise InputError(
+                f"{name} has labels on {len(labelled)} of its node types, so choose one with "
+                f"--node-type: {', '.join(candidates)}"
+            )
+        self.seed_type = candidates[0]
+        if self.seed_type not in counts:
+            raise InputError(
+                f"{name} has no node type {self.seed_type!r}, only {', '.join(counts)}"
+            )
+        self.labels, self._label_fault = self._usable_labels(self.given_labels())
+        least = self.stated_classes() or max(2, int(self.labels.max()) + 1)
+        self.class_count = max(least, selection.min_classes or 0)
+
+    @abstractmethod
+    def given_labels(self) -> np.ndarray | None: ...
+
+    @abstractmethod
+    def stated_classes(self) -> int | None: ...
+
+    @abstractmethod
+    def given_split(self, split: str) -> np.ndarray | None:
+        """Returns the ids or the mask of one of `SPLITS`."""
+
+    @cached_property
+    def train_nodes(self) -> np.ndarray:  # type: ignore[override]
+        return self._split("train")
+
+    @cached_property
+    def validation_nodes(self) -> np.ndarray:  # type: ignore[override]
+        return self._split("val")
+
+    @cached_property
+    def query_nodes(self) -> np.ndarray:  # type: ignore[override]
+        wanted = self._selection.nodes
+        if wanted is None:
+            wanted = _EVERY_NODE if self.given_split("test") is None else "test"
+        if not isinstance(wanted, str):
+            nodes = node_ids(wanted, len(self.labels), "--nodes", self.seed_type)
+        elif wanted == _EVERY_NODE:
+            nodes = np.arange(len(self.labels))
+        elif wanted in SPLITS:
+            nodes = self._split(wanted)
+        else:
+            nodes = node_ids(_read_nodes(Path(wanted)), len(self.labels), wanted, self.seed_type)
+        if not len(nodes):
+            chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
+            raise InputError(
+                f"{self.name} has no samples, as {chosen} is empty; give other --nodes"
+            )
+        return nodes
+
+    def require_labels(self, nodes: np.ndarray, purpose: str) -> None:
+        if self._label_fault:
+            raise InputError(f"{purpose} needs labels, and {self.name} {self._label_fault}")
+        super().require_labels(nodes, purpose)
+
+    def refuse_edge_attributes(self, where: str, names: Sequence[str]) -> None:
+        if names and not self._selection.ignore_edge_attributes:
+            raise InputError(
+                f"{where} has {names[0]}, which would be dropped, since a model is given only "
+                "features and edges; --ignore-edge-attributes runs without it"
+            )
+
+    def _split(self, split: str) -> np.ndarray:
+        given, where = self.given_split(split), f"{self.name}'s {split} split"
+        return node_ids([] if given is None else given, len(self.labels), where, self.seed_type)
+
+    def _usable_labels(self, given: np.ndarray | None) -> tuple[np.ndarray, str | None]:
+        """Accepts a column, and whole floats with NaN for unlabelled nodes, as OGB stores them."""
+        count = self._counts[self.seed_type]
+        if given is None:
+            fault = f"has none for the type {self.seed_type}"
+        elif given.shape not in ((count,), (count, 1)) or given.dtype.kind not in "biuf":
+            fault = f"has {given.dtype} {list(given.shape)}, not a class for each {self.seed_type}"
+        else:
+            values = np.where(given >= 0, given, np.int64(NO_LABEL)).reshape(-1)
+            if values.max() < _MAX_CLASSES and (values == values.round()).all():
+                return values.astype(np.int64), None
+            fault = f"has values that are not classes, from 0 to {_MAX_CLASSES:,}"
+        return np.broadcast_to(NO_LABEL, count), fault
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)
+
+
+def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:
+    """Turns ids or a mask, as a tensor, an array or a list, into checked ids."""
+    nodes = as_array(given)
+    if nodes.dtype == bool and nodes.shape in ((count,), (count, 1)):
+        return np.flatnonzero(nodes)
+    if nodes.dtype == bool and nodes.ndim == 2 and len(nodes) == count:
+        raise InputError(f"{where} holds {nodes.shape[1]} masks; keep only one of its columns")
+    if nodes.ndim != 1 or (nodes.dtype.kind not in "iu" and len(nodes)):
+        raise InputError(
+            f"{where} must be a list of node ids, or a mask of {count:,} booleans, not "
+            f"{nodes.dtype} {list(nodes.shape)}"
+        )
+    check_range(nodes, count, where, node_type)
+    return nodes.astype(np.int64)
+
+
+def _read_nodes(file: Path) -> Any:
+    if file.suffix not in (".npy", ".pt"):
+        names = ", ".join([*SPLITS, _EVERY_NODE])
+        raise InputError(f"--nodes {file}: give {names}, or a .npy or .pt file of ids or a mask")
+    return map_array(file, kinds="biuf") if file.suffix == ".npy" else load_tensors(file)

@@ -1,0 +1,72 @@
+"""Makes our own copy of a user's module, from the object or from a factory and a state dict."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn import MessagePassing
+
+from rgat_bench.errors import InputError, explained
+from rgat_bench.files.arrays import load_tensors
+from rgat_bench.imports import load_callable
+from rgat_bench.parcels import Parcel
+
+_STATE_KEYS = ("model_state_dict", "state_dict")
+
+
+def load_module(given: Parcel | str, state_file: Path | None) -> nn.Module:
+    """Returns the module on the CPU, in fp32 and eval mode. The user's object is not touched."""
+    module = given.copied_content() if isinstance(given, Parcel) else _made_by(given)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
+    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+    if state_file:
+        _load_state(module, state_file)
+    for name, tensor in module.named_parameters():
+        if not (is_lazy(tensor) or tensor.isfinite().all()):
+            raise InputError(f"the model's {name} is not finite")
+    for layer in module.modules():
+        if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
+            _forget_graph(layer)
+    return module.to("cpu", torch.float32).eval()
+
+
+def lazy_parameters(module: nn.Module) -> set[str]:
+    return {name for name, tensor in module.named_parameters() if is_lazy(tensor)}
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(module.state_dict().items()):
+        if isinstance(tensor, Tensor) and not is_lazy(tensor):
+            digest.update(name.encode() + tensor.to_dense().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _made_by(path: str) -> object:
+    factory = load_callable(path, f"model {path!r}")
+    try:
+        return factory()
+    except Exception as error:
+        raise InputError(f"{path}() cannot make the model: {explained(error)}") from error
+
+
+def _load_state(module: nn.Module, file: Path) -> None:
+    state = load_tensors(file)
+    if isinstance(state, dict):
+        state = next((state[key] for key in _STATE_KEYS if key in state), state)
+    try:
+        module.load_state_dict(state)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        causes = [line.strip() for line in str(error).splitlines()]
+        raise InputError(
+            f"{file} is not a state dict of this model: {' '.join(causes[1:3] or causes)}"
+        ) from error
+
+
+def _forget_graph(layer: nn.Module) -> None:
+    """A layer with `cached=True` would go on using the edges that it saw first."""
+    vars(layer).update({name: None for name in vars(layer) if name.startswith("_cached_")})
+    vars(layer)["cached"] = False

@@ -1,0 +1,94 @@
+"""Opens a run's dataset and model, and checks that they fit each other."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.registry import dataset_at
+from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.models.base import Model, random_model
+from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
+from rgat_bench.models.registry import find_model
+from rgat_bench.parcels import Parcel
+from rgat_bench.progress import log
+from rgat_bench.runtime.demo import built_in_graph, demo_checkpoint
+from rgat_bench.runtime.settings import PROFILES, RunSettings
+
+
+class Inputs(NamedTuple):
+    data: DataSettings
+    dataset: Dataset
+    model: Model
+    model_path: Path | None
+    fanouts: tuple[int, ...]
+
+
+def open_inputs(settings: RunSettings) -> Inputs:
+    module = settings.model.module
+    return _with_module(settings, module) if module else _with_built_in_model(settings)
+
+
+def _with_built_in_model(settings: RunSettings) -> Inputs:
+    name = settings.model.model_name
+    kind, data, file = find_model(name), _data_settings(settings), _checkpoint_path(settings)
+    if not file:
+        dataset = open_dataset(data, self_loops=kind.needs_self_loops)
+        recipe = kind.recipe._replace(fanouts=settings.sampling.fanouts or kind.recipe.fanouts)
+        shape = recipe.shape(dataset.schema, dataset.class_count)
+        model = random_model(kind, dataset.schema, shape, settings.sampling.seed)
+        return Inputs(data, dataset, model, None, recipe.fanouts)
+    checkpoint = load_checkpoint(file)
+    if checkpoint.model_name != name:
+        raise InputError(f"{file} needs --model-name {checkpoint.model_name}")
+    dataset = open_dataset(data, checkpoint.shape.classes, kind.needs_self_loops)
+    whose = "the demo, which runs without --dataset-path," if settings.is_demo else "the dataset"
+    model = checkpoint.model_for(dataset.schema, dataset.class_count, whose)
+    layers = checkpoint.shape.layers
+    fanouts = settings.sampling.fanouts or checkpoint.fanouts or kind.recipe.fanouts[:layers]
+    if len(fanouts) != layers:
+        raise InputError(f"{file} has {layers} layers, so --fanouts needs as many")
+    return Inputs(data, dataset, model, file, fanouts)
+
+
+def _with_module(settings: RunSettings, given: Parcel | str) -> Inputs:
+    # These import PyG, which takes seconds.
+    from rgat_bench.models.modules.adopted import AdoptedModule
+    from rgat_bench.models.modules.loading import lazy_parameters, load_module
+
+    data, file = _data_settings(settings), settings.model.model_path
+    dataset = open_dataset(data, self_loops=False)
+    schema = dataset.schema
+    with torch.random.fork_rng(devices=[]):  # every worker must make the same random weights
+        torch.default_generator.manual_seed(settings.sampling.seed)
+        module = load_module(given, file)
+        unset = lazy_parameters(module)
+        model = AdoptedModule(module, schema, dataset.featureless, settings.sampling.fanouts)
+    if (filled := unset - lazy_parameters(module)) and not settings.model.random_weights:
+        log.warning("The model has never been called, so %s is random.", min(filled))
+    if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
+        dataset = open_dataset(data, likely_classes=19, self_loops=False)
+    dataset.class_count = model.shape.classes
+    return Inputs(data, dataset, model, file, model.fanouts)
+
+
+def _data_settings(settings: RunSettings) -> DataSettings:
+    data = settings.data
+    if settings.is_demo:
+        return data.model_copy(update={"dataset_path": built_in_graph("demo")})
+    recognised = None if data.store else dataset_at(data.dataset_path)
+    default = PROFILES.get(settings.presets.profile or "", recognised)
+    return data.model_copy(update={"dataset": data.dataset or default})
+
+
+def _checkpoint_path(settings: RunSettings) -> Path | None:
+    model = settings.model
+    if model.model_path:
+        return checkpoint_file(model.model_path)
+    return (
+        demo_checkpoint(model.model_name) if settings.is_demo and not model.random_weights else None
+    )

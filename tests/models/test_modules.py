@@ -1,0 +1,281 @@
+"""A user's module is either exact on `fused` or runs as it is on `pyg`."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch_geometric import nn as pyg
+
+from rgat_bench import InputError, Predictor
+from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.fused.backend import ON_GPU
+from rgat_bench.runtime.resolve import make_choices
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.workload import load_workload
+from tests import users
+from tests.users import as_if_trained, plain_graph, typed_graph, whole_graph_output
+
+IDS = [5, 0, 3, 3, 117, 0, *range(20, 100)]  # nodes 0 and 3 have self-loops
+
+
+def served(module, data, **options):
+    with Predictor(dataset=data, model=module, **{"device": "cpu"} | options) as predictor:
+        return predictor.backend, predictor.predict(IDS)
+
+
+def assert_exact(module, data, expected_backend, **options):
+    chosen, logits = served(module, data, **options)
+    assert chosen == expected_backend
+    expected = whole_graph_output(module, data)[IDS]
+    assert_close(logits, expected, rtol=0, atol=1e-4 * max(1, float(expected.abs().max())))
+
+
+class Written(nn.Module):
+    """Has two convolutions, and whatever forward pass a test writes."""
+
+    def __init__(self, forward, second=None):
+        super().__init__()
+        self.first, self.second = pyg.SAGEConv(12, 12), second or pyg.SAGEConv(12, 12)
+        self.written, self.gain = forward, nn.Parameter(torch.rand(12))
+
+    def forward(self, x, edge_index):
+        return self.written(self, x, edge_index)
+
+
+def between(function):
+    return Written(lambda m, x, e: m.second(function(m.first(x, e)), e))
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.slow)])
+def test_any_module_of_the_known_layers_is_exact_on_fused(examples):
+    @settings(max_examples=examples)
+    @given(users.modules())
+    def check(case):
+        assert_exact(*case, "fused")
+
+    check()
+
+
+@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
+def test_any_module_with_another_layer_is_exact_on_pyg(examples):
+    @settings(max_examples=examples)
+    @given(users.modules(is_supported=False))
+    def check(case):
+        assert_exact(*case, "pyg")
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pyg.GCN(12, 16, 3, 5, norm="batch_norm", jk="cat"),
+        lambda: pyg.GAT(12, 16, 2, 5, heads=4, act="elu", dropout=0.5),
+        lambda: pyg.GraphSAGE(12, 16, 2, project=True, jk="last"),
+        lambda: pyg.Sequential(
+            "x, e", [(pyg.GCNConv(12, 8), "x, e -> x"), nn.ReLU(True), pyg.MLP([8, 8, 3])]
+        ),
+        lambda: Written(lambda m, x, e: x @ m.first.lin_l.weight.t()),
+        lambda: Written(lambda m, x, e: m.first(m.first(x, e).relu_(), e) * m.gain - x / 2),
+        lambda: Written(lambda m, x, e: m.second(m.first(x, e).add_(x), e).softmax(-1)),
+        lambda: between(lambda h: functional.normalize(functional.dropout(h, training=False))),
+    ],
+)
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_modules_as_people_write_them(make, backend):
+    data = plain_graph()
+    assert_exact(as_if_trained(make(), data), data, backend, backend=backend)
+
+
+def _changes_an_alias(module, x, edge_index):
+    h = module.first(x, edge_index)
+    h.view(-1, 12).relu_()
+    return module.second(h, edge_index)
+
+
+def _hooked():
+    module = between(torch.relu)
+    module.second.register_message_forward_hook(lambda layer, inputs, output: output.tanh())
+    return module
+
+
+class Doubling(pyg.SAGEConv):
+    def message(self, x_j):
+        return 2 * x_j
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (
+            lambda: Written(lambda m, x, e: m.second(x, e), pyg.GATv2Conv(12, 4)),
+            "second (GATv2Conv)",
+        ),
+        (lambda: Written(lambda m, x, e: m.second(x, e), Doubling(12, 4)), "second (Doubling)"),
+        (lambda: pyg.GraphSAGE(12, 8, 2, aggr="max"), "convs.0 (SAGEConv) aggregates by max"),
+        (lambda: pyg.GIN(12, 8, 2), "convs.0 (GINConv)"),
+        (lambda: between(torch.sin), "Written.forward calls sin"),
+        (lambda: between(lambda h: h * h.sigmoid()), "not a sum or a fixed scale"),
+        (lambda: between(lambda h: h if h.isfinite().all() else -h), "calls bool"),
+        (lambda: Written(_changes_an_alias), "its output differs"),
+        (_hooked, "its output differs"),
+    ],
+)
+def test_the_layer_in_the_way_is_named(make, named, caplog):
+    data = plain_graph()
+    module = as_if_trained(make(), data)
+    assert_exact(module, data, "pyg", fanouts=[-1, -1])
+    assert named in caplog.text
+    with pytest.raises(InputError, match="fused on cpu cannot run the model") as refusal:
+        served(module, data, backend="fused", fanouts=[-1, -1])
+    assert named in str(refusal.value)
+
+
+def test_a_norm_over_the_whole_graph_is_warned_of(caplog):
+    module = pyg.GraphSAGE(12, 8, 2, norm="layer_norm")
+    assert served(module, plain_graph(), fanouts=[3, 3])[0] == "pyg"
+    assert "depends on the rest of its batch" in caplog.text
+
+
+@pytest.mark.parametrize("sampling", ["shared", "disjoint"])
+@pytest.mark.parametrize("kind", [pyg.GraphSAGE, pyg.GAT])
+def test_on_sampled_edges_fused_agrees_with_the_module(kind, sampling):
+    data = plain_graph()
+    module, options = (
+        as_if_trained(kind(12, 16, 2, 5), data),
+        {"fanouts": [2, 2], "sampling": sampling},
+    )
+    fused, as_it_is = (served(module, data, backend=b, **options)[1] for b in ("fused", "pyg"))
+    assert_close(fused, as_it_is, rtol=0, atol=1e-4)
+    assert not torch.allclose(fused, whole_graph_output(module, data)[IDS], atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "bound"),
+    [("fused", "bf16", 0.03), ("fused", "int8", 0.06), ("pyg", "bf16", 0.05)],
+)
+def test_narrow_number_formats_stay_close(backend, dtype, bound):
+    data = plain_graph()
+    module = as_if_trained(pyg.GAT(12, 64, 2, 5, heads=2, norm="batch_norm", act="elu"), data)
+    logits = served(module, data, backend=backend, dtype=dtype)[1]
+    expected = whole_graph_output(module, data)[IDS]
+    assert 0 < (logits - expected).abs().max() < bound * expected.abs().max()
+
+
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_the_module_and_the_graph_are_left_unchanged(backend):
+    data = typed_graph()
+    module = users.typed_sage(data).train()
+    before, graph_before = copy.deepcopy(module.state_dict()), data.clone()
+    random_state, threads = torch.get_rng_state(), torch.get_num_threads()
+    logits = served(module, data, backend=backend, dtype="bf16", threads=1)[1]
+    assert module.training
+    assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert_close(data.to_dict(), graph_before.to_dict(), rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.get_num_threads() == threads
+    assert_close(logits, whole_graph_output(module.eval(), data)[IDS], rtol=0, atol=0.1)
+
+
+def test_a_type_without_features_is_left_out_as_pyg_leaves_it_out():
+    data = typed_graph()
+    data["shop"].num_nodes = len(data["shop"].pop("x"))
+
+    class Items(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = pyg.HeteroConv({("item", "to", "user"): pyg.SAGEConv((21, 12), 5)})
+
+        def forward(self, x, edge_index):
+            assert list(x) == ["user", "item"]
+            return self.conv(x, edge_index)
+
+    assert_exact(Items(), data, "fused")
+    with pytest.raises(InputError, match=r"type that is missing.*shop \(no features\)"):
+        served(users.typed_sage(typed_graph()), data)
+
+
+def _embedding():
+    table = nn.Parameter(torch.randn(150, 12))
+    return Written(lambda m, x, e: m.first(x + table[: len(x)], e))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: users.sage(7), {}, "takes 7 features, and is given 12"),
+        (users.sage, {"fanouts": [5]}, "2 layers that pass messages, so fanouts needs 2 numbers"),
+        (lambda: pyg.GIN(12, 8, 3), {"fanouts": [5, 5]}, "fanouts needs 3 numbers"),
+        (lambda: Written(lambda m, x, e: x.mean(0)), {}, "must return a row for each node"),
+        (lambda: Written(lambda m, x, e: (x, x)), {}, "must return logits"),
+        (lambda: nn.Linear(12, 3), {}, r"must take \(x, edge_index\)"),
+        (_embedding, {}, "depends on how the nodes are numbered"),
+        (lambda: users.sage().state_dict(), {}, "must be a torch.nn.Module, not OrderedDict"),
+        (lambda: users.typed_sage(typed_graph()), {}, "the graph has one node type"),
+    ],
+)
+def test_a_module_that_does_not_fit_is_refused_with_the_cause(make, options, message):
+    with pytest.raises(InputError, match=message):
+        served(make(), plain_graph(), **options)
+
+
+def test_a_relation_that_heteroconv_would_skip_is_refused():
+    data, layer = typed_graph(), users.Layer(pyg.SAGEConv, {}, nn.ReLU, nn.Identity, None)
+    module = as_if_trained(users.ByRelation([layer], 6, "sum"), data)
+    del data["item", "to", "user"]
+    with pytest.raises(InputError, match=r"needs the relation \('item', 'to', 'user'\)"):
+        served(module, data)
+
+
+def _workload(module, data, **options):
+    settings = RunSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
+    return load_workload(make_choices(settings), Stopwatch())
+
+
+def _attention_module(**options):
+    options = {"heads": 2, "concat": True, "add_self_loops": False} | options
+    layer = users.Layer(pyg.GATConv, options, nn.ReLU, nn.Identity, None)
+    return as_if_trained(users.ByRelation([layer, layer], 32, "sum"), typed_graph())
+
+
+@pytest.mark.slow
+def test_the_gpu_kernels_take_over_a_module_of_their_form():
+    fused_cuda = pytest.importorskip("rgat_bench.backends.fused.cuda.backend")
+    module, data = _attention_module(), typed_graph()
+    workload = _workload(module, data, fanouts=[3, 2], max_batchsize=8)
+    assert ON_GPU.module_obstacle(workload.model, (3, 2)) is None
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter stands in
+    backend = fused_cuda.FusedCudaBackend(replace(workload, device=device, gpu_memory=10**8))
+    with Predictor(dataset=data, model=module, fanouts=[3, 2], backend="pyg") as predictor:
+        expected = predictor.predict(IDS[:8])
+    assert_close(backend.predict(np.array(IDS[:8])).cpu(), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "fanouts", "message"),
+    [
+        (lambda: users.typed_sage(typed_graph()), (3, 2), "its SAGEConv layers"),
+        (lambda: _attention_module(add_self_loops=True), (3, 2), "without self-loops"),
+        (_attention_module, (-1, -1), "fan-outs of 1 to 256"),
+    ],
+)
+def test_the_gpu_kernels_say_what_they_cannot_do(make, fanouts, message):
+    assert message in ON_GPU.module_obstacle(_workload(make(), typed_graph()).model, fanouts)
+
+
+@pytest.mark.gpu
+def test_on_cuda_another_module_runs_as_it_is():
+    data = typed_graph()
+    assert_exact(users.typed_sage(data), data, "pyg", device="cuda")
+
+
+@pytest.mark.dgl
+def test_dgl_runs_a_module_of_plain_layers():
+    data = typed_graph()
+    assert_exact(users.typed_sage(data), data, "dgl", backend="dgl")
