@@ -1,8 +1,11 @@
 """Graphs and stock PyG modules, as a user would bring them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
+import yaml
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -51,6 +54,37 @@ def typed_graph(seed=0):
         data[source, name, target].edge_index = _edges(*counts, 2 * counts[1])
     _label(data["user"])
     return data
+
+
+def write_graphbolt(data, edge_format):
+    """Writes the graph as a GraphBolt `OnDiskDataset`, and returns its folder."""
+    (folder := Path("graphbolt")).mkdir()
+    types = getattr(data, "node_types", [None])
+
+    def array(name, values, file):
+        np.save(folder / f"{file}.npy", values.numpy())
+        return {"name": name, "format": "numpy", "path": f"{file}.npy"}
+
+    graph, features = {"nodes": [], "edges": []}, []
+    for name, nodes in zip(types, data.node_stores, strict=True):
+        typed = {"type": name} if name else {}
+        graph["nodes"].append({"num": nodes.num_nodes, **typed})
+        if "x" in nodes:
+            features.append({"domain": "node", "type": name, **array("feat", nodes.x, f"x-{name}")})
+    for number, edges in enumerate(data.edge_stores):
+        path = array("", edges.edge_index, f"edges-{number}")["path"]
+        if edge_format == "csv":
+            np.savetxt(folder / (path := f"edges-{number}.csv"), edges.edge_index.T, "%d", ",")
+        typed = {"type": ":".join(data.edge_types[number])} if types[0] else {}
+        graph["edges"].append({"format": edge_format, "path": path, **typed})
+    task, seeds = {"name": "classify", "num_classes": CLASSES}, data.node_stores[0]
+    for split, mask in {"train": "train", "validation": "val", "test": "test"}.items():
+        ids = seeds[f"{mask}_mask"].nonzero()[:, 0]
+        arrays = [array("seeds", ids, split), array("labels", seeds.y[ids], f"{split}-labels")]
+        task[f"{split}_set"] = [{"type": types[0], "data": arrays}]
+    metadata = {"dataset_name": "mine", "graph": graph, "feature_data": features, "tasks": [task]}
+    (folder / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    return folder
 
 
 def whole_graph_output(module, data):

@@ -107,17 +107,19 @@ def test_a_graph_of_one_type_may_be_plain_data():
             "user 120, outside 0 to 119",
         ),
         (lambda data: data["item", "to", "user"].edge_index.t_(), r"shape \(2, edges\)"),
-        (
-            lambda data: data["user"].update({"test_idx": data["user"].test_mask}),
-            "list of node ids",
-        ),
-        (lambda data: data["user"].pop("y"), "labels `y` on one node type"),
-        (lambda data: data["user"].y.sub_(1), "label -1"),
-        (lambda data: data["user"].pop("test_mask"), "give user a test_mask"),
+        (lambda data: data["user"].update({"test_idx": torch.rand(5)}), "list of node ids"),
+        (lambda data: data["user"].pop("y"), "labels on 0 of its node types"),
+        (lambda data: data["user"].y.sub_(1), "scoring needs labels"),
+        (lambda data: data["user"].test_mask.zero_(), "its test split is empty"),
         (lambda data: data.__delitem__("shop/stall"), "`x` or `num_nodes` for the type shop"),
     ],
 )
 def test_a_faulty_graph_is_refused_with_the_cause(spoil, message):
+    def open_and_score():
+        dataset = PygDataset(data, Path(), "shop", Preparation())
+        dataset.verify()
+        dataset.require_labels(dataset.query_nodes, "scoring")
+
     spoil(data := read_shop(Path(), "shop"))
     with pytest.raises(InputError, match=message):
-        PygDataset(data, Path(), "shop", Preparation()).verify()
+        open_and_score()

@@ -1,0 +1,20 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "data"), [("dblp_graphsage", "dblp"), ("tolokers_gat", "tolokers/tolokers.npz")]
+)
+def test_an_example_scores_through_loadgen_as_in_plain_pyg(shared, script, data):
+    command = [sys.executable, ROOT / "examples" / f"{script}.py", shared / "data" / data]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    good, total = map(int, re.search(r"Plain PyG: (\d+) of (\d+)", printed).groups())
+    assert good > 0.7 * total
+    assert f"good={good}, total={total}, VALID" in printed
+    assert len(re.findall(r"[\d.]+ samples/s", printed)) == 2
