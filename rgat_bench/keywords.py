@@ -4,16 +4,17 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from difflib import get_close_matches
 from inspect import Parameter
+from os import PathLike
 from typing import Any, TypeVar, get_origin
 
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.settings import Settings, flag
 
 _Result = TypeVar("_Result")
-_FLAG = re.compile(r"(?<![^\s(`])--([a-z][a-z0-9-]*)(?![\w/-]|\.\w)")
+_FLAG = re.compile(r"(?<![^\s(])--([a-z][a-z0-9-]*)")
 
 
 def takes_options(
@@ -35,7 +36,8 @@ def takes_options(
                     raise InputError(f"{min(twice)} is given twice")
                 return function(*arguments[: len(own)], **by_position, **options)
             except (InputError, RunError) as error:
-                error.args = (_in_keywords(str(error), settings.options(), options),)
+                message = _with_suggestion(str(error), settings.options(), options)
+                error.args = (_in_keywords(message, [*arguments, *options.values()]),)
                 raise
 
         call.__signature__ = inspect.Signature([*own, *_parameters(settings, positional)])  # type: ignore[attr-defined]
@@ -65,17 +67,19 @@ def _parameters(settings: type[Settings], positional: tuple[str, ...]) -> Iterat
 
 def _descriptions(settings: type[Settings]) -> Iterator[str]:
     for name, field in settings.options().items():
-        line = _in_keywords(f"{name}: {field.description}", settings.options(), ())
+        line = _in_keywords(f"{name}: {field.description}")
         yield textwrap.fill(line, 96, subsequent_indent="    ")
 
 
-def _in_keywords(message: str, known: Collection[str], given: Collection[str]) -> str:
-    def respell(match: re.Match) -> str:
-        name = match[1].replace("-", "_")
-        return name if name in known or name in given else match[0]
-
+def _with_suggestion(message: str, known: Collection[str], given: Collection[str]) -> str:
     for unknown in set(given) - set(known):
         near = get_close_matches(unknown, known, n=1, cutoff=0.7)
         if near and re.search(rf"no option {re.escape(flag(unknown))}(;|$)", message):
-            message += f"; did you mean {near[0]}?"
-    return _FLAG.sub(respell, message)
+            return f"{message}; did you mean {flag(near[0])}?"
+    return message
+
+
+def _in_keywords(message: str, values: Iterable[object] = ()) -> str:
+    """Respells each flag, unless it is part of a text that the user gave."""
+    texts = " ".join(str(value) for value in values if isinstance(value, str | PathLike))
+    return _FLAG.sub(lambda m: m[0] if m[0] in texts else f"`{m[1].replace('-', '_')}`", message)

@@ -29,15 +29,15 @@ def test_the_signature_of_predictor_has_its_defaults():
     [
         (
             lambda: rgat_bench.run(batch_size=8),
-            "^there is no option batch_size; did you mean max_batchsize",
+            "^there is no option `batch_size`; did you mean `max_batchsize`",
         ),
         (
             lambda: rgat_bench.run(fanout=[5], backend="null"),
-            "no option fanout; did you mean fanouts",
+            "no option `fanout`; did you mean `fanouts`",
         ),
-        (lambda: rgat_bench.train(epoch=3), "no option epoch; did you mean epochs"),
-        (lambda: rgat_bench.Predictor(nodetype="a"), "did you mean node_type"),
-        (lambda: rgat_bench.run(max_batchsize=0), "^max_batchsize 0: "),
+        (lambda: rgat_bench.train(epoch=3), "no option `epoch`; did you mean `epochs`"),
+        (lambda: rgat_bench.Predictor(nodetype="a"), "did you mean `node_type`"),
+        (lambda: rgat_bench.run(max_batchsize=0), "^`max_batchsize` 0: "),
         (lambda: rgat_bench.run("a", "b"), "only dataset_path can be given by position"),
         (lambda: rgat_bench.check("a", path="a"), "path is given twice"),
         (lambda: rgat_bench.run("--seed/x", random_weights=True), "cannot read --seed/x"),

@@ -78,9 +78,9 @@ def test_a_full_shaped_graph_in_int8_runs_as_it_is():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"papers": 500}, "--papers needs --shape full"),
-        ({"shape": "full", "scale": 2}, "takes its size from --papers"),
-        ({"shape": "full", "papers": 1}, "raise --papers"),
+        ({"papers": 500}, "`papers` needs `shape` full"),
+        ({"shape": "full", "scale": 2}, "takes its size from `papers`"),
+        ({"shape": "full", "papers": 1}, "raise `papers`"),
     ],
 )
 def test_a_size_that_the_shape_cannot_take_is_refused(options, message):

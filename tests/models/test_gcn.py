@@ -86,7 +86,7 @@ def test_scores_78_percent_on_cora_over_five_seeds(shared, backend, sampler):
 def test_what_cannot_run_gcn_says_so(shared, small):
     cora = {"dataset": "cora", "dataset_path": shared / "data/planetoid"}
     train(**cora, model_name="gcn", output="gcn.pt", epochs=1)
-    with pytest.raises(InputError, match="needs --model-name gcn"):
+    with pytest.raises(InputError, match="needs `model_name` gcn"):
         run(**cora, model_path="gcn.pt")
     with pytest.raises(InputError, match="static on cpu cannot run GCN"):
         run(**cora, model_path="gcn.pt", model_name="gcn", backend="static", device="cpu")

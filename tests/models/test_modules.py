@@ -210,8 +210,8 @@ def _embedding():
     ("make", "options", "message"),
     [
         (lambda: users.sage(7), {}, "takes 7 features, and is given 12"),
-        (users.sage, {"fanouts": [5]}, "2 layers that pass messages, so fanouts needs 2 numbers"),
-        (lambda: pyg.GIN(12, 8, 3), {"fanouts": [5, 5]}, "fanouts needs 3 numbers"),
+        (users.sage, {"fanouts": [5]}, "2 layers that pass messages, so `fanouts` needs 2 numbers"),
+        (lambda: pyg.GIN(12, 8, 3), {"fanouts": [5, 5]}, "`fanouts` needs 3 numbers"),
         (lambda: Written(lambda m, x, e: x.mean(0)), {}, "must return a row for each node"),
         (lambda: Written(lambda m, x, e: (x, x)), {}, "must return logits"),
         (lambda: nn.Linear(12, 3), {}, r"must take \(x, edge_index\)"),

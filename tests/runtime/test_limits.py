@@ -37,12 +37,12 @@ def test_a_timed_run_warms_up_on_no_more_than_its_time_allows(small):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"feature_dtype": "fp8"}, "cannot do --feature-dtype fp8"),
-        ({"feature_dtype": "fp8", "workers": 1}, "cannot do --feature-dtype fp8"),
+        ({"feature_dtype": "fp8"}, "cannot do `feature_dtype` fp8"),
+        ({"feature_dtype": "fp8", "workers": 1}, "cannot do `feature_dtype` fp8"),
         ({"threads": 1024}, "cores available"),
-        ({"backend": "pyg", "dtype": "int8"}, "cannot do --dtype int8"),
-        ({"backend": "static", "dtype": "int8"}, "cannot do --dtype int8"),
-        ({"backend": "null", "feature_dtype": "int8"}, "cannot do --feature-dtype int8"),
+        ({"backend": "pyg", "dtype": "int8"}, "cannot do `dtype` int8"),
+        ({"backend": "static", "dtype": "int8"}, "cannot do `dtype` int8"),
+        ({"backend": "null", "feature_dtype": "int8"}, "cannot do `feature_dtype` int8"),
         ({"backend": "static", "model_name": "gcn"}, "cannot run GCN"),
         ({"backend": "poptorch", "device": "ipu", "ipu_replicas": 3}, "power of two"),
     ],

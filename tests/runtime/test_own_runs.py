@@ -76,7 +76,7 @@ def test_the_records_name_what_ran(mine):
 def test_a_log_is_scored_only_against_the_samples_of_its_run(mine):
     score, log = run(**mine, accuracy=True).accuracy_results, "output/mlperf_log_accuracy.json"
     assert rgat_bench.accuracy(log, dataset=mine["dataset"], nodes=IDS) == score
-    with pytest.raises(InputError, match="answers other samples; give the node_type and nodes"):
+    with pytest.raises(InputError, match="answers other samples; give the `node_type` and `nodes`"):
         rgat_bench.accuracy(log, dataset=mine["dataset"], nodes="all")
 
 
@@ -120,7 +120,7 @@ def test_bench_and_tune_take_objects(mine):
 def test_compliance_takes_objects_and_submit_does_not(mine):
     checks = rgat_bench.compliance(**mine, tests="TEST01", count=4000)
     assert {check.name: check.passed for check in checks}["TEST01 accuracy"]
-    with pytest.raises(InputError, match="dataset cannot be an object"):
+    with pytest.raises(InputError, match="`dataset` cannot be an object"):
         rgat_bench.submit(**mine, submitter="Acme", division="open")
 
 
@@ -140,11 +140,11 @@ def test_the_command_line_takes_a_factory_and_its_state_dict():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "give a checkpoint with model_path"),
+        ({}, "give a checkpoint with `model_path`"),
         ({"model_path": "wide.pt"}, "wide.pt is not a state dict of this model: size mismatch"),
         ({"model_name": "tests.users:none", "random_weights": True}, "cannot load model"),
         ({"model_name": "sge"}, "give rgat, gcn, sage or module:factory"),
-        ({"model": users.sage()}, "give model or model_name, not both"),
+        ({"model": users.sage()}, "give `model` or `model_name`, not both"),
     ],
 )
 def test_a_faulty_factory_is_refused(options, message):

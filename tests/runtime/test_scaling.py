@@ -212,12 +212,12 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
     ("options", "message"),
     [
         ({"workers": 1000}, "more than the .* cores"),
-        ({"workers": 2, "in_memory": True}, "share a --store"),
-        ({"shard_features": True}, "needs --ray-address"),
-        ({"workers": 2, "backend": "null", "dtype": "int8"}, "null on cpu cannot do --dtype int8"),
+        ({"workers": 2, "in_memory": True}, "share a `store`"),
+        ({"shard_features": True}, "needs `ray_address`"),
+        ({"workers": 2, "backend": "null", "dtype": "int8"}, "null on cpu cannot do `dtype` int8"),
         ({"ray_address": True, "workers": 3}, "cannot place 3 workers"),
         ({"ray_address": True, "device": "cuda"}, "offers a GPU"),
-        ({"ray_address": "local", "shard_features": True, "backend": "static"}, "needs --backend"),
+        ({"ray_address": "local", "shard_features": True, "backend": "static"}, "needs `backend`"),
     ],
 )
 def test_what_cannot_be_done_is_refused(small, request, options, message):

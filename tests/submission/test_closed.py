@@ -85,7 +85,7 @@ def test_a_closed_submission_passes_every_check(small):
 
 
 def test_fixed_draws_are_refused(small):
-    with pytest.raises(InputError, match="needs --draws fresh"):
+    with pytest.raises(InputError, match="needs `draws` fresh"):
         submit(**small, submitter="Example", draws="fixed")
 
 

@@ -173,7 +173,7 @@ def test_the_closed_division_names_every_obstacle_before_any_run(small):
     ("options", "fields", "message"),
     [
         ({}, "{}", "the demo is not IGBH"),
-        ({"scenario": "Server"}, "{}", "only --scenario Offline"),
+        ({"scenario": "Server"}, "{}", "only `scenario` Offline"),
         ({"backend": "null", "division": "open"}, "{}", "computes nothing"),
         ({"submitter": "../up"}, "{}", "cannot name a folder"),
         ({}, '{"cooling": "Air",}', "line 1 column"),
