@@ -17,6 +17,7 @@ from rgat_bench.datasets.pyg import PygDataset
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.models.training import Trainer
 from tests.support import ROOT
+from tests.users import typed_graph, typed_sage
 
 
 def blocks(page, language):
@@ -84,6 +85,16 @@ def test_the_example_model_learns_the_example_readers_graph():
     assert trainer.evaluate(dataset.query_nodes) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/own-models.md"])
+def test_the_lines_for_your_own_graph_and_model(page):
+    data, ids = typed_graph(), [3, 4]
+    names = {"data": data, "module": typed_sage(data), "ids": ids, "test_ids": ids}
+    code = first_block(page, "python").replace("author", "user").replace("time=10", "time=0.5")
+    exec(code, names)
+    assert (names["predictor"].backend, names["logits"].shape) == ("fused", (2, 5))
+
+
 def test_the_fixed_shapes_example():
     graph = Data(x=torch.ones(30, 2), edge_index=torch.zeros(2, 50, dtype=torch.long))
     names = {"dataset": [graph] * 15, "model": lambda x, edge_index: x}
@@ -96,9 +107,8 @@ def test_every_public_name_is_documented_and_every_link_leads_somewhere():
     assert not [name for name in rgat_bench.__all__ if f"`{name}" not in api]
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(
-                r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M
-            )
+            target = page.parent / (file or page.name)
+            headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [
                 "",
                 *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),

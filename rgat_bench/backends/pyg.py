@@ -29,6 +29,7 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.models.forward import RowsByType, normalised_weights, run_layers
 from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.models.modules.adopted import AdoptedModule
+from rgat_bench.progress import log
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE
@@ -133,6 +134,11 @@ def _model_and_sampler(workload: Workload) -> tuple[Callable[..., Tensor], Neigh
     if model.weighs_by_degree() and sampler.keeps_every_edge:
         # The module counts degrees in the subgraph, so the furthest nodes need their edges too.
         sampler = replace(sampler, fanouts=(*sampler.fanouts, EVERY_EDGE))
+    elif model.weighs_by_degree():
+        log.warning(
+            "On pyg, the model counts degrees in each sampled subgraph, not in the whole graph. "
+            "Fan-outs of -1 give the whole graph's answers."
+        )
     return model.as_it_is(workload.device, dtype), sampler
 
 

@@ -79,14 +79,19 @@ class SelectingDataset(PreparedDataset):
         wanted = self._selection.nodes
         if wanted is None:
             wanted = _EVERY_NODE if self.given_split("test") is None else "test"
-        if not isinstance(wanted, str):
+        if isinstance(wanted, Path):
+            is_numpy = wanted.suffix == ".npy"
+            given = map_array(wanted, kinds="biuf") if is_numpy else load_tensors(wanted)
+            nodes = node_ids(given, len(self.labels), str(wanted), self.seed_type)
+        elif not isinstance(wanted, str):
             nodes = node_ids(wanted, len(self.labels), "--nodes", self.seed_type)
         elif wanted == _EVERY_NODE:
             nodes = np.arange(len(self.labels))
         elif wanted in SPLITS:
             nodes = self._split(wanted)
         else:
-            nodes = node_ids(_read_nodes(Path(wanted)), len(self.labels), wanted, self.seed_type)
+            names = ", ".join([*SPLITS, _EVERY_NODE])
+            raise InputError(f"--nodes {wanted}: give {names}, or a .npy or .pt file of ids")
         if not len(nodes):
             chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
             raise InputError(
@@ -146,10 +151,3 @@ def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:
         )
     check_range(nodes, count, where, node_type)
     return nodes.astype(np.int64)
-
-
-def _read_nodes(file: Path) -> Any:
-    if file.suffix not in (".npy", ".pt"):
-        names = ", ".join([*SPLITS, _EVERY_NODE])
-        raise InputError(f"--nodes {file}: give {names}, or a .npy or .pt file of ids or a mask")
-    return map_array(file, kinds="biuf") if file.suffix == ".npy" else load_tensors(file)

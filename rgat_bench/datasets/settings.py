@@ -1,12 +1,20 @@
 """The options that name a dataset and say how it is held."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from rgat_bench.datasets.registry import DATASET_NAMES, DEFAULT_DATASET
 from rgat_bench.graph.formats import FeatureDtype
-from rgat_bench.parcels import NameOrObject
+from rgat_bench.parcels import NAMED_IN_JSON, NameOrObject, Parcel
 from rgat_bench.settings import Settings, option
+
+
+def _nodes(given: object) -> object:
+    """Marks a file as a path, which Ray's workers and a tuned run can then find from elsewhere."""
+    value = Parcel.of(given)
+    return Path(value) if isinstance(value, str) and value.endswith((".npy", ".pt")) else value
 
 
 class LabelSettings(Settings):
@@ -21,7 +29,7 @@ class LabelSettings(Settings):
     )
     dataset_path: Path | None = option(None, "the dataset's folder, or a saved PyG graph")
     node_type: str | None = option(None, "the type to classify (default: the one with labels)")
-    nodes: NameOrObject | None = option(
+    nodes: Annotated[Path | str | Parcel, BeforeValidator(_nodes), NAMED_IN_JSON] | None = option(
         None,
         "the samples: train, val, test, all, or ids or a mask, which may be in a .npy or .pt file "
         "(default: test if there is such a split, or else all)",
