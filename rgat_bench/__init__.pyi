@@ -13,9 +13,11 @@ from .runtime.predictor import Predictor as Predictor
 from .tools.accuracy import accuracy as accuracy
 from .tools.bench import bench as bench
 from .tools.check import check as check
+from .tools.compare import compare as compare
 from .tools.compliance import compliance as compliance
 from .tools.doctor import doctor as doctor
 from .tools.download import download as download
+from .tools.forecast import forecast as forecast
 from .tools.generate import generate as generate
 from .tools.prepare import prepare as prepare
 from .tools.report import report as report
@@ -25,5 +27,6 @@ from .tools.store import store as store
 from .tools.submit import submit as submit
 from .tools.train import train as train
 from .tools.tune import tune as tune
+from .tools.verify import verify as verify
 
 __version__: str

@@ -1,5 +1,6 @@
 """The base of what jobs return and save as JSON, and the finding of a check."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -18,3 +19,21 @@ class Check(NamedTuple):
 
 def gigabytes(count: int | None) -> str:
     return f"{count / 1e9:.2f}" if count else ""
+
+
+def shares_of(seconds: Mapping[str, float]) -> dict[str, float]:
+    total = sum(seconds.values())
+    return {name: spent / total for name, spent in seconds.items()} if total else {}
+
+
+def as_percentages(shares: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+
+
+def as_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:,.1f}x"
+
+
+def as_range(ends: tuple[float, float]) -> str:
+    """Gives two significant digits, which is all that an estimate deserves."""
+    return " to ".join(f"{float(f'{end:.2g}'):,.10g}" for end in ends)

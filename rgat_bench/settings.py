@@ -24,6 +24,8 @@ _Item = TypeVar("_Item")
 
 
 def _split(value: object) -> object:
+    if isinstance(value, int | float):
+        return [value]
     return value.split(",") if isinstance(value, str) else value
 
 
@@ -106,7 +108,10 @@ class Settings(BaseModel):
             taken = {*names, *(unknown if kind.takes_plugin_options() else ())}
             return {name: value for name, value in options.items() if name in taken}
 
-        groups = {name: g.of(share(g, g.options())) for name, g in cls.groups().items()}
+        taken = cls.own_options().keys()  # a job may redefine an option of one of its groups
+        groups = {
+            name: g.of(share(g, g.options().keys() - taken)) for name, g in cls.groups().items()
+        }
         own = {name: options[name] for name in cls.own_options() if name in options}
         if cls.model_config.get("extra") == "allow":
             own |= share(cls, ())

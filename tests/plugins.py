@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from pydantic import BaseModel, Field, create_model
 
 from rgat_bench import Backend, Capabilities
@@ -233,3 +235,84 @@ class ReadsItsFormatLate(Echo):
 
     def predict(self, seeds):
         return seeds % (4 if self.workload.dtype == "int8" else 3)
+
+
+class Plain(Backend):
+    """Computes the plain model. Each subclass departs from it in one way."""
+
+    def __init__(self, workload):
+        self.work = workload
+
+    def predict(self, seeds):
+        return self.infer(self.work.sampler.sample(seeds))
+
+    @torch.no_grad()
+    def infer(self, subgraph):
+        rows = {kind: self.rows(kind, torch.from_numpy(ids)) for kind, ids in subgraph.nodes.items()}
+        return self.work.model(subgraph, rows, self.work.sampler.seed_type)
+
+    def rows(self, kind, ids):
+        return self.work.features[kind].read(ids)
+
+
+class IgnoresConferences(Plain):
+    def rows(self, kind, ids):
+        return super().rows(kind, ids) * (kind != "conference")
+
+
+class WrongWhenAlone(Plain):
+    def predict(self, seeds):
+        return super().predict(seeds).roll(int(len(seeds) == 1), dims=1)
+
+
+class WrongForRepeats(Plain):
+    def predict(self, seeds):
+        logits, firsts = super().predict(seeds), np.unique(seeds, return_index=True)[1]
+        return torch.zeros_like(logits).index_copy(0, torch.tensor(firsts), logits[firsts])
+
+
+class GivesClasses(Plain):
+    def predict(self, seeds):
+        return super().predict(seeds).argmax(1).numpy()
+
+
+class GivesZeros(Plain):
+    def predict(self, seeds):
+        return np.zeros_like(seeds)
+
+
+class SplitsBatches(Plain):
+    def predict(self, seeds):
+        return torch.cat([Plain.predict(self, seeds[n : n + 7]) for n in range(0, len(seeds), 7)])
+
+
+class SamplesForItself(Plain):
+    def predict(self, seeds):
+        return self.infer(replace(self.work.sampler, seed=987).sample(seeds))
+
+
+class SamplesForItselfAndIgnoresConferences(SamplesForItself, IgnoresConferences):
+    pass
+
+
+class DrawsTooFew(Plain):
+    def predict(self, seeds):
+        return self.infer(replace(self.work.sampler, fanouts=(2, 2, 2)).sample(seeds))
+
+
+class Timed(Backend):
+    """Takes a known time over each batch, of which a tenth is in a stopwatch."""
+
+    capabilities = Capabilities(options=create_model("Options", seconds=(float, 0.1)))
+
+    def __init__(self, workload):
+        self.work = workload
+
+    def predict(self, seeds):
+        end = time.perf_counter() + (seconds := self.work.options["seconds"])
+        with self.work.stopwatch("sample"):
+            time.sleep(seconds / 20)
+            with self.work.stopwatch("draw"):
+                time.sleep(seconds / 20)
+        time.sleep(max(0, end - time.perf_counter()))
+        return np.zeros_like(seeds)

@@ -1,11 +1,13 @@
 """Defines the result that `bench` returns and writes as `bench.json`."""
 
+from itertools import takewhile
 from statistics import median
 from typing import Any, Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
-from rgat_bench.records import Record, gigabytes
+from rgat_bench.harness.result import LoadPoint
+from rgat_bench.records import Record, as_percentages, as_ratio, gigabytes
 from rgat_bench.runtime.result import GraphFacts, ModelFacts, Work
 
 BENCH_FILE = "bench.json"
@@ -25,11 +27,42 @@ class Ceilings(Record):
         ]
 
 
-class BenchRow(Record):
+class Measured(Record):
+    """Names one configuration, and says how well its answers agree with the plain model's."""
+
     backend: str
     dtype: str | None
-    """This and the fields from `peak_memory_bytes` on are None for the `--command` harness."""
+    """This is None for the `--command` harness, which has only its speed measured."""
+    feature_dtype: str | None = None
+    threads: int | None = None
     batch: int
+    agreement: float | None = None
+    verified: bool | None = None
+
+    @property
+    def label(self) -> str:
+        rows = f"{self.feature_dtype} rows" if self.feature_dtype else None
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}" if self.threads else None
+        return ", ".join(
+            filter(None, [f"{self.backend} {self.dtype or ''}".strip(), rows, threads])
+        )
+
+    def name_cells(self) -> dict[str, str]:
+        return {
+            "backend": self.backend,
+            "dtype": self.dtype or "",
+            "rows": self.feature_dtype or "",
+            "threads": str(self.threads or ""),
+            "batch": f"{self.batch:,}",
+        }
+
+    def describe_agreement(self) -> str:
+        if self.agreement is None:
+            return ""
+        return f"{self.agreement:.1%}" + ("" if self.verified else " WRONG")
+
+
+class BenchRow(Measured):
     samples_per_second: list[float]
     """There is one value per round."""
     latency_90: list[float] | None
@@ -39,6 +72,7 @@ class BenchRow(Record):
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     stage_shares: dict[str, float] | None = None
+    gpu_stage_shares: dict[str, float] | None = None
     matrix_share: float | None = None
     memory_share: float | None = None
 
@@ -47,39 +81,74 @@ class BenchRow(Record):
     def median(self) -> float:
         return median(self.samples_per_second)
 
-    def cells(self) -> dict[str, str]:
-        """Returns table cells by column name. The last column is text, not a number."""
-        rates, stages = self.samples_per_second, self.stage_shares or {}
-        return {
-            "backend": self.backend,
-            "dtype": self.dtype or "",
-            "batch": f"{self.batch:,}",
+    def speed_cells(self) -> dict[str, str]:
+        rates = self.samples_per_second
+        return self.name_cells() | {
             "samples/s": f"{self.median:,.1f}",
             "spread": f"{(max(rates) - min(rates)) / self.median:.0%}" if rates[1:] else "",
             "p90 ms": f"{1e3 * median(self.latency_90):,.2f}" if self.latency_90 else "",
-            "speed-up": f"{self.speedup:.1f}x" if self.speedup else "",
+            "speed-up": as_ratio(self.speedup) if self.speedup else "",
+            "agreement": self.describe_agreement(),
+        }
+
+    def cost_cells(self) -> dict[str, str]:
+        return self.name_cells() | {
             "memory GB": gigabytes(self.peak_memory_bytes),
             "GPU GB": gigabytes(self.peak_gpu_memory_bytes),
             "of matrix": f"{self.matrix_share:.0%}" if self.matrix_share else "",
             "of memory": f"{self.memory_share:.0%}" if self.memory_share else "",
-            "time": ", ".join(f"{name} {share:.0%}" for name, share in stages.items()),
         }
+
+    def describe_time(self) -> str:
+        on_gpu = (
+            f"; on the GPU, {as_percentages(self.gpu_stage_shares)}"
+            if self.gpu_stage_shares
+            else ""
+        )
+        return as_percentages(self.stage_shares or {}) + on_gpu
+
+
+class LoadCurve(Measured):
+    bound: float
+    """This bounds the 99th percentile latency, in seconds."""
+    capacity: float
+    """This is the throughput of full batches, with no bound."""
+    points: list[LoadPoint]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def highest_rate(self) -> float | None:
+        """This rate holds, and so does every lower one that was tried."""
+        return max((p.rate for p in takewhile(lambda p: p.holds, self.points)), default=None)
+
+    def headline(self) -> str:
+        bound = f"a 99th percentile latency of {1e3 * self.bound:g} ms"
+        wrong = " Its answers are WRONG." * (self.verified is False)
+        if self.highest_rate is None:
+            return f"{self.label} holds {bound} at no rate that was tried.{wrong}"
+        more = ", the highest rate tried" * self.points[-1].holds
+        return f"{self.label} holds {self.highest_rate:,.1f} samples/s{more} within {bound}.{wrong}"
 
 
 class BenchResult(Record):
     format: Literal[1] = 1
+    time: int | None = None
     args: dict[str, Any]
     system: dict[str, str]
     graph: GraphFacts | None = None
     model: ModelFacts | None = None
     ceilings: Ceilings
     rows: list[BenchRow]
+    curves: list[LoadCurve] = Field(default_factory=list)
+    """Server has these in place of rows."""
 
     def describe_inputs(self) -> list[str]:
         is_users = (self.graph and self.graph.is_users) or (self.model and self.model.digest)
         return [f"Model: {self.model}. Graph: {self.graph}."] if is_users else []
 
     def __repr__(self) -> str:
+        if not self.rows:
+            return f"<BenchResult: load curves of {'; '.join(c.label for c in self.curves)}>"
         best = max(self.rows, key=lambda row: row.median)
         return (
             f"<BenchResult: {len(self.rows)} rows; the fastest is {best.backend} at batch "

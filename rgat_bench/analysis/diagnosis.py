@@ -10,7 +10,8 @@ from rich.filesize import decimal
 
 from rgat_bench.backends.fused.cpu.engines import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
-from rgat_bench.datasets.igbh.layout import NODES, OFFICIAL_WIDTH, published_bytes
+from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.igbh.layout import published_bytes
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.devices import choose_device
@@ -18,7 +19,6 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.cache import cache_folder
 from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
@@ -27,10 +27,6 @@ from rgat_bench.models.registry import find_model
 from rgat_bench.records import Check
 from rgat_bench.runtime.hardware import describe_system, ecc_check
 from rgat_bench.runtime.versions import version_checks
-
-# From IGBH-full's published counts: 4 bytes per edge each way, and 8 per node and relation.
-_FULL_GRAPH_BYTES = 63 * 10**9
-_FULL_PREPARING_BYTES = _FULL_GRAPH_BYTES + 62 * 10**9  # with the sort's scratch files
 
 
 def diagnose(data: DataSettings, model_path: Path | None) -> list[Check]:
@@ -117,22 +113,20 @@ def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
 
 
 def _full_run(settings: DataSettings) -> Iterator[Check]:
+    full = Footprint()
     data_free = _free_disk(settings.dataset_path or Path.cwd())
     store_free = _free_disk(settings.prepared or cache_folder())
     yield Check(
         "disk for IGBH-full",
         None,
         f"{decimal(published_bytes('full'))} for the files ({decimal(data_free)} free), and "
-        f"{decimal(_FULL_PREPARING_BYTES)} to prepare ({decimal(store_free)} free)",
+        f"{decimal(full.preparing_bytes)} to prepare ({decimal(store_free)} free)",
     )
-    memory, values = psutil.virtual_memory().total, NODES["full"] * OFFICIAL_WIDTH
-    needs = {
-        name: _FULL_GRAPH_BYTES + FORMATS[name].value_bytes * values
-        for name in ("fp32", "bf16", "int8")
-    }
+    memory = psutil.virtual_memory().total
+    needs = {name: full.memory_bytes(name) for name in ("fp32", "bf16", "int8")}
     fitting = next((name for name, needed in needs.items() if needed < memory), None)
     verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
-    sizes = ", ".join(f"{decimal(needed)} in {name}" for name, needed in needs.items())
+    sizes = ", ".join(f"{needed / 1e9:,.0f} GB in {name}" for name, needed in needs.items())
     yield Check("memory for IGBH-full", None, f"{sizes}; with {decimal(memory)}, {verdict}")
     slowest = f"below {SAMPLES / SECONDS:,.0f} samples/s, the sample count sets the duration"
     yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")

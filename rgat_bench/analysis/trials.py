@@ -1,10 +1,12 @@
-"""Makes short timed runs, of our backends or of another harness, for `bench` and `tune`."""
+"""Makes short timed runs, of our backends or of another harness, to compare or tune."""
 
 import logging
 import math
 import os
 import shlex
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError, RunError
@@ -14,7 +16,7 @@ from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.result import Performance
 from rgat_bench.harness.rules import MIN_QUERIES
 from rgat_bench.progress import log
-from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.result import RunResult, own_result
 from rgat_bench.runtime.run import make_run
 from rgat_bench.runtime.settings import RunSettings
 
@@ -23,6 +25,23 @@ class Trial(NamedTuple):
     performance: Performance
     result: RunResult | None
     """This is None for another harness."""
+
+    def speed(self, scenario: str) -> float:
+        """Returns the throughput or the inverse of the latency, so that higher is better."""
+        if scenario == "Offline":
+            return self.performance.samples_per_second
+        return 1 / self.performance.latencies["90"]
+
+    def queries_per_second(self, scenario: str) -> float:
+        """Counts what --count counts, which in Offline is samples."""
+        is_offline, performance = scenario == "Offline", self.performance
+        return performance.samples_per_second if is_offline else 1 / performance.latencies["mean"]
+
+    def batch_size(self, default: int) -> int:
+        """Returns the samples in one batch of every worker."""
+        if not self.result:
+            return default
+        return self.result.args["max_batchsize"] * int(self.result.backend.get("workers", 1))
 
 
 def sample_count(scenario: str, batch: int, wanted: float) -> int:
@@ -35,17 +54,23 @@ def scratch_run(**options: Any) -> RunResult:
     """Makes a run that ignores the working directory's conf files and leaves no logs."""
     with scratch_folder() as folder:
         files = {"output": folder, "user_conf": os.devnull, "audit_conf": os.devnull}
-        return make_run(RunSettings.of(options | files))
+        return make_run(RunSettings.of(options | files), is_trial=True)
 
 
-def own_trial(**options: Any) -> Trial:
-    """Makes a scratch run that logs only warnings."""
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Logs only warnings."""
     level = log.level
     log.setLevel(max(log.getEffectiveLevel(), logging.WARNING))
     try:
-        result = scratch_run(**options)
+        yield
     finally:
         log.setLevel(level)
+
+
+def own_trial(**options: Any) -> Trial:
+    with quietly():
+        result = scratch_run(**options)
     assert result.performance
     return Trial(result.performance, result)
 
@@ -61,14 +86,14 @@ def command_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
             words = [word.format(**fields) for word in shlex.split(command)]
             done = subprocess.run(words, capture_output=True, text=True, errors="replace")
         except (OSError, ValueError, LookupError) as error:
-            raise InputError(f"cannot run --command: {error!r}") from error
+            raise InputError(f"cannot run the command: {error!r}") from error
         if not (logs := list(folder.rglob(DETAIL_LOG))) or done.returncode not in (0, 3):
             ending = "\n".join(done.stderr.splitlines()[-10:])
             raise RunError(
-                f"--command exited with status {done.returncode} and wrote {len(logs)} LoadGen "
+                f"the command exited with status {done.returncode} and wrote {len(logs)} LoadGen "
                 f"logs in {{output}}\n{ending}"
             )
-        detail = DetailLog.read(logs[0])
+        detail, result = DetailLog.read(logs[0]), own_result(logs[0].parent)
     if (detail["effective_scenario"], detail.mode) != (scenario, "performance"):
-        raise InputError(f"--command must make a performance run of {scenario}")
-    return Trial(detail.performance(), None)
+        raise InputError(f"the command must make a performance run of {scenario}")
+    return Trial(detail.performance(), result)

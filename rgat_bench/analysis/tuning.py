@@ -1,12 +1,15 @@
-"""Searches for the fastest settings, one at a time, with a short Offline run for each step."""
+"""Searches for the fastest settings, one at a time, with short Offline runs."""
 
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
 
 import psutil
 from pydantic import PositiveFloat
 
+from rgat_bench.analysis.intervals import MIN_PAIRS, Change
+from rgat_bench.analysis.pairs import growing_pairs
 from rgat_bench.analysis.trials import own_trial, sample_count, scratch_run
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.devices import CPU
@@ -16,16 +19,17 @@ from rgat_bench.progress import log, report_progress
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import WorkloadSettings
 from rgat_bench.runtime.tuned import TuneResult, TuneTrial
-from rgat_bench.settings import flag, option
+from rgat_bench.settings import option
 
+Options = dict[str, int]
 _FIRST_BATCH_SIZE = 64
-_TIMED_SHARE = 1 / 40  # each trial's share of the time budget
-_WORTHWHILE_GAIN = 1.02  # a smaller gain is noise
+_TIMED_SHARE = 1 / 150  # each trial's share of the time budget
+_TOLERANCE, _MAX_PAIRS = 0.01, 12
 
 
 class TuneSettings(WorkloadSettings):
     backend: BackendSettings
-    budget: PositiveFloat = option(120.0, "seconds to spend, after any preparing and compiling")
+    budget: PositiveFloat = option(300.0, "seconds to spend, after any preparing and compiling")
     memory_limit: PositiveFloat | None = option(
         None, "a run's maximum private memory, in GB (default: what is free)"
     )
@@ -38,25 +42,23 @@ def find_fastest(settings: TuneSettings) -> TuneResult:
     batch, samples = first.args["max_batchsize"], first.sample_count
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
-    if search.best.problem:
-        search.climb("max_batchsize", [batch // 4, batch // 16, 1])
-    else:
-        search.climb("max_batchsize", [*larger, samples])
-        search.climb("max_batchsize", [min(2 * search.best.options["max_batchsize"], samples)])
+    sizes = [batch // 4, batch // 16, 1] if search.best.problem else [*larger, samples]
+    search.climb({"max_batchsize": size} for size in sizes)
+    search.climb([{"max_batchsize": min(2 * search.best.options["max_batchsize"], samples)}])
     cores = first.args["threads"]
     if not (settings.machine.threads or settings.scale.has_workers):
         if first.args["device"] == CPU and not settings.data.in_memory:
-            for workers in (2**step for step in range(1, cores.bit_length())):
-                if not search.climb("workers", [workers], threads=cores // workers):
-                    break
+            counts = (2**step for step in range(1, cores.bit_length()))
+            search.climb({"workers": count, "threads": cores // count} for count in counts)
         if "workers" not in search.best.options:
-            search.climb("threads", [cores >> step for step in range(1, 4)])
+            search.climb({"threads": cores >> step} for step in range(1, 4))
     if search.best.problem or not search.best.samples_per_second:
         raise InputError(f"no setting that was tried fits: {search.best.problem}")
 
     given = settings.given_to_groups()
     given = {name: v.resolve() if isinstance(v, Path) else v for name, v in given.items()}
     return TuneResult(
+        time=int(time.time()),
         folder=settings.output,
         options=given | search.best.options,
         objects=objects_among(given),
@@ -66,8 +68,12 @@ def find_fastest(settings: TuneSettings) -> TuneResult:
     )
 
 
-def _threads(options: dict[str, int]) -> int:
+def _threads(options: Options) -> int:
     return options.get("threads", 1) * options.get("workers", 1)
+
+
+def _rate(trial: TuneTrial) -> float:
+    return 0 if trial.problem else trial.samples_per_second or 0
 
 
 class _Search:
@@ -88,53 +94,67 @@ class _Search:
         if not self._settings.scale.has_workers:
             options["threads"] = sizing.args["threads"]
         self.best = self._as_trial(options, sizing)
-        result = self._run(options, self._count(options))
+        result = self._run(options)
         self.best = self._as_trial(options, result)
         self.trials.append(self.best)
         return result
 
-    def climb(self, name: str, values: Iterable[int], **others: int) -> bool:
-        """Tries the values in order. Returns False once one is no better or time runs out."""
-        for value in values:
-            options = self.best.options | {name: value} | others
-            if not value or any(trial.options == options for trial in self.trials):
+    def climb(self, changes: Iterable[Options]) -> None:
+        """Tries each change once until one is no better, and then tests the best of them."""
+        leader = self.best
+        for options in (self.best.options | change for change in changes):
+            if not all(options.values()) or any(t.options == options for t in self.trials):
                 continue
-            if self._exceeds_budget(options):
-                log.warning("The budget ran out before %s %d was tried.", flag(name), value)
-                return False
+            if not self._has_time(options):
+                log.warning("The budget ran out before all settings were tried.")
+                break
             self.trials.append(trial := self._try(options))
-            if self.best.problem and trial.problem and value < self.best.options.get(name, 0):
-                continue  # a still smaller one may fit
-            to_beat = 0 if self.best.problem else _WORTHWHILE_GAIN * self._rate
-            if trial.problem or (trial.samples_per_second or 0) <= to_beat:
-                return False
-            self.best = trial
-        return True
+            if _rate(trial) > _rate(leader):
+                leader = trial
+            elif not leader.problem:  # or else a still smaller one may fit
+                break
+        if self.best.problem:
+            self.best = leader
+        elif leader is not self.best:
+            self._challenge(leader)
 
-    @property
-    def _rate(self) -> float:
-        return self.best.samples_per_second or 1
+    def _challenge(self, leader: TuneTrial) -> None:
+        """Uses `compare`'s test on new runs, since the leader's first run may have been lucky."""
+        sides = (
+            lambda o=trial.options: _rate(self._try(o)) or 1e-9 for trial in (self.best, leader)
+        )
+        for pairs in growing_pairs(*sides):
+            verdict = (change := Change.of(pairs)).verdict(_TOLERANCE)
+            may_stop = len(pairs) >= MIN_PAIRS and not self._has_time(leader.options)
+            is_hopeless = len(pairs) > 1 and change.estimate <= 0
+            if verdict != "undecided" or is_hopeless or may_stop or len(pairs) == _MAX_PAIRS:
+                break
+        rate = median(new for _, new in pairs)
+        found = {"samples_per_second": rate, "verdict": f"{verdict}: {change}"}
+        self.trials[self.trials.index(leader)] = leader = leader.model_copy(update=found)
+        if verdict == "faster":
+            self.best = leader
 
-    def _count(self, options: dict[str, int]) -> int:
-        wanted = _TIMED_SHARE * self._settings.budget * self._rate
+    def _count(self, options: Options) -> int:
+        wanted = _TIMED_SHARE * self._settings.budget * (self.best.samples_per_second or 1)
         workers = options.get("workers") or self._settings.scale.workers or 1
         return sample_count("Offline", workers * options["max_batchsize"], wanted)
 
-    def _exceeds_budget(self, options: dict[str, int]) -> bool:
+    def _has_time(self, options: Options) -> bool:
         samples = self._count(options) + options["max_batchsize"]  # and one batch to warm up
         slowdown = _threads(self.best.options) / _threads(options)
-        seconds = self._start_up_seconds + slowdown * samples / self._rate
-        return time.monotonic() + seconds > self._deadline
+        seconds = self._start_up_seconds + slowdown * samples / (self.best.samples_per_second or 1)
+        return time.monotonic() + seconds <= self._deadline
 
-    def _try(self, options: dict[str, int]) -> TuneTrial:
+    def _try(self, options: Options) -> TuneTrial:
         try:
-            return self._as_trial(options, self._run(options, self._count(options)))
+            return self._as_trial(options, self._run(options))
         except (InputError, RunError) as error:  # too large for the host or the GPU
             nothing = {"samples_per_second": None, "peak_memory_bytes": None}
             return TuneTrial(options=options, problem=str(error), **nothing)
 
-    def _run(self, options: dict[str, int], count: int) -> RunResult:
-        start = time.monotonic()
+    def _run(self, options: Options) -> RunResult:
+        start, count = time.monotonic(), self._count(options)
         trial = own_trial(**self._settings.given_to_groups() | options, count=count)
         timed = (count + options["max_batchsize"]) / trial.performance.samples_per_second
         self._start_up_seconds = max(0, time.monotonic() - start - timed)
@@ -143,7 +163,7 @@ class _Search:
         assert trial.result
         return trial.result
 
-    def _as_trial(self, options: dict[str, int], result: RunResult) -> TuneTrial:
+    def _as_trial(self, options: Options, result: RunResult) -> TuneTrial:
         assert result.performance
         used, limit = result.peak_memory_bytes, self._memory_limit
         return TuneTrial(

@@ -1,17 +1,13 @@
 """Defines the workload that a backend is given, and the interface that it implements."""
 
-import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from threading import Lock
 
 import numpy as np
 import torch
 
 from rgat_bench.backends.capabilities import Request
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.topology import Ranking
@@ -19,30 +15,6 @@ from rgat_bench.models.base import Model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
-
-
-class Stopwatch:
-    """Adds up the seconds in each stage, over all threads: `with stopwatch("sample"): ...`."""
-
-    def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._lock = Lock()
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.add(stage, time.perf_counter() - start)
-
-    def add(self, stage: str, seconds: float) -> None:
-        with self._lock:
-            self._seconds[stage] += seconds
-
-    def take(self) -> dict[str, float]:
-        """Returns the totals so far, and resets them."""
-        with self._lock:
-            totals, self._seconds = dict(self._seconds), defaultdict(float)
-        return totals
 
 
 @dataclass(frozen=True, kw_only=True)

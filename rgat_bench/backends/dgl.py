@@ -17,6 +17,7 @@ from rgat_bench.models.forward import RowsByType, normalised_weights, run_layers
 from rgat_bench.models.layers import Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.timeline import LAYER_NAMES
 
 with importing_dgl():
     import dgl
@@ -33,6 +34,8 @@ class DglModel:
             HeteroGraphConv({str(n): _StockLayer(t) for n, t in enumerate(terms.values())}).eval()
             for terms in self._terms
         ]
+        for layer, terms in zip(self._convolutions, self._terms, strict=True):
+            LAYER_NAMES.update(zip(layer.mods.values(), map(str, terms), strict=True))
 
     def __call__(self, subgraph: Subgraph, features: RowsByType, seed_type: str) -> Tensor:
         def pass_messages(number: int, hops: int, h: RowsByType) -> RowsByType:

@@ -32,7 +32,7 @@ from rgat_bench.models.modules.adopted import AdoptedModule
 from rgat_bench.progress import log
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import EVERY_EDGE
+from rgat_bench.timeline import LAYER_NAMES
 
 _STREAMS = 2  # one copies while the other computes
 _MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
@@ -49,6 +49,8 @@ class PygModel:
                 HeteroConv({tuple(r): _convolution(term) for r, term in terms.items()}).eval()
                 for terms in self._terms
             ]
+        for layer in self._convolutions:
+            LAYER_NAMES.update({conv: " ".join(key) for key, conv in layer.convs.items()})
 
     def __call__(
         self, subgraph: Subgraph, x: RowsByType, edge_index: dict[Relation, Tensor], seed_type: str
@@ -131,15 +133,12 @@ def _model_and_sampler(workload: Workload) -> tuple[Callable[..., Tensor], Neigh
     model, sampler, dtype = workload.model, workload.sampler, DTYPES[workload.dtype]
     if not isinstance(model, AdoptedModule):
         return PygModel(model.frozen_network().map(lambda t: t.to(workload.device, dtype))), sampler
-    if model.weighs_by_degree() and sampler.keeps_every_edge:
-        # The module counts degrees in the subgraph, so the furthest nodes need their edges too.
-        sampler = replace(sampler, fanouts=(*sampler.fanouts, EVERY_EDGE))
-    elif model.weighs_by_degree():
+    if model.weighs_by_degree() and not sampler.keeps_every_edge:
         log.warning(
             "On pyg, the model counts degrees in each sampled subgraph, not in the whole graph. "
             "Fan-outs of -1 give the whole graph's answers."
         )
-    return model.as_it_is(workload.device, dtype), sampler
+    return model.as_it_is(workload.device, dtype), model.sampler_for(sampler)
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import is_gpu
 
 _Item = TypeVar("_Item")
@@ -33,9 +33,10 @@ class BatchStream:
         self._stages.clear()
         with torch.cuda.stream(self._stream):
             yield
-        self._stream.synchronize()
+        with self._stopwatch("wait for the GPU"):
+            self._stream.synchronize()
         for name, start, end in self._stages:
-            self._stopwatch.add(name, start.elapsed_time(end) / 1e3)
+            self._stopwatch.add_gpu_time(name, start.elapsed_time(end) / 1e3)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 import rgat_bench
 from rgat_bench.cli.summary import describe_target, summarise
-from rgat_bench.cli.tables import bench_table, tune_table
+from rgat_bench.cli.tables import (
+    bench_table,
+    compare_table,
+    forecast_table,
+    tune_table,
+    verify_table,
+)
 from rgat_bench.records import Check
 from rgat_bench.settings import Settings
 
@@ -60,6 +66,20 @@ def _bench(**options: Any) -> Outcome:
 
 def _tune(**options: Any) -> Outcome:
     return Outcome(tune_table(_call("tune", options)))
+
+
+def _verify(**options: Any) -> Outcome:
+    result = _call("verify", options)
+    return Outcome(verify_table(result), result.passed)
+
+
+def _compare(**options: Any) -> Outcome:
+    result = _call("compare", options)
+    return Outcome(compare_table(result), result.passed)
+
+
+def _forecast(**options: Any) -> Outcome:
+    return Outcome(forecast_table(_call("forecast", options)))
 
 
 def _download(**options: Any) -> Outcome:
@@ -138,8 +158,19 @@ SUBCOMMANDS = {
     "doctor": Command(
         "Checks the data, the checkpoint and this machine.", "doctor:DoctorSettings", _doctor
     ),
+    "forecast": Command(
+        "Estimates what IGBH-full will take on this machine.",
+        "forecast:ForecastSettings",
+        _forecast,
+    ),
+    "verify": Command(
+        "Checks a backend's answers against the plain model.", "verify:VerifySettings", _verify
+    ),
+    "compare": Command(
+        "Says whether one side is faster than another.", "compare:CompareSettings", _compare
+    ),
     "bench": Command(
-        "Compares backends, dtypes and batch sizes, by default on the benchmark graph.",
+        "Sets backends and settings side by side, or draws latency against load.",
         "bench:BenchSettings",
         _bench,
     ),
@@ -155,5 +186,7 @@ SUBCOMMANDS = {
     "check": Command(
         "Checks a run or a tree against MLPerf's rules.", "check:CheckSettings", _check
     ),
-    "report": Command("Writes a page that compares runs.", "report:ReportSettings", _report),
+    "report": Command(
+        "Writes a page with the verdicts, charts and tables.", "report:ReportSettings", _report
+    ),
 }

@@ -1,15 +1,19 @@
 """Starts the program. Errors become exit codes here and nowhere else."""
 
+import re
+import shutil
 import signal
 import sys
+import textwrap
 import traceback
 from collections.abc import Sequence
+from typing import TextIO
 
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
-from rgat_bench.cli.flags import Parser
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.progress import log
+from rgat_bench.runtime.flags import Parser
 
 _PROGRAM = "rgat-bench"
 _SUCCESS, _FAILED, _BAD_INPUT, _NOT_PASSED, _INTERRUPTED = 0, 1, 2, 3, 130
@@ -25,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"failed: {error}", _FAILED)
     except KeyboardInterrupt:
         return _fail("Interrupted.", _INTERRUPTED)
-    print(outcome.text)
+    print(_fitted(outcome.text, sys.stdout))
     return _SUCCESS if outcome.passed else _NOT_PASSED
 
 
@@ -56,5 +60,22 @@ def _dispatch(arguments: list[str]) -> Outcome:
 
 
 def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    print(_fitted(message, sys.stderr), file=sys.stderr)
     return status
+
+
+def _fitted(text: str, stream: TextIO) -> str:
+    """On a terminal, wraps long lines between words, under the text that follows their label."""
+    if not stream.isatty():
+        return text
+    width, lines = shutil.get_terminal_size().columns, []
+    for line in text.splitlines():
+        label = re.match(r".{0,20}\s\s+", line)
+        indent = " " * min(label.end() if label else 2, width // 2)
+        options = {
+            "subsequent_indent": indent,
+            "break_long_words": False,
+            "break_on_hyphens": False,
+        }
+        lines.append(textwrap.fill(line, width, **options))  # type: ignore[arg-type]
+    return "\n".join(lines)

@@ -1,8 +1,10 @@
 """Formats the summary that is printed at the end of a run."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rgat_bench.harness.result import Performance, Score
+from rgat_bench.records import as_percentages, shares_of
 from rgat_bench.runtime.result import RunResult
 
 _BUSY_CPU_SHARE = 0.1
@@ -49,9 +51,14 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     yield from (("", reason) for reason in result.invalid_reasons)
     if result.audit is not None:
         yield "Audit", f"settings from {result.args['audit_conf']} were applied"
-    if total := sum(result.stage_seconds.values()):
-        shares = (f"{name} {spent / total:.0%}" for name, spent in result.stage_seconds.items())
-        yield "Time", ", ".join(shares)
+    if shares := result.ceiling_shares():
+        yield "Of the ceilings", as_percentages(shares)
+    for label, seconds in {
+        "Time": result.stage_seconds,
+        "GPU time": result.gpu_stage_seconds,
+    }.items():
+        if shares := shares_of(seconds):
+            yield label, as_percentages(shares)
     if (result.other_load or 0) > _BUSY_CPU_SHARE:
         yield "Busy machine", f"other work took {result.other_load:.0%} of the cores' time"
     if workers := result.backend.get("workers"):
@@ -60,7 +67,9 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield name.capitalize(), result.backend[name]
     for number, reason in enumerate(result.not_submittable):
         yield "" if number else "Not submittable", reason
-    yield "Logs", result.args["output"]
+    yield "Logs", args["output"]
+    if args.get("trace"):
+        yield "Trace", f"open {Path(args['output'], 'trace.json')} at ui.perfetto.dev"
 
 
 def _headline(result: RunResult, performance: Performance) -> str:

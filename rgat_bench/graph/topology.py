@@ -26,6 +26,9 @@ class Relation(NamedTuple):
     name: str
     target: str
 
+    def __str__(self) -> str:
+        return " ".join(self)
+
     def reversed(self) -> "Relation":
         return Relation(self.target, f"rev_{self.name}", self.source)
 

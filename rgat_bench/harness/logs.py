@@ -17,6 +17,7 @@ _MODES: dict[str, Mode] = {"AccuracyOnly": "accuracy", "FindPeakPerformance": "f
 _LATENCY_KEY = re.compile(
     r"result_([a-z]+|\d+\.?\d*)_(?:percentile_)?(query_|per_query_)?latency_ns"
 )
+_PEAK = re.compile(r"Found peak performance field: (\d+(?:\.\d+)?)")
 _METRICS = {
     "Offline": ("throughput", "result_samples_per_second"),
     "Server": ("throughput", "result_completed_samples_per_sec"),
@@ -30,6 +31,8 @@ class DetailLog:
     values: dict[str, Any]
     """Each key maps to the last value logged under it."""
     errors: list[str]
+    peak: float | None = None
+    """A search for Server's peak found this rate."""
     file: Path = field(default=Path(DETAIL_LOG), compare=False)
 
     @classmethod
@@ -45,7 +48,8 @@ class DetailLog:
             values = {str(entry["key"]): entry["value"] for entry in entries}
             if "effective_schedule_rng_seed" not in values:
                 raise ValueError("it ends before the test's settings")
-            return cls(values, errors, file)
+            found = (_PEAK.search(str(entry["value"])) for entry in entries)
+            return cls(values, errors, next((float(m[1]) for m in found if m), None), file)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.values:
@@ -95,7 +99,8 @@ class DetailLog:
             kind, key = _METRICS[self["effective_scenario"]]
             latencies = self.latencies
             if kind == "throughput":
-                return Performance(samples_per_second=self.number(key), latencies=latencies)
+                rate = self.peak or self.number(key)
+                return Performance(samples_per_second=rate, latencies=latencies)
             return Performance(
                 samples_per_second=self.number("effective_samples_per_query") / latencies["mean"],
                 latencies=latencies,

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.other_load import OtherLoad
 from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
-from rgat_bench.harness.rules import Rules
+from rgat_bench.harness.rules import Rules, set_rate
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalibrate_target
 from rgat_bench.progress import log
 
+_MAX_HALVINGS = 8
 _MAX_SECONDS = 10**13  # a timedelta overflows not far above this
 
 
@@ -41,6 +42,16 @@ def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
     audit = rules.audit_conf if rules.audit_conf.values else None
     attempt = partial(runner.run, test, load.scenario, folder, audit, trace=load.debug)
     other_load, detail = OtherLoad(), attempt()
+    for _ in range(_MAX_HALVINGS if rules.mode.find_peak_performance else 0):
+        # LoadGen searches only upwards, and gives up if its first rate fails.
+        if detail.peak or 1e9 * detail.latencies["min"] > test.server_target_latency_ns:
+            break
+        failed = min(test.server_target_qps, detail.performance().samples_per_second)
+        log.info(
+            "%.1f samples/s does not hold, so the search starts lower.", test.server_target_qps
+        )
+        set_rate(test, failed / 2)
+        other_load, detail = OtherLoad(), attempt()
     for margin in REPEAT_MARGINS:
         if load.count or not (is_calibrated and detail.ended_early):
             break

@@ -42,3 +42,23 @@ class Performance(Record):
     percentile: float | None = None
     percentile_latency: float | None = None
     """The stream scenarios report this: LoadGen's early-stopping estimate, in seconds."""
+
+
+class LoadPoint(Record):
+    """Holds Server's latencies, in seconds, at one rate."""
+
+    rate: float
+    queries: int
+    fastest: float
+    p50: float
+    p99: float
+    holds: bool
+
+    def cells(self) -> dict[str, str]:
+        return {
+            "samples/s": f"{self.rate:,.1f}",
+            "queries": f"{self.queries:,}",
+            "p50 ms": f"{1e3 * self.p50:,.2f}",
+            "p99 ms": f"{1e3 * self.p99:,.2f}",
+            "": "holds" if self.holds else "does not hold",
+        }

@@ -18,13 +18,14 @@ from typing import NamedTuple
 import mlperf_loadgen as lg
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.backends.base import Backend
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.sut import SUT
+from rgat_bench.harness.sut import RESPOND, SUT
 from rgat_bench.harness.watchdog import Watchdog
 from rgat_bench.progress import report_progress
 from rgat_bench.settings import DEFAULT_BATCH_SIZE
@@ -54,8 +55,10 @@ class Runner:
 
     def answer(self, seeds: np.ndarray) -> np.ndarray:
         with self.watchdog.batch():
+            start = time.perf_counter()
             output = self.backend.predict(seeds)
-        with self.stopwatch("respond"):
+            self.stopwatch.add_backend_time(time.perf_counter() - start)
+        with self.stopwatch(RESPOND):
             return self.post_process(output, seeds)
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:

@@ -10,7 +10,7 @@ from rgat_bench.settings import DEFAULT_BATCH_SIZE, Settings, option
 Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
-_Amount = Annotated[float, Field(gt=0, lt=1e9)]
+Amount = Annotated[float, Field(gt=0, lt=1e9)]
 
 
 class LoadSettings(Settings):
@@ -21,12 +21,12 @@ class LoadSettings(Settings):
         None, f"the maximum batch size (default: {DEFAULT_BATCH_SIZE}, or every sample if fewer)"
     )
     quick: bool = option(False, "run for only a few seconds")
-    time: _Amount | None = option(None, "run for this many seconds")
+    time: Amount | None = option(None, "run for this many seconds")
     count: _Count | None = option(None, "run this many queries (in Offline and accuracy, samples)")
-    qps: _Amount | None = option(
+    qps: Amount | None = option(
         None, "target throughput for Offline or Server (default: calibrated)"
     )
-    max_latency: _Amount | None = option(
+    max_latency: Amount | None = option(
         None, "Server's latency bound, or a stream scenario's expected latency, in seconds"
     )
     samples_per_query: _Count | None = option(None, "MultiStream's query size (default: 8)")

@@ -9,11 +9,12 @@ from threading import Condition
 import mlperf_loadgen as lg
 import numpy as np
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.harness.postprocess import RESPONSE_TYPE
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
+RESPOND = "respond"
 SAMPLES_KEPT = 256
 """The first batches are kept until they hold this many, so that their work can be counted."""
 _PREALLOCATED_RESPONSES = 1 << 16  # a larger batch allocates more during the test
@@ -64,7 +65,7 @@ class SUT:
         while batch := self._next_batch():
             ids, indices = batch
             classes = self._answer(self._qsl.nodes_of(indices))
-            with self._stopwatch("respond"):
+            with self._stopwatch(RESPOND):
                 if len(ids) > len(responder):
                     responder = _Responder(min(2 * len(ids), self._max_batchsize))
                 responder.send(ids, classes)

@@ -31,7 +31,7 @@ def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_u
     given = rules.rate if scenario == "Offline" else rules.latency
     if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
         return False
-    trial = _trial(rules)
+    trial = trial_settings(rules)
     count = min(rough_rate * _trial_seconds(test), _MAX_TRIAL_SAMPLES) / query_size(test)
     # The trial has whole batches, and enough of them to keep every backend thread busy.
     step = warm_up.batch_size * runner.backend.concurrency if scenario == "Offline" else 16
@@ -61,7 +61,7 @@ def _calibrate_server(
         set_rate(test, rate)
         return
     for _ in range(_SERVER_TRIALS):
-        trial = _trial(rules)
+        trial = trial_settings(rules)
         trial.min_duration_ms = round(1e3 * _trial_seconds(test))
         set_latency(trial, bound)
         set_rate(trial, rate)
@@ -79,7 +79,7 @@ def _calibrate_server(
     )
 
 
-def _trial(rules: Rules) -> lg.TestSettings:
+def trial_settings(rules: Rules) -> lg.TestSettings:
     trial = rules.test_settings()
     trial.mode = lg.TestMode.PerformanceOnly
     trial.min_duration_ms = trial.max_duration_ms = trial.max_query_count = 0

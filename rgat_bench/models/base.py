@@ -1,5 +1,6 @@
 """Defines what every model has: its sizes, its training recipe and a description of its layers."""
 
+import copy
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation
 from rgat_bench.models.forward import plain_messages, run_layers
 from rgat_bench.models.layers import Network
 from rgat_bench.models.stages import Stage, stages_of, weighs_by_degree
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -50,6 +52,8 @@ class Model(nn.Module, ABC):
     """Whether each relation within one node type needs a self-loop on every node."""
     obstacle: str | None = None
     """Says why a user's module has no `stages`. Our own models always have them."""
+    depends_only_on_reach: bool = True
+    """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
     convolution_names: tuple[str, ...] = ()
     weights_digest: str | None = None
     """This and `convolution_names` identify a user's module, which may have no checkpoint."""
@@ -78,6 +82,14 @@ class Model(nn.Module, ABC):
 
     def weighs_by_degree(self) -> bool:
         return weighs_by_degree(self.stages())
+
+    def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
+        """Returns the sampler whose subgraphs `forward` needs."""
+        return sampler
+
+    def in_float64(self, as_it_is: bool) -> "Model":
+        """Returns a copy to verify against. `as_it_is` matters only to a user's module."""
+        return copy.deepcopy(self).double()
 
     def stages(self) -> list[Stage]:
         """Returns the more general description that `fused` runs on a CPU."""

@@ -17,6 +17,7 @@ from rgat_bench.models.layers import (
 )
 from rgat_bench.models.stages import Reading, Stage, Table
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.timeline import span
 
 RowsByType = dict[str, Tensor]
 PassMessages = Callable[[int, int, RowsByType], RowsByType]
@@ -36,11 +37,12 @@ def run_layers(
     for number, (hops, layer) in enumerate(network.with_hops()):
         if number and dropout_rate:
             h = {name: dropout(rows, dropout_rate) for name, rows in h.items()}
-        messages = pass_messages(number, hops, h)
-        h = {
-            name: _finish(update, h[name][: subgraph.reached[name][hops]], messages.get(name))
-            for name, update in layer.items()
-        }
+        with span(f"layer {number}", "layer"):
+            messages = pass_messages(number, hops, h)
+            h = {
+                name: _finish(update, h[name][: subgraph.reached[name][hops]], messages.get(name))
+                for name, update in layer.items()
+            }
     return _finish(network.classifier, h[seed_type], None) if network.classifier else h[seed_type]
 
 
@@ -65,7 +67,8 @@ def plain_messages(network: Network, subgraph: Subgraph) -> PassMessages:
         sums: RowsByType = {}
         for relation, term in relation_terms(network.layers[number]).items():
             reading = Reading(term, relation.source, relation.target)
-            out = _plain_term(reading, subgraph, hops, h[relation.source], h[relation.target])
+            with span(str(relation), "relation"):
+                out = _plain_term(reading, subgraph, hops, h[relation.source], h[relation.target])
             sums[relation.target] = sums.get(relation.target, 0) + out
         return sums
 

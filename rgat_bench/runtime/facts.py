@@ -12,6 +12,7 @@ def graph_facts(dataset: Dataset) -> GraphFacts:
         classes=dataset.class_count,
         nodes=sum(dataset.graph.node_counts.values()),
         edges=sum(len(sources) for _, sources in dataset.graph.adjacency.values()),
+        widths=dataset.schema.widths,
         digest=dataset.digest(),
         samples_digest=dataset.samples_digest(),
         is_users=dataset.is_users,

@@ -4,29 +4,35 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import torch
+
 from rgat_bench import __version__
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.stopwatch import StageSeconds, Stopwatch
+from rgat_bench.devices import IPU
+from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
-from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.procedure import run_test
-from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.runner import Runner
-from rgat_bench.progress import log
+from rgat_bench.harness.sut import RESPOND
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.eligibility import obstacles
 from rgat_bench.runtime.facts import graph_facts, model_facts
 from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.memory import PeakMemory
 from rgat_bench.runtime.output import clear_output
+from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.resolve import ResolvedRun, resolve
-from rgat_bench.runtime.result import RESULTS_FILE, RunResult
+from rgat_bench.runtime.result import RESULTS_FILE, PeakRates, RunResult
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.started import LocalBackend, StartedBackend
-from rgat_bench.runtime.workers.cluster import ray_pool
-from rgat_bench.runtime.workers.local import local_pool
+from rgat_bench.runtime.starting import runner_for, start_backend
+from rgat_bench.runtime.trace import write_trace
+
+_PEAK_SECONDS = 0.05
 
 
-def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -> RunResult:
+def measure(
+    settings: RunSettings, folder: Path, finished: Path, command: str, is_trial: bool
+) -> RunResult:
     """Writes the logs and `results.json` into `folder`. Creates `finished` once the test ends."""
     memory, stopwatch = PeakMemory(), Stopwatch()
 
@@ -38,24 +44,25 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
         dataset.require_labels(dataset.query_nodes, "an accuracy run")
 
     # Start: load the graph and make the backend, here or in workers.
-    with closing(_start(run, stopwatch)) as backend:
+    with closing(start_backend(run, stopwatch)) as backend:
         clear_output(settings.output)
 
         # Measure: LoadGen issues samples, and the backend answers them.
-        qsl, post_process = QSL(dataset.query_nodes), PostProcessIGBH(dataset, backend.find_cause)
-        sizes = run.request.max_batchsize, backend.worker_count
-        runner = Runner(backend, qsl, post_process, stopwatch, *sizes)
+        runner = runner_for(run, backend, stopwatch)
         detail, other_load = run_test(runner, rules, folder)
         finished.touch()
+        stages, own_memory = StageSeconds.of(stopwatch.take(), RESPOND), memory.read()
+        if settings.trace:
+            overlaps = settings.load.scenario in ("Offline", "Server")
+            write_trace(backend.trace(runner.first_batches, overlaps), folder)
         report = backend.report()
-        peak_memory = memory.read() + report.peak_memory_bytes  # before `needed_work` adds to it
         work = None if detail.mode == "accuracy" else backend.needed_work(runner.first_batches)
 
     # Record: score the answers, and write down what ran.
     score, invalid_reasons = None, detail.invalid_reasons()
     if detail.mode == "accuracy":
         answers = AccuracyLog.read(folder / ACCURACY_LOG)
-        score = post_process.score_log(answers, folder / ACCURACY_TEXT)
+        score = runner.post_process.score_log(answers, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
     md5, is_on_ray = run.checkpoint_md5(), bool(settings.scale.ray_address)
@@ -68,7 +75,7 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
         demo=settings.is_demo,
         graph=graph_facts(dataset),
         model=model_facts(run),
-        sample_count=len(qsl),
+        sample_count=len(runner.qsl),
         mode=detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
@@ -76,9 +83,11 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
         performance=None if score else detail.performance(),
         accuracy_results=score,
         work=work,
-        stage_seconds=stopwatch.take(),
+        peak_rates=None if score or is_trial else _peak_rates(run, report.dtype),
+        stage_seconds=stages.host,
+        gpu_stage_seconds=stages.gpu,
         other_load=None if is_on_ray else other_load,  # Ray's workers would count as other load
-        peak_memory_bytes=peak_memory,
+        peak_memory_bytes=own_memory + report.peak_memory_bytes,
         peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
@@ -92,8 +101,16 @@ def measure(settings: RunSettings, folder: Path, finished: Path, command: str) -
     return result
 
 
-def _start(run: ResolvedRun, stopwatch: Stopwatch) -> StartedBackend:
-    if not run.given.scale.has_workers:
-        return LocalBackend(run, stopwatch)
-    log.info("Starting the workers.")
-    return (ray_pool if run.given.scale.ray_address else local_pool)(run, stopwatch)
+def _peak_rates(run: ResolvedRun, dtype: str) -> PeakRates | None:
+    """Is None where one process on this machine's CPU or GPU did not do the work."""
+    is_here = run.request.device != IPU and not run.given.scale.has_workers
+    if not is_here or run.backend_name == NULL_BACKEND or dtype not in FORMATS:
+        return None
+    peaks = Peaks(run.request.device, run.request.threads, _PEAK_SECONDS)
+    try:
+        return PeakRates(
+            operations_per_second=peaks.operations_per_second(dtype),
+            bytes_per_second=peaks.bytes_per_second(),
+        )
+    except torch.cuda.OutOfMemoryError:  # the backend has filled the card
+        return None

@@ -11,7 +11,7 @@ from rgat_bench.files.disk import require_writable
 from rgat_bench.files.scratch import kept_folder, scratch_folder
 from rgat_bench.progress import log
 
-_RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt")
+_RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt", "trace.json")
 
 
 def clear_output(folder: Path, patterns: Sequence[str] = _RUN_FILES) -> None:
@@ -38,7 +38,7 @@ def publish(staging: Path, folder: Path, patterns: Sequence[str] = _RUN_FILES) -
     try:
         clear_output(folder, patterns)
         with writing(folder), scratch_folder(folder) as near:
-            names = sorted(file.name for file in staging.iterdir())  # results.json is last
+            names = sorted((file.name for file in staging.iterdir()), key="results.json".__eq__)
             for name in names:
                 shutil.copy2(staging / name, near)
             for name in names:

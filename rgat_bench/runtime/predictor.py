@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Backend, Stopwatch
+from rgat_bench.backends.base import Backend
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.settings import BackendSettings
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.datasets.selection import node_ids
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.devices import GPU, is_gpu

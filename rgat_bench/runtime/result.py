@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from rgat_bench.errors import reading
+from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.result import Mode, Performance, Score
 from rgat_bench.records import Record
 
@@ -44,11 +45,29 @@ class Work(Record):
         )
 
 
+class PeakRates(Record):
+    """The machine reached these in a short test after the run."""
+
+    operations_per_second: float
+    bytes_per_second: float
+
+    def shares(self, work: Work, feature_dtype: str, rate: float) -> dict[str, float]:
+        """Returns the throughput as a share of the matrix ceiling and of the memory ceiling."""
+        needed_bytes = work.feature_values * FORMATS[feature_dtype].value_bytes
+        matrix = (
+            {"matrix": rate * work.operations / self.operations_per_second}
+            if work.operations
+            else {}
+        )
+        return matrix | {"memory": rate * needed_bytes / self.bytes_per_second}
+
+
 class GraphFacts(Record):
     node_type: str
     classes: int
     nodes: int
     edges: int
+    widths: dict[str, int]
     digest: str
     """Covers all of a PyG graph, and evenly spaced edges and rows of any other."""
     samples_digest: str
@@ -93,7 +112,10 @@ class RunResult(Record):
     accuracy_results: Score | None = None
     work: Work | None = None
     """Is counted in a performance run's first batches."""
+    peak_rates: PeakRates | None = None
     stage_seconds: dict[str, float]
+    gpu_stage_seconds: dict[str, float] = Field(default_factory=dict)
+    """These are by the GPU's clock, and overlap the host's."""
     other_load: float | None = None
     """The share of the run's cores that other processes used, where that can be measured."""
     peak_memory_bytes: int
@@ -111,6 +133,30 @@ class RunResult(Record):
     @property
     def feature_dtype(self) -> str:
         return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
+
+    def ceiling_shares(self) -> dict[str, float]:
+        if not (self.peak_rates and self.work and self.performance):
+            return {}
+        rate = self.performance.samples_per_second
+        return self.peak_rates.shares(self.work, self.feature_dtype, rate)
+
+    def differs_in(self, other: "RunResult") -> list[str]:
+        """Names what makes the two runs' work differ, so that a ratio would mislead."""
+        has_facts = bool(self.graph and other.graph)
+        ours, theirs = self._work_done(has_facts), other._work_done(has_facts)
+        return [name for name in ours if ours[name] != theirs[name]]
+
+    def _work_done(self, has_facts: bool) -> dict[str, object]:
+        args, graph = self.args, self.graph if has_facts else None
+        place: object = [args.get(n) for n in ("dataset", "dataset_path", "store", "num_classes")]
+        if graph:  # IGBH's digest changes with the number format of its rows
+            place = graph.model_dump(exclude=None if graph.is_users else {"digest"})
+        weights = self.model.digest if self.model else None
+        return {
+            "graph": (place, self.sample_count),
+            "model": weights or (args.get("model_name"), self.checkpoint_md5),
+            "fan-outs": args.get("fanouts"),
+        }
 
     def __repr__(self) -> str:
         outcome = self.accuracy_results.line if self.accuracy_results else self.mode

@@ -16,15 +16,15 @@ from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
 
 
-def make_run(given: RunSettings) -> RunResult:
-    """The logs reach the output folder only if the run finishes."""
+def make_run(given: RunSettings, is_trial: bool = False) -> RunResult:
+    """The logs reach the output folder only if the run finishes. A trial skips the ceilings."""
     refuse_nesting()
     settings = with_tuned(given)
     settings.require_inputs()
     with scratch_folder() as scratch:
         (staging := scratch / "logs").mkdir()
         finished = scratch / "finished"
-        arguments = settings, staging, finished, shlex.join(sys.argv)
+        arguments = settings, staging, finished, shlex.join(sys.argv), is_trial
         try:
             result = Isolated(scratch).call("rgat_bench.runtime.measure:measure", *arguments)
         except (InputError, RunError) as error:

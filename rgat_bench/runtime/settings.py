@@ -104,6 +104,7 @@ class RunSettings(WorkloadSettings):
     presets: PresetSettings
     load: LoadSettings
     mode: ModeSettings
+    trace: bool = option(False, "after the run, trace a few batches into trace.json, for Perfetto")
     output: Path = option(Path("output"), "the folder for the logs and results.json")
 
     @property

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Backend, Stopwatch, SubgraphBackend, Workload
+from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration, WatchedWorkload
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.errors import InputError
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.progress import log
@@ -17,10 +18,13 @@ from rgat_bench.runtime.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.sharding.backend import Sharding
+from rgat_bench.runtime.trace import Event, batches_to_trace, trace_batches
+from rgat_bench.runtime.verification.result import VerifyResult
+from rgat_bench.runtime.verification.verifying import verify_backend
 from rgat_bench.runtime.work import needed_work
 from rgat_bench.runtime.workload import load_workload
 
-_MAX_CONCURRENCY = 1024
+_MAX_CONCURRENCY, _MAX_TRACED_THREADS = 1024, 16
 
 
 class Report(NamedTuple):
@@ -47,6 +51,12 @@ class StartedBackend(Backend):
 
     @abstractmethod
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work: ...
+
+    @abstractmethod
+    def trace(self, timed_batches: Sequence[np.ndarray], overlaps: bool) -> list[Event]: ...
+
+    @abstractmethod
+    def verify(self, tolerance: float | None, only_full_batch: bool) -> VerifyResult: ...
 
 
 class LocalBackend(StartedBackend):
@@ -76,6 +86,16 @@ class LocalBackend(StartedBackend):
 
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
         return needed_work(self._workload, batches, imitates_igbh(self._run.dataset))
+
+    def trace(self, timed_batches: Sequence[np.ndarray], overlaps: bool) -> list[Event]:
+        threads = min(self.concurrency, _MAX_TRACED_THREADS) if overlaps else 1
+        batches = batches_to_trace(self._run.dataset.query_nodes, timed_batches, threads)
+        return trace_batches(self.backend, batches, threads)
+
+    def verify(self, tolerance: float | None, only_full_batch: bool) -> VerifyResult:
+        factory = Declaration.of(self._run.backend_name).factory
+        arguments = self._run, self._workload, self.backend, factory
+        return verify_backend(*arguments, tolerance, only_full_batch)
 
     def close(self) -> None:
         self.backend.close()

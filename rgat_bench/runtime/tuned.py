@@ -32,20 +32,23 @@ class TuneTrial(Record):
     peak_memory_bytes: int | None
     problem: str | None = None
     """Says why the trial could not be chosen."""
+    verdict: str | None = None
+    """A trial that seemed faster was tested against the best before it, with this result."""
 
     def cells(self) -> dict[str, str]:
-        """Returns the trial's row of a table. The last cell is the problem, if any."""
+        """Returns the trial's row of a table. The last cell is text."""
         return {
             n.replace("_", " "): f"{self.options[n]:,}" if n in self.options else "" for n in _AXES
         } | {
             "samples/s": f"{self.samples_per_second:,.1f}" if self.samples_per_second else "",
             "memory GB": gigabytes(self.peak_memory_bytes),
-            "": self.problem or "",
+            "": self.problem or self.verdict or "",
         }
 
 
 class TuneResult(Record):
     format: Literal[1] = 1
+    time: int | None = None
     folder: Path
     options: dict[str, Any]
     """The keywords to pass to `run`."""

@@ -4,7 +4,8 @@ from functools import partial
 
 import psutil
 
-from rgat_bench.backends.base import Stopwatch, Workload
+from rgat_bench.backends.base import Workload
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import CPU
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.paging import use_huge_pages

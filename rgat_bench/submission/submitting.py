@@ -12,9 +12,12 @@ from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL
 from rgat_bench.parcels import objects_among
 from rgat_bench.progress import log
 from rgat_bench.records import Check
+from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.runtime.verification.result import VERIFY_FILE
+from rgat_bench.runtime.verify import verified
 from rgat_bench.settings import flag
 from rgat_bench.submission import system
 from rgat_bench.submission.checker import check_result
@@ -43,7 +46,9 @@ class Submission(NamedTuple):
     is_rehearsal: bool
 
 
-def make_submission(given: RunSettings, entrant: Entrant, output: Path, command: str) -> Submission:
+def make_submission(
+    given: RunSettings, entrant: Entrant, output: Path, command: str, tolerance: float | None
+) -> Submission:
     run, is_closed = with_tuned(given), entrant.division == "closed"
     if run.load.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
@@ -70,6 +75,8 @@ def make_submission(given: RunSettings, entrant: Entrant, output: Path, command:
     name = entrant.system or system.default_name(inputs.system)
     tree = output / entrant.division / entrant.submitter
     with steps_in(output / "runs" / name, inputs) as steps:
+        if not (answers_check := _verify(run, steps.folder, tolerance)).passed:
+            return Submission(tree, steps.folder, [answers_check], False)
         if is_rehearsal:
             steps = _rehearsing(steps)
         result = steps.performance()
@@ -85,10 +92,20 @@ def make_submission(given: RunSettings, entrant: Entrant, output: Path, command:
         write_tree(tree, steps, result, name, fields, command)
     place = Path(name, MODEL, "Offline")
     ours = next(found for found in find_results(tree) if found.place == place)
-    checks = check_result(ours, CURRENT, tree, is_rehearsal)
+    checks = [answers_check, *check_result(ours, CURRENT, tree, is_rehearsal)]
     if not answers.passed:  # it scored every answer; the tree scores each sample's first
         checks.append(answers._replace(passed=False if is_closed else None))
     return Submission(tree, steps.folder, checks, is_rehearsal)
+
+
+def _verify(run: RunSettings, folder: Path, tolerance: float | None) -> Check:
+    """MLPerf's own tests would pass a backend that is wrong in the same way every time."""
+    log.info("Verifying the backend's answers.")
+    result = verified(run, tolerance)
+    publish_texts({VERIFY_FILE: result.model_dump_json(indent=2)}, folder)
+    check = result.as_check()
+    remedy = " No run was made; if the backend approximates on purpose, raise --tolerance"
+    return check if check.passed else check._replace(detail=check.detail + remedy)
 
 
 def _require_ecc(run: RunSettings, facts: dict[str, str], overrides: dict[str, Any]) -> None:

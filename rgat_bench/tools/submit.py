@@ -5,14 +5,16 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PositiveFloat
 
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings
 from rgat_bench.keywords import takes_options
+from rgat_bench.runtime.flags import as_flags
 from rgat_bench.runtime.settings import PresetSettings, RunSettings, WorkloadSettings
-from rgat_bench.settings import as_typed, flag, option
+from rgat_bench.runtime.verification.result import TOLERANCE_HELP
+from rgat_bench.settings import option
 
 if TYPE_CHECKING:
     from rgat_bench.submission.submitting import Submission
@@ -35,6 +37,7 @@ class SubmitSettings(WorkloadSettings):
     division: Literal["closed", "open"] = option("closed", "closed enforces every MLPerf rule")
     system: _FolderName | None = option(None, "the system's folder name (default: its hardware)")
     system_json: Path | None = option(None, "fields to add to the system description, or replace")
+    tolerance: PositiveFloat | None = option(None, TOLERANCE_HELP)
     output: Path = option(Path("output/submission"), "the folder for the tree and the full logs")
 
 
@@ -48,7 +51,7 @@ def submit(**options: Any) -> "Submission":
 
     entrant = Entrant(settings.submitter, settings.division, settings.system, settings.system_json)
     run = RunSettings.of(settings.given_to_groups())
-    return make_submission(run, entrant, settings.output, _command(settings))
+    return make_submission(run, entrant, settings.output, _command(settings), settings.tolerance)
 
 
 def _for_closed(given: dict[str, Any]) -> dict[str, Any]:
@@ -67,10 +70,4 @@ def _for_closed(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _command(settings: SubmitSettings) -> str:
-    words = ["rgat-bench", "submit"]
-    for name, value in settings.flat("json", only_given=True).items():
-        if value is True:
-            words.append(flag(name))
-        elif value is not None and value is not False:
-            words += [flag(name), as_typed(value)]
-    return shlex.join(words)
+    return shlex.join(["rgat-bench", "submit", *as_flags(settings.flat("json", only_given=True))])

@@ -2,13 +2,16 @@ import json
 import shlex
 import sys
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
 
-from rgat_bench import InputError, bench, run, tune
+from rgat_bench import InputError, bench, report, run, tune
+from rgat_bench.analysis.trials import Trial
 from rgat_bench.cli.main import main
 from rgat_bench.cli.tables import _table, bench_table
+from tests.plugins import GivesZeros
 from tests.support import flags, save_as_tuned
 
 MAIN = Path(__file__).parents[2] / "main.py"
@@ -29,7 +32,7 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     assert outside.median <= 400  # four samples each 10 ms
     ratios = np.divide(own.samples_per_second, outside.samples_per_second)
     assert own.speedup == pytest.approx(ratios.mean())
-    assert f"{own.speedup:.1f}x" in bench_table(result)
+    assert f"{own.speedup:,.1f}x" in bench_table(result)
     assert f"At batch 4, a sample needs {result.ceilings.work[4].rows:,.0f}" in bench_table(result)
     assert (
         json.loads(Path("output/bench/bench.json").read_text())["rows"][1]["median"]
@@ -77,9 +80,70 @@ def test_tune_saves_nothing_that_passes_the_memory_limit(small):
 
 
 @pytest.mark.parametrize("terminal", ["xterm-256color", "dumb"])
-def test_a_table_is_plain_unwrapped_text(terminal, monkeypatch):
+def test_a_table_is_plain_text_within_100_columns(terminal, monkeypatch):
     for name, value in {"TERM": terminal, "FORCE_COLOR": "1", "COLUMNS": "20"}.items():
         monkeypatch.setenv(name, value)
     note = "[bold]:smile:[/]" + " word" * 100
     rows = [{"batch": "1,024,000", "empty": "", "": note}, {"batch": "8", "empty": "", "": ""}]
-    assert _table(rows).splitlines() == ["    batch", f"1,024,000  {note}", "        8"]
+    header, *wrapped, last = _table(rows).splitlines()
+    assert (header, last) == ("    batch", "        8")
+    assert " ".join(wrapped).split() == ["1,024,000", *note.split()]
+    assert 95 < max(map(len, wrapped)) <= 100
+
+
+@pytest.mark.slow
+def test_sweeps_threads_and_feature_formats_and_shows_agreement(small, capsys):
+    options = {"backends": "fused", "threads": "1,2", "feature_dtype": "fp32,int8", "repeats": 1}
+    assert main(["bench", *flags(small | options | {"batch_sizes": 50, "time": 0.05})]) == 0
+    rows = json.loads(Path("output/bench/bench.json").read_text())["rows"]
+    swept = [(row["feature_dtype"], row["threads"], row["verified"]) for row in rows]
+    assert swept == [("fp32", 1, True), ("fp32", 2, True), ("int8", 1, True), ("int8", 2, True)]
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
+
+
+@pytest.mark.slow
+def test_a_fast_backend_with_wrong_answers_is_marked_and_not_ranked(small):
+    result = bench(**small, backends=[GivesZeros, "fused"], batch_sizes=50, repeats=2, time=0.05)
+    wrong, right = result.rows
+    assert wrong.median > right.median
+    assert wrong.agreement < 0.6 < right.agreement == 1
+    assert "WRONG" in bench_table(result)
+    page = report("output/bench").with_suffix(".md").read_text()
+    assert "The fastest in bench is fused fp32" in page
+
+
+@pytest.mark.slow
+def test_the_load_curve_of_a_sleeping_backend_matches_its_capacity(small, caplog):
+    """Four samples each 10 ms make 400 samples/s."""
+    caplog.set_level("INFO", "rgat_bench")
+    options = {"backends": "tests.plugins:Sleepy", "batch_sizes": 4, "scenario": "Server"}
+    result = bench(**small, **options, max_latency=0.1, time=1.5)
+    (curve,) = result.curves
+    assert 280 < curve.highest_rate < curve.capacity <= 400
+    assert 0.01 < curve.points[0].p50 < 0.02
+    assert curve.points[-1].p50 > curve.points[0].p50
+    assert caplog.text.count("Preparing the tests.plugins:Sleepy backend") == 1
+    assert max(map(len, bench_table(result).splitlines())) <= 100
+    assert "bound, 100 ms" in report("output/bench").read_text()
+
+    (given,) = bench(**small, **options, max_latency=0.1, time=1, qps="800,100").curves
+    assert [(point.rate, point.holds) for point in given.points] == [(100, True), (800, False)]
+    assert given.highest_rate == 100
+    assert bench(**small, **options, max_latency=0.005, time=0.3).curves[0].highest_rate is None
+
+
+def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
+    """Every setting is equally fast, but the first run of each new batch size seems 15% faster."""
+    real, seen, rng = run(**small, backend="null", count=64, max_batchsize=64), {64}, Random(0)
+
+    def noisy(**options):
+        luck = 1 if options["max_batchsize"] in seen else 1.15
+        seen.add(options["max_batchsize"])
+        rate = {"samples_per_second": 1000 * luck * rng.lognormvariate(0, 0.03)}
+        performance = real.performance.model_copy(update=rate)
+        return Trial(performance, real.model_copy(update={"performance": performance}))
+
+    monkeypatch.setattr("rgat_bench.analysis.tuning.own_trial", noisy)
+    result = tune(**small, backend="null", threads=1)
+    assert result.options["max_batchsize"] == 64
+    assert result.trials[1].verdict.startswith("undecided")

@@ -1,5 +1,6 @@
 import re
 import shutil
+from datetime import date
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from rgat_bench import report, run
 from rgat_bench.analysis.reporting.charts import Lines
-from rgat_bench.analysis.reporting.document import Section, as_html
+from rgat_bench.analysis.reporting.document import Finding, Section, as_html
 from rgat_bench.cli.main import main
 
 
@@ -58,10 +59,39 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     assert all(f"| {row} |" in markdown for row in ("sample", "Peak memory", "Accuracy", "99.9"))
 
 
+def test_only_valid_runs_of_the_same_work_are_ranked(small):
+    timed = small | {"backend": "tests.plugins:Timed", "max_batchsize": 50, "count": 100}
+    for name, seconds in {"slow": 0.04, "slow-again": 0.04, "quick": 0.02}.items():
+        run(**timed, seconds=seconds, output=name)
+    run(**timed, seconds=0.001, fanouts="2,2,2", output="shallow")
+    assert not run(**timed, seconds=0.001, time=9, output="short").valid
+    page = report("short", "slow", "slow-again", "quick", "shallow")
+    first_screen = page.read_text().partition("</header>")[0]
+    assert "quick is the fastest" in first_screen
+    assert "short is INVALID, and is not ranked" in first_screen
+    assert date.today().isoformat() in first_screen
+    chart = first_screen.partition("<svg")[2]
+    assert re.search(r"slow and 1 more: [\d,.]+ \([\d,.]+ to [\d,.]+\)", chart)
+    assert not re.search("short|shallow", chart)
+    markdown = page.with_suffix(".md").read_text()
+    results = re.search(r"\| Result \|(.*)\|", markdown)[1].split("|")
+    assert ["times slow" in cell for cell in results] == [False, False, True, True, False]
+    differing = re.findall(r"^\| (\S+)", markdown.partition("that differ")[2], re.MULTILINE)
+    assert set(differing) - {"|", "---"} == {"fanouts", "time", "seconds", r"min\_duration"}
+
+
+def test_server_shows_its_tail_its_bound_and_its_ceilings(small):
+    result = run(**small, scenario="Server", qps=300, max_latency=2, time=0.3, device="cpu")
+    markdown = report("output").with_suffix(".md").read_text()
+    tail = 1e3 * result.performance.latencies["99"]
+    assert f"p99 {tail:,.2f} ms against a bound of 2000 ms" in markdown
+    assert re.search(r"Share of its ceilings \| matrix \d+%, memory \d+%", markdown)
+
+
 def test_a_charts_labels_stay_literal_text():
     names = ["_first", r"$\frac{$ 速", "</svg><script>"]
     lines = Lines(["1", "$x^2$"], {name: {"$x^2$": 2500.0} for name in names}, "<b>", "$a$ & $b$")
-    Path("page.html").write_text(as_html([Section("Chart", [], [], lines=lines)]))
+    Path("page.html").write_text(as_html([Finding([], None, [Section("Chart", [], [], lines)], [], [])]))
     page = Page("page.html")
     assert {*names, *lines.steps, lines.x_label, lines.y_label, "0", "2,500"} <= set(page.texts)
     assert not {"script", "b"} & set(page.tags)

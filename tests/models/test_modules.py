@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch_geometric import nn as pyg
 
 from rgat_bench import InputError, Predictor
-from rgat_bench.backends.base import Stopwatch
 from rgat_bench.backends.fused.backend import ON_GPU
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.runtime.resolve import make_choices
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.workload import load_workload

@@ -1,6 +1,7 @@
 """Whole runs on the real LoadGen."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -143,12 +144,14 @@ def test_server_warms_up_on_what_arrives_within_its_bound(small):
 
 
 @pytest.mark.slow
-def test_find_peak_ends_near_the_backends_limit(small):
+@pytest.mark.parametrize("first_rate", [100, 3000])
+def test_find_peak_ends_near_the_backends_limit(small, first_rate):
     Path("user.conf").write_text("*.*.min_duration = 400\n*.*.sample_concatenate_permutation = 0")
-    options = {"scenario": "Server", "find_peak_performance": True, "qps": 100, "max_latency": 0.2}
-    result = run(**small, backend="tests.plugins:Sleepy", max_batchsize=4, **options)
-    assert "Found peak performance" in (OUTPUT / "mlperf_log_detail.txt").read_text()
-    assert 100 <= result.performance.samples_per_second <= 400  # four samples each 10 ms
+    options = {"scenario": "Server", "find_peak_performance": True, "max_latency": 0.2}
+    result = run(**small, backend="tests.plugins:Sleepy", max_batchsize=4, qps=first_rate, **options)
+    found = re.search(r"Found peak performance field: ([\d.]+)", (OUTPUT / "mlperf_log_detail.txt").read_text())
+    assert result.performance.samples_per_second == float(found[1])
+    assert 100 <= result.performance.samples_per_second <= 700  # 400, and what the bound lets queue
 
 
 @pytest.mark.slow

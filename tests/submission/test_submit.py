@@ -19,6 +19,7 @@ from tests.support import ROOT, flags, save_as_tuned
 
 RESULT = "open/Example/results/box/rgat/Offline"
 OPEN = {"division": "open", "submitter": "Example", "system": "box", "output": "out"}
+ANY_ANSWERS = {"tolerance": 9}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,14 @@ def rehearsal(small, tmp_path_factory):
         assert main(["submit", "--quick", *flags(options)]) == 0, printed.getvalue()
     assert "REHEARSAL" in printed.getvalue()
     return folder / "out"
+
+
+def test_a_report_of_the_tree_shows_its_backend_and_stages(rehearsal):
+    markdown = report(rehearsal).with_suffix(".md").read_text()
+    assert "| Backend | fused on cpu, bf16 |" in markdown
+    assert "| aggregate |" in markdown
+    alone = report(shutil.copytree(rehearsal / "open", "alone/open")).with_suffix(".md").read_text()
+    assert "(fused)" in alone
 
 
 def test_the_tree_has_mlperfs_files_and_no_others(rehearsal):
@@ -120,6 +129,7 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
         return {step for step, time in made_at().items() if before.get(step) != time}
 
     options = small | OPEN | {"backend": "tests.plugins:StopsOnRequest", "count": 50, "quick": True}
+    options |= ANY_ANSWERS
     Path("stop").touch()
     with pytest.raises(RunError, match="stopped"):
         submit(**options)
@@ -141,7 +151,7 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
 def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, caplog):
     save_as_tuned(small | {"backend": "tests.plugins:Sleepy"})
     Path("user.conf").write_text("*.*.target_qps = 1")
-    assert not submit(**OPEN, tuned=".", time=5).is_rehearsal
+    assert not submit(**OPEN, **ANY_ANSWERS, tuned=".", time=5).is_rehearsal
     assert "every division needs 788,379 samples, and 600 s." in caplog.text
     assert not Path("out/runs/box/target").exists()
 

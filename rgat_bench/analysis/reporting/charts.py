@@ -1,17 +1,20 @@
-"""Describes a report's charts, and draws its line charts as inline SVG."""
+"""Describes a report's charts, and draws them with matplotlib as inline SVG."""
 
 import io
 from dataclasses import dataclass
 from itertools import cycle
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COLOURS = ("#2a7fc1", "#e08a00", "#1a9e77", "#c9579b", "#d5532b", "#7b68c8", "#56b4e9", "#888888")
-
+_GREY, _WIDTH_INCHES, _LABEL_CHARACTERS = "#888888", 5.2, 58  # narrow enough for a phone
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which the page colours for light or dark mode
     "svg.hashsalt": "rgat-bench",  # the same results give the same file
     "text.parse_math": False,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
     "grid.color": "#88888844",
     "xtick.bottom": False,
     "ytick.left": False,
@@ -19,10 +22,52 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 
 
+def format_number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: tuple[float, float] | None = None
+
+
 @dataclass(frozen=True)
 class Bars:
-    values: dict[str, float]
+    """Draws each value as a bar, and its interval as a line through the bar's end."""
+
+    values: dict[str, Estimate]
     unit: str
+    caption: str = ""
+    band: float = 0
+    """Values within this of zero are shaded, as they count as no change."""
+
+    legend = ()
+    numbered_axes = "x"
+
+    @property
+    def height(self) -> float:
+        return 0.75 + 0.5 * len(self.values)
+
+    def draw(self, axes: "Axes") -> None:
+        for place, (name, (value, interval)) in enumerate(self.values.items()):
+            figures = [format_number(value)] if value is not None else []
+            if value is not None:
+                axes.barh(place, value, 0.36, color=COLOURS[0])
+            if interval:
+                axes.plot(interval, [place] * 2, "|-", color=COLOURS[1], linewidth=2, markersize=10)
+                figures.append(" to ".join(map(format_number, interval)))
+            label = f"{_shortened(name)}: {figures[0]}" + "".join(f" ({f})" for f in figures[1:])
+            axes.text(0, place - 0.28, label, transform=axes.get_yaxis_transform(), fontsize=9)
+        axes.axvline(0, color=_GREY, linewidth=0.8)
+        if self.band:
+            axes.axvspan(-self.band, self.band, color="#88888833", linewidth=0)
+        axes.set(xlabel=self.unit, yticks=[], ylim=(len(self.values) - 0.6, -0.7))
+        axes.use_sticky_edges = not self.band
+        if not self.band:  # a few runs can give an interval so wide that it would hide the bars
+            ends = [value or max(interval or [0]) for value, interval in self.values.values()]
+            axes.set_xlim(0, min(axes.get_xlim()[1], 2 * max(ends)))
+        axes.locator_params(axis="x", nbins=5)
+        axes.grid(axis="x")
 
 
 @dataclass(frozen=True)
@@ -33,29 +78,75 @@ class Lines:
     series: dict[str, dict[str, float]]
     x_label: str
     y_label: str
+    caption: str = ""
+
+    height = 2.8
+    numbered_axes = "y"
+
+    @property
+    def legend(self) -> list[str]:
+        return list(self.series)
+
+    def draw(self, axes: "Axes") -> None:
+        axes.axhline(0, color=_GREY, linewidth=0.8, clip_on=False)
+        for points, colour in zip(self.series.values(), cycle(COLOURS)):
+            known = {x: points[step] for x, step in enumerate(self.steps) if step in points}
+            axes.plot(list(known), list(known.values()), "o-", color=colour, clip_on=False)
+        axes.set_xticks(range(len(self.steps)), self.steps)
+        axes.set(xlabel=self.x_label, ylabel=self.y_label)
+        axes.set(xlim=(-0.5, len(self.steps) - 0.5), ylim=(0, None))
+        axes.grid(axis="y")
 
 
-def format_number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+@dataclass(frozen=True)
+class LoadChart:
+    series: dict[str, list[tuple[float, float, float]]]
+    """Each point is a rate, with the median and the 99th percentile latency in ms."""
+    bound: float
+
+    height = 3.2
+    numbered_axes = "xy"
+    caption = "A solid line is the 99th percentile, and a dashed one the median."
+
+    @property
+    def legend(self) -> list[str]:
+        return list(self.series)
+
+    def draw(self, axes: "Axes") -> None:
+        for points, colour in zip(self.series.values(), cycle(COLOURS)):
+            rates, medians, tails = zip(*points, strict=True)
+            axes.plot(rates, tails, "o-", color=colour, markersize=4)
+            axes.plot(rates, medians, ".--", color=colour, linewidth=1)
+        axes.axhline(self.bound, color=_GREY, linestyle=":")
+        place = axes.get_yaxis_transform()
+        axes.text(0.01, self.bound, f"bound, {self.bound:g} ms", transform=place, va="bottom")
+        axes.set(xlabel="samples/s offered", ylabel="latency, ms", yscale="log", xlim=(0, None))
+        axes.set_ylim(top=max(axes.get_ylim()[1], 1.6 * self.bound))
+        axes.locator_params(axis="y", subs=(1, 3))
+        axes.minorticks_off()
+        axes.grid(axis="y")
 
 
-def line_chart_svg(chart: Lines) -> str:
+Chart = Bars | Lines | LoadChart
+
+
+def as_svg(chart: Chart) -> str:
     """Draws the chart without a legend. The page adds one in HTML, where long names can wrap."""
     from matplotlib import style  # slow to import
     from matplotlib.figure import Figure
 
     with style.context(["default", _STYLE]):  # "default" overrides the user's matplotlibrc
-        figure = Figure(figsize=(7.2, 3), layout="constrained")
-        axes = figure.subplots()
-        axes.axhline(0, color="#888888", linewidth=0.8, clip_on=False)
-        for points, colour in zip(chart.series.values(), cycle(COLOURS)):
-            known = {x: points[step] for x, step in enumerate(chart.steps) if step in points}
-            axes.plot(list(known), list(known.values()), "o-", color=colour, clip_on=False)
-        axes.set_xticks(range(len(chart.steps)), chart.steps)
-        axes.set(xlabel=chart.x_label, ylabel=chart.y_label, frame_on=False)
-        axes.set(xlim=(-0.5, len(chart.steps) - 0.5), ylim=(0, None))
-        axes.yaxis.set_major_formatter(lambda value, _: format_number(value))
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)
+        figure = Figure(figsize=(_WIDTH_INCHES, chart.height), layout="constrained")
+        chart.draw(axes := figure.subplots())
+        axes.set_frame_on(False)
+        for axis in (getattr(axes, f"{name}axis") for name in chart.numbered_axes):
+            axis.set_major_formatter(lambda value, _: format_number(value))
+        figure.savefig(svg := io.StringIO(), format="svg", transparent=True, metadata=_NO_METADATA)
     _, tag, rest = svg.getvalue().partition("<svg")  # HTML takes no XML prologue
     return tag + rest
+
+
+def _shortened(name: str) -> str:
+    """Leaves room on the line for the figures. The tables have the whole name."""
+    room = _LABEL_CHARACTERS - 20
+    return name if len(name) <= room else f"{name[: room // 2]}…{name[-room // 2 :]}"

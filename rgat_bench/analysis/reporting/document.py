@@ -1,11 +1,16 @@
-"""Defines a report's sections, and renders them as HTML and Markdown."""
+"""Defines a report's parts, and renders them as HTML and Markdown."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import date
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader
 
-from rgat_bench.analysis.reporting.charts import COLOURS, Bars, Lines, format_number, line_chart_svg
+from rgat_bench.analysis.reporting.charts import COLOURS, Chart, as_svg
+
+_TITLE = "Performance report"
 
 
 @dataclass(frozen=True)
@@ -13,24 +18,67 @@ class Section:
     title: str
     header: list[str]
     rows: list[list[str]]
-    bars: Bars | None = None
-    lines: Lines | None = None
+    chart: Chart | None = None
     notes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(
+        cls, title: str, rows: list[dict[str, str]], chart: Chart | None = None, *notes: str
+    ) -> "Section":
+        """Leaves out the empty columns."""
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        return cls(title, header, [[row[name] for name in header] for row in rows], chart, [*notes])
 
-def as_html(sections: list[Section]) -> str:
+
+class Finding(NamedTuple):
+    """Holds all that a report says of the runs, or of one job's folder."""
+
+    verdicts: list[str]
+    chart: Chart | None
+    sections: list[Section]
+    dates: list[str]
+    machines: list[str]
+
+
+def machine_of(system: dict[str, str]) -> list[str]:
+    if "cpu" not in system:
+        return []
+    return [f"{system.get('gpu', system['cpu'])}, {system.get('cores', '?')} cores"]
+
+
+def date_of(time: int | None) -> list[str]:
+    return [date.fromtimestamp(time).isoformat()] if time else []
+
+
+def as_html(findings: Sequence[Finding]) -> str:
+    """The first screen has every verdict and the first chart. The others head their sections."""
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
-    templates.filters.update(number=format_number, svg=line_chart_svg)
-    return templates.get_template("page.html.jinja").render(sections=sections, colours=COLOURS)
+    templates.filters["svg"] = as_svg
+    return templates.get_template("page.html.jinja").render(
+        title=_TITLE,
+        findings=findings,
+        context=_context(findings),
+        headline=next((finding.chart for finding in findings if finding.chart), None),
+        colours=COLOURS,
+    )
 
 
-def as_markdown(sections: list[Section]) -> str:
-    blocks = ["# R-GAT report"]
-    for section in sections:
+def as_markdown(findings: Sequence[Finding]) -> str:
+    verdicts = (f"- {_literal(text)}" for finding in findings for text in finding.verdicts)
+    blocks = [f"# {_TITLE}", _literal(_context(findings)), "\n".join(verdicts)]
+    for section in (section for finding in findings for section in finding.sections):
         header, *rows = ([*map(_literal, row)] for row in [section.header, *section.rows])
         table = (f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
         blocks += [f"## {_literal(section.title)}", "\n".join(table), *map(_literal, section.notes)]
     return "\n\n".join(blocks) + "\n"
+
+
+def _context(findings: Sequence[Finding]) -> str:
+    dates = sorted({day for finding in findings for day in finding.dates})
+    machines = dict.fromkeys(name for finding in findings for name in finding.machines if name)
+    when = " to ".join(dict.fromkeys([*dates[:1], *dates[-1:]])) or "an unrecorded date"
+    where = "; ".join(machines) or "an unrecorded machine"
+    return f"Measured {'from' if dates[1:] else 'on'} {when}, on {where}."
 
 
 def _literal(text: str) -> str:

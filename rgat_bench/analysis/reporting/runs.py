@@ -1,124 +1,105 @@
-"""Builds the report sections that compare runs, with one column per run."""
+"""Sets runs side by side. Only VALID runs that did the same work are ranked."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from statistics import median
 
-from rgat_bench.analysis.reporting.charts import Bars, Lines, format_number
-from rgat_bench.analysis.reporting.document import Section
-from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
-from rgat_bench.harness.official import SAMPLES
+from rgat_bench.analysis.intervals import interval_of_mean
+from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, format_number
+from rgat_bench.analysis.reporting.document import Finding, Section
+from rgat_bench.analysis.reporting.run import Run
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.runtime.result import RunResult, own_result
-from rgat_bench.submission.folders import ResultFolder
-from rgat_bench.submission.system import read_fields
+from rgat_bench.records import as_ratio
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
-_NOT_SETTINGS = ("output", "user_conf", "audit_conf")
-_NOT_COMPARABLE = "Runs on different datasets, or on a generated graph, are not comparable."
+_NOT_COMPARABLE = (
+    "Runs that differ in their graph, model or fan-outs, or do not record them, are not comparable."
+)
 
 
-@dataclass(frozen=True)
-class Run:
-    summary: SummaryLog | None
-    score: StatedScore | None
-    own: RunResult | None
-    system: dict[str, object]
-    is_open: bool
-
-    @classmethod
-    def read(cls, result: ResultFolder) -> "Run":
-        """Reads a result, which may lack its performance run or its accuracy run."""
-        performance, accuracy = (
-            folder if folder and folder.exists() else None
-            for folder in (result.performance, result.accuracy)
-        )
-        return cls(
-            SummaryLog.read(performance) if performance else None,
-            StatedScore.read(accuracy / ACCURACY_TEXT) if accuracy else None,
-            own_result(performance or accuracy),
-            read_fields(result.system_file) if result.system_file.exists() else {},
-            result.division == "open",
-        )
-
-    @property
-    def dataset(self) -> str:
-        if own := self.own:
-            generated = " (generated)" * ("the graph is generated" in own.not_submittable)
-            name = "the demo" if own.demo else own.args["dataset"] or f"store {own.args['store']}"
-            if own.graph and own.graph.is_users:  # it is the same graph in any form
-                name = f"your own, {own.graph}"
-            return f"{name}{generated}, {own.sample_count:,} samples"
-        if not self.score:
-            return "not recorded"
-        is_full = self.score.total == SAMPLES and not self.is_open  # open allows any graph
-        return "IGBH-full" if is_full else f"{self.score.total:,} samples"
-
-    def overview(self) -> Iterator[tuple[str, str]]:
-        own = self.own
-        machine = own.system.get("gpu", own.system["cpu"]) if own else ""
-        yield "System", str(self.system.get("system_name", machine))
-        yield "Dataset", self.dataset
-        if own:
-            yield "Model", str(own.model or "")
-            yield "Backend", f"{own.runtime} on {own.args['device']}, {own.args['dtype']}"
-        if summary := self.summary:
-            yield "Scenario", summary.scenario
-            yield "Result", summary.headline
-            yield "Validity", "VALID" if summary.is_valid else "INVALID"
-        if own and own.work:
-            yield "A sample needed", f"{own.work}. {own.work.caution or ''}".rstrip()
-        if score := self.score:
-            partial = ", a PARTIAL score" * score.is_partial
-            yield "Accuracy", f"{score.percent:.3f}% ({score.good:,} of {score.total:,}){partial}"
-        if own:
-            yield "Peak memory", f"{own.peak_memory_bytes / 1e9:.2f} GB"
-            if own.peak_gpu_memory_bytes:
-                yield "Peak GPU memory", f"{own.peak_gpu_memory_bytes / 1e9:.2f} GB"
-            yield "Not submittable", "; ".join(own.not_submittable)
-
-    def stages(self) -> dict[str, str]:
-        spent = self.own.stage_seconds if self.own else {}
-        return {name: f"{s / sum(spent.values()):.0%} ({s:,.2f} s)" for name, s in spent.items()}
-
-    def settings(self) -> dict[str, str]:
-        found = self.own.args | self.own.system | self.own.backend if self.own else {}
-        found |= self.summary.settings if self.summary else {}
-        return {k: str(v) for k, v in found.items() if k not in _NOT_SETTINGS and v is not None}
-
-
-def run_sections(runs: dict[str, Run]) -> list[Section]:
+def runs_finding(runs: dict[str, Run]) -> Finding:
     summaries = {name: run.summary for name, run in runs.items() if run.summary}
-    rates = {name: summary.score or 0 for name, summary in summaries.items() if summary.is_rate}
-    alike = len({run.dataset for run in runs.values()}) == 1
     overviews = {name: dict(run.overview()) for name, run in runs.items()}
-    if alike:
-        for name, ratio in _ratios(summaries):
-            overviews[name]["Result"] += f" ({ratio})"
+    groups = _comparable_groups(runs)
+    for (first, base), *others in (group.items() for group in groups):
+        for name, run in others:
+            overviews[name]["Result"] += f" ({run.figure / base.figure:.2f} times {first})"
+    some = next(iter(runs.values()))
+    are_alike = all(run is some or run.did_the_work_of(some) for run in runs.values())
     sections = [
-        Section(
-            "Results",
-            *_columns(overviews),
-            bars=Bars(rates, "samples/s") if len(rates) > 1 and alike else None,
-            notes=[] if alike else [_NOT_COMPARABLE],
-        ),
+        Section("Results", *_columns(overviews), notes=[] if are_alike else [_NOT_COMPARABLE]),
         *(
             _latency(scenario, {n: s for n, s in summaries.items() if s.scenario == scenario})
             for scenario in dict.fromkeys(summary.scenario for summary in summaries.values())
         ),
         Section("Time in each stage", *_columns({n: run.stages() for n, run in runs.items()})),
-        _settings({name: run.settings() for name, run in runs.items()}),
+        Section("GPU time", *_columns({n: run.stages(on_gpu=True) for n, run in runs.items()})),
+        _settings(runs),
     ]
-    return [section for section in sections if section.rows]
+    charts = [_bars(group) for group in groups]
+    return Finding(
+        list(_verdicts(runs, groups, charts)),
+        max(charts, key=lambda chart: len(chart.values), default=None),
+        [section for section in sections if section.rows],
+        [day for run in runs.values() for day in run.dates],
+        [run.machine for run in runs.values()],
+    )
 
 
-def _ratios(summaries: dict[str, SummaryLog]) -> Iterator[tuple[str, str]]:
-    """Yields each result's ratio to the first result of the same scenario."""
-    firsts: dict[str, tuple[str, float]] = {}
-    for name, summary in summaries.items():
-        if score := summary.score:
-            first, base = firsts.setdefault(summary.scenario, (name, score))
-            if first != name:
-                yield name, f"{score / base:.2f} times {first}"
+def _comparable_groups(runs: dict[str, Run]) -> list[dict[str, Run]]:
+    groups: list[dict[str, Run]] = []
+    for name, run in ((name, run) for name, run in runs.items() if run.figure):
+        fitting = (group for group in groups if run.is_comparable_with(next(iter(group.values()))))
+        if not (group := next(fitting, {})):
+            groups.append(group)
+        group[name] = run
+    return groups
+
+
+def _bars(group: dict[str, Run]) -> Bars:
+    """Runs with the same settings are repeats, and together give an interval."""
+    repeats: dict[str, dict[str, float]] = {}
+    for name, run in group.items():
+        key = str(run.settings()) if run.own else name
+        repeats.setdefault(key, {})[name] = run.figure
+    estimates = {}
+    for figures in repeats.values():
+        label, values = next(iter(figures)), list(figures.values())
+        label += f" and {len(values) - 1} more" * (len(values) > 1)
+        estimates[label] = Estimate(median(values), interval_of_mean(values))
+    caption = "A line is a 95% interval over runs with the same settings. A single run has none."
+    return Bars(estimates, run.unit, caption)
+
+
+def _verdicts(
+    runs: dict[str, Run], groups: list[dict[str, Run]], charts: list[Bars]
+) -> Iterator[str]:
+    for group, chart in zip(groups, charts, strict=True):
+        run = next(iter(group.values()))
+        is_rate = bool(run.summary and run.summary.is_rate)
+        ranked = sorted(chart.values.items(), key=lambda item: item[1].value or 0, reverse=is_rate)
+        (name, best), (last, worst) = ranked[0], ranked[-1]
+        assert best.value and worst.value  # noqa: PT018
+        if len(group) == 1:
+            yield f"{name} is VALID, at {run.headline()}."
+        elif len(ranked) == 1:
+            yield f"{name} are VALID, with a median of {format_number(best.value)} {run.unit}."
+        else:
+            gain = as_ratio(max(best.value / worst.value, worst.value / best.value))
+            figure, doubt = f"{format_number(best.value)} {run.unit}", _doubt(best, worst)
+            yield f"{name} is the fastest, at {figure}: {gain} the speed of {last}.{doubt}"
+    for name, run in runs.items():
+        if run.summary and not run.figure:
+            state = "without a result" if run.is_valid else "INVALID"
+            yield f"{name} is {state}, and is not ranked."
+        elif run.score and not run.summary:
+            yield f"{name} scores {run.accuracy()}."
+
+
+def _doubt(best: Estimate, worst: Estimate) -> str:
+    if not (best.interval and worst.interval):
+        return " Single runs cannot show how much of that is noise."
+    overlap = max(best.interval[0], worst.interval[0]) <= min(best.interval[1], worst.interval[1])
+    return " Their intervals overlap, so that may be noise." * overlap
 
 
 def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:
@@ -135,18 +116,22 @@ def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:
     return Section(
         f"{scenario} latency, {unit}",
         *_columns(cells, "Percentile"),
-        lines=Lines(list(_PERCENTILES), series, "percentile", unit)
+        chart=Lines(list(_PERCENTILES), series, "percentile", unit)
         if any(cells.values())
         else None,
         notes=[note] * is_offline,
     )
 
 
-def _settings(settings: dict[str, dict[str, str]]) -> Section:
+def _settings(runs: dict[str, Run]) -> Section:
+    """Compares only what every run records, so that a missing entry is no difference."""
+    if len(runs) == 1:
+        return Section("Settings", *_columns({name: run.chosen() for name, run in runs.items()}))
+    settings = {name: run.settings() for name, run in runs.items()}
     header, rows = _columns(settings)
-    if len(settings) == 1:
-        return Section("Settings", header, rows)
-    return Section("Settings that differ", header, [row for row in rows if len({*row[1:]}) > 1])
+    recorded = [each for each in settings.values() if each]
+    rows = [row for row in rows if len({each.get(row[0]) for each in recorded} - {None}) > 1]
+    return Section("Settings that differ", header, rows)
 
 
 def _columns(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,8 +23,10 @@ from rgat_bench.models.modules.probes import Probe, agree, measure_reach
 from rgat_bench.models.modules.tracing import trace
 from rgat_bench.models.stages import Stage, hops_needed, network_of, weighs_by_degree
 from rgat_bench.progress import log
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
+from rgat_bench.timeline import LAYER_NAMES
 
 # The sizes differ, so that a constant which came from the number of nodes fails the check.
 _TRACED_NODES, _CHECKED_NODES = 11, (7, 60)
@@ -60,6 +63,7 @@ class AdoptedModule(Model):
         kinds = (type(m).__name__ for m in module.modules() if isinstance(m, MessagePassing))
         self.convolution_names = tuple(dict.fromkeys(kinds))
         self._caller, self._stages = caller, map_tensors(stages, Tensor.float)
+        self._exact_stages: list[Stage] = []
         is_one_layer_a_hop = stages and hops == len(fanouts)
         self._network = network_of(self._stages, schema) if is_one_layer_a_hop else None
 
@@ -83,15 +87,35 @@ class AdoptedModule(Model):
         return self._network
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
+        if self._exact_stages:
+            return run_stages(self._exact_stages, subgraph, features)
         device = features[seed_type].device
         edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
         return _run_as_it_is(self._caller, subgraph, features, edges, seed_type)
+
+    def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
+        """A module that counts degrees in its subgraph needs the furthest nodes' edges too."""
+        if self._counts_degrees and sampler.keeps_every_edge and not self._exact_stages:
+            return replace(sampler, fanouts=(*sampler.fanouts, EVERY_EDGE))
+        return sampler
+
+    def in_float64(self, as_it_is: bool) -> "AdoptedModule":
+        """The module itself cannot take the whole graph's degrees, so there its stages stand in."""
+        plain = copy.copy(self)
+        plain._caller = self._caller._replace(module=copy.deepcopy(self.module).double())
+        if self._counts_degrees and not as_it_is:
+            plain._exact_stages = map_tensors(self._stages, Tensor.double)
+        plain.depends_only_on_reach = not (self.obstacle or (self._counts_degrees and as_it_is))
+        return plain
 
     def as_it_is(self, device: str, dtype: torch.dtype) -> Callable[..., Tensor]:
         """Returns a function of a subgraph, its features, its edge indices and the seed type."""
         module = self.module
         if (device, dtype) != (CPU, torch.float32):
             module = copy.deepcopy(module).to(device, dtype)
+        for name, layer in module.named_modules():
+            if isinstance(layer, MessagePassing):
+                LAYER_NAMES[layer] = f"{name} ({type(layer).__name__})"
         return partial(_run_as_it_is, self._caller._replace(module=module))
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import is_gpu, usable_cores
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.runtime.resolve import ResolvedRun

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.runtime.isolation import Isolated

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError, RunError
@@ -18,6 +18,8 @@ from rgat_bench.runtime.settings import ScaleSettings
 from rgat_bench.runtime.sharding.backend import Sharding
 from rgat_bench.runtime.sharding.shard import RequestRows
 from rgat_bench.runtime.started import Report, StartedBackend
+from rgat_bench.runtime.trace import Event
+from rgat_bench.runtime.verification.result import VerifyResult
 from rgat_bench.sampling.batch_number import batch_number
 
 
@@ -91,6 +93,13 @@ class WorkerPool(StartedBackend):
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
         """Asks a worker to count the work, since the driver has no sampler."""
         return self._call(self.workers[0], "needed_work", batches)
+
+    def trace(self, timed_batches: Sequence[np.ndarray], overlaps: bool) -> list[Event]:
+        return self._call(self.workers[0], "trace", timed_batches, overlaps)
+
+    def verify(self, tolerance: float | None, only_full_batch: bool) -> VerifyResult:
+        """Every worker has the same backend, and only within one can its logits be seen."""
+        return self._call(self.workers[0], "verify", tolerance, only_full_batch)
 
     def close(self) -> None:
         for worker in self.workers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Stopwatch
+from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.memory import PeakMemory
@@ -16,6 +16,8 @@ from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.sharding.backend import ShardedBackend, Sharding
 from rgat_bench.runtime.sharding.shard import Ids, Piece
 from rgat_bench.runtime.started import LocalBackend, Report
+from rgat_bench.runtime.trace import Event
+from rgat_bench.runtime.verification.result import VerifyResult
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
 MAX_BATCHES = 8  # in flight at one worker
@@ -52,6 +54,12 @@ class Worker:
 
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
         return self._local.needed_work(batches)
+
+    def trace(self, timed_batches: Sequence[np.ndarray], overlaps: bool) -> list[Event]:
+        return self._threads.submit(self._local.trace, timed_batches, overlaps).result()
+
+    def verify(self, tolerance: float | None, only_full_batch: bool) -> VerifyResult:
+        return self._threads.submit(self._local.verify, tolerance, only_full_batch).result()
 
     def finish(self) -> Report:
         report = self._local.report()._replace(peak_memory_bytes=self._memory.read())

@@ -8,10 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from rgat_bench.backends.base import Stopwatch
 from rgat_bench.backends.fused.cpu.driver import STAGES, take_tasks
 from rgat_bench.backends.fused.cpu.memory import Limits, Scratch
+from rgat_bench.backends.fused.cpu.spans import add_spans, empty_times
 from rgat_bench.backends.fused.cpu.tasks import BatchTasks
+from rgat_bench.backends.stopwatch import Stopwatch
 
 _Result = TypeVar("_Result")
 
@@ -58,7 +59,7 @@ class Crew:
     def _take_tasks(self, plan: BatchTasks, progress: np.ndarray) -> None:
         if not hasattr(self._thread_local, "scratch"):  # allocated here, on this thread's NUMA node
             self._thread_local.scratch = Scratch.within(self._limits)
-        nanoseconds = np.zeros(len(STAGES), np.int64)
+        nanoseconds, times = np.zeros(len(STAGES), np.int64), empty_times(plan)
         take_tasks(
             plan.tasks,
             plan.steps,
@@ -66,7 +67,9 @@ class Crew:
             self._thread_local.scratch,
             nanoseconds,
             self._cores_wanted,
+            times,
         )
+        add_spans(plan, times)
         for stage, spent in zip(STAGES, nanoseconds.tolist(), strict=True):
             self._stopwatch.add(stage, spent / 1e9)
 

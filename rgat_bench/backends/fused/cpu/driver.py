@@ -18,6 +18,8 @@ from rgat_bench.backends.fused.cpu.tiles import aggregate, collect, compiled, pr
 
 STAGES = "aggregate", "project", "wait"
 _AGGREGATE, _PROJECT, _WAIT = range(len(STAGES))
+TAKEN, READY, FIRST_STEP = range(3)
+"""These are the columns of `times`."""
 
 
 @njit(cache=True, nogil=True)
@@ -29,10 +31,12 @@ def take_tasks(
     scratch: Any,
     stage_nanoseconds: np.ndarray,
     cores_wanted: np.ndarray,
+    times: np.ndarray,
 ) -> None:
     """Runs tasks until none is left, or until `cores_wanted[0]` shows that other work waits.
 
     `progress` counts the tasks that are taken and the tasks that are done, over all threads.
+    For a trace, `times` has a row for each task. Otherwise it has one row, which is overwritten.
     """
     taken, done = start_of(progress), start_of(progress) + 8
     while True:
@@ -43,7 +47,9 @@ def take_tasks(
         while atomic_read(done) < tasks[number].after:
             yield_core()
         ready = nanoseconds()
-        projecting = _run_task(tasks[number], steps, scratch)
+        noted = times[min(number, len(times) - 1)]
+        noted[TAKEN], noted[READY] = start, ready
+        projecting = _run_task(tasks[number], steps, scratch, start_of(noted) + 8 * FIRST_STEP)
         stage_nanoseconds[_WAIT] += ready - start
         stage_nanoseconds[_PROJECT] += projecting
         stage_nanoseconds[_AGGREGATE] += nanoseconds() - ready - projecting
@@ -53,8 +59,8 @@ def take_tasks(
 
 
 @compiled
-def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
-    """Returns the nanoseconds spent on products."""
+def _run_task(task: Any, steps: np.ndarray, scratch: Any, times: int) -> int:
+    """Notes at `times` when each step and the task end. Returns the nanoseconds in products."""
     sums, projecting = start_of(scratch.sums) - task.first_target * task.sum_stride, 0
     for number in range(task.first_step, task.end_step):
         step, target = steps[number], task.first_target
@@ -65,6 +71,7 @@ def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
                 start = nanoseconds()
                 project(step, scratch, count)
                 projecting += nanoseconds() - start
+        int64s_at(times)[number - task.first_step] = nanoseconds()
     first, out, epilogue = task.first_target, task.out, task.epilogue
     task_sums = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
     stored = out.address + first * out.row_bytes, out.scales + 4 * first
@@ -72,4 +79,5 @@ def _run_task(task: Any, steps: np.ndarray, scratch: Any) -> int:
     for number in range(epilogue.operation_count):
         invoke(operations[2 * number], (*task_sums, operations[2 * number + 1]))
     invoke(epilogue.kernel, (*task_sums, epilogue.bias, epilogue.slope, *stored))
+    int64s_at(times)[task.end_step - task.first_step] = nanoseconds()
     return projecting

@@ -16,7 +16,7 @@ from rgat_bench.backends.fused.cpu.records import CompiledTerm, Epilogue
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.layers import Aggregator
 from rgat_bench.models.rowwise import RowOperation, without_last_relu
-from rgat_bench.models.stages import Reading, Stage, Table
+from rgat_bench.models.stages import Reading, Stage, Table, hops_needed
 from rgat_bench.models.widths import round_up
 
 _TASK_SUM_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
@@ -59,6 +59,8 @@ class Program:
         self.engine, self._arena = engine, Arena()
         self._layouts: dict[Table, RowLayout] = {name: features[name] for name in features}
         self.stages: list[CompiledStage] = []
+        self.term_relations: list[Relation | None] = []
+        self.stage_names = [_name_of(stage, hops_needed(stages)) for stage in stages]
         for number, stage in enumerate(stages):
             # What follows the last messages is little work and decides the class, so it is fp32.
             own_engine = engine if stage.hops or stage.passes_messages else fp32_engine
@@ -128,7 +130,9 @@ class Program:
 
         term, edges = reading.term, None
         source, target = self._layouts[reading.source], self._layouts[reading.target]
+        self.term_relations.append(term.relation)
         compiled = CompiledTerm(
+            number=len(self.term_relations) - 1,
             aggregator=term.aggregator,
             product=pack_product(engine, term.weights, heads, source, self._arena),
             mix_one=kernel(sums.mix, source.row_format, 1),
@@ -155,6 +159,11 @@ class Program:
 def sum_stride(width: int) -> int:
     """One spare line keeps the rows of sums out of each other's cache sets."""
     return 4 * width + LINE
+
+
+def _name_of(stage: Stage, layers: int) -> str:
+    kind = f"layer {layers - 1 - stage.hops}" if stage.passes_messages else "linear"
+    return f"{kind}: {stage.node_type}"
 
 
 def _levels(stages: list[Stage]) -> list[list[int]]:

@@ -37,6 +37,7 @@ class Scorer(NamedTuple):
 class CompiledTerm(NamedTuple):
     """Holds a term's kernels and packed weights, which are the same for every batch."""
 
+    number: int
     aggregator: int
     product: Product
     mix_one: int
@@ -88,6 +89,7 @@ class Task(NamedTuple):
     sum_stride: int
     after: int
     """This many tasks must be done before this one starts."""
+    stage: int
 
 
 @cache

@@ -61,6 +61,7 @@ class _Output(NamedTuple):
     epilogue: Epilogue
     rows: Rows
     max_task_targets: int
+    stage: int
 
 
 class BatchTasks:
@@ -77,7 +78,7 @@ class BatchTasks:
         workspace: Workspace,
         threads: int,
     ) -> None:
-        self._program, self._batch = program, batch
+        self.program, self._batch = program, batch
         self._workspace, self._threads = workspace, threads
         self._edges = {
             kind: (*map(address_of, adjacency), address_of(weights))
@@ -98,11 +99,11 @@ class BatchTasks:
 
     def logits(self) -> np.ndarray:
         """Returns the logits, which are valid once the tasks are done."""
-        return self._padded_logits[:, self._program.logit_columns]
+        return self._padded_logits[:, self.program.logit_columns]
 
     def _output_of(self, number: int, projections: list[_Output]) -> _Output:
         """Plans one stage, and adds what must be projected before it to `projections`."""
-        stage = self._program.stages[number]
+        stage = self.program.stages[number]
         count, steps = self._batch.subgraph.reached[stage.node_type][stage.hops], []
         for place, (term, source, target, kind) in enumerate(stage.readings if count else ()):
             ends = self._tables[source], self._tables[target]
@@ -116,19 +117,19 @@ class BatchTasks:
                 steps.append(step)
         # Steps that add projected rows go last, when the targets' sums are in cache.
         steps.sort(key=lambda step: step.is_projected)
-        if stage is self._program.stages[-1]:
+        if stage is self.program.stages[-1]:
             rows = self._new_logits(count, stage.layout.width)
         else:
             rows = self._workspace.rows(number, count, stage.layout.width, stage.layout.row_format)
         self._tables[number] = rows
-        return _Output(steps, count, stage.epilogue, rows, stage.max_task_targets)
+        return _Output(steps, count, stage.epilogue, rows, stage.max_task_targets, number)
 
     def _project_first(
         self, key: tuple[int, int], stage: CompiledStage, step: Step
     ) -> tuple[_Output, Step]:
         """Splits a step in two: the projection of its senders, and their weighted sums."""
         senders, term, scores = self._batch.senders[key], step.term, 0
-        count, row_format = len(senders.rows), self._program.engine.hidden_format
+        count, row_format = len(senders.rows), self.program.engine.hidden_format
         rows = self._workspace.rows(key, count, stage.layout.width, row_format)
         if term.aggregator == Aggregator.ATTENTION:
             size = 4 * count * round_up(term.product.heads, QUAD)
@@ -137,7 +138,7 @@ class BatchTasks:
         own = Step(term._replace(aggregator=Aggregator.OWN), source, source, source_scores=scores)
         projected = rows._replace(ids=address_of(senders.places))
         return (
-            _Output([own], count, stage.plain_epilogue, rows, stage.max_task_targets),
+            _Output([own], count, stage.plain_epilogue, rows, stage.max_task_targets, key[0]),
             step._replace(source=projected, is_projected=True, source_scores=scores),
         )
 
@@ -148,10 +149,10 @@ class BatchTasks:
 
     def _add_phase(self, outputs: list[_Output]) -> None:
         """Adds the costly tasks first, so that the threads finish close together."""
-        after, block = len(self._tasks), self._program.engine.block_rows
+        after, block = len(self._tasks), self.program.engine.block_rows
         cost = sum(output.targets * len(output.steps) for output in outputs)
         task_cost = -(-cost // (_TASKS_PER_THREAD * self._threads))
-        for steps, count, epilogue, rows, max_targets in sorted(
+        for steps, count, epilogue, rows, max_targets, stage in sorted(
             outputs, key=lambda o: -len(o.steps)
         ):
             size = min(max_targets, round_up(task_cost // max(1, len(steps)) + 1, block))
@@ -159,6 +160,16 @@ class BatchTasks:
             self._steps += steps
             end, stride = len(self._steps), sum_stride(rows.width)
             self._tasks += [
-                Task(start, end, first, min(first + size, count), epilogue, rows, stride, after)
+                Task(
+                    start,
+                    end,
+                    first,
+                    min(first + size, count),
+                    epilogue,
+                    rows,
+                    stride,
+                    after,
+                    stage,
+                )
                 for first in range(0, count, size)
             ]

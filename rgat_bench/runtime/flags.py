@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +13,8 @@ from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
 from rgat_bench.settings import OneOf, Settings, as_typed, flag, has_flag, is_operand
+
+_TAKE_FLAGS = ("--base", "--new")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +38,7 @@ class Parser(argparse.ArgumentParser):
     def options(self, arguments: list[str]) -> dict[str, Any]:
         """Parses flags spelt with hyphens or, as in some of MLCommons' tools, underscores."""
         spelt = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in arguments]
-        spelt = _with_negative_lists_joined(spelt)
+        spelt = _with_values_joined(spelt)
         if self._settings.takes_plugin_options():
             self._add_backend_flags(spelt)
         options, unknown = self.parse_known_args(spelt)
@@ -77,12 +79,24 @@ class Parser(argparse.ArgumentParser):
                 self._add(named[-1].replace("%", "%%"), options.model_fields)
 
 
-def _with_negative_lists_joined(arguments: list[str]) -> list[str]:
-    """Joins `--fanouts -1,-1` into one word, since argparse would take the list for a flag."""
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Spells options as they would be typed."""
+    words = []
+    for name, value in options.items():
+        if value is True:
+            words.append(flag(name))
+        elif value is not None and value is not False:
+            words += [flag(name), as_typed(value)]
+    return words
+
+
+def _with_values_joined(arguments: list[str]) -> list[str]:
+    """Joins `--fanouts -1,-1` and `--new "--dtype int8"`, whose values look like flags."""
     joined: list[str] = []
     for word in arguments:
-        is_list = re.match(r"-\d+,", word) and joined and re.fullmatch(r"--[\w-]+", joined[-1])
-        joined.append(f"{joined.pop()}={word}" if is_list else word)
+        follows_flag = joined and re.fullmatch(r"--[\w-]+", joined[-1])
+        is_value = follows_flag and (re.match(r"-\d+,", word) or joined[-1] in _TAKE_FLAGS)
+        joined.append(f"{joined.pop()}={word}" if is_value else word)
     return joined
 
 
@@ -102,7 +116,10 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
     elif field.default is not None:
         text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
     choices = [choice for kind in (field.annotation, *field.metadata) for choice in _choices(kind)]
-    return {"help": text, "metavar": "|".join(choices) or name.rpartition("_")[2].upper()}
+    return {
+        "help": text,
+        "metavar": "|".join(dict.fromkeys(choices)) or name.rpartition("_")[2].upper(),
+    }
 
 
 def _choices(kind: object) -> list[str]:

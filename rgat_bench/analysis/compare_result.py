@@ -1,0 +1,64 @@
+"""Defines the result that `compare` returns and writes as `compare.json`."""
+
+from statistics import median
+from typing import Literal
+
+from pydantic import computed_field
+
+from rgat_bench.analysis.intervals import Change, Verdict
+from rgat_bench.records import Record
+
+COMPARE_FILE = "compare.json"
+
+
+class CompareResult(Record):
+    format: Literal[1] = 1
+    time: int
+    system: dict[str, str]
+    base: str
+    new: str
+    metric: Literal["samples/s", "90th percentile latency in ms"]
+    pairs: list[tuple[float, float]]
+    """These are the base's and the new side's figures, in the metric."""
+    change: float
+    """The new side is faster by this fraction, or slower if it is negative."""
+    interval: tuple[float, float] | None
+    tolerance: float
+    verdict: Verdict
+    demo: bool
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return not (self.verdict == "slower" and self.change < -self.tolerance)
+
+    def headline(self) -> str:
+        verdicts = {
+            "the same": f"The two sides are the same, within {100 * self.tolerance:g}%",
+            "undecided": "It is undecided, since the budget ran out",
+        }
+        verdict = verdicts.get(self.verdict, f"The new side is {self.verdict}")
+        return f"{verdict}: {Change(self.change, self.interval)}."
+
+    def cautions(self) -> list[str]:
+        demo = "This is the DEMO, whose figures say nothing about IGBH; give --dataset-path."
+        return [demo] * self.demo
+
+    def rows(self) -> list[dict[str, str]]:
+        sides = zip(
+            ("base", "new"), zip(*self.pairs, strict=True), (self.base, self.new), strict=True
+        )
+        return [
+            {
+                "side": side,
+                "runs": str(len(figures)),
+                self.metric: f"{median(figures):,.2f}",
+                "": what,
+            }
+            for side, figures, what in sides
+        ]
+
+    def __repr__(self) -> str:
+        return f"<CompareResult: {self.verdict}, {Change(self.change, self.interval)}>"
+
+    __str__ = __repr__

@@ -1,0 +1,1 @@
+"""Estimates what IGBH-full will take on this machine, from short measurements."""

@@ -1,0 +1,75 @@
+"""Measures a disk on an uncached scratch file, which it reads as a run would."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rgat_bench.files.arrays import map_array
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.paging import request
+from rgat_bench.graph.stores.arrays import array_file
+
+_PIECE_BYTES = 1 << 24
+_ROUNDS, _FAULTS = 3, 200
+_SHARE_READ = 1 / 64  # denser reads would merge, as those in a far larger file cannot
+
+
+class DiskRates(NamedTuple):
+    write_bytes: float
+    read_bytes: float
+    rows: dict[int, tuple[float, float]]
+    """For each size of row, these are the lowest and highest rows/s with read-ahead."""
+    faults: float
+    """These are single page faults a second, as when the sampler reads edges from disk."""
+
+
+def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
+    file, rng = folder / "disk.npy", np.random.default_rng(0)
+    piece = rng.integers(256, size=_PIECE_BYTES, dtype=np.uint8)
+
+    def write() -> None:
+        with array_file(file, np.uint8, [size]) as append:
+            for number in range(size // _PIECE_BYTES):
+                append(piece ^ (number % 256))
+
+    def read() -> None:
+        with file.open("rb", buffering=0) as stream:
+            while stream.readinto(piece.data):
+                pass
+
+    def fault() -> None:
+        values = map_array(file)
+        for place in rng.integers(size, size=_FAULTS):
+            values[place]
+
+    def rows_per_second(row_bytes: int) -> float:
+        _evict(file)
+        table = FeatureTable.over(map_array(file).reshape(-1, row_bytes)).on_disk()
+        request(table.rows, np.zeros(1, np.int64))  # compiles
+        ids = torch.from_numpy(rng.integers(len(table), size=int(_SHARE_READ * size / 4096)))
+        return len(ids) / _seconds(lambda: table.select(ids))
+
+    written, cold = size / _seconds(write), []
+    for work in (read, fault):
+        _evict(file)
+        cold.append(_seconds(work))
+    rates = {row: sorted(rows_per_second(row) for _ in range(_ROUNDS)) for row in row_sizes}
+    file.unlink()
+    rows = {row: (found[0], found[-1]) for row, found in rates.items()}
+    return DiskRates(written, size / cold[0], rows, _FAULTS / cold[1])
+
+
+def _evict(file: Path) -> None:
+    with file.open("rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

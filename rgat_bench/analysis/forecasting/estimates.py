@@ -1,0 +1,108 @@
+"""Extrapolates the measurements to the whole graph. Each range spans a good and a bad case."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.analysis.forecasting.disk import DiskRates
+from rgat_bench.analysis.forecasting.page_cache import PAGE_BYTES, Region, miss_rates
+from rgat_bench.analysis.forecasting.probes import LARGE_TYPES, ProbeGraph, Reads, Timing
+from rgat_bench.analysis.forecasting.result import Range
+from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.igbh.layout import OFFICIAL_WIDTH
+from rgat_bench.graph.formats import FORMATS
+from rgat_bench.harness.official import SAMPLES, SECONDS
+
+# A lone sample reads 6% more rows at ten million papers than at one million.
+GROWTH_PER_DECADE = 1.06
+_HUB_SHARING = 0.8  # a batch still shares the neighbours of hubs, however large the graph is
+TIMING_MARGINS = 0.85, 1.25  # a larger graph also misses the caches more
+DISK_MARGINS = 0.7, 1.5
+POPULARITY_SKEW = 0.6
+PROGRAM_BYTES = 1_500_000_000
+_STORED_EDGE_BYTES, _SORTED_EDGE_BYTES = 16, 8
+
+
+def reads_on(papers: int, probe: ProbeGraph, batch: int) -> tuple[Reads, Reads]:
+    """Papers and authors are shared as in a batch that holds the same fraction of the probe."""
+    as_given, scaled = probe.reads(batch), probe.reads(math.ceil(batch * probe.papers / papers))
+    central = scaled._replace(small_rows=as_given.small_rows)
+    growth = GROWTH_PER_DECADE ** math.log10(papers / probe.papers)
+    fewest = Reads(*(max(a, _HUB_SHARING * b) for a, b in zip(as_given, central, strict=True)))
+    return fewest, Reads(*(growth * count for count in central))
+
+
+def compute_seconds(timings: tuple[Timing, Timing], reads: tuple[Reads, Reads]) -> Range:
+    """Takes a sample's time to be linear in its rows, through the two timings."""
+    shared, alone = timings
+
+    def at(case: int) -> float:
+        rows, start = reads[case].rows, shared.seconds[case]
+        slope = max(0, alone.seconds[case] - start) / max(1, alone.rows - shared.rows)
+        slope = min(slope, start / shared.rows) if rows < shared.rows else slope
+        return TIMING_MARGINS[case] * (start + slope * (rows - shared.rows))
+
+    return at(0), at(1)
+
+
+class Storage(NamedTuple):
+    footprint: Footprint
+    dtype: str
+    memory: float
+    disk: DiskRates
+
+    @property
+    def row_bytes(self) -> int:
+        return FORMATS[self.dtype].value_bytes * OFFICIAL_WIDTH
+
+    @property
+    def fits(self) -> bool:
+        return self.footprint.memory_bytes(self.dtype) + PROGRAM_BYTES <= self.memory
+
+    def disk_seconds(self, reads: tuple[Reads, Reads]) -> Range:
+        """In the good case some pages are far more popular than others. In the bad, none is."""
+        counts, pages = self.footprint.node_counts, 1 + self.row_bytes / PAGE_BYTES
+        large = sum(counts[name] for name in LARGE_TYPES)
+
+        def at(case: int) -> float:
+            large_rows, small_rows, edge_lists = reads[case]
+            regions = [
+                Region(large * self.row_bytes, pages * large_rows),
+                Region((sum(counts.values()) - large) * self.row_bytes, pages * small_rows),
+                Region(self.footprint.graph_bytes, 2 * edge_lists),  # offsets, then sources
+            ]
+            skew = 0 if case else POPULARITY_SKEW
+            *row_misses, edge_misses = miss_rates(regions, self.memory - PROGRAM_BYTES, skew)
+            needed = pages if case else 1  # at worst, a row's pages are cached independently
+            cold = [1 - (1 - miss) ** needed for miss in row_misses]
+            rows = large_rows * cold[0] + small_rows * cold[1]
+            faults = 2 * edge_lists * edge_misses
+            seconds = rows / self.disk.rows[self.row_bytes][1 - case] + faults / self.disk.faults
+            return DISK_MARGINS[case] * seconds
+
+        return at(0), at(1)
+
+    def preparing_seconds(self, edges_per_second: float, rows_per_second: float) -> Range:
+        """At best the disk and the CPU work at once. At worst they take turns, at half speed."""
+        footprint, disk = self.footprint, self.disk
+        computing = footprint.edges / edges_per_second
+        read = (_STORED_EDGE_BYTES + _SORTED_EDGE_BYTES) * footprint.edges
+        written = _SORTED_EDGE_BYTES * footprint.edges + footprint.graph_bytes
+        if self.dtype != "fp32":
+            computing += sum(footprint.node_counts.values()) / rows_per_second
+            read += footprint.feature_bytes("fp32")
+            written += footprint.feature_bytes(self.dtype)
+        waiting = read / disk.read_bytes + written / disk.write_bytes
+        return max(computing, waiting), 2 * (computing + waiting)
+
+    def submitting_seconds(self, rate: Range) -> Range:
+        """Covers reading the store to verify it, a performance run, TEST01 and an accuracy run."""
+        converted = 0 if self.dtype == "fp32" else self.footprint.feature_bytes(self.dtype)
+        verifying = (self.footprint.graph_bytes + converted) / self.disk.read_bytes
+
+        # LoadGen issues whole passes over the samples, so a faster system can take longer.
+        speeds, margins = np.geomspace(*rate), np.array([[1.1], [1.3]])
+        passes = np.ceil(margins * SECONDS * speeds / SAMPLES)
+        seconds = verifying + (2 * passes + 1) * SAMPLES / speeds
+        return float(seconds.min()), float(seconds.max())

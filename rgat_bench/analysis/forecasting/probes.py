@@ -1,0 +1,130 @@
+"""Measures this machine on small full-shaped graphs: their work, and the backend's speed on it."""
+
+import os
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.datasets.generated.recipe import GraphRecipe
+from rgat_bench.datasets.generated.writer import write_graph
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.devices import is_gpu
+from rgat_bench.graph.features import DTYPES, FeatureTable, require_memory, row_bytes
+from rgat_bench.harness.load_sweep import offline_rate
+from rgat_bench.models.base import random_model
+from rgat_bench.models.rgat import RGAT
+from rgat_bench.runtime.choice import choose_backend
+from rgat_bench.runtime.confs import read_confs, rules_for
+from rgat_bench.runtime.inputs import Inputs
+from rgat_bench.runtime.resolve import combined
+from rgat_bench.runtime.result import Work
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.started import LocalBackend
+from rgat_bench.runtime.starting import runner_for
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.settings import OFFICIAL_FANOUTS
+
+LARGE_TYPES = ("paper", "author")
+_COUNTED_SAMPLES, _RANDOM_ROWS, _ROUNDS = 512, 4096, 2
+
+
+class Reads(NamedTuple):
+    """Counts what one sample reads."""
+
+    large_rows: float
+    """These are of `LARGE_TYPES`, whose numbers grow with the graph."""
+    small_rows: float
+    edge_lists: float
+
+    @property
+    def rows(self) -> float:
+        return self.large_rows + self.small_rows
+
+
+class Timing(NamedTuple):
+    rows: float
+    seconds: tuple[float, float]
+    """A sample that read `rows` took this long, at best and at worst."""
+    work: Work
+
+
+class ProbeGraph:
+    """Has the full shape. Its features are made in memory, only for as long as they are needed."""
+
+    def __init__(self, folder: Path, papers: int) -> None:
+        write_graph(folder, GraphRecipe.of({"shape": "full", "papers": papers, "features": 1}))
+        self.papers, self._dataset = papers, IGBH(folder, prepared=folder / "store")
+        start = time.perf_counter()
+        edges = sum(len(sources) for _, sources in self._dataset.graph.adjacency.values())
+        self.edges_per_second = edges / (time.perf_counter() - start)
+
+    def reads(self, batch: int, disjoint: bool = False) -> Reads:
+        dataset, batch = self._dataset, min(batch, len(self._dataset.query_nodes))
+        sampler = NeighbourSampler(dataset.graph, dataset.seed_type, disjoint=disjoint)
+        batches = np.resize(dataset.query_nodes, (-(-_COUNTED_SAMPLES // batch), batch))
+        counts = np.zeros(3)
+        for subgraph in map(sampler.sample, batches):
+            for name, ids in subgraph.nodes.items():
+                counts[int(name not in LARGE_TYPES)] += len(ids)
+            counts[2] += sum(len(offsets) - 1 for offsets, _ in subgraph.edges.values())
+        return Reads(*(counts / batches.size).tolist())
+
+    def timings(self, options: dict[str, Any], width: int, seconds: float) -> tuple[Timing, Timing]:
+        """Times the backend where a batch shares much, and where it shares nothing."""
+        dataset, dtype = self._dataset, DTYPES[options["feature_dtype"]]
+        counts = dataset.graph.node_counts
+        require_memory(sum(counts.values()) * row_bytes(width, dtype), "the forecast")
+        dataset.schema = dataset.schema._replace(widths=dict.fromkeys(counts, width))
+        dataset.features = {name: random_rows(n, width, dtype) for name, n in counts.items()}
+        try:
+            return self._timing(options, "shared", seconds), self._timing(
+                options, "disjoint", seconds
+            )
+        finally:
+            dataset.features = {}
+
+    def _timing(self, options: dict[str, Any], sampling: str, seconds: float) -> Timing:
+        files = {"user_conf": os.devnull, "audit_conf": os.devnull, "in_memory": True}
+        settings, dataset = RunSettings.of(options | files | {"sampling": sampling}), self._dataset
+        model = random_model(
+            RGAT, dataset.schema, RGAT.recipe.shape(dataset.schema, dataset.class_count), 0
+        )
+        inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
+        run, stopwatch = combined(settings, choose_backend(settings), inputs), Stopwatch()
+        with closing(LocalBackend(run, stopwatch)) as backend:
+            runner, rules = (
+                runner_for(run, backend, stopwatch),
+                rules_for(run, read_confs(settings)),
+            )
+            times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
+            work = backend.needed_work(runner.first_batches)
+        rows = self.reads(run.request.max_batchsize, sampling == "disjoint").rows
+        return Timing(rows, (times[0], times[-1]), work)
+
+
+def random_rows(count: int, width: int, dtype: torch.dtype) -> FeatureTable:
+    """Repeats a block of random rows, since their values do not change the time taken."""
+    block = FeatureTable(torch.randn(_RANDOM_ROWS, width)).converted(dtype)
+    return block.select(torch.arange(count) % _RANDOM_ROWS)
+
+
+def converted_rows_per_second(width: int, dtype: str) -> float:
+    table, start = random_rows(16 * _RANDOM_ROWS, width, torch.float32), time.perf_counter()
+    table.converted(DTYPES[dtype])
+    return len(table) / (time.perf_counter() - start)
+
+
+def copied_rows_per_second(width: int, dtype: str, device: str) -> float:
+    """Times gathering rows on the host and copying them to a device that cannot hold them."""
+    table = random_rows(64 * _RANDOM_ROWS, width, DTYPES[dtype])
+    ids, best = torch.randperm(len(table)), 0.0
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        table.select(ids, is_gpu(device)).to(device).rows[-1].cpu()
+        best = max(best, len(ids) / (time.perf_counter() - start))
+    return best

@@ -1,0 +1,71 @@
+"""Defines the result that `forecast` returns and writes as `forecast.json`."""
+
+from typing import Literal
+
+from pydantic import computed_field
+
+from rgat_bench.records import Record, as_range
+
+FORECAST_FILE = "forecast.json"
+Range = tuple[float, float]
+
+
+class FormatForecast(Record):
+    dtype: str
+    feature_dtype: str
+    memory_bytes: int
+    """The graph and the features take this much."""
+    fits: bool
+    bound: Literal["compute", "memory", "disk"]
+    samples_per_second: Range
+    hours_to_prepare: Range
+    hours_to_submit: Range
+
+    @property
+    def label(self) -> str:
+        rows = f", {self.feature_dtype} rows" * (self.feature_dtype != self.dtype)
+        return self.dtype + rows
+
+    def cells(self) -> dict[str, str]:
+        return {
+            "format": self.label,
+            "needs GB": f"{self.memory_bytes / 1e9:,.0f}",
+            "fits": "yes" if self.fits else "no",
+            "bound by": self.bound,
+            "samples/s": as_range(self.samples_per_second),
+            "hours to prepare": as_range(self.hours_to_prepare),
+            "hours to submit": as_range(self.hours_to_submit),
+        }
+
+
+class ForecastResult(Record):
+    format: Literal[1] = 1
+    is_estimate: Literal[True] = True
+    time: int
+    system: dict[str, str]
+    graph: str
+    backend: str
+    max_batchsize: int
+    memory_bytes: int
+    formats: list[FormatForecast]
+    """The first is for the settings that were given."""
+    measured: list[str]
+    assumptions: list[str]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def samples_per_second(self) -> Range:
+        return self.formats[0].samples_per_second
+
+    def headline(self) -> str:
+        given = self.formats[0]
+        return (
+            f"An estimate: {self.graph} would run at {as_range(given.samples_per_second)} "
+            f"samples/s ({self.backend}, {given.label}, batch {self.max_batchsize:,}), bound by "
+            f"{given.bound}, with {self.memory_bytes / 1e9:,.0f} GB of memory."
+        )
+
+    def __repr__(self) -> str:
+        return f"<ForecastResult: an estimate of {as_range(self.samples_per_second)} samples/s>"
+
+    __str__ = __repr__

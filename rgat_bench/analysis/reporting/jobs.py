@@ -1,0 +1,109 @@
+"""Reports on what `compare`, `bench`, `tune`, `forecast` and `verify` saved."""
+
+from collections import defaultdict
+from statistics import median
+
+from rgat_bench.analysis.bench_result import BenchResult, BenchRow
+from rgat_bench.analysis.compare_result import CompareResult
+from rgat_bench.analysis.forecasting.result import ForecastResult
+from rgat_bench.analysis.intervals import interval_of_mean
+from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, LoadChart
+from rgat_bench.analysis.reporting.document import Finding, Section, date_of, machine_of
+from rgat_bench.records import as_ratio
+from rgat_bench.runtime.tuned import TuneResult
+from rgat_bench.runtime.verification.result import VerifyResult
+
+INTERVALS = "The lines are 95% intervals over repeated runs."
+
+
+def compare_finding(name: str, result: CompareResult) -> Finding:
+    interval = result.interval and (100 * result.interval[0], 100 * result.interval[1])
+    chart = Bars(
+        {"new against base": Estimate(100 * result.change, interval)},
+        "change in speed, %",
+        "The line is the 95% interval. Within the shaded band, the sides count as the same.",
+        band=100 * result.tolerance,
+    )
+    verdict = f"{result.headline()} New is {result.new}, and base is {result.base}."
+    section = Section.of(f"Comparison: {name}", result.rows(), None, *result.cautions())
+    return Finding([verdict], chart, [section], date_of(result.time), machine_of(result.system))
+
+
+def bench_finding(name: str, result: BenchResult) -> Finding:
+    context = date_of(result.time), machine_of(result.system)
+    if curves := result.curves:
+        series = {c.label: [(p.rate, 1e3 * p.p50, 1e3 * p.p99) for p in c.points] for c in curves}
+        rows = [{"backend": c.label} | point.cells() for c in curves for point in c.points]
+        section = Section.of(f"Latency against load: {name}", rows, None, *result.describe_inputs())
+        chart = LoadChart(series, 1e3 * curves[0].bound)
+        return Finding([curve.headline() for curve in curves], chart, [section], *context)
+    is_rate = not result.rows[0].latency_90
+    unit = "samples/s" if is_rate else "90th percentile latency, ms"
+    estimates = {_label(row): _estimate(row) for row in result.rows if row.verified is not False}
+    verdicts = [
+        f"{_label(row)} gives WRONG answers, and is not ranked."
+        for row in result.rows
+        if row.verified is False
+    ]
+    if ranked := [row for row in result.rows if row.verified is not False]:
+        best = (max if is_rate else min)(ranked, key=lambda row: median(_figures(row)))
+        figure = f"{median(_figures(best)):,.1f} {'samples/s' if is_rate else 'ms'}"
+        gain = f", {as_ratio(best.speedup)} its baseline" if best.speedup else ""
+        verdicts.insert(0, f"The fastest in {name} is {_label(best)}: {figure}{gain}.")
+    costs = [row.cost_cells() | {"time": row.describe_time()} for row in result.rows]
+    notes = *result.describe_inputs(), *result.ceilings.describe_work()
+    sections = [
+        Section.of(f"bench: {name}", [row.speed_cells() for row in result.rows], None, *notes),
+        Section.of(f"Memory, share of the ceilings and time: {name}", costs),
+    ]
+    return Finding(
+        verdicts, Bars(estimates, unit, INTERVALS) if estimates else None, sections, *context
+    )
+
+
+def tune_finding(name: str, result: TuneResult) -> Finding:
+    series: dict[str, dict[str, float]] = defaultdict(dict)
+    for trial in result.trials:
+        others = (
+            f"{key} {value}" for key, value in trial.options.items() if key != "max_batchsize"
+        )
+        if trial.samples_per_second:
+            series[", ".join(others)][f"{trial.options['max_batchsize']:,}"] = (
+                trial.samples_per_second
+            )
+    batches = sorted({trial.options["max_batchsize"] for trial in result.trials})
+    chart = Lines([f"{batch:,}" for batch in batches], series, "batch size", "samples/s")
+    section = Section.of(f"tune: {name}", [trial.cells() for trial in result.trials])
+    verdict = f"The best settings in {name} are {result.best()}."
+    return Finding([verdict], chart, [section], date_of(result.time), machine_of(result.system))
+
+
+def forecast_finding(name: str, result: ForecastResult) -> Finding:
+    ranges = {each.label: Estimate(None, each.samples_per_second) for each in result.formats}
+    chart = Bars(ranges, "estimated samples/s", "The lines are estimated ranges, not measurements.")
+    rows, notes = [each.cells() for each in result.formats], result.measured + result.assumptions
+    section = Section.of(f"Forecast, an estimate: {name}", rows, None, *notes)
+    context = date_of(result.time), machine_of(result.system)
+    return Finding([result.headline()], chart, [section], *context)
+
+
+def verify_finding(name: str, result: VerifyResult) -> Finding:
+    rows = [case.cells() for case in result.cases]
+    section = Section.of(f"verify: {name}", rows, None, *result.notes())
+    return Finding(
+        [result.headline()], None, [section], date_of(result.time), machine_of(result.system)
+    )
+
+
+def _label(row: BenchRow) -> str:
+    return f"{row.label}, batch {row.batch:,}"
+
+
+def _figures(row: BenchRow) -> list[float]:
+    return (
+        [1e3 * seconds for seconds in row.latency_90] if row.latency_90 else row.samples_per_second
+    )
+
+
+def _estimate(row: BenchRow) -> Estimate:
+    return Estimate(median(_figures(row)), interval_of_mean(_figures(row)))

@@ -1,0 +1,72 @@
+"""Measures this machine's peak matrix throughput and memory bandwidth."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from rgat_bench.backends.fused.cpu.engines import cpu_features
+from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.devices import CPU, is_gpu
+from rgat_bench.graph.features import DTYPES
+
+_MEMORY_BYTES = 1 << 30  # larger than any cache
+
+
+class Peaks(NamedTuple):
+    device: str
+    threads: int
+    seconds: float = 0.7
+    """Each figure is the best that was seen in this long."""
+
+    def bytes_per_second(self) -> float:
+        free = psutil.virtual_memory().available
+        if is_gpu(self.device):
+            free = torch.cuda.mem_get_info()[0]
+        values = torch.ones(min(_MEMORY_BYTES, free // 4) // 4, device=self.device)
+        return values.nbytes / self._best_seconds(values.sum)
+
+    def operations_per_second(self, dtype: str) -> float:
+        """Takes the better of torch on large matrices and our CPU kernel on one tile."""
+        size = 8192 if is_gpu(self.device) else 1024
+        a, b = (torch.randn(size, size, device=self.device).mul(20).to(DTYPES[dtype]) for _ in "ab")
+        multiply = _product(dtype, self.device)
+        rate = 2 * size**3 / self._best_seconds(lambda: multiply(a, b.T))
+        if not is_gpu(self.device):
+            return max(rate, self._cpu_kernel_rate(dtype))
+        if dtype == "fp32":  # `fused` multiplies fp32 as three TF32 products
+            torch.backends.cuda.matmul.allow_tf32 = True
+            return max(rate, 2 * size**3 / self._best_seconds(lambda: a @ b.T) / 3)
+        return rate
+
+    def _cpu_kernel_rate(self, dtype: str) -> float:
+        """Sums each thread's best operations/s, measured while all the threads multiply."""
+        engine, rows, weights = choose_engine(dtype), torch.ones(96, 1024), torch.randn(128, 1024)
+        products = [PlainProduct(engine, rows, weights) for _ in range(self.threads)]
+        with ThreadPoolExecutor(self.threads) as pool:
+            seconds = pool.map(lambda product: self._best_seconds(product.run), products)
+        return sum(2 * len(rows) * weights.numel() / best for best in seconds)
+
+    def _best_seconds(self, work: Callable[[], object]) -> float:
+        seconds: list[float] = []
+        while len(seconds) < 2 or sum(seconds[1:]) < self.seconds:
+            start = time.perf_counter()
+            work()
+            if is_gpu(self.device):
+                torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds[1:])
+
+
+def _product(dtype: str, device: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """Avoids torch's narrow products on a CPU that lacks their instructions, where they crawl."""
+    if dtype == "int8" and torch.__version__ >= "2.4" and "avx512vnni" in cpu_features():
+        return torch._int_mm
+    is_native = dtype == "bf16" and "avx512bf16" in cpu_features()
+    if dtype == "int8" or (device == CPU and not is_native):
+        return lambda a, b: a.float() @ b.float()
+    return torch.mm

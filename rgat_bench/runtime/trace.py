@@ -1,0 +1,96 @@
+"""Traces a few batches, as a timeline that Perfetto opens. The timed run is not disturbed."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from rgat_bench import timeline
+from rgat_bench.backends.base import Backend
+from rgat_bench.files.scratch import scratch_folder
+
+TRACE_FILE = "trace.json"
+_BATCHES_PER_THREAD = 3
+_MARKER = "rgat-bench: the trace starts"
+_PROFILER_PROCESS = 2**22 + 1  # no real process has so high an id
+Event = dict[str, Any]
+
+
+def batches_to_trace(nodes: np.ndarray, timed: Sequence[np.ndarray], threads: int) -> np.ndarray:
+    """Returns batches as large as the timed run's were."""
+    size = int(np.median([len(batch) for batch in timed]))
+    return np.resize(nodes, (_BATCHES_PER_THREAD * threads, size))
+
+
+def trace_batches(backend: Backend, batches: np.ndarray, threads: int) -> list[Event]:
+    """torch.profiler sees the operators of the calling thread, which takes its share of batches."""
+
+    def answer_share(first: int) -> None:
+        for number in range(first, len(batches), threads):
+            with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
+                backend.predict(batches[number])
+
+    with (
+        torch.profiler.profile(record_shapes=True) as profile,
+        timeline.recording() as spans,
+        _marking_layers(),
+        ThreadPoolExecutor(threads) as others,
+    ):
+        with torch.profiler.record_function("rgat-bench: the profiler warms up"):
+            pass
+        with torch.profiler.record_function(_MARKER):
+            start = time.monotonic_ns()
+        shares = others.map(answer_share, range(1, threads))
+        answer_share(0)
+        list(shares)
+    ours = [
+        {"name": name, "cat": kind, "ph": "X", "pid": os.getpid(), "tid": thread}
+        | {"ts": (begin - start) / 1e3, "dur": (end - begin) / 1e3}
+        for name, kind, begin, end, thread in sorted(spans, key=lambda s: (s.start, -s.end))
+    ]
+    names = [_process_name(os.getpid(), "rgat-bench"), _process_name(_PROFILER_PROCESS, "torch")]
+    return [*names, *ours, *_profiled(profile)]
+
+
+def write_trace(events: list[Event], folder: Path) -> None:
+    (folder / TRACE_FILE).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+
+@contextmanager
+def _marking_layers() -> Iterator[None]:
+    starts: dict[tuple[int, torch.nn.Module], int] = {}
+
+    def enter(layer: torch.nn.Module, arguments: object) -> None:
+        starts[threading.get_ident(), layer] = time.monotonic_ns()
+
+    def leave(layer: torch.nn.Module, arguments: object, output: object) -> None:
+        if name := timeline.LAYER_NAMES.get(layer):
+            start = starts[threading.get_ident(), layer]
+            timeline.add_span(name, "relation", start, time.monotonic_ns())
+
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+        yield
+
+
+def _profiled(profile: torch.profiler.profile) -> list[Event]:
+    """Moves the profiler's spans to our clock, and to a process track of their own."""
+    with scratch_folder() as folder:
+        profile.export_chrome_trace(str(file := folder / TRACE_FILE))
+        events = json.loads(file.read_text("utf-8", "replace"), strict=False)["traceEvents"]
+    spans = [event for event in events if event.get("ph") == "X" and event.get("cat") != "Trace"]
+    start = next(event["ts"] for event in spans if event["name"] == _MARKER)
+    moved = ({**event, "pid": _PROFILER_PROCESS, "ts": event["ts"] - start} for event in spans)
+    return [event for event in moved if not event["name"].startswith("rgat-bench: ")]
+
+
+def _process_name(process: int, name: str) -> Event:
+    return {"name": "process_name", "ph": "M", "pid": process, "args": {"name": name}}

@@ -1,0 +1,1 @@
+"""Checks a backend's answers against the plain model in float64."""

@@ -1,0 +1,147 @@
+"""Runs every case on a backend, and has a second way to check one that samples for itself."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.graph.topology import Graph, compress
+from rgat_bench.progress import log, timed_progress
+from rgat_bench.runtime.hardware import describe_system
+from rgat_bench.runtime.inputs import open_inputs
+from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.runtime.verification.cases import FULL, batches_by_case
+from rgat_bench.runtime.verification.comparing import (
+    Comparer,
+    Comparison,
+    MalformedAnswerError,
+    errors,
+    summarised,
+)
+from rgat_bench.runtime.verification.oracle import Oracle, as_graph
+from rgat_bench.runtime.verification.result import TOLERANCES, CaseResult, VerifyResult
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+_THINNED_SEEDS = 64
+_DRAWS_MARGIN = 2  # a backend's own draws may be this many times as far off as ours are
+
+
+class _Outcome(NamedTuple):
+    cases: list[CaseResult]
+    batches: list[Comparison]
+
+
+def verify_backend(
+    run: ResolvedRun,
+    workload: Workload,
+    backend: Backend,
+    make: Callable[[Workload], Backend],
+    given_tolerance: float | None,
+    only_full_batch: bool,
+) -> VerifyResult:
+    formats = workload.dtype, workload.feature_dtype or run.dataset.feature_dtype
+    tolerance = given_tolerance or max(TOLERANCES[name] for name in formats)
+    model = open_inputs(run.given).model  # the backend may have freed the run's own
+    plain = model.in_float64(as_it_is=str(run.backend_name) not in ("fused", "dgl"))
+
+    def comparer_for(backend: Backend, workload: Workload) -> Comparer:
+        given = workload.sampler
+        ours = NeighbourSampler(
+            given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed, given.fresh
+        )
+        oracle = Oracle(plain, workload.features)
+        return Comparer(backend, given, plain.sampler_for(ours), oracle, tolerance)
+
+    comparer, samples = comparer_for(backend, workload), run.dataset.query_nodes
+    outcome = _run_cases(comparer, workload, samples, only_full_batch)
+    cases, samples_for_itself = outcome.cases, False
+    is_unseen = bool(outcome.batches) and not all(batch.saw_draws for batch in outcome.batches)
+    if is_unseen and not all(case.passed for case in cases) and _could_be_draws(comparer, outcome):
+        log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
+        thinned, seeds = _thinned(replace(workload, model=model), samples)
+        with closing(make(thinned)) as again:
+            second = _run_cases(comparer_for(again, thinned), thinned, seeds, only_full_batch)
+        if samples_for_itself := all(case.passed for case in second.cases):
+            cases = second.cases
+    return VerifyResult(
+        time=int(time.time()),
+        system=describe_system(workload.device),
+        backend=str(run.backend_name),
+        dtype=workload.dtype,
+        tolerance=tolerance,
+        gives_logits=all(batch.found.ndim == 2 for batch in outcome.batches),
+        samples_for_itself=samples_for_itself,
+        cases=cases,
+    )
+
+
+def _run_cases(
+    comparer: Comparer, workload: Workload, samples: np.ndarray, only_full_batch: bool
+) -> _Outcome:
+    sampler, report = workload.sampler, timed_progress("Verifying")
+    planned = batches_by_case(sampler.graph, sampler.seed_type, samples, workload.max_batchsize)
+    planned = {FULL: planned[FULL]} if only_full_batch else planned
+    compared: dict[str, list[Comparison]] = {}
+    malformed = []
+    for number, (name, batches) in enumerate(planned.items()):
+        try:
+            compared[name] = [comparer.compare(seeds, number) for seeds in batches]
+        except MalformedAnswerError as error:
+            failed = {"agreeing": 0, "largest_error": 1, "passed": False, "problem": str(error)}
+            malformed.append(CaseResult(name=name, samples=len(batches[0]), **failed))
+        report((number + 1) / len(planned))
+    every = [batch for batches in compared.values() for batch in batches]
+    classes = {int(each) for batch in every for each in batch.expected.argmax(1)}
+    if len(classes) == 1 and any(batch.found.ndim == 1 for batch in every):
+        log.warning("The model gives every sample one class, so classes alone prove little.")
+    scale = _scale(every)
+    cases = [summarised(name, each, scale, comparer.tolerance) for name, each in compared.items()]
+    return _Outcome(cases + malformed, [] if malformed else every)
+
+
+def _scale(batches: list[Comparison]) -> float:
+    return max((float(b.expected.nan_to_num().abs().max()) for b in batches), default=0) or 1
+
+
+def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
+    """Says whether other draws of our own sampler are about as far off as the backend is."""
+    other = replace(comparer.sampler, seed=comparer.sampler.seed ^ 1)
+    theirs, ours = [], []
+    for batch in outcome.batches:
+        redrawn = comparer.oracle.logits(other.sample(batch.seeds), batch.places)
+        theirs.append(errors(batch.found, batch.expected))
+        ours.append((redrawn - batch.expected).abs().amax(1))
+    slack = comparer.tolerance * _scale(outcome.batches)
+    found, usual = torch.cat(theirs), torch.cat(ours)
+    return all(
+        bool(measure(found) <= _DRAWS_MARGIN * measure(usual) + slack)
+        for measure in (torch.mean, torch.max)
+    )
+
+
+def _thinned(workload: Workload, samples: np.ndarray) -> tuple[Workload, np.ndarray]:
+    """Cuts out a part of the graph in which no node has more edges than the smallest fan-out."""
+    sampler = workload.sampler
+    seeds = np.unique(samples[np.linspace(0, len(samples) - 1, _THINNED_SEEDS, dtype=np.int64)])
+    fanouts = (min(sampler.fanouts),) * len(sampler.fanouts)
+    part = NeighbourSampler(sampler.graph, sampler.seed_type, fanouts).sample(seeds)
+    unsorted = as_graph(part)
+    adjacency = {
+        relation: compress([tuple(edges.edge_index())], unsorted.node_counts[relation.target])
+        for relation, edges in unsorted.adjacency.items()
+    }
+    features = {
+        name: workload.features[name].select(
+            torch.from_numpy(ids) if len(ids) else torch.tensor([0])
+        )
+        for name, ids in part.nodes.items()
+    }
+    on_part = replace(sampler, graph=Graph(unsorted.node_counts, adjacency))
+    return replace(workload, sampler=on_part, features=features, ranking=None), np.arange(
+        len(seeds)
+    )
