@@ -1,9 +1,12 @@
-"""Sets `forecast` against real runs: `python benchmarks/forecast_trial.py FOLDER PAPERS DTYPE GB`.
+"""Sets `forecast` against real runs.
 
-The second run has only GB of free memory, because this program holds the rest. It needs Linux
-without swap, and a graph that fits in memory at first.
+Usage: python benchmarks/forecast_trial.py FOLDER PAPERS DTYPE BATCH [GB]
+
+With GB, the runs have only that much free memory, because this program holds the rest. That needs
+Linux without swap.
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -12,33 +15,32 @@ import psutil
 
 import rgat_bench
 from rgat_bench.records import as_range
+from rgat_bench.tools import forecast as command
 
-_SECONDS = 40
-
-
-def trial(folder: Path, papers: int, dtype: str, gigabytes: float | None) -> None:
-    settings = {"dtype": dtype, "feature_dtype": dtype, "device": "cpu", "output": folder / "out"}
-    forecast = rgat_bench.forecast(papers=papers, memory=gigabytes, disk=folder, **settings)
-    surplus = psutil.virtual_memory().available - 1e9 * gigabytes if gigabytes else 0
-    held = np.ones(int(surplus), np.uint8)
-    # The first run fills the page cache, as the start of a long run would.
-    runs = [rgat_bench.run(folder, random_weights=True, time=_SECONDS, **settings) for _ in "12"]
-    rates = " and ".join(f"{run.performance.samples_per_second:,.1f}" for run in runs)
-    print(
-        f"{papers:,} papers in {dtype}, with {held.nbytes / 1e9:.1f} GB held back: forecast "
-        f"{as_range(forecast.samples_per_second)}, bound by {forecast.formats[0].bound}; "
-        f"measured {rates} samples/s",
-        flush=True,
-    )
+_SECONDS = 25
 
 
-def main(folder: Path, papers: int, dtype: str, gigabytes: float) -> None:
+def main(folder: Path, papers: int, dtype: str, batch: int, gigabytes: float | None = None) -> None:
     if not folder.exists():
         rgat_bench.generate(folder, shape="full", papers=papers, feature_dtype=dtype)
     rgat_bench.prepare(folder, feature_dtype=dtype)
-    for memory in (None, gigabytes):
-        trial(folder, papers, dtype, memory)
+    settings = {"dtype": dtype, "feature_dtype": dtype, "max_batchsize": batch, "device": "cpu"}
+    settings["output"] = folder / "output"
+    command.EFFORT = command.EFFORT._replace(other_formats=False)
+    forecast = rgat_bench.forecast(papers=papers, memory=gigabytes, disk=folder, **settings)
+    rates = forecast.samples_per_second
+    print(
+        f"Forecast: {as_range(rates)} samples/s, bound by {forecast.formats[0].bound}", flush=True
+    )
+
+    surplus = psutil.virtual_memory().available - 1e9 * gigabytes if gigabytes else 0
+    held = np.ones(int(surplus), np.uint8)
+    count = 2 * batch * math.ceil(_SECONDS * math.sqrt(math.prod(rates)) / (2 * batch))
+    for seed in range(2):  # other draws keep the second run from finding the first's rows cached
+        result = rgat_bench.run(folder, random_weights=True, count=count, seed=seed, **settings)
+        print(f"With {held.nbytes / 1e9:.1f} GB held back: {result}", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], float(sys.argv[4]))
+    path, papers, dtype, batch, *memory = sys.argv[1:]
+    main(Path(path), int(papers), dtype, int(batch), *map(float, memory))

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, PlainSerializer
 from pydantic_core import CoreSchema, core_schema
 
 from rgat_bench.errors import InputError
-from rgat_bench.pickling import pickled
+from rgat_bench.pickling import copied, pickled
 
 
 class Parcel:
@@ -37,11 +37,10 @@ class Parcel:
         return self._content
 
     def copied_content(self) -> Any:
-        packed = self._pack()
         try:
-            return pickle.loads(packed)
+            return pickle.loads(self._packed) if self._packed else copied(self._content)
         except Exception as error:
-            raise InputError(f"cannot unpickle {self}: {error}") from error
+            raise InputError(f"cannot copy {self}: {error}") from error
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Parcel, (None, self._name, self._pack())

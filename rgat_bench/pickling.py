@@ -1,8 +1,10 @@
 """Pickles a program's objects by value, including the code that PyG generates for them."""
 
 import io
+import pickle
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -18,10 +20,34 @@ def pickled(value: object) -> bytes:
     return stream.getvalue()
 
 
+def copied(value: object) -> Any:
+    """Copies within this process, sharing classes and functions.
+
+    cloudpickle would set the methods of a script's own class anew, with copies of their globals.
+    """
+    shared: list[object] = []
+
+    class Sharing(_Pickler):
+        def persistent_id(self, part: object) -> int | None:
+            if not isinstance(part, type | FunctionType):
+                return None
+            shared.append(part)
+            return len(shared) - 1
+
+    class Loading(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return shared[number]
+
+    Sharing(stream := io.BytesIO()).dump(value)
+    return Loading(io.BytesIO(stream.getvalue())).load()
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_a(value, "torch.fx", "GraphModule"):
             return _as_plain_module(value)
+        if _is_a(value, "torch.jit", "ScriptModule"):
+            return sys.modules["torch.jit"].load, (io.BytesIO(value.save_to_buffer()),)
         if _is_a(value, "torch_geometric.nn", "Sequential"):
             # On loading, it would import the script that made it, and so run that script again.
             return object.__new__, (type(value),), vars(value) | {"_caller_module": "torch.nn"}

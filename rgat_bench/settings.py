@@ -15,7 +15,7 @@ from rgat_bench.errors import InputError, reading
 OFFICIAL_FANOUTS = (15, 10, 5)
 EVERY_EDGE = -1
 """The fan-out that keeps all of a node's edges, as in PyG and DGL."""
-MAX_HOPS = 8
+MAX_HOPS = 32
 DEFAULT_BATCH_SIZE = 1024
 _LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")

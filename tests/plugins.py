@@ -248,7 +248,9 @@ class Plain(Backend):
 
     @torch.no_grad()
     def infer(self, subgraph):
-        rows = {kind: self.rows(kind, torch.from_numpy(ids)) for kind, ids in subgraph.nodes.items()}
+        rows = {
+            kind: self.rows(kind, torch.from_numpy(ids)) for kind, ids in subgraph.nodes.items()
+        }
         return self.work.model(subgraph, rows, self.work.sampler.seed_type)
 
     def rows(self, kind, ids):
@@ -297,7 +299,25 @@ class SamplesForItselfAndIgnoresConferences(SamplesForItself, IgnoresConferences
 
 class DrawsTooFew(Plain):
     def predict(self, seeds):
-        return self.infer(replace(self.work.sampler, fanouts=(2, 2, 2)).sample(seeds))
+        return self.infer(replace(self.work.sampler, fanouts=(12, 10, 5)).sample(seeds))
+
+
+class SamplesForItselfAndGivesClasses(GivesClasses, SamplesForItself):
+    pass
+
+
+class ErasesAuthors(Plain):
+    def __init__(self, workload):
+        super().__init__(workload)
+        authors = workload.features["author"]
+        workload.features["author"] = replace(authors, rows=torch.zeros_like(authors.rows))
+
+
+class ReusesItsBuffer(Plain):
+    concurrency, buffer = 2, torch.zeros(1024, 2983)
+
+    def predict(self, seeds):
+        return self.buffer[: len(seeds)].copy_(super().predict(seeds))
 
 
 class Timed(Backend):

@@ -121,13 +121,19 @@ class LoadCurve(Measured):
         """This rate holds, and so does every lower one that was tried."""
         return max((p.rate for p in takewhile(lambda p: p.holds, self.points)), default=None)
 
+    @property
+    def label(self) -> str:
+        return f"{super().label}, batches of up to {self.batch:,}"
+
     def headline(self) -> str:
         bound = f"a 99th percentile latency of {1e3 * self.bound:g} ms"
         wrong = " Its answers are WRONG." * (self.verified is False)
         if self.highest_rate is None:
-            return f"{self.label} holds {bound} at no rate that was tried.{wrong}"
+            return f"{self.label}, holds {bound} at no rate that was tried.{wrong}"
         more = ", the highest rate tried" * self.points[-1].holds
-        return f"{self.label} holds {self.highest_rate:,.1f} samples/s{more} within {bound}.{wrong}"
+        return (
+            f"{self.label}, holds {self.highest_rate:,.1f} samples/s{more} within {bound}.{wrong}"
+        )
 
 
 class BenchResult(Record):
@@ -148,8 +154,8 @@ class BenchResult(Record):
 
     def __repr__(self) -> str:
         if not self.rows:
-            return f"<BenchResult: load curves of {'; '.join(c.label for c in self.curves)}>"
-        best = max(self.rows, key=lambda row: row.median)
+            return f"<BenchResult: the highest rates are {[c.highest_rate for c in self.curves]}>"
+        best = max(self.rows, key=lambda row: (row.verified is not False, row.median))
         return (
             f"<BenchResult: {len(self.rows)} rows; the fastest is {best.backend} at batch "
             f"{best.batch:,}, {best.median:,.1f} samples/s>"

@@ -11,7 +11,7 @@ from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult, BenchRow, 
 from rgat_bench.analysis.bench_settings import BenchSettings, Configuration
 from rgat_bench.analysis.trials import Trial, command_trial, own_trial, quietly, sample_count
 from rgat_bench.backends.registry import NULL_BACKEND
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, RunError
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.records import shares_of
 from rgat_bench.runtime.isolation import call_isolated
@@ -38,7 +38,12 @@ def benchmark(settings: BenchSettings) -> BenchResult:
         curves = [curve.model_copy(update=agreement(config)) for config, curve in found.items()]
     else:
         trials = _run_rounds(settings, workload, configs)
-        rows = [_row(c, trials, settings, ceilings).model_copy(update=agreement(c)) for c in trials]
+        for config in trials:
+            row, baseline = _row(config, trials, settings, ceilings), settings.baseline_of(config)
+            checked = [agreement(each) for each in (config, baseline) if each in trials]
+            if any(each.get("verified") is False for each in checked):
+                row = row.model_copy(update={"speedup": None})
+            rows.append(row.model_copy(update=checked[0]))
         facts["system"] = next(runs[0].result for runs in trials.values() if runs[0].result).system
     args, now = settings.flat("json"), int(time.time())
     return BenchResult(time=now, args=args, **facts, ceilings=ceilings, rows=rows, curves=curves)
@@ -83,8 +88,12 @@ def _agreement_finder(workload: dict[str, Any]) -> Callable[[Configuration], dic
 
     @cache
     def verify(config: Configuration) -> dict[str, Any]:
-        with quietly():
-            result = verified(RunSettings.of(workload | config.options()), only_full_batch=True)
+        try:
+            with quietly():
+                result = verified(RunSettings.of(workload | config.options()), only_full_batch=True)
+        except (InputError, RunError) as error:  # the timings are still worth having
+            log.warning("%s in %s could not be verified: %s", config.backend, config.dtype, error)
+            return {}
         return {"agreement": result.agreement, "verified": result.passed}
 
     def agreement(config: Configuration) -> dict[str, Any]:
@@ -133,6 +142,10 @@ def _row(
     if (baseline := settings.baseline_of(config)) != config and baseline in trials:
         bases = (trial.speed(settings.scenario) for trial in trials[baseline])
         speedup = median(a / b for a, b in zip(speeds, bases, strict=True))
+        ours, theirs = own[0].result, trials[baseline][0].result
+        if ours and theirs and (differing := ours.differs_in(theirs)):
+            log.warning("The baseline differs in its %s, so there is no speed-up.", differing[0])
+            speedup = None
     results = [trial.result for trial in own if trial.result and config.dtype]
     row = BenchRow(
         backend=str(config.backend),
@@ -156,10 +169,12 @@ def _row(
         update={
             "peak_memory_bytes": max(result.peak_memory_bytes for result in results),
             "peak_gpu_memory_bytes": results[0].peak_gpu_memory_bytes,
-            "stage_shares": shares_of(sum((Counter(r.stage_seconds) for r in results), Counter())),
-            "gpu_stage_shares": shares_of(
-                sum((Counter(r.gpu_stage_seconds) for r in results), Counter())
-            ),
+            "stage_shares": _shares(result.stage_seconds for result in results),
+            "gpu_stage_shares": _shares(result.gpu_stage_seconds for result in results),
             **{f"{name}_share": share for name, share in shares.items()},
         }
     )
+
+
+def _shares(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    return shares_of(sum(map(Counter, runs), Counter[str]()))

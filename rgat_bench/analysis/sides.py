@@ -20,7 +20,7 @@ class Side:
     def __init__(self, name: str, given: str | Mapping[str, Any], common: dict[str, Any]) -> None:
         text = given.strip() if isinstance(given, str) else ""
         self._command = text if text and not text.startswith("-") else None
-        own = {} if self._command else _options(name, given)
+        own = {} if self._command else _options(name, given, common.get("backend"))
         if stray := [option for option in _SET_BY_COMPARE.split() if option in own]:
             raise InputError(f"--{name} cannot have {flag(stray[0])}, which compare sets itself")
         self._options = common | own
@@ -36,16 +36,19 @@ class Side:
         command = self._command
         if "{output}" not in command:  # another build of rgat-bench, which takes the same flags
             files = {"user_conf": os.devnull, "audit_conf": os.devnull}
-            flags = shlex.join(as_flags(self._options | files | {"count": count}))
+            named = {word.partition("=")[0].replace("_", "-") for word in command.split()}
+            common = {name: v for name, v in self._options.items() if flag(name) not in named}
+            flags = shlex.join(as_flags(common | files | {"count": count}))
             literal = f"{command} {flags}".replace("{", "{{").replace("}", "}}")
             command = f"{literal} --output {{output}}"
         return command_trial(command, self.scenario, self.batch or DEFAULT_BATCH_SIZE, count)
 
 
-def _options(name: str, given: str | Mapping[str, Any]) -> dict[str, Any]:
+def _options(name: str, given: str | Mapping[str, Any], backend: object) -> dict[str, Any]:
     if not isinstance(given, str):
         return dict(given)
+    common = ["--backend", backend] if given and isinstance(backend, str) else []  # for its flags
     try:
-        return Parser("rgat-bench", RunSettings, "").options(shlex.split(given))
+        return Parser("rgat-bench", RunSettings, "").options([*common, *shlex.split(given)])
     except (ValueError, InputError) as error:
         raise InputError(f"in --{name}: {error}") from error

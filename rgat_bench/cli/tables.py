@@ -43,7 +43,7 @@ def compare_table(result: CompareResult) -> str:
 def forecast_table(result: ForecastResult) -> str:
     return "\n\n".join(
         [
-            _wrapped(result.headline()),
+            _wrapped(result.headline(), *result.cautions()),
             _table([each.cells() for each in result.formats]),
             _wrapped("It measured:", *(f"- {fact}" for fact in result.measured)),
             _wrapped("It assumes:", *(f"- {fact}" for fact in result.assumptions)),
@@ -75,7 +75,7 @@ def _curve(curve: LoadCurve) -> str:
     legend = f"# p50, = p99, | {1e3 * curve.bound:g} ms"
     rows = [{**point.cells(), legend: bar(point.p50, point.p99)} for point in curve.points]
     rows = [{name: row[name] for name in sorted(row, key=lambda name: not name)} for row in rows]
-    facts = f"{curve.label}: {curve.capacity:,.1f} samples/s in full batches of {curve.batch:,}"
+    facts = f"{curve.label}: {curve.capacity:,.1f} samples/s when they are full"
     if agreement := curve.describe_agreement():
         facts += f"; agreement {agreement}"
     return "\n".join([_wrapped(facts), _table(rows), _wrapped(curve.headline())])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import check_range, load_tensors, map_array
 from rgat_bench.graph.dataset import NO_LABEL
 from rgat_bench.graph.prepared_dataset import PreparedDataset
@@ -139,8 +139,10 @@ def as_array(values: Any) -> np.ndarray:
 
 def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:
     """Turns ids or a mask, as a tensor, an array or a list, into checked ids."""
-    nodes = as_array(given)
-    if nodes.dtype == bool and nodes.shape in ((count,), (count, 1)):
+    with reading(where, "a list of node ids or a mask"):
+        nodes = as_array(given)
+    is_mask = nodes.dtype == bool or (nodes.dtype == np.uint8 and nodes.max(initial=0) <= 1)
+    if is_mask and nodes.shape in ((count,), (count, 1)):
         return np.flatnonzero(nodes)
     if nodes.dtype == bool and nodes.ndim == 2 and len(nodes) == count:
         raise InputError(f"{where} holds {nodes.shape[1]} masks; keep only one of its columns")

@@ -6,10 +6,11 @@ from torch.nn.functional import dropout, leaky_relu
 
 from rgat_bench.graph.topology import Relation, Schema
 from rgat_bench.models.base import Model, Recipe, Shape
-from rgat_bench.models.forward import softmax_by_target
+from rgat_bench.models.forward import RowsByType, softmax_by_target
 from rgat_bench.models.layers import NO_ACTIVATION, Aggregator, Attention, Network, Term, Update
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import OFFICIAL_FANOUTS
+from rgat_bench.timeline import span
 
 ATTENTION_SLOPE = 0.2
 ACTIVATION_SLOPE = 0.01
@@ -68,19 +69,8 @@ class RGAT(Model):
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         h = features
         for layer, hops in enumerate(reversed(range(self.shape.layers))):
-            out = {
-                node_type: rows.new_zeros(subgraph.reached[node_type][hops], self.shape.hidden)
-                for node_type, rows in h.items()
-            }
-            for relation, key in self.relation_keys.items():
-                source, _, target = relation
-                edge_index = torch.from_numpy(subgraph.edge_index(relation, hops))
-                out[target] = out[target] + self.attention(layer, key)(
-                    h[source], h[target][: len(out[target])], edge_index.to(h[source].device)
-                )
-            h = {
-                node_type: self._activate(rows) if hops else rows for node_type, rows in out.items()
-            }
+            with span(f"layer {layer}", "layer"):
+                h = self._layer(layer, hops, subgraph, h)
         return self.linear(h[seed_type])
 
     def as_network(self) -> Network:
@@ -95,6 +85,22 @@ class RGAT(Model):
         own = self.state_dict()
         layers = {key: tensor for key, tensor in own.items() if key.startswith("layers.")}
         return {f"model.{key}": tensor for key, tensor in own.items()} | layers
+
+    def _layer(self, layer: int, hops: int, subgraph: Subgraph, h: RowsByType) -> RowsByType:
+        out = {
+            node_type: rows.new_zeros(subgraph.reached[node_type][hops], self.shape.hidden)
+            for node_type, rows in h.items()
+        }
+        for relation, key in self.relation_keys.items():
+            source, _, target = relation
+            edge_index = torch.from_numpy(subgraph.edge_index(relation, hops))
+            with span(str(relation), "relation"):
+                out[target] = out[target] + self.attention(layer, key)(
+                    h[source], h[target][: len(out[target])], edge_index.to(h[source].device)
+                )
+        return {
+            node_type: self._activate(rows) if hops else rows for node_type, rows in out.items()
+        }
 
     def _activate(self, rows: Tensor) -> Tensor:
         return dropout(leaky_relu(rows, ACTIVATION_SLOPE), self.dropout, self.training)

@@ -63,7 +63,8 @@ def _with_module(settings: RunSettings, given: Parcel | str) -> Inputs:
     data, file = _data_settings(settings), settings.model.model_path
     dataset = open_dataset(data, self_loops=False)
     schema = dataset.schema
-    with torch.random.fork_rng(devices=[]):  # every worker must make the same random weights
+    # The seed makes every worker's random weights the same.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(settings.sampling.seed)
         module = load_module(given, file)
         unset = lazy_parameters(module)

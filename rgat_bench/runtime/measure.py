@@ -27,7 +27,7 @@ from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.starting import runner_for, start_backend
 from rgat_bench.runtime.trace import write_trace
 
-_PEAK_SECONDS = 0.05
+_PEAK_SECONDS, _PEAK_BYTES = 0.05, 1 << 28  # small, since a finished run is at stake
 
 
 def measure(
@@ -106,7 +106,7 @@ def _peak_rates(run: ResolvedRun, dtype: str) -> PeakRates | None:
     is_here = run.request.device != IPU and not run.given.scale.has_workers
     if not is_here or run.backend_name == NULL_BACKEND or dtype not in FORMATS:
         return None
-    peaks = Peaks(run.request.device, run.request.threads, _PEAK_SECONDS)
+    peaks = Peaks(run.request.device, run.request.threads, _PEAK_SECONDS, _PEAK_BYTES)
     try:
         return PeakRates(
             operations_per_second=peaks.operations_per_second(dtype),

@@ -14,20 +14,20 @@ from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
 from rgat_bench.devices import CPU, is_gpu
 from rgat_bench.graph.features import DTYPES
 
-_MEMORY_BYTES = 1 << 30  # larger than any cache
-
 
 class Peaks(NamedTuple):
     device: str
     threads: int
     seconds: float = 0.7
     """Each figure is the best that was seen in this long."""
+    memory_bytes: int = 1 << 30
+    """This much is read, which by default is more than any cache holds."""
 
     def bytes_per_second(self) -> float:
         free = psutil.virtual_memory().available
         if is_gpu(self.device):
             free = torch.cuda.mem_get_info()[0]
-        values = torch.ones(min(_MEMORY_BYTES, free // 4) // 4, device=self.device)
+        values = torch.ones(min(self.memory_bytes, free // 4) // 4, device=self.device)
         return values.nbytes / self._best_seconds(values.sum)
 
     def operations_per_second(self, dtype: str) -> float:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +103,7 @@ class LocalBackend(StartedBackend):
 
     def _make(self, workload: Workload) -> Backend:
         declared = Declaration.of(self._run.backend_name)
+        workload = replace(workload, features=dict(workload.features))  # `verify` needs ours intact
         if not declared.capabilities and workload.dtype != Workload.dtype:
             workload = self._watched = WatchedWorkload.of(workload)
         backend = declared.factory(workload)

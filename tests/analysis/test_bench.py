@@ -21,7 +21,8 @@ MAIN = Path(__file__).parents[2] / "main.py"
 def test_sets_backends_against_an_outside_command(small, caplog):
     Path("user.conf").write_text("this file is not for bench")
     program = [sys.executable, MAIN, "--backend", "tests.plugins:Sleepy", "--dataset-path"]
-    command = shlex.join(map(str, [*program, small["dataset_path"], "--random-weights"]))
+    command = shlex.join(map(str, [*program, small["dataset_path"]]))
+    command += f" --model-path {small['model_path']}"
     command += " --max-batchsize {batch} --user_conf {user_conf} --output {output}/nested"
     settings = {"dtypes": "fp32,int8", "batch_sizes": [4], "repeats": 2, "time": 0.1}
     result = bench(**small, **settings, backends="null", command=command, device="cpu")
@@ -109,7 +110,8 @@ def test_a_fast_backend_with_wrong_answers_is_marked_and_not_ranked(small):
     assert wrong.agreement < 0.6 < right.agreement == 1
     assert "WRONG" in bench_table(result)
     page = report("output/bench").with_suffix(".md").read_text()
-    assert "The fastest in bench is fused fp32" in page
+    assert "- fused fp32, batch 50: " in page
+    assert wrong.speedup is None
 
 
 @pytest.mark.slow

@@ -16,7 +16,10 @@ TIMED = {"backend": "tests.plugins:Timed", "max_batchsize": 50, "time": 0.2, "de
 
 def simulated(rng, true_change, noise, max_pairs, tolerance=0.01):
     """Stops as `compare` does, and also says whether any interval on the way missed the truth."""
-    sides = (lambda mean=mean: mean * (1 + noise * rng.standard_normal()) for mean in (1, 1 + true_change))
+    sides = (
+        lambda mean=mean: mean * (1 + noise * rng.standard_normal())
+        for mean in (1, 1 + true_change)
+    )
     has_missed = False
     for pairs in growing_pairs(*sides):
         change = Change.of(pairs)
@@ -33,7 +36,9 @@ def test_equal_sides_are_called_different_in_at_most_one_trial_in_twenty(max_pai
     assert np.isin(verdicts, ["faster", "slower"]).mean() <= np.mean(misses) <= 0.05
 
 
-@pytest.mark.parametrize(("change", "verdict"), [(-0.04, "slower"), (0.04, "faster"), (0, "the same")])
+@pytest.mark.parametrize(
+    ("change", "verdict"), [(-0.04, "slower"), (0.04, "faster"), (0, "the same")]
+)
 def test_a_change_of_four_percent_is_found_in_noise_of_two(change, verdict):
     rng = np.random.default_rng(1)
     assert [simulated(rng, change, 0.02, 400)[0] for _ in range(20)].count(verdict) >= 18
@@ -46,7 +51,9 @@ def test_a_drift_does_not_pass_for_a_change():
 
 
 def test_the_interval_of_a_mean_is_students():
-    assert interval_of_mean(np.exp([0, 2])) == pytest.approx(np.exp([1 - 12.7062, 1 + 12.7062]), rel=1e-4)
+    assert interval_of_mean(np.exp([0, 2])) == pytest.approx(
+        np.exp([1 - 12.7062, 1 + 12.7062]), rel=1e-4
+    )
     assert interval_of_mean([5]) is None
 
 

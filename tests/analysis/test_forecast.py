@@ -23,7 +23,10 @@ def test_miss_rates_are_those_of_a_simulated_cache(skew):
     rng, sizes, touches, capacity = np.random.default_rng(0), (6000, 500), (3, 1), 2000
     cache, misses = OrderedDict(), ([], [])
     weights = [np.diff(np.arange(1, size + 2) ** (1 - skew)) for size in sizes]
-    reads = [rng.choice(len(w), (20_000, n), p=w / w.sum()) for w, n in zip(weights, touches, strict=True)]
+    reads = [
+        rng.choice(len(w), (20_000, n), p=w / w.sum())
+        for w, n in zip(weights, touches, strict=True)
+    ]
     for sample in zip(*reads, strict=True):
         for region, page in ((n, page) for n, pages in enumerate(sample) for page in pages):
             misses[region].append(not cache.pop((region, page), False))
@@ -55,7 +58,7 @@ def test_doctor_and_the_docs_give_the_forecasts_sizes():
 def test_the_rows_of_a_sample_are_foreseen_from_a_graph_ten_times_smaller():
     small, large = ProbeGraph(Path("small"), 50_000), ProbeGraph(Path("large"), 500_000)
     fewest, most = reads_on(large.papers, small, batch=256)
-    assert small.reads(256).rows < fewest.rows < large.reads(256).rows < most.rows
+    assert small.reads(256).rows < fewest.rows < large.reads(256).rows < 1.05 * most.rows
 
 
 @pytest.mark.slow

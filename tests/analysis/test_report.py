@@ -29,7 +29,8 @@ class Page(HTMLParser):
 def test_gives_the_published_figures(shared):
     assert main(["report", *map(str, sorted((shared / "data/logs").iterdir()))]) == 0
     markdown = Path("output/report/report.md").read_text()
-    assert "| Result | 24,121.9 samples/s | 651,230 samples/s | 10.1918 samples/s |" in markdown
+    closed = r"24,121.9 samples/s | 651,230 samples/s (27.00 times intel\_v5.1)"
+    assert f"| Result | {closed} | 10.1918 samples/s |" in markdown
     assert re.search(r"\| Accuracy \| 72.578% .* 72.879% .* 76.000% ", markdown)
     assert "not comparable" in markdown
     assert (
@@ -61,23 +62,23 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
 
 def test_only_valid_runs_of_the_same_work_are_ranked(small):
     timed = small | {"backend": "tests.plugins:Timed", "max_batchsize": 50, "count": 100}
-    for name, seconds in {"slow": 0.04, "slow-again": 0.04, "quick": 0.02}.items():
+    for name, seconds in {"slow-1": 0.04, "slow-2": 0.04, "quick": 0.02}.items():
         run(**timed, seconds=seconds, output=name)
     run(**timed, seconds=0.001, fanouts="2,2,2", output="shallow")
-    assert not run(**timed, seconds=0.001, time=9, output="short").valid
-    page = report("short", "slow", "slow-again", "quick", "shallow")
+    assert not run(**timed, seconds=0.001, time=9, qps=1, output="short").valid
+    page = report("short", "slow-1", "slow-2", "quick", "shallow")
     first_screen = page.read_text().partition("</header>")[0]
     assert "quick is the fastest" in first_screen
     assert "short is INVALID, and is not ranked" in first_screen
     assert date.today().isoformat() in first_screen
     chart = first_screen.partition("<svg")[2]
-    assert re.search(r"slow and 1 more: [\d,.]+ \([\d,.]+ to [\d,.]+\)", chart)
+    assert re.search(r"slow-1 and 1 more: [\d,.]+ \([\d,.]+ to [\d,.]+\)", chart)
     assert not re.search("short|shallow", chart)
     markdown = page.with_suffix(".md").read_text()
     results = re.search(r"\| Result \|(.*)\|", markdown)[1].split("|")
     assert ["times slow" in cell for cell in results] == [False, False, True, True, False]
     differing = re.findall(r"^\| (\S+)", markdown.partition("that differ")[2], re.MULTILINE)
-    assert set(differing) - {"|", "---"} == {"fanouts", "time", "seconds", r"min\_duration"}
+    assert set(differing) - {"|", "---"} == {"fanouts", "time", "qps", "seconds", r"min\_duration"}
 
 
 def test_server_shows_its_tail_its_bound_and_its_ceilings(small):
@@ -91,7 +92,9 @@ def test_server_shows_its_tail_its_bound_and_its_ceilings(small):
 def test_a_charts_labels_stay_literal_text():
     names = ["_first", r"$\frac{$ 速", "</svg><script>"]
     lines = Lines(["1", "$x^2$"], {name: {"$x^2$": 2500.0} for name in names}, "<b>", "$a$ & $b$")
-    Path("page.html").write_text(as_html([Finding([], None, [Section("Chart", [], [], lines)], [], [])]))
+    Path("page.html").write_text(
+        as_html([Finding([], None, [Section("Chart", [], [], lines)], [], [])])
+    )
     page = Page("page.html")
     assert {*names, *lines.steps, lines.x_label, lines.y_label, "0", "2,500"} <= set(page.texts)
     assert not {"script", "b"} & set(page.tags)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch_geometric import nn as pyg
+from torch_geometric.utils import to_undirected
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.backend import ON_GPU
@@ -99,6 +100,17 @@ def _changes_an_alias(module, x, edge_index):
     return module.second(h, edge_index)
 
 
+def _clamps_a_column(module, x, edge_index):
+    x[:, 0].clamp_(max=10)
+    return module.second(x, edge_index)
+
+
+def _with_a_wrapped_part():
+    module = between(torch.relu)
+    module.second.lin_l = nn.Sequential(module.second.lin_l, nn.Tanh())
+    return module
+
+
 def _hooked():
     module = between(torch.relu)
     module.second.register_message_forward_hook(lambda layer, inputs, output: output.tanh())
@@ -123,8 +135,10 @@ class Doubling(pyg.SAGEConv):
         (lambda: between(torch.sin), "Written.forward calls sin"),
         (lambda: between(lambda h: h * h.sigmoid()), "not a sum or a fixed scale"),
         (lambda: between(lambda h: h if h.isfinite().all() else -h), "calls bool"),
-        (lambda: Written(_changes_an_alias), "its output differs"),
-        (_hooked, "its output differs"),
+        (lambda: Written(_changes_an_alias), "changes rows in place"),
+        (lambda: Written(_clamps_a_column), "changes rows in place"),
+        (_hooked, "second (SAGEConv) has a hook"),
+        (_with_a_wrapped_part, "has a lin_l that is not a plain linear layer"),
     ],
 )
 def test_the_layer_in_the_way_is_named(make, named, caplog):
@@ -135,6 +149,42 @@ def test_the_layer_in_the_way_is_named(make, named, caplog):
     with pytest.raises(InputError, match="fused on cpu cannot run the model") as refusal:
         served(module, data, backend="fused", fanouts=[-1, -1])
     assert named in str(refusal.value)
+
+
+def test_what_was_traced_is_checked_on_graphs_of_other_sizes():
+    with pytest.raises(InputError, match="its output differs"):
+        served(Written(lambda m, x, e: m.first(x, e) / len(x)), plain_graph(), backend="fused")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Written(
+            lambda m, x, e: m.second(m.second(x, e).relu(), e), pyg.ChebConv(12, 12, 2)
+        ),
+        lambda: Written(lambda m, x, e: m.second(x, e), pyg.APPNP(10, 0.1)),
+        lambda: torch.jit.script(users.sage()),
+    ],
+)
+def test_other_stock_models_are_exact_on_a_sparse_undirected_graph(make):
+    data = plain_graph(nodes=3000)
+    data.edge_index = to_undirected(data.edge_index[:, :3000])
+    assert_exact(make().eval(), data, "pyg")
+
+
+def test_features_far_from_zero_keep_their_digits():
+    data = plain_graph()
+    data.x = 40.7 + 0.002 * data.x
+    assert_exact(Written(lambda m, x, e: m.first((x - 40.7) / 0.002, e)), data, "fused")
+
+
+def test_a_scripts_class_still_sees_its_own_globals():
+    names = {"__name__": "__main__", "nn": nn, "SCALE": 1}
+    exec("class Net(nn.Module):\n def forward(self, x, edge_index): return SCALE * x", names)
+    with torch.inference_mode():
+        assert served(module := names["Net"](), data := plain_graph())[0] == "fused"
+    names["SCALE"] = 2
+    assert torch.equal(whole_graph_output(module, data), 2 * data.x)
 
 
 def test_a_norm_over_the_whole_graph_is_warned_of(caplog):

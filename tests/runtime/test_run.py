@@ -148,8 +148,12 @@ def test_server_warms_up_on_what_arrives_within_its_bound(small):
 def test_find_peak_ends_near_the_backends_limit(small, first_rate):
     Path("user.conf").write_text("*.*.min_duration = 400\n*.*.sample_concatenate_permutation = 0")
     options = {"scenario": "Server", "find_peak_performance": True, "max_latency": 0.2}
-    result = run(**small, backend="tests.plugins:Sleepy", max_batchsize=4, qps=first_rate, **options)
-    found = re.search(r"Found peak performance field: ([\d.]+)", (OUTPUT / "mlperf_log_detail.txt").read_text())
+    result = run(
+        **small, backend="tests.plugins:Sleepy", max_batchsize=4, qps=first_rate, **options
+    )
+    found = re.search(
+        r"Found peak performance field: ([\d.]+)", (OUTPUT / "mlperf_log_detail.txt").read_text()
+    )
     assert result.performance.samples_per_second == float(found[1])
     assert 100 <= result.performance.samples_per_second <= 700  # 400, and what the bound lets queue
 

@@ -12,7 +12,9 @@ from rgat_bench.records import shares_of
 
 @pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.slow)])
 def test_time_outside_a_stopwatch_is_other_and_a_nested_stage_counts_once(small, workers):
-    result = run(**small, backend="tests.plugins:Timed", count=40, max_batchsize=10, workers=workers)
+    result = run(
+        **small, backend="tests.plugins:Timed", count=40, max_batchsize=10, workers=workers
+    )
     shares = shares_of(result.stage_seconds)
     assert shares["other"] == pytest.approx(0.9, abs=0.07)
     assert sum(result.stage_seconds.values()) == pytest.approx(0.4, rel=0.15)
@@ -29,7 +31,10 @@ def test_the_gpus_time_is_kept_apart_from_the_hosts():
 
 
 def lies_within(inner, outer):
-    return outer["ts"] - 1 <= inner["ts"] and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"] + 1
+    return (
+        outer["ts"] - 1 <= inner["ts"]
+        and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"] + 1
+    )
 
 
 @pytest.mark.parametrize(

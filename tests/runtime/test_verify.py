@@ -1,7 +1,6 @@
 """`verify` is tried on backends whose truth is known."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ def verified(small, plugin):
     "options",
     [
         {},
+        {"feature_dtype": "int8"},
         {"dtype": "bf16", "feature_dtype": "int8", "draws": "fresh"},
         pytest.param({"backend": "pyg", "sampling": "disjoint"}, marks=pytest.mark.slow),
         pytest.param({"backend": "static", "pack_seeds": 8}, marks=pytest.mark.slow),
@@ -37,9 +37,10 @@ def verified(small, plugin):
 )
 def test_our_backends_pass(small, options, device):
     result = verify(**small, **options, max_batchsize=40, device=device)
-    assert [case.name for case in result.cases if case.passed] == CASES
+    assert result.passed
+    assert [case.name for case in result.cases][:6] == CASES
     assert result.agreement > 0.95
-    assert 0 < result.largest_error <= result.tolerance == (0.1 if "dtype" in options else 1e-4)
+    assert 0 < result.largest_error <= result.tolerance == (0.05 if "dtype" in options else 1e-4)
 
 
 @pytest.mark.parametrize("fanouts", [[2, 2], [-1, -1]])
@@ -63,7 +64,10 @@ def test_a_fault_is_found_in_the_case_that_shows_it(small, plugin, failing):
 
 @pytest.mark.parametrize(
     "plugin",
-    ["IgnoresConferences", "GivesZeros", "DrawsTooFew", "SamplesForItselfAndIgnoresConferences"],
+    [
+        *("IgnoresConferences", "GivesZeros", "DrawsTooFew", "ErasesAuthors", "ReusesItsBuffer"),
+        "SamplesForItselfAndIgnoresConferences",
+    ],
 )
 def test_a_wrong_backend_fails(small, plugin):
     result = verified(small, plugin)
@@ -71,12 +75,15 @@ def test_a_wrong_backend_fails(small, plugin):
     assert result.largest_error > 10 * result.tolerance
 
 
-@pytest.mark.parametrize("plugin", ["GivesClasses", "SplitsBatches", "SamplesForItself"])
+@pytest.mark.parametrize(
+    "plugin",
+    ["GivesClasses", "SplitsBatches", "SamplesForItself", "SamplesForItselfAndGivesClasses"],
+)
 def test_a_right_backend_passes_however_it_samples_and_answers(small, plugin):
     result = verified(small, plugin)
     assert (result.passed, result.agreement) == (True, 1)
-    assert result.gives_logits == (plugin != "GivesClasses")
-    assert result.samples_for_itself == (plugin == "SamplesForItself")
+    assert result.gives_logits == ("Classes" not in plugin)
+    assert result.samples_for_itself == ("Itself" in plugin)
 
 
 def test_the_command_shows_the_worst_sample_and_exits_with_3(small, capsys):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from rgat_bench.files.arrays import map_array
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.paging import request
+from rgat_bench.graph.features import FeatureTable, tensor_over
+from rgat_bench.graph.paging import expect_scattered_reads, request
 from rgat_bench.graph.stores.arrays import array_file
 
 _PIECE_BYTES = 1 << 24
@@ -26,6 +26,8 @@ class DiskRates(NamedTuple):
     """For each size of row, these are the lowest and highest rows/s with read-ahead."""
     faults: float
     """These are single page faults a second, as when the sampler reads edges from disk."""
+    lone_pages: float
+    """The same where the system reads nothing around the page, as for a row that was evicted."""
 
 
 def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
@@ -42,10 +44,12 @@ def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
             while stream.readinto(piece.data):
                 pass
 
-    def fault() -> None:
-        values = map_array(file)
-        for place in rng.integers(size, size=_FAULTS):
-            values[place]
+    def faults_per_second(is_lone: bool) -> float:
+        _evict(file)
+        values, places = map_array(file), rng.integers(size, size=_FAULTS * (10 if is_lone else 1))
+        if is_lone:
+            expect_scattered_reads(tensor_over(values))
+        return len(places) / _seconds(lambda: values[places])
 
     def rows_per_second(row_bytes: int) -> float:
         _evict(file)
@@ -54,14 +58,13 @@ def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
         ids = torch.from_numpy(rng.integers(len(table), size=int(_SHARE_READ * size / 4096)))
         return len(ids) / _seconds(lambda: table.select(ids))
 
-    written, cold = size / _seconds(write), []
-    for work in (read, fault):
-        _evict(file)
-        cold.append(_seconds(work))
+    written = size / _seconds(write)
+    _evict(file)
+    streamed, faults = size / _seconds(read), (faults_per_second(False), faults_per_second(True))
     rates = {row: sorted(rows_per_second(row) for _ in range(_ROUNDS)) for row in row_sizes}
     file.unlink()
     rows = {row: (found[0], found[-1]) for row, found in rates.items()}
-    return DiskRates(written, size / cold[0], rows, _FAULTS / cold[1])
+    return DiskRates(written, streamed, rows, *faults)
 
 
 def _evict(file: Path) -> None:

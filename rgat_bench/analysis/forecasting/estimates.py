@@ -51,6 +51,8 @@ class Storage(NamedTuple):
     dtype: str
     memory: float
     disk: DiskRates
+    batch: int
+    threads: int
 
     @property
     def row_bytes(self) -> int:
@@ -59,6 +61,16 @@ class Storage(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.footprint.memory_bytes(self.dtype) + PROGRAM_BYTES <= self.memory
+
+    def evicted_share(self, reads: Reads, case: int) -> float:
+        """Returns the share of the rows read ahead that leave memory before they are used.
+
+        In the bad case two batches are in flight, and Linux gives new pages half of the cache.
+        """
+        size, room = self.footprint.feature_bytes(self.dtype), self.memory - PROGRAM_BYTES
+        asked = (1 + case) * self.batch * reads.rows * (self.row_bytes + PAGE_BYTES)
+        distinct = -size * math.expm1(-asked / size)
+        return 0 if self.fits else min(1, max(0, 1 - room / (1 + case) / distinct))
 
     def disk_seconds(self, reads: tuple[Reads, Reads]) -> Range:
         """In the good case some pages are far more popular than others. In the bad, none is."""
@@ -79,7 +91,8 @@ class Storage(NamedTuple):
             rows = large_rows * cold[0] + small_rows * cold[1]
             faults = 2 * edge_lists * edge_misses
             seconds = rows / self.disk.rows[self.row_bytes][1 - case] + faults / self.disk.faults
-            return DISK_MARGINS[case] * seconds
+            again = self.evicted_share(reads[case], case) * pages * reads[case].rows * (1 + case)
+            return DISK_MARGINS[case] * (seconds + again / (self.threads * self.disk.lone_pages))
 
         return at(0), at(1)
 

@@ -10,7 +10,7 @@ import torch
 
 from rgat_bench.analysis.forecasting import estimates, probes
 from rgat_bench.analysis.forecasting.disk import DiskRates, measure_disk
-from rgat_bench.analysis.forecasting.result import ForecastResult, FormatForecast
+from rgat_bench.analysis.forecasting.result import ForecastResult, FormatForecast, Range
 from rgat_bench.analysis.forecasting.settings import Effort, ForecastSettings
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.generated.footprint import Footprint
@@ -35,13 +35,14 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
     memory = int(1e9 * settings.memory) if settings.memory else psutil.virtual_memory().available
     hide_other_gpus(settings.device)
     options = settings.given_to_groups() | settings.model_dump(
-        include={"device", "threads", "feature_dtype"}, exclude_none=True
+        include={"device", "threads", "feature_dtype", "max_batchsize"}, exclude_none=True
     )
     choice = choose_backend(RunSettings.of(options))
     torch.set_num_threads(choice.request.threads)
     require_writable(folder := settings.disk or cache_folder())
     require_space(folder, effort.disk_bytes, "measuring the disk")
-    formats, report = _formats(choice), timed_progress("Forecasting")
+    formats = _formats(choice)[: None if effort.other_formats else 1]
+    report = timed_progress("Forecasting")
     with scratch_folder(folder) as scratch:
         log.addFilter(_is_ours)
         row_sizes = {FORMATS[rows].value_bytes * OFFICIAL_WIDTH for _, rows in formats}
@@ -50,7 +51,7 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
         forecasts: list[FormatForecast] = []
         for dtype, rows in formats:
             report((len(forecasts) + 1) / (len(formats) + 1))
-            forecasts.append(forecaster.forecast(options | {"dtype": dtype, "feature_dtype": rows}))
+            forecasts.append(forecaster.forecast(options, dtype, rows))
     report(1.0)
     is_full = settings.papers == FULL_PAPERS
     return ForecastResult(
@@ -95,36 +96,41 @@ class _Forecaster:
         self._choice, self._effort, self._disk, self._memory = choice, effort, disk, memory
         self._footprint, self._device = Footprint(settings.papers), choice.request.device
         self._timed = self._counted = probes.ProbeGraph(scratch / "timed", effort.timed_papers)
-        if (
-            papers := min(effort.counted_papers, settings.papers // _SMALLER_BY)
-        ) > self._timed.papers:
+        papers = min(effort.counted_papers, settings.papers // _SMALLER_BY)
+        if papers > self._timed.papers:
             self._counted = probes.ProbeGraph(scratch / "counted", papers)
         self._reads = estimates.reads_on(settings.papers, self._counted, settings.max_batchsize)
         # A larger batch would take long, and differs only in what it shares, which is counted.
         enough = 8192 if is_gpu(self._device) else 256 if choice.backend_name == "fused" else 16
         self._batch = min(settings.max_batchsize, enough)
 
-    def forecast(self, options: dict[str, Any]) -> FormatForecast:
-        dtype, rows, width = options["dtype"], options["feature_dtype"], self._effort.width
-        options = options | {"max_batchsize": self._batch}
-        timings = self._timed.timings(options, width, self._effort.seconds)
+    def forecast(self, options: dict[str, Any], dtype: str, rows: str) -> FormatForecast:
+        request, width = self._choice.request, self._effort.width
+        options = options | {"dtype": dtype, "max_batchsize": self._batch}
+        if (dtype, rows) != _formats(self._choice)[0]:  # a backend need not take this option
+            options["feature_dtype"] = rows
+        timings = self._timed.timings(options, rows, width, self._effort.seconds)
         computing = estimates.compute_seconds(timings, self._reads)
-        storage = estimates.Storage(self._footprint, rows, self._memory, self._disk)
+        sizes = request.max_batchsize, request.threads
+        storage = estimates.Storage(self._footprint, rows, self._memory, self._disk, *sizes)
         waiting, copying = storage.disk_seconds(self._reads), self._copying_seconds(rows)
-        rate = 1 / (computing[1] + waiting[1] + copying), 1 / max(computing[0], waiting[0])
+        best, worst = zip(computing, waiting, copying, strict=True)
+        rate = 1 / sum(worst), 1 / max(best)
         preparing = storage.preparing_seconds(
             self._counted.edges_per_second, probes.converted_rows_per_second(width, rows)
         )
         submitting = storage.submitting_seconds(rate)
         bound: Literal["compute", "memory", "disk"] = "disk"
-        if sum(waiting) < sum(computing) + copying:
-            is_memory = copying > sum(computing) or self._is_nearer_memory(timings[1], dtype, rows)
+        if sum(waiting) < sum(computing) + sum(copying):
+            is_copying = sum(copying) > sum(computing)
+            is_memory = is_copying or self._is_nearer_memory(timings[1], dtype, rows)
             bound = "memory" if is_memory else "compute"
         return FormatForecast(
             dtype=dtype,
             feature_dtype=rows,
             memory_bytes=self._footprint.memory_bytes(rows),
             fits=storage.fits,
+            batch_fits=not storage.evicted_share(self._reads[1], case=1),
             bound=bound,
             samples_per_second=rate,
             hours_to_prepare=(preparing[0] / _HOUR, preparing[1] / _HOUR),
@@ -146,7 +152,7 @@ class _Forecaster:
 
     def assumptions(self) -> list[str]:
         faster, slower = estimates.TIMING_MARGINS
-        on_gpu = "At worst, rows that the GPU cannot hold come from the host, with no overlap."
+        on_gpu = "Rows that the GPU cannot hold are copied from the host, at worst with no overlap."
         return [
             "The graph has IGBH-full's mean degrees, and assumed skews. No real IGBH was measured.",
             f"A sample takes {faster:g} to {slower:g} times what the timings give for its rows.",
@@ -159,12 +165,15 @@ class _Forecaster:
             *[on_gpu] * is_gpu(self._device),
         ]
 
-    def _copying_seconds(self, rows: str) -> float:
+    def _copying_seconds(self, rows: str) -> Range:
         if not is_gpu(self._device):
-            return 0
-        held = torch.cuda.mem_get_info()[1] / self._footprint.memory_bytes(rows)
+            return 0, 0
         rate = probes.copied_rows_per_second(self._effort.width, rows, self._device)
-        return self._reads[1].rows * max(0, 1 - held) / rate
+        held = min(1, torch.cuda.mem_get_info()[1] / self._footprint.memory_bytes(rows))
+        hits = held ** (1 - estimates.POPULARITY_SKEW), held  # the card holds the most read rows
+        return self._reads[0].rows * (1 - hits[0]) / rate, self._reads[1].rows * (
+            1 - hits[1]
+        ) / rate
 
     def _is_nearer_memory(self, alone: probes.Timing, dtype: str, rows: str) -> bool:
         """Says whether a sample needs more of the memory's bandwidth than of the matrix units."""

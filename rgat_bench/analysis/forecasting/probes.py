@@ -74,33 +74,31 @@ class ProbeGraph:
             counts[2] += sum(len(offsets) - 1 for offsets, _ in subgraph.edges.values())
         return Reads(*(counts / batches.size).tolist())
 
-    def timings(self, options: dict[str, Any], width: int, seconds: float) -> tuple[Timing, Timing]:
+    def timings(
+        self, options: dict[str, Any], rows: str, width: int, seconds: float
+    ) -> tuple[Timing, Timing]:
         """Times the backend where a batch shares much, and where it shares nothing."""
-        dataset, dtype = self._dataset, DTYPES[options["feature_dtype"]]
+        dataset, dtype = self._dataset, DTYPES[rows]
         counts = dataset.graph.node_counts
         require_memory(sum(counts.values()) * row_bytes(width, dtype), "the forecast")
         dataset.schema = dataset.schema._replace(widths=dict.fromkeys(counts, width))
         dataset.features = {name: random_rows(n, width, dtype) for name, n in counts.items()}
         try:
-            return self._timing(options, "shared", seconds), self._timing(
-                options, "disjoint", seconds
-            )
+            shared = self._timing(options, "shared", seconds)
+            return shared, self._timing(options, "disjoint", seconds)
         finally:
             dataset.features = {}
 
     def _timing(self, options: dict[str, Any], sampling: str, seconds: float) -> Timing:
         files = {"user_conf": os.devnull, "audit_conf": os.devnull, "in_memory": True}
         settings, dataset = RunSettings.of(options | files | {"sampling": sampling}), self._dataset
-        model = random_model(
-            RGAT, dataset.schema, RGAT.recipe.shape(dataset.schema, dataset.class_count), 0
-        )
+        shape = RGAT.recipe.shape(dataset.schema, dataset.class_count)
+        model = random_model(RGAT, dataset.schema, shape, seed=0)
         inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
         run, stopwatch = combined(settings, choose_backend(settings), inputs), Stopwatch()
         with closing(LocalBackend(run, stopwatch)) as backend:
-            runner, rules = (
-                runner_for(run, backend, stopwatch),
-                rules_for(run, read_confs(settings)),
-            )
+            runner = runner_for(run, backend, stopwatch)
+            rules = rules_for(run, read_confs(settings))
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
             work = backend.needed_work(runner.first_batches)
         rows = self.reads(run.request.max_batchsize, sampling == "disjoint").rows

@@ -16,6 +16,8 @@ class FormatForecast(Record):
     memory_bytes: int
     """The graph and the features take this much."""
     fits: bool
+    batch_fits: bool
+    """Is false if memory may not even hold the rows of the batches in flight."""
     bound: Literal["compute", "memory", "disk"]
     samples_per_second: Range
     hours_to_prepare: Range
@@ -64,6 +66,14 @@ class ForecastResult(Record):
             f"samples/s ({self.backend}, {given.label}, batch {self.max_batchsize:,}), bound by "
             f"{given.bound}, with {self.memory_bytes / 1e9:,.0f} GB of memory."
         )
+
+    def cautions(self) -> list[str]:
+        crowded = ", ".join(each.label for each in self.formats if not each.batch_fits)
+        caution = (
+            f"In {crowded}, memory may not hold even the rows of the batches in flight. A smaller "
+            "--max-batchsize would then be far faster."
+        )
+        return [caution] * bool(crowded)
 
     def __repr__(self) -> str:
         return f"<ForecastResult: an estimate of {as_range(self.samples_per_second)} samples/s>"

@@ -22,6 +22,7 @@ class Effort(NamedTuple):
     disk_bytes: int
     seconds: float
     """Each timed run lasts about this long."""
+    other_formats: bool = True
 
 
 EFFORT = Effort(200_000, 2_000_000, OFFICIAL_WIDTH, disk_bytes=1 << 31, seconds=1.5)

@@ -1,15 +1,19 @@
 """Describes a report's charts, and draws them with matplotlib as inline SVG."""
 
 import io
+import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple
+
+from rgat_bench.records import as_ratio
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS = ("#2a7fc1", "#e08a00", "#1a9e77", "#c9579b", "#d5532b", "#7b68c8", "#56b4e9", "#888888")
-_GREY, _WIDTH_INCHES, _LABEL_CHARACTERS = "#888888", 5.2, 58  # narrow enough for a phone
+_GREY, _WIDTH_INCHES, _LABEL_CHARACTERS = "#888888", 5.2, 66  # narrow enough for a phone
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which the page colours for light or dark mode
     "svg.hashsalt": "rgat-bench",  # the same results give the same file
@@ -46,22 +50,47 @@ class Bars:
 
     @property
     def height(self) -> float:
-        return 0.75 + 0.5 * len(self.values)
+        return 0.75 + sum(0.16 * (2 + len(lines)) for lines in self._labels())
+
+    def verdict(self, is_higher_better: bool) -> str:
+        """Names the best value, and sets it against the runner-up."""
+        ranked = sorted(
+            self.values.items(), key=lambda e: e[1].value or 0, reverse=is_higher_better
+        )
+        (name, best), *others = ranked
+        figure = f"{format_number(best.value or 0)} {self.unit}"
+        if not others:
+            return f"{name}: {figure}."
+        second, next_best = others[0]
+        slower, faster = sorted([best.value or 1, next_best.value or 1])
+        doubt = " Without repeats, part of that may be noise."
+        if best.interval and next_best.interval:
+            starts, ends = zip(best.interval, next_best.interval, strict=True)
+            doubt = " Their intervals overlap, so that may be noise." * (max(starts) <= min(ends))
+        gain = as_ratio(faster / slower)
+        return f"{name} is the fastest, at {figure}: {gain} the speed of {second}.{doubt}"
+
+    def _labels(self) -> Iterator[list[str]]:
+        for name, (value, interval) in self.values.items():
+            figures = [] if value is None else [format_number(value)]
+            figures += [" to ".join(map(format_number, interval))] if interval else []
+            label = f"{name}: {figures[0]}" + "".join(f" ({each})" for each in figures[1:])
+            yield textwrap.wrap(label, _LABEL_CHARACTERS)
 
     def draw(self, axes: "Axes") -> None:
-        for place, (name, (value, interval)) in enumerate(self.values.items()):
-            figures = [format_number(value)] if value is not None else []
+        place = 0.0  # in lines of text
+        for (value, interval), lines in zip(self.values.values(), self._labels(), strict=True):
+            place += len(lines) + 2
+            beside = axes.get_yaxis_transform()
+            axes.text(0, place - 0.7, "\n".join(lines), transform=beside, fontsize=9, va="bottom")
             if value is not None:
-                axes.barh(place, value, 0.36, color=COLOURS[0])
+                axes.barh(place, value, 1.1, color=COLOURS[0])
             if interval:
                 axes.plot(interval, [place] * 2, "|-", color=COLOURS[1], linewidth=2, markersize=10)
-                figures.append(" to ".join(map(format_number, interval)))
-            label = f"{_shortened(name)}: {figures[0]}" + "".join(f" ({f})" for f in figures[1:])
-            axes.text(0, place - 0.28, label, transform=axes.get_yaxis_transform(), fontsize=9)
         axes.axvline(0, color=_GREY, linewidth=0.8)
         if self.band:
             axes.axvspan(-self.band, self.band, color="#88888833", linewidth=0)
-        axes.set(xlabel=self.unit, yticks=[], ylim=(len(self.values) - 0.6, -0.7))
+        axes.set(xlabel=self.unit, yticks=[], ylim=(place + 1, 1))
         axes.use_sticky_edges = not self.band
         if not self.band:  # a few runs can give an interval so wide that it would hide the bars
             ends = [value or max(interval or [0]) for value, interval in self.values.values()]
@@ -144,9 +173,3 @@ def as_svg(chart: Chart) -> str:
         figure.savefig(svg := io.StringIO(), format="svg", transparent=True, metadata=_NO_METADATA)
     _, tag, rest = svg.getvalue().partition("<svg")  # HTML takes no XML prologue
     return tag + rest
-
-
-def _shortened(name: str) -> str:
-    """Leaves room on the line for the figures. The tables have the whole name."""
-    room = _LABEL_CHARACTERS - 20
-    return name if len(name) <= room else f"{name[: room // 2]}…{name[-room // 2 :]}"

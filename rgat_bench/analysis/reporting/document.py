@@ -74,11 +74,13 @@ def as_markdown(findings: Sequence[Finding]) -> str:
 
 
 def _context(findings: Sequence[Finding]) -> str:
-    dates = sorted({day for finding in findings for day in finding.dates})
+    days = {day for finding in findings for day in finding.dates or [""]}
+    dates = sorted(days - {""})
+    gaps = " Some dates are not recorded." * bool(dates and "" in days)
     machines = dict.fromkeys(name for finding in findings for name in finding.machines if name)
     when = " to ".join(dict.fromkeys([*dates[:1], *dates[-1:]])) or "an unrecorded date"
     where = "; ".join(machines) or "an unrecorded machine"
-    return f"Measured {'from' if dates[1:] else 'on'} {when}, on {where}."
+    return f"Measured {'from' if dates[1:] else 'on'} {when}, on {where}.{gaps}"
 
 
 def _literal(text: str) -> str:

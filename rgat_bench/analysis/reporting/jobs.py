@@ -9,7 +9,6 @@ from rgat_bench.analysis.forecasting.result import ForecastResult
 from rgat_bench.analysis.intervals import interval_of_mean
 from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, LoadChart
 from rgat_bench.analysis.reporting.document import Finding, Section, date_of, machine_of
-from rgat_bench.records import as_ratio
 from rgat_bench.runtime.tuned import TuneResult
 from rgat_bench.runtime.verification.result import VerifyResult
 
@@ -38,27 +37,22 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
         chart = LoadChart(series, 1e3 * curves[0].bound)
         return Finding([curve.headline() for curve in curves], chart, [section], *context)
     is_rate = not result.rows[0].latency_90
-    unit = "samples/s" if is_rate else "90th percentile latency, ms"
+    unit = "samples/s" if is_rate else "ms of 90th percentile latency"
     estimates = {_label(row): _estimate(row) for row in result.rows if row.verified is not False}
     verdicts = [
-        f"{_label(row)} gives WRONG answers, and is not ranked."
+        f"{_label(row)}, gives WRONG answers, and is not ranked."
         for row in result.rows
         if row.verified is False
     ]
-    if ranked := [row for row in result.rows if row.verified is not False]:
-        best = (max if is_rate else min)(ranked, key=lambda row: median(_figures(row)))
-        figure = f"{median(_figures(best)):,.1f} {'samples/s' if is_rate else 'ms'}"
-        gain = f", {as_ratio(best.speedup)} its baseline" if best.speedup else ""
-        verdicts.insert(0, f"The fastest in {name} is {_label(best)}: {figure}{gain}.")
+    bars = Bars(estimates, unit, INTERVALS) if estimates else None
+    verdicts[:0] = [bars.verdict(is_rate)] if bars else []
     costs = [row.cost_cells() | {"time": row.describe_time()} for row in result.rows]
     notes = *result.describe_inputs(), *result.ceilings.describe_work()
     sections = [
         Section.of(f"bench: {name}", [row.speed_cells() for row in result.rows], None, *notes),
         Section.of(f"Memory, share of the ceilings and time: {name}", costs),
     ]
-    return Finding(
-        verdicts, Bars(estimates, unit, INTERVALS) if estimates else None, sections, *context
-    )
+    return Finding(verdicts, bars, sections, *context)
 
 
 def tune_finding(name: str, result: TuneResult) -> Finding:
@@ -81,7 +75,10 @@ def tune_finding(name: str, result: TuneResult) -> Finding:
 def forecast_finding(name: str, result: ForecastResult) -> Finding:
     ranges = {each.label: Estimate(None, each.samples_per_second) for each in result.formats}
     chart = Bars(ranges, "estimated samples/s", "The lines are estimated ranges, not measurements.")
-    rows, notes = [each.cells() for each in result.formats], result.measured + result.assumptions
+    rows, notes = (
+        [each.cells() for each in result.formats],
+        result.cautions() + result.measured + result.assumptions,
+    )
     section = Section.of(f"Forecast, an estimate: {name}", rows, None, *notes)
     context = date_of(result.time), machine_of(result.system)
     return Finding([result.headline()], chart, [section], *context)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rgat_bench.analysis.reporting.document import date_of, machine_of
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
-from rgat_bench.harness.logs import DETAIL_LOG
+from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.official import SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.records import as_percentages, shares_of
@@ -33,6 +33,8 @@ class Run:
     system: dict[str, object]
     division: str | None
     dates: list[str]
+    peak: float | None
+    """A search for Server's peak found this rate, which the summary does not have."""
 
     @classmethod
     def read(cls, result: ResultFolder) -> "Run":
@@ -50,6 +52,7 @@ class Run:
             read_fields(result.system_file) if result.system_file.exists() else {},
             result.division,
             date_of(own.time) if own else _logged_date(performance or accuracy),
+            _logged_peak(performance) if summary and summary.scenario == "Server" else None,
         )
 
     @property
@@ -61,9 +64,7 @@ class Run:
         """Returns the result in `unit`, or 0 if the run cannot be ranked."""
         if not (self.summary and self.is_valid):
             return 0
-        if self.own and self.own.mode == "find-peak" and self.own.performance:
-            return self.own.performance.samples_per_second
-        return (self.summary.score or 0) / (1 if self.summary.is_rate else 1e6)
+        return self.peak or (self.summary.score or 0) / (1 if self.summary.is_rate else 1e6)
 
     @property
     def unit(self) -> str:
@@ -96,13 +97,15 @@ class Run:
     def is_comparable_with(self, other: "Run") -> bool:
         assert self.summary and other.summary  # noqa: PT018
         loads = [(each.scenario, _bound(each)) for each in (self.summary, other.summary)]
-        return loads[0] == loads[1] and self.did_the_work_of(other)
+        # Any other Server run only serves the rate that it was offered.
+        shows_speed = self.summary.scenario != "Server" or bool(self.peak and other.peak)
+        return shows_speed and loads[0] == loads[1] and self.did_the_work_of(other)
 
     def headline(self) -> str:
         assert self.summary
         text = self.summary.headline
-        if self.own and self.own.mode == "find-peak" and self.figure:
-            text = f"a peak of {self.figure:,.1f} samples/s"
+        if self.peak:
+            text = f"a peak of {self.peak:,.1f} samples/s"
         if (bound := _bound(self.summary)) and (tail := self.summary.latencies.get("99")):
             text += f", with p99 {1e3 * tail:,.2f} ms against a bound of {bound:g} ms"
         return text
@@ -186,6 +189,10 @@ def _full_logs_of(result: ResultFolder) -> Path | None:
     kept = result.submitter.resolve().parent.parent / "runs" / result.system / PERFORMANCE
     ours, theirs = kept / SUMMARY_LOG, result.performance / SUMMARY_LOG
     return kept if ours.exists() and theirs.exists() and filecmp.cmp(ours, theirs, False) else None
+
+
+def _logged_peak(folder: Path | None) -> float | None:
+    return DetailLog.read(file).peak if folder and (file := folder / DETAIL_LOG).exists() else None
 
 
 def _logged_date(folder: Path | None) -> list[str]:

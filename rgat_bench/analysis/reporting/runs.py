@@ -1,5 +1,6 @@
 """Sets runs side by side. Only VALID runs that did the same work are ranked."""
 
+import re
 from collections.abc import Iterator
 from statistics import median
 
@@ -8,7 +9,6 @@ from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, format_n
 from rgat_bench.analysis.reporting.document import Finding, Section
 from rgat_bench.analysis.reporting.run import Run
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.records import as_ratio
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
 _NOT_COMPARABLE = (
@@ -17,7 +17,8 @@ _NOT_COMPARABLE = (
 
 
 def runs_finding(runs: dict[str, Run]) -> Finding:
-    summaries = {name: run.summary for name, run in runs.items() if run.summary}
+    marked = {name + ("" if run.is_valid else ", INVALID"): run for name, run in runs.items()}
+    summaries = {name: run.summary for name, run in marked.items() if run.summary}
     overviews = {name: dict(run.overview()) for name, run in runs.items()}
     groups = _comparable_groups(runs)
     for (first, base), *others in (group.items() for group in groups):
@@ -40,7 +41,7 @@ def runs_finding(runs: dict[str, Run]) -> Finding:
         list(_verdicts(runs, groups, charts)),
         max(charts, key=lambda chart: len(chart.values), default=None),
         [section for section in sections if section.rows],
-        [day for run in runs.values() for day in run.dates],
+        [day for run in runs.values() for day in run.dates or [""]],
         [run.machine for run in runs.values()],
     )
 
@@ -56,17 +57,17 @@ def _comparable_groups(runs: dict[str, Run]) -> list[dict[str, Run]]:
 
 
 def _bars(group: dict[str, Run]) -> Bars:
-    """Runs with the same settings are repeats, and together give an interval."""
-    repeats: dict[str, dict[str, float]] = {}
+    """Equal settings do not make repeats, since the code may differ. Numbered names must say so."""
+    repeats: dict[tuple[str, str], dict[str, float]] = {}
     for name, run in group.items():
-        key = str(run.settings()) if run.own else name
+        key = re.sub(r"[-_/]\d+$", "", name), str(run.settings())
         repeats.setdefault(key, {})[name] = run.figure
     estimates = {}
     for figures in repeats.values():
         label, values = next(iter(figures)), list(figures.values())
         label += f" and {len(values) - 1} more" * (len(values) > 1)
         estimates[label] = Estimate(median(values), interval_of_mean(values))
-    caption = "A line is a 95% interval over runs with the same settings. A single run has none."
+    caption = "A line is a 95% interval over repeats, such as new-1 and new-2. One run has none."
     return Bars(estimates, run.unit, caption)
 
 
@@ -74,32 +75,15 @@ def _verdicts(
     runs: dict[str, Run], groups: list[dict[str, Run]], charts: list[Bars]
 ) -> Iterator[str]:
     for group, chart in zip(groups, charts, strict=True):
-        run = next(iter(group.values()))
+        name, run = next(iter(group.items()))
         is_rate = bool(run.summary and run.summary.is_rate)
-        ranked = sorted(chart.values.items(), key=lambda item: item[1].value or 0, reverse=is_rate)
-        (name, best), (last, worst) = ranked[0], ranked[-1]
-        assert best.value and worst.value  # noqa: PT018
-        if len(group) == 1:
-            yield f"{name} is VALID, at {run.headline()}."
-        elif len(ranked) == 1:
-            yield f"{name} are VALID, with a median of {format_number(best.value)} {run.unit}."
-        else:
-            gain = as_ratio(max(best.value / worst.value, worst.value / best.value))
-            figure, doubt = f"{format_number(best.value)} {run.unit}", _doubt(best, worst)
-            yield f"{name} is the fastest, at {figure}: {gain} the speed of {last}.{doubt}"
+        yield chart.verdict(is_rate) if len(group) > 1 else f"{name} is VALID, at {run.headline()}."
     for name, run in runs.items():
         if run.summary and not run.figure:
             state = "without a result" if run.is_valid else "INVALID"
             yield f"{name} is {state}, and is not ranked."
         elif run.score and not run.summary:
             yield f"{name} scores {run.accuracy()}."
-
-
-def _doubt(best: Estimate, worst: Estimate) -> str:
-    if not (best.interval and worst.interval):
-        return " Single runs cannot show how much of that is noise."
-    overlap = max(best.interval[0], worst.interval[0]) <= min(best.interval[1], worst.interval[1])
-    return " Their intervals overlap, so that may be noise." * overlap
 
 
 def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:

@@ -62,6 +62,8 @@ class Task(BaseModel):
 class Topology(BaseModel):
     nodes: list[Nodes]
     edges: list[Edges]
+    feature_data: list[Feature] = []
+    """These are for sampling, such as the probability of each edge."""
 
 
 class Metadata(BaseModel):

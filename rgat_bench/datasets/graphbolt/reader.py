@@ -58,7 +58,7 @@ class GraphBoltDataset(SelectingDataset):
         return np.concatenate(list(map(self._seeds_of, sets))) if sets else None
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
-        features = self._metadata.feature_data
+        features = self._metadata.feature_data + self._metadata.graph.feature_data
         attributes = [f"the edge feature {f.name}" for f in features if f.domain == "edge"]
         self.refuse_edge_attributes(self.name, attributes)
         listed = self._metadata.graph.edges

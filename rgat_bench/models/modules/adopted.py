@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
@@ -43,22 +44,27 @@ class AdoptedModule(Model):
     ) -> None:
         """Takes a copy that `load_module` made. Without fan-outs, it keeps every edge."""
         caller = fit_caller(module, schema, featureless)
-        hops, is_local, counts_degrees = measure_reach(caller, schema)
+        hops, is_local, extra_hops, reads_outgoing_edges = measure_reach(caller, schema)
         if not is_local:
             log.warning(
-                "The model mixes nodes that no path of edges leads between, as a norm over the "
-                "whole graph does, so a node's answer depends on the rest of its batch."
+                "The model reads nodes that no edges lead from, as a norm over the whole graph or "
+                "a reversed flow does, so a node's answer depends on the rest of its batch."
+            )
+        if reads_outgoing_edges:
+            log.warning(
+                "The model counts outgoing edges, and sampling follows incoming ones. Its answers "
+                "are the whole graph's only if that is undirected and every edge is kept."
             )
         try:
             stages, obstacle = _checked_stages(caller, schema), None
-            hops, counts_degrees = hops_needed(stages), weighs_by_degree(stages)
+            hops, extra_hops = hops_needed(stages), int(weighs_by_degree(stages))
         except UnsupportedError as error:
             stages, obstacle = [], str(error)
         fanouts = _fitting_fanouts(fanouts, hops)
         outputs = Probe.random(schema, _TRACED_NODES).given_to(caller).shape[1]
         shape = Shape(schema.widths[schema.seed_type], outputs, 0, 0, len(fanouts))
         super().__init__(schema, shape)
-        self.module, self.fanouts, self._counts_degrees = module, fanouts, counts_degrees
+        self.module, self.fanouts, self._extra_hops = module, fanouts, extra_hops
         self.obstacle, self.weights_digest = obstacle, weights_digest(module)
         kinds = (type(m).__name__ for m in module.modules() if isinstance(m, MessagePassing))
         self.convolution_names = tuple(dict.fromkeys(kinds))
@@ -72,7 +78,7 @@ class AdoptedModule(Model):
         return self._network is not None
 
     def weighs_by_degree(self) -> bool:
-        return self._counts_degrees
+        return self._extra_hops > 0
 
     def stages(self) -> list[Stage]:
         if self.obstacle:
@@ -95,17 +101,17 @@ class AdoptedModule(Model):
 
     def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
         """A module that counts degrees in its subgraph needs the furthest nodes' edges too."""
-        if self._counts_degrees and sampler.keeps_every_edge and not self._exact_stages:
-            return replace(sampler, fanouts=(*sampler.fanouts, EVERY_EDGE))
+        if self._extra_hops and sampler.keeps_every_edge and not self._exact_stages:
+            return replace(sampler, fanouts=sampler.fanouts + (EVERY_EDGE,) * self._extra_hops)
         return sampler
 
     def in_float64(self, as_it_is: bool) -> "AdoptedModule":
         """The module itself cannot take the whole graph's degrees, so there its stages stand in."""
         plain = copy.copy(self)
         plain._caller = self._caller._replace(module=copy.deepcopy(self.module).double())
-        if self._counts_degrees and not as_it_is:
+        if self._extra_hops and not as_it_is:
             plain._exact_stages = map_tensors(self._stages, Tensor.double)
-        plain.depends_only_on_reach = not (self.obstacle or (self._counts_degrees and as_it_is))
+        plain.depends_only_on_reach = not (self.obstacle or (self._extra_hops and as_it_is))
         return plain
 
     def as_it_is(self, device: str, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -127,13 +133,17 @@ def _run_as_it_is(
     seed_type: str,
 ) -> Tensor:
     """Runs the module on the whole subgraph, as it would run on a batch of `NeighborLoader`."""
-    for relation, edges in edge_index.items():
-        if relation.source == relation.target == seed_type:
-            # A repeated seed's self-loop must come from its own row, not from the first one.
-            u, v = subgraph.edge_index(relation, 0)
-            loops = (subgraph.nodes[seed_type][u] == subgraph.nodes[seed_type][v]).nonzero()[0]
-            edges[0, loops] = edges[1, loops]
-    return caller(x, edge_index)[: subgraph.reached[seed_type][0]]
+    seeds = subgraph.nodes[seed_type][: subgraph.reached[seed_type][0]]
+    _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
+    if len(firsts) < len(seeds):
+        # The second row of a repeated seed would change degrees, and hide a self-loop.
+        is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=x[seed_type].device)
+        is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
+        edge_index = {
+            r: edges[:, is_first[edges[1]]] if r.target == seed_type else edges
+            for r, edges in edge_index.items()
+        }
+    return caller(x, edge_index)[firsts[copies]]
 
 
 def _checked_stages(caller: Caller, schema: Schema) -> list[Stage]:
@@ -155,7 +165,7 @@ def _fitting_fanouts(fanouts: tuple[int, ...] | None, hops: int | None) -> tuple
             raise InputError("give --fanouts, with one number for each layer of the model")
         return fanouts
     if hops > MAX_HOPS:
-        raise InputError(f"the model reads {hops} hops, and the sampler takes at most {MAX_HOPS}")
+        raise InputError(f"the model reads more than {MAX_HOPS} hops, which is the sampler's limit")
     if fanouts and len(fanouts) < hops:
         raise InputError(
             f"the model has {hops} layers that pass messages, so --fanouts needs {hops} numbers, "

@@ -13,6 +13,9 @@ from rgat_bench.models.layers import Aggregator, Term
 from rgat_bench.models.rowwise import Constant, RowOperation
 from rgat_bench.models.stages import Reading, Stage, Table
 
+# A stage copies rows by multiplying them with an identity matrix, which is slow if they are wide.
+_MAX_COPIED_FEATURES, _MAX_WIDTH = 1024, 4096
+
 
 class UnsupportedError(Exception):
     """The module does something that stages cannot describe. The message says what."""
@@ -83,7 +86,10 @@ class Algebra:
         """Scales the weights if it can. Attention's weights also score, so they must not change."""
         scales = zeros(rows.width) + scale
         is_scaled = bool((scales != 1).any())
-        if rows.table is None and (rows.operations or (rows.has_attention and is_scaled)):
+        # Features may lie far from zero, and folding their mean into a bias would lose digits.
+        centres_features = isinstance(rows.table, str) and bool((zeros(rows.width) + shift).any())
+        must_follow = rows.table is None and (rows.operations or (rows.has_attention and is_scaled))
+        if centres_features or must_follow:
             return self.apply(rows, RowOperation("affine", scale, shift))
         rows = self._as_sum(rows)
         readings = [_with_weights(r, scales[:, None] * r.term.weights) for r in rows.readings]
@@ -120,10 +126,16 @@ class Algebra:
     def _as_sum(self, rows: Rows) -> Rows:
         """Returns equal rows to which more terms can be added."""
         is_sum = rows.table is None and not rows.operations
+        if isinstance(rows.table, str) and rows.width > _MAX_COPIED_FEATURES:
+            raise UnsupportedError(
+                f"changes more than {_MAX_COPIED_FEATURES:,} features before a linear layer"
+            )
         return rows if is_sum else self.linear(rows, _identity(rows.width))
 
 
 def _identity(width: int) -> Tensor:
+    if width > _MAX_WIDTH:
+        raise UnsupportedError(f"passes on rows that are wider than {_MAX_WIDTH:,}")
     return torch.eye(width, dtype=torch.float64)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation
@@ -65,7 +65,8 @@ class CallStack:
 
     @contextmanager
     def watching(self, module: nn.Module) -> Iterator[None]:
-        names = {layer: name for name, layer in module.named_modules()}
+        layers = module.named_modules()  # a scripted one takes no hooks
+        names = {layer: name for name, layer in layers if not isinstance(layer, jit.ScriptModule)}
 
         def enter(layer: nn.Module, arguments: tuple, named: dict[str, Any]) -> None:
             self.calls.append(Call(names[layer], layer, arguments, named))

@@ -138,6 +138,10 @@ def _add(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> Rows:
     return algebra.add(left, right)
 
 
+def _subtract(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> Rows:
+    return _add(algebra, left, right, -alpha)
+
+
 def _multiply(algebra: Algebra, left: Any, right: Any) -> Rows:
     rows, factor = (left, right) if isinstance(left, Rows) else (right, left)
     return algebra.affine(rows, _constant(factor, rows))
@@ -194,7 +198,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "batch_norm": _batch_norm,
     **dict.fromkeys(["dropout", "alpha_dropout"], _dropout),
     **dict.fromkeys(["add", "radd", "iadd"], _add),
-    **dict.fromkeys(["sub", "isub"], partial(_add, alpha=-1)),
+    **dict.fromkeys(["sub", "isub"], _subtract),
     "rsub": lambda algebra, rows, other: _add(algebra, other, rows, alpha=-1),
     "neg": partial(_multiply, right=-1),
     **dict.fromkeys(["mul", "rmul", "imul"], _multiply),
@@ -212,6 +216,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
 
 def describe_call(algebra: Algebra, name: str, arguments: tuple, named: dict[str, Any]) -> Any:
     _require(name in FUNCTIONS, f"calls {name}")
+    named = {"dim" if key == "axis" else key: value for key, value in named.items()}
     try:
         return FUNCTIONS[name](algebra, *arguments, **named)
     except (TypeError, AttributeError, ZeroDivisionError):

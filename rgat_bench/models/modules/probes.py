@@ -9,9 +9,11 @@ from torch import Tensor
 from rgat_bench.graph.topology import Graph, Relation, Schema, compress
 from rgat_bench.models.modules.calling import Caller
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import MAX_HOPS
 
 _EDGES_PER_NODE = 3
-_CHAIN_HOPS = 32
+_CHAIN_HOPS = MAX_HOPS + 1
+_EXACT = 1e-6
 
 
 class Probe(NamedTuple):
@@ -71,24 +73,27 @@ class Reach(NamedTuple):
     """Is None if that could not be found out."""
     is_local: bool = True
     """Is false if the output depends on nodes that no path of edges leads from."""
-    counts_degrees: bool = False
-    """Is true if it depends on the edges into the furthest nodes, as GCN's does."""
+    extra_hops: int = 0
+    """The edges into this many further hops matter too, if a layer counts degrees."""
+    reads_outgoing_edges: bool = False
 
 
 def measure_reach(caller: Caller, schema: Schema) -> Reach:
     """Puts NaN in the middle of a chain of nodes, and sees how far along the chain it spreads."""
     length = 2 * _CHAIN_HOPS + 1
     x = {name: rows[:length] for name, rows in Probe.random(schema, length).x.items()}
+    towards_first = torch.stack([torch.arange(1, length), torch.arange(length - 1)])
 
-    def chain(hops: int) -> Probe:
-        edges = torch.stack([torch.arange(1, hops + 1), torch.arange(hops)])
-        return Probe(x, dict.fromkeys(schema.relations, edges))
+    def output(*edges: Tensor, hops: int = length, features: dict[str, Tensor] = x) -> Tensor:
+        """Keeps the edges that sampling this many hops from the first node would."""
+        kept = (joined := torch.cat(edges, 1))[:, joined[1] < hops]
+        edge_index = dict.fromkeys(schema.relations, kept[:, kept[1].argsort(stable=True)])
+        return Probe(features, edge_index).given_to(caller)
 
-    whole, marked = chain(length - 1).given_to(caller), chain(length - 1).copied()
-    for rows in marked.x.values():
-        rows[_CHAIN_HOPS] = torch.nan
+    whole, middle = output(towards_first), torch.tensor([_CHAIN_HOPS])
+    marked = {name: rows.index_fill(0, middle, torch.nan) for name, rows in x.items()}
     try:
-        is_reached = marked.given_to(caller).isnan().any(1)
+        is_reached = output(towards_first, features=marked).isnan().any(1)
     except Exception:  # a module may refuse NaN
         return Reach(None)
     if whole.isnan().any() or not is_reached.any():
@@ -96,8 +101,12 @@ def measure_reach(caller: Caller, schema: Schema) -> Reach:
     first, last = is_reached.nonzero()[[0, -1], 0].tolist()
     if last > _CHAIN_HOPS:
         return Reach(None, is_local=False)
-    hops = _CHAIN_HOPS - first
-    return Reach(hops, counts_degrees=not agree(chain(hops).given_to(caller)[0], whole[0]))
+    hops, both_ways = _CHAIN_HOPS - first, (towards_first, towards_first.flip(0))
+    expected = output(*both_ways)[0]
+    enough = (n for n in range(2) if agree(output(*both_ways, hops=hops + n)[0], expected, _EXACT))
+    into_last = torch.stack([torch.arange(hops + 1), torch.full([hops + 1], length - 1)])
+    is_unmoved = agree(output(towards_first, into_last)[0], whole[0], _EXACT)
+    return Reach(hops, extra_hops=next(enough, 2), reads_outgoing_edges=not is_unmoved)
 
 
 def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:

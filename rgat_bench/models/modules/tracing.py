@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Aggregation, Linear, MessagePassing
 
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.modules.algebra import Algebra, Rows, UnsupportedError, zeros
@@ -20,7 +20,10 @@ from rgat_bench.models.modules.convolutions import CONVOLUTIONS, Ends
 from rgat_bench.models.modules.functions import describe_call, is_unchanged
 from rgat_bench.models.stages import Stage
 
-_READ_NO_VALUES = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
+_READ_NO_VALUES = {
+    *("get", "size", "dim", "len", "numel"),
+    *("is_floating_point", "is_contiguous", "is_inference"),
+}
 
 
 def trace(
@@ -34,6 +37,7 @@ def trace(
         tracer.note(edges, relation)
     with tracer.watching(caller.module), _Interception(tracer):
         output = caller.output(x, edge_index)
+    tracer.forget_changed(output)
     meaning = tracer.meaning(output)
     if isinstance(meaning, UnsupportedError):
         raise meaning
@@ -49,9 +53,17 @@ class _Tracer(CallStack):
         super().__init__()
         self.algebra = Algebra()
         self._meanings: dict[int, tuple[Tensor, object]] = {}  # holding a tensor reserves its id
+        self._versions: dict[int, int] = {}
 
     def note(self, tensor: Tensor, meaning: object) -> None:
         self._meanings[id(tensor)] = tensor, meaning
+        self._versions[id(tensor)] = _version(tensor)
+
+    def forget_changed(self, values: object) -> None:
+        """Forgets what a tensor means if it was changed through another, such as a slice."""
+        for tensor in _tensors(values):
+            if self._versions.get(id(tensor), version := _version(tensor)) != version:
+                self.note(tensor, UnsupportedError("it changes rows in place, through a view"))
 
     def meaning(self, value: Any) -> Any:
         """Replaces each tensor that came from the graph, and leaves constants as they are."""
@@ -98,6 +110,7 @@ class _Tracer(CallStack):
         conv: Any = call.layer
         if type(conv) not in CONVOLUTIONS:
             raise UnsupportedError(f"is none of {', '.join(c.__name__ for c in CONVOLUTIONS)}")
+        _require_stock_parts(conv)
         given = inspect.signature(conv.forward).bind(*call.arguments, **call.named).arguments
         x, relation = self.meaning(given.pop("x")), self.meaning(given.pop("edge_index"))
         if extra := [name for name, value in given.items() if value is not None]:
@@ -119,10 +132,30 @@ class _Interception(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
+        self._tracer.forget_changed((args, kwargs))
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", str(function)).strip("_")
         self._tracer.called(name, args, kwargs or {}, result)
         return result
+
+
+def _require_stock_parts(conv: MessagePassing) -> None:
+    """A small graph might not show what a hook or a replaced part does to larger values."""
+    own = vars(conv)
+    steps = "propagate", "message", "aggregate", "update", "edge_update", "message_and_aggregate"
+    hooks = (f"_{step}_forward_{kind}hooks" for step in steps for kind in ("", "pre_"))
+    if any(own.get(name) for name in (*hooks, *steps, "forward")):
+        raise UnsupportedError("has a hook or a replaced method")
+    for name, part in conv.named_children():
+        is_linear = (
+            type(part) in (Linear, torch.nn.Linear) and len(part._forward_hooks) == 1
+        )  # ours
+        if not (is_linear or isinstance(part, Aggregation)):
+            raise UnsupportedError(f"has a {name} that is not a plain linear layer")
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _tensors(value: object) -> Iterator[Tensor]:

@@ -1,7 +1,10 @@
 """Compares one backend's answers with the oracle's, on the edges that the backend itself drew."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +17,8 @@ from rgat_bench.runtime.verification.result import CaseResult, WorstSample
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
+
+_Draw = tuple[np.ndarray, Subgraph]
 
 
 class Comparison(NamedTuple):
@@ -39,38 +44,49 @@ class Comparer(NamedTuple):
     oracle: Oracle
     tolerance: float
 
-    def compare(self, seeds: np.ndarray, number: int) -> Comparison:
-        BATCH_NUMBER.set(number)
-        with _watching(self.watched) as drawn:
-            output = torch.as_tensor(self.backend.predict(seeds.copy())).cpu().clone()
+    def compare(self, batches: list[np.ndarray], at_once: bool) -> list[Comparison]:
+        """Reads the answers only after the last call, which must not have changed earlier ones."""
+
+        def answer(number: int) -> Tensor:
+            BATCH_NUMBER.set(number)
+            return torch.as_tensor(self.backend.predict(batches[number].copy()))
+
+        with _watching(self.watched) as drawn, ThreadPoolExecutor(len(batches)) as threads:
+            outputs = list((threads.map if at_once else map)(answer, range(len(batches))))
+        comparisons = []
+        for number, (seeds, output) in enumerate(zip(batches, outputs, strict=True)):
+            BATCH_NUMBER.set(number)
+            comparisons.append(self._compare(seeds, output.cpu().clone(), drawn))
+        return comparisons
+
+    def _compare(self, seeds: np.ndarray, output: Tensor, drawn: list[_Draw]) -> Comparison:
         whole = self.sampler.sample(seeds)
-        places = self.oracle.places_to_compare(whole)
-        seen = [(ids, subgraph) for ids, subgraph in drawn if np.isin(seeds[places], ids).any()]
-        saw_draws = bool(seen) and np.isin(seeds, np.concatenate([ids for ids, _ in seen])).all()
-        first = self.oracle.logits(whole, places[:1])
-        found = _well_formed(output, len(seeds), first.shape[1])[places]
-        expected = torch.full((len(places), first.shape[1]), torch.nan, dtype=torch.float64)
-        best = torch.full([len(places)], torch.inf, dtype=torch.float64)
+        places, classes = self.oracle.places_to_compare(whole), self.oracle.classes
+        found, compared = _well_formed(output, len(seeds), classes)[places], seeds[places]
         # A backend may split its batch, or try several splits. Any that it drew may be the one.
-        for ids, subgraph in reversed(seen if saw_draws else [(seeds, whole)]):
-            is_settled = best <= self.tolerance * expected.nan_to_num().abs().max()
-            rows = np.flatnonzero(np.isin(seeds[places], ids) & ~is_settled.numpy())
-            if len(rows):
-                within = (
-                    places[rows] if np.array_equal(ids, seeds) else _first(ids, seeds[places[rows]])
-                )
+        seen = [(ids, subgraph) for ids, subgraph in reversed(drawn) if np.isin(ids, seeds).all()]
+        saw_draws = bool(seen) and np.isin(seeds, np.concatenate([ids for ids, _ in seen])).all()
+        expected = torch.zeros(len(places), classes, dtype=torch.float64)
+        best = torch.full([len(places)], torch.inf, dtype=torch.float64)
+        for ids, subgraph in seen if saw_draws else [(seeds, whole)]:
+            is_settled = (best <= self.tolerance * largest_logit(expected)).numpy()
+            if len(rows := np.flatnonzero(np.isin(compared, ids) & ~is_settled)):
+                within = places[rows] if np.array_equal(ids, seeds) else _first(ids, compared[rows])
                 logits = self.oracle.logits(subgraph, within)
                 gaps = errors(found[rows], logits)
-                is_better = gaps <= best[rows]
+                expected[rows] = torch.where((gaps <= best[rows])[:, None], logits, expected[rows])
                 best[rows] = torch.minimum(best[rows], gaps)
-                expected[rows] = torch.where(is_better[:, None], logits, expected[rows])
         return Comparison(seeds, places, found, expected, bool(saw_draws))
+
+
+def largest_logit(logits: Tensor) -> float:
+    return float(logits.nan_to_num(0, 0, 0).abs().max())
 
 
 def errors(found: Tensor, expected: Tensor) -> Tensor:
     """For a class, this is the least error in the logits that could have made it the largest."""
     if found.ndim == 2:
-        gaps = (found - expected).abs().amax(1)
+        gaps = (found - expected).abs().masked_fill(found == expected, 0).amax(1)  # -inf may mask
     else:
         gaps = (expected.amax(1) - expected.gather(1, found[:, None])[:, 0]) / 2
     return gaps.nan_to_num(torch.inf, torch.inf)
@@ -120,13 +136,15 @@ def _well_formed(output: Tensor, seeds: int, classes: int) -> Tensor:
 
 
 @contextmanager
-def _watching(sampler: NeighbourSampler) -> Iterator[list[tuple[np.ndarray, Subgraph]]]:
+def _watching(sampler: NeighbourSampler) -> Iterator[list[_Draw]]:
     """Notes the seeds and the result of each call of this one sampler."""
     drawn, sample = [], sampler.sample
 
     def noted(seeds: np.ndarray) -> Subgraph:
         subgraph = sample(seeds)
-        drawn.append((np.array(seeds), subgraph))
+        # These are copies, since the backend may change its own.
+        nodes, edges = deepcopy((subgraph.nodes, subgraph.edges))
+        drawn.append((np.array(seeds), replace(subgraph, nodes=nodes, edges=edges)))
         return subgraph
 
     vars(sampler)["sample"] = noted

@@ -22,7 +22,8 @@ _MIN_COMPARED = 8
 
 class Oracle:
     def __init__(self, model: Model, features: Mapping[str, FeatureTable]) -> None:
-        self._model, self._schema, self._features = model, model.schema, features
+        self._model, self._schema, self._features = model, model.schema, dict(features)
+        self.classes = model.shape.classes
 
     def places_to_compare(self, subgraph: Subgraph) -> np.ndarray:
         """Returns every seed's place or, if that would take long, evenly spaced ones."""

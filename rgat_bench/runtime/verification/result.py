@@ -7,7 +7,7 @@ from pydantic import computed_field
 from rgat_bench.records import Check, Record
 
 VERIFY_FILE = "verify.json"
-TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1, "fp8": 0.15}
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1}
 """Each is a share of the largest logit, and about 2.5 times the worst that our tests allow."""
 TOLERANCE_HELP = (
     "the largest error that verifying allows, as a share of the largest logit (default: "
@@ -88,7 +88,8 @@ class VerifyResult(Record):
         )
         own_draws = (
             "The backend samples for itself, so the batches ran on a part of the graph where no "
-            "edge is dropped. On the whole graph, its answers vary no more than other draws do."
+            "edge is dropped. On the whole graph, "
+            "its errors are within twice those of another draw."
         )
         unit = "An error is a share of the plain model's largest logit."
         notes = [classes] * (not self.gives_logits) + [own_draws] * self.samples_for_itself

@@ -15,19 +15,20 @@ from rgat_bench.progress import log, timed_progress
 from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.inputs import open_inputs
 from rgat_bench.runtime.resolve import ResolvedRun
-from rgat_bench.runtime.verification.cases import FULL, batches_by_case
+from rgat_bench.runtime.verification.cases import FULL, OVERLAPPING, batches_by_case
 from rgat_bench.runtime.verification.comparing import (
     Comparer,
     Comparison,
     MalformedAnswerError,
     errors,
+    largest_logit,
     summarised,
 )
 from rgat_bench.runtime.verification.oracle import Oracle, as_graph
 from rgat_bench.runtime.verification.result import TOLERANCES, CaseResult, VerifyResult
 from rgat_bench.sampling.sampler import NeighbourSampler
 
-_THINNED_SEEDS = 64
+_THINNED_SEEDS = 48
 _DRAWS_MARGIN = 2  # a backend's own draws may be this many times as far off as ours are
 
 
@@ -44,8 +45,7 @@ def verify_backend(
     given_tolerance: float | None,
     only_full_batch: bool,
 ) -> VerifyResult:
-    formats = workload.dtype, workload.feature_dtype or run.dataset.feature_dtype
-    tolerance = given_tolerance or max(TOLERANCES[name] for name in formats)
+    tolerance = given_tolerance or TOLERANCES[workload.dtype]
     model = open_inputs(run.given).model  # the backend may have freed the run's own
     plain = model.in_float64(as_it_is=str(run.backend_name) not in ("fused", "dgl"))
 
@@ -58,14 +58,15 @@ def verify_backend(
         return Comparer(backend, given, plain.sampler_for(ours), oracle, tolerance)
 
     comparer, samples = comparer_for(backend, workload), run.dataset.query_nodes
-    outcome = _run_cases(comparer, workload, samples, only_full_batch)
+    outcome = _run_cases(comparer, workload, samples, only_full_batch, is_thinned=False)
     cases, samples_for_itself = outcome.cases, False
     is_unseen = bool(outcome.batches) and not all(batch.saw_draws for batch in outcome.batches)
     if is_unseen and not all(case.passed for case in cases) and _could_be_draws(comparer, outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
         thinned, seeds = _thinned(replace(workload, model=model), samples)
-        with closing(make(thinned)) as again:
-            second = _run_cases(comparer_for(again, thinned), thinned, seeds, only_full_batch)
+        with closing(make(replace(thinned, features=dict(thinned.features)))) as again:
+            comparer = comparer_for(again, thinned)
+            second = _run_cases(comparer, thinned, seeds, only_full_batch, is_thinned=True)
         if samples_for_itself := all(case.passed for case in second.cases):
             cases = second.cases
     return VerifyResult(
@@ -81,16 +82,21 @@ def verify_backend(
 
 
 def _run_cases(
-    comparer: Comparer, workload: Workload, samples: np.ndarray, only_full_batch: bool
+    comparer: Comparer,
+    workload: Workload,
+    samples: np.ndarray,
+    only_full_batch: bool,
+    is_thinned: bool,
 ) -> _Outcome:
     sampler, report = workload.sampler, timed_progress("Verifying")
-    planned = batches_by_case(sampler.graph, sampler.seed_type, samples, workload.max_batchsize)
+    sizes = workload.max_batchsize, comparer.backend.concurrency
+    planned = batches_by_case(sampler.graph, sampler.seed_type, samples, *sizes, is_thinned)
     planned = {FULL: planned[FULL]} if only_full_batch else planned
     compared: dict[str, list[Comparison]] = {}
     malformed = []
     for number, (name, batches) in enumerate(planned.items()):
         try:
-            compared[name] = [comparer.compare(seeds, number) for seeds in batches]
+            compared[name] = comparer.compare(batches, at_once=name == OVERLAPPING)
         except MalformedAnswerError as error:
             failed = {"agreeing": 0, "largest_error": 1, "passed": False, "problem": str(error)}
             malformed.append(CaseResult(name=name, samples=len(batches[0]), **failed))
@@ -105,7 +111,7 @@ def _run_cases(
 
 
 def _scale(batches: list[Comparison]) -> float:
-    return max((float(b.expected.nan_to_num().abs().max()) for b in batches), default=0) or 1
+    return max((largest_logit(batch.expected) for batch in batches), default=0) or 1
 
 
 def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
@@ -115,21 +121,21 @@ def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
     for batch in outcome.batches:
         redrawn = comparer.oracle.logits(other.sample(batch.seeds), batch.places)
         theirs.append(errors(batch.found, batch.expected))
-        ours.append((redrawn - batch.expected).abs().amax(1))
+        ours.append(errors(redrawn if batch.found.ndim == 2 else redrawn.argmax(1), batch.expected))
     slack = comparer.tolerance * _scale(outcome.batches)
     found, usual = torch.cat(theirs), torch.cat(ours)
-    return all(
-        bool(measure(found) <= _DRAWS_MARGIN * measure(usual) + slack)
-        for measure in (torch.mean, torch.max)
-    )
+    # Classes are too coarse for their largest error to be compared.
+    measures = ["mean", "max"] if outcome.batches[0].found.ndim == 2 else ["mean"]
+    chance = 3 * usual.std().nan_to_num() / len(usual) ** 0.5
+    figures = ([float(getattr(each, name)()) for each in (found, usual)] for name in measures)
+    return all(a <= _DRAWS_MARGIN * b + float(chance) + slack for a, b in figures)
 
 
 def _thinned(workload: Workload, samples: np.ndarray) -> tuple[Workload, np.ndarray]:
-    """Cuts out a part of the graph in which no node has more edges than the smallest fan-out."""
+    """Makes a graph of some seeds' disjoint subgraphs, in which no right sampler drops an edge."""
     sampler = workload.sampler
     seeds = np.unique(samples[np.linspace(0, len(samples) - 1, _THINNED_SEEDS, dtype=np.int64)])
-    fanouts = (min(sampler.fanouts),) * len(sampler.fanouts)
-    part = NeighbourSampler(sampler.graph, sampler.seed_type, fanouts).sample(seeds)
+    part = NeighbourSampler(sampler.graph, sampler.seed_type, sampler.fanouts, True).sample(seeds)
     unsorted = as_graph(part)
     adjacency = {
         relation: compress([tuple(edges.edge_index())], unsorted.node_counts[relation.target])
