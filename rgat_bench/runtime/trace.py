@@ -16,7 +16,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from rgat_bench import timeline
 from rgat_bench.backends.base import Backend
-from rgat_bench.files.scratch import scratch_folder
 
 TRACE_FILE = "trace.json"
 _BATCHES_PER_THREAD = 3
@@ -39,6 +38,7 @@ def trace_batches(backend: Backend, batches: np.ndarray, threads: int) -> list[E
             with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
                 backend.predict(batches[number])
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own notices
     with (
         torch.profiler.profile(record_shapes=True) as profile,
         timeline.recording() as spans,
@@ -83,13 +83,16 @@ def _marking_layers() -> Iterator[None]:
 
 def _profiled(profile: torch.profiler.profile) -> list[Event]:
     """Moves the profiler's spans to our clock, and to a process track of their own."""
-    with scratch_folder() as folder:
-        profile.export_chrome_trace(str(file := folder / TRACE_FILE))
-        events = json.loads(file.read_text("utf-8", "replace"), strict=False)["traceEvents"]
-    spans = [event for event in events if event.get("ph") == "X" and event.get("cat") != "Trace"]
-    start = next(event["ts"] for event in spans if event["name"] == _MARKER)
-    moved = ({**event, "pid": _PROFILER_PROCESS, "ts": event["ts"] - start} for event in spans)
-    return [event for event in moved if not event["name"].startswith("rgat-bench: ")]
+    events = profile.events() or []
+    start = next(event.time_range.start for event in events if event.name == _MARKER)
+    return [
+        {"name": event.name, "ph": "X", "pid": _PROFILER_PROCESS, "tid": event.thread}
+        | {"cat": "cpu_op" if event.device_type == torch.autograd.DeviceType.CPU else "kernel"}
+        | {"ts": event.time_range.start - start, "dur": event.time_range.elapsed_us()}
+        | {"args": {"shapes": str(event.input_shapes)}}
+        for event in events
+        if not event.name.startswith("rgat-bench: ")
+    ]
 
 
 def _process_name(process: int, name: str) -> Event:

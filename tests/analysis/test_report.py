@@ -77,7 +77,9 @@ def test_only_valid_runs_of_the_same_work_are_ranked(small):
     markdown = page.with_suffix(".md").read_text()
     results = re.search(r"\| Result \|(.*)\|", markdown)[1].split("|")
     assert ["times slow" in cell for cell in results] == [False, False, True, True, False]
-    differing = re.findall(r"^\| (\S+)", markdown.partition("that differ")[2], re.MULTILINE)
+    differing = re.findall(
+        r"^\| (\S+)", markdown.partition("Settings that differ")[2], re.MULTILINE
+    )
     assert set(differing) - {"|", "---"} == {"fanouts", "time", "qps", "seconds", r"min\_duration"}
 
 

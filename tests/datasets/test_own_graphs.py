@@ -295,8 +295,9 @@ def test_any_metadata_gives_a_graph_or_a_message():
 
 
 @pytest.mark.dgl
-@GRAPHS
-@pytest.mark.parametrize("edge_format", ["csv", "numpy"])
+@pytest.mark.parametrize(  # DGL 2.3 cannot read a typed graph's CSV files under pandas 3
+    ("make", "edge_format"), [(plain_graph, "csv"), (plain_graph, "numpy"), (typed_graph, "numpy")]
+)
 def test_dgl_reads_a_graphbolt_folder_as_we_do(make, edge_format):
     from dgl import graphbolt
 

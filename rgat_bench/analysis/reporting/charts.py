@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS = ("#2a7fc1", "#e08a00", "#1a9e77", "#c9579b", "#d5532b", "#7b68c8", "#56b4e9", "#888888")
-_GREY, _WIDTH_INCHES, _LABEL_CHARACTERS = "#888888", 5.2, 66  # narrow enough for a phone
+_GREY, _WIDTH_INCHES, _LABEL_CHARACTERS = "#888888", 4.6, 58  # narrow enough for a phone
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which the page colours for light or dark mode
     "svg.hashsalt": "rgat-bench",  # the same results give the same file

@@ -32,10 +32,18 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
     context = date_of(result.time), machine_of(result.system)
     if curves := result.curves:
         series = {c.label: [(p.rate, 1e3 * p.p50, 1e3 * p.p99) for p in c.points] for c in curves}
-        rows = [{"backend": c.label} | point.cells() for c in curves for point in c.points]
-        section = Section.of(f"Latency against load: {name}", rows, None, *result.describe_inputs())
+        sections = [
+            Section.of(
+                f"Latency against load in {name}: {curve.label}",
+                [point.cells() for point in curve.points],
+                None,
+                *result.describe_inputs(),
+            )
+            for curve in curves
+        ]
+        ranked = sorted(curves, key=lambda c: (c.verified is False, -(c.highest_rate or 0)))
         chart = LoadChart(series, 1e3 * curves[0].bound)
-        return Finding([curve.headline() for curve in curves], chart, [section], *context)
+        return Finding([curve.headline() for curve in ranked], chart, sections, *context)
     is_rate = not result.rows[0].latency_90
     unit = "samples/s" if is_rate else "ms of 90th percentile latency"
     estimates = {_label(row): _estimate(row) for row in result.rows if row.verified is not False}

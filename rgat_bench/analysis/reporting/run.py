@@ -130,7 +130,7 @@ class Run:
         yield "Accuracy", self.accuracy()
         if not own:
             return
-        yield "Why it is INVALID", " ".join(own.invalid_reasons)
+        yield "Reasons", " ".join(own.invalid_reasons)
         yield "Share of its ceilings", as_percentages(own.ceiling_shares())
         if own.work:
             yield "A sample needed", f"{own.work}. {own.work.caution or ''}".rstrip()
