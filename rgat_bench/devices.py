@@ -9,6 +9,8 @@ from pydantic import AfterValidator
 from rgat_bench.errors import InputError
 
 CPU, GPU, IPU = "cpu", "cuda", "ipu"
+FP8_CAPABILITY = (8, 9)
+"""GPUs multiply in fp8 from this compute capability on."""
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 

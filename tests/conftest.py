@@ -23,6 +23,10 @@ SHARED = Path(__file__).parents[2] / "shared"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
     isolation.subprocess = forked  # CUDA does not survive a fork
+    if find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.mend()
 
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -16,7 +16,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "rgat_bench.runtime.measure",
         "rgat_bench.backends.fused.cpu.backend",
-        "rgat_bench.backends.pyg",
+        "rgat_bench.backends.pyg.backend",
         "numba.np.arraymath",
     ]
 )

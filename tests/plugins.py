@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -336,3 +337,44 @@ class Timed(Backend):
                 time.sleep(seconds / 20)
         time.sleep(max(0, end - time.perf_counter()))
         return np.zeros_like(seeds)
+
+
+class StartsEachThreadSlowly(Backend):
+    """Eight threads answer 400 batches a second, once each has taken a second over its first."""
+
+    concurrency = 8
+
+    def __init__(self, workload):
+        self.thread = threading.local()
+
+    def predict(self, seeds):
+        time.sleep(0.02 if hasattr(self.thread, "is_warm") else 1)
+        self.thread.is_warm = True
+        return np.zeros(len(seeds), np.int64)
+
+
+class NotesWhoReads(Echo):
+    """Writes to `readers.txt` whether the thread that predicted also read the answer."""
+
+    def predict(self, seeds):
+        predicting = threading.get_ident()
+
+        class Answer(torch.Tensor):
+            def cpu(self):
+                with Path("readers.txt").open("a") as file:
+                    print(threading.get_ident() == predicting, file=file)
+                return self.as_subclass(torch.Tensor)
+
+        return torch.from_numpy(seeds % 4).as_subclass(Answer)
+
+
+def interpreted(workload):
+    """The GPU's backend in Triton's interpreter, with `CARD_BYTES` of memory for each worker."""
+    from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
+
+    backend = FusedCudaBackend(replace(workload, gpu_memory=int(os.environ["CARD_BYTES"])))
+    backend.concurrency = 1  # the interpreter keeps its program's position in a global
+    return backend
+
+
+interpreted.peer_devices = ["cpu"]

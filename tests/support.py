@@ -18,7 +18,8 @@ from rgat_bench.backends.declarations import Declaration
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, Schema, compress
 from rgat_bench.harness.rules import Rules
-from rgat_bench.models.base import Shape, random_model
+from rgat_bench.models.base import Model, Shape, random_model
+from rgat_bench.models.layers import Aggregator, Attention, Network, Term, Update
 from rgat_bench.models.registry import find_model
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import TuneResult
@@ -27,6 +28,8 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, str(ROOT / "main.py")]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""The GPU's kernels run here. On the CPU, Triton's interpreter runs them."""
 
 Case = namedtuple("Case", "workload seeds")
 
@@ -143,6 +146,59 @@ def medium_case(shape=None, disjoint=False, **settings):
     shape = shape or Shape(96, 7, 64, 4, 2)
     workload = random_workload(rng, sampler, shape, **{"max_batchsize": 8} | settings)
     return Case(workload, rng.integers(100, size=workload.max_batchsize))
+
+
+def large_case(edges_a_node, **settings):
+    """Rows that far outweigh a batch's buffers: 20 MB in fp32."""
+    rng = np.random.default_rng(2)
+    ends = [("a", "a"), ("b", "a"), ("a", "b")]
+    graph = random_graph(
+        rng, {"a": 20_000, "b": 20_000}, [(e, edges_a_node * 20_000) for e in ends]
+    )
+    sampler = NeighbourSampler(graph, "a", (3, 2), disjoint=True)
+    settings = {"max_batchsize": 8, "device": DEVICE} | settings
+    return random_workload(rng, sampler, Shape(128, 5, 32, 2, 2), **settings), np.arange(8) * 2_000
+
+
+class Mixed(Model):
+    """Has every aggregator, a width for each type, and heads in a last layer with no classifier."""
+
+    def as_network(self):
+        generator, widths, layers = torch.Generator().manual_seed(0), self.schema.widths, []
+
+        def random(*shape):
+            return torch.randn(shape, generator=generator) / shape[-1] ** 0.5
+
+        kinds = Aggregator.NORMALISED, Aggregator.ATTENTION, Aggregator.MEAN, Aggregator.SUM
+        for sizes, slope in (({"a": 40, "b": 70}, 0.3), ({"a": 6, "b": 2}, 1.0)):
+            layer = {
+                n: Update([Term(Aggregator.OWN, random(size, widths[n]))], random(size), slope, 2)
+                for n, size in sizes.items()
+            }
+            for relation, kind in zip(self.schema.relations, kinds, strict=True):
+                size, attention = sizes[relation.target], None
+                if kind == Aggregator.ATTENTION:
+                    vectors = random(2, size // 2), random(2, size // 2)
+                    attention = Attention(*vectors, 0.1, random(size, widths[relation.target]))
+                term = Term(kind, random(size, widths[relation.source]), relation, attention)
+                layer[relation.target].terms.append(term)
+            layers.append(layer)
+            widths = sizes
+        return Network(layers)
+
+
+def mixed_case(**settings):
+    workload, seeds = medium_case(**settings)
+    model = Mixed(workload.model.schema, Shape(96, 6, 40, 2, 2)).eval()
+    return Case(replace(workload, model=model), seeds)
+
+
+@torch.no_grad()
+def plain_logits(workload, seeds):
+    """Any model's own forward pass, which the models' tests check against PyG."""
+    subgraph = workload.sampler.sample(seeds)
+    rows = {name: workload.features[name].rows[ids] for name, ids in subgraph.nodes.items()}
+    return workload.model(subgraph, rows, workload.sampler.seed_type).numpy()
 
 
 def assert_same_dataset(dataset, other):

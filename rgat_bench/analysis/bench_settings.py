@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import DEFAULT_BACKENDS
-from rgat_bench.graph.formats import PRODUCT_FORMATS, Dtype, FeatureDtype
+from rgat_bench.graph.formats import FORMATS, Dtype, FeatureDtype
 from rgat_bench.harness.settings import Amount, BatchSize
 from rgat_bench.parcels import NameOrObject, Parcel
 from rgat_bench.runtime.settings import WorkloadSettings
@@ -30,7 +30,7 @@ class BenchSettings(WorkloadSettings):
     backends: Listed[NameOrObject] = option(
         DEFAULT_BACKENDS, "the backends to compare; without --command, the last is the baseline"
     )
-    dtypes: Listed[Dtype] = option(("fp32",), f"any of {', '.join(PRODUCT_FORMATS)}")
+    dtypes: Listed[Dtype] = option(("fp32",), f"any of {', '.join(FORMATS)}")
     feature_dtype: FeatureDtype | Listed[FeatureDtype] | None = option(
         None, "one or more number formats for the feature rows"
     )

@@ -116,17 +116,28 @@ def _run_rounds(
             return command_trial(settings.command or "", scenario, config.max_batchsize or 1, count)
         return own_trial(**workload, **config.options(), scenario=scenario, count=count)
 
+    def count_for(config: Configuration, trial: Trial) -> int:
+        wanted = settings.time * trial.performance.samples_per_second
+        return sample_count(scenario, trial.batch_size(config.max_batchsize or 1), wanted)
+
     def sized(config: Configuration) -> int:
-        batch = config.max_batchsize or 1
-        first = run_one(config, sample_count(scenario, batch * (settings.scale.workers or 1), 0))
+        batch = (config.max_batchsize or 1) * (settings.scale.workers or 1)
+        first = run_one(config, sample_count(scenario, batch, 0))
         report((configs.index(config) + 1) / len(configs) / (1 + settings.repeats))
-        wanted = settings.time * first.performance.samples_per_second
-        return sample_count(scenario, first.batch_size(batch), wanted)
+        return count_for(config, first)
+
+    def counted(config: Configuration) -> Trial:
+        """Two batches understate a backend that overlaps many, so a short run is made again."""
+        trial = run_one(config, counts[config])
+        if count_for(config, trial) <= 2 * counts[config]:
+            return trial
+        counts[config] = count_for(config, trial)
+        return counted(config)
 
     counts = _where_possible(configs, sized)
     trials: dict[Configuration, list[Trial]] = {config: [] for config in counts}
     for done, config in enumerate(list(counts) * settings.repeats, start=len(counts) + 1):
-        trials[config].append(run_one(config, counts[config]))
+        trials[config].append(counted(config))
         report(done / len(counts) / (1 + settings.repeats))
     return trials
 

@@ -49,7 +49,7 @@ class DglModel:
             block = _block(subgraph, terms, hops).to(h[seed_type].device)
             return self._convolutions[number](block, h, mod_kwargs=weights)
 
-        return run_layers(self._network, subgraph, features, seed_type, pass_messages)
+        return run_layers(self._network, subgraph.reached, features, seed_type, pass_messages)
 
 
 def _require_cuda_build(request: Request) -> None:

@@ -31,10 +31,7 @@ class PlacedTable:
 
     def load(self, ids: Tensor, table: FeatureTable, start: int) -> None:
         """Copies the host's rows `ids` into `table`, on the GPU, from `start` on."""
-        for first in range(0, len(ids), _PIECE_ROWS):
-            piece = self.host.select(ids[first : first + _PIECE_ROWS], pinned=table.rows.is_cuda)
-            rows = piece.to(table.rows.device).decoded()
-            table.write(start + first, widened(rows, table.width))
+        copy_rows(self.host, ids, table, start, table.rows.device.type)
 
     def read(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the decoded rows on the GPU, where `ids` must also be."""
@@ -46,6 +43,15 @@ class PlacedTable:
         loaded = FeatureTable.empty(len(cold), self.resident.width, dtype, ids.device)
         self.load(ids[cold].cpu(), loaded, 0)
         return rows.index_copy_(0, cold, loaded.rows)[:, : self.host.width]
+
+
+def copy_rows(
+    host: FeatureTable, ids: Tensor, table: FeatureTable, start: int, device: str
+) -> None:
+    """Converts rows on `device` wherever `table` is, so that every copy of a row is the same."""
+    for first in range(0, len(ids), _PIECE_ROWS):
+        piece = host.select(ids[first : first + _PIECE_ROWS], pinned=is_gpu(device))
+        table.write(start + first, widened(piece.to(device).decoded(), table.width))
 
 
 def memory_budget(workload: Workload) -> int:

@@ -15,7 +15,7 @@ Factory = Callable[["Workload"], "Backend"]
 
 BUILT_IN = {
     "fused": "rgat_bench.backends.fused.backend:create",
-    "pyg": "rgat_bench.backends.pyg:PygBackend",
+    "pyg": "rgat_bench.backends.pyg.backend:PygBackend",
     "dgl": "rgat_bench.backends.dgl:DglBackend",
     "static": "rgat_bench.backends.fixed.static:StaticBackend",
     "poptorch": "rgat_bench.backends.fixed.ipu:PopTorchBackend",
@@ -27,8 +27,8 @@ REFERENCE_BACKEND = "dgl"
 """`--profile` selects this backend, as it does in MLCommons' reference."""
 NULL_BACKEND = "null"
 """This backend computes nothing, and so needs no weights."""
-SAMPLER_BACKENDS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg"}
-"""Each framework's sampler works only with that framework's backend."""
+SAMPLER_BACKENDS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg", "gpu": "pyg"}
+"""Each of these samplers works only with one backend."""
 
 
 def known_backends() -> dict[str, str]:

@@ -10,8 +10,6 @@ class NumberFormat(NamedTuple):
     value_bytes: int
     scaled_to: float | None = None
     """An 8-bit row is stored with a scale that makes its largest magnitude this value."""
-    has_products: bool = True
-    """Whether it can be the format of the matrix products, and not only of stored rows."""
 
 
 FORMATS = {
@@ -19,11 +17,10 @@ FORMATS = {
     "bf16": NumberFormat("bfloat16", 2),
     "fp16": NumberFormat("float16", 2),
     "int8": NumberFormat("int8", 1, scaled_to=127),
-    "fp8": NumberFormat("float8_e4m3fn", 1, scaled_to=448, has_products=False),
+    "fp8": NumberFormat("float8_e4m3fn", 1, scaled_to=448),
 }
 FEATURE_FORMATS = tuple(FORMATS)
-PRODUCT_FORMATS = tuple(name for name, kind in FORMATS.items() if kind.has_products)
 FLOAT_FORMATS = tuple(name for name, kind in FORMATS.items() if not kind.scaled_to)
 
-Dtype = Annotated[str, OneOf(PRODUCT_FORMATS)]
-FeatureDtype = Annotated[str, OneOf(FEATURE_FORMATS)]
+Dtype = Annotated[str, OneOf(FEATURE_FORMATS)]
+FeatureDtype = Dtype

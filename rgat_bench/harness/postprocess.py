@@ -18,6 +18,7 @@ RESPONSE_TYPE = np.dtype("<i8")
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 _INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 
+Output = torch.Tensor | np.ndarray
 FindCause = Callable[[np.ndarray], str | None]
 """Says why a batch's logits are not finite, if it can tell."""
 
@@ -26,7 +27,7 @@ class PostProcessIGBH:
     def __init__(self, dataset: Dataset, find_cause: FindCause = lambda seeds: None) -> None:
         self._dataset, self._find_cause = dataset, find_cause
 
-    def __call__(self, output: torch.Tensor | np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
         """Returns the seeds' classes. `output` holds either logits or classes."""
         output, count, class_count = torch.as_tensor(output), len(seeds), self._dataset.class_count
         if output.shape == (count, class_count) and output.is_floating_point():

@@ -8,8 +8,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
@@ -23,9 +24,10 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
-from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.postprocess import Output, PostProcessIGBH
 from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.sut import RESPOND, SUT
+from rgat_bench.harness.sut import SUT
+from rgat_bench.harness.threads import ServingThreads
 from rgat_bench.harness.watchdog import Watchdog
 from rgat_bench.progress import report_progress
 from rgat_bench.settings import DEFAULT_BATCH_SIZE
@@ -40,26 +42,25 @@ class WarmUp(NamedTuple):
     samples_per_second: float
 
 
-@dataclass(frozen=True)
 class Runner:
-    backend: Backend
-    qsl: QSL
-    post_process: PostProcessIGBH
-    stopwatch: Stopwatch
-    max_batchsize: int
-    workers: int
-    """The backend computes this many batches in parallel, each at full speed."""
-    first_batches: list[np.ndarray] = field(default_factory=list)
-    """These are the seeds of the latest test's first batches."""
-    watchdog: Watchdog = field(default_factory=Watchdog)
-
-    def answer(self, seeds: np.ndarray) -> np.ndarray:
-        with self.watchdog.batch():
-            start = time.perf_counter()
-            output = self.backend.predict(seeds)
-            self.stopwatch.add_backend_time(time.perf_counter() - start)
-        with self.stopwatch(RESPOND):
-            return self.post_process(output, seeds)
+    def __init__(
+        self,
+        backend: Backend,
+        qsl: QSL,
+        post_process: PostProcessIGBH,
+        stopwatch: Stopwatch,
+        max_batchsize: int,
+        workers: int,
+        has_response_thread: bool,
+    ) -> None:
+        """The backend computes `workers` batches in parallel, each at full speed."""
+        self.backend, self.qsl, self.post_process = backend, qsl, post_process
+        self.stopwatch, self.max_batchsize, self.workers = stopwatch, max_batchsize, workers
+        self.first_batches: list[np.ndarray] = []
+        """These are the seeds of the latest test's first batches."""
+        self._watchdog = Watchdog()
+        self._threads = ServingThreads(backend.concurrency - 1)  # the caller's thread serves too
+        self._response_thread = ThreadPoolExecutor(1, "responding") if has_response_thread else None
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:
         """Runs warm-up batches outside LoadGen, at the batch size that the test will use."""
@@ -110,51 +111,81 @@ class Runner:
         trace: bool = False,
     ) -> DetailLog:
         """Runs a test and logs into `folder`. The calling thread is one of the serving threads."""
-        sut = SUT(self.answer, self.qsl, self.stopwatch, self.max_batchsize, self.workers)
+        sizes = self.max_batchsize, self.workers
+        sut = SUT(self._predict, self.post_process, self.qsl, self.stopwatch, *sizes)
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace
         failures: list[BaseException] = []
         finished = Event()
 
-        def run_then_stop(work: Callable[[], None]) -> None:
+        def stop() -> None:
+            sut.stop()
+            finished.set()
+
+        def stop_if_it_fails(work: Callable[[], None]) -> None:
             try:
                 work()
             except BaseException as error:
                 failures.append(error)
-            finally:
-                sut.stop()
-                finished.set()
+                stop()
 
         def start(work: Callable[[], None]) -> Thread:
-            thread = Thread(target=run_then_stop, args=[work], daemon=True)
+            thread = Thread(target=stop_if_it_fails, args=[work], daemon=True)
             thread.start()
             return thread
+
+        def run_test() -> None:
+            self._start_test(sut, test, logging, audit_file)
+            stop()
+
+        def defer(respond: Callable[[], None]) -> Future:
+            assert self._response_thread
+            return self._response_thread.submit(copy_context().run, stop_if_it_fails, respond)
+
+        def serve() -> None:
+            stop_if_it_fails(partial(sut.serve, defer if self._response_thread else None))
 
         self.stopwatch.take()
         with TemporaryDirectory() as scratch:
             # Given no name, LoadGen would look for audit.config in the working directory.
             audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
-            threads = [start(sut.serve) for _ in range(self.backend.concurrency - 1)]
-            threads.append(start(lambda: _show_progress(task, test, len(self.qsl), sut, finished)))
-            threads.append(start(lambda: self._start_test(sut, test, logging, audit_file)))
-            run_then_stop(sut.serve)
+            serving = self._threads.start(serve)
+            progress = partial(_show_progress, task, test, len(self.qsl), sut, finished)
+            threads = [start(progress), start(run_test)]
+            serve()
         if failures:
             raise failures[0]
+        wait(serving)
         for thread in threads:
             thread.join()
         self.first_batches[:] = map(self.qsl.nodes_of, sut.first_batches)
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 
+    def _predict(self, seeds: np.ndarray) -> Output:
+        with self._watchdog.batch():
+            start = time.perf_counter()
+            output = self.backend.predict(seeds)
+            self.stopwatch.add_backend_time(time.perf_counter() - start)
+        return output
+
     def _time_batches(self, first: int, size: int, batches: int) -> float:
         """Times `batches` concurrent batches."""
         start = time.perf_counter()
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
-        with ThreadPoolExecutor(batches) as threads:
-            others = threads.map(self.answer, [seeds] * (batches - 1))
-            self.answer(seeds)
-            list(others)
+
+        def answer() -> None:
+            classify = partial(self.post_process, self._predict(seeds), seeds)
+            if self._response_thread:
+                self._response_thread.submit(classify).result()
+            else:
+                classify()
+
+        others = self._threads.start(answer, batches - 1)
+        answer()
+        for other in others:
+            other.result()
         return time.perf_counter() - start
 
     def _start_test(

@@ -4,13 +4,15 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from threading import Condition
 
 import mlperf_loadgen as lg
 import numpy as np
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.harness.postprocess import RESPONSE_TYPE
+from rgat_bench.harness.postprocess import RESPONSE_TYPE, Output
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
 
@@ -29,14 +31,14 @@ class SUT:
 
     def __init__(
         self,
-        answer: Callable[[np.ndarray], np.ndarray],
+        predict: Callable[[np.ndarray], Output],
+        post_process: Callable[[Output, np.ndarray], np.ndarray],
         qsl: QSL,
         stopwatch: Stopwatch,
         max_batchsize: int,
         workers: int,
     ) -> None:
-        """`answer` gives the classes of a batch of seeds."""
-        self._answer = answer
+        self._predict, self._post_process = predict, post_process
         self._qsl = qsl
         self._max_batchsize = max_batchsize
         self._workers = workers
@@ -59,23 +61,39 @@ class SUT:
     def flush(self) -> None:
         pass
 
-    def serve(self) -> None:
-        """Answers batches until `stop`. Each of the backend's threads runs this."""
+    def serve(self, defer: Callable[[Callable[[], None]], Future] | None = None) -> None:
+        """Answers batches until `stop`. Each of the backend's threads runs this.
+
+        `defer` starts a response on another thread, while this one goes on to the next batch.
+        """
         responder = _Responder(min(self._max_batchsize, _PREALLOCATED_RESPONSES))
+        previous = None
         while batch := self._next_batch():
             ids, indices = batch
-            classes = self._answer(self._qsl.nodes_of(indices))
-            with self._stopwatch(RESPOND):
-                if len(ids) > len(responder):
-                    responder = _Responder(min(2 * len(ids), self._max_batchsize))
-                responder.send(ids, classes)
-            with self._changed:
-                self.answered += len(ids)
+            seeds = self._qsl.nodes_of(indices)
+            respond = partial(self._respond, responder, ids, seeds, self._predict(seeds))
+            if not defer:
+                respond()
+            else:
+                if previous:  # so that outputs cannot pile up
+                    previous.result()
+                previous = defer(respond)
+            del respond  # frees the output before the next batch
+        if previous:
+            previous.result()
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
+
+    def _respond(
+        self, responder: "_Responder", ids: list[int], seeds: np.ndarray, output: Output
+    ) -> None:
+        with self._stopwatch(RESPOND):
+            responder.send(ids, self._post_process(output, seeds))
+        with self._changed:
+            self.answered += len(ids)
 
     def _batch_size(self, query_size: int) -> int:
         """Splits a query into equal batches, the same number per worker, so all finish together."""
@@ -114,17 +132,19 @@ class _Responder:
     """Reuses its response objects, which cost far more to create than to fill."""
 
     def __init__(self, capacity: int) -> None:
+        self._allocate(capacity)
+
+    def send(self, ids: list[int], classes: np.ndarray) -> None:
+        if len(ids) > len(self._responses):
+            self._allocate(max(len(ids), 2 * len(self._responses)))
+        self._classes[: len(ids)] = classes
+        responses = self._responses[: len(ids)]
+        deque(map(_SET_ID, responses, ids), maxlen=0)
+        lg.QuerySamplesComplete(responses)  # copies the data before it returns
+
+    def _allocate(self, capacity: int) -> None:
         self._classes = np.zeros(capacity, RESPONSE_TYPE)
         first, size = self._classes.ctypes.data, RESPONSE_TYPE.itemsize
         self._responses = [
             lg.QuerySampleResponse(0, first + size * i, size) for i in range(capacity)
         ]
-
-    def __len__(self) -> int:
-        return len(self._responses)
-
-    def send(self, ids: list[int], classes: np.ndarray) -> None:
-        self._classes[: len(ids)] = classes
-        responses = self._responses[: len(ids)]
-        deque(map(_SET_ID, responses, ids), maxlen=0)
-        lg.QuerySamplesComplete(responses)  # copies the data before it returns

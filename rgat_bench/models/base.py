@@ -99,7 +99,7 @@ class Model(nn.Module, ABC):
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""
         network, rate = self.as_network(), self.dropout if self.training else 0.0
         messages = plain_messages(network, subgraph)
-        return run_layers(network, subgraph, features, seed_type, messages, rate)
+        return run_layers(network, subgraph.reached, features, seed_type, messages, rate)
 
     def input_widths(self, layer: int) -> dict[str, int]:
         """Gives the features' widths for the first layer, and the hidden width for the others."""

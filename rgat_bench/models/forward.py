@@ -26,7 +26,7 @@ PassMessages = Callable[[int, int, RowsByType], RowsByType]
 
 def run_layers(
     network: Network,
-    subgraph: Subgraph,
+    reached: dict[str, list[int]],
     features: RowsByType,
     seed_type: str,
     pass_messages: PassMessages,
@@ -40,7 +40,7 @@ def run_layers(
         with span(f"layer {number}", "layer"):
             messages = pass_messages(number, hops, h)
             h = {
-                name: _finish(update, h[name][: subgraph.reached[name][hops]], messages.get(name))
+                name: _finish(update, h[name][: reached[name][hops]], messages.get(name))
                 for name, update in layer.items()
             }
     return _finish(network.classifier, h[seed_type], None) if network.classifier else h[seed_type]

@@ -19,6 +19,7 @@ from rgat_bench.models.base import example_model
 from rgat_bench.models.registry import MODELS, find_model
 from rgat_bench.parcels import Parcel
 from rgat_bench.progress import log
+from rgat_bench.runtime.gpu_choice import check_gpu_sampler, has_tried_layers, warn_of_untried
 from rgat_bench.runtime.inputs import Inputs
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.sharding.backend import require_shardable
@@ -59,7 +60,12 @@ def choose_backend(settings: RunSettings, own: Inputs | None = None) -> Choice:
 
     if not name:
         name, fallback = DEFAULT_BACKENDS
-        if cause := refusal(Declaration.of(name)):
+        cause = refusal(Declaration.of(name))
+        if not cause and is_gpu(device) and not has_tried_layers(model):
+            cause = (
+                "fused has not yet run such layers on a GPU, so it takes them only if it is named"
+            )
+        if cause:
             log.log(
                 logging.WARNING if own else logging.DEBUG, "%s. It runs on %s.", cause, fallback
             )
@@ -71,7 +77,10 @@ def choose_backend(settings: RunSettings, own: Inputs | None = None) -> Choice:
         if cause := refusal(backend):
             raise InputError(f"{cause}; give --backend pyg")
         if settings.scale.shard_features:
-            require_shardable(backend, request.device, model)
+            require_shardable(backend, request.device, model, is_local)
+    if settings.backend.sampler == "gpu":
+        check_gpu_sampler(device, model, own.fanouts if own else settings.sampling.fanouts or (1,))
+    warn_of_untried(settings, str(name), request, model)
     return Choice(name, device, request)
 
 

@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.engines import cpu_features
+from rgat_bench.backends.fused.cpu.engines import CPU_FORMATS, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
-from rgat_bench.devices import CPU, is_gpu
+from rgat_bench.devices import FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
 
 
@@ -34,10 +35,10 @@ class Peaks(NamedTuple):
         """Takes the better of torch on large matrices and our CPU kernel on one tile."""
         size = 8192 if is_gpu(self.device) else 1024
         a, b = (torch.randn(size, size, device=self.device).mul(20).to(DTYPES[dtype]) for _ in "ab")
-        multiply = _product(dtype, self.device)
+        multiply = _gpu_product(dtype) if is_gpu(self.device) else _cpu_product(dtype)
         rate = 2 * size**3 / self._best_seconds(lambda: multiply(a, b.T))
         if not is_gpu(self.device):
-            return max(rate, self._cpu_kernel_rate(dtype))
+            return max(rate, self._cpu_kernel_rate(dtype)) if dtype in CPU_FORMATS else rate
         if dtype == "fp32":  # `fused` multiplies fp32 as three TF32 products
             torch.backends.cuda.matmul.allow_tf32 = True
             return max(rate, 2 * size**3 / self._best_seconds(lambda: a @ b.T) / 3)
@@ -62,11 +63,19 @@ class Peaks(NamedTuple):
         return min(seconds[1:])
 
 
-def _product(dtype: str, device: str) -> Callable[[Tensor, Tensor], Tensor]:
+def _gpu_product(dtype: str) -> Callable[[Tensor, Tensor], Tensor]:
+    if dtype != "fp8":
+        return torch._int_mm if dtype == "int8" else torch.mm
+    if torch.cuda.get_device_capability() < FP8_CAPABILITY:
+        return lambda a, b: a.half() @ b.half()
+    one = torch.ones((), device=GPU)
+    return partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
+
+
+def _cpu_product(dtype: str) -> Callable[[Tensor, Tensor], Tensor]:
     """Avoids torch's narrow products on a CPU that lacks their instructions, where they crawl."""
     if dtype == "int8" and torch.__version__ >= "2.4" and "avx512vnni" in cpu_features():
         return torch._int_mm
-    is_native = dtype == "bf16" and "avx512bf16" in cpu_features()
-    if dtype == "int8" or (device == CPU and not is_native):
-        return lambda a, b: a.float() @ b.float()
-    return torch.mm
+    if dtype == "bf16" and "avx512bf16" in cpu_features():
+        return torch.mm
+    return lambda a, b: a.float() @ b.float()

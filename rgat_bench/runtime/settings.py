@@ -52,9 +52,14 @@ class ScaleSettings(Settings):
         None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
     )
     ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
-    shard_features: bool = option(False, "on Ray, give each worker a part of the features")
+    shard_features: bool = option(
+        False, "give each worker a part of the features: on Ray, or on the GPUs of one machine"
+    )
     hot_share: Annotated[float, Field(ge=0, le=1)] = option(
         0.05, "the share of the most read rows that every shard holds"
+    )
+    response_thread: bool = option(
+        False, "answer LoadGen on a thread of its own, so that the backend's threads never wait"
     )
 
     @property
@@ -63,8 +68,8 @@ class ScaleSettings(Settings):
 
     @model_validator(mode="after")
     def _check_shards(self) -> "ScaleSettings":
-        if self.shard_features and not self.ray_address:
-            raise InputError("--shard-features needs --ray-address")
+        if self.shard_features and not self.has_workers:
+            raise InputError("--shard-features needs --ray-address, or --workers on cuda")
         if "hot_share" in self.model_fields_set and not self.shard_features:
             raise InputError("--hot-share needs --shard-features")
         return self

@@ -22,4 +22,4 @@ def runner_for(run: ResolvedRun, backend: StartedBackend, stopwatch: Stopwatch) 
     qsl = QSL(run.dataset.query_nodes)
     post_process = PostProcessIGBH(run.dataset, backend.find_cause)
     sizes = run.request.max_batchsize, backend.worker_count
-    return Runner(backend, qsl, post_process, stopwatch, *sizes)
+    return Runner(backend, qsl, post_process, stopwatch, *sizes, run.given.scale.response_thread)

@@ -11,6 +11,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 _SAMPLERS = {
     "builtin": "sampler:NeighbourSampler",
     "dgl": "dgl:DglSampler",
+    "gpu": "sampler:SamplerOnGpu",
     "graphbolt": "graphbolt:GraphBoltSampler",
     "pyg": "pyg:PygSampler",
 }

@@ -41,7 +41,7 @@ class NeighbourSampler:
     """If true, each batch draws anew. Otherwise a node always draws the same edges at a hop."""
 
     def __post_init__(self) -> None:
-        if type(self) is not NeighbourSampler:  # a framework reads the edges unchecked
+        if type(self) is not NeighbourSampler:  # a framework or a GPU reads the edges unchecked
             self.graph.require_sound()
         if EVERY_EDGE in self.fanouts:  # backends size their memory by the fan-outs
             counts = (self._largest_degree if n == EVERY_EDGE else n for n in self.fanouts)
@@ -139,6 +139,10 @@ class NeighbourSampler:
         for known in keys.values():
             known &= ID_MASK
         return Subgraph(graph, keys, reached, edges)
+
+
+class SamplerOnGpu(NeighbourSampler):
+    """Tells a backend to draw these same edges on the GPU. Called here, it draws on the CPU."""
 
 
 def _hashed(text: str) -> int:

@@ -35,6 +35,9 @@ class Subgraph:
         edges = {r: compress([(u, v)], reached[r.target][-2]) for r, (u, v) in edge_index.items()}
         return cls(graph, nodes, reached, edges)
 
+    def seeds(self, seed_type: str) -> np.ndarray:
+        return self.nodes[seed_type][: self.reached[seed_type][0]]
+
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
         """Returns the edges into the targets that lie within `hops` hops."""
         return self.edges[relation].first(self.reached[relation.target][hops])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from rgat_bench.devices import is_gpu
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.runtime.result import RunResult
 
@@ -16,6 +17,10 @@ _SHARED = "neighbours that a batch has in common are computed once"
 _INT8_WEIGHTS = (
     "weights quantised to symmetric int8 with a scale for each output, from their own range; "
     "the inputs of each product quantised as they are computed; the classifier stays fp32"
+)
+_GPU_8_BIT_WEIGHTS = (
+    "the first layer's weights quantised to symmetric {} with a scale for each output, from their "
+    "own range, and its sums of neighbours as they are computed; all other weights cast to bf16"
 )
 _LARGEST_STORED = {name: kind.scaled_to for name, kind in FORMATS.items()}
 _RANKINGS = {
@@ -54,7 +59,9 @@ def weight_transformations(result: RunResult) -> list[str]:
         steps.append(_REORDERED)
     elif result.runtime not in _STOCK_BACKENDS:
         steps.append(f"any that the backend {result.runtime} makes")
-    if dtype in FORMATS and dtype != "fp32":  # a plug-in's may be unknown
+    if result.runtime == "fused" and is_gpu(result.args["device"]) and _LARGEST_STORED[dtype]:
+        steps.append(_GPU_8_BIT_WEIGHTS.format(dtype))
+    elif dtype in FORMATS and dtype != "fp32":  # a plug-in's may be unknown
         steps.append(_INT8_WEIGHTS if dtype == "int8" else f"weights cast to {dtype}")
     return steps + [_SHARED] * (result.args["sampling"] == "shared")
 
@@ -71,7 +78,8 @@ def row_scales(result: RunResult) -> str | None:
 
 def has_fixed_draws(result: RunResult) -> bool:
     """The frameworks' own samplers always draw afresh."""
-    return result.args["sampler"] == "builtin" and result.args.get("draws", "fixed") == "fixed"
+    is_ours = result.args["sampler"] in ("builtin", "gpu")
+    return is_ours and result.args.get("draws", "fixed") == "fixed"
 
 
 def draws(result: RunResult) -> str:
@@ -86,10 +94,13 @@ def draws(result: RunResult) -> str:
 def placement(result: RunResult) -> str | None:
     """Describes how rows were ranked for placement on a GPU or shard, if they were."""
     args, uses = result.args, []
-    held = re.match(r"([\d,]+) of ([\d,]+) rows on the GPU", result.backend.get("features", ""))
+    held = re.match(r"([\d,]+) of ([\d,]+) rows on the GPU(s?)", result.backend.get("features", ""))
     if held and held[1] not in ("0", held[2]):
-        uses.append(f"The GPU holds the {held[1]} highest-ranked of the {held[2]} feature rows.")
-    if args.get("shard_features") and args["hot_share"]:
+        holder = "The GPUs hold" if held[3] else "The GPU holds"
+        uses.append(f"{holder} the {held[1]} highest-ranked of the {held[2]} feature rows.")
+    if copied := re.match(r"([1-9][\d,]*) rows copied", result.backend.get("shard", "")):
+        uses.append(f"Every GPU holds a copy of the {copied[1]} highest-ranked feature rows.")
+    if args.get("shard_features") and args["hot_share"] and not (held and held[3]):
         share = f"{100 * args['hot_share']:g}%"
         uses.append(f"Every shard holds a copy of the highest-ranked {share} of the feature rows.")
     return " ".join([*uses, _RANKINGS[args.get("placement") or "degree"]]) if uses else None

@@ -92,6 +92,8 @@ def _data_path(result: RunResult) -> list[str]:
 
 def _source(result: RunResult) -> str:
     args = result.args
+    if args.get("shard_features") and not args["ray_address"]:
+        return f"in place, from any worker's GPU or from the host ({result.backend['shard']})"
     if args.get("shard_features"):
         return "from the worker's own shard in host memory, or from another shard through Ray"
     host = "memory-mapped files"

@@ -1,10 +1,14 @@
 """Compiles every launch that `fused` makes on CUDA, for a GPU that need not be present.
 
-Run as `python compile_ahead.py CAPABILITY`; prints each kernel's name and its shared memory.
+Run as `python compile_ahead.py CAPABILITY`; prints each kernel's name, its shared memory, and the
+formats that it multiplies on tensor cores. With `all` after that, it compiles every tiling.
 """
 
 import json
+import re
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,15 +17,33 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused.cuda import memory as layout
+from rgat_bench.backends.fused.cuda import layers, memory, tuning
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
+from rgat_bench.backends.peers import Member, MemberWorkload
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import model_for
 
-FORMATS = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bf16"), ("fp16", "int8"), ("fp16", "fp8")]
+FORMATS = [(name, name) for name in ("fp32", "fp16", "bf16", "int8")]
+FORMATS += [("fp16", "int8"), ("fp16", "fp8")]
+WAYS = "project first", layers.TWO_KERNELS, layers.ONE_KERNEL
+EVERY_TILING = "all" in sys.argv
+
+
+class EachOf:
+    """Stands in for Triton's autotuner, which would have to time the tilings."""
+
+    def __init__(self, kernel, tilings):
+        self.kernel, self.tilings = kernel, tilings if EVERY_TILING else tilings[:1]
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **named):
+            for tiling in self.tilings:
+                self.kernel[grid](*arguments, **named, **tiling.all_kwargs())
+
+        return launch
 
 
 def main(capability):
@@ -33,31 +55,44 @@ def main(capability):
             get_current_stream=lambda device: 0,
         )
     )
-    run, shared = triton.JITFunction.run, {}
+    run, found = triton.JITFunction.run, {}
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
         assert compiled.asm["cubin"]
-        shared[compiled.name] = max(shared.get(compiled.name, 0), compiled.metadata.shared)
+        facts = found.setdefault(compiled.name, {"shared": 0, "tensor cores": []})
+        facts["shared"] = max(facts["shared"], compiled.metadata.shared)
+        products = re.findall(r"mma\S+\.[fs]32\.(\w+)\.\1", compiled.asm["ptx"])
+        facts["tensor cores"] = sorted({*facts["tensor cores"], *products})
 
     triton.JITFunction.run = compile_only
-    graph = Graph(
-        {"a": 4},
-        {Relation("a", "cites", "a"): compress([np.indices((8, 4)).reshape(2, -1) % 4], 4)},
+    tuning.autotuned = EachOf
+    for dtype, feature_dtype in FORMATS + [("fp8", "fp8")] * (capability >= 89):
+        for way in WAYS:
+            answer("rgat", way, dtype, feature_dtype)
+    for model, way in zip(("sage", "gcn", "sage"), WAYS, strict=True):
+        answer(model, way, "int8", "int8", is_sharded=True)
+    print(json.dumps(found))
+
+
+def answer(model_name, way, dtype, feature_dtype, is_sharded=False):
+    edges = compress([np.indices((8, 4)).reshape(2, -1) % 4], 4)
+    graph = Graph({"a": 4}, {Relation("a", "cites", "a"): edges})
+    memory.projects_first = lambda *_: way == WAYS[0]
+    tuning.fastest = lambda *_: way
+    workload = Workload(
+        sampler=NeighbourSampler(graph, "a", (15,), disjoint=way == WAYS[0]),
+        features={"a": FeatureTable(torch.zeros(4, 1024))},
+        model=model_for(graph, Shape(1024, 2983, 512, 4, 1), model_name),
+        dtype=dtype,
+        feature_dtype=feature_dtype,
+        max_batchsize=4,
+        options={"autotune": way == layers.ONE_KERNEL or EVERY_TILING},
     )
-    for dtype, feature_dtype in FORMATS:
-        for projects_first in (True, False):
-            layout.projects_first = lambda *_, answer=projects_first, **__: answer
-            workload = Workload(
-                sampler=NeighbourSampler(graph, "a", (15,), disjoint=projects_first),
-                features={"a": FeatureTable(torch.zeros(4, 1024))},
-                model=model_for(graph, Shape(1024, 2983, 512, 4, 1)),
-                dtype=dtype,
-                feature_dtype=feature_dtype,
-                max_batchsize=4,
-            )
-            FusedCudaBackend(workload).predict(np.arange(4))
-    print(json.dumps(shared))
+    with TemporaryDirectory() as folder:
+        if is_sharded:
+            workload = MemberWorkload(**vars(workload), member=Member(0, 1, Path(folder, "m"), 0))
+        FusedCudaBackend(workload).predict(np.arange(4))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Workload
-from rgat_bench.backends.fused.backend import ON_GPU
+from rgat_bench.backends.fused.backend import ON_GPU, check_gpu_formats
 from rgat_bench.devices import usable_cores
 from rgat_bench.models.base import Shape
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
@@ -30,6 +30,8 @@ INTERPRETED = "rgat_bench.backends.fused.cuda.backend:FusedCudaBackend"
 _HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
 _GPU, _DGL = pytest.mark.gpu, pytest.mark.dgl
 Kind = namedtuple("Kind", "backend device sampler", defaults=["cpu", "builtin"])
+OUR_SAMPLERS = "builtin", "gpu"
+TRITON = Kind("fused", "cuda"), Kind(INTERPRETED)
 BACKENDS = [
     pytest.param(Kind("fused"), id="fused-cpu"),
     pytest.param(Kind("pyg"), id="pyg-cpu"),
@@ -38,6 +40,7 @@ BACKENDS = [
     pytest.param(Kind(INTERPRETED), id="fused-interpreted", marks=[_HAS_GPU, pytest.mark.slow]),
     pytest.param(Kind("fused", "cuda"), id="fused-cuda", marks=_GPU),
     pytest.param(Kind("pyg", "cuda"), id="pyg-cuda", marks=_GPU),
+    pytest.param(Kind("pyg", "cuda", "gpu"), id="pyg-cuda-gpu", marks=_GPU),
     pytest.param(Kind("pyg", "cpu", "pyg"), id="pyg-cpu-pyg", marks=_DGL),
     *(
         pytest.param(Kind("dgl", device, sampler), id=f"dgl-{device}-{sampler}", marks=marks)
@@ -60,13 +63,22 @@ def make(kind, workload):
         workload = replace(workload, options={"compile": "off"})
     if kind.backend == INTERPRETED:  # which runs on the CPU what is declared for the GPU
         workload.require("fused", dtype=ON_GPU.dtypes, feature_dtype=ON_GPU.feature_dtypes)
+        check_gpu_formats(workload)
     return checked_backend(kind.backend, workload)
+
+
+def refuses(kind, dtype, feature_dtype):
+    if kind == Kind("fused"):
+        return "fp8" in (dtype, feature_dtype)
+    if dtype in ("int8", "fp8"):
+        return kind not in TRITON or feature_dtype not in (None, dtype)
+    return (*kind[:2], dtype) == ("dgl", "cpu", "fp16")
 
 
 def foreseeable(kind, case):
     """Another sampler's draws, or a split batch's, are known only if every edge is kept."""
     splits = kind.backend == "static" and not case.workload.sampler.disjoint
-    if kind.sampler == "builtin" and not splits:
+    if kind.sampler in OUR_SAMPLERS and not splits:
         return case
     fanouts = (1000,) * len(case.workload.sampler.fanouts)
     return case._replace(workload=with_sampler(case.workload, "builtin", fanouts=fanouts))
@@ -91,9 +103,7 @@ def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
 
 @pytest.mark.slow
 def test_follows_the_equations_on_random_graphs(kind):
-    is_triton = kind in (Kind("fused", "cuda"), Kind(INTERPRETED))  # each shape costs seconds
-
-    @settings(max_examples=10 if is_triton else 100)
+    @settings(max_examples=10 if kind in TRITON else 100)  # there each shape costs seconds
     @given(cases())
     def check(case):
         case = foreseeable(kind, case)
@@ -148,16 +158,15 @@ def test_batches_leave_no_trace_on_each_other(kind):
         ("fp16", "fp8", 0.08),
         ("bf16", "bf16", 0.03),
         ("int8", "int8", 0.05),
+        ("int8", "fp32", 0.05),
+        ("fp8", None, 0.1),
     ],
 )
 def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, tolerance):
-    if kind.backend == INTERPRETED and dtype == "bf16":
-        pytest.skip("Triton's interpreter cannot multiply bf16 matrices")
     workload, seeds = foreseeable(
         kind, medium_case(dtype=dtype, feature_dtype=feature_dtype, max_batchsize=4)
     )
-    refused = feature_dtype == "fp8" if kind == Kind("fused") else dtype == "int8"
-    if refused or (*kind[:2], dtype) == ("dgl", "cpu", "fp16"):
+    if refuses(kind, dtype, feature_dtype):
         with pytest.raises(InputError, match=r"cannot do --(feature-)?dtype"):
             make(kind, workload)
         return
@@ -167,10 +176,9 @@ def test_reduced_precision_is_close_or_refused(kind, dtype, feature_dtype, toler
 
 
 def supported(kind, dtype, feature_dtype, threads):
-    if kind.backend == INTERPRETED and (dtype == "bf16" or threads > 1):
-        pytest.skip("Triton's interpreter has no bf16 products, and one thread")
-    refused = feature_dtype == "fp8" if kind == Kind("fused") else dtype == "int8"
-    if refused or (*kind[:2], dtype) == ("dgl", "cpu", "fp16") or threads > usable_cores():
+    if kind.backend == INTERPRETED and threads > 1:
+        pytest.skip("Triton's interpreter has one thread")
+    if refuses(kind, dtype, feature_dtype) or threads > usable_cores():
         pytest.skip("the backend refuses this")
     types = {"dtype": dtype, "feature_dtype": feature_dtype}
     return foreseeable(kind, medium_case(max_batchsize=4, threads=threads, **types))
@@ -188,6 +196,7 @@ every_format = pytest.mark.parametrize(
     [
         *((dtype, stored) for dtype in ("bf16", "fp16", "int8") for stored in ("fp32", dtype)),
         *(("fp32", stored) for stored in ("fp32", "int8", "fp8")),
+        ("fp8", "fp8"),
     ],
 )
 one_and_two_threads = pytest.mark.parametrize("threads", [1, 2])
@@ -238,7 +247,7 @@ def test_a_damaged_edge_is_never_followed(kind, dtype, feature_dtype, threads):
 
 
 def test_fresh_draws_differ_by_batch_and_repeat_for_its_number(kind):
-    if kind.sampler != "builtin":
+    if kind.sampler not in OUR_SAMPLERS:
         pytest.skip("a framework's generator has state of its own")
     workload, seeds = medium_case(disjoint=True, max_batchsize=4)
     workload = with_sampler(workload, "builtin", fresh=True)

@@ -87,6 +87,8 @@ def test_a_numbered_gpu_becomes_the_only_one(three_gpus):
     [
         ({"device": "gpu:1"}, ("fused", "cuda:1", "cuda")),
         ({"model_name": "sage"}, ("pyg", "cuda", "cuda")),
+        ({"model_name": "gcn", "backend": "fused"}, ("fused", "cuda", "cuda")),
+        ({"sampler": "gpu"}, ("pyg", "cuda", "cuda")),
         ({"model_name": "sage", "device": "cpu"}, ("fused", "cpu", "cpu")),
         ({"backend": DECLARED}, (DECLARED, "cpu", "cpu")),
         ({"backend": "poptorch"}, ("poptorch", "ipu", "ipu")),
@@ -96,3 +98,46 @@ def test_the_default_backend_and_device_follow_the_declarations(three_gpus, opti
     pytest.importorskip("triton")
     name, device, request = choose_backend(RunSettings.of(options))
     assert (name, device, request.device) == chosen
+
+
+@pytest.mark.parametrize(
+    ("options", "untried"),
+    [
+        ({"dtype": "fp16", "feature_dtype": "int8", "workers": 2}, None),
+        ({"model_name": "sage"}, None),
+        ({"dtype": "int8", "device": "cpu"}, None),
+        ({"dtype": "fp8", "autotune": True}, "products in fp8, autotuning."),
+        ({"model_name": "sage", "backend": "fused"}, "this model's layers in fused."),
+        ({"workers": 2, "shard_features": True}, "sharded features."),
+        ({"sampler": "gpu"}, "the GPU's sampler for pyg."),
+    ],
+)
+def test_a_path_that_no_gpu_has_run_is_asked_for_and_announced(
+    three_gpus, caplog, options, untried
+):
+    pytest.importorskip("triton")
+    choose_backend(RunSettings.of(options))
+    assert f"only without a GPU: {untried}" in caplog.text if untried else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "fp8"}, "needs an Ada, Hopper or later GPU"),
+        ({"dtype": "int8", "feature_dtype": "fp16"}, "cannot do --feature-dtype fp16; .* int8"),
+        ({"dtype": "fp8", "device": "cpu"}, "fused on cpu cannot do --dtype fp8"),
+        ({"autotune": True, "device": "cpu"}, "--autotune needs --device cuda"),
+        ({"autotune": True, "backend": "pyg"}, "--autotune needs --backend fused"),
+        ({"sampler": "gpu", "device": "cpu"}, "--sampler gpu needs --device cuda"),
+        ({"sampler": "gpu", "model_name": "gcn"}, "weighs by degree"),
+        ({"sampler": "gpu", "fanouts": "-1,5,5"}, "fan-outs of 1 to 256"),
+        ({"workers": 2, "shard_features": True, "backend": "pyg"}, "or else --backend fused"),
+        ({"workers": 2, "shard_features": True, "device": "cpu"}, "needs --ray-address"),
+        ({"ray_address": "local", "shard_features": True, "device": "cuda"}, "on Ray, .* cpu"),
+    ],
+)
+def test_what_an_ampere_card_cannot_do_is_refused(three_gpus, monkeypatch, options, message):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    with pytest.raises(InputError, match=message):
+        choose_backend(RunSettings.of(options))

@@ -23,12 +23,17 @@ from rgat_bench.backends.fused.cuda.buffers import Buffers
 from rgat_bench.backends.fused.cuda.capacity import Capacity
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import place_features
-from rgat_bench.backends.pyg import PygBackend
+from rgat_bench.backends.pyg.backend import PygBackend
 from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import NeighbourSampler
-from tests.support import expected_logits, logits_of, medium_case, random_graph, random_workload
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from tests.support import (
+    DEVICE,
+    expected_logits,
+    large_case,
+    logits_of,
+    medium_case,
+    random_graph,
+)
 
 
 @pytest.mark.parametrize("disjoint", [False, True], ids=["shared", "disjoint"])
@@ -77,18 +82,6 @@ def test_both_orders_give_the_same_logits(order, shape, monkeypatch):
     assert_allclose(
         logits_of(FusedCudaBackend(case.workload), case.seeds), expected_logits(*case), atol=1e-4
     )
-
-
-def large_case(edges_a_node, **settings):
-    """Rows that far outweigh a batch's buffers: 20 MB in fp32."""
-    rng = np.random.default_rng(2)
-    ends = [("a", "a"), ("b", "a"), ("a", "b")]
-    graph = random_graph(
-        rng, {"a": 20_000, "b": 20_000}, [(e, edges_a_node * 20_000) for e in ends]
-    )
-    sampler = NeighbourSampler(graph, "a", (3, 2), disjoint=True)
-    settings = {"max_batchsize": 8, "device": DEVICE} | settings
-    return random_workload(rng, sampler, Shape(128, 5, 32, 2, 2), **settings), np.arange(8) * 2_000
 
 
 @pytest.mark.parametrize(
@@ -176,13 +169,10 @@ def test_every_kernel_compiles_ahead_of_time(capability):
         [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    shared_memory = json.loads(done.stdout)
-    assert set(shared_memory) == {
-        "enter_seeds",
-        "draw",
-        "resolve",
-        "project",
-        "aggregate",
-        "attend",
-    }
-    assert max(shared_memory.values()) <= 99 * 1024  # the least that any supported GPU has
+    kernels = json.loads(done.stdout)
+    sampling = {"enter_seeds", "draw", "resolve", "weigh_edges", "locate", "list_edges"}
+    assert kernels.keys() == sampling | {"project", "aggregate", "aggregate_and_project", "attend"}
+    assert max(each["shared"] for each in kernels.values()) <= 99 * 1024  # what every GPU has
+    formats = {"tf32", "f16", "bf16", "s8"} | ({"e4m3"} if capability >= 89 else set())
+    assert set(kernels["project"]["tensor cores"]) == formats
+    assert set(kernels["aggregate_and_project"]["tensor cores"]) == formats

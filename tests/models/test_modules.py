@@ -1,6 +1,7 @@
 """A user's module is either exact on `fused` or runs as it is on `pyg`."""
 
 import copy
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -295,9 +296,10 @@ def _attention_module(**options):
 
 
 @pytest.mark.slow
-def test_the_gpu_kernels_take_over_a_module_of_their_form():
+@pytest.mark.parametrize("make", [_attention_module, lambda: users.typed_sage(typed_graph())])
+def test_the_cuda_kernels_take_over_a_module_of_their_form(make):
     fused_cuda = pytest.importorskip("rgat_bench.backends.fused.cuda.backend")
-    module, data = _attention_module(), typed_graph()
+    module, data = make(), typed_graph()
     workload = _workload(module, data, fanouts=[3, 2], max_batchsize=8)
     assert ON_GPU.module_obstacle(workload.model, (3, 2)) is None
     device = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter stands in
@@ -310,13 +312,17 @@ def test_the_gpu_kernels_take_over_a_module_of_their_form():
 @pytest.mark.parametrize(
     ("make", "fanouts", "message"),
     [
-        (lambda: users.typed_sage(typed_graph()), (3, 2), "its SAGEConv layers"),
-        (lambda: _attention_module(add_self_loops=True), (3, 2), "without self-loops"),
+        (
+            lambda: _attention_module(add_self_loops=True),
+            (3, 2),
+            "its GATConv layers .*no added self-loops",
+        ),
         (_attention_module, (-1, -1), "fan-outs of 1 to 256"),
     ],
 )
 def test_the_gpu_kernels_say_what_they_cannot_do(make, fanouts, message):
-    assert message in ON_GPU.module_obstacle(_workload(make(), typed_graph()).model, fanouts)
+    model = _workload(make(), typed_graph()).model
+    assert re.search(message, ON_GPU.module_obstacle(model, fanouts))
 
 
 @pytest.mark.gpu

@@ -26,6 +26,11 @@ def result(runtime="pyg", backend=None, **args):
     return saved.model_copy(update=changes)
 
 
+def on_gpus(copied):
+    shard = f"{copied} rows copied to every GPU, 2,500 more on each, and 0 in pinned host memory"
+    return {"features": "5,000 of 5,000 rows on the GPUs", "shard": shard}
+
+
 def sections(run):
     return documents.sections(run, system.describe(run))
 
@@ -43,6 +48,9 @@ def sections(run):
         (PLAIN | {"backend": {"features": "5,000 of 5,000 rows on the GPU"}}, []),
         (PLAIN | {"shard_features": True}, [PLACED]),
         (PLAIN | {"shard_features": True, "hot_share": 0}, []),
+        (PLAIN | {"shard_features": True, "backend": on_gpus(0)}, []),
+        (PLAIN | {"shard_features": True, "backend": on_gpus(250)}, [PLACED]),
+        (PLAIN | {"draws": "fixed", "sampler": "gpu"}, ["Fixed draws"]),
     ],
 )
 def test_an_optimisation_is_declared_only_where_it_is_used(run, titles):
@@ -65,6 +73,16 @@ def test_the_documents_have_the_runs_own_figures():
     assert "weights cast to bf16" in found["calibration"]
     assert "At 82.7 samples/s, ingress and egress each need 0.0053 Mb/s" in found["bandwidth"]
     assert "fan-outs 15,10." in found["architecture"]
+
+
+def test_the_documents_say_which_of_a_gpus_products_are_in_8_bits():
+    run = result(
+        runtime="fused", device="cuda", dtype="fp8", shard_features=True, backend=on_gpus(9)
+    )
+    found = sections(run)
+    assert "the first layer's weights quantised to symmetric fp8" in found["calibration"]
+    assert "in place, from any worker's GPU" in found["architecture"]
+    assert "Every GPU holds a copy of the 9 highest-ranked" in found["architecture"]
 
 
 def test_a_section_is_replaced_and_the_rest_of_its_document_kept():

@@ -19,7 +19,7 @@ from rgat_bench.devices import hide_other_gpus, is_gpu
 from rgat_bench.files.cache import cache_folder
 from rgat_bench.files.disk import require_space, require_writable
 from rgat_bench.files.scratch import scratch_folder
-from rgat_bench.graph.formats import FORMATS
+from rgat_bench.graph.formats import FLOAT_FORMATS, FORMATS
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.runtime.choice import Choice, choose_backend
 from rgat_bench.runtime.hardware import describe_system
@@ -79,7 +79,9 @@ def _formats(choice: Choice) -> list[tuple[str, str]]:
     pairs = [(request.dtype, request.feature_dtype or usual)]
     if supported := Declaration.of(choice.backend_name).on(request.device):
         narrow = "fp16" if is_gpu(request.device) and "fp16" in supported.dtypes else request.dtype
-        pairs += [(f if f in supported.dtypes else narrow, f) for f in supported.feature_dtypes]
+        # A GPU's 8-bit products are used only if they are asked for.
+        products = set(supported.dtypes) & set(FLOAT_FORMATS if is_gpu(request.device) else FORMATS)
+        pairs += [(f if f in products else narrow, f) for f in supported.feature_dtypes]
     return list(dict.fromkeys(pairs))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.base import Model
-from rgat_bench.models.folded import fold, head_width_of
+from rgat_bench.models.folded import fold
 from rgat_bench.models.layers import relation_terms
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
@@ -23,7 +23,7 @@ class PaddedInputs:
         network, self._limits = model.frozen_network(), limits
         self._types, self._seed_type = list(model.schema.widths), model.schema.seed_type
         self._width, self._depth = max(model.schema.widths.values()), len(network.layers)
-        self._folded = fold(network, self._width, head_width_of(network))
+        self._folded = fold(network, self._width)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
         self._convolutions: list[tuple[Relation, int]] = [
             (relation, hops)
@@ -64,7 +64,7 @@ class PaddedInputs:
                 {
                     "rows": [self._rows(name, hops) for name in names],
                     "ends": [(names.index(r.source), names.index(r.target)) for r in live],
-                    "weights": [tuple(layer.relations[relation][:3]) for relation in live],
+                    "weights": [tuple(layer.relations[relation]) for relation in live],
                     "biases": torch.stack([layer.biases[name] for name in names]),
                     "attention_slope": layer.attention_slope,
                     "activation_slope": layer.activation_slope,

@@ -7,11 +7,12 @@ import torch
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.fused.cpu.engines import cpu_formats
-from rgat_bench.devices import CPU, GPU, is_gpu, usable_cores
+from rgat_bench.backends.fused.options import FusedOptions
+from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu, usable_cores
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.models.base import Model
-from rgat_bench.models.folded import can_fold
+from rgat_bench.models.layers import NO_ACTIVATION, Network, Update
 from rgat_bench.settings import EVERY_EDGE
 
 _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out
@@ -20,24 +21,52 @@ _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-
 def _check_cpu(request: Request) -> None:
     if request.threads > (cores := usable_cores()):
         raise InputError(f"--threads {request.threads} is more than the {cores} cores available")
+    if request.options.get("autotune"):
+        raise InputError("--autotune needs --device cuda; on a CPU, `tune` finds the best settings")
 
 
 def _check_gpu(request: Request) -> None:
     if not find_spec("triton"):
         raise InputError("fused on cuda needs Triton: pip install triton")
-    if torch.cuda.get_device_capability() < (8, 0):
+    if (capability := torch.cuda.get_device_capability()) < (8, 0):
         raise InputError("fused needs an Ampere or later GPU; --backend pyg runs on any")
+    if request.dtype == "fp8" and capability < FP8_CAPABILITY:
+        raise InputError("--dtype fp8 needs an Ada, Hopper or later GPU; int8 runs on this one")
+    check_gpu_formats(request)
+
+
+def check_gpu_formats(request: Request) -> None:
+    """The tensor cores multiply stored 8-bit rows as they are."""
+    if request.dtype not in FLOAT_FORMATS:
+        request.require(f"fused in {request.dtype}", feature_dtype=[request.dtype])
+
+
+def _runs_on_gpu(network: Network) -> bool:
+    def has_one_slope(update: Update) -> bool:
+        """The kernels take the larger of a score and its multiple."""
+        slopes = {term.attention.slope for term in update.terms if term.attention}
+        return len(slopes) <= 1 and all(0 < slope <= 1 for slope in slopes)
+
+    last = network.classifier
+    return all(has_one_slope(update) for layer in network.layers for update in layer.values()) and (
+        last is None or (len(last.terms), last.slope) == (1, NO_ACTIVATION)
+    )
 
 
 def _obstacle_on_gpu(model: Model, fanouts: tuple[int, ...]) -> str | None:
     if model.obstacle:
         return model.obstacle
-    if not (model.has_network and can_fold(model.frozen_network())):
+    if not (model.has_network and _runs_on_gpu(model.frozen_network())):
         layers = " and ".join(model.convolution_names) or "linear"
         return (
-            f"its {layers} layers do not have the form that the GPU's kernels take: GATConv of one "
-            "size without self-loops, with at most a ReLU after each, and then one linear layer"
+            f"its {layers} layers do not have the form that the GPU's kernels take: one for each "
+            "hop, with no added self-loops and at most a ReLU after each, and then at most one "
+            "linear layer"
         )
+    return gpu_fanout_obstacle(fanouts)
+
+
+def gpu_fanout_obstacle(fanouts: tuple[int, ...]) -> str | None:
     if EVERY_EDGE in fanouts or max(fanouts) > _MAX_GPU_FANOUT:
         return f"the GPU's sampler is made for fan-outs of 1 to {_MAX_GPU_FANOUT}"
     return None
@@ -48,14 +77,16 @@ ON_CPU = Capabilities(
     dtypes=cpu_formats(),
     feature_dtypes=cpu_formats(),
     module_obstacle=lambda model, fanouts: model.obstacle,
+    options=FusedOptions,
     check=_check_cpu,
     shards_features=True,
 )
 ON_GPU = Capabilities(
     devices=[GPU],
-    dtypes=FLOAT_FORMATS,
+    dtypes=FEATURE_FORMATS,
     feature_dtypes=FEATURE_FORMATS,
-    runs_network=can_fold,
+    options=FusedOptions,
+    runs_network=_runs_on_gpu,
     module_obstacle=_obstacle_on_gpu,
     check=_check_gpu,
 )
@@ -73,3 +104,4 @@ def create(workload: Workload) -> Backend:
 
 
 create.capabilities = ON_CPU, ON_GPU  # type: ignore[attr-defined]
+create.peer_devices = [GPU]  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from rgat_bench.graph.topology import Adjacency
 _MIN_SAVED_SHARE = 0.25
 MIN_SAVED_ROWS = 32
 # The operations that tensor cores do while memory moves one byte, keyed by bytes per value.
-_OPERATIONS_PER_BYTE = {2: 200, 4: 35}
+_OPERATIONS_PER_BYTE = {1: 400, 2: 200, 4: 35}
 
 
 def fewest_projected_rows(edges: Adjacency) -> int:
@@ -63,7 +63,7 @@ def gpu_projects_first(edges: Adjacency, sizes: LayerSizes) -> bool:
     offsets, sources = edges
     senders, targets = np.count_nonzero(np.bincount(sources)), len(offsets) - 1
     product = 2 * sizes.inputs * sizes.hidden / _OPERATIONS_PER_BYTE[sizes.value_bytes]
-    projected = sizes.hidden * sizes.value_bytes
+    projected = sizes.hidden * max(2, sizes.value_bytes)  # 8-bit products are written in 16
     sums = sizes.heads * sizes.inputs * sizes.value_bytes
     project_first = senders * max(product, sizes.row_bytes + projected) + len(sources) * projected
     aggregate_first = len(sources) * sizes.row_bytes + targets * (

@@ -154,13 +154,13 @@ def sizes() -> dict[str, int]:
     """Returns the size of each store in bytes."""
     return {
         file.parent.name: bytes_in(file.parent)
-        for file in sorted(_root().glob(f"[!.]*/{MANIFEST}"))
+        for file in sorted(shared_memory_folder().glob(f"[!.]*/{MANIFEST}"))
     }
 
 
 def remove_unfinished() -> None:
     """Removes the unfinished stores that crashed publishers left."""
-    for partial in _root().glob(".*.partial"):
+    for partial in shared_memory_folder().glob(".*.partial"):
         with suppress(InputError), _unfinished(partial.stem.removeprefix(".")):
             pass
 
@@ -168,7 +168,7 @@ def remove_unfinished() -> None:
 @contextmanager
 def _unfinished(name: str) -> Iterator[Path]:
     """Yields an empty folder that only this process uses, and removes it afterwards."""
-    partial = _root() / f".{name}.partial"
+    partial = shared_memory_folder() / f".{name}.partial"
     try:
         lock = FileLock(partial.with_suffix(".lock")).acquire(blocking=False)
     except Timeout:
@@ -185,10 +185,10 @@ def _unfinished(name: str) -> Iterator[Path]:
 def _folder_of(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise InputError(f"{name!r} is not a store's name: use letters, digits, '.', '_' and '-'")
-    return _root() / name
+    return shared_memory_folder() / name
 
 
-def _root() -> Path:
+def shared_memory_folder() -> Path:
     memory = "/dev/shm" if Path("/dev/shm").is_dir() else gettempdir()
     root = Path(os.environ.get("RGAT_BENCH_SHM") or f"{memory}/rgat-bench-{os.getuid()}")
     with writing(root):

@@ -97,7 +97,7 @@ class AdoptedModule(Model):
             return run_stages(self._exact_stages, subgraph, features)
         device = features[seed_type].device
         edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
-        return _run_as_it_is(self._caller, subgraph, features, edges, seed_type)
+        return _run_as_it_is(self._caller, subgraph.seeds(seed_type), features, edges)
 
     def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
         """A module that counts degrees in its subgraph needs the furthest nodes' edges too."""
@@ -115,7 +115,7 @@ class AdoptedModule(Model):
         return plain
 
     def as_it_is(self, device: str, dtype: torch.dtype) -> Callable[..., Tensor]:
-        """Returns a function of a subgraph, its features, its edge indices and the seed type."""
+        """Returns a function of a subgraph's seeds, its features and its edge indices."""
         module = self.module
         if (device, dtype) != (CPU, torch.float32):
             module = copy.deepcopy(module).to(device, dtype)
@@ -127,13 +127,12 @@ class AdoptedModule(Model):
 
 def _run_as_it_is(
     caller: Caller,
-    subgraph: Subgraph,
+    seeds: np.ndarray,
     x: Mapping[str, Tensor],
     edge_index: Mapping[Relation, Tensor],
-    seed_type: str,
 ) -> Tensor:
     """Runs the module on the whole subgraph, as it would run on a batch of `NeighborLoader`."""
-    seeds = subgraph.nodes[seed_type][: subgraph.reached[seed_type][0]]
+    seed_type = caller.seed_type
     _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
     if len(firsts) < len(seeds):
         # The second row of a repeated seed would change degrees, and hide a self-loop.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import Declaration
+from rgat_bench.backends.peers import Member, MemberWorkload
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.models.base import Model
@@ -17,19 +18,34 @@ from rgat_bench.runtime.sharding.shard import FETCH_SLOTS, RequestRows, Shard
 from rgat_bench.sampling.bounds import max_subgraph_size
 
 
-def require_shardable(backend: Declaration, device: str, model: Model) -> None:
+def require_shardable(backend: Declaration, device: str, model: Model, is_local: bool) -> None:
+    if is_local:
+        if device not in getattr(backend.factory, "peer_devices", ()):
+            raise InputError(
+                "--shard-features needs --ray-address, or else --backend fused and --device cuda"
+            )
+        return
     devices = [
         name for each in backend.capabilities if each.shards_features for name in each.devices
     ]
     if not devices:
         raise InputError("--shard-features needs --backend fused or pyg")
     if device not in devices:
-        raise InputError(f"--shard-features needs --device {' or '.join(devices)}")
+        raise InputError(f"on Ray, --shard-features needs --device {' or '.join(devices)}")
     if model.weighs_by_degree():  # a shard renumbers the nodes
         raise InputError("--shard-features cannot run a model that weighs by degree, as GCN does")
 
 
-class Sharding(NamedTuple):
+class PeerSharding(NamedTuple):
+    """Leaves the sharding to a backend that reads the other workers' GPU memory itself."""
+
+    member: Member
+
+    def backend(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
+        return make(MemberWorkload(**vars(workload), member=self.member))
+
+
+class RaySharding(NamedTuple):
     """Identifies one worker's shard."""
 
     number: int
@@ -47,6 +63,9 @@ class Sharding(NamedTuple):
         inner = make(replace(workload, features=shard.tables))
         assert isinstance(inner, SubgraphBackend)
         return ShardedBackend(workload, inner, shard)
+
+
+Sharding = PeerSharding | RaySharding
 
 
 class ShardedBackend(Backend):

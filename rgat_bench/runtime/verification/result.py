@@ -7,7 +7,7 @@ from pydantic import computed_field
 from rgat_bench.records import Check, Record
 
 VERIFY_FILE = "verify.json"
-TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1}
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1, "fp8": 0.15}
 """Each is a share of the largest logit, and about 2.5 times the worst that our tests allow."""
 TOLERANCE_HELP = (
     "the largest error that verifying allows, as a share of the largest logit (default: "

@@ -13,6 +13,7 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import is_gpu, usable_cores
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.runtime.sharding.backend import RaySharding
 from rgat_bench.runtime.sharding.shard import Ids, Piece
 from rgat_bench.runtime.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
@@ -54,7 +55,8 @@ def ray_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
         name = f"worker {number} (node {addresses[node]}, {node[:8]})"
         workers.append(_RayWorker(actor.remote(), name, node))
     shards = [partial(_request_rows, w.actor, w.name) for w in workers] * settings.shard_features
-    return WorkerPool(workers, run, [cpus] * count, stopwatch, shards)
+    shardings = [RaySharding(number, shards, settings.hot_share) for number in range(len(shards))]
+    return WorkerPool(workers, run, [cpus] * count, stopwatch, shardings)
 
 
 def _connect(address: str) -> Any:

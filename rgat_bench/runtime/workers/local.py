@@ -1,21 +1,24 @@
 """Runs workers on this machine, each pinned to its own cores and, on cuda, its own GPU."""
 
+import math
 import os
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import LifoQueue
-from tempfile import gettempdir
+from tempfile import gettempdir, mkdtemp
 from typing import Any
 
 import numpy as np
 import torch
 
+from rgat_bench.backends.peers import Member
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.runtime.isolation import Isolated
 from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.runtime.sharding.backend import PeerSharding
 from rgat_bench.runtime.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.runtime.workers.worker import MAX_BATCHES, Worker
 
@@ -27,14 +30,20 @@ def local_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
     groups = core_groups(sorted(os.sched_getaffinity(0)), count)
     if threads and threads > len(groups[-1]):
         raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
-    on_gpus = is_gpu(run.device)
-    if on_gpus and count > (present := torch.cuda.device_count()):
-        raise InputError(f"--workers {count} needs as many GPUs, and there are {present}")
+    on_gpus, scale = is_gpu(run.device), run.given.scale
+    gpus = min(count, torch.cuda.device_count()) if on_gpus else count
+    if count > gpus and not scale.shard_features:  # shards may share a card, to try them out
+        raise InputError(f"--workers {count} needs as many GPUs, and there are {gpus}")
     workers = [
-        _LocalWorker(number, cores, environment_for_gpu(number) if on_gpus else {})
+        _LocalWorker(number, cores, environment_for_gpu(number % gpus) if on_gpus else {})
         for number, cores in enumerate(groups)
     ]
-    return WorkerPool(workers, run, [threads or len(cores) for cores in groups], stopwatch)
+    shardings = []
+    if scale.shard_features:
+        shared = count, Path(mkdtemp(), "meeting"), scale.hot_share, math.ceil(count / gpus)
+        shardings = [PeerSharding(Member(number, *shared)) for number in range(count)]
+    thread_counts = [threads or len(cores) for cores in groups]
+    return WorkerPool(workers, run, thread_counts, stopwatch, shardings, gpus)
 
 
 def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[int]]:

@@ -16,7 +16,6 @@ from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.settings import ScaleSettings
 from rgat_bench.runtime.sharding.backend import Sharding
-from rgat_bench.runtime.sharding.shard import RequestRows
 from rgat_bench.runtime.started import Report, StartedBackend
 from rgat_bench.runtime.trace import Event
 from rgat_bench.runtime.verification.result import VerifyResult
@@ -46,8 +45,10 @@ class WorkerPool(StartedBackend):
         run: ResolvedRun,
         threads: Sequence[int],
         stopwatch: Stopwatch,
-        shards: Sequence[RequestRows] = (),
+        shardings: Sequence[Sharding] = (),
+        gpu_count: int | None = None,
     ) -> None:
+        """`gpu_count` is for workers that may share GPUs."""
         self.workers, self._stopwatch = workers, stopwatch
         self._failures: list[Exception] = []
         own = [_worker_options(run) | {"threads": count} for count in threads]
@@ -61,11 +62,8 @@ class WorkerPool(StartedBackend):
                 )
         systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
         self.nodes, self.worker_count = list(systems.values()), len(workers)
-        self._on_gpus = is_gpu(run.device)
-        hot_share = run.given.scale.hot_share
-        concurrencies = self._call_all(
-            "start", lambda n: [Sharding(n, shards, hot_share) if shards else None]
-        )
+        self._gpu_count = (gpu_count or len(workers)) * is_gpu(run.device)
+        concurrencies = self._call_all("start", lambda n: [shardings[n] if shardings else None])
         # The only queue is the SUT's, so no batch waits at one worker while another is free.
         slots = [
             w
@@ -86,8 +84,8 @@ class WorkerPool(StartedBackend):
         """Ends the workers' backends. Returns the first one's description and the memory of all."""
         descriptions, dtypes, host, gpu = zip(*self._call_all("finish", lambda _: []), strict=True)
         facts = descriptions[0] | {"workers": str(len(self.workers))}
-        if self._on_gpus:
-            facts["accelerators"] = f"{len(self.workers) / (len(self.nodes) or 1):g}"
+        if self._gpu_count:
+            facts["accelerators"] = f"{self._gpu_count / (len(self.nodes) or 1):g}"
         return Report(facts, dtypes[0], sum(host), sum(filter(None, gpu)) or None)
 
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
-from rgat_bench.graph.formats import FORMATS, PRODUCT_FORMATS
+from rgat_bench.graph.formats import FORMATS
 
 CHUNK = 64
 """The kernels take rows this many values at a time, so every width is padded to a multiple."""
 LINE = 64
 """The bytes in a cache line, and in a row of an AMX tile register."""
+CPU_FORMATS = [name for name in FORMATS if name != "fp8"]
 VALUE_BYTES = {name: kind.value_bytes for name, kind in FORMATS.items()} | {"int16": 2, "uint8": 1}
 
 
@@ -97,7 +98,7 @@ def engines_for(dtype: str) -> list[Engine]:
 
 def fast_dtypes() -> list[str]:
     """Lists the number formats that this CPU has instructions for."""
-    return [d for d in PRODUCT_FORMATS if d == "fp32" or engines_for(d)[0].operand != "fp32"]
+    return [d for d in CPU_FORMATS if d == "fp32" or engines_for(d)[0].operand != "fp32"]
 
 
 def cpu_formats() -> list[str]:
@@ -105,4 +106,4 @@ def cpu_formats() -> list[str]:
     converts_fp16 = (
         platform.machine().lower() not in ("x86_64", "amd64") or "f16c" in cpu_features()
     )
-    return [name for name in PRODUCT_FORMATS if name != "fp16" or converts_fp16]
+    return [name for name in CPU_FORMATS if name != "fp16" or converts_fp16]

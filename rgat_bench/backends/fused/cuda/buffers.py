@@ -4,8 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from rgat_bench.devices import is_gpu
+
+BLOCK = 256
+"""A program that works on nodes or edges takes this many at a time."""
+_PROGRAMS_PER_PROCESSOR = 16
 
 
 class Buffers:
@@ -25,8 +30,17 @@ class Buffers:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def grid(
-        self, max_items: int, items_per_program: int, programs_per_processor: int
+        self,
+        max_items: int,
+        items_per_program: int,
+        programs_per_processor: int = _PROGRAMS_PER_PROCESSOR,
     ) -> tuple[int]:
         """Returns enough programs to fill the GPU. Each loops over its share of the items."""
         wanted = math.ceil(max_items / items_per_program)
         return (max(1, min(wanted, programs_per_processor * self._processors)),)
+
+    def edge_grid(self, max_targets: int, fanout: int) -> tuple[tuple[int], tuple[int, int]]:
+        """Also returns the shape of a program's block: its targets, and the lanes of each."""
+        lanes = next_power_of_2(fanout)
+        targets = max(1, BLOCK // lanes)
+        return self.grid(max_targets, targets), (targets, lanes)

@@ -7,7 +7,6 @@ import numpy as np
 from rgat_bench.graph.topology import Relation
 from rgat_bench.sampling.bounds import max_subgraph_size
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.sampling.subgraph import Subgraph
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ class Capacity:
         return cls(nodes, senders, graph.largest_degrees)
 
 
-def trial_subgraph(sampler: NeighbourSampler, batch: int) -> Subgraph:
-    """Samples a typical batch, of which only the counts are used."""
-    count = sampler.graph.node_counts[sampler.seed_type]
-    return sampler.sample(np.random.default_rng(0).integers(count, size=batch))
+def trial_seeds(sampler: NeighbourSampler, batch: int) -> np.ndarray:
+    """Returns a typical batch, which is drawn from all nodes and not from the run's samples."""
+    return np.random.default_rng(0).integers(
+        sampler.graph.node_counts[sampler.seed_type], size=batch
+    )

@@ -1,105 +1,65 @@
-"""Runs a folded model's layers on one pipeline's sampled subgraph."""
+"""Runs a network's steps on one pipeline's sampled subgraph."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from rgat_bench.backends.fused.cuda import launches
-from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.launches import DeviceRows, Projected, Span
+from rgat_bench.backends.fused.cuda import tilings, tuning
+from rgat_bench.backends.fused.cuda.launches import (
+    Aggregation,
+    DeviceRows,
+    EdgeList,
+    Launcher,
+    Projected,
+    Span,
+)
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
+from rgat_bench.backends.fused.cuda.steps import MIN_TILE, Formats, LayerStep, PackedTerm
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.folded import FoldedLayer
 from rgat_bench.models.widths import round_up
 
-MIN_TILE = 16
+ONE_KERNEL, TWO_KERNELS = "one kernel", "two kernels"
 _TARGETS_PER_PASS = 32_768  # bounds the buffer between aggregating and projecting
-
-
-@dataclass(frozen=True)
-class LayerStep:
-    """Describes one layer's work for one node type, and holds its weights on the GPU."""
-
-    hops: int
-    target: str
-    projected_first: dict[Relation, tuple[Tensor, Tensor]]
-    """Weights, and the attention vector that scores a projection."""
-    aggregated_first: dict[Relation, tuple[Tensor, Tensor]]
-    """Weights, and the folded vectors that score a raw row."""
-    target_vectors: Tensor | None
-    """Score a target for every head of every relation above, in that order."""
-    bias: Tensor
-    attention_slope: float
-    activation_slope: float
-
-    @classmethod
-    def of(
-        cls,
-        layer: FoldedLayer,
-        hops: int,
-        target: str,
-        heads: int,
-        projects_first: Callable[[Relation], bool],
-        dtype: torch.dtype,
-        device: str,
-    ) -> "LayerStep":
-        projected, aggregated = {}, {}
-        for relation, folded in layer.relations.items():
-            if relation.target == target:
-                weights = folded.weights.to(device, dtype)
-                if projects_first(relation):
-                    projected[relation] = weights, folded.source_attention.to(device)
-                else:
-                    aggregated[relation] = weights, folded.source_vectors.to(device)
-        vectors = None
-        if relations := [*projected, *aggregated]:
-            vectors = torch.cat([layer.relations[r].target_vectors for r in relations])
-            vectors = pad(vectors, (0, 0, 0, -len(vectors) % (2 * MIN_TILE)))
-            vectors = vectors[None].to(device, dtype)
-        bias = layer.biases[target].view(heads, -1).to(device)
-        slopes = float(layer.attention_slope), float(layer.activation_slope)
-        return cls(hops, target, projected, aggregated, vectors, bias, *slopes)
 
 
 class Layers:
     """Runs the steps. They share scratch memory, and each writes every value that it reads."""
 
     def __init__(
-        self, steps: list[LayerStep], sampler: GpuSampler, dtype: torch.dtype, buffers: Buffers
+        self, steps: list[LayerStep], sampler: GpuSampler, formats: Formats, launcher: Launcher
     ) -> None:
-        self._steps, self._sampler, self._buffers = steps, sampler, buffers
-        heads, head_width = steps[0].bias.shape
-        hidden = heads * head_width
-        self._outputs = [
-            buffers.new(dtype, self._targets(step).max_count, hidden) for step in steps
-        ]
-        senders = max(self._starts(step)[-1] for step in steps)
-        self._projected = buffers.new(dtype, senders, hidden)
-        parts = launches.score_parts(head_width, dtype)
-        self._source_scores = buffers.new(torch.float32, senders, heads * parts)
-        self._target_scores = buffers.new(
-            torch.float32, max(self._targets(s).max_count * self._score_columns(s) for s in steps)
+        self._steps, self._sampler, self._launcher = steps, sampler, launcher
+        self.ways: dict[tuple[int, Relation], str] = {}
+        """Says how `--autotune` chose to aggregate and project each relation in each layer."""
+        new, dtype = launcher.buffers.new, formats.values
+        self._outputs = [new(dtype, self._targets(s).max_count, s.layout.width) for s in steps]
+        self._projected = new(dtype, max(self._starts(s)[-1] * s.layout.width for s in steps))
+        self._source_scores = new(
+            torch.float32, max(self._starts(s)[-1] * self._score_parts(s) for s in steps)
         )
-        aggregated = [
-            (self._targets(step).max_count, vectors.numel())
-            for step in steps
-            for _, vectors in step.aggregated_first.values()
-        ]
-        targets = max((max_count for max_count, _ in aggregated), default=0)
-        self._partial = buffers.new(torch.float32, targets, hidden)
-        sums = max(
-            (min(max_count, _TARGETS_PER_PASS) * size for max_count, size in aggregated), default=0
+        self._target_scores = new(
+            torch.float32, max(self._targets(s).max_count * s.score_columns for s in steps)
         )
-        self._sums = buffers.new(dtype, sums)
+        outputs = zip(steps, self._outputs, strict=True)
+        sizes = (out.numel() for step, out in outputs if step.aggregated_first or step.own)
+        self._partial = new(torch.float32, max(sizes, default=0))
+        terms = (term for step in steps for term in step.projected_first + step.aggregated_first)
+        plain = dict.fromkeys((t.relation, t.aggregator) for t in terms if t.attention is None)
+        self._edge_weights = {
+            key: new(torch.float32, *sampler.edges[key[0]].places.shape) for key in plain
+        }
+        self._allocate_for_aggregating()
 
     @property
     def embeddings(self) -> Tensor:
         """Returns the last layer's output, whose first rows are the seeds'."""
         return self._outputs[-1]
+
+    def weigh_edges(self) -> None:
+        for (relation, aggregator), out in self._edge_weights.items():
+            self._sampler.weigh_edges(relation, aggregator, out)
 
     def run(self, features: dict[str, DeviceRows]) -> None:
         by_hops = {self._steps[0].hops + 1: features}
@@ -107,59 +67,110 @@ class Layers:
             self._run_step(step, by_hops[step.hops + 1], out)
             by_hops.setdefault(step.hops, {})[step.target] = DeviceRows(out)
 
+    def _allocate_for_aggregating(self) -> None:
+        new, terms = self._launcher.buffers.new, []
+        for step in self._steps:
+            targets = min(self._targets(step).max_count, _TARGETS_PER_PASS)
+            terms += [(step, term, targets * term.summed_heads) for term in step.aggregated_first]
+        sums = max((count for *_, count in terms), default=0)
+        sizes = (count * term.weights.values[0, 0].nbytes for _, term, count in terms)
+        self._sums = new(torch.uint8, max(sizes, default=0))
+        self._sum_scales = new(torch.float32, sums)
+        if self._launcher.autotune:
+            edges = sums * self._sampler.max_fanout
+            self._listed = EdgeList(new(torch.int64, edges), new(torch.float32, edges))
+            sizes = (
+                self._senders(s, t).max_count * t.scorer.outputs for s, t, _ in terms if t.scorer
+            )
+            self._sender_scores = new(torch.float32, max(sizes, default=0))
+
     def _run_step(self, step: LayerStep, inputs: dict[str, DeviceRows], out: Tensor) -> None:
-        buffers, targets, columns = self._buffers, self._targets(step), self._score_columns(step)
+        launcher, targets, columns = self._launcher, self._targets(step), step.score_columns
         scores = self._target_scores[: targets.max_count * columns].view(-1, columns)
-        if step.target_vectors is not None:
-            launches.project(buffers, inputs[step.target], targets, step.target_vectors, scores)
+        if step.target_scorer:
+            launcher.project(inputs[step.target], targets, step.target_scorer, scores)
         projected = [
-            self._project(step, relation, inputs[relation.source], start)
-            for relation, start in zip(step.projected_first, self._starts(step), strict=False)
+            self._project(step, term, inputs[term.relation.source], start)
+            for term, start in zip(step.projected_first, self._starts(step), strict=False)
         ]
-        for position, relation in enumerate(step.aggregated_first):
-            self._aggregate(step, relation, inputs[relation.source], scores, position)
-        partial = self._partial if step.aggregated_first else None
-        slopes = step.attention_slope, step.activation_slope
-        launches.attend(buffers, projected, scores, targets, partial, step.bias, slopes, out)
+        for position, term in enumerate(step.aggregated_first):
+            work = Aggregation(
+                term,
+                inputs[term.relation.source],
+                self._sampler.edges[term.relation],
+                self._edge_weights.get((term.relation, term.aggregator)),
+                scores,
+                (len(step.projected_first) + position) * step.layout.heads,
+                step.attention_slope,
+            )
+            self._aggregate(step, work, add=position > 0)
+        for position, weights in enumerate(step.own, start=len(step.aggregated_first)):
+            launcher.project(inputs[step.target], targets, weights, self._partial, add=position > 0)
+        partial_sums = self._partial if step.aggregated_first or step.own else None
+        launcher.attend(step, projected, scores, targets, partial_sums, out)
 
     def _project(
-        self, step: LayerStep, relation: Relation, inputs: DeviceRows, start: int
+        self, step: LayerStep, term: PackedTerm, inputs: DeviceRows, start: int
     ) -> Projected:
-        sampler, (weights, attention) = self._sampler, step.projected_first[relation]
-        max_count = sampler.capacity.senders[relation][step.hops]
-        senders = Span(sampler.sender_count(relation, step.hops), 0, max_count)
-        edges, rows, scores = sampler.edges[relation], self._projected, self._source_scores
-        launches.project(
-            self._buffers, inputs, senders, weights, rows[start:],
-            nodes=edges.senders, attention=attention, scores=scores[start:],
+        edges, attends = self._sampler.edges[term.relation], term.attention is not None
+        rows = self._projected[start * step.layout.width :]
+        scores = self._source_scores[start * self._score_parts(step) :] if attends else None
+        self._launcher.project(
+            inputs, self._senders(step, term), term.weights, rows,
+            nodes=edges.senders, attention=term.attention, scores=scores,
         )  # fmt: skip
-        return Projected(edges, rows[start:], scores[start:], sampler.capacity.degrees[relation])
+        weighing = self._edge_weights[term.relation, term.aggregator] if scores is None else scores
+        return Projected(
+            edges, rows, weighing, attends, self._sampler.capacity.degrees[term.relation]
+        )
 
-    def _aggregate(
-        self, step: LayerStep, relation: Relation, inputs: DeviceRows, scores: Tensor, position: int
-    ) -> None:
-        weights, vectors = step.aggregated_first[relation]
-        buffers, edges, targets = self._buffers, self._sampler.edges[relation], self._targets(step)
-        column = (len(step.projected_first) + position) * len(vectors)
-        for first in range(0, targets.max_count, _TARGETS_PER_PASS):
-            span = Span(targets.end, first, min(_TARGETS_PER_PASS, targets.max_count - first))
-            scoring = vectors, scores, column, step.attention_slope
-            launches.aggregate(buffers, inputs, edges, span, *scoring, self._sums)
-            sums = DeviceRows(self._sums)
-            launches.project(
-                buffers, sums, span, weights, self._partial, by_head=True, add=position > 0
-            )
+    def _aggregate(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+        ways = {
+            TWO_KERNELS: partial(self._in_two_kernels, step, work, add),
+            ONE_KERNEL: partial(self._in_one_kernel, step, work, add),
+        }
+        key, weights = (step.hops, work.term.relation), work.term.weights.values
+        if self._launcher.autotune and key not in self.ways:
+            sizes = weights.shape, work.term.summed_heads, self._targets(step).max_count
+            described = f"{key} {sizes} {weights.dtype} {work.inputs.rows.dtype}"
+            described += " sharded" * (work.inputs.starts is not None)
+            self.ways[key] = tuning.fastest(self._launcher.buffers.device, described, ways)
+        ways[self.ways.get(key, TWO_KERNELS)]()
+
+    def _in_two_kernels(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+        weights, by_head = work.term.weights, work.edge_weights is None
+        scales = None if weights.scales is None else self._sum_scales
+        sums = DeviceRows(self._sums.view(weights.values.dtype), scales)
+        for span in self._passes(step):
+            self._launcher.aggregate(work, span, sums)
+            self._launcher.project(sums, span, weights, self._partial, by_head=by_head, add=add)
+
+    def _in_one_kernel(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+        launcher, scores = self._launcher, self._sender_scores
+        if scorer := work.term.scorer:
+            senders = self._senders(step, work.term)
+            launcher.project(work.inputs, senders, scorer, scores, nodes=work.edges.senders)
+        for span in self._passes(step):
+            launcher.aggregate_and_project(work, span, scores, self._listed, self._partial, add)
 
     def _targets(self, step: LayerStep) -> Span:
         max_count = self._sampler.capacity.nodes[step.target][step.hops]
         return Span(self._sampler.reached(step.target, step.hops), 0, max_count)
 
+    def _passes(self, step: LayerStep) -> list[Span]:
+        end, _, count = self._targets(step)
+        firsts = range(0, count, _TARGETS_PER_PASS)
+        return [Span(end, first, min(_TARGETS_PER_PASS, count - first)) for first in firsts]
+
+    def _senders(self, step: LayerStep, term: PackedTerm) -> Span:
+        max_count = self._sampler.capacity.senders[term.relation][step.hops]
+        return Span(self._sampler.sender_count(term.relation, step.hops), 0, max_count)
+
     def _starts(self, step: LayerStep) -> list[int]:
         """Returns the aligned row at which each relation's projections begin, and then the end."""
-        senders = self._sampler.capacity.senders
-        sizes = (round_up(senders[r][step.hops], MIN_TILE) for r in step.projected_first)
-        return list(accumulate(sizes, initial=0))
+        counts = (self._senders(step, term).max_count for term in step.projected_first)
+        return list(accumulate((round_up(count, MIN_TILE) for count in counts), initial=0))
 
-    @staticmethod
-    def _score_columns(step: LayerStep) -> int:
-        return 1 if step.target_vectors is None else step.target_vectors.shape[1]
+    def _score_parts(self, step: LayerStep) -> int:
+        columns = tilings.scored_columns(step.layout.head_width, self._projected.dtype)
+        return step.layout.width // columns

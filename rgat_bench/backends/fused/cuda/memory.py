@@ -1,27 +1,28 @@
 """Decides what lives in GPU memory, given its size."""
 
 from dataclasses import dataclass
-from functools import partial
-
-from triton import next_power_of_2
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity, trial_subgraph
-from rgat_bench.backends.fused.cuda.layers import MIN_TILE, Layers, LayerStep
+from rgat_bench.backends.fused.cuda.capacity import Capacity, trial_seeds
+from rgat_bench.backends.fused.cuda.graphs import graph_bytes
+from rgat_bench.backends.fused.cuda.launches import Launcher
+from rgat_bench.backends.fused.cuda.layers import Layers
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
+from rgat_bench.backends.fused.cuda.steps import Formats, LayerStep, PackedTerm, PaddedNetwork
 from rgat_bench.backends.fused.plan import LayerSizes, gpu_projects_first
+from rgat_bench.backends.peers import Peers
 from rgat_bench.backends.placement import index_bytes, memory_budget
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, row_bytes
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.folded import fold, head_width_of
 from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
 PIPELINES = 3  # while one computes, one samples and one is being answered
 _FEATURE_MULTIPLE = 64
 _SPARE_MARGIN = 1.25
+_BYTES_TO_LOCATE_A_NODE = 12
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class MemoryPlan:
     capacity: Capacity
     trial: Subgraph
     graph_on_gpu: bool
-    hot_rows: int
+    resident_rows: int
+    """This many feature rows stay on the card."""
     spare_rows: dict[str, int]
     """Each pipeline reserves this many rows of each type for a batch's cold rows."""
 
@@ -39,18 +41,19 @@ def projects_first(trial: Subgraph, hops: int, sizes: LayerSizes, relation: Rela
 
 
 class Planner:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        network = workload.model.frozen_network()
-        self.dtype = DTYPES[workload.dtype]
+    def __init__(self, workload: Workload, peers: Peers | None = None) -> None:
+        self._workload, self._peers = workload, peers
+        self.autotune = bool(workload.options.get("autotune"))
         self.feature_dtype = workload.feature_dtype or workload.dtype
         self.feature_width = round_up(max(workload.model.schema.widths.values()), _FEATURE_MULTIPLE)
-        head_width = max(MIN_TILE, next_power_of_2(head_width_of(network)))
-        self.model = fold(network, self.feature_width, head_width)
+        formats = Formats.of(DTYPES[workload.dtype])
+        self.network = PaddedNetwork(workload.model.frozen_network(), self.feature_width, formats)
         self._row_bytes = row_bytes(self.feature_width, DTYPES[self.feature_dtype])
 
     def plan(self) -> MemoryPlan:
         budget = memory_budget(self._workload)
+        if peers := self._peers:
+            budget = min(peers.gather(budget // peers.member.workers_on_card))
         batch = wanted = self._workload.max_batchsize
         while batch and not (plan := self._fit(batch, budget)):
             batch //= 2
@@ -64,21 +67,18 @@ class Planner:
         return plan
 
     def steps(self, capacity: Capacity, trial: Subgraph, device: str) -> list[LayerStep]:
-        heads, hidden, value = self.model.heads, self.model.hidden, self.dtype.itemsize
-        sizes = LayerSizes(self.feature_width, heads, hidden, self._row_bytes, value)
-        steps = []
-        for hops, layer in reversed(list(enumerate(reversed(self.model.layers)))):
-            live = {r: f for r, f in layer.relations.items() if capacity.senders[r][hops]}
-            order = partial(projects_first, trial, hops, sizes)
-            steps += [
-                LayerStep.of(
-                    layer._replace(relations=live), hops, name, heads, order, self.dtype, device
-                )
-                for name, max_nodes in capacity.nodes.items()
-                if max_nodes[hops]
-            ]
-            sizes = sizes._replace(inputs=hidden, row_bytes=hidden * value)
-        return steps
+        def is_reached(what: str | Relation, hops: int) -> bool:
+            bounds = capacity.senders[what] if isinstance(what, Relation) else capacity.nodes[what]
+            return bounds[hops] > 0
+
+        def order(hops: int, term: PackedTerm) -> bool:
+            inputs, value = term.weights.values.shape[2], term.weights.values.itemsize
+            reads_features = hops == len(self._workload.sampler.fanouts) - 1
+            row = self._row_bytes if reads_features else inputs * value
+            sizes = LayerSizes(inputs, term.summed_heads, term.weights.outputs, row, value)
+            return projects_first(trial, hops, sizes, term.relation)
+
+        return list(self.network.steps(is_reached, order, device))
 
     def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
         """Fits the pipelines first, then the graph, then as many feature rows as have room."""
@@ -88,17 +88,27 @@ class Planner:
         gpu_sampler = GpuSampler(sampler, {}, capacity, counter)
         if PIPELINES * counter.bytes > budget:
             return None  # skips a trial batch that might not fit in host memory either
-        trial = trial_subgraph(sampler, batch)
-        Layers(self.steps(capacity, trial, "meta"), gpu_sampler, self.dtype, counter)
-        weights = sum(
-            f.weights.numel() for one in self.model.layers for f in one.relations.values()
+        trial = sampler.sample(trial_seeds(sampler, batch))
+        steps = self.steps(capacity, trial, "meta")
+        Layers(steps, gpu_sampler, self.network.formats, Launcher(counter, self.autotune))
+        classes, value = self._workload.model.shape.classes, self.network.formats.values.itemsize
+        logits = (batch * PIPELINES + steps[-1].layout.width) * classes * value
+        room = (
+            budget - PIPELINES * counter.bytes - sum(step.weight_bytes for step in steps) - logits
         )
-        logits = (batch * PIPELINES + self.model.hidden) * len(self.model.classifier)
-        room = budget - PIPELINES * counter.bytes - (weights + logits) * self.dtype.itemsize
 
-        graph_bytes = sum(array.nbytes for pair in graph.adjacency.values() for array in pair)
-        rows = sum(graph.node_counts.values())
-        if room >= graph_bytes + rows * self._row_bytes:
+        rows, edge_bytes = sum(graph.node_counts.values()), graph_bytes(graph)
+        if peers := self._peers:
+            nodes = sum(bounds[-1] for bounds in capacity.nodes.values())
+            room -= index_bytes(graph) + PIPELINES * nodes * _BYTES_TO_LOCATE_A_NODE
+            room = min(peers.gather(room))  # fresh draws may give each worker another trial
+            # Each card's copy of the graph must not push rows out to the host.
+            graph_on_gpu = (
+                room - edge_bytes
+            ) // self._row_bytes * peers.member.worker_count >= rows
+            held = (room - graph_on_gpu * edge_bytes) // self._row_bytes
+            return MemoryPlan(capacity, trial, graph_on_gpu, held, {}) if room >= 0 else None
+        if room >= edge_bytes + rows * self._row_bytes:
             return MemoryPlan(capacity, trial, True, rows, {})
         one_seed = Capacity.of(sampler, 1).nodes
         spare = {
@@ -106,10 +116,10 @@ class Planner:
             for name, count in graph.node_counts.items()
         }
         cold_bytes = PIPELINES * sum(spare.values()) * self._row_bytes + index_bytes(graph)
-        graph_on_gpu = room - cold_bytes >= graph_bytes
+        graph_on_gpu = room - cold_bytes >= edge_bytes
         if not graph_on_gpu and room >= rows * self._row_bytes:
             return MemoryPlan(capacity, trial, False, rows, {})
-        room -= cold_bytes + graph_on_gpu * graph_bytes
+        room -= cold_bytes + graph_on_gpu * edge_bytes
         return (
             MemoryPlan(capacity, trial, graph_on_gpu, room // self._row_bytes, spare)
             if room >= 0

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rgat_bench.backends.fused.cuda import draws
-from rgat_bench.backends.fused.cuda.buffers import Buffers
+from rgat_bench.backends.fused.cuda.buffers import BLOCK, Buffers
 from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.fused.cuda.graphs import DeviceGraph
+from rgat_bench.backends.fused.cuda.kernels import draws
+from rgat_bench.backends.fused.cuda.kernels.edges import weigh_edges
 from rgat_bench.backends.streams import pinned
 from rgat_bench.graph.topology import Relation
+from rgat_bench.models.layers import Aggregator
 from rgat_bench.sampling.sampler import NeighbourSampler
 
-_BLOCK = 256
-_PROGRAMS_PER_PROCESSOR = 16
 _MAX_IDS_PER_NODE = 8  # above this many ids per reachable node, slots come from a hash table
-
-DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
-"""Each relation's offsets and sources, on the GPU or in pinned host memory."""
 
 
 class SampledNodes(NamedTuple):
@@ -46,9 +44,10 @@ class GpuSampler:
     ) -> None:
         self._sampler, self._graph, self._buffers = sampler, graph, buffers
         self.capacity = capacity
+        self.hops, self.max_fanout = len(sampler.fanouts), max(sampler.fanouts)
         self._columns = {name: i for i, name in enumerate([*capacity.nodes, *capacity.senders])}
         # Row h + 1 is for h hops. Four values per count give every count the same alignment.
-        self._counts = buffers.new(torch.int32, len(sampler.fanouts) + 2, len(self._columns), 4)
+        self._counts = buffers.new(torch.int32, self.hops + 2, len(self._columns), 4)
         self._salt = buffers.new(torch.int64, 1)  # an argument would be fixed in the CUDA graph
         self.nodes = {name: self._new_nodes(name) for name in capacity.nodes}
         self.edges: dict[Relation, SampledEdges] = {}
@@ -57,7 +56,7 @@ class GpuSampler:
             targets = capacity.nodes[relation.target][-2]
             self.edges[relation] = SampledEdges(
                 buffers.new(torch.int32, targets),
-                buffers.new(torch.int32, targets, max(sampler.fanouts)),
+                buffers.new(torch.int32, targets, self.max_fanout),
                 buffers.new(torch.int32, senders[-1]),
             )
             slots = len(self.nodes[relation.source].numbers)
@@ -70,9 +69,9 @@ class GpuSampler:
         """Counts the senders to targets within `hops` hops, which come first in `senders`."""
         return self._counts[hops + 2, self._columns[relation], :1]
 
-    def node_counts(self) -> dict[str, int]:
-        """Waits for sampling to finish, and returns the number of nodes of each type."""
-        return dict(zip(self.nodes, self._counts[-1, : len(self.nodes), 0].tolist(), strict=True))
+    def all_reached(self) -> dict[str, list[int]]:
+        """Waits for sampling to finish, and counts each type's nodes as `Subgraph.reached` does."""
+        return dict(zip(self.nodes, self._counts[1:, : len(self.nodes), 0].T.tolist(), strict=True))
 
     def set_seeds(self, seeds: np.ndarray) -> None:
         seed_type = self._sampler.seed_type
@@ -91,16 +90,25 @@ class GpuSampler:
             numbers.fill_(draws.VACANT.value)
         seed_type = self._sampler.seed_type
         keys, table, numbers = self.nodes[seed_type]
-        draws.enter_seeds[(cdiv(self.capacity.nodes[seed_type][0], _BLOCK),)](
-            keys, self.reached(seed_type, 0), table, len(numbers), numbers, _BLOCK
+        draws.enter_seeds[(cdiv(self.capacity.nodes[seed_type][0], BLOCK),)](
+            keys, self.reached(seed_type, 0), table, len(numbers), numbers, BLOCK
         )
-        for hop in range(len(self._sampler.fanouts)):
+        for hop in range(self.hops):
             self._counts[hop + 2] = self._counts[hop + 1]
             for relation in self.edges:
                 if self.capacity.nodes[relation.target][hop]:
                     self._draw(relation, hop)
         for relation in self.edges:
             self._resolve(relation)
+
+    def weigh_edges(self, relation: Relation, aggregator: Aggregator, out: Tensor) -> None:
+        """Gives `out`, which is laid out as the relation's `places`, each edge's weight."""
+        edges = self.edges[relation]
+        grid, shape = self._buffers.edge_grid(len(edges.degrees), self.max_fanout)
+        weigh_edges[grid](
+            *edges, self.reached(relation.target, self.hops - 1), self.nodes[relation.target].keys,
+            self._graph[relation][0], out, aggregator.value, self.max_fanout, *shape,
+        )  # fmt: skip
 
     def _new_nodes(self, node_type: str) -> SampledNodes:
         max_nodes = self.capacity.nodes[node_type][-1]
@@ -117,26 +125,21 @@ class GpuSampler:
         source, _, target = relation
         fanout, edges = self._sampler.fanouts[hop], self.edges[relation]
         keys, table, numbers = self.nodes[source]
-        grid, shape = self._launch(self.capacity.nodes[target][hop], fanout)
+        grid, shape = self._buffers.edge_grid(self.capacity.nodes[target][hop], fanout)
         draws.draw[grid](
             *self._graph[relation],
             self.nodes[target].keys, self.reached(target, hop - 1), self.reached(target, hop),
             self._sampler.stream(relation, hop), self._salt, fanout, edges.degrees, edges.places,
             table, len(numbers), numbers, keys, self.reached(source, hop + 1),
-            self._sender_numbers[relation], self.sender_count(relation, hop), *shape,
+            self._sender_numbers[relation], self.sender_count(relation, hop),
+            self.max_fanout, *shape,
         )  # fmt: skip
 
     def _resolve(self, relation: Relation) -> None:
-        edges, fanouts = self.edges[relation], self._sampler.fanouts
-        grid, shape = self._launch(len(edges.degrees), max(fanouts))
+        edges = self.edges[relation]
+        grid, shape = self._buffers.edge_grid(len(edges.degrees), self.max_fanout)
         draws.resolve[grid](
-            edges.degrees, edges.places, self.reached(relation.target, len(fanouts) - 1),
+            edges.degrees, edges.places, self.reached(relation.target, self.hops - 1),
             self.nodes[relation.source].numbers, self._sender_numbers[relation], edges.senders,
-            *shape,
+            self.max_fanout, *shape,
         )  # fmt: skip
-
-    def _launch(self, max_targets: int, fanout: int) -> tuple[tuple[int], tuple[int, int, int]]:
-        lanes = next_power_of_2(fanout)
-        targets = max(1, _BLOCK // lanes)
-        grid = self._buffers.grid(max_targets, targets, _PROGRAMS_PER_PROCESSOR)
-        return grid, (max(self._sampler.fanouts), targets, lanes)

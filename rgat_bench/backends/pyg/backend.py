@@ -1,0 +1,133 @@
+"""Samples each batch, fetches its rows and runs the model, on one of two streams."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch_geometric
+from torch import Tensor
+
+from rgat_bench.backends.base import SubgraphBackend, Workload
+from rgat_bench.backends.capabilities import Capabilities
+from rgat_bench.backends.placement import (
+    PlacedTable,
+    describe_placement,
+    index_bytes,
+    memory_budget,
+    place_features,
+)
+from rgat_bench.backends.pyg.batch import PygBatch
+from rgat_bench.backends.pyg.model import PygModel
+from rgat_bench.backends.streams import BatchStream, Pool
+from rgat_bench.devices import GPU, is_gpu
+from rgat_bench.errors import RunError
+from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
+from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.models.forward import RowsByType
+from rgat_bench.models.modules.adopted import AdoptedModule
+from rgat_bench.progress import log
+from rgat_bench.sampling.sampler import NeighbourSampler, SamplerOnGpu
+from rgat_bench.sampling.subgraph import Subgraph
+
+_STREAMS = 2  # one copies while the other computes
+_MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
+_ON_CPU = Capabilities(dtypes=FLOAT_FORMATS, feature_dtypes=FEATURE_FORMATS, shards_features=True)
+
+
+class PygBackend(SubgraphBackend):
+    capabilities = _ON_CPU, replace(_ON_CPU, devices=[GPU], shards_features=False)
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._dtype = workload, DTYPES[workload.dtype]
+        self._model, self._sampler = _model_and_sampler(workload)
+        self._description = {"torch_geometric": torch_geometric.__version__}
+        self._gpu_samplers = None
+        if isinstance(workload.sampler, SamplerOnGpu):
+            from rgat_bench.backends.pyg.gpu_sampling import GpuSamplers  # it needs Triton
+
+            self._gpu_samplers = GpuSamplers(workload, _STREAMS)
+        self._features: Mapping[str, FeatureTable | PlacedTable]
+        if is_gpu(workload.device):
+            self._features = placed = _place(workload)
+            self._description["features"] = describe_placement(placed)
+            self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
+            threads = min(workload.threads, _MAX_GPU_THREADS)
+            self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
+        else:
+            self._features = workload.stored_features()
+        self._streams = Pool(
+            BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
+        )
+
+    def predict(self, seeds: np.ndarray) -> Tensor:
+        if (logits := self._logits_if_they_fit(seeds)) is not None:
+            return logits
+        size = len(seeds) // 2
+        while size and self._logits_if_they_fit(seeds[:size]) is None:
+            size //= 2
+        remedy = (
+            f"--max-batchsize {max(1, size // _STREAMS)} would" if size else "nor does one sample"
+        )
+        raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
+
+    def describe(self) -> dict[str, str]:
+        return self._description
+
+    def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
+        with suppress(torch.cuda.OutOfMemoryError):
+            if not self._gpu_samplers:
+                with self._workload.stopwatch("sample"):
+                    subgraph = self._sampler.sample(seeds)
+                return self.infer(subgraph)
+            with (
+                self._streams.take() as stream,
+                self._gpu_samplers.take() as sample,
+                stream.batch(),
+            ):
+                with stream.stage("sample"):
+                    batch = sample(seeds)
+                return self._run(batch, stream)
+        return None
+
+    def infer(self, subgraph: Subgraph) -> Tensor:
+        with self._workload.stopwatch("sample"):
+            batch = PygBatch.of(subgraph, self._sampler.seed_type, self._workload.device)
+        with self._streams.take() as stream, stream.batch():
+            return self._run(batch, stream)
+
+    @torch.inference_mode()
+    def _run(self, batch: PygBatch, stream: BatchStream) -> Tensor:
+        with stream.stage("fetch"):
+            batch = batch.to(self._workload.device)
+            x = {
+                name: self._features[name].read(ids, self._dtype)
+                for name, ids in batch.nodes.items()
+            }
+        with stream.stage("infer"):
+            return self._model(batch, x)
+
+
+def _model_and_sampler(
+    workload: Workload,
+) -> tuple[Callable[[PygBatch, RowsByType], Tensor], NeighbourSampler]:
+    model, sampler, dtype = workload.model, workload.sampler, DTYPES[workload.dtype]
+    if not isinstance(model, AdoptedModule):
+        network = model.frozen_network().map(lambda t: t.to(workload.device, dtype))
+        return PygModel(network, sampler.seed_type), sampler
+    if model.weighs_by_degree() and not sampler.keeps_every_edge:
+        log.warning(
+            "On pyg, the model counts degrees in each sampled subgraph, not in the whole graph. "
+            "Fan-outs of -1 give the whole graph's answers."
+        )
+    run = model.as_it_is(workload.device, dtype)
+    return (lambda batch, x: run(batch.seeds, x, batch.edge_index)), model.sampler_for(sampler)
+
+
+def _place(workload: Workload) -> dict[str, PlacedTable]:
+    """Places the features, and leaves half of the GPU's memory for PyG's activations."""
+    width = max(table.width for table in workload.features.values())
+    dtype = DTYPES[workload.feature_dtype or workload.dtype]
+    room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
+    return place_features(workload, width, dtype, room // row_bytes(width, dtype), {})
