@@ -81,7 +81,9 @@ def _extras(result: RunResult) -> list[str]:
 
 
 def _pinned(requirement: str) -> str:
-    name = Requirement(requirement).name
+    name, marker = (parsed := Requirement(requirement)).name, parsed.marker
+    if marker and not marker.evaluate():  # the run did not use it, even if it can be found
+        return requirement
     try:
         return f"{name}=={metadata.version(name).partition('+')[0]}"  # PyPI has no +cpu builds
     except metadata.PackageNotFoundError:

@@ -99,5 +99,5 @@ def test_a_sharded_run_gives_the_answers_of_one_worker(small, monkeypatch):
     result = run(**options, backend=backend, workers=2, shard_features=True, output="two")
     assert "rows copied to every GPU" in result.backend["shard"]
     one, two = (read_answers(Path(n, "mlperf_log_accuracy.json")) for n in ("one", "two"))
-    assert dict(zip(*one[1:3], strict=True)) == dict(zip(*two[1:3], strict=True))
-    assert len(np.unique(one[2])) > 1
+    assert dict(zip(*one, strict=True)) == dict(zip(*two, strict=True))
+    assert len(np.unique(one[1])) > 1

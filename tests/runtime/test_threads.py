@@ -19,7 +19,7 @@ def test_a_response_thread_takes_the_answers_off_the_backends_threads(options, r
     run(**options, **backend, accuracy=True)
     assert set(Path("readers.txt").read_text().split()) == {str(not response_thread)}
     dataset = IGBH(options["dataset_path"])
-    _, indices, classes, _ = read_answers(Path("output/mlperf_log_accuracy.json"))
+    indices, classes = read_answers(Path("output/mlperf_log_accuracy.json"))
     assert sorted(indices) == list(range(200))
     assert (classes == dataset.query_nodes[indices] % 4).all()
 
