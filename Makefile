@@ -5,13 +5,14 @@ BIN := $(if $(VENV),$(VENV)/bin/)
 PY := $(if $(VENV),$(BIN)python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/ready)
 
+GPU_FOLDER ?= output/gpu
 CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))) conda)
 
 # pyproject.toml's lower bounds, as pins. The DGL environment has the lowest torch already.
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-slow test-all test-dgl test-lowest test-ipu lint gpu
+.PHONY: run test test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -48,10 +49,17 @@ lint: $(READY)
 	$(BIN)mypy
 	$(BIN)lint-imports
 
-gpu: $(READY)
+gpu: gpu-test gpu-graph gpu-speed-1024 gpu-speed-8192 gpu-accuracy
+
+gpu-test: $(READY)
 	$(PY) -c "import torch; exit(None if torch.cuda.is_available() else 'torch finds no GPU')"
 	OMP_NUM_THREADS=2 $(PY) -m pytest -q -n auto --maxprocesses 8 -k "cuda and not ahead_of_time"
-	$(PY) main.py bench --device cuda --dtypes fp16 --batch-sizes 1024,8192 --repeats 2 --time 3
+
+gpu-graph gpu-accuracy: $(READY)
+	$(PY) benchmarks/gpu.py $(@:gpu-%=%) $(GPU_FOLDER)
+
+gpu-speed-%: $(READY)
+	$(PY) benchmarks/gpu.py speed $(GPU_FOLDER) --batch $*
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +33,8 @@ from tests.support import (
     large_case,
     logits_of,
     medium_case,
+    mixed_case,
+    plain_logits,
     random_graph,
 )
 
@@ -113,6 +116,17 @@ def test_a_batch_with_more_cold_rows_than_planned_is_split(monkeypatch):
     workload, seeds = large_case(4, gpu_memory=5 * 10**6)
     logits = logits_of(FusedCudaBackend(workload), seeds)
     assert_allclose(logits, expected_logits(workload, seeds), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_pipelines_share_scratch_if_a_batch_fits_no_other_way():
+    workload, seeds = mixed_case(max_batchsize=100, device=DEVICE, gpu_memory=3_300_000)
+    backend, batches = FusedCudaBackend(workload), [seeds[n : n + 3] for n in range(0, 18, 3)]
+    assert "scratch" in backend.describe()
+    assert "scratch" not in FusedCudaBackend(replace(workload, gpu_memory=None)).describe()
+    with ThreadPoolExecutor(1 if DEVICE == "cpu" else backend.concurrency) as threads:
+        for batch, logits in zip(batches, threads.map(backend.predict, batches), strict=True):
+            assert_allclose(logits.cpu(), plain_logits(workload, batch), atol=1e-4)
 
 
 def test_the_rows_of_highest_degree_are_the_hot_ones():

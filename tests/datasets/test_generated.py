@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rgat_bench import IGBH, InputError, generate, run
+from rgat_bench.datasets.generated import writer
 
 TINY = {"scale": 0.01, "features": 4}
 
@@ -67,6 +68,20 @@ def test_features_written_in_a_smaller_type_are_those_that_preparing_gives(dtype
     for name, table in prepared.features.items():
         assert torch.equal(written.features[name].decoded(), table.decoded())
         assert torch.equal(IGBH("small", feature_dtype="fp32").features[name].rows, table.decoded())
+
+
+def test_features_drawn_in_parallel_do_not_depend_on_the_cores(monkeypatch):
+    monkeypatch.setattr(writer, "_PIECE_VALUES", 64)
+    rows = []
+    for cores in (1, 5):
+        monkeypatch.setattr(writer, "usable_cores", lambda count=cores: count)
+        generate(output=f"on-{cores}", scale=0.01, features=16, classes=2, parallel=True)
+        dataset = IGBH(f"on-{cores}")
+        rows.append(dataset.features["paper"].rows.numpy())
+    assert np.array_equal(*rows)
+    assert len(np.unique(rows[0], axis=0)) == len(rows[0])
+    # Noise of 1 around each class's centre shows that every piece is in its place.
+    assert rows[0][dataset.labels == 0].std(0) == pytest.approx(np.ones(16), abs=0.15)
 
 
 def test_a_full_shaped_graph_in_int8_runs_as_it_is():

@@ -70,6 +70,7 @@ class GraphRecipe(Settings):
     classes: Annotated[int, Field(ge=2, le=2983)] = option(2983, "how many classes occur")
     validation: PositiveInt | None = option(None, "validation papers (default: 5% of the papers)")
     seed: Seed = option(0, "the same seed gives the same graph")
+    parallel: bool = option(False, "draw the features on every core, which gives another graph")
 
     @model_validator(mode="after")
     def _check_size(self) -> "GraphRecipe":
@@ -104,6 +105,7 @@ class GraphRecipe(Settings):
         """Lists the options that decided the graph."""
         unused = {"scale"} if self.shape == "full" else {"shape", "papers"}
         unused |= {"feature_dtype"} if self.feature_dtype == "fp32" else set()
+        unused |= set() if self.parallel else {"parallel"}
         return self.model_dump_json(include=GraphRecipe.model_fields.keys() - unused, indent=2)
 
 

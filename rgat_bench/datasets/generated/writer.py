@@ -5,6 +5,7 @@ that point to it, and each node's features are its class's centre plus noise.
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from rgat_bench.datasets.igbh.layout import (
     STORED_RELATIONS,
     folder_name,
 )
+from rgat_bench.devices import usable_cores
 from rgat_bench.errors import InputError, writing
 from rgat_bench.files.disk import require_space
 from rgat_bench.files.scratch import scratch_folder
@@ -30,6 +32,7 @@ from rgat_bench.progress import timed_progress
 
 _CENTRE_LENGTH = 6.0  # against noise of 1 in each direction
 _PIECE_VALUES = 1 << 20
+_PIECES_AT_ONCE = 64
 
 
 def write_graph(root: Path, recipe: GraphRecipe) -> Path:
@@ -114,14 +117,31 @@ def _write_rows(
         rows = files.enter_context(array_file(row_file, stored_type(dtype), shape))
         if dtype.itemsize == 1:
             scales = files.enter_context(array_file(scale_file, np.float32, shape[:1]))
-        for start in range(0, len(classes), step := max(1, _PIECE_VALUES // recipe.features)):
-            values = centres[classes[start : start + step]]
-            values += rng.standard_normal(values.shape, np.float32)
-            table = FeatureTable.over(values).converted(dtype)
+        for table in _drawn_rows(recipe, centres, classes, rng):
             rows(as_bits(table.rows))
             if table.scales is not None:
                 scales(table.scales.numpy())
             yield len(table)
+
+
+def _drawn_rows(
+    recipe: GraphRecipe, centres: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+) -> Iterator[FeatureTable]:
+    step = max(1, _PIECE_VALUES // recipe.features)
+
+    def draw(start: int, generator: np.random.Generator) -> FeatureTable:
+        values = centres[classes[start : start + step]]
+        values += generator.standard_normal(values.shape, np.float32)
+        return FeatureTable.over(values).converted(DTYPES[recipe.feature_dtype])
+
+    starts = range(0, len(classes), step)
+    if not recipe.parallel:
+        yield from (draw(start, rng) for start in starts)
+        return
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        for first in range(0, len(starts), _PIECES_AT_ONCE):
+            group = starts[first : first + _PIECES_AT_ONCE]
+            yield from threads.map(draw, group, rng.spawn(len(group)))
 
 
 def _write_labels_and_split(

@@ -41,14 +41,16 @@ class FusedCudaBackend(Backend):
         )
         steps = planner.steps(plan.capacity, plan.trial, device)
         classifier = network.classifier(sampler.seed_type, device)
-        pipelines = []
+        pipelines: list[Pipeline] = []
         for number in range(PIPELINES):
             buffers = Buffers(device)
             gpu_sampler = GpuSampler(sampler, graph, plan.capacity, buffers)
             features = tables.for_pipeline(number, gpu_sampler, buffers)
-            layers = Layers(
-                steps, gpu_sampler, network.formats, Launcher(buffers, planner.autotune)
-            )
+            if plan.shares_scratch and pipelines:
+                layers = pipelines[0].layers.sharing_scratch(gpu_sampler)
+            else:
+                launcher = Launcher(buffers, planner.autotune)
+                layers = Layers(steps, gpu_sampler, network.formats, launcher)
             stream = BatchStream(device, workload.stopwatch)  # it waits for all of the above
             pipelines.append(Pipeline(stream, gpu_sampler, features, layers, classifier))
             if planner.autotune and not number:  # the others find its choices kept
@@ -64,6 +66,8 @@ class FusedCudaBackend(Backend):
             "graph": "on the GPU" if plan.graph_on_gpu else "in pinned host memory",
             "orders": f"{aggregated} convolutions aggregate first and {projected} project first",
         }
+        if plan.shares_scratch:
+            self._description["scratch"] = "one batch at a time computes its layers, to save memory"
         if planner.autotune:
             fused = list(pipelines[0].layers.ways.values()).count(ONE_KERNEL)
             self._description["tuned"] = f"{fused} convolutions aggregate and project in one kernel"

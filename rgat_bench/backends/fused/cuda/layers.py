@@ -1,7 +1,9 @@
 """Runs a network's steps on one pipeline's sampled subgraph."""
 
+from copy import copy
 from functools import partial
 from itertools import accumulate
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -33,6 +35,7 @@ class Layers:
         self._steps, self._sampler, self._launcher = steps, sampler, launcher
         self.ways: dict[tuple[int, Relation], str] = {}
         """Says how `--autotune` chose to aggregate and project each relation in each layer."""
+        self.scratch_lock = Lock()
         new, dtype = launcher.buffers.new, formats.values
         self._outputs = [new(dtype, self._targets(s).max_count, s.layout.width) for s in steps]
         self._projected = new(dtype, max(self._starts(s)[-1] * s.layout.width for s in steps))
@@ -51,6 +54,13 @@ class Layers:
             key: new(torch.float32, *sampler.edges[key[0]].places.shape) for key in plain
         }
         self._allocate_for_aggregating()
+
+    def sharing_scratch(self, sampler: GpuSampler) -> "Layers":
+        """Returns layers for another pipeline. Whichever runs must hold `scratch_lock`."""
+        other, new = copy(self), self._launcher.buffers.new
+        other._sampler = sampler
+        other._edge_weights = {key: new(w.dtype, *w.shape) for key, w in self._edge_weights.items()}
+        return other
 
     @property
     def embeddings(self) -> Tensor:

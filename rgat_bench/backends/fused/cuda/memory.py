@@ -1,6 +1,7 @@
 """Decides what lives in GPU memory, given its size."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
@@ -29,6 +30,8 @@ _BYTES_TO_LOCATE_A_NODE = 12
 class MemoryPlan:
     capacity: Capacity
     trial: Subgraph
+    shares_scratch: bool
+    """The pipelines take turns with one set of buffers for the layers."""
     graph_on_gpu: bool
     resident_rows: int
     """This many feature rows stay on the card."""
@@ -81,36 +84,37 @@ class Planner:
         return list(self.network.steps(is_reached, order, device))
 
     def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
-        """Fits the pipelines first, then the graph, then as many feature rows as have room."""
-        sampler, graph = self._workload.sampler, self._workload.sampler.graph
-        capacity = Capacity.of(sampler, batch)
-        counter = Buffers("meta")
+        """Fits the pipelines first. They share scratch if they must, and beside shards."""
+        sampler = self._workload.sampler
+        capacity, counter = Capacity.of(sampler, batch), Buffers("meta")
         gpu_sampler = GpuSampler(sampler, {}, capacity, counter)
-        if PIPELINES * counter.bytes > budget:
+        if PIPELINES * (sampler_bytes := counter.bytes) > budget:
             return None  # skips a trial batch that might not fit in host memory either
         trial = sampler.sample(trial_seeds(sampler, batch))
         steps = self.steps(capacity, trial, "meta")
-        Layers(steps, gpu_sampler, self.network.formats, Launcher(counter, self.autotune))
+        layers = Layers(steps, gpu_sampler, self.network.formats, Launcher(counter, self.autotune))
+        alone = counter.bytes
+        layers.sharing_scratch(gpu_sampler)
+        sharing = sampler_bytes + counter.bytes - alone
         classes, value = self._workload.model.shape.classes, self.network.formats.values.itemsize
         logits = (batch * PIPELINES + steps[-1].layout.width) * classes * value
-        room = (
-            budget - PIPELINES * counter.bytes - sum(step.weight_bytes for step in steps) - logits
+        room = budget - alone - sum(step.weight_bytes for step in steps) - logits
+        others = PIPELINES - 1
+        if self._peers:
+            return self._fill_shard(self._peers, capacity, trial, room - others * sharing)
+        return self._fill(capacity, trial, False, room - others * alone) or self._fill(
+            capacity, trial, True, room - others * sharing
         )
 
+    def _fill(
+        self, capacity: Capacity, trial: Subgraph, shares_scratch: bool, room: int
+    ) -> MemoryPlan | None:
+        """Gives the room to the graph, and then to as many feature rows as it holds."""
+        plan, graph = partial(MemoryPlan, capacity, trial, shares_scratch), trial.graph
         rows, edge_bytes = sum(graph.node_counts.values()), graph_bytes(graph)
-        if peers := self._peers:
-            nodes = sum(bounds[-1] for bounds in capacity.nodes.values())
-            room -= index_bytes(graph) + PIPELINES * nodes * _BYTES_TO_LOCATE_A_NODE
-            room = min(peers.gather(room))  # fresh draws may give each worker another trial
-            # Each card's copy of the graph must not push rows out to the host.
-            graph_on_gpu = (
-                room - edge_bytes
-            ) // self._row_bytes * peers.member.worker_count >= rows
-            held = (room - graph_on_gpu * edge_bytes) // self._row_bytes
-            return MemoryPlan(capacity, trial, graph_on_gpu, held, {}) if room >= 0 else None
         if room >= edge_bytes + rows * self._row_bytes:
-            return MemoryPlan(capacity, trial, True, rows, {})
-        one_seed = Capacity.of(sampler, 1).nodes
+            return plan(True, rows, {})
+        one_seed = Capacity.of(self._workload.sampler, 1).nodes
         spare = {
             name: min(count, max(one_seed[name][-1], int(_SPARE_MARGIN * len(trial.nodes[name]))))
             for name, count in graph.node_counts.items()
@@ -118,10 +122,19 @@ class Planner:
         cold_bytes = PIPELINES * sum(spare.values()) * self._row_bytes + index_bytes(graph)
         graph_on_gpu = room - cold_bytes >= edge_bytes
         if not graph_on_gpu and room >= rows * self._row_bytes:
-            return MemoryPlan(capacity, trial, False, rows, {})
+            return plan(False, rows, {})
         room -= cold_bytes + graph_on_gpu * edge_bytes
-        return (
-            MemoryPlan(capacity, trial, graph_on_gpu, room // self._row_bytes, spare)
-            if room >= 0
-            else None
-        )
+        return plan(graph_on_gpu, room // self._row_bytes, spare) if room >= 0 else None
+
+    def _fill_shard(
+        self, peers: Peers, capacity: Capacity, trial: Subgraph, room: int
+    ) -> MemoryPlan | None:
+        """Gives the room to rows first, since each card would need the whole of the graph."""
+        graph, nodes = trial.graph, sum(bounds[-1] for bounds in capacity.nodes.values())
+        room -= index_bytes(graph) + PIPELINES * nodes * _BYTES_TO_LOCATE_A_NODE
+        if (room := min(peers.gather(room))) < 0:  # fresh draws may give each another trial
+            return None
+        beside_graph = (room - graph_bytes(graph)) // self._row_bytes
+        if beside_graph * peers.member.worker_count >= sum(graph.node_counts.values()):
+            return MemoryPlan(capacity, trial, True, True, beside_graph, {})
+        return MemoryPlan(capacity, trial, True, False, room // self._row_bytes, {})

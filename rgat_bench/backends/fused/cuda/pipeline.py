@@ -1,6 +1,7 @@
 """Takes one batch through the GPU: it samples, fetches any cold rows from the host, and infers."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 from torch import Tensor
@@ -41,7 +42,7 @@ class Pipeline:
     def logits(self, seeds: np.ndarray) -> Tensor | None:
         """Returns None if the batch needs more cold rows than the spare rows hold."""
         stream = self._stream
-        with stream.batch():
+        with ExitStack() as until_finished, stream.batch():
             with stream.stage("sample"):
                 self._sampler.set_seeds(seeds)
                 self._sample()
@@ -49,6 +50,7 @@ class Pipeline:
                 with stream.stage("fetch"):
                     if not self._features.fetch():
                         return None
+            until_finished.enter_context(self.layers.scratch_lock)
             with stream.stage("infer"):
                 self._infer()
                 return self._classifier(self.layers.embeddings[: len(seeds)])
