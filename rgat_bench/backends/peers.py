@@ -26,6 +26,7 @@ _Value = TypeVar("_Value")
 _Name = TypeVar("_Name")
 _ALIGNMENT = 256
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
+_REGISTERED: list[Tensor] = []  # CUDA would keep using a block's addresses after they were freed
 
 
 class Member(NamedTuple):
@@ -95,6 +96,7 @@ class Peers:
                 status := runtime.cudaHostRegister(block.data_ptr(), size, _PORTABLE_AND_MAPPED)
             ):
                 raise InputError(f"{what} cannot be pinned: {runtime.cudaGetErrorString(status)}")
+            _REGISTERED.append(block)
         return block
 
     def _receive(self, key: str) -> Any:

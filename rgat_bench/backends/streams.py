@@ -1,5 +1,6 @@
 """CUDA streams for backends that keep several batches in flight."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -31,10 +32,12 @@ class BatchStream:
             yield
             return
         self._stages.clear()
-        with torch.cuda.stream(self._stream):
-            yield
-        with self._stopwatch("wait for the GPU"):
-            self._stream.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:  # after a failure too, since another stream may take over the buffers
+            with self._stopwatch("wait for the GPU"):
+                self._stream.synchronize()
         for name, start, end in self._stages:
             self._stopwatch.add_gpu_time(name, start.elapsed_time(end) / 1e3)
 
@@ -57,6 +60,7 @@ class BatchStream:
         torch.cuda.synchronize()
         with self.batch():
             work()  # compiles the kernels
+        gc.collect()  # freeing an old graph would spoil the capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream):
             work()

@@ -75,8 +75,12 @@ class FusedCudaBackend(Backend):
     def predict(self, seeds: np.ndarray) -> Tensor:
         with self._pipelines.take() as pipeline:
             logits = pipeline.logits(seeds)
-        if logits is None:  # one seed always fits
-            return torch.cat([self.predict(half) for half in np.array_split(seeds, 2)])
+        if logits is not None:
+            return logits
+        halves = [self.predict(half) for half in np.array_split(seeds, 2)]  # one seed always fits
+        logits = torch.cat(halves)
+        if logits.is_cuda:  # once the halves are freed, their own streams may reuse them
+            torch.cuda.current_stream().synchronize()
         return logits
 
     def describe(self) -> dict[str, str]:
