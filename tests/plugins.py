@@ -339,18 +339,17 @@ class Timed(Backend):
         return np.zeros_like(seeds)
 
 
-class StartsEachThreadSlowly(Backend):
-    """Eight threads answer 400 batches a second, once each has taken a second over its first."""
-
-    concurrency = 8
-
+class CountsItsThreads(Overlapping):
     def __init__(self, workload):
-        self.thread = threading.local()
+        super().__init__(workload)
+        self.threads = set()
 
     def predict(self, seeds):
-        time.sleep(0.02 if hasattr(self.thread, "is_warm") else 1)
-        self.thread.is_warm = True
-        return np.zeros(len(seeds), np.int64)
+        self.threads.add(threading.current_thread())
+        return super().predict(seeds) % 4
+
+    def describe(self):
+        return {"threads": len(self.threads)}
 
 
 class NotesWhoReads(Echo):

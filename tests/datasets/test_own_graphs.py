@@ -269,6 +269,12 @@ def test_a_faulty_graphbolt_folder_is_refused_with_the_cause(spoil, message):
         opened(dataset_path=folder)
 
 
+def test_an_empty_csv_file_is_named(caplog):
+    _edges("\n")(folder := write_graphbolt(typed_graph(), "csv"))
+    assert not len(next(iter(opened(dataset_path=folder).graph.adjacency.values())).sources)
+    assert "edges-0.csv is empty" in caplog.text
+
+
 def test_a_csv_file_is_read_in_pieces(monkeypatch):
     monkeypatch.setattr("rgat_bench.datasets.graphbolt.edges._MAX_LINES", 7)
     folder = write_graphbolt(plain_graph(), "csv")

@@ -1,10 +1,15 @@
 """Which threads predict and respond, and that none of them starts cold in a timed run."""
 
+import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from rgat_bench import IGBH, RunError, bench, run
+from rgat_bench import IGBH, RunError, run
+from rgat_bench.analysis import benchmarking
+from rgat_bench.analysis.bench_settings import BenchSettings
+from rgat_bench.analysis.trials import Trial
 from rgat_bench.harness.accuracy_log import read_answers
 
 
@@ -30,9 +35,22 @@ def test_a_failure_beside_a_response_thread_ends_the_run(options, backend):
         run(**options, backend=f"tests.plugins:{backend}", response_thread=True, count=2_000)
 
 
-@pytest.mark.slow
-def test_bench_finds_the_rate_of_a_backend_whose_threads_start_slowly(options):
-    del options["max_batchsize"]
-    backend = "tests.plugins:StartsEachThreadSlowly"
-    (row,) = bench(**options, backends=backend, batch_sizes=4, repeats=1, time=1).rows
-    assert 1_000 < row.median <= 1_600
+def test_the_threads_that_warmed_up_are_those_that_serve(options):
+    result = run(**options, backend="tests.plugins:CountsItsThreads", time=0.3)
+    assert result.backend["threads"] == "4"
+
+
+def test_bench_repeats_a_run_that_was_too_short_to_show_the_rate(monkeypatch):
+    counts = []
+
+    def overlapping_eight_batches(count, **options):
+        """Starting takes half a second, and then eight batches of 100 take a tenth."""
+        counts.append(count)
+        rate = count / (0.5 + math.ceil(count / 800) / 10)
+        return Trial(SimpleNamespace(samples_per_second=rate), None)
+
+    monkeypatch.setattr(benchmarking, "own_trial", overlapping_eight_batches)
+    settings = BenchSettings.of({"backends": "null", "batch_sizes": 100, "repeats": 2, "time": 10})
+    (trials,) = benchmarking._run_rounds(settings, {}, settings.configurations()).values()
+    assert len(trials) == 2 < len(counts) - 1
+    assert all(trial.performance.samples_per_second > 0.85 * 8_000 for trial in trials)

@@ -12,6 +12,7 @@ from rgat_bench.files.arrays import check_range, map_array
 from rgat_bench.graph.sources import EdgeSource, pieces_of
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import EdgeList
+from rgat_bench.progress import log
 
 _MAX_LINES = 1 << 18  # a line takes far more memory as text than as two numbers
 _SHORTEST_LINE = len("0,0\n")
@@ -42,9 +43,12 @@ def _mapped_edges(file: Path) -> np.ndarray:
 def _csv_pieces(file: Path, size: int) -> Iterator[EdgeList]:
     expected = "lines of `source,target` in UTF-8, without a header"
     with reading(file, expected), file.open(encoding="utf-8-sig") as stream:
-        lines = filter(str.strip, stream)
+        lines, piece_count = filter(str.strip, stream), 0
         while piece := list(islice(lines, min(size, _MAX_LINES))):
             pairs = np.loadtxt(piece, np.int64, None, ",", quotechar='"', ndmin=2)
             if pairs.shape[1] != 2:
                 raise ValueError(f"a line has {pairs.shape[1]} columns")
+            piece_count += 1
             yield pairs[:, 0], pairs[:, 1]
+    if not piece_count:
+        log.warning("%s is empty, so its relation has no edges.", file)
