@@ -63,5 +63,6 @@ def objects_among(options: Mapping[str, object]) -> list[str]:
     return [name for name, value in options.items() if isinstance(value, Parcel)]
 
 
-NAMED_IN_JSON = PlainSerializer(str, return_type=str, when_used="json-unless-none")
+# pydantic 2.5 reads the function's signature, and `str` has none.
+NAMED_IN_JSON = PlainSerializer(lambda value: str(value), str, when_used="json-unless-none")
 NameOrObject = Annotated[str | Parcel, BeforeValidator(Parcel.of), NAMED_IN_JSON]
