@@ -212,6 +212,21 @@ def test_amx_is_not_used_when_linux_refuses_it(amx, caplog):
     assert "AMX is not used, because the operating system refused it" in caplog.text
 
 
+@pytest.mark.skipif("amx-tile" not in cpu_features(), reason="this CPU has no AMX")
+@pytest.mark.slow
+def test_a_signal_stack_too_small_for_the_tiles_gives_the_next_engine():
+    program = """
+import ctypes
+from rgat_bench.backends.fused.cpu.selection import choose_engine
+stack = ctypes.create_string_buffer(8192)
+ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
+print(choose_engine("int8").name)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.strip() == "AVX-512 VNNI"
+    assert "the operating system refused it" in done.stderr
+
+
 def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
     monkeypatch.setattr(engines, "cpu_features", lambda: {"f16c", "avx2", "fma"})
     FusedCpuBackend(medium_case(dtype="bf16").workload)
@@ -261,7 +276,7 @@ def test_the_newest_instructions_compile_on_any_cpu(tmp_path, monkeypatch):
     found = dict(re.findall(r"^(.+): (.*)$", listing, re.M))
     for name, instructions in {
         "AMX int8": "ldtilecfg tdpbssd tilestored tilerelease vpdpbusd",
-        "AMX bf16": "ldtilecfg tdpbf16ps tilestored tilerelease",
+        "AMX bf16": "ldtilecfg tdpbf16ps tilestored tilerelease vcvtne2ps2bf16",
         "AVX-512 VNNI int8": "vpdpbusd",
         "AVX-512 BF16 bf16": "vdpbf16ps",
         "AVX-VNNI int8": "vpdpbusd",

@@ -60,7 +60,7 @@ class Engine(NamedTuple):
         """Returns the operand format in which rows of this format are scored and summed."""
         if row_format == "int8" and self.is_integer:
             return "uint8" if "avx512vnni" in self.needs else "int16"
-        # On the Xeons that have AMX, bf16's vector dot product has half the throughput of fp32's.
+        # On the Xeons that have AMX, bf16's vector dot product is slower than fp32's.
         return "bf16" if row_format == self.operand == "bf16" and not self.is_amx else "fp32"
 
 
@@ -70,7 +70,7 @@ _VNNI, _BF16 = _AVX512 | {"avx512vnni"}, _AVX512 | {"avx512bf16"}
 
 ENGINES = (
     Engine("AMX", "int8", "int8", 16, _VNNI | {"amx-tile", "amx-int8"}),
-    Engine("AMX", "bf16", "bf16", 16, _AVX512 | {"amx-tile", "amx-bf16"}),
+    Engine("AMX", "bf16", "bf16", 16, _BF16 | {"amx-tile", "amx-bf16"}),
     Engine("AMX", "fp16", "fp16", 16, _AVX512 | {"amx-tile", "amx-fp16"}),
     Engine("AVX-512 VNNI", "int8", "uint8", 16, _VNNI),
     Engine("AVX-512 BF16", "bf16", "bf16", 16, _BF16),

@@ -7,6 +7,7 @@ from llvmlite import binding, ir
 
 from rgat_bench.backends.fused.cpu.engines import VALUE_BYTES, Engine
 from rgat_bench.backends.fused.cpu.kernels.code import F16, F32, I8, I16, I32, Value, Vector, call
+from rgat_bench.backends.fused.cpu.kernels.formats import bf16_bits
 
 _LLVM = binding.llvm_version_info[0]
 _GROUP_BYTES = 16  # x86 interleaves and packs within each 16 bytes of a register
@@ -112,6 +113,14 @@ def narrow(engine: Engine, a: Value, b: Value) -> Value:
         for lane in range(group, group + size)
     )
     return a.pick(lanes, b).at_least(-limit).at_most(limit - 1).to(element)
+
+
+def join_as_bf16(engine: Engine, a: Value, b: Value) -> Value:
+    """Rounds two vectors of floats to one of bf16, in which a's values come first."""
+    if engine.lowered:
+        return bf16_bits(a.pick(range(2 * a.lanes), b)).to(I16)
+    element = _BFloat() if _LLVM >= 16 else I16
+    return _x86("avx512bf16.cvtne2ps2bf16.512", Vector(element, 2 * a.lanes), b, a)
 
 
 def times_fraction(engine: Engine, values: Value, fraction: Value) -> Value:

@@ -29,6 +29,7 @@ from rgat_bench.backends.fused.cpu.kernels.formats import (
 )
 from rgat_bench.backends.fused.cpu.kernels.instructions import (
     dot,
+    join_as_bf16,
     narrow,
     times_fraction,
     transpose,
@@ -101,10 +102,13 @@ def _mix_floats(
     largest = [Variable(code.constant(0, I32, engine.lanes)) for _ in heads]
     for column, totals in _weighted_sums(code, engine, row_format, edges, width, len(heads)):
         for head, sums, peak in zip(heads, totals, largest, strict=True):
-            if is_bf16:
-                for part, pair in enumerate(_pairs([bf16_bits(total) for total in sums])):
-                    at = column + 2 * part * engine.lanes
-                    (head.row + size * at).store(narrow(engine, *pair))
+            if engine.operand == "bf16":
+                for part, (a, b) in enumerate(_pairs(sums)):
+                    out = head.row + size * (column + 2 * part * engine.lanes)
+                    if is_bf16:  # its dot products leave the columns interleaved
+                        out.store(narrow(engine, bf16_bits(a), bf16_bits(b)))
+                    else:
+                        out.store(join_as_bf16(engine, a, b))
                 continue
             for part, total in enumerate(sums):
                 at = column + part * engine.lanes
