@@ -7,9 +7,12 @@ seed that reached it in the high half. Equal keys are one node of the subgraph.
 import numpy as np
 from numba import njit
 
+from rgat_bench.sampling.prefetch import prefetch
+
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
 _MAX_LINEAR_SEARCH = 128  # for more picks, a set is faster than a search
+_NODES_AHEAD, _EDGES_AHEAD = 16, 64  # the prefetch distances
 
 # SplitMix64's constants.
 GAMMA = 0x9E3779B97F4A7C15
@@ -53,6 +56,7 @@ def draw(
     """
     counts = np.empty(len(frontier), np.int64)
     for row, key in enumerate(frontier):
+        prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
         node = key & ID_MASK
         if not 0 <= offsets[node] <= offsets[node + 1] <= len(sources):
             raise IndexError
@@ -62,6 +66,7 @@ def draw(
     drawn = np.empty(counts.sum(), np.int64)
     start = 0
     for row, key in enumerate(frontier):
+        prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
         node = key & ID_MASK
         first, degree = offsets[node], offsets[node + 1] - offsets[node]
         node_stream = _random(stream, node)
@@ -81,6 +86,7 @@ def draw(
     start = 0
     for row, key in enumerate(frontier):
         for edge in range(start, start + counts[row]):
+            prefetch(sources, drawn[min(edge + _EDGES_AHEAD, len(drawn) - 1)])
             source = sources[drawn[edge]]
             if not 0 <= source < source_count:
                 raise IndexError
