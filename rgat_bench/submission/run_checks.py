@@ -69,6 +69,10 @@ def check_detail(
             problem = f"LoadGen reported: {error}"
             problem += " (MLCommons excuses this with --submission-exceptions)" * is_excused
             require(file, False, problem, "fix that and run again", rule.unless(is_excused))
+        if "num_errors" in detail.values:
+            is_whole = detail.number("num_errors") <= len(detail.errors)
+            problem = "counts more errors than it holds"
+            require(file, is_whole, problem, RESTORE_REMEDY, scope.round.dropped(Rule.OURS))
         if mode == "accuracy" and scope.in_tree:  # there the seeds only order the samples
             seeds = tuple(detail.number(_SETTINGS[name]) for name in SEED_NAMES)
             _check_seeds(scope, file, seeds, Rule.EXCUSED)

@@ -154,6 +154,7 @@ CASES = {
     "Server": ("closed", "FFFF", as_server),
     "an open Server": ("open", "NNNN", as_server),
     "an error": ("closed", "FFFO", lambda t: add_error(t.result / RUN, "Oh.")),
+    "an error cut out": ("closed", "FFFO", logged(None, "num_errors", 1)),
     "an accuracy error": ("closed", "FFFF", lambda t: add_error(t.result / "accuracy", "Oh.")),
     "an uncommitted LoadGen": (
         "closed", "EEEE",

@@ -40,6 +40,7 @@ def add_error(folder, message):
     entry = {"key": "error", "value": message, "metadata": {"is_error": True}}
     with (folder / DETAIL).open("a") as stream:
         print(":::MLLOG", json.dumps(entry), file=stream)
+    set_logged(folder, None, "num_errors", 1)  # MLCommons' first checker reads only this count
 
 
 @dataclass(frozen=True)
