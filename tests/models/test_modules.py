@@ -289,6 +289,40 @@ def _workload(module, data, **options):
     return load_workload(make_choices(settings), Stopwatch())
 
 
+def _with_leftover_memory(module, value):
+    """Chooses what the memory holds where PyG has not yet filled a lazy layer's bias."""
+    for layer in module.modules():
+        if nn.parameter.is_lazy(getattr(layer, "weight", None)) and layer.bias is not None:
+            layer.bias.data.fill_(value)
+    return module
+
+
+@pytest.mark.parametrize("spare", [lambda: pyg.Linear(-1, 5), lambda: pyg.HeteroLinear(-1, 5, 2)])
+def test_an_unused_lazy_layer_changes_neither_the_answers_nor_the_digest(spare):
+    module, data, digests = between(torch.relu), plain_graph(), set()
+    module.spare = spare()
+    for value in (1.0, torch.nan):
+        assert_exact(_with_leftover_memory(module, value), data, "fused")
+        digests.add(_workload(module, data).model.weights_digest)
+    assert len(digests) == 1
+
+
+def test_a_lazy_module_that_was_never_called_gets_its_weights_from_the_seed(caplog):
+    first, second = (
+        served(_with_leftover_memory(users.sage(-1), value), plain_graph())[1]
+        for value in (1.0, torch.nan)
+    )
+    assert torch.equal(first, second)
+    assert "has never been called" in caplog.text
+
+
+def test_a_trained_bias_that_is_not_finite_is_refused():
+    module = as_if_trained(users.sage(-1), data := plain_graph())
+    module.convs[0].lin_l.bias.data[0] = torch.nan
+    with pytest.raises(InputError, match=r"convs\.0\.lin_l\.bias is not finite"):
+        served(module, data)
+
+
 def _attention_module(**options):
     options = {"heads": 2, "concat": True, "add_self_loops": False} | options
     layer = users.Layer(pyg.GATConv, options, nn.ReLU, nn.Identity, None)

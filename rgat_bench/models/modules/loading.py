@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import HeteroLinear, Linear, MessagePassing
 
 from rgat_bench.errors import InputError, explained
 from rgat_bench.files.arrays import load_tensors
@@ -24,6 +24,7 @@ def load_module(given: Parcel | str, state_file: Path | None) -> nn.Module:
     module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
     if state_file:
         _load_state(module, state_file)
+    _zero_unset_biases(module)
     for name, tensor in module.named_parameters():
         if not (is_lazy(tensor) or tensor.isfinite().all()):
             raise InputError(f"the model's {name} is not finite")
@@ -39,9 +40,9 @@ def lazy_parameters(module: nn.Module) -> set[str]:
 
 def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
+    for name, tensor in sorted(module.state_dict(keep_vars=True).items()):
         if isinstance(tensor, Tensor) and not is_lazy(tensor):
-            digest.update(name.encode() + tensor.to_dense().numpy().tobytes())
+            digest.update(name.encode() + tensor.detach().to_dense().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -64,6 +65,17 @@ def _load_state(module: nn.Module, file: Path) -> None:
         raise InputError(
             f"{file} is not a state dict of this model: {' '.join(causes[1:3] or causes)}"
         ) from error
+
+
+def _zero_unset_biases(module: nn.Module) -> None:
+    """Until its first call fills it in, a lazy layer's bias holds whatever was in memory."""
+    for layer in module.modules():
+        if (
+            isinstance(layer, Linear | HeteroLinear)
+            and is_lazy(layer.weight)
+            and layer.bias is not None
+        ):
+            nn.init.zeros_(layer.bias)
 
 
 def _forget_graph(layer: nn.Module) -> None:
