@@ -40,20 +40,17 @@ _V5: dict[str, Any] = {
     "needs_source_per_model": True,
     "has_first_checker": True,
 }
-_FROM_V5_1: dict[str, Any] = {
-    "has_first_checker": True,
-    "needs_calibration": True,
-    "open_needs_equal_issue": True,
-    "needs_results_of_all": True,
-}
 ROUNDS = (
     Round("v5.0", (6023615788873153749, 15036839855038426416, 9933818062894767841), **_V5),
     Round(
         "v5.1",
         (1780908523862526354, 14771362308971278857, 18209322760996052031),
-        **_V5 | _FROM_V5_1,
+        **_V5,
+        needs_calibration=True,
+        open_needs_equal_issue=True,
+        needs_results_of_all=True,
     ),
-    Round("v6.0", (2465351861681999779, 14276810075590677512, 3936089224930324775), **_FROM_V5_1),
+    Round("v6.0", (2465351861681999779, 14276810075590677512, 3936089224930324775)),
     Round("v6.1", (2085463073848966840, 2747215439041700203, 16159082839903944936)),
 )
 CURRENT = ROUNDS[-1]

@@ -98,15 +98,15 @@ CASES = {
     "a fallback": ("closed", "PPPP", lambda t: t.use_fallback()),
     "a whole TEST01 log": ("closed", "NNNN", lambda t: put(t.test01 / "accuracy", WHOLE_FILES)),
     "a whole accuracy log": ("closed", "FFFF", lambda t: put(t.result / "accuracy", {LOG: WHOLE})),
-    "a long open log": ("open", "NNNF", lambda t: put(t.result / "accuracy", {LOG: "..." * 4000})),
+    "a long open log": ("open", "NNFF", lambda t: put(t.result / "accuracy", {LOG: "..." * 4000})),
     "no TEST01 hash": ("closed", "NNNN", lambda t: put(t.test01 / "accuracy", {SCORE: "\n"})),
-    "no TEST01 answers": ("closed", "FFFN", lambda t: shutil.rmtree(t.test01 / "accuracy")),
+    "no TEST01 answers": ("closed", "FFNN", lambda t: shutil.rmtree(t.test01 / "accuracy")),
     "no TEST01": ("closed", "FFFF", lambda t: shutil.rmtree(t.test01)),
     "a stray in TEST01": ("closed", "FFFF", lambda t: put(t.test01 / RUN, {"out.txt": "x"})),
     "a stray in the fallback": ("closed", "FFFF", fallback_with("out.txt", "x")),
     "a bare fallback": ("closed", "PPPP", fallback_with(f"baseline_{SCORE}", "accuracy=72.6%")),
     "a far fallback": ("closed", "FFFF", fallback_with(f"baseline_{SCORE}", "accuracy=74.0%")),
-    "a stray in the run": ("closed", "FFFN", lambda t: put(t.result / RUN, {"out.txt": "x"})),
+    "a stray in the run": ("closed", "FFNN", lambda t: put(t.result / RUN, {"out.txt": "x"})),
     "a trace": ("closed", "PPPP", lambda t: put(t.result / RUN, {"mlperf_log_trace.json": "x"})),
     "a mapped name": ("open", "FFNN", renamed("narrow", narrow="rgat")),
     "a mapped name with its source": ("open", "NNNN", mapped_with_source),
@@ -114,11 +114,11 @@ CASES = {
     "an unmapped name": ("open", "FFFF", renamed("rgat-narrow")),
     "a capital type": ("closed", "FFFF", described(system_type="Datacenter")),
     "a capital status": ("closed", "PPPP", described(status="Available", submitter="EXAMPLE")),
-    "a capital division": ("closed", "FFFN", described(division="Closed")),
+    "a capital division": ("closed", "FFNN", described(division="Closed")),
     "an edge system": ("closed", "FFFF", described(system_type="edge")),
-    "an open edge system": ("open", "FFFN", described(system_type="edge")),
+    "an open edge system": ("open", "FFNN", described(system_type="edge")),
     "no accelerators": ("closed", "FFFF", described(accelerators_per_node=0)),
-    "a count in words": ("closed", "PPPF", described(accelerators_per_node="N/A")),
+    "a count in words": ("closed", "PPFF", described(accelerators_per_node="N/A")),
     "a field twice": ("closed", "NNNN", lambda t: edit(t.system, "^{", '{"cooling": "y", ')),
     "closed on a network": ("closed", "FFFF", on_a_network),
     "the network division": ("network", "PPPP", on_a_network),
@@ -129,32 +129,32 @@ CASES = {
     "open with no ECC": ("open", "PPPP", described(host_memory_ecc="no")),
     "a BOM in the system": ("closed", "FFFF", lambda t: with_bom(t.system)),
     "a BOM in the score": ("closed", "FFFF", lambda t: with_bom(t.result / "accuracy" / SCORE)),
-    "no calibration": ("closed", "NFFN", no_calibration),
+    "no calibration": ("closed", "NFNN", no_calibration),
     "open with no calibration": ("open", "PPPP", no_calibration),
     "no bandwidth": (
         "closed", "NNNN", lambda t: (t.submitter / "documentation/bandwidth.md").unlink()
     ),
     "no licence": ("closed", "NNNN", lambda t: (t.source / "rgat/LICENSE").unlink()),
     "no source": ("closed", "FFFF", lambda t: shutil.rmtree(t.source)),
-    "a hidden file": ("closed", "FFFN", lambda t: put(t.source, {".hidden": "x"})),
-    "a cache": ("closed", "FFFN", lambda t: put(t.source, {"__pycache__/a.pyc": "x"})),
-    "a space": ("open", "FFFN", lambda t: put(t.source, {"a b": "x"})),
-    "an empty folder": ("open", "FFFN", lambda t: (t.source / "empty").mkdir()),
-    "an idle system": ("open", "PFFP", lambda t: put(t.system.parent, {"idle.json": "{}"})),
-    "INVALID": ("closed", "FFFO", logged("Result is", "result_validity", "INVALID")),
+    "a hidden file": ("closed", "FFNN", lambda t: put(t.source, {".hidden": "x"})),
+    "a cache": ("closed", "FFNN", lambda t: put(t.source, {"__pycache__/a.pyc": "x"})),
+    "a space": ("open", "FFNN", lambda t: put(t.source, {"a b": "x"})),
+    "an empty folder": ("open", "FFNN", lambda t: (t.source / "empty").mkdir()),
+    "an idle system": ("open", "PFPP", lambda t: put(t.system.parent, {"idle.json": "{}"})),
+    "INVALID": ("closed", "FFOO", logged("Result is", "result_validity", "INVALID")),
     "too short": ("closed", "OOOO", logged("Max latency (ns)", "result_max_latency_ns", 10**9)),
     "other seeds, in detail": ("closed", "FFFF", logged(None, "effective_qsl_rng_seed", 1)),
     "other accuracy seeds": (
         "closed", "NNNN",
         lambda t: set_logged(t.result / "accuracy", None, "effective_qsl_rng_seed", 1),
     ),
-    "few samples": ("open", "FFFN", logged("samples_per_query", "effective_samples_per_query", 9)),
-    "unequal issue": ("closed", "FFFO", unequal),
-    "open and unequal": ("open", "NFFN", unequal),
+    "few samples": ("open", "FFNN", logged("samples_per_query", "effective_samples_per_query", 9)),
+    "unequal issue": ("closed", "FFOO", unequal),
+    "open and unequal": ("open", "NFNN", unequal),
     "Server": ("closed", "FFFF", as_server),
     "an open Server": ("open", "NNNN", as_server),
-    "an error": ("closed", "FFFO", lambda t: add_error(t.result / RUN, "Oh.")),
-    "an error cut out": ("closed", "FFFO", logged(None, "num_errors", 1)),
+    "an error": ("closed", "FFOO", lambda t: add_error(t.result / RUN, "Oh.")),
+    "an error cut out": ("closed", "FFOO", logged(None, "num_errors", 1)),
     "an accuracy error": ("closed", "FFFF", lambda t: add_error(t.result / "accuracy", "Oh.")),
     "an uncommitted LoadGen": (
         "closed", "EEEE",
@@ -167,7 +167,7 @@ CASES = {
     ),
     "no hash": ("closed", "FFFF", scored("accuracy=72.879%, good=574565, total=788379")),
     "open with no hash": ("open", "NNNN", scored("accuracy=72.879%, good=574565, total=788379")),
-    "no accuracy summary": ("closed", "FFFN", lambda t: (t.result / "accuracy" / SUMMARY).unlink()),
+    "no accuracy summary": ("closed", "FFNN", lambda t: (t.result / "accuracy" / SUMMARY).unlink()),
 }  # fmt: skip
 
 
@@ -194,18 +194,15 @@ def test_check_gives_each_rounds_verdict(name):
     assert found == expected.replace("E", "N")
 
 
-@pytest.mark.parametrize(
-    ("version", "script"),
-    [("v6.0", ["submission_checker_old.py"]), ("v6.1", ["-m", "submission_checker.main"])],
-)
+@pytest.mark.parametrize("version", ["v6.0", "v6.1"])
 @pytest.mark.parametrize("name", CASES)
-def test_mlcommons_checkers_give_those_verdicts(mlcommons, name, version, script):
+def test_mlcommons_checker_gives_those_verdicts(mlcommons, name, version):
     division, verdicts, change = CASES[name]
     change(sound(division, version))
     expected, here = verdicts[ROUNDS.index(version)], Path.cwd()
     options = [f"--version={version}", f"--input={here / 'tree'}", f"--csv={here / 'csv'}"]
     options += ["--submission-exceptions"] * (expected == "E")
-    done = mlcommons("tools/submission", *script, *options)
+    done = mlcommons("tools/submission", "-m", "submission_checker.main", *options)
     assert (done.returncode != 0) == (expected == "F"), done.stderr
 
 
@@ -233,3 +230,11 @@ def test_another_harness_may_only_mention_ecc(memory, passed):
     edit(tree.system, ', "host_memory_ecc": "yes"', "")
     tree.describe(host_memory_configuration=memory)
     assert [found.passed for found in check(path="tree") if "ECC" in found.detail] == [passed]
+
+
+def test_a_tree_like_those_that_were_published_for_v6_0_passes():
+    tree = sound(version="v6.0")
+    calibration = tree.submitter / "documentation/calibration.md"
+    calibration.rename(calibration.with_stem("calibration_cpu"))
+    put(tree.submitter, {"configs/.DS_Store": "x"})
+    assert all(found.passed is not False for found in check(path="tree", round="v6.0"))
