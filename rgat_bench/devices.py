@@ -69,7 +69,3 @@ def environment_for_gpu(number: int) -> dict[str, str]:
     """Returns the variables under which a process sees only one of this process's GPUs."""
     visible = os.environ.get(_VISIBLE_GPUS)
     return {_VISIBLE_GPUS: visible.split(",")[number].strip() if visible else str(number)}
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,6 +11,7 @@ from os import PathLike
 from typing import Any, TypeVar, get_origin
 
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.machine import require_supported_system
 from rgat_bench.settings import Settings, flag
 
 _Result = TypeVar("_Result")
@@ -31,6 +32,7 @@ def takes_options(
         @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> _Result:
             try:
+                require_supported_system()
                 by_position = _named(arguments[len(own) :], positional, settings)
                 if twice := by_position.keys() & options.keys():
                     raise InputError(f"{min(twice)} is given twice")

@@ -9,8 +9,11 @@ import yaml
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.testing import assert_close
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data, HeteroData
+
+from rgat_bench import Predictor
 
 RELATIONS = [
     ("user", "follows", "user"),
@@ -20,6 +23,7 @@ RELATIONS = [
     ("item", "sold_by", "shop"),
 ]
 CLASSES = 5
+SUBGRAPH, WHOLE_GRAPH = "subgraph", "whole graph"
 
 
 def _edges(sources, targets, count):
@@ -41,6 +45,16 @@ def plain_graph(seed=0, nodes=150, width=12):
     torch.manual_seed(seed)
     data = Data(torch.randn(nodes, width), _edges(nodes, nodes, 3 * nodes))
     _label(data)
+    return data
+
+
+def awkward_graph(seed=0, nodes=300):
+    """Is directed and sparse, with a hub and isolated nodes. Each target's edges are shuffled."""
+    data = plain_graph(seed, nodes)
+    sources, targets = torch.randint(10, nodes - 10, (2, 3 * nodes // 2))
+    targets[:25], sources[25:28] = 20, targets[25:28]
+    targets[-2], targets[-1] = 0, nodes - 1  # PyG's own median fails if either has no edge
+    data.edge_index = torch.stack([sources, targets])[:, targets.argsort(stable=True)]
     return data
 
 
@@ -96,6 +110,17 @@ def whole_graph_output(module, data):
         return output["user"] if isinstance(output, dict) else output
 
 
+def assert_own_answer(module, data, plan=None, **options):
+    """Asks for an isolated node, a few and all. Returns the Predictor, which is closed by then."""
+    expected = whole_graph_output(module.eval(), data)
+    with Predictor(dataset=data, model=module, **{"device": "cpu"} | options) as predictor:
+        for ids in [5], [20, 3, 47, 20, 119], range(len(expected)):
+            bound = 1e-4 * float(expected.abs().max())
+            assert_close(predictor.predict(ids), expected[ids].float(), rtol=0, atol=bound)
+    assert predictor.plan == (plan or predictor.plan), predictor.plan_reason
+    return predictor
+
+
 def as_if_trained(module, data):
     """Fills in lazy layers, and moves biases, norms and their statistics off their defaults."""
     whole_graph_output(module.train(), data)
@@ -105,9 +130,38 @@ def as_if_trained(module, data):
     return module.eval()
 
 
-def sage(width=12):
+def sage(width=12, **options):
     """Is also a factory for --model-name."""
-    return pyg.GraphSAGE(width, 16, 2, CLASSES)
+    return pyg.GraphSAGE(width, 16, 2, CLASSES, **options)
+
+
+class Around(nn.Module):
+    """Runs a network between two functions."""
+
+    def __init__(self, network, before=None, after=None):
+        super().__init__()
+        self.before, self.network, self.after = (
+            before or nn.Identity(),
+            network,
+            after or nn.Identity(),
+        )
+
+    def forward(self, x, edge_index):
+        return self.after(self.network(self.before(x), edge_index))
+
+
+def hashed_ids():
+    """Returns a module and a graph of integers that fp32 cannot hold."""
+    data = plain_graph()
+    data.x = torch.randint(2**40, (150, 2))
+    buckets = nn.Sequential(Function(lambda x: x % 97), nn.Embedding(97, 6), nn.Flatten())
+    return Around(sage(), buckets), data
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
 
 
 def typed_sage(data):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from rgat_bench.analysis.intervals import Change, Verdict
+from rgat_bench.analysis.intervals import MIN_PAIRS, Change, Verdict
 from rgat_bench.records import Record
 
 COMPARE_FILE = "compare.json"
@@ -30,6 +30,8 @@ class CompareResult(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        if self.verdict == "undecided":
+            return not self._why_undecided_fails()
         return not (self.verdict == "slower" and self.change < -self.tolerance)
 
     def headline(self) -> str:
@@ -38,7 +40,21 @@ class CompareResult(Record):
             "undecided": "It is undecided, since the budget ran out",
         }
         verdict = verdicts.get(self.verdict, f"The new side is {self.verdict}")
-        return f"{verdict}: {Change(self.change, self.interval)}."
+        headline = f"{verdict}: {Change(self.change, self.interval)}."
+        if self.verdict != "undecided":
+            return headline
+        cause = self._why_undecided_fails()
+        return f"{headline} It fails, because {cause}." if cause else f"{headline} It passes."
+
+    def _why_undecided_fails(self) -> str | None:
+        if len(self.pairs) < MIN_PAIRS:
+            return f"it has fewer than {MIN_PAIRS} pairs; raise --budget"
+        speeds = (
+            new / base if self.metric == "samples/s" else base / new for base, new in self.pairs
+        )
+        if all(speed < 1 - self.tolerance for speed in speeds):
+            return f"every pair lost by more than {100 * self.tolerance:g}%"
+        return None
 
     def cautions(self) -> list[str]:
         demo = "This is the DEMO, whose figures say nothing about IGBH; give --dataset-path."

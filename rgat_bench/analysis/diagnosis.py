@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 from rich.filesize import decimal
 
 from rgat_bench.backends.fused.cpu.engines import fast_dtypes
@@ -22,6 +21,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
+from rgat_bench.machine import total_memory
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.models.registry import find_model
 from rgat_bench.records import Check
@@ -122,7 +122,7 @@ def _full_run(settings: DataSettings) -> Iterator[Check]:
         f"{decimal(published_bytes('full'))} for the files ({decimal(data_free)} free), and "
         f"{decimal(full.preparing_bytes)} to prepare ({decimal(store_free)} free)",
     )
-    memory = psutil.virtual_memory().total
+    memory = total_memory()
     needs = {name: full.memory_bytes(name) for name in ("fp32", "bf16", "int8")}
     fitting = next((name for name, needed in needs.items() if needed < memory), None)
     verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
-import psutil
 from pydantic import PositiveFloat
 
 from rgat_bench.analysis.intervals import MIN_PAIRS, Change
@@ -14,15 +13,16 @@ from rgat_bench.analysis.trials import own_trial, sample_count, scratch_run
 from rgat_bench.backends.settings import BackendSettings
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.machine import free_memory
 from rgat_bench.parcels import objects_among
 from rgat_bench.progress import log, report_progress
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import WorkloadSettings
 from rgat_bench.runtime.tuned import TuneResult, TuneTrial
-from rgat_bench.settings import option
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, option
 
 Options = dict[str, int]
-_FIRST_BATCH_SIZE = 64
+_SIZING_BATCH_SIZE = 64
 _TIMED_SHARE = 1 / 150  # each trial's share of the time budget
 _TOLERANCE, _MAX_PAIRS = 0.01, 12
 
@@ -39,11 +39,13 @@ class TuneSettings(WorkloadSettings):
 def find_fastest(settings: TuneSettings) -> TuneResult:
     search = _Search(settings)
     first = search.start()
-    batch, samples = first.args["max_batchsize"], first.sample_count
+    batch, samples = search.best.options["max_batchsize"], first.sample_count
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
-    sizes = [batch // 4, batch // 16, 1] if search.best.problem else [*larger, samples]
-    search.climb({"max_batchsize": size} for size in sizes)
+    if not search.best.problem:
+        search.climb({"max_batchsize": size} for size in [*larger, samples])
+    if search.best.options["max_batchsize"] == batch:
+        search.climb({"max_batchsize": size} for size in [batch // 4, batch // 16, batch // 64, 1])
     search.climb([{"max_batchsize": min(2 * search.best.options["max_batchsize"], samples)}])
     cores = first.args["threads"]
     if not (settings.machine.threads or settings.scale.has_workers):
@@ -80,24 +82,27 @@ class _Search:
     def __init__(self, settings: TuneSettings) -> None:
         self._settings = settings
         limit = settings.memory_limit
-        self._memory_limit = 1e9 * limit if limit else psutil.virtual_memory().available
+        self._memory_limit = 1e9 * limit if limit else free_memory()
         self._start_up_seconds = 0.0
         self.trials: list[TuneTrial] = []
 
     def start(self) -> RunResult:
-        """Runs the first trial. Its errors are raised, because they come from the user's input."""
-        options = {"max_batchsize": _FIRST_BATCH_SIZE}
+        """Times the defaults, which only a setting that proves faster can replace.
+
+        A small run comes first. Its errors are raised, because they come from the user's input.
+        """
+        options = {"max_batchsize": _SIZING_BATCH_SIZE}
         given = self._settings.given_to_groups()
-        sizing = scratch_run(**given | options, count=2 * _FIRST_BATCH_SIZE)
+        sizing = scratch_run(**given | options, count=2 * _SIZING_BATCH_SIZE)
         self._deadline = time.monotonic() + self._settings.budget  # after preparing and compiling
-        options = {"max_batchsize": min(_FIRST_BATCH_SIZE, sizing.sample_count)}
+        options = {"max_batchsize": min(DEFAULT_BATCH_SIZE, sizing.sample_count)}
         if not self._settings.scale.has_workers:
             options["threads"] = sizing.args["threads"]
-        self.best = self._as_trial(options, sizing)
-        result = self._run(options)
-        self.best = self._as_trial(options, result)
+        assert sizing.performance
+        self._rough_rate = sizing.performance.samples_per_second
+        self.best = self._try(options)
         self.trials.append(self.best)
-        return result
+        return sizing
 
     def climb(self, changes: Iterable[Options]) -> None:
         """Tries each change once until one is no better, and then tests the best of them."""
@@ -105,7 +110,7 @@ class _Search:
         for options in (self.best.options | change for change in changes):
             if not all(options.values()) or any(t.options == options for t in self.trials):
                 continue
-            if not self._has_time(options):
+            if not (leader.problem or self._has_time(options)):
                 log.warning("The budget ran out before all settings were tried.")
                 break
             self.trials.append(trial := self._try(options))
@@ -136,14 +141,14 @@ class _Search:
             self.best = leader
 
     def _count(self, options: Options) -> int:
-        wanted = _TIMED_SHARE * self._settings.budget * (self.best.samples_per_second or 1)
+        wanted = _TIMED_SHARE * self._settings.budget * self._rough_rate
         workers = options.get("workers") or self._settings.scale.workers or 1
         return sample_count("Offline", workers * options["max_batchsize"], wanted)
 
     def _has_time(self, options: Options) -> bool:
         samples = self._count(options) + options["max_batchsize"]  # and one batch to warm up
         slowdown = _threads(self.best.options) / _threads(options)
-        seconds = self._start_up_seconds + slowdown * samples / (self.best.samples_per_second or 1)
+        seconds = self._start_up_seconds + slowdown * samples / self._rough_rate
         return time.monotonic() + seconds <= self._deadline
 
     def _try(self, options: Options) -> TuneTrial:
@@ -157,6 +162,7 @@ class _Search:
         start, count = time.monotonic(), self._count(options)
         trial = own_trial(**self._settings.given_to_groups() | options, count=count)
         timed = (count + options["max_batchsize"]) / trial.performance.samples_per_second
+        self._rough_rate = max(self._rough_rate, trial.performance.samples_per_second)
         self._start_up_seconds = max(0, time.monotonic() - start - timed)
         left = max(0, self._deadline - time.monotonic())
         report_progress("Tuning", min(0.99, 1 - left / self._settings.budget), left)

@@ -5,14 +5,15 @@ The other rows are cold, and stay on the host until a batch needs them.
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.devices import is_gpu
-from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.topology import Graph
+from rgat_bench.machine import free_memory
 from rgat_bench.models.widths import widened
 from rgat_bench.progress import report_progress
 
@@ -56,7 +57,7 @@ def copy_rows(
 
 def memory_budget(workload: Workload) -> int:
     on_gpu = is_gpu(workload.device)
-    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info()[0] if on_gpu else free_memory()
     return int(_USABLE_SHARE * min(free, workload.gpu_memory or free))
 
 
@@ -66,9 +67,17 @@ def index_bytes(graph: Graph) -> int:
 
 
 def place_features(
-    workload: Workload, width: int, dtype: torch.dtype, hot_rows: int, spare_rows: dict[str, int]
+    workload: Workload,
+    width: int,
+    dtype: torch.dtype,
+    hot_rows: int,
+    spare_rows: dict[str, int],
+    keeps_balance: bool = False,
 ) -> dict[str, PlacedTable]:
-    """Places `hot_rows` rows, over all node types together, padded with zeros to `width`."""
+    """Places `hot_rows` rows, over all node types together, padded with zeros to `width`.
+
+    Only a caller that reads them through `read` may keep their columns balanced.
+    """
     device, placed = workload.device, {}
     hot_ids = workload.sampler.graph.most_read(hot_rows, workload.ranking)
     for node_type, host in workload.features.items():
@@ -77,7 +86,11 @@ def place_features(
             places = torch.full([len(host)], -1, dtype=torch.int32, device=device)
             places[hot.to(device)] = torch.arange(len(hot), dtype=torch.int32, device=device)
             count = max(1, len(hot) + spare_rows.get(node_type, 0))
-        resident = FeatureTable.empty(count, width, dtype, device)
+        columns = host.columns if keeps_balance else None
+        if columns:
+            spreads = pad(columns.spreads, (0, width - host.width), value=1)
+            columns = Columns(widened(columns.centres, width), spreads)
+        resident = FeatureTable.empty(count, width, dtype, device, columns)
         placed[node_type] = PlacedTable(host, resident, len(hot), places)
         placed[node_type].load(hot, resident, 0)
         report_progress("Placing features", len(placed) / len(workload.features))

@@ -12,6 +12,7 @@ from typing import TextIO
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
 from rgat_bench.errors import InputError, RunError, explained
+from rgat_bench.machine import require_supported_system
 from rgat_bench.progress import log
 from rgat_bench.runtime.flags import Parser
 
@@ -22,6 +23,7 @@ _SUCCESS, _FAILED, _BAD_INPUT, _NOT_PASSED, _INTERRUPTED = 0, 1, 2, 3, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        require_supported_system()
         outcome = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
         return _fail(f"error: {error}", _BAD_INPUT)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.graph.features import FeatureTable, dtype_name, tensor_over
+from rgat_bench.graph.features import FeatureTable, array_reader, dtype_name, tensor_over
 from rgat_bench.graph.sources import FeatureSource
 from rgat_bench.graph.stores.prepared import fingerprint
 
@@ -26,7 +26,10 @@ class FeatureFile(NamedTuple):
         elif values.dtype in (np.float32, np.float16) and values.flags.c_contiguous:
             table = FeatureTable.over(values)
         origin = {"files": fingerprint(self.file)}
-        return FeatureSource(len(values), values.shape[1], dtype, self._between, table, origin)
+        given = self.encoded.reader() if self.encoded else array_reader(values)
+        return FeatureSource(
+            len(values), values.shape[1], dtype, self._between, table, origin, given
+        )
 
     def _between(self, start: int, end: int) -> FeatureTable:
         if self.encoded:
@@ -36,5 +39,7 @@ class FeatureFile(NamedTuple):
 
 def constant_features(node_count: int) -> FeatureSource:
     """Gives a type without features one constant feature, so that its nodes share an embedding."""
-    table = FeatureTable(torch.ones(node_count, 1))
-    return FeatureSource(node_count, 1, "fp32", table.between, table, {"constant": node_count})
+    table = FeatureTable(torch.ones(node_count, 1, dtype=torch.float32))
+    return FeatureSource(
+        node_count, 1, "fp32", table.between, table, {"constant": node_count}, table.reader()
+    )

@@ -16,7 +16,8 @@ from rgat_bench.imports import load_callable
 from rgat_bench.parcels import Parcel
 
 _IGBH_ONLY = ("layout", "num_classes")
-_SELECTING = ("node_type", "nodes", "ignore_edge_attributes")
+_GRAPHBOLT_ONLY = ("task", "node_features")
+_SELECTING = ("node_type", "nodes", "ignore_edge_attributes", *_GRAPHBOLT_ONLY)
 
 
 def open_dataset(
@@ -24,6 +25,7 @@ def open_dataset(
     likely_classes: int | None = None,
     self_loops: bool | None = None,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    copies_borrowed: bool = False,
 ) -> Dataset:
     """Reads the labels. The graph and the features are loaded on first use.
 
@@ -39,6 +41,7 @@ def open_dataset(
         self_loops=self_loops is not False,
         in_memory=settings.in_memory,
         memory_limit=memory_limit,
+        copies_borrowed=copies_borrowed,
     )
     name, path = settings.dataset or dataset_at(settings.dataset_path), settings.dataset_path
     if isinstance(name, Parcel):
@@ -50,7 +53,7 @@ def open_dataset(
         raise InputError(f"say where {name} is with --dataset-path")
     if name in IGBH_SIZES:
         return _open_igbh(settings, path, IGBH_SIZES[name], preparation, likely_classes)
-    settings.refuse(_IGBH_ONLY, name)
+    settings.refuse(_IGBH_ONLY if name == GRAPHBOLT else _IGBH_ONLY + _GRAPHBOLT_ONLY, name)
     is_users = name in (PYG_FILE, GRAPHBOLT)
     selection = _selection(settings, likely_classes if is_users else None)
     dataset = _read(name, path, preparation, selection)
@@ -66,6 +69,7 @@ def _open_igbh(
         count = 19 if classes == 19 else 2983
     storage = asdict(preparation)
     storage["prepared"] = storage.pop("folder")
+    del storage["copies_borrowed"]  # a dataset's folder stays mapped
     return IGBH(path, size, num_classes=count, layout=settings.layout, **storage)
 
 
@@ -83,7 +87,9 @@ def _read(name: str, path: Path, preparation: Preparation, selection: Selection)
         raise InputError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from error
-    return PygDataset(data, path, path.name if name == PYG_FILE else name, preparation, selection)
+    if name == PYG_FILE:
+        return PygDataset(data, path, path.name, preparation, selection, is_borrowed=True)
+    return PygDataset(data, path, name, preparation, selection)
 
 
 def _open_object(
@@ -93,7 +99,9 @@ def _open_object(
 
     if isinstance(given.content, IGBH):
         raise InputError("give IGBH's folder as --dataset-path, and its size's name as --dataset")
-    settings.refuse(["dataset_path", "prepared", *_IGBH_ONLY], "a graph given as an object")
+    settings.refuse(
+        ["dataset_path", "prepared", *_IGBH_ONLY, *_GRAPHBOLT_ONLY], "a graph given as an object"
+    )
     dataset = PygObject(given.content, "the graph", preparation, _selection(settings, classes))
     dataset.is_users = True
     return dataset
@@ -101,7 +109,14 @@ def _open_object(
 
 def _selection(settings: DataSettings, classes: int | None) -> Selection:
     nodes = settings.nodes.content if isinstance(settings.nodes, Parcel) else settings.nodes
-    return Selection(settings.node_type, nodes, settings.ignore_edge_attributes, classes)
+    return Selection(
+        settings.node_type,
+        nodes,
+        settings.ignore_edge_attributes,
+        classes,
+        settings.task,
+        settings.node_features or (),
+    )
 
 
 def _open_store(settings: DataSettings, name: str, self_loops: bool | None) -> SharedDataset:

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from functools import cached_property
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,24 @@ from rgat_bench.datasets.feature_files import constant_features
 from rgat_bench.datasets.selection import SelectingDataset, Selection, as_array
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range
-from rgat_bench.graph.features import DTYPES, FeatureTable
+from rgat_bench.graph.features import (
+    DTYPES,
+    FeatureTable,
+    RowReader,
+    array_reader,
+    differs_from_fp32,
+    row_bytes,
+)
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.graph.sources import EdgeSource, FeatureSource, pieces_of
 from rgat_bench.graph.stores.parts import with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Graph, Relation, compress
+from rgat_bench.machine import require_memory
 
 _EDGE_ATTRIBUTES = ("edge_attr", "edge_weight", "edge_type")
+_NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
+_SAVE_IT = "; a graph that is saved and given as --dataset-path can stay on disk"
 _PIECE_EDGES = 1 << 24
 
 
@@ -35,8 +46,11 @@ class PygDataset(SelectingDataset):
         name: str,
         preparation: Preparation,
         selection: Selection = Selection(),  # noqa: B008
+        is_borrowed: bool = False,
     ) -> None:
+        """`is_borrowed` says that the user may change the tensors, or the file behind them."""
         super().__init__(path, preparation, name)
+        self._is_borrowed = is_borrowed
         self._nodes, self._edges = _stores_of(data, name)
         self.featureless = frozenset(t for t, nodes in self._nodes.items() if not _has_x(nodes))
         counts = {t: _node_count(nodes, name, t) for t, nodes in self._nodes.items()}
@@ -67,6 +81,24 @@ class PygDataset(SelectingDataset):
         return {
             name: constant_features(count) if name in self.featureless else self._features_of(name)
             for name, count in self._counts.items()
+        }
+
+    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
+        if not (lasting and self._is_borrowed and self._preparation.copies_borrowed):
+            return super().given_rows(node_type)
+        read, ids = super().given_rows(node_type), np.arange(self._counts[node_type])
+        require_memory(len(ids) * read(ids[:1]).nbytes, f"a copy of {node_type}'s features")
+        return array_reader(read(ids).numpy())
+
+    @cached_property
+    def edge_attributes(self) -> dict[str, int]:  # type: ignore[override]
+        if self._selection.ignore_edge_attributes:
+            return {}
+        return {
+            name: int(np.prod(np.shape(value)[1:]))
+            for relation, edges in self._edge_arrays.items()
+            for name, value in self._edges[relation].items()
+            if _is_edge_data(name, value, edges.shape[1])
         }
 
     def digest(self) -> str:
@@ -110,9 +142,16 @@ class PygDataset(SelectingDataset):
                 f"{self.name}'s features `x` must be one row for each {node_type}, not the shape "
                 f"{list(rows.shape)} for {self._counts[node_type]:,} of them"
             )
-        table = FeatureTable(rows.detach().cpu().to_dense().float().contiguous())
-        origin = _origin(table.rows.numpy())
-        return FeatureSource(len(table), table.width, "fp32", table.between, table, origin)
+        is_in_place = rows.dtype == torch.float32 and rows.is_cpu and rows.layout == torch.strided
+        if not (is_in_place := is_in_place and rows.is_contiguous()):
+            require_memory(4 * rows.numel(), f"converting {node_type}'s features to fp32")
+        rows = rows.detach().cpu().to_dense()
+        table = FeatureTable(rows.float().contiguous())
+        return FeatureSource(
+            *(len(table), table.width, "fp32", table.between, table, _origin(table.rows.numpy())),
+            given=array_reader(rows.numpy()) if differs_from_fp32(rows.dtype) else table.reader(),
+            is_borrowed=self._is_borrowed and is_in_place,
+        )
 
 
 class PygObject(PygDataset):
@@ -121,7 +160,7 @@ class PygObject(PygDataset):
     def __init__(
         self, data: Any, name: str, preparation: Preparation, selection: Selection
     ) -> None:
-        super().__init__(data, Path(), name, preparation, selection)
+        super().__init__(data, Path(), name, preparation, selection, is_borrowed=True)
 
     @cached_property
     def graph(self) -> Graph:  # type: ignore[override]
@@ -133,19 +172,25 @@ class PygObject(PygDataset):
             adjacency[relation] = compress(list(pieces), targets)
         return Graph(self._counts, adjacency)
 
-    @cached_property
-    def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
-        tables = {name: s.between(0, s.node_count) for name, s in self._feature_sources.items()}
-        for table in tables.values():
-            table.require_fit(self._dtype)
-        return {name: table.converted(DTYPES[self._dtype]) for name, table in tables.items()}
-
     def parts(self) -> list[StorePart]:
         return []
 
     def verify(self) -> None:
         self.edge_sources()
         self.feature_sources()
+
+    def _tables(self, products: str) -> dict[str, FeatureTable]:
+        tables, dtype = {}, DTYPES[self._dtype]
+        for name, source in self._feature_sources.items():
+            table, columns = source.between(0, source.node_count), self._columns(name, products)
+            table.require_fit(self._dtype)
+            is_converted = columns or dtype != table.rows.dtype
+            if is_converted or self._must_copy(source):
+                size = len(table) * row_bytes(table.width, dtype)
+                require_memory(size, f"a copy of {name}'s features", _SAVE_IT)
+                table = table.converted(dtype, columns) if is_converted else table.copied()
+            tables[name] = table
+        return tables
 
 
 def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any]]:
@@ -158,6 +203,15 @@ def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any
     # Merely looking up a missing type in a HeteroData adds an empty store for it.
     nodes = {node_type: store for node_type, store in data.node_items() if len(store)}
     return nodes, {Relation(*key): store for key, store in data.edge_items() if len(store)}
+
+
+def _is_edge_data(name: str, value: Any, edge_count: int) -> bool:
+    """Leaves out what is known to be something else, since a graph may have an edge per node."""
+    if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "mask", "e_id")):
+        return False
+    if isinstance(value, list | tuple):
+        return 0 < len(value) == edge_count and isinstance(value[0], Number)
+    return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (edge_count or -1,)
 
 
 def _has_x(nodes: Any) -> bool:

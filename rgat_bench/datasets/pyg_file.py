@@ -28,4 +28,13 @@ def read_pyg_file(path: Path, name: str) -> Any:
     match saved := load_tensors(path, mapped=True):
         case (dict(attributes), None, kind) if kind in (Data, HeteroData):
             return kind.from_dict(attributes)  # an InMemoryDataset's processed file of one graph
+        case (Data() | HeteroData() as graph, slices) if _is_one_graph(slices):
+            return graph  # as OGB and older versions of PyG write it
     return saved
+
+
+def _is_one_graph(slices: Any) -> bool:
+    """A collated dataset lists where each graph's part of each attribute starts and ends."""
+    if isinstance(slices, dict):
+        return all(map(_is_one_graph, slices.values()))
+    return slices is None or (isinstance(slices, torch.Tensor) and len(slices) == 2)

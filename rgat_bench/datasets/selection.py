@@ -13,14 +13,24 @@ import numpy as np
 import torch
 
 from rgat_bench.errors import InputError, reading
-from rgat_bench.files.arrays import check_range, load_tensors, map_array
-from rgat_bench.graph.dataset import NO_LABEL
+from rgat_bench.files.arrays import check_range, is_integer_mask, load_tensors, map_array
+from rgat_bench.graph.dataset import NO_LABEL, dropped_attribute
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.topology import MAX_NODES
 
 SPLITS = ("train", "val", "test")
+MAX_CHOICES = 64
 _EVERY_NODE = "all"
 _MAX_CLASSES = 10**6
+
+
+class SeveralFeaturesError(InputError):
+    """A node type has several features, and only a model's sizes could tell which is its input."""
+
+    def __init__(self, message: str, choices: Sequence[tuple[str, ...]] = ()) -> None:
+        """Each choice is a value of `node_features`. Too many to try count as none."""
+        super().__init__(message)
+        self.choices = choices if len(choices) <= MAX_CHOICES else ()
 
 
 class Selection(NamedTuple):
@@ -30,6 +40,8 @@ class Selection(NamedTuple):
     ignore_edge_attributes: bool = False
     min_classes: int | None = None
     """A model may know classes that no node has."""
+    task: str | None = None
+    node_features: tuple[str, ...] = ()
 
 
 class SelectingDataset(PreparedDataset):
@@ -52,9 +64,12 @@ class SelectingDataset(PreparedDataset):
             raise InputError(
                 f"{name} has no node type {self.seed_type!r}, only {', '.join(counts)}"
             )
+        self._read_labels(selection.min_classes)
+
+    def _read_labels(self, min_classes: int | None) -> None:
         self.labels, self._label_fault = self._usable_labels(self.given_labels())
         least = self.stated_classes() or max(2, int(self.labels.max()) + 1)
-        self.class_count = max(least, selection.min_classes or 0)
+        self.class_count = max(least, min_classes or 0)
 
     @abstractmethod
     def given_labels(self) -> np.ndarray | None: ...
@@ -106,10 +121,7 @@ class SelectingDataset(PreparedDataset):
 
     def refuse_edge_attributes(self, where: str, names: Sequence[str]) -> None:
         if names and not self._selection.ignore_edge_attributes:
-            raise InputError(
-                f"{where} has {names[0]}, which would be dropped, since a model is given only "
-                "features and edges; --ignore-edge-attributes runs without it"
-            )
+            raise dropped_attribute(where, names[0])
 
     def _split(self, split: str) -> np.ndarray:
         given, where = self.given_split(split), f"{self.name}'s {split} split"
@@ -144,6 +156,11 @@ def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:
     is_mask = nodes.dtype == bool or (nodes.dtype == np.uint8 and nodes.max(initial=0) <= 1)
     if is_mask and nodes.shape in ((count,), (count, 1)):
         return np.flatnonzero(nodes)
+    if is_integer_mask(nodes, count):
+        raise InputError(
+            f"{where} has a 0 or a 1 for each {node_type}, so it may be a mask or ids; give a "
+            "mask as booleans"
+        )
     if nodes.dtype == bool and nodes.ndim == 2 and len(nodes) == count:
         raise InputError(f"{where} holds {nodes.shape[1]} masks; keep only one of its columns")
     if nodes.ndim != 1 or (nodes.dtype.kind not in "iu" and len(nodes)):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from rgat_bench.datasets.registry import DATASET_NAMES, DEFAULT_DATASET
 from rgat_bench.graph.formats import FeatureDtype
 from rgat_bench.parcels import NAMED_IN_JSON, NameOrObject, Parcel
-from rgat_bench.settings import Settings, option
+from rgat_bench.settings import Listed, Settings, option
 
 
 def _nodes(given: object) -> object:
@@ -33,6 +33,14 @@ class LabelSettings(Settings):
         None,
         "the samples: train, val, test, all, or ids or a mask, which may be in a .npy or .pt file "
         "(default: test if there is such a split, or else all)",
+    )
+    task: str | None = option(
+        None, "the name of a GraphBolt task (default: the one with the model's number of classes)"
+    )
+    node_features: Listed[str] | None = option(
+        None,
+        "the GraphBolt features to use, each as name or type:name (default: feat, or those that "
+        "fit the model)",
     )
     ignore_edge_attributes: bool = option(False, "run a graph without its edge weights or features")
     num_classes: int | None = option(None, "IGBH's label set: 2983 or 19")

@@ -61,6 +61,14 @@ def check_range(values: np.ndarray, count: int, file: object, what: str, hint: s
             raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}{hint}")
 
 
+def is_integer_mask(values: np.ndarray, count: int) -> bool:
+    """Says whether integers look like a mask. With only two nodes, 0 and 1 are plainly ids."""
+    is_one_each = count > 2 and values.shape in ((count,), (count, 1))
+    return (
+        is_one_each and values.dtype.kind in "iu" and bool(values.min() >= 0 and values.max() <= 1)
+    )
+
+
 def find_folder(root: Path, candidates: list[str], marker: str) -> Path:
     """Returns the first of `root`'s candidate subfolders that holds `marker`."""
     for candidate in candidates:

@@ -2,17 +2,44 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from rgat_bench.errors import writing
+from rgat_bench.errors import InputError, writing
+
+# A run's process has a temporary directory of its own, which ends with it.
+_LASTING_TEMPORARY_FOLDERS = Path("/var/tmp"), Path("/tmp")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RGAT_BENCH_CACHE") or user_cache_path("rgat-bench"))
+    """Where the home folder is read-only, as in many containers, a temporary folder stands in."""
+    if given := os.environ.get("RGAT_BENCH_CACHE"):
+        return Path(given)
+    if _is_writable(usual := user_cache_path("rgat-bench")):
+        return usual
+    for parent in filter(_is_writable, _LASTING_TEMPORARY_FOLDERS):
+        return private_folder(parent / f"rgat-bench-cache-{os.getuid()}", "RGAT_BENCH_CACHE")
+    return usual
+
+
+def prepared_folder(name: str) -> Path:
+    """A store that was prepared before the home folder became read-only is still found."""
+    usual = Path(os.environ.get("RGAT_BENCH_CACHE") or user_cache_path("rgat-bench"))
+    is_there = os.access(usual / "prepared" / name, os.R_OK)
+    return (usual if is_there else cache_folder()) / "prepared" / name
+
+
+def private_folder(folder: Path, variable: str) -> Path:
+    """Makes a folder in a public place. Compiled code trusts its files, so it must be our own."""
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        raise InputError(f"{folder} belongs to another user; {variable} names another place")
+    return folder
 
 
 @contextmanager
@@ -23,3 +50,11 @@ def locked_cache(name: str) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             yield folder
+
+
+def _is_writable(folder: Path) -> bool:
+    """Says whether the folder can be written or made, without making it."""
+    with suppress(OSError):
+        TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()
+        return True
+    return False

@@ -1,14 +1,17 @@
 """A dataset as runs and training see it, whichever reader or store it came from."""
 
 import hashlib
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable, dtype_name
-from rgat_bench.graph.topology import Graph, Schema
+from rgat_bench.graph.balancing import columns_for
+from rgat_bench.graph.features import Columns, FeatureTable, RowReader, dtype_name
+from rgat_bench.graph.topology import Graph, Relation, Schema
+from rgat_bench.machine import require_memory
 
 NO_LABEL = -1
 _SPOT_CHECKS = 256
@@ -39,6 +42,12 @@ class Dataset:
     generated: bool = False
     is_users: bool = False
     """Is true for a user's own graph, which only its digest identifies."""
+    is_igbh: bool = False
+    """Is true for IGBH and the generated graphs, whose rows are converted with no calibration."""
+    is_converted: bool = False
+    """Says whether `features` are in a narrower number format than the user gave."""
+    edge_attributes: Mapping[str, int] = {}
+    """Gives the width of each attribute with a row for each edge, which a module might need."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -53,9 +62,43 @@ class Dataset:
     def feature_dtype(self) -> str:
         return dtype_name(self.features[self.seed_type].rows.dtype)
 
-    def require_fit(self, dtype: str) -> None:
-        for table in self.features.values():
-            table.between(0, TYPICAL_ROWS).require_fit(dtype)
+    @property
+    def node_counts(self) -> dict[str, int]:
+        return self.graph.node_counts
+
+    def fit_to(self, classes: int) -> None:
+        """Takes the number of a user's module's outputs."""
+        self.class_count = classes
+
+    def features_for_products(self, dtype: str) -> dict[str, FeatureTable]:
+        """Returns the features, with balanced columns where products in `dtype` need that."""
+        tables = dict(self.features)
+        for name, table in self.features.items():
+            if not table.columns and (columns := self.columns_for(name, [dtype])):
+                require_memory(table.bytes, f"a copy of {name}'s features that suits {dtype}")
+                tables[name] = table.converted(table.rows.dtype, columns)
+        return tables
+
+    def columns_for(self, node_type: str, formats: Iterable[str]) -> Columns | None:
+        if self.is_igbh:
+            return None
+        shape = self.node_counts[node_type], self.schema.widths[node_type]
+        return columns_for(self.given_rows(node_type), shape, formats)
+
+    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
+        """Reads features as the user gave them, as far as the dataset still has them.
+
+        A `lasting` reader will be used for answers, and not only while opening.
+        """
+        return self.features[node_type].reader()
+
+    def witnesses(self) -> dict[str, tuple[np.ndarray, torch.Tensor]]:
+        """Returns some nodes and their rows as given, if `given_rows` has only converted ones."""
+        return {}
+
+    def given_edges(self) -> dict[Relation, np.ndarray] | None:
+        """Returns new edge indices in the user's order, or None if that order is lost."""
+        return None
 
     def verify(self) -> None:
         """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""
@@ -96,5 +139,12 @@ class Dataset:
         return b"".join(part.tobytes() for part in parts)
 
 
-def evenly_spaced(count: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)
+def evenly_spaced(count: int, wanted: int = _SPOT_CHECKS) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, wanted), dtype=np.int64)
+
+
+def dropped_attribute(where: str, name: str) -> InputError:
+    return InputError(
+        f"{where} has {name}, which would be dropped, since a model is given only features and "
+        "edges; --ignore-edge-attributes runs without it"
+    )

@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
-from rich.filesize import decimal
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS
@@ -21,14 +20,32 @@ TYPICAL_ROWS = 1024
 """This many of a table's first rows are read to estimate the magnitude of its values."""
 
 
+RowReader = Callable[[np.ndarray], torch.Tensor]
+"""Returns a new tensor with these nodes' rows."""
+
+
+class Columns(NamedTuple):
+    """A balanced table holds `(features - centres) / spreads`. Both have a float32 per column."""
+
+    centres: torch.Tensor
+    spreads: torch.Tensor
+
+    def to(self, device: torch.device | str) -> "Columns":
+        return Columns(self.centres.to(device), self.spreads.to(device))
+
+
 @dataclass(frozen=True)
 class FeatureTable:
-    """Node `i` has the features `rows[i]`, times `scales[i]` in the 8-bit formats."""
+    """Node `i` has the features `rows[i]`, times `scales[i]` in the 8-bit formats.
+
+    If there are `columns`, that gives the balanced features, and `decoded` undoes the balancing.
+    """
 
     rows: torch.Tensor
     scales: torch.Tensor | None = None
     request_rows: Callable[[np.ndarray], None] | None = None
     """Starts reading the given rows in the background. Only a table on disk has this."""
+    columns: Columns | None = None
 
     @classmethod
     def over(cls, array: np.ndarray) -> "FeatureTable":
@@ -36,10 +53,16 @@ class FeatureTable:
 
     @classmethod
     def empty(
-        cls, count: int, width: int, dtype: torch.dtype, device: torch.device | str = "cpu"
+        cls,
+        count: int,
+        width: int,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+        columns: Columns | None = None,
     ) -> "FeatureTable":
-        scales = torch.empty(count, device=device) if dtype in _SCALED_TO else None
-        return cls(torch.empty(count, width, dtype=dtype, device=device), scales)
+        rows = torch.empty(count, width, dtype=dtype, device=device)
+        scales = rows.new_empty(count, dtype=torch.float32) if dtype in _SCALED_TO else None
+        return cls(rows, scales, columns=columns and columns.to(device))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,9 +76,8 @@ class FeatureTable:
         return self.rows.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def between(self, start: int, end: int) -> "FeatureTable":
-        return FeatureTable(
-            self.rows[start:end], None if self.scales is None else self.scales[start:end]
-        )
+        scales = None if self.scales is None else self.scales[start:end]
+        return FeatureTable(self.rows[start:end], scales, columns=self.columns)
 
     def on_disk(self) -> "FeatureTable":
         """Returns the table with read-ahead, for a mapped file that will not stay in memory."""
@@ -72,36 +94,46 @@ class FeatureTable:
         stored = self.rows if self.scales is None else self.rows.view(torch.int8)
         rows = stored.new_empty(len(ids), stored.shape[1], pin_memory=pinned)
         torch.index_select(stored, 0, ids, out=rows)
-        return FeatureTable(
-            rows.view(self.rows.dtype), None if self.scales is None else self.scales[ids]
-        )
+        scales = None if self.scales is None else self.scales[ids]
+        return FeatureTable(rows.view(self.rows.dtype), scales, columns=self.columns)
 
     def to(self, device: torch.device | str) -> "FeatureTable":
         scales = None if self.scales is None else self.scales.to(device)
-        return FeatureTable(self.rows.to(device, non_blocking=True), scales)
+        columns = self.columns and self.columns.to(device)
+        return FeatureTable(self.rows.to(device, non_blocking=True), scales, columns=columns)
 
     def decoded(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        if self.scales is None:
-            return self.rows.to(dtype)
-        return (self.rows.float() * self.scales[:, None]).to(dtype)
+        values = self.rows if self.scales is None else self.rows.float() * self.scales[:, None]
+        if self.columns:
+            values = values * self.columns.spreads + self.columns.centres
+        return values.to(dtype)
 
     def read(self, ids: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Gathers and decodes these nodes' rows."""
         return self.select(ids).decoded(dtype)
 
+    def reader(self) -> RowReader:
+        return lambda ids: self.read(torch.from_numpy(ids))
+
     def write(self, start: int, values: torch.Tensor) -> None:
         """Encodes `values` into the rows from `start` on."""
         span = slice(start, start + len(values))
+        if self.columns:
+            values = (values - self.columns.centres) / self.columns.spreads
         if self.scales is not None:
             scales = values.abs().amax(dim=1).clamp_min(1e-30) / _SCALED_TO[self.rows.dtype]
             self.scales[span] = scales
             values = values / scales[:, None]
         self.rows[span] = values if self.rows.is_floating_point() else values.round()
 
-    def converted(self, dtype: torch.dtype) -> "FeatureTable":
-        if dtype == self.rows.dtype:
+    def converted(self, dtype: torch.dtype, columns: Columns | None = None) -> "FeatureTable":
+        """Balances the rows by `columns`, or else leaves them as balanced as they are."""
+        if dtype == self.rows.dtype and not columns:
             return self
-        table = FeatureTable.empty(len(self), self.width, dtype)
+        return self.encoded_anew(dtype, columns or self.columns)
+
+    def encoded_anew(self, dtype: torch.dtype, columns: Columns | None) -> "FeatureTable":
+        table = FeatureTable.empty(len(self), self.width, dtype, columns=columns)
         for start in range(0, len(self), _PIECE_ROWS):
             piece = self.between(start, start + _PIECE_ROWS)
             piece.require_fit(dtype_name(dtype), is_typical=False)
@@ -127,7 +159,8 @@ class FeatureTable:
         buffer = np.empty(self.rows.nbytes + 64, np.int8)
         aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][: self.rows.nbytes])
         rows = aligned.view(self.rows.dtype).view(self.rows.shape).copy_(self.rows)
-        return FeatureTable(rows, None if self.scales is None else self.scales.clone())
+        scales = None if self.scales is None else self.scales.clone()
+        return FeatureTable(rows, scales, columns=self.columns)
 
 
 def tensor_over(array: np.ndarray) -> torch.Tensor:
@@ -137,14 +170,20 @@ def tensor_over(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
+def array_reader(values: np.ndarray) -> RowReader:
+    """Reads rows in the array's own type, whatever its byte order and memory order."""
+    native = values.dtype.newbyteorder("=")
+    return lambda ids: torch.from_numpy(np.ascontiguousarray(values[ids], native))
+
+
+def differs_from_fp32(dtype: torch.dtype) -> bool:
+    """Says whether a module could tell rows of this type from their conversion to fp32."""
+    return dtype == torch.float64 or not dtype.is_floating_point
+
+
 def row_bytes(width: int, dtype: torch.dtype) -> int:
     return width * dtype.itemsize + (4 if dtype.itemsize == 1 else 0)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in DTYPES.items() if known == dtype)
-
-
-def require_memory(needed: int, what: str) -> None:
-    if needed > (free := psutil.virtual_memory().available):
-        raise InputError(f"{what} needs {decimal(needed)} of memory and {decimal(free)} is free")

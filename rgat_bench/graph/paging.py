@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from torch import Tensor
 
+from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.progress import timed_progress
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.uintp, types.uintp, types.intc))
-_PAGE, _RANDOM, _WILL_NEED = mmap.PAGESIZE, mmap.MADV_RANDOM, mmap.MADV_WILLNEED
+_PAGE, _RANDOM, _WILL_NEED = mmap.PAGESIZE, 1, 3  # the numbers of Linux and macOS
 _HUGE_PAGE, _COLLAPSE = 14, 25  # Linux's numbers, of which Python has only the first
 _STEP_BYTES = 1 << 30
 
@@ -41,7 +42,7 @@ def request(rows: Tensor, ids: np.ndarray) -> None:
     _advise(rows.data_ptr(), rows.stride(0) * rows.itemsize, np.sort(ids), _WILL_NEED)
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel()
 def _advise(first_row: int, row_bytes: int, ids: np.ndarray, advice: int) -> None:
     """Calls madvise on the rows, with one call for rows on the same or adjacent pages."""
     start = end = 0

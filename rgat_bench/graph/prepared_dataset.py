@@ -6,17 +6,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from rgat_bench.files.cache import cache_folder
+import numpy as np
+
+from rgat_bench.files.cache import prepared_folder
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import DTYPES, FeatureTable, require_memory
+from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
+from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.sources import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table
 from rgat_bench.graph.stores.parts import edge_part, feature_part
-from rgat_bench.graph.stores.prepared import PreparedStore, StorePart
+from rgat_bench.graph.stores.prepared import BALANCED, PreparedStore, StorePart
 from rgat_bench.graph.topology import Graph, Relation, Schema, relation_labels
+from rgat_bench.machine import free_memory, require_memory
 from rgat_bench.progress import log
 
 DEFAULT_MEMORY_LIMIT = 1_500_000_000
+_PIECE_EDGES = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,8 @@ class Preparation:
     self_loops: bool = True
     in_memory: bool = False
     memory_limit: int = DEFAULT_MEMORY_LIMIT
+    copies_borrowed: bool = False
+    """Keeps the features as they are now, whatever the user later does to a tensor or file."""
 
 
 class PreparedDataset(Dataset, ABC):
@@ -40,7 +47,7 @@ class PreparedDataset(Dataset, ABC):
         self._preparation, self.has_self_loops = preparation, preparation.self_loops
         source = path.resolve()
         digest = hashlib.sha256(bytes(source) + name.encode()).hexdigest()[:16]
-        folder = preparation.folder or cache_folder() / "prepared" / digest
+        folder = preparation.folder or prepared_folder(digest)
         self.store = PreparedStore(folder, source)
 
     @abstractmethod
@@ -56,28 +63,45 @@ class PreparedDataset(Dataset, ABC):
 
     @cached_property
     def graph(self) -> Graph:  # type: ignore[override]
-        parts, counts = self._edge_parts(), self._node_counts
+        parts, counts = self._edge_parts(), self.node_counts
         folders = zip(parts, self.store.ensure(list(parts.values())), strict=True)
         return Graph(counts, {r: map_adjacency(folder, counts[r.target]) for r, folder in folders})
 
     @cached_property
     def features(self) -> dict[str, FeatureTable]:  # type: ignore[override]
-        parts, tables = self._feature_parts(), {}
-        folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
-        for name, source in self._feature_sources.items():
-            if source.table is None or name in folders:
-                shape = source.node_count, source.width
-                tables[name] = map_table(folders[name], DTYPES[self._dtype], shape)
-            else:
-                tables[name] = source.table
-        if not self._preparation.in_memory:
-            return tables
-        require_memory(sum(table.bytes for table in tables.values()), "--in-memory")
-        return {name: table.copied() for name, table in tables.items()}
+        return self._tables("fp32")
+
+    @property
+    def feature_dtype(self) -> str:
+        return self._dtype
+
+    @property
+    def is_converted(self) -> bool:  # type: ignore[override]
+        dtypes = {source.dtype for source in self._feature_sources.values()}
+        return self._dtype != "fp32" and dtypes != {self._dtype}
+
+    @property
+    def node_counts(self) -> dict[str, int]:
+        return {name: source.node_count for name, source in self._feature_sources.items()}
+
+    def features_for_products(self, dtype: str) -> dict[str, FeatureTable]:
+        return self.features if self.is_igbh or dtype == "fp32" else self._tables(dtype)
+
+    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
+        return self._feature_sources[node_type].given
+
+    def given_edges(self) -> dict[Relation, np.ndarray]:
+        none = np.empty((2, 0), np.int64)
+        return {
+            relation: np.hstack(
+                [none, *(np.array(e, np.int64) for e in source.pieces(_PIECE_EDGES))]
+            )
+            for relation, source in self.edge_sources().items()
+        }
 
     def parts(self) -> list[StorePart]:
         """Lists all that the prepared store must hold."""
-        return [*self._edge_parts().values(), *self._feature_parts().values()]
+        return [*self._edge_parts().values(), *self._feature_parts("fp32").values()]
 
     def verify(self) -> None:
         self.store.ensure(parts := self.parts(), verify_all=True)
@@ -89,24 +113,50 @@ class PreparedDataset(Dataset, ABC):
         return self.feature_sources()
 
     @property
-    def _node_counts(self) -> dict[str, int]:
-        return {name: source.node_count for name, source in self._feature_sources.items()}
-
-    @property
     def _dtype(self) -> str:
         return self._preparation.feature_dtype or self._feature_sources[self.seed_type].dtype
 
     def _edge_parts(self) -> dict[Relation, StorePart]:
         sources, limit = self.edge_sources(), self._preparation.memory_limit
         return {
-            r: edge_part(sources[r], r, label, self._node_counts, self.has_self_loops, limit)
+            r: edge_part(sources[r], r, label, self.node_counts, self.has_self_loops, limit)
             for r, label in relation_labels(sources).items()
         }
 
-    def _feature_parts(self) -> dict[str, StorePart]:
-        """Lists the tables to convert. Rows that kernels can read in place need no part."""
-        return {
-            name: feature_part(source, name, self._dtype)
-            for name, source in self._feature_sources.items()
-            if source.table is None or source.dtype != self._dtype
-        }
+    def _tables(self, products: str) -> dict[str, FeatureTable]:
+        parts, tables = self._feature_parts(products), {}
+        folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
+        for name, source in self._feature_sources.items():
+            if source.table is None or name in folders:
+                shape = source.node_count, source.width
+                is_balanced = parts[name].name.startswith(BALANCED)
+                tables[name] = map_table(folders[name], DTYPES[self._dtype], shape, is_balanced)
+            elif self._must_copy(source) and not self._preparation.in_memory:
+                tables[name] = source.table.copied()
+            else:
+                tables[name] = source.table
+        if not self._preparation.in_memory:
+            return tables
+        require_memory(sum(table.bytes for table in tables.values()), "--in-memory")
+        return {name: table.copied() for name, table in tables.items()}
+
+    def _feature_parts(self, products: str) -> dict[str, StorePart]:
+        """Lists the tables to store. Rows that kernels can read in place need no part."""
+        sources, parts = self._feature_sources, {}
+        copies = sum(s.table.bytes for s in sources.values() if s.table and self._must_copy(s))
+        copies_fit = not copies or copies <= free_memory()
+        for name, source in sources.items():
+            columns = self._columns(name, products)
+            is_in_place = source.table is not None and source.dtype == self._dtype and not columns
+            if not is_in_place or (self._must_copy(source) and not copies_fit):
+                parts[name] = feature_part(source, name, self._dtype, columns)
+        return parts
+
+    def _columns(self, node_type: str, products: str) -> Columns | None:
+        has_row_scales = FORMATS[self._dtype].scaled_to
+        return self.columns_for(
+            node_type, [products, self._dtype] if has_row_scales else [products]
+        )
+
+    def _must_copy(self, source: FeatureSource) -> bool:
+        return source.is_borrowed and self._preparation.copies_borrowed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import EdgeList
 
 
@@ -38,3 +38,7 @@ class FeatureSource(NamedTuple):
     """All the rows, if they are contiguous and in `dtype`, so that they can be read in place."""
     origin: dict[str, Any]
     """JSON that changes whenever the rows do."""
+    given: RowReader
+    """Reads rows as the user gave them, in their own type."""
+    is_borrowed: bool = False
+    """Says whether `table` is memory that the user may change: a tensor or a saved graph."""

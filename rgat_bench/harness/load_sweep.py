@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-import mlperf_loadgen as lg
-
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.plan import check_memory
 from rgat_bench.harness.result import LoadPoint
 from rgat_bench.harness.rules import Rules, set_latency, set_rate

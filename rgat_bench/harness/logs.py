@@ -18,6 +18,13 @@ _LATENCY_KEY = re.compile(
     r"result_([a-z]+|\d+\.?\d*)_(?:percentile_)?(query_|per_query_)?latency_ns"
 )
 _PEAK = re.compile(r"Found peak performance field: (\d+(?:\.\d+)?)")
+_CONDITIONS = {
+    "result_perf_constraints_met": "The latency was above its bound.",
+    "result_min_duration_met": "The run was shorter than the minimum duration.",
+    "result_min_queries_met": "The run had fewer queries than the minimum.",
+    "early_stopping_met": "The run had too few queries to show that its latency holds.",
+}
+_NO_REASON = "LoadGen marked the run INVALID, and its log does not say why."
 _METRICS = {
     "Offline": ("throughput", "result_samples_per_second"),
     "Server": ("throughput", "result_completed_samples_per_sec"),
@@ -90,8 +97,9 @@ class DetailLog:
         """Lists why the run is INVALID. The list is empty for a VALID run."""
         reasons = list(dict.fromkeys(self.errors))
         if self.values.get("result_validity", "VALID") != "VALID":
-            reason = str(self.values.get("result_invalid_reason", "INVALID"))
-            reasons.append(" ".join(reason.split()))
+            stated = " ".join(str(self.values.get("result_invalid_reason", "")).split())
+            unmet = [text for key, text in _CONDITIONS.items() if self.values.get(key) is False]
+            reasons += [stated] if stated else unmet or [_NO_REASON]
         return reasons
 
     def performance(self) -> Performance:

@@ -1,9 +1,8 @@
 """Estimates a LoadGen test's samples, duration and memory from its settings."""
 
-import mlperf_loadgen as lg
-import psutil
-
 from rgat_bench.errors import InputError
+from rgat_bench.harness.loadgen import lg
+from rgat_bench.machine import free_memory
 
 _BYTES_PER_SAMPLE = 200
 _BYTES_PER_QUERY = 200
@@ -27,7 +26,7 @@ def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
 
 def check_memory(test: lg.TestSettings, sample_count: int) -> None:
     """Refuses a test if the per-sample records that LoadGen builds up front would not fit."""
-    samples, free = planned_samples(test, sample_count), psutil.virtual_memory().available
+    samples, free = planned_samples(test, sample_count), free_memory()
     needed = samples * _BYTES_PER_SAMPLE
     if test.scenario != lg.TestScenario.Offline:
         size = query_size(test)

@@ -1,11 +1,13 @@
 """Carries out one LoadGen test: warms up, calibrates the target, runs, and repeats a short run."""
 
 import math
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.other_load import OtherLoad
 from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
@@ -15,6 +17,7 @@ from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalib
 from rgat_bench.progress import log
 
 _MAX_HALVINGS = 8
+_SHARES_OF_PEAK = 1.0, 0.95, 0.9, 0.8, 0.65, 0.5, 0.25, 0.1
 _MAX_SECONDS = 10**13  # a timedelta overflows not far above this
 
 
@@ -42,16 +45,8 @@ def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
     audit = rules.audit_conf if rules.audit_conf.values else None
     attempt = partial(runner.run, test, load.scenario, folder, audit, trace=load.debug)
     other_load, detail = OtherLoad(), attempt()
-    for _ in range(_MAX_HALVINGS if rules.mode.find_peak_performance else 0):
-        # LoadGen searches only upwards, and gives up if its first rate fails.
-        if detail.peak or 1e9 * detail.latencies["min"] > test.server_target_latency_ns:
-            break
-        failed = min(test.server_target_qps, detail.performance().samples_per_second)
-        log.info(
-            "%.1f samples/s does not hold, so the search starts lower.", test.server_target_qps
-        )
-        set_rate(test, failed / 2)
-        other_load, detail = OtherLoad(), attempt()
+    if rules.mode.find_peak_performance:
+        return _run_at_peak(test, detail, attempt)
     for margin in REPEAT_MARGINS:
         if load.count or not (is_calibrated and detail.ended_early):
             break
@@ -59,4 +54,29 @@ def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
         recalibrate_target(test, detail, margin)
         check_memory(test, rules.sample_count)
         other_load, detail = OtherLoad(), attempt()
+    return TestOutcome(detail, other_load.share())
+
+
+def _run_at_peak(
+    test: lg.TestSettings, search: DetailLog, attempt: Callable[[], DetailLog]
+) -> TestOutcome:
+    """Ends with a plain run that holds, since a search's log ends with a step that may not."""
+
+    def is_hopeless(detail: DetailLog) -> bool:
+        return 1e9 * detail.latencies["min"] > test.server_target_latency_ns
+
+    for _ in range(_MAX_HALVINGS):  # LoadGen searches only upwards from its first rate
+        if search.peak or is_hopeless(search):
+            break
+        rate = test.server_target_qps
+        log.info("%.1f samples/s does not hold, so the search starts lower.", rate)
+        set_rate(test, min(rate, search.performance().samples_per_second) / 2)
+        search = attempt()
+    peak, test.mode = search.peak or test.server_target_qps, lg.TestMode.PerformanceOnly
+    for share in _SHARES_OF_PEAK:
+        log.info("Checking that %.1f samples/s holds.", share * peak)
+        set_rate(test, share * peak)
+        other_load, detail = OtherLoad(), attempt()
+        if not (search.peak and detail.invalid_reasons()) or detail.errors:
+            break
     return TestOutcome(detail, other_load.share())

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import mlperf_loadgen as lg
-
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.plan import check_memory, loaded_samples
 from rgat_bench.harness.settings import LoadSettings, ModeSettings
 from rgat_bench.progress import log
@@ -34,6 +33,8 @@ class Rules:
     audit_conf: Conf
     sample_count: int
     is_demo: bool = False
+    is_tuned: bool = False
+    """`tune` wrote `user_conf`, so the code or the machine may have outgrown its target."""
 
     @property
     def rate(self) -> float | None:

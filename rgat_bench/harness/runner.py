@@ -16,12 +16,12 @@ from tempfile import TemporaryDirectory
 from threading import Event, Thread
 from typing import NamedTuple
 
-import mlperf_loadgen as lg
 import numpy as np
 
 from rgat_bench.backends.base import Backend
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.harness.conf import Conf
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.postprocess import Output, PostProcessIGBH

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from functools import partial
 from threading import Condition
 
-import mlperf_loadgen as lg
 import numpy as np
 
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.postprocess import RESPONSE_TYPE, Output
 from rgat_bench.harness.qsl import QSL
 from rgat_bench.sampling.batch_number import BATCH_NUMBER

@@ -2,9 +2,8 @@
 
 import math
 
-import mlperf_loadgen as lg
-
 from rgat_bench.errors import RunError
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.plan import query_size
 from rgat_bench.harness.rules import Rules, set_latency, set_rate
@@ -29,14 +28,21 @@ def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_u
         _calibrate_server(test, rules, runner, rough_rate)
         return False
     given = rules.rate if scenario == "Offline" else rules.latency
-    if given or not test.min_duration_ms or test.mode == lg.TestMode.AccuracyOnly:
+    is_tuned = rules.is_tuned and scenario == "Offline" and not rules.load.qps
+    if (
+        (given and not is_tuned)
+        or not test.min_duration_ms
+        or test.mode == lg.TestMode.AccuracyOnly
+    ):
         return False
     trial = trial_settings(rules)
     count = min(rough_rate * _trial_seconds(test), _MAX_TRIAL_SAMPLES) / query_size(test)
     # The trial has whole batches, and enough of them to keep every backend thread busy.
     step = warm_up.batch_size * runner.backend.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
-    recalibrate_target(test, runner.trial(trial, _TASK), _first_margin(test))
+    measured = runner.trial(trial, _TASK)
+    if not given or measured.performance().samples_per_second > given:
+        recalibrate_target(test, measured, _first_margin(test))
     return True
 
 

@@ -2,17 +2,19 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation_labels
 from rgat_bench.models.forward import plain_messages, run_layers
 from rgat_bench.models.layers import Network
 from rgat_bench.models.stages import Stage, stages_of, weighs_by_degree
-from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -54,6 +56,8 @@ class Model(nn.Module, ABC):
     """Says why a user's module has no `stages`. Our own models always have them."""
     depends_only_on_reach: bool = True
     """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
+    whole_graph_reason: str | None = None
+    """Names the layer for which a user's module runs on the whole graph, and not on subgraphs."""
     convolution_names: tuple[str, ...] = ()
     weights_digest: str | None = None
     """This and `convolution_names` identify a user's module, which may have no checkpoint."""
@@ -80,16 +84,29 @@ class Model(nn.Module, ABC):
         """Is false for a user's module that does not have that simple form."""
         return True
 
+    @property
+    def plan(self) -> str:
+        return "whole graph" if self.whole_graph_reason else "subgraph"
+
     def weighs_by_degree(self) -> bool:
         return weighs_by_degree(self.stages())
 
-    def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
-        """Returns the sampler whose subgraphs `forward` needs."""
-        return sampler
+    def reads_whole_tables(self) -> bool:
+        """Says whether the model reads features itself, by the nodes' ids in the whole graph."""
+        return False
 
-    def in_float64(self, as_it_is: bool) -> "Model":
-        """Returns a copy to verify against. `as_it_is` matters only to a user's module."""
+    def use_features(self, features: Mapping[str, FeatureTable]) -> None:
+        """Offers the run's tables to a model that needs more rows than a subgraph has."""
+
+    def as_oracle(self, dataset: Dataset) -> "Model":
+        """Returns a copy to verify against, in float64."""
         return copy.deepcopy(self).double()
+
+    def whole_graph_output(
+        self, dataset: Dataset, features: Mapping[str, RowReader]
+    ) -> Tensor | None:
+        """Returns every node's logits, where a user's module defines them and memory allows."""
+        return None
 
     def stages(self) -> list[Stage]:
         """Returns the more general description that `fused` runs on a CPU."""
@@ -118,7 +135,7 @@ def module_key(name: str) -> str:
 def random_model(kind: type[Model], schema: Schema, shape: Shape, seed: int) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = kind(schema, shape)
+        model = kind(schema, shape).float()  # whatever torch's default type is
     model.frozen_network()  # checks the description
     return model.eval()
 

@@ -56,7 +56,8 @@ def load_checkpoint(file: Path) -> Checkpoint:
             raise ValueError(f"it is of the unknown model {header['model_name']!r}")
         is_renamed = not header or header["model_name"] == OFFICIAL_MODEL
         state: dict[str, Tensor] = {}
-        for key, tensor in saved["model_state_dict"].items():
+        for saved_key, tensor in saved["model_state_dict"].items():
+            key = without_wrappers(saved_key)
             if not tensor.isfinite().all():
                 raise ValueError(f"{key} is not finite")
             if not torch.equal(
@@ -69,6 +70,11 @@ def load_checkpoint(file: Path) -> Checkpoint:
         recorded = header.get("fanouts") if header else None
         fanouts = TypeAdapter(Fanouts).validate_python(recorded) if recorded else None
     return Checkpoint(file, name, shape, state, fanouts)
+
+
+def without_wrappers(key: str) -> str:
+    """`torch.compile` puts its wrapper's name into the keys of what it compiled."""
+    return key.replace("_orig_mod.", "")
 
 
 def checkpoint_bytes(model: Model, model_name: str, fanouts: tuple[int, ...] | None) -> bytes:

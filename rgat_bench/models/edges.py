@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Adjacency, Relation
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -28,7 +28,7 @@ def edges_for(
     return WeightedEdges(edges, _degree_weights(*whole, ids, drawn.offsets, *edges, self_loops))
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel()
 def _with_one_loop_each(
     offsets: np.ndarray, sources: np.ndarray, ids: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +44,7 @@ def _with_one_loop_each(
     return new_offsets, new_sources[:count]
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel()
 def _degree_weights(
     whole_offsets: np.ndarray,
     whole_sources: np.ndarray,

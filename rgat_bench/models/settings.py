@@ -39,10 +39,14 @@ class ModelSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _take_a_name_as_the_model(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("model") is not None and given.get("model_name") not in (None, OFFICIAL_MODEL):
+        if (model := given.get("model")) is None:
+            return given
+        # A result's `args` has an object's name in `model_name`.
+        if given.get("model_name") not in (None, OFFICIAL_MODEL, str(Parcel.of(model))):
             raise InputError("give --model or --model-name, not both")
-        is_name = isinstance(given.get("model"), str)
-        return given | {"model": None, "model_name": given["model"]} if is_name else given
+        if isinstance(model, str):
+            return given | {"model": None, "model_name": model}
+        return {name: value for name, value in given.items() if name != "model_name"}
 
     @model_validator(mode="after")
     def _check_weights(self) -> "ModelSettings":

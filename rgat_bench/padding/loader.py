@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 from rgat_bench.errors import InputError, reading
+from rgat_bench.files.arrays import is_integer_mask
 from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.padding.attributes import store_of
 from rgat_bench.padding.bounds import max_batch_size
@@ -41,7 +42,7 @@ class FixedSizeNeighbourLoader:
         seed: int = 0,
     ) -> None:
         """`input_nodes` holds ids or a mask. The default `size` fits every possible batch."""
-        stores = stores_of(data := dense(data))
+        stores = stores_of(data := dense(_as_one_graph(data)))
         self._parts, self._seed_part = list(stores), BatchPart("nodes", input_type)
         if self._seed_part not in stores:
             raise InputError(f"input_type is {input_type!r}, which is not a node type of the data")
@@ -49,6 +50,9 @@ class FixedSizeNeighbourLoader:
             raise InputError("batch_size and the fan-outs must be at least 1")
         every_node = torch.arange(stores[self._seed_part].num_nodes)
         with reading("input_nodes", f"ids or a mask of the {self._seed_part}"):
+            given = torch.as_tensor([] if input_nodes is None else input_nodes).cpu().numpy()
+            if given.dtype != np.uint8 and is_integer_mask(given, len(every_node)):
+                raise ValueError("it has a 0 or a 1 for each node; give a mask as booleans")
             self._seeds = every_node if input_nodes is None else every_node[input_nodes]
         counts = {str(p.type): s.num_nodes for p, s in stores.items() if p.level == "nodes"}
         edges = {
@@ -107,6 +111,16 @@ class FixedSizeNeighbourLoader:
             store.e_id = torch.from_numpy(self._edge_ids[relation].find(index, *ends, sampler.seed))
         store_of(graph, self._seed_part.type).batch_size = len(positions)
         return graph
+
+
+def _as_one_graph(data: AnyData) -> AnyData:
+    """Joined graphs are one graph here. `Batch` would go on calling their number `batch_size`."""
+    if not isinstance(data, Batch):
+        return data
+    graph = HeteroData() if isinstance(data, HeteroData) else Data()
+    for store in data.stores:
+        store_of(graph, store._key).update({n: v for n, v in store.items() if n != "ptr"})
+    return graph
 
 
 def _relation_of(edges: BatchPart) -> Relation:

@@ -13,8 +13,9 @@ from rgat_bench.backends.registry import (
     SAMPLER_BACKENDS,
 )
 from rgat_bench.backends.settings import BackendSettings
-from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of, usable_cores
+from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of
 from rgat_bench.errors import InputError
+from rgat_bench.machine import usable_cores
 from rgat_bench.models.base import example_model
 from rgat_bench.models.registry import MODELS, find_model
 from rgat_bench.parcels import Parcel
@@ -71,6 +72,8 @@ def choose_backend(settings: RunSettings, own: Inputs | None = None) -> Choice:
             )
             name = fallback
         backend = Declaration.of(name)
+    if model.whole_graph_reason:
+        log.info("The model runs on the whole graph, because %s.", model.whole_graph_reason)
     request = request_for(settings, device, backend)
     if backend:
         backend.check(request, on_this_machine=is_local)

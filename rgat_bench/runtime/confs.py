@@ -31,7 +31,8 @@ def read_confs(settings: RunSettings) -> Confs:
 
 
 def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
-    given = run.given
+    given, tuned = run.given, run.given.presets.tuned
+    is_tuned = tuned is not None and confs.user_file == tuned / TUNED_CONF
     rules = Rules(
         model_name=given.model.conf_name,
         load=given.load,
@@ -40,6 +41,7 @@ def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
         audit_conf=confs.audit,
         sample_count=len(run.dataset.query_nodes),
         is_demo=given.is_demo,
+        is_tuned=is_tuned and (given.model.conf_name, "Offline", "target_qps") in confs.user.values,
     )
     rules.check(batches_share_work=given.sampling.sampling == "shared")
     return rules

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import mlperf_loadgen as lg
-
 from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECONDS, is_official
 from rgat_bench.models.registry import OFFICIAL_MODEL
 from rgat_bench.runtime.resolve import ResolvedRun

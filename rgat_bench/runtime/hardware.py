@@ -1,5 +1,6 @@
 """Describes the hardware and software that a job runs on, as far as is visible without root."""
 
+import os
 import platform
 import re
 import shutil
@@ -11,10 +12,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from rgat_bench.devices import is_gpu, usable_cores
+from rgat_bench.devices import is_gpu
+from rgat_bench.machine import total_memory, usable_cores
 from rgat_bench.records import Check
 
 _PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
+_CPU_INFO = Path("/proc/cpuinfo")
 _EDAC = Path("/sys/devices/system/edac/mc")
 _UDEV_DMI = Path("/run/udev/data/+dmi:id")
 
@@ -26,7 +29,7 @@ def describe_system(device: str | None) -> dict[str, str]:
         "cores": str(usable_cores()),
         "physical_cores": str(psutil.cpu_count(logical=False) or usable_cores()),
         "sockets": str(len({file.read_text() for file in packages}) or 1),
-        "memory": f"{psutil.virtual_memory().total / 1e9:.0f} GB",
+        "memory": f"{total_memory() / 1e9:.0f} GB",
         "storage": f"{shutil.disk_usage('/').total / 1e9:.0f} GB",
         "network_cards": str(len(list(Path("/sys/class/net").glob("*/device")))),
         "os": _operating_system(),
@@ -73,10 +76,8 @@ def _host_ecc() -> str | None:
 
 
 def _gpu_ecc() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=uuid,ecc.mode.current", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
+    listed = _output_of("nvidia-smi", "--query-gpu=uuid,ecc.mode.current", "--format=csv,noheader")
+    if not listed:
         return None
     ours = str(getattr(torch.cuda.get_device_properties(0), "uuid", ""))  # older torch has none
     modes = {line.rpartition(",")[2].strip(" []") for line in listed.splitlines() if ours in line}
@@ -103,9 +104,23 @@ def _text(file: Path) -> str:
 
 def _cpu_name() -> str:
     """py-cpuinfo would spend a second of every run's start on this."""
-    text = file.read_text() if (file := Path("/proc/cpuinfo")).exists() else ""
-    found = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
-    return found[1] if found else platform.processor() or platform.machine()
+    if found := re.search(r"^model name\s*: (.+)", _text(_CPU_INFO), re.MULTILINE):
+        return found[1]
+    # On Arm, the kernel gives only numbers, which lscpu knows by name. A chip may mix its cores.
+    names = re.findall(r"^\s*Model name:\s*(\w.*)", _output_of("lscpu"), re.MULTILINE)
+    named = " and ".join(names) or _output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    return named or platform.machine()
+
+
+def _output_of(*command: str) -> str:
+    """Is empty where the program is missing."""
+    english = os.environ | {"LC_ALL": "C"}
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=20, env=english
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def _operating_system() -> str:

@@ -1,5 +1,8 @@
 """Opens a run's dataset and model, and checks that they fit each other."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +11,7 @@ import torch
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import dataset_at
+from rgat_bench.datasets.selection import SeveralFeaturesError
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
@@ -18,6 +22,9 @@ from rgat_bench.parcels import Parcel
 from rgat_bench.progress import log
 from rgat_bench.runtime.demo import built_in_graph, demo_checkpoint
 from rgat_bench.runtime.settings import PROFILES, RunSettings
+from rgat_bench.settings import as_typed
+
+_Opener = Callable[..., Dataset]
 
 
 class Inputs(NamedTuple):
@@ -28,16 +35,36 @@ class Inputs(NamedTuple):
     fanouts: tuple[int, ...]
 
 
-def open_inputs(settings: RunSettings) -> Inputs:
-    module = settings.model.module
-    return _with_module(settings, module) if module else _with_built_in_model(settings)
+def open_inputs(settings: RunSettings, copies_borrowed: bool = False) -> Inputs:
+    """With `copies_borrowed`, later changes to the user's tensors or file change no answer."""
+    data, module = _data_settings(settings), settings.model.module
+
+    def opened(data: DataSettings) -> Inputs:
+        open_data = partial(open_dataset, data, copies_borrowed=copies_borrowed)
+        if module:
+            return _with_module(settings, data, open_data, module)
+        return _with_built_in_model(settings, data, open_data)
+
+    try:
+        return opened(data)
+    except SeveralFeaturesError as error:
+        fitting = []
+        for choice in error.choices:
+            with suppress(InputError):
+                fitting.append(opened(data.model_copy(update={"node_features": choice})))
+            if len(fitting) > 1:
+                break
+        if len(fitting) != 1:
+            raise
+        log.info("Only the features %s fit the model.", as_typed(fitting[0].data.node_features))
+        return fitting[0]
 
 
-def _with_built_in_model(settings: RunSettings) -> Inputs:
+def _with_built_in_model(settings: RunSettings, data: DataSettings, open_data: _Opener) -> Inputs:
     name = settings.model.model_name
-    kind, data, file = find_model(name), _data_settings(settings), _checkpoint_path(settings)
+    kind, file = find_model(name), _checkpoint_path(settings)
     if not file:
-        dataset = open_dataset(data, self_loops=kind.needs_self_loops)
+        dataset = open_data(self_loops=kind.needs_self_loops)
         recipe = kind.recipe._replace(fanouts=settings.sampling.fanouts or kind.recipe.fanouts)
         shape = recipe.shape(dataset.schema, dataset.class_count)
         model = random_model(kind, dataset.schema, shape, settings.sampling.seed)
@@ -45,7 +72,7 @@ def _with_built_in_model(settings: RunSettings) -> Inputs:
     checkpoint = load_checkpoint(file)
     if checkpoint.model_name != name:
         raise InputError(f"{file} needs --model-name {checkpoint.model_name}")
-    dataset = open_dataset(data, checkpoint.shape.classes, kind.needs_self_loops)
+    dataset = open_data(checkpoint.shape.classes, kind.needs_self_loops)
     whose = "the demo, which runs without --dataset-path," if settings.is_demo else "the dataset"
     model = checkpoint.model_for(dataset.schema, dataset.class_count, whose)
     layers = checkpoint.shape.layers
@@ -55,25 +82,25 @@ def _with_built_in_model(settings: RunSettings) -> Inputs:
     return Inputs(data, dataset, model, file, fanouts)
 
 
-def _with_module(settings: RunSettings, given: Parcel | str) -> Inputs:
+def _with_module(
+    settings: RunSettings, data: DataSettings, open_data: _Opener, given: Parcel | str
+) -> Inputs:
     # These import PyG, which takes seconds.
     from rgat_bench.models.modules.adopted import AdoptedModule
     from rgat_bench.models.modules.loading import lazy_parameters, load_module
 
-    data, file = _data_settings(settings), settings.model.model_path
-    dataset = open_dataset(data, self_loops=False)
-    schema = dataset.schema
+    dataset, file = open_data(self_loops=False), settings.model.model_path
     # The seed makes every worker's random weights the same.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(settings.sampling.seed)
         module = load_module(given, file)
         unset = lazy_parameters(module)
-        model = AdoptedModule(module, schema, dataset.featureless, settings.sampling.fanouts)
-    if (filled := unset - lazy_parameters(module)) and not settings.model.random_weights:
+        model = AdoptedModule(module, dataset, settings.sampling.fanouts)
+    if (filled := unset - lazy_parameters(model.module)) and not settings.model.random_weights:
         log.warning("The model has never been called, so %s is random.", min(filled))
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
-        dataset = open_dataset(data, likely_classes=19, self_loops=False)
-    dataset.class_count = model.shape.classes
+        dataset = open_data(likely_classes=19, self_loops=False)
+    dataset.fit_to(model.shape.classes)
     return Inputs(data, dataset, model, file, model.fanouts)
 
 

@@ -45,6 +45,7 @@ def measure(
 
     # Start: load the graph and make the backend, here or in workers.
     with closing(start_backend(run, stopwatch)) as backend:
+        backend.check_formats()
         clear_output(settings.output)
 
         # Measure: LoadGen issues samples, and the backend answers them.
@@ -75,8 +76,10 @@ def measure(
         demo=settings.is_demo,
         graph=graph_facts(dataset),
         model=model_facts(run),
+        plan=run.model.plan,
+        plan_reason=run.model.whole_graph_reason,
         sample_count=len(runner.qsl),
-        mode=detail.mode,
+        mode="find-peak" if settings.mode.find_peak_performance else detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
         not_submittable=list(obstacles(run, md5, rules.test_settings())),

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from rgat_bench.backends.fused.cpu.engines import CPU_FORMATS, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
 from rgat_bench.devices import FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.machine import free_memory
 
 
 class Peaks(NamedTuple):
@@ -25,7 +25,7 @@ class Peaks(NamedTuple):
     """This much is read, which by default is more than any cache holds."""
 
     def bytes_per_second(self) -> float:
-        free = psutil.virtual_memory().available
+        free = free_memory()
         if is_gpu(self.device):
             free = torch.cuda.mem_get_info()[0]
         values = torch.ones(min(self.memory_bytes, free // 4) // 4, device=self.device)

@@ -20,6 +20,7 @@ from rgat_bench.models.base import Model
 from rgat_bench.parcels import Parcel
 from rgat_bench.progress import log
 from rgat_bench.runtime.choice import Choice, choose_backend
+from rgat_bench.runtime.code import package_digest
 from rgat_bench.runtime.inputs import Inputs, open_inputs
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.sampling.registry import find_sampler
@@ -47,6 +48,7 @@ class ResolvedRun:
         return self.request.options | {
             "dataset": self.data.dataset,
             "dataset_path": self.data.dataset_path,
+            "node_features": self.data.node_features,
             "num_classes": self.dataset.label_set if isinstance(self.dataset, IGBH) else None,
             "model_path": self.model_path,
             "fanouts": self.fanouts,
@@ -57,12 +59,15 @@ class ResolvedRun:
         }
 
     def args(self) -> dict[str, Any]:
-        """Returns the value of every option, as `results.json` records it."""
+        """Returns the value of every option, as `results.json` records it and `run` takes it."""
         given = self.given.model
         named = {"model_name": str(given.module or given.model_name)}
-        return to_jsonable_python(
-            self.given.flat() | self.chosen_options() | named, serialize_unknown=True
-        )
+        chosen = self.chosen_options()
+        if self.given.is_demo:  # with its folder named, a repeat would no longer be the demo
+            chosen |= {"dataset": None, "dataset_path": None, "model_path": given.model_path}
+        if self.given.scale.has_workers:  # each worker takes its share of the cores
+            chosen["threads"] = self.given.machine.threads
+        return to_jsonable_python(self.given.flat() | chosen | named, serialize_unknown=True)
 
     def checkpoint_md5(self) -> str | None:
         return md5_of(self.model_path) if self.model_path else None
@@ -72,7 +77,7 @@ class ResolvedRun:
         held = {"dataset": self.dataset.digest(), "checkpoint": self.checkpoint_md5()}
         if self.model.weights_digest:
             held["weights"] = self.model.weights_digest
-        return held | {"version of rgat-bench": __version__}
+        return held | {"version of rgat-bench": f"{__version__} {package_digest()}"}
 
 
 def resolve(settings: RunSettings) -> ResolvedRun:
@@ -88,12 +93,12 @@ def resolve(settings: RunSettings) -> ResolvedRun:
     return run
 
 
-def make_choices(settings: RunSettings) -> ResolvedRun:
+def make_choices(settings: RunSettings, copies_borrowed: bool = False) -> ResolvedRun:
     """Changes nothing in this process. For our own models, the backend is checked before data."""
-    own = open_inputs(settings) if settings.model.module else None
+    own = open_inputs(settings, copies_borrowed) if settings.model.module else None
     choice = choose_backend(settings, own)
     find_sampler(settings.backend.sampler)  # fails if its framework is missing
-    return combined(settings, choice, own or open_inputs(settings))
+    return combined(settings, choice, own or open_inputs(settings, copies_borrowed))
 
 
 def combined(settings: RunSettings, choice: Choice, inputs: Inputs) -> ResolvedRun:

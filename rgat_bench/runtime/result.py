@@ -102,6 +102,9 @@ class RunResult(Record):
     demo: bool
     graph: GraphFacts | None = None
     model: ModelFacts | None = None
+    plan: str = "subgraph"
+    plan_reason: str | None = None
+    """Names the layer for which each batch ran on the whole graph."""
     sample_count: int
     """The dataset's distinct samples."""
     mode: Mode

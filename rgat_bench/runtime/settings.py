@@ -18,6 +18,7 @@ from rgat_bench.models.settings import ModelSettings
 from rgat_bench.sampling.settings import SamplingSettings
 from rgat_bench.settings import Settings, SmallCount, option
 
+_HOT_SHARE = 0.05
 PROFILES = {
     "debug-dgl": "igbh-dgl-tiny",
     "rgat-dgl-small": "igbh-dgl-small",
@@ -56,7 +57,7 @@ class ScaleSettings(Settings):
         False, "give each worker a part of the features: on Ray, or on the GPUs of one machine"
     )
     hot_share: Annotated[float, Field(ge=0, le=1)] = option(
-        0.05, "the share of the most read rows that every shard holds"
+        _HOT_SHARE, "the share of the most read rows that every shard holds"
     )
     response_thread: bool = option(
         False, "answer LoadGen on a thread of its own, so that the backend's threads never wait"
@@ -70,7 +71,7 @@ class ScaleSettings(Settings):
     def _check_shards(self) -> "ScaleSettings":
         if self.shard_features and not self.has_workers:
             raise InputError("--shard-features needs --ray-address, or --workers on cuda")
-        if "hot_share" in self.model_fields_set and not self.shard_features:
+        if self.hot_share != _HOT_SHARE and not self.shard_features:
             raise InputError("--hot-share needs --shard-features")
         return self
 

@@ -20,6 +20,7 @@ from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.sharding.backend import Sharding
 from rgat_bench.runtime.trace import Event, batches_to_trace, trace_batches
+from rgat_bench.runtime.verification.formats import require_formats_to_hold
 from rgat_bench.runtime.verification.result import VerifyResult
 from rgat_bench.runtime.verification.verifying import verify_backend
 from rgat_bench.runtime.work import needed_work
@@ -46,6 +47,10 @@ class StartedBackend(Backend):
     def find_cause(self, seeds: np.ndarray) -> str | None:
         """Says why a batch's logits are not finite, if it can tell."""
         return None
+
+    @abstractmethod
+    def check_formats(self) -> None:
+        """Refuses number formats that cannot hold the model's answers."""
 
     @abstractmethod
     def report(self) -> Report: ...
@@ -98,6 +103,9 @@ class LocalBackend(StartedBackend):
         arguments = self._run, self._workload, self.backend, factory
         return verify_backend(*arguments, tolerance, only_full_batch)
 
+    def check_formats(self) -> None:
+        require_formats_to_hold(self._run, self._workload, self.backend)
+
     def close(self) -> None:
         self.backend.close()
 
@@ -113,7 +121,8 @@ class LocalBackend(StartedBackend):
                 "the result will give its number format as %s, not %s.",
                 *(declared.name, UNKNOWN_DTYPE, self._run.request.dtype),
             )
-        if isinstance(backend, SubgraphBackend) and not backend.needs_model:
+        is_packed = isinstance(backend, SubgraphBackend) and not backend.needs_model
+        if is_packed and self._run.dataset.is_igbh:  # on other graphs, `check_formats` needs it
             workload.model.to("meta")
             return_freed_memory()
         return backend

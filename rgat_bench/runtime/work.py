@@ -6,6 +6,7 @@ import numpy as np
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.plan import fewest_projected_rows
+from rgat_bench.graph.topology import Graph
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.models.edges import edges_for
 from rgat_bench.models.stages import Stage
@@ -28,6 +29,8 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], imitates_igbh
     )
     seeds = np.concatenate(batches)
     model = workload.model
+    if model.whole_graph_reason:
+        return _whole_graph_work(given.graph, model.schema.widths, len(batches) / len(seeds))
     stages = [] if model.obstacle else model.stages()
     counts = (_count(stages, model.schema.widths, sampler.sample(batch)) for batch in batches)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
@@ -41,6 +44,18 @@ def needed_work(workload: Workload, batches: Sequence[np.ndarray], imitates_igbh
         shares_too_much=imitates_igbh
         and not given.disjoint
         and bool(rows < _MIN_UNSHARED_FRACTION * alone),
+    )
+
+
+def _whole_graph_work(graph: Graph, widths: dict[str, int], batches_per_sample: float) -> Work:
+    rows = sum(graph.node_counts.values())
+    values = sum(count * widths[name] for name, count in graph.node_counts.items())
+    return Work(
+        operations=None,
+        feature_values=values * batches_per_sample,
+        rows=rows * batches_per_sample,
+        edges=sum(len(sources) for _, sources in graph.adjacency.values()) * batches_per_sample,
+        rows_alone=rows,
     )
 
 

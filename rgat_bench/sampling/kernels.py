@@ -4,9 +4,12 @@ Each node is a 64-bit key: its id in the low half and, in `disjoint` mode, the p
 seed that reached it in the high half. Equal keys are one node of the subgraph.
 """
 
+from pathlib import Path
+
 import numpy as np
 from numba import njit
 
+from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.sampling.prefetch import prefetch
 
 ID_BITS = 32
@@ -41,7 +44,7 @@ def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
         taken.add(pick)
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel(Path(__file__).with_name("prefetch.py").read_bytes())
 def draw(
     offsets: np.ndarray,
     sources: np.ndarray,
@@ -95,7 +98,7 @@ def draw(
     return counts, drawn
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel()
 def number(known: np.ndarray, drawn: np.ndarray, max_new: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns `known` followed by the new keys in `drawn`, and each drawn key's index in that."""
     keys = np.empty(len(known) + min(len(drawn), max_new), np.int64)

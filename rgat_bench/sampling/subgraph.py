@@ -1,7 +1,7 @@
 """Defines the subgraph that a sampler draws for one batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,12 +38,28 @@ class Subgraph:
     def seeds(self, seed_type: str) -> np.ndarray:
         return self.nodes[seed_type][: self.reached[seed_type][0]]
 
+    def with_every_target(self) -> "Subgraph":
+        """Gives the furthest nodes, which drew no edges, their empty lists of them."""
+        counts = {name: len(ids) for name, ids in self.nodes.items()}
+        return replace(self, edges=self._edges_for(counts))
+
+    def as_graph(self) -> Graph:
+        """Treats the rows as the nodes of a graph. A type without any gets one."""
+        counts = {name: max(1, len(ids)) for name, ids in self.nodes.items()}
+        return Graph(counts, self._edges_for(counts))
+
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
         """Returns the edges into the targets that lie within `hops` hops."""
         return self.edges[relation].first(self.reached[relation.target][hops])
 
     def edge_index(self, relation: Relation, hops: int) -> np.ndarray:
         return self.edges_within(relation, hops).edge_index()
+
+    def _edges_for(self, counts: dict[str, int]) -> dict[Relation, Adjacency]:
+        return {
+            r: Adjacency(np.pad(offsets, (0, counts[r.target] + 1 - len(offsets)), "edge"), sources)
+            for r, (offsets, sources) in self.edges.items()
+        }
 
 
 def join(parts: Sequence[Subgraph]) -> Subgraph:

@@ -3,10 +3,12 @@
 import os
 from typing import Any, NamedTuple
 
+from rgat_bench.backends.registry import find_backend
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SAMPLES, SECONDS
 from rgat_bench.harness.plan import loaded_samples
+from rgat_bench.runtime.code import code_digest
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.eligibility import obstacles
 from rgat_bench.runtime.hardware import describe_system
@@ -54,6 +56,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PATH_OPTIONS
     identity = {name: value for name, value in run.args().items() if name in chosen} | {
         **run.identity(),
+        "code": code_digest([find_backend(run.backend_name)]),
         "system": {name: fact for name, fact in system.items() if name != "network_links"},
     }
     demands = {
@@ -62,7 +65,10 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         f"a LoadGen with the seeds of {CURRENT.name}": has_seeds,
     }
     unmet = [demand for demand, is_met in demands.items() if not is_met]
-    return Inputs(options | {"tuned": None}, rules.user_conf, identity, unmet, system)
+    # Each run calibrates its own target, since a tuned one may be too low by now.
+    lines = rules.user_conf.values.items()
+    conf = Conf({key: v for key, v in lines if not (rules.is_tuned and key[-1] == "target_qps")})
+    return Inputs(options | {"tuned": None}, conf, identity, unmet, system)
 
 
 def _refusal(reasons: list[str]) -> InputError:

@@ -42,6 +42,8 @@ def accuracy(**options: Any) -> Score:
     run = own_result(log_file.parent)
     graph = run.graph if run and run.graph and run.graph.is_users else None
     classes = graph.classes if graph else run.args["num_classes"] if run else None
+    if graph and run and not data.task:
+        data = data.model_copy(update={"task": run.args.get("task")})
     # Loading torch takes as long as reading a full log, so another process reads it meanwhile.
     with ThreadPoolExecutor(1) as waiting:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"

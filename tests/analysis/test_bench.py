@@ -11,6 +11,9 @@ from rgat_bench import InputError, bench, report, run, tune
 from rgat_bench.analysis.trials import Trial
 from rgat_bench.cli.main import main
 from rgat_bench.cli.tables import _table, bench_table
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.submission.inputs import checked_inputs
 from tests.plugins import GivesZeros
 from tests.support import flags, save_as_tuned
 
@@ -136,7 +139,7 @@ def test_the_load_curve_of_a_sleeping_backend_matches_its_capacity(small, caplog
 
 def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
     """Every setting is equally fast, but the first run of each new batch size seems 15% faster."""
-    real, seen, rng = run(**small, backend="null", count=64, max_batchsize=64), {64}, Random(0)
+    real, seen, rng = run(**small, backend="null", count=64, max_batchsize=64), {200}, Random(0)
 
     def noisy(**options):
         luck = 1 if options["max_batchsize"] in seen else 1.15
@@ -147,5 +150,21 @@ def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
 
     monkeypatch.setattr("rgat_bench.analysis.tuning.own_trial", noisy)
     result = tune(**small, backend="null", threads=1)
-    assert result.options["max_batchsize"] == 64
+    assert result.options["max_batchsize"] == 200
     assert result.trials[1].verdict.startswith("undecided")
+
+
+def test_tune_without_time_to_search_saves_the_defaults(small):
+    defaults = run(**small, backend="null", count=64).args
+    saved = tune(**small, backend="null", budget=0.01).options
+    assert [saved[name] for name in ("max_batchsize", "threads")] == [200, defaults["threads"]]
+
+
+def test_a_tuned_run_is_valid_after_the_machine_got_faster(small):
+    save_as_tuned(small | {"backend": "tests.plugins:Sleepy"})
+    Path("tuned").mkdir()
+    Path("tuned.json").rename("tuned/tuned.json")
+    Path("tuned/user.conf").write_text("rgat.Offline.target_qps = 500")  # it answers 20,000
+    assert run(tuned="tuned", time=0.3).valid
+    steps_conf = checked_inputs(with_tuned(RunSettings.of({"tuned": "tuned"}))).user_conf
+    assert not steps_conf.values

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rgat_bench import InputError, compare, report
+from rgat_bench.analysis.compare_result import CompareResult
 from rgat_bench.analysis.intervals import Change, interval_of_mean
 from rgat_bench.analysis.pairs import growing_pairs
 from rgat_bench.cli.main import main
@@ -57,6 +58,31 @@ def test_the_interval_of_a_mean_is_students():
     assert interval_of_mean([5]) is None
 
 
+@pytest.mark.parametrize(
+    ("ratios", "passed", "said"),
+    [
+        ([0.02], False, "fewer than 4 pairs"),
+        ([2, 2, 3], False, "fewer than 4 pairs"),
+        ([0.9, 0.02, 0.5, 0.98], False, "every pair lost by more than 1%"),
+        ([0.9, 0.02, 0.5, 0.995], True, "It passes"),
+    ],
+)
+@pytest.mark.parametrize("is_latency", [False, True])
+def test_an_undecided_comparison_passes_only_with_some_evidence(ratios, passed, said, is_latency):
+    change = Change.of([(1, ratio) for ratio in ratios])
+    result = CompareResult(
+        **{"time": 0, "system": {}, "base": "", "new": "", "tolerance": 0.01, "demo": False},
+        metric="90th percentile latency in ms" if is_latency else "samples/s",
+        pairs=[(1, 1 / ratio if is_latency else ratio) for ratio in ratios],
+        change=change.estimate,
+        interval=change.interval,
+        verdict=change.verdict(0.01),
+    )
+    assert (result.verdict, result.passed) == ("undecided", passed)
+    assert "undecided" in result.headline()
+    assert said in result.headline()
+
+
 @pytest.mark.slow
 def test_a_slowdown_of_four_percent_exits_with_3(small, capsys):
     sides = ["--base=--seconds 0.1", "--new", "--seconds=0.10417"]
@@ -80,7 +106,7 @@ def test_a_slowdown_within_the_tolerance_passes(small):
 def test_two_commands_are_compared_until_the_budget_is_spent(small):
     base, new = (shlex.join([*PROGRAM, "--seconds", seconds]) for seconds in ("0.1", "0.05"))
     result = compare(base, new, **small, **TIMED, budget=1)
-    assert (len(result.pairs), result.verdict, result.passed) == (1, "undecided", True)
+    assert (len(result.pairs), result.verdict, result.passed) == (1, "undecided", False)
     assert result.change == pytest.approx(1, abs=0.2)
 
 

@@ -22,8 +22,8 @@ from rgat_bench.backends.fused.cpu import engines, selection
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
 from rgat_bench.backends.fused.cpu.engines import ENGINES, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
-from rgat_bench.devices import usable_cores
 from rgat_bench.graph.features import FeatureTable
+from rgat_bench.machine import usable_cores
 from rgat_bench.models.base import Shape
 from rgat_bench.models.layers import Aggregator, Network, Term, Update
 from rgat_bench.sampling.sampler import NeighbourSampler

@@ -181,3 +181,9 @@ def test_the_checksums_are_the_publishers(shared):
         assert any(line.startswith(checksum) and line.endswith(name) for line in published)
     for name, checksum in SOURCES["cora"].files.items():
         assert md5((shared / "data/planetoid/Cora/raw" / name).read_bytes()) == checksum
+
+
+def test_the_sizes_that_come_file_by_file_know_both_of_igbs_hosts():
+    hosts = {"igb-public-awsopen.s3.amazonaws.com", "igb-public.s3.us-east-2.amazonaws.com"}
+    for size in ("large", "full"):
+        assert hosts <= {mirror.split("/")[2] for mirror in SOURCES[size].mirrors}

@@ -126,3 +126,18 @@ def test_half_precision_tensors_serve_when_they_are_all_that_there_is(igbh, igbh
         torch.save(torch.tensor(np.load(file)).half(), file.with_name("node_feat_fp16.pt"))
         file.unlink()
     assert_same_dataset(IGBH(igbh_copy), IGBH(igbh, feature_dtype="fp16"))
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_labels_beyond_the_last_paper_are_ignored(igbh, igbh_copy, has_header):
+    labels, features = (igbh_copy / f"paper/node_{name}.npy" for name in ("label_2K", "feat"))
+    np.append(np.load(labels), np.ones(7, np.float32)).tofile(labels)
+    if not has_header:
+        np.load(features).tofile(features)
+    assert_same_dataset(IGBH(igbh_copy), IGBH(igbh))
+
+
+def test_features_that_lack_whole_rows_do_not_pass_for_spare_labels(igbh_copy):
+    np.load(file := igbh_copy / "paper/node_feat.npy")[:200].tofile(file)
+    with pytest.raises(InputError, match=r"has 200 papers .* has 300: one of them is truncated"):
+        IGBH(igbh_copy)

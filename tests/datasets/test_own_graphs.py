@@ -1,5 +1,6 @@
 """A user's graph, as an object, a saved file or a GraphBolt folder, is read exactly as given."""
 
+import copy
 import os
 from pathlib import Path
 
@@ -12,13 +13,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch_geometric.data import Data, InMemoryDataset
 
-from rgat_bench import InputError, doctor, prepare, store, train
+from rgat_bench import InputError, Predictor, doctor, prepare, run, store, train
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.files.cache import cache_folder
 from rgat_bench.graph.stores.shared import SharedDataset
 from tests.support import assert_same_dataset, mutations
-from tests.users import plain_graph, typed_graph, write_graphbolt
+from tests.users import plain_graph, sage, typed_graph, whole_graph_output, write_graphbolt
 
 needs_safe_globals = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs torch 2.4")
 GRAPHS = pytest.mark.parametrize("make", [plain_graph, typed_graph])
@@ -192,6 +193,8 @@ TO_USER = "item", "to", "user"
         (_set("user"), {"node_type": "author"}, "no node type 'author', only user, item, shop"),
         (_set("user"), {"nodes": [120]}, "--nodes has user 120, outside 0 to 119"),
         (_set("user"), {"nodes": [0.5]}, "must be a list of node ids"),
+        (_set("user"), {"nodes": [0, 1] * 60}, "may be a mask or ids"),
+        (_set("user", test_idx=torch.arange(120) % 2), {}, "may be a mask or ids"),
         (_set("user"), {"nodes": []}, "has no samples"),
         (_set("user"), {"nodes": "tset"}, "give train, val, test, all"),
         (_set("user"), {"num_classes": 19}, "does not apply to a graph given as an object"),
@@ -249,7 +252,9 @@ def _edges(text):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (_edges("src,dst\n0,1\n"), "edges-0.csv is not lines of `source,target`.*without a header"),
+        (_edges("5,dst\n0,1\n"), "edges-0.csv is not lines of `source,target`"),
+        (_edges("dst,src\n0,1\n"), "its header puts dst before src"),
+        (_edges("src,dst,weight\n0,1,2\n"), "its header has 3 columns"),
         (_edges("0,1,2\n"), "a line has 3 columns"),
         (_edges("0,120\n"), "edges-0.csv has user 120, outside 0 to 119"),
         (lambda folder: (folder / "x-item.npy").unlink(), "cannot read .*x-item.npy"),
@@ -259,20 +264,107 @@ def _edges(text):
         (_edit(lambda m: m["graph"]["nodes"].pop()), "uses the node type shop, and does not list"),
         (_edit(lambda m: m["graph"]["edges"][0].update(type="a:b")), "source:name:target"),
         (_edit(lambda m: m["feature_data"][0].update(domain="edge")), "would be dropped"),
-        (_edit(lambda m: m["tasks"].append(m["tasks"][0])), "2 tasks on user"),
+        (_edit(lambda m: m["tasks"].append(m["tasks"][0])), "2 tasks on user.*--task: classify"),
+        (
+            _edit(lambda m: m.update(features_data=m.pop("feature_data"))),
+            "did you mean feature_data",
+        ),
+        (_edit(lambda m: m["graph"]["nodes"][0].update(count=3)), "the key count is unknown"),
+        (_edit(lambda m: m["tasks"][0].update(eval=m["tasks"][0].pop("test_set"))), "key eval"),
+        (
+            _edit(lambda m: m["tasks"][0]["test_set"][0]["data"][0].update(name="seed")),
+            "no `seeds`",
+        ),
+        (_edit(lambda m: m["tasks"][0]["test_set"][0].update(type="users")), "node type users"),
         (_edit(lambda m: m.update(graph_topology=m.pop("graph"))), "DGL has preprocessed"),
     ],
 )
 def test_a_faulty_graphbolt_folder_is_refused_with_the_cause(spoil, message):
     spoil(folder := write_graphbolt(typed_graph(), "csv"))
     with pytest.raises(InputError, match=message):
-        opened(dataset_path=folder)
+        opened(dataset_path=folder).query_nodes.sum()
 
 
 def test_an_empty_csv_file_is_named(caplog):
     _edges("\n")(folder := write_graphbolt(typed_graph(), "csv"))
     assert not len(next(iter(opened(dataset_path=folder).graph.adjacency.values())).sources)
     assert "edges-0.csv is empty" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["src,dst", '"Source ID","Target ID"', ",0,1", ",src,dst"])
+def test_a_header_from_pandas_is_skipped(header):
+    lines = (file := write_graphbolt(plain_graph(), "csv") / "edges-0.csv").read_text().split()
+    lines = [f"{n},{line}" for n, line in enumerate(lines)] if header[0] == "," else lines
+    file.write_text("\n".join([header, *lines]))
+    assert_same_dataset(opened(dataset_path=file.parent), opened(dataset=plain_graph()))
+
+
+def test_a_header_that_could_be_an_edge_is_named_and_read_as_graphbolt_reads_it(caplog):
+    _edges("0,1\n5,6\n")(folder := write_graphbolt(plain_graph(), "csv"))
+    (edges,) = opened(dataset_path=folder).graph.adjacency.values()
+    assert edges.edge_index().tolist() == [[0, 5], [1, 6]]
+    assert "edges-0.csv starts with 0,1" in caplog.text
+
+
+def test_seeds_may_be_a_column():
+    folder = write_graphbolt(plain_graph(), "numpy")
+    for name in ("train", "validation", "test"):
+        np.save(folder / f"{name}.npy", np.load(folder / f"{name}.npy")[:, None])
+    assert_same_dataset(opened(dataset_path=folder), opened(dataset=plain_graph()))
+
+
+def _with_features(folder, **arrays):
+    for name, values in arrays.items():
+        np.save(folder / f"{name}.npy", values)
+    listed = [{"domain": "node", "name": n, "format": "numpy", "path": f"{n}.npy"} for n in arrays]
+    _edit(lambda metadata: metadata.update(feature_data=listed))(folder)
+    return folder
+
+
+def test_a_task_is_chosen_by_the_models_outputs_or_by_name():
+    def add_parity(metadata):
+        test = copy.deepcopy(metadata["tasks"][0]["test_set"])
+        test[0]["data"][1]["path"] = "parity.npy"
+        metadata["tasks"].insert(0, {"name": "parity", "about": "a note", "test_set": test})
+
+    data, module = plain_graph(), sage()
+    _edit(add_parity)(folder := write_graphbolt(data, "numpy"))
+    np.save(folder / "parity.npy", parity := data.y[data.test_mask] % 2)
+    right = (whole_graph_output(module, data).argmax(1) == data.y)[data.test_mask].sum()
+    assert run(folder, model=module, accuracy=True, device="cpu").accuracy_results.good == right
+    named = opened(dataset_path=folder, task="parity")
+    assert named.labels_of(named.query_nodes).tolist() == parity.tolist()
+    with pytest.raises(InputError, match="no task party on node; it has parity, classify"):
+        opened(dataset_path=folder, task="party")
+
+
+def test_features_are_chosen_by_the_models_width_or_by_name():
+    def logits(**options):
+        with Predictor(folder, model=module, device="cpu", **options) as predictor:
+            return predictor.predict(range(150))
+
+    data, module = plain_graph(), sage()
+    expected, folder = whole_graph_output(module, data), write_graphbolt(data, "numpy")
+    _with_features(folder, year=np.ones((150, 1)), text=data.x)
+    assert_close(logits(), expected)
+    _with_features(folder, image=-data.x, text=data.x)
+    assert_close(logits(node_features="text"), expected)
+    with pytest.raises(InputError, match=r"image, text; choose .* `node_features`"):
+        logits()
+
+
+def test_a_sole_feature_that_holds_the_labels_is_no_input():
+    folder = _with_features(write_graphbolt(data := plain_graph(), "numpy"), label=data.y)
+    assert opened(dataset_path=folder).featureless == {"node"}
+    assert not opened(dataset_path=folder, node_features="label").featureless
+
+
+@needs_safe_globals
+@pytest.mark.parametrize("slices", [None, {"x": torch.tensor([0, 150])}])
+def test_a_processed_file_as_ogb_writes_it(slices):
+    assert_same_dataset(opened(**saved((plain_graph(), slices))), opened(dataset=plain_graph()))
+    with pytest.raises(InputError, match="not PyG's Data"):
+        opened(**saved(InMemoryDataset.collate([plain_graph(), plain_graph()])))
 
 
 def test_a_csv_file_is_read_in_pieces(monkeypatch):

@@ -108,9 +108,9 @@ def test_a_damaged_part_is_prepared_again(igbh, igbh_copy):
 
 
 def test_a_store_from_a_later_release_is_refused_and_kept(igbh_copy):
-    (prepare(**OPTIONS) / "manifest.json").write_text('{"format": 2}')
+    (prepare(**OPTIONS) / "manifest.json").write_text('{"format": 3}')
     before = stamps("store")
-    with pytest.raises(InputError, match="format 2: upgrade"):
+    with pytest.raises(InputError, match="format 3: upgrade"):
         prepare(**OPTIONS)
     assert stamps("store") == before
 

@@ -107,3 +107,13 @@ def test_a_damaged_run_is_still_checked_and_reported_or_named(name, data):
         Path(file.name).write_bytes(damaged(data, content) if file.name == name else content)
     assert any(finding.passed is False for finding in check(path="."))
     assert name in (complaint(lambda: report(paths=".")) or name)
+
+
+@pytest.mark.parametrize(
+    ("logged", "reason"),
+    [({"early_stopping_met": False}, "too few queries"), ({}, "its log does not say why")],
+)
+def test_an_invalid_run_always_has_a_reason(logged, reason):
+    values = {"result_validity": "INVALID", "result_invalid_reason": " "} | logged
+    (found,) = DetailLog(values, []).invalid_reasons()
+    assert reason in found

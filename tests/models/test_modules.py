@@ -188,12 +188,6 @@ def test_a_scripts_class_still_sees_its_own_globals():
     assert torch.equal(whole_graph_output(module, data), 2 * data.x)
 
 
-def test_a_norm_over_the_whole_graph_is_warned_of(caplog):
-    module = pyg.GraphSAGE(12, 8, 2, norm="layer_norm")
-    assert served(module, plain_graph(), fanouts=[3, 3])[0] == "pyg"
-    assert "depends on the rest of its batch" in caplog.text
-
-
 @pytest.mark.parametrize("sampling", ["shared", "disjoint"])
 @pytest.mark.parametrize("kind", [pyg.GraphSAGE, pyg.GAT])
 def test_on_sampled_edges_fused_agrees_with_the_module(kind, sampling):
@@ -266,7 +260,7 @@ def _embedding():
         (lambda: Written(lambda m, x, e: x.mean(0)), {}, "must return a row for each node"),
         (lambda: Written(lambda m, x, e: (x, x)), {}, "must return logits"),
         (lambda: nn.Linear(12, 3), {}, r"must take \(x, edge_index\)"),
-        (_embedding, {}, "depends on how the nodes are numbered"),
+        (_embedding, {"fanouts": [2]}, "depends on how the nodes are numbered"),
         (lambda: users.sage().state_dict(), {}, "must be a torch.nn.Module, not OrderedDict"),
         (lambda: users.typed_sage(typed_graph()), {}, "the graph has one node type"),
     ],

@@ -199,3 +199,21 @@ def test_combined_micro_batches_split_back_into_themselves():
         torch.testing.assert_close(tuple(t.chunk(2)[number] for t in combine(inputs)), micro_batch)
     with pytest.raises(InputError, match="same shapes"):
         combine([inputs[0], (batches[1].x[1:], *batches[1].edge_index)])
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_the_neighbour_loader_counts_seeds_in_graphs_that_were_joined(is_typed):
+    ring = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 0]])
+    parts = [Data(torch.arange(4.0)[:, None] + 4 * n, ring) for n in range(3)]
+    joined = Batch.from_data_list([p.to_heterogeneous() for p in parts] if is_typed else parts)
+    loader = FixedSizeNeighbourLoader(
+        joined, [2], input_type="0" if is_typed else None, batch_size=5
+    )
+    stores = [batch["0"] if is_typed else batch for batch in loader]
+    assert [int(x) for each in stores for x in each.x[: each.batch_size]] == list(range(12))
+
+
+def test_the_neighbour_loader_does_not_take_a_mask_of_integers_for_ids():
+    data = Data(torch.ones(5, 1), torch.tensor([[0], [1]]))
+    with pytest.raises(InputError, match="give a mask as booleans"):
+        FixedSizeNeighbourLoader(data, [2], torch.tensor([0, 0, 1, 1, 0]))

@@ -197,3 +197,29 @@ def test_a_script_that_imports_itself_into_its_run_does_not_start_runs_for_ever(
     Path("looping.py").write_text(f"import rgat_bench\n{call}")
     with pytest.raises(InputError, match="starts a run itself"):
         run(backend="looping:make", count=8)
+
+
+def test_args_repeat_a_run_whose_objects_are_passed_again(mine):
+    first = run(**mine, count=32)
+    assert run(**first.args | mine).args == first.args
+
+
+def test_under_loadgen_each_batch_runs_on_the_whole_graph():
+    class Counting(pyg.GraphSAGE):
+        def forward(self, x, edge_index):
+            with Path("sizes.txt").open("a") as sizes:
+                print(x.shape[0], file=sizes)
+            return super().forward(x, edge_index)
+
+    data, module = plain_graph(), Counting(12, 8, 2, 5, norm="layer_norm").eval()
+    mine, passes = {"dataset": data, "model": module, "nodes": "all", "max_batchsize": 10}, []
+    expected = whole_graph_output(module, data).argmax(1).tolist()
+    for count in (50, 150):
+        Path("sizes.txt").unlink()
+        result = run(**mine, accuracy=True, count=count, device="cpu")
+        passes.append(Path("sizes.txt").read_text().split().count("150"))
+    assert answers() == expected
+    assert passes[1] - passes[0] >= 10
+    saved = json.loads(Path("output/results.json").read_text())
+    assert (saved["plan"], result.args["fanouts"]) == ("whole graph", [-1])
+    assert saved["plan_reason"].startswith("norms.0 (LayerNorm)")

@@ -1,7 +1,6 @@
 """Whole runs on the real LoadGen."""
 
 import json
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import numpy as np
 import pytest
 
 from rgat_bench import IGBH, RunError, generate, run, train
-from rgat_bench.devices import usable_cores
 from rgat_bench.harness.accuracy_log import read_answers
+from rgat_bench.machine import usable_cores
 from tests.support import batches, cpu_and_gpu
 
 OUTPUT = Path("output")
@@ -151,10 +150,9 @@ def test_find_peak_ends_near_the_backends_limit(small, first_rate):
     result = run(
         **small, backend="tests.plugins:Sleepy", max_batchsize=4, qps=first_rate, **options
     )
-    found = re.search(
-        r"Found peak performance field: ([\d.]+)", (OUTPUT / "mlperf_log_detail.txt").read_text()
-    )
-    assert result.performance.samples_per_second == float(found[1])
+    assert (result.mode, result.valid) == ("find-peak", True)
+    assert "Result is : VALID" in (OUTPUT / "mlperf_log_summary.txt").read_text()
+    assert result.performance.latencies["99"] <= 0.2
     assert 100 <= result.performance.samples_per_second <= 700  # 400, and what the bound lets queue
 
 
@@ -199,3 +197,18 @@ def test_an_earlier_run_is_kept_apart_whether_the_next_one_ends_or_fails(small):
     assert {file.name for file in OUTPUT.iterdir()} == {"notes.txt", "previous"}
     assert [file.read_text() for file in OUTPUT.glob("previous/*/accuracy.txt")] == [first]
     assert len(list(OUTPUT.glob("previous/*/results.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "int8", "scenario": "SingleStream"},
+        pytest.param({"workers": min(2, usable_cores())}, marks=pytest.mark.slow),
+        pytest.param({"backend": "static", "pack_seeds": 4}, marks=pytest.mark.slow),
+        pytest.param({"dataset_path": None, "model_path": None}, marks=pytest.mark.slow, id="demo"),
+    ],
+)
+def test_a_results_args_repeat_its_run(small, options):
+    first = run(**small | options, count=64, device="cpu")
+    again = run(**first.args)
+    assert (again.args, again.demo, again.loadgen) == (first.args, first.demo, first.loadgen)

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from rgat_bench import IGBH, InputError, bench, run, train
-from rgat_bench.devices import usable_cores
 from rgat_bench.harness.accuracy_log import read_answers
+from rgat_bench.machine import usable_cores
 from rgat_bench.runtime.workers.local import core_groups
 from rgat_bench.submission.system import describe
 from tests.support import PROGRAM, ROOT, flags, hung_processes

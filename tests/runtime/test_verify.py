@@ -40,7 +40,12 @@ def test_our_backends_pass(small, options, device):
     assert result.passed
     assert [case.name for case in result.cases][:6] == CASES
     assert result.agreement > 0.95
-    assert 0 < result.largest_error <= result.tolerance == (0.05 if "dtype" in options else 1e-4)
+    assert (
+        0
+        < result.largest_error
+        <= result.tolerance
+        == (0.1 if "feature_dtype" in options else 1e-4)
+    )
 
 
 @pytest.mark.parametrize("fanouts", [[2, 2], [-1, -1]])
@@ -109,7 +114,7 @@ def test_the_oracle_gives_the_same_logits_in_pieces(monkeypatch, disjoint):
     workload, seeds = medium_case(disjoint=disjoint, max_batchsize=60)
     monkeypatch.setattr(oracle, "_VALUES_AT_ONCE", 20_000)
     monkeypatch.setattr(oracle, "_VALUES_PER_BATCH", 100_000)
-    plain = oracle.Oracle(workload.model.in_float64(True), workload.features)
+    plain = oracle.Oracle(workload.model.as_oracle(None), oracle.stored_rows(workload.features))
     places = plain.places_to_compare(subgraph := workload.sampler.sample(seeds))
     assert 8 <= len(places) < 60 == places[-1] + 1
     expected = expected_logits(workload, seeds)[places]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rgat_bench.runtime import code
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.submission import audits, steps
 from rgat_bench.submission.inputs import checked_inputs
@@ -102,3 +103,21 @@ def test_an_older_record_is_kept_while_newer_settings_have_their_defaults(redone
 
 def test_another_machine_keeps_nothing(redone, finished):
     assert redone(system=finished[0].identity["system"] | {"cpu": "another"})
+
+
+def test_a_change_to_a_plugin_or_to_what_it_imports_keeps_nothing(small):
+    def identity(text):
+        Path("helper.py").write_text(text)
+        return checked_inputs(RunSettings.of(small | {"backend": "mine:Echo"})).identity
+
+    Path("mine.py").write_text("import helper\nfrom tests.plugins import Echo")
+    assert identity("WIDTH = 1") == identity("WIDTH = 1") != identity("WIDTH = 16")
+
+
+def test_a_change_to_our_own_code_changes_its_digest(monkeypatch):
+    shutil.copytree(code._PACKAGE, "moved", ignore=shutil.ignore_patterns("__pycache__"))
+    before = code.package_digest()
+    monkeypatch.setattr(code, "_PACKAGE", Path("moved"))
+    assert code.package_digest() == before
+    Path("moved/errors.py").write_text("")
+    assert code.package_digest() != before

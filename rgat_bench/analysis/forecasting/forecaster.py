@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 
 from rgat_bench.analysis.forecasting import estimates, probes
@@ -20,6 +19,7 @@ from rgat_bench.files.cache import cache_folder
 from rgat_bench.files.disk import require_space, require_writable
 from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.graph.formats import FLOAT_FORMATS, FORMATS
+from rgat_bench.machine import free_memory
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.runtime.choice import Choice, choose_backend
 from rgat_bench.runtime.hardware import describe_system
@@ -32,7 +32,7 @@ _HOUR = 3600
 
 
 def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
-    memory = int(1e9 * settings.memory) if settings.memory else psutil.virtual_memory().available
+    memory = int(1e9 * settings.memory) if settings.memory else free_memory()
     hide_other_gpus(settings.device)
     options = settings.given_to_groups() | settings.model_dump(
         include={"device", "threads", "feature_dtype", "max_batchsize"}, exclude_none=True

@@ -14,8 +14,9 @@ from rgat_bench.datasets.generated.recipe import GraphRecipe
 from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.devices import is_gpu
-from rgat_bench.graph.features import DTYPES, FeatureTable, require_memory, row_bytes
+from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.harness.load_sweep import offline_rate
+from rgat_bench.machine import require_memory
 from rgat_bench.models.base import random_model
 from rgat_bench.models.rgat import RGAT
 from rgat_bench.runtime.choice import choose_backend

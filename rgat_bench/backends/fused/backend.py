@@ -8,9 +8,10 @@ from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.fused.cpu.engines import cpu_formats
 from rgat_bench.backends.fused.options import FusedOptions
-from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu, usable_cores
+from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.machine import allowed_cpus
 from rgat_bench.models.base import Model
 from rgat_bench.models.layers import NO_ACTIVATION, Network, Update
 from rgat_bench.settings import EVERY_EDGE
@@ -19,7 +20,7 @@ _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-
 
 
 def _check_cpu(request: Request) -> None:
-    if request.threads > (cores := usable_cores()):
+    if request.threads > (cores := len(allowed_cpus())):
         raise InputError(f"--threads {request.threads} is more than the {cores} cores available")
     if request.options.get("autotune"):
         raise InputError("--autotune needs --device cuda; on a CPU, `tune` finds the best settings")

@@ -7,8 +7,8 @@ aggregating first multiplies each target that has an edge once.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Adjacency
 
 # On a CPU, projecting first stores rows and reads them again, so it must save this much.
@@ -23,7 +23,7 @@ def fewest_projected_rows(edges: Adjacency) -> int:
     return min(len(np.unique(edges.sources)), int(np.count_nonzero(np.diff(edges.offsets))))
 
 
-@njit(cache=True, nogil=True)
+@kept_kernel()
 def sources_to_project_first(
     offsets: np.ndarray, sources: np.ndarray, target_count: int, source_count: int
 ) -> tuple[np.ndarray, np.ndarray]:

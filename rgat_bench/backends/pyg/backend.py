@@ -22,13 +22,13 @@ from rgat_bench.backends.pyg.batch import PygBatch
 from rgat_bench.backends.pyg.model import PygModel
 from rgat_bench.backends.streams import BatchStream, Pool
 from rgat_bench.devices import GPU, is_gpu
-from rgat_bench.errors import RunError
+from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.models.forward import RowsByType
 from rgat_bench.models.modules.adopted import AdoptedModule
-from rgat_bench.progress import log
-from rgat_bench.sampling.sampler import NeighbourSampler, SamplerOnGpu
+from rgat_bench.models.modules.whole import APPROXIMATE
+from rgat_bench.sampling.sampler import SamplerOnGpu
 from rgat_bench.sampling.subgraph import Subgraph
 
 _STREAMS = 2  # one copies while the other computes
@@ -41,7 +41,7 @@ class PygBackend(SubgraphBackend):
 
     def __init__(self, workload: Workload) -> None:
         self._workload, self._dtype = workload, DTYPES[workload.dtype]
-        self._model, self._sampler = _model_and_sampler(workload)
+        self._model, self._sampler = _model_of(workload), workload.sampler
         self._description = {"torch_geometric": torch_geometric.__version__}
         self._gpu_samplers = None
         if isinstance(workload.sampler, SamplerOnGpu):
@@ -54,7 +54,8 @@ class PygBackend(SubgraphBackend):
             self._description["features"] = describe_placement(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             threads = min(workload.threads, _MAX_GPU_THREADS)
-            self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
+            if not workload.model.whole_graph_reason:  # one whole graph at a time is enough
+                self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
         else:
             self._features = workload.stored_features()
         self._streams = Pool(
@@ -62,6 +63,11 @@ class PygBackend(SubgraphBackend):
         )
 
     def predict(self, seeds: np.ndarray) -> Tensor:
+        model = self._workload.model
+        if model.whole_graph_reason:
+            return self._from_whole_graph(seeds)
+        if self._sampler.disjoint and not model.depends_only_on_reach and len(seeds) > 1:
+            return torch.cat([self.predict(seed) for seed in seeds[:, None]])  # or they would mix
         if (logits := self._logits_if_they_fit(seeds)) is not None:
             return logits
         size = len(seeds) // 2
@@ -74,6 +80,18 @@ class PygBackend(SubgraphBackend):
 
     def describe(self) -> dict[str, str]:
         return self._description
+
+    def _from_whole_graph(self, seeds: np.ndarray) -> Tensor:
+        """Computes every node for each batch, since nothing may outlive one."""
+        counts = self._sampler.graph.node_counts
+        batch = PygBatch(seeds, {name: torch.arange(n) for name, n in counts.items()}, {}, {}, {})
+        with suppress(torch.cuda.OutOfMemoryError), self._streams.take() as stream, stream.batch():
+            return self._run(batch, stream)
+        reason = self._workload.model.whole_graph_reason
+        raise InputError(
+            f"the model must run on the whole graph, because {reason}, and that does not fit in "
+            f"GPU memory; give --device cpu, or else {APPROXIMATE}"
+        )
 
     def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
         with suppress(torch.cuda.OutOfMemoryError):
@@ -109,20 +127,15 @@ class PygBackend(SubgraphBackend):
             return self._model(batch, x)
 
 
-def _model_and_sampler(
-    workload: Workload,
-) -> tuple[Callable[[PygBatch, RowsByType], Tensor], NeighbourSampler]:
-    model, sampler, dtype = workload.model, workload.sampler, DTYPES[workload.dtype]
+def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
+    model, dtype = workload.model, DTYPES[workload.dtype]
     if not isinstance(model, AdoptedModule):
         network = model.frozen_network().map(lambda t: t.to(workload.device, dtype))
-        return PygModel(network, sampler.seed_type), sampler
-    if model.weighs_by_degree() and not sampler.keeps_every_edge:
-        log.warning(
-            "On pyg, the model counts degrees in each sampled subgraph, not in the whole graph. "
-            "Fan-outs of -1 give the whole graph's answers."
-        )
-    run = model.as_it_is(workload.device, dtype)
-    return (lambda batch, x: run(batch.seeds, x, batch.edge_index)), model.sampler_for(sampler)
+        return PygModel(network, workload.sampler.seed_type)
+    runner = model.as_it_is(workload.device, dtype)
+    if whole := model.whole:
+        return lambda batch, x: runner.on_whole_graph(whole, x)[batch.seeds]
+    return lambda b, x: runner.on_subgraph(b.seeds, b.nodes, x, b.edge_index, b.subgraph)
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:
@@ -130,4 +143,6 @@ def _place(workload: Workload) -> dict[str, PlacedTable]:
     width = max(table.width for table in workload.features.values())
     dtype = DTYPES[workload.feature_dtype or workload.dtype]
     room = memory_budget(workload) // 2 - index_bytes(workload.sampler.graph)
-    return place_features(workload, width, dtype, room // row_bytes(width, dtype), {})
+    return place_features(
+        workload, width, dtype, room // row_bytes(width, dtype), {}, keeps_balance=True
+    )

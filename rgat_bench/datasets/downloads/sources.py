@@ -18,6 +18,7 @@ class Source(NamedTuple):
 
 
 _IGB = "https://igb-public-awsopen.s3.amazonaws.com"
+_IGB_OHIO = "https://igb-public.s3.us-east-2.amazonaws.com"
 _ARCHIVES = {
     "tiny": "83fbc1091497ff92cf20afe82fae0ade",
     "small": "2f42077be60a074aec24f7c60089e1bd",
@@ -59,11 +60,15 @@ SOURCES = {
     )
     for size, md5 in _ARCHIVES.items()
 } | {
-    "large": Source((f"{_IGB}/igb_large/processed",), dict.fromkeys(_FULL), "large/processed"),
+    "large": Source(
+        (f"{_IGB}/igb_large/processed", f"{_IGB_OHIO}/igb_large/processed"),
+        dict.fromkeys(_FULL),
+        "large/processed",
+    ),
     "full": Source(
         (
             f"{_IGB}/IGBH/processed",
-            "https://igb-public.s3.us-east-2.amazonaws.com/IGBH/processed",
+            f"{_IGB_OHIO}/IGBH/processed",
             "https://training.mlcommons-storage.org/graph_neural_network/datasets/igbh/full/processed",
         ),
         _FULL,

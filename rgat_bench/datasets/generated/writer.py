@@ -22,12 +22,12 @@ from rgat_bench.datasets.igbh.layout import (
     STORED_RELATIONS,
     folder_name,
 )
-from rgat_bench.devices import usable_cores
 from rgat_bench.errors import InputError, writing
 from rgat_bench.files.disk import require_space
 from rgat_bench.files.scratch import scratch_folder
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.stores.arrays import array_file, as_bits, stored_type
+from rgat_bench.machine import usable_cores
 from rgat_bench.progress import timed_progress
 
 _CENTRE_LENGTH = 6.0  # against noise of 1 in each direction

@@ -1,10 +1,11 @@
 """Parses `metadata.yaml`, which describes the files of a GraphBolt `OnDiskDataset`."""
 
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError, model_validator
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
@@ -19,29 +20,56 @@ def _relation(text: Any) -> list[str]:
     return text.split(":")
 
 
-class Nodes(BaseModel):
+class _Entry(BaseModel):
+    """Refuses an unknown key, since what a mistyped one holds would be lost."""
+
+    unread_keys: ClassVar[tuple[str, ...]] = ()
+    takes_notes: ClassVar[bool] = False
+    """GraphBolt keeps any other key of a task or a feature as a note."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        known = [*cls.model_fields, *cls.unread_keys]
+        for key in [key for key in given if key not in known] if isinstance(given, dict) else []:
+            near = get_close_matches(key, [name for name in known if name not in given], 1, 0.7)
+            if near or not cls.takes_notes or _lists_entries(given[key]):
+                hint = f"; did you mean {near[0]}?" if near else ""
+                raise ValueError(f"the key {key} is unknown{hint}")
+        return given
+
+
+def _lists_entries(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+class Nodes(_Entry):
     type: str = ONLY_TYPE
     num: PositiveInt
 
 
-class Edges(BaseModel):
+class Edges(_Entry):
     type: Annotated[Relation, BeforeValidator(_relation)] = ONLY_RELATION
     format: Literal["csv", "numpy"]
     path: Path
 
 
-class Array(BaseModel):
+class Array(_Entry):
+    unread_keys = ("in_memory",)
+
     name: str = ""
     format: Literal["numpy", "torch"]
     path: Path
 
 
 class Feature(Array):
+    takes_notes = True
+
     domain: Literal["node", "edge", "graph"]
     type: str = ONLY_TYPE
 
 
-class NodeSet(BaseModel):
+class NodeSet(_Entry):
     type: str = ONLY_TYPE
     data: list[Array]
 
@@ -49,7 +77,10 @@ class NodeSet(BaseModel):
         return next((array for array in self.data if array.name in names), None)
 
 
-class Task(BaseModel):
+class Task(_Entry):
+    takes_notes = True
+
+    name: str = ""
     num_classes: PositiveInt | None = None
     train_set: list[NodeSet] = []
     validation_set: list[NodeSet] = []
@@ -59,14 +90,16 @@ class Task(BaseModel):
         return {"train": self.train_set, "val": self.validation_set, "test": self.test_set}
 
 
-class Topology(BaseModel):
+class Topology(_Entry):
     nodes: list[Nodes]
     edges: list[Edges]
     feature_data: list[Feature] = []
     """These are for sampling, such as the probability of each edge."""
 
 
-class Metadata(BaseModel):
+class Metadata(_Entry):
+    unread_keys = ("dataset_name", "graph_topology", "include_original_edge_id")
+
     graph: Topology
     feature_data: list[Feature] = []
     tasks: list[Task] = []

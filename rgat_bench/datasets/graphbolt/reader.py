@@ -1,7 +1,9 @@
 """Serves a GraphBolt folder. Its edges and features are read in pieces, so they may be any size."""
 
 import hashlib
+import re
 from collections.abc import Collection
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,14 @@ from rgat_bench.datasets.feature_files import FeatureFile, constant_features
 from rgat_bench.datasets.graphbolt.edges import edge_source
 from rgat_bench.datasets.graphbolt.metadata import Array, Feature, NodeSet, Task, read_metadata
 from rgat_bench.datasets.registry import GRAPHBOLT_METADATA
-from rgat_bench.datasets.selection import SelectingDataset, Selection, as_array, node_ids
+from rgat_bench.datasets.selection import (
+    MAX_CHOICES,
+    SelectingDataset,
+    Selection,
+    SeveralFeaturesError,
+    as_array,
+    node_ids,
+)
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import load_tensors, map_array
 from rgat_bench.graph.dataset import NO_LABEL, evenly_spaced
@@ -20,6 +29,9 @@ from rgat_bench.graph.sources import EdgeSource, FeatureSource
 from rgat_bench.graph.topology import Relation
 
 _FEATURES = "feat"
+_LABELS = re.compile(r"(node_)?(labels?|y|class(es)?|targets?)|.*_(mask|labels?)", re.IGNORECASE)
+"""A feature of such a name is an input only on request, since it would give the answers away."""
+_LINKS = ("node_pairs", "negative_srcs", "negative_dsts")
 _SEEDS = ("seeds", "seed_nodes")  # DGL renamed them in 2.1
 
 
@@ -30,13 +42,25 @@ class GraphBoltDataset(SelectingDataset):
         super().__init__(self._folder, preparation, self._file.name)
         counts = {nodes.type: nodes.num for nodes in self._metadata.graph.nodes}
         self._check_types(counts)
-        self._feature_files = {name: self._feature_of(name) for name in counts}
-        self.featureless = frozenset(n for n, file in self._feature_files.items() if not file)
+        self._classes = selection.min_classes
+        self._inputs = {name: self._inputs_of(name, selection.node_features) for name in counts}
+        self.featureless = frozenset(name for name in counts if not self._inputs[name])
         sets = (s for task in self._metadata.tasks for s in self._node_sets(task, counts))
         labelled = dict.fromkeys(nodes.type for nodes in sets if nodes.array("labels"))
         self.select(str(self._file), counts, labelled, selection)
 
+    def fit_to(self, classes: int) -> None:
+        self._classes = classes
+        self._read_labels(classes)
+        super().fit_to(classes)
+
+    def require_labels(self, nodes: np.ndarray, purpose: str) -> None:
+        self._task()
+        super().require_labels(nodes, purpose)
+
     def given_labels(self) -> np.ndarray | None:
+        if len(self._tasks()) > 1:  # the model may yet decide
+            return None
         labels = None
         for nodes in self._node_sets(self._task(), [self.seed_type]):
             if array := nodes.array("labels"):
@@ -51,7 +75,7 @@ class GraphBoltDataset(SelectingDataset):
         return labels
 
     def stated_classes(self) -> int | None:
-        return self._task().num_classes
+        return self._task().num_classes if len(self._tasks()) == 1 else None
 
     def given_split(self, split: str) -> np.ndarray | None:
         sets = [nodes for nodes in self._task().sets()[split] if nodes.type == self.seed_type]
@@ -65,9 +89,20 @@ class GraphBoltDataset(SelectingDataset):
         return {edges.type: edge_source(self._folder, edges, self._counts) for edges in listed}
 
     def feature_sources(self) -> dict[str, FeatureSource]:
+        if unclear := {name: found for name, found in self._inputs.items() if len(found) > 1}:
+            names = [[f"{name}:{each.name}" for each in found] for name, found in unclear.items()]
+            node_type, found = next(iter(unclear.items()))
+            raise SeveralFeaturesError(
+                f"{self._file} gives {node_type} the features {', '.join(f.name for f in found)}; "
+                "choose the model's input with --node-features",
+                [
+                    self._selection.node_features + choice
+                    for choice in islice(product(*names), MAX_CHOICES + 1)
+                ],
+            )
         return {
-            name: self._feature_source(file) if file else constant_features(self._counts[name])
-            for name, file in self._feature_files.items()
+            name: self._feature_source(found[0]) if found else constant_features(self._counts[name])
+            for name, found in self._inputs.items()
         }
 
     def digest(self) -> str:
@@ -84,19 +119,25 @@ class GraphBoltDataset(SelectingDataset):
             raise InputError(f"{self._file} must list edges, and each type of node or edge once")
         used = [end for each in edges for end in (each.type.source, each.type.target)]
         used += [f.type for f in self._metadata.feature_data if f.domain == "node"]
+        sets = (s for task in self._metadata.tasks for split in task.sets().values() for s in split)
+        used += [
+            nodes.type for nodes in sets if ":" not in nodes.type and not self._holds_links(nodes)
+        ]
         if unknown := [name for name in used if name not in counts]:
             raise InputError(f"{self._file} uses the node type {unknown[0]}, and does not list it")
 
-    def _feature_of(self, node_type: str) -> Feature | None:
-        listed = self._metadata.feature_data
-        own = [f for f in listed if (f.domain, f.type) == ("node", node_type)]
-        chosen = [feature for feature in own if feature.name == _FEATURES] or own
-        if len(chosen) > 1:
-            raise InputError(
-                f"{self._file} gives {node_type} the features {', '.join(f.name for f in own)}; "
-                f"name the model's input {_FEATURES}"
-            )
-        return chosen[0] if chosen else None
+    def _inputs_of(self, node_type: str, wanted: Collection[str]) -> list[Feature]:
+        """Lists the features that could be the model's input."""
+        listed = [feature for feature in self._metadata.feature_data if feature.domain == "node"]
+        if unknown := set(wanted).difference(*map(_spellings, listed)):
+            names = ", ".join(dict.fromkeys(feature.name for feature in listed)) or "none"
+            raise InputError(f"{self._file} has no node feature {min(unknown)}; it has {names}")
+        own = [feature for feature in listed if feature.type == node_type]
+        return (
+            [feature for feature in own if not _spellings(feature).isdisjoint(wanted)]
+            or [feature for feature in own if feature.name == _FEATURES]
+            or [feature for feature in own if not _LABELS.fullmatch(feature.name)]
+        )
 
     def _feature_source(self, feature: Feature) -> FeatureSource:
         file, values = self._folder / feature.path, self._read(feature)
@@ -108,19 +149,51 @@ class GraphBoltDataset(SelectingDataset):
     def _node_sets(self, task: Task, types: Collection[str]) -> list[NodeSet]:
         """Leaves out the sets of a task that predicts links, whose seeds are pairs."""
         sets = (nodes for split in task.sets().values() for nodes in split if nodes.type in types)
-        return [s for s in sets if (seeds := s.array(*_SEEDS)) and self._read(seeds).ndim == 1]
+        return [nodes for nodes in sets if not self._holds_links(nodes)]
+
+    def _holds_links(self, nodes: NodeSet) -> bool:
+        return bool(nodes.array(*_LINKS)) or self._read(self._seed_array(nodes)).shape[1:] not in (
+            (),
+            (1,),
+        )
+
+    def _tasks(self) -> list[Task]:
+        """Lists the tasks that could be meant."""
+        tasks = [t for t in self._metadata.tasks if self._node_sets(t, [self.seed_type])]
+        if name := self._selection.task:
+            if not (named := [task for task in tasks if task.name == name]):
+                known = ", ".join(task.name or "one without a name" for task in tasks) or "none"
+                raise InputError(
+                    f"{self._file} has no task {name} on {self.seed_type}; it has {known}"
+                )
+            return named
+        fitting = [task for task in tasks if tasks[1:] and self._classes_of(task) == self._classes]
+        return fitting or tasks
 
     def _task(self) -> Task:
-        tasks = [t for t in self._metadata.tasks if self._node_sets(t, [self.seed_type])]
-        if len(tasks) > 1:
-            raise InputError(f"{self._file} has {len(tasks)} tasks on {self.seed_type}; keep one")
+        if len(tasks := self._tasks()) > 1:
+            names = ", ".join(task.name or "one without a name" for task in tasks)
+            raise InputError(
+                f"{self._file} has {len(tasks)} tasks on {self.seed_type} that could be meant; "
+                f"choose one with --task: {names}"
+            )
         return tasks[0] if tasks else Task()
 
-    def _seeds_of(self, nodes: NodeSet) -> np.ndarray:
+    def _classes_of(self, task: Task) -> int:
+        arrays = (nodes.array("labels") for nodes in self._node_sets(task, [self.seed_type]))
+        largest = (np.nan_to_num(self._read(array)).max(initial=0) for array in arrays if array)
+        return task.num_classes or 1 + int(max(largest, default=-1))
+
+    def _seed_array(self, nodes: NodeSet) -> Array:
         if not (array := nodes.array(*_SEEDS)):
-            raise InputError(f"{self._file} has a set of {nodes.type} nodes without seeds")
+            names = ", ".join(array.name or "one without a name" for array in nodes.data)
+            raise InputError(f"{self._file} has a set of nodes with no `seeds`, only {names}")
+        return array
+
+    def _seeds_of(self, nodes: NodeSet) -> np.ndarray:
+        array = self._seed_array(nodes)
         count, where = self._counts[nodes.type], str(self._folder / array.path)
-        return node_ids(self._read(array), count, where, nodes.type)
+        return node_ids(self._read(array).reshape(-1), count, where, nodes.type)
 
     def _read(self, array: Array) -> np.ndarray:
         file = self._folder / array.path
@@ -129,3 +202,7 @@ class GraphBoltDataset(SelectingDataset):
         if not isinstance(tensor := load_tensors(file, mapped=True), torch.Tensor):
             raise InputError(f"{file} must hold one tensor")
         return as_array(tensor)
+
+
+def _spellings(feature: Feature) -> set[str]:
+    return {feature.name, f"{feature.type}:{feature.name}"}

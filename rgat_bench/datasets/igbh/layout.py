@@ -16,6 +16,8 @@ LABEL_FILES = {2983: "node_label_2K.npy", 19: "node_label_19.npy"}
 GENERATED_MARKER = "generated.json"
 OFFICIAL_WIDTH = 1024
 FULL_PAPERS = 269_346_174
+LARGE_PAPERS = {"large": 100_000_000, "full": FULL_PAPERS}
+"""These sizes' files have no headers, so the reference takes their lengths from a table."""
 
 # These serve only to estimate disk space. The real counts come from the files.
 NODES = {

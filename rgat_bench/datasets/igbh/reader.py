@@ -9,7 +9,14 @@ import numpy as np
 from rgat_bench.datasets.feature_files import FeatureFile
 from rgat_bench.datasets.igbh.edges import edge_sources
 from rgat_bench.datasets.igbh.features import feature_files
-from rgat_bench.datasets.igbh.layout import GENERATED_MARKER, LABEL_FILES, NODE_TYPES
+from rgat_bench.datasets.igbh.layout import (
+    CITES,
+    GENERATED_MARKER,
+    LABEL_FILES,
+    LARGE_PAPERS,
+    NODE_TYPES,
+    folder_name,
+)
 from rgat_bench.datasets.igbh.splits import split_papers
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range, find_folder, map_array, map_integers
@@ -29,18 +36,31 @@ def map_labels(folder: Path, num_classes: int) -> np.ndarray:
     if num_classes not in LABEL_FILES:
         raise InputError(f"IGBH has 2983 or 19 classes, not {num_classes}")
     labels = map_array(file := folder / "paper" / LABEL_FILES[num_classes], headerless_row=())
+    labels = labels.reshape(-1)
     # The split depends on the number of papers. Scoring and splitting may have only the labels.
-    if all((folder / name / "node_feat.npy").exists() for name in NODE_TYPES):
-        _check_papers(feature_files(folder, None)["paper"], file, labels.size)
-    return labels.reshape(-1)
+    if not all(any((folder / name).glob("node_feat*")) for name in NODE_TYPES):
+        return labels[: LARGE_PAPERS.get(folder.parent.name)]
+    return _one_for_each_paper(labels, file, feature_files(folder, None)["paper"])
 
 
-def _check_papers(features: FeatureFile, label_file: Path, labels: int) -> None:
-    if len(features.values) != labels:
+def _one_for_each_paper(labels: np.ndarray, file: Path, features: FeatureFile) -> np.ndarray:
+    """Ignores labels beyond the last paper, as MLCommons' reference does."""
+    papers = len(features.values)
+    if len(labels) < papers or (len(labels) > papers and _may_be_truncated(features)):
         raise InputError(
-            f"{features.file} has {len(features.values):,} papers and {label_file} has "
-            f"{labels:,}: one of them is truncated"
+            f"{features.file} has {papers:,} papers and {file} has {len(labels):,}: one of them "
+            "is truncated"
         )
+    return labels[:papers]
+
+
+def _may_be_truncated(papers: FeatureFile) -> bool:
+    """A file without a header does not state its length, but the citations show a missing end."""
+    count, has_header = len(papers.values), papers.file.stat().st_size > papers.values.nbytes
+    if has_header or count in LARGE_PAPERS.values():
+        return False
+    citations = papers.file.parents[1] / folder_name(CITES) / "edge_index.npy"
+    return not citations.exists() or map_array(citations).max(initial=0) >= count
 
 
 class IGBH(PreparedDataset):
@@ -49,7 +69,7 @@ class IGBH(PreparedDataset):
     The first use of `graph` or `features` prepares them in `prepared`, by default in the cache.
     """
 
-    seed_type = "paper"
+    seed_type, is_igbh = "paper", True
 
     def __init__(
         self,
@@ -85,11 +105,11 @@ class IGBH(PreparedDataset):
         return self._read_split("train_idx")
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
-        return edge_sources(self._folder, self._layout, self._node_counts)
+        return edge_sources(self._folder, self._layout, self.node_counts)
 
     def feature_sources(self) -> dict[str, FeatureSource]:
         files = feature_files(self._folder, self._preparation.feature_dtype)
-        _check_papers(files["paper"], self._label_file, len(self.labels))
+        _one_for_each_paper(self.labels, self._label_file, files["paper"])
         return {node_type: file.source() for node_type, file in files.items()}
 
     def parts(self) -> list[StorePart]:

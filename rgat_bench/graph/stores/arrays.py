@@ -12,10 +12,11 @@ from numpy.typing import DTypeLike
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import map_array
 from rgat_bench.files.disk import write_atomically
-from rgat_bench.graph.features import FeatureTable, tensor_over
+from rgat_bench.graph.features import Columns, FeatureTable, RowReader, tensor_over
 from rgat_bench.graph.topology import Adjacency
 
 SAFE_POINT = "rows-done"
+COLUMNS = "columns.npy"
 _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}  # NumPy lacks these two
 _PIECE_VALUES = 1 << 22
 _SAFE_POINT_BYTES = 1 << 30
@@ -40,17 +41,27 @@ def write_array(file: Path, values: np.ndarray) -> None:
         append(values)
 
 
+def write_rows(file: Path, read: RowReader, ids: np.ndarray) -> None:
+    first = read(ids[:1]).numpy()
+    with array_file(file, first.dtype, [len(ids), first.size]) as append:
+        for piece in np.array_split(ids, 1 + len(ids) * first.size // _PIECE_VALUES):
+            append(read(piece).numpy())
+
+
 def write_table(
     folder: Path,
     shape: tuple[int, int],
     between: Callable[[int, int], FeatureTable],
     dtype: torch.dtype,
+    columns: Columns | None = None,
 ) -> Iterator[int]:
     """Converts rows, resuming an interrupted attempt. Yields the bytes written by each step."""
     count, width = shape
     safe_point = folder / SAFE_POINT
     done = int(safe_point.read_text()) if safe_point.exists() else 0
     row_bytes, piece = width * dtype.itemsize, max(1, _PIECE_VALUES // width)
+    if columns:
+        write_array(folder / COLUMNS, torch.stack(columns).numpy())
     yield done * row_bytes
     for first in range(done, max(count, 1), step := max(1, _SAFE_POINT_BYTES // row_bytes)):
         end = min(first + step, count)
@@ -62,7 +73,8 @@ def write_table(
             ) as scales,
         ):
             for start in range(first, end, piece):
-                encoded = between(start, min(start + piece, end)).converted(dtype)
+                given = between(start, min(start + piece, end))
+                encoded = given.converted(dtype, None if given.columns else columns)
                 rows(as_bits(encoded.rows))
                 if encoded.scales is not None:
                     scales(encoded.scales.numpy())
@@ -71,11 +83,16 @@ def write_table(
     safe_point.unlink()
 
 
-def map_table(folder: Path, dtype: torch.dtype, shape: tuple[int | None, ...]) -> FeatureTable:
+def map_table(
+    folder: Path, dtype: torch.dtype, shape: tuple[int | None, ...], is_balanced: bool = False
+) -> FeatureTable:
     rows = _map_stored(folder / "rows.npy", stored_type(dtype), shape).view(dtype)
-    if dtype.itemsize > 1:
-        return FeatureTable(rows)
-    return FeatureTable(rows, _map_stored(folder / "scales.npy", np.float32, [len(rows)]))
+    scales = columns = None
+    if dtype.itemsize == 1:
+        scales = _map_stored(folder / "scales.npy", np.float32, [len(rows)])
+    if is_balanced:
+        columns = Columns(*_map_stored(folder / COLUMNS, np.float32, [2, rows.shape[1]]))
+    return FeatureTable(rows, scales, columns=columns)
 
 
 def map_adjacency(folder: Path, target_count: int) -> Adjacency:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.devices import usable_cores
+from rgat_bench.machine import usable_cores
 from rgat_bench.progress import timed_progress
 
 SUFFIX = ".crc32"

@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from rgat_bench.graph.features import DTYPES, TYPICAL_ROWS, row_bytes
+from rgat_bench.graph.features import DTYPES, TYPICAL_ROWS, Columns, row_bytes
 from rgat_bench.graph.sources import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table, write_table
-from rgat_bench.graph.stores.prepared import StorePart
+from rgat_bench.graph.stores.prepared import BALANCED, StorePart
 from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
 from rgat_bench.graph.topology import EdgeList, Relation, without_loops
 
@@ -59,18 +59,22 @@ def with_self_loops(pieces: Iterator[EdgeList], node_count: int, size: int) -> I
         yield (nodes := np.arange(start, min(start + size, node_count))), nodes
 
 
-def feature_part(source: FeatureSource, node_type: str, dtype: str) -> StorePart:
+def feature_part(
+    source: FeatureSource, node_type: str, dtype: str, columns: Columns | None
+) -> StorePart:
     shape = source.node_count, source.width
     source.between(0, TYPICAL_ROWS).require_fit(dtype)
 
     def check(folder: Path, reads_values: bool) -> bool:
-        map_table(folder, DTYPES[dtype], shape)
+        map_table(folder, DTYPES[dtype], shape, is_balanced=bool(columns))
         return True  # any value is possible
 
     return StorePart(
-        name=f"features-{dtype}-{quote(node_type, safe='')}",
+        name=f"{BALANCED if columns else 'features'}-{dtype}-{quote(node_type, safe='')}",
         origin=source.origin | {"width": source.width},
         size=source.node_count * row_bytes(source.width, DTYPES[dtype]),
-        write=partial(write_table, shape=shape, between=source.between, dtype=DTYPES[dtype]),
+        write=partial(
+            write_table, shape=shape, between=source.between, dtype=DTYPES[dtype], columns=columns
+        ),
         check=check,
     )

@@ -29,6 +29,8 @@ from rgat_bench.graph.stores.manifests import (
 )
 from rgat_bench.progress import log, timed_progress
 
+BALANCED = "balanced"
+"""Starts the name of a part whose columns are balanced."""
 _MIN_VERIFY_SECONDS = 0.5  # for verifying the features, if the graph has used up the time
 _STRUCTURE_BYTES_PER_SECOND = 5e8
 _REMEDY = "; --prepared names another place"
@@ -155,7 +157,7 @@ class PreparedStore:
                 if source != self._source and Path(source).exists():
                     raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
                 log.warning("%s is out of date or damaged, so it is prepared again.", part.name)
-        write_manifest(self.folder, _Manifest(parts=listed))
+        self._list(listed)
         resumed_bytes = sum(self._clear(part) for part in parts)
         require_space(
             self.folder, space_for(parts) - resumed_bytes, "preparing the dataset", _REMEDY
@@ -173,8 +175,12 @@ class PreparedStore:
             listed[part.name] = _Entry(
                 folder=folder.name, origin=part.origin, files=sizes, source=self._source
             )
-            write_manifest(self.folder, _Manifest(parts=listed))
+            self._list(listed)
         report(1.0)
+
+    def _list(self, parts: dict[str, _Entry]) -> None:
+        is_balanced = any(name.startswith(BALANCED) for name in parts)
+        write_manifest(self.folder, _Manifest(parts=parts), is_balanced)
 
     def _clear(self, part: StorePart) -> int:
         """Removes other versions of the part. Returns the bytes of an attempt that may resume."""

@@ -8,18 +8,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
+from typing import Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, PositiveInt
+from torch import Tensor
 
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
+from rgat_bench.files.cache import private_folder
 from rgat_bench.files.disk import bytes_in, require_space
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import DTYPES
+from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.features import (
+    DTYPES,
+    RowReader,
+    array_reader,
+    differs_from_fp32,
+    tensor_over,
+)
 from rgat_bench.graph.formats import FeatureDtype
-from rgat_bench.graph.stores.arrays import map_adjacency, map_table, write_array, write_table
+from rgat_bench.graph.stores.arrays import (
+    map_adjacency,
+    map_table,
+    write_array,
+    write_rows,
+    write_table,
+)
 from rgat_bench.graph.stores.checksums import RUN_SECONDS, damaged_files, write_checksums
 from rgat_bench.graph.stores.manifests import (
     MANIFEST,
@@ -31,6 +46,7 @@ from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
+_GIVEN, _WITNESSES = "given.npy", 1024
 _REMEDY = "drop the store and publish it again"
 _SMALL_GRAPH_EDGES = 250_000_000  # a run has time to check the structure of this many
 
@@ -47,6 +63,13 @@ class _Manifest(BaseModel):
     is_users: bool = False
     has_checksums: bool = False
     """The first release wrote none."""
+    is_igbh: bool | None = None
+    balanced: list[str] = []
+    """The node types whose columns are balanced."""
+    given: Literal["all", "witnesses"] = "all"
+    """Says which rows each `given.npy` holds as the user gave them."""
+    given_types: list[str] = []
+    edge_attributes: dict[str, int] = {}
 
 
 class SharedDataset(Dataset):
@@ -75,16 +98,34 @@ class SharedDataset(Dataset):
             self.graph.require_sound()
             log.warning("%s has no checksums, so only its structure was verified.", self._folder)
 
+    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
+        if node_type in self._given and self._manifest.given == "all":
+            return array_reader(self._given[node_type])
+        return super().given_rows(node_type)
+
+    def witnesses(self) -> dict[str, tuple[np.ndarray, Tensor]]:
+        if self._manifest.given != "witnesses":
+            return {}
+        return {
+            name: (evenly_spaced(len(self.features[name]), len(rows)), tensor_over(rows))
+            for name, rows in self._given.items()
+        }
+
     def _map(self, folder: Path, manifest: _Manifest) -> None:
         self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
         self.generated, self.has_self_loops = manifest.generated, manifest.has_self_loops
         self.featureless, self.is_users = frozenset(manifest.featureless), manifest.is_users
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
-        self.features = {}
+        self.is_igbh = not manifest.is_users if manifest.is_igbh is None else manifest.is_igbh
+        self.edge_attributes, self.features = manifest.edge_attributes, {}
+        self._given: dict[str, np.ndarray] = {}
         for number, node_type in enumerate(manifest.node_types):
             place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
-            self.features[node_type] = map_table(place, dtype, (None, None))
+            is_balanced = node_type in manifest.balanced
+            self.features[node_type] = map_table(place, dtype, (None, None), is_balanced)
+            if node_type in manifest.given_types:
+                self._given[node_type] = np.asarray(map_array(place / _GIVEN, kinds="biuf"))
         counts = {name: len(table) for name, table in self.features.items()}
         adjacency = {
             relation: map_adjacency(folder / f"edges-{number}", counts[relation.target])
@@ -112,17 +153,20 @@ def publish(name: str, dataset: Dataset) -> None:
             arrays |= {f"edges-{number}/{k}.npy": v for k, v in adjacency._asdict().items()}
         tables = list(dataset.features.values())
         done = sum(array.nbytes for array in arrays.values())
+        given = _rows_to_keep_as_given(dataset)
         total = done + sum(table.bytes for table in tables)
+        total += sum(len(ids) * dataset.given_rows(t)(ids[:1]).nbytes for t, ids in given.items())
         require_space(partial, total, f"store {name!r}", "; a smaller --feature-dtype needs less")
         for file, array in arrays.items():
             (partial / file).parent.mkdir(exist_ok=True)
             write_array(partial / file, array)
-        for number, table in enumerate(tables):
+        for number, (node_type, table) in enumerate(dataset.features.items()):
             (place := partial / f"features-{number}").mkdir()
-            for step in write_table(
-                place, (len(table), table.width), table.between, table.rows.dtype
-            ):
+            shape = len(table), table.width
+            for step in write_table(place, shape, table.between, table.rows.dtype, table.columns):
                 report_progress("Publishing", (done := done + step) / (total + 1))
+            if node_type in given:
+                write_rows(place / _GIVEN, dataset.given_rows(node_type), given[node_type])
         write_checksums(partial)
         manifest = _Manifest(
             seed_type=dataset.seed_type,
@@ -135,10 +179,27 @@ def publish(name: str, dataset: Dataset) -> None:
             featureless=sorted(dataset.featureless),
             is_users=dataset.is_users,
             has_checksums=True,
+            is_igbh=dataset.is_igbh,
+            balanced=[node_type for node_type, table in dataset.features.items() if table.columns],
+            given="witnesses" if dataset.is_converted else "all",
+            given_types=list(given),
+            edge_attributes=dict(dataset.edge_attributes),
         )
-        write_manifest(partial, manifest)
+        write_manifest(partial, manifest, is_balanced=bool(manifest.balanced))
         partial.rename(folder)
     report_progress("Publishing", 1.0)
+
+
+def _rows_to_keep_as_given(dataset: Dataset) -> dict[str, np.ndarray]:
+    """A converted store keeps a few rows, to judge the conversion by once a model is known.
+
+    Any other keeps the tables that a module could tell from their fp32 form.
+    """
+    counts = {} if dataset.is_igbh else dataset.node_counts
+    if dataset.is_converted:
+        return {name: evenly_spaced(count, _WITNESSES) for name, count in counts.items()}
+    dtypes = {name: dataset.given_rows(name)(np.arange(1)).dtype for name in counts}
+    return {name: np.arange(counts[name]) for name in counts if differs_from_fp32(dtypes[name])}
 
 
 def drop(name: str) -> None:
@@ -191,8 +252,4 @@ def _folder_of(name: str) -> Path:
 def shared_memory_folder() -> Path:
     memory = "/dev/shm" if Path("/dev/shm").is_dir() else gettempdir()
     root = Path(os.environ.get("RGAT_BENCH_SHM") or f"{memory}/rgat-bench-{os.getuid()}")
-    with writing(root):
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if root.stat().st_uid != os.getuid():  # compiled code trusts what a store holds
-        raise InputError(f"{root} belongs to another user; RGAT_BENCH_SHM names another place")
-    return root
+    return private_folder(root, "RGAT_BENCH_SHM")

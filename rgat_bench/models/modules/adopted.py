@@ -1,84 +1,87 @@
 """Presents a user's module as a model, with its stages if they could be recognised."""
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Relation, Schema
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.models.base import Model, Shape
-from rgat_bench.models.forward import run_stages
 from rgat_bench.models.layers import Network, map_tensors
-from rgat_bench.models.modules.algebra import UnsupportedError
 from rgat_bench.models.modules.calling import Caller
-from rgat_bench.models.modules.fitting import fit_caller
+from rgat_bench.models.modules.fitting import fit_module
 from rgat_bench.models.modules.loading import weights_digest
-from rgat_bench.models.modules.probes import Probe, agree, measure_reach
-from rgat_bench.models.modules.tracing import trace
-from rgat_bench.models.stages import Stage, hops_needed, network_of, weighs_by_degree
-from rgat_bench.progress import log
-from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.models.modules.planning import plan_for
+from rgat_bench.models.modules.probes import Probe
+from rgat_bench.models.modules.running import ModuleRunner, counts_degrees
+from rgat_bench.models.modules.whole import TooLargeError, WholeGraph
+from rgat_bench.models.stages import Stage, hops_needed, network_of
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
-from rgat_bench.timeline import LAYER_NAMES
 
-# The sizes differ, so that a constant which came from the number of nodes fails the check.
-_TRACED_NODES, _CHECKED_NODES = 11, (7, 60)
+_PROBE_NODES = 7
 
 
 class AdoptedModule(Model):
     @torch.no_grad()
     def __init__(
-        self,
-        module: nn.Module,
-        schema: Schema,
-        featureless: frozenset[str] = frozenset(),
-        fanouts: tuple[int, ...] | None = None,
+        self, module: nn.Module, dataset: Dataset, fanouts: tuple[int, ...] | None
     ) -> None:
         """Takes a copy that `load_module` made. Without fan-outs, it keeps every edge."""
-        caller = fit_caller(module, schema, featureless)
-        hops, is_local, extra_hops, reads_outgoing_edges = measure_reach(caller, schema)
-        if not is_local:
-            log.warning(
-                "The model reads nodes that no edges lead from, as a norm over the whole graph or "
-                "a reversed flow does, so a node's answer depends on the rest of its batch."
-            )
-        if reads_outgoing_edges:
-            log.warning(
-                "The model counts outgoing edges, and sampling follows incoming ones. Its answers "
-                "are the whole graph's only if that is undirected and every edge is kept."
-            )
-        try:
-            stages, obstacle = _checked_stages(caller, schema), None
-            hops, extra_hops = hops_needed(stages), int(weighs_by_degree(stages))
-        except UnsupportedError as error:
-            stages, obstacle = [], str(error)
-        fanouts = _fitting_fanouts(fanouts, hops)
-        outputs = Probe.random(schema, _TRACED_NODES).given_to(caller).shape[1]
-        shape = Shape(schema.widths[schema.seed_type], outputs, 0, 0, len(fanouts))
+        schema, fit = dataset.schema, fit_module(module, dataset)
+        caller, plan = fit.caller, plan_for(fit, dataset, fanouts)
+        shape = Shape(schema.widths[schema.seed_type], fit.outputs, 0, 0, len(plan.fanouts))
         super().__init__(schema, shape)
-        self.module, self.fanouts, self._extra_hops = module, fanouts, extra_hops
-        self.obstacle, self.weights_digest = obstacle, weights_digest(module)
-        kinds = (type(m).__name__ for m in module.modules() if isinstance(m, MessagePassing))
+        self.module, self.fanouts, self.drops_edges = caller.module, plan.fanouts, plan.drops_edges
+        self.obstacle, self.weights_digest = plan.obstacle, weights_digest(caller.module)
+        self.depends_only_on_reach, self.whole_graph_reason = (
+            not plan.not_local,
+            plan.whole_graph_reason,
+        )
+        layers = list(caller.module.modules())
+        kinds = (type(layer).__name__ for layer in layers if isinstance(layer, MessagePassing))
         self.convolution_names = tuple(dict.fromkeys(kinds))
-        self._caller, self._stages = caller, map_tensors(stages, Tensor.float)
-        self._exact_stages: list[Stage] = []
-        is_one_layer_a_hop = stages and hops == len(fanouts)
+        self._stages = map_tensors(plan.stages, Tensor.float)
+        is_one_layer_a_hop = plan.stages and hops_needed(plan.stages) == len(plan.fanouts)
         self._network = network_of(self._stages, schema) if is_one_layer_a_hop else None
+        self._runner = ModuleRunner(
+            caller,
+            {}
+            if plan.stages
+            else _exact_rows(caller, dataset),  # stages have shown that fp32 serves
+            spare_edges=_spare_edges(caller, dataset) if plan.not_local else "if empty",
+            weighs_by_degree=bool(plan.stages or plan.drops_edges)
+            and any(map(counts_degrees, layers)),
+        )
+        self._own_runner = self.as_it_is(CPU, torch.float32)
+        self._features: Mapping[str, RowReader] = {}
+        self.whole: WholeGraph | None = None
+        self.first_output: Tensor | None = None
+        """The pass that showed that the whole graph fits gave this, for every node."""
+        if self.whole_graph_reason:
+            self.whole = WholeGraph(dataset, self.whole_graph_reason)
+            self.whole.require_order_not_to_matter(caller.converted())
+            self.first_output = _on_whole_graph(self.whole, caller)
 
     @property
     def has_network(self) -> bool:
         return self._network is not None
 
     def weighs_by_degree(self) -> bool:
-        return self._extra_hops > 0
+        return self._runner.weighs_by_degree
+
+    def reads_whole_tables(self) -> bool:
+        return bool(self.whole or self._runner.exact_rows)
+
+    def use_features(self, features: Mapping[str, FeatureTable]) -> None:
+        if self.whole:
+            self._features = {name: table.reader() for name, table in features.items()}
 
     def stages(self) -> list[Stage]:
         if self.obstacle:
@@ -93,81 +96,83 @@ class AdoptedModule(Model):
         return self._network
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
-        if self._exact_stages:
-            return run_stages(self._exact_stages, subgraph, features)
-        device = features[seed_type].device
-        edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
-        return _run_as_it_is(self._caller, subgraph.seeds(seed_type), features, edges)
-
-    def sampler_for(self, sampler: NeighbourSampler) -> NeighbourSampler:
-        """A module that counts degrees in its subgraph needs the furthest nodes' edges too."""
-        if self._extra_hops and sampler.keeps_every_edge and not self._exact_stages:
-            return replace(sampler, fanouts=sampler.fanouts + (EVERY_EDGE,) * self._extra_hops)
-        return sampler
-
-    def in_float64(self, as_it_is: bool) -> "AdoptedModule":
-        """The module itself cannot take the whole graph's degrees, so there its stages stand in."""
-        plain = copy.copy(self)
-        plain._caller = self._caller._replace(module=copy.deepcopy(self.module).double())
-        if self._extra_hops and not as_it_is:
-            plain._exact_stages = map_tensors(self._stages, Tensor.double)
-        plain.depends_only_on_reach = not (self.obstacle or (self._extra_hops and as_it_is))
-        return plain
-
-    def as_it_is(self, device: str, dtype: torch.dtype) -> Callable[..., Tensor]:
-        """Returns a function of a subgraph's seeds, its features and its edge indices."""
-        module = self.module
-        if (device, dtype) != (CPU, torch.float32):
-            module = copy.deepcopy(module).to(device, dtype)
-        for name, layer in module.named_modules():
-            if isinstance(layer, MessagePassing):
-                LAYER_NAMES[layer] = f"{name} ({type(layer).__name__})"
-        return partial(_run_as_it_is, self._caller._replace(module=module))
-
-
-def _run_as_it_is(
-    caller: Caller,
-    seeds: np.ndarray,
-    x: Mapping[str, Tensor],
-    edge_index: Mapping[Relation, Tensor],
-) -> Tensor:
-    """Runs the module on the whole subgraph, as it would run on a batch of `NeighborLoader`."""
-    seed_type = caller.seed_type
-    _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
-    if len(firsts) < len(seeds):
-        # The second row of a repeated seed would change degrees, and hide a self-loop.
-        is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=x[seed_type].device)
-        is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
-        edge_index = {
-            r: edges[:, is_first[edges[1]]] if r.target == seed_type else edges
-            for r, edges in edge_index.items()
-        }
-    return caller(x, edge_index)[firsts[copies]]
-
-
-def _checked_stages(caller: Caller, schema: Schema) -> list[Stage]:
-    """Traces the module on one graph, and compares the stages with the module on others."""
-    stages = trace(caller, *Probe.random(schema, _TRACED_NODES))
-    for nodes in _CHECKED_NODES:
-        probe = Probe.random(schema, nodes, is_signed=True)
-        features = {name: rows.double() for name, rows in probe.x.items()}
-        found = run_stages(stages, probe.as_subgraph(hops_needed(stages)), features)
-        expected = probe.given_to(caller)
-        if not (expected.isfinite().all() and agree(found, expected)):
-            raise UnsupportedError("its output differs from what its layers seem to compute")
-    return stages
-
-
-def _fitting_fanouts(fanouts: tuple[int, ...] | None, hops: int | None) -> tuple[int, ...]:
-    if hops is None:
-        if not fanouts:
-            raise InputError("give --fanouts, with one number for each layer of the model")
-        return fanouts
-    if hops > MAX_HOPS:
-        raise InputError(f"the model reads more than {MAX_HOPS} hops, which is the sampler's limit")
-    if fanouts and len(fanouts) < hops:
-        raise InputError(
-            f"the model has {hops} layers that pass messages, so --fanouts needs {hops} numbers, "
-            f"not {len(fanouts)}"
+        """A module that needs the whole graph takes only the seeds from the subgraph."""
+        runner, seeds, device = (
+            self._own_runner,
+            subgraph.seeds(seed_type),
+            features[seed_type].device,
         )
-    return fanouts or (EVERY_EDGE,) * max(1, hops)
+        if self.whole:
+            rows = {name: each.to(device) for name, each in self.whole.rows(self._features).items()}
+            return runner.on_whole_graph(self.whole, rows)[seeds]
+        nodes = {name: torch.from_numpy(ids) for name, ids in subgraph.nodes.items()}
+        edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
+        return runner.on_subgraph(seeds, nodes, features, edges, subgraph)
+
+    def as_it_is(self, device: str, dtype: torch.dtype) -> ModuleRunner:
+        return self._runner.prepared(device, dtype)
+
+    def as_oracle(self, dataset: Dataset) -> "AdoptedModule":
+        """Is the user's module itself, never our description of it."""
+        oracle, caller = copy.copy(self), _in_float64(self._runner.caller, dataset)
+        oracle._own_runner = self._runner._replace(caller=caller).prepared(CPU, torch.float32)
+        return oracle
+
+    def whole_graph_output(
+        self, dataset: Dataset, features: Mapping[str, RowReader]
+    ) -> Tensor | None:
+        if self.whole:
+            return _on_whole_graph(self.whole, self._runner.caller, features)
+        if not self.drops_edges:
+            with suppress(TooLargeError):
+                whole = WholeGraph(dataset, "it is being verified")
+                return _on_whole_graph(whole, _in_float64(self._runner.caller, dataset), features)
+        return None
+
+
+def _exact_rows(caller: Caller, dataset: Dataset) -> dict[str, RowReader]:
+    if caller.exact_types and dataset.is_converted:
+        node_type = caller.exact_types[0]
+        kind = str(caller.examples[node_type].dtype).removeprefix("torch.")
+        raise InputError(
+            f"the model takes {node_type}'s features in {kind}, and {dataset.feature_dtype} would "
+            "round them; leave out --feature-dtype"
+        )
+    return {name: dataset.given_rows(name, lasting=True) for name in caller.exact_types}
+
+
+@torch.no_grad()
+def _on_whole_graph(
+    whole: WholeGraph, caller: Caller, features: Mapping[str, RowReader] | None = None
+) -> Tensor:
+    try:
+        return whole.output(caller.converted(), features=features)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"the model fails on the whole graph, with {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _spare_edges(caller: Caller, dataset: Dataset) -> Literal["never", "always"]:
+    """A module that is not local would notice spare nodes, so it gets them only if it must."""
+    probe = Probe.with_rows_of(dataset, _PROBE_NODES)
+    edgeless = Probe(probe.x, {relation: e[:, :0] for relation, e in probe.edge_index.items()})
+    with suppress(Exception):
+        for each in (probe.with_last_node_isolated(), edgeless):
+            caller.converted().on(each)
+        return "never"
+    return "always"
+
+
+@torch.no_grad()
+def _in_float64(caller: Caller, dataset: Dataset) -> Caller:
+    """A module that casts its rows to fp32 itself has to stay in fp32."""
+    with suppress(Exception):
+        (wide := caller.converted(CPU, torch.float64)).converted().on(
+            Probe.with_rows_of(dataset, _PROBE_NODES)
+        )
+        return wide
+    return caller

@@ -4,10 +4,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, jit, nn
+from torch_geometric.nn import MessagePassing
 
+from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
+from rgat_bench.graph.features import differs_from_fp32
 from rgat_bench.graph.topology import Relation
+from rgat_bench.models.modules.probes import Probe
+from rgat_bench.pickling import copied
 
 
 class Caller(NamedTuple):
@@ -16,18 +22,53 @@ class Caller(NamedTuple):
     takes_dicts: bool
     featureless: frozenset[str]
     """These types are left out of the dict of features, as they are out of PyG's `x_dict`."""
+    examples: dict[str, Tensor]
+    """Has one of each type's rows, in the type of number that the module is given."""
 
-    def __call__(self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor]) -> Tensor:
+    def __call__(
+        self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
+    ) -> Tensor:
         """Returns a row of outputs for every node of the seed type."""
-        output = self.output(x, edge_index)
+        rows = {name: x[name].to(example.dtype) for name, example in self.examples.items()}
+        output = self.logits_in(self.returned(rows, edge_index, **more), rows)
         return output if output.ndim == 2 else output[:, None]
 
-    def output(self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor]) -> Tensor:
-        if self.takes_dicts:
-            features = {name: rows for name, rows in x.items() if name not in self.featureless}
-            output = self.module(features, {tuple(r): edges for r, edges in edge_index.items()})
-        else:
-            output = self.module(*x.values(), *edge_index.values())
+    @property
+    def exact_types(self) -> list[str]:
+        """Lists the node types whose rows the module would tell from their fp32 form."""
+        return [name for name, row in self.examples.items() if differs_from_fp32(row.dtype)]
+
+    def on(self, probe: Probe, **more: object) -> Tensor:
+        x, edge_index = probe.copied()
+        return self(x, edge_index, **more)
+
+    def prepared(self, probe: Probe) -> Probe:
+        """Returns a copy of the probe, in the types of number that the module is given."""
+        x, edge_index = probe.copied()
+        return Probe({t: x[t].to(row.dtype) for t, row in self.examples.items()}, edge_index)
+
+    def converted(self, device: str = CPU, dtype: torch.dtype | None = None) -> "Caller":
+        """Has its own copy of the module. A `dtype` applies to all that is not an integer."""
+        examples = {
+            name: row.to(dtype) if dtype and row.is_floating_point() else row
+            for name, row in self.examples.items()
+        }
+        return self._replace(module=copied(self.module).to(device, dtype), examples=examples)
+
+    def all_in(self, dtype: torch.dtype) -> "Caller":
+        """Also converts integer features."""
+        examples = {name: row.to(dtype) for name, row in self.examples.items()}
+        return self._replace(examples=examples).converted(CPU, dtype)
+
+    def returned(
+        self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
+    ) -> Any:
+        if not self.takes_dicts:
+            return self.module(*x.values(), *edge_index.values(), **more)
+        features = {name: rows for name, rows in x.items() if name not in self.featureless}
+        return self.module(features, {tuple(r): edges for r, edges in edge_index.items()}, **more)
+
+    def logits_in(self, output: Any, x: Mapping[str, Tensor]) -> Tensor:
         if isinstance(output, Mapping):
             if output.get(self.seed_type) is None:
                 raise InputError(
@@ -70,6 +111,7 @@ class CallStack:
 
         def enter(layer: nn.Module, arguments: tuple, named: dict[str, Any]) -> None:
             self.calls.append(Call(names[layer], layer, arguments, named))
+            self.entered(self.calls[-1])
 
         def leave(layer: nn.Module, arguments: tuple, output: object) -> None:
             self.returned(self.calls[-1], output)
@@ -80,6 +122,14 @@ class CallStack:
                 hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(layer.register_forward_hook(leave, prepend=True))
             yield
+
+    def culprit(self) -> Call | None:
+        """Returns the convolution that is running, or else the innermost layer."""
+        convolutions = [call for call in self.calls if isinstance(call.layer, MessagePassing)]
+        return next(iter(convolutions or self.calls[-1:]), None)
+
+    def entered(self, call: Call) -> None:
+        """A subclass may take note of each layer's arguments."""
 
     def returned(self, call: Call, output: object) -> None:
         """A subclass may take note of each layer's output."""

@@ -100,7 +100,7 @@ def _norm(
     eps: float | None = None,
 ) -> Rows:
     _require(tuple(normalized_shape) == (rows.width,), "normalises across the nodes")
-    rows = _apply(algebra, rows, name, torch.finfo().eps if eps is None else eps)
+    rows = _apply(algebra, rows, name, torch.finfo(torch.float32).eps if eps is None else eps)
     scale = 1.0 if weight is None else exact(weight)
     return algebra.affine(rows, scale, 0.0 if bias is None else exact(bias))
 
@@ -207,8 +207,10 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "stack": lambda algebra, tensors, dim=0: Stack(list(tensors), dim % 3),
     "sum": _sum,
     "mean": _mean,
-    # These count only where the result has the shape and type of the argument.
-    **dict.fromkeys(["to", "float", "long", "type_as", "cpu", "contiguous", "clone"], _unchanged),
+    # These count only where the result has the shape and the values of the argument.
+    **dict.fromkeys(
+        ["to", "float", "double", "long", "type_as", "cpu", "contiguous", "clone"], _unchanged
+    ),
     **dict.fromkeys(["detach", "view", "reshape", "squeeze", "flatten"], _unchanged),
 }
 """The keys are the functions' names without underscores, so they cover the in-place forms too."""

@@ -1,6 +1,7 @@
 """Makes our own copy of a user's module, from the object or from a factory and a state dict."""
 
 import hashlib
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -11,17 +12,18 @@ from torch_geometric.nn import HeteroLinear, Linear, MessagePassing
 from rgat_bench.errors import InputError, explained
 from rgat_bench.files.arrays import load_tensors
 from rgat_bench.imports import load_callable
+from rgat_bench.models.checkpoint import without_wrappers
 from rgat_bench.parcels import Parcel
 
 _STATE_KEYS = ("model_state_dict", "state_dict")
 
 
 def load_module(given: Parcel | str, state_file: Path | None) -> nn.Module:
-    """Returns the module on the CPU, in fp32 and eval mode. The user's object is not touched."""
+    """Returns the module on the CPU and in eval mode. The user's object is not touched."""
     module = given.copied_content() if isinstance(given, Parcel) else _made_by(given)
     if not isinstance(module, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+    module = _uncompiled(module)
     if state_file:
         _load_state(module, state_file)
     _zero_unset_biases(module)
@@ -31,7 +33,7 @@ def load_module(given: Parcel | str, state_file: Path | None) -> nn.Module:
     for layer in module.modules():
         if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
             _forget_graph(layer)
-    return module.to("cpu", torch.float32).eval()
+    return module.cpu()._apply(_at_least_fp32).eval()
 
 
 def lazy_parameters(module: nn.Module) -> set[str]:
@@ -44,6 +46,14 @@ def weights_digest(module: nn.Module) -> str:
         if isinstance(tensor, Tensor) and not is_lazy(tensor):
             digest.update(name.encode() + tensor.detach().to_dense().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """Takes `torch.compile`'s wrappers off the module and its layers, so they can be watched."""
+    module = getattr(module, "_orig_mod", module)
+    if not isinstance(module, torch.jit.ScriptModule):
+        module._modules.update({name: _uncompiled(each) for name, each in module.named_children()})
+    return module
 
 
 def _made_by(path: str) -> object:
@@ -59,12 +69,22 @@ def _load_state(module: nn.Module, file: Path) -> None:
     if isinstance(state, dict):
         state = next((state[key] for key in _STATE_KEYS if key in state), state)
     try:
-        module.load_state_dict(state)
+        module.load_state_dict(_with_plain_keys(state))
     except (RuntimeError, TypeError, AttributeError) as error:
         causes = [line.strip() for line in str(error).splitlines()]
         raise InputError(
             f"{file} is not a state dict of this model: {' '.join(causes[1:3] or causes)}"
         ) from error
+
+
+def _with_plain_keys(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed = OrderedDict((without_wrappers(key), value) for key, value in state.items())
+    vars(renamed).update(getattr(state, "__dict__", {}))  # the layers' versions
+    return renamed
+
+
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def _zero_unset_biases(module: nn.Module) -> None:

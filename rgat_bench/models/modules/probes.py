@@ -1,19 +1,23 @@
-"""Makes small graphs of a dataset's types and widths, on which a module shows what it does."""
+"""Makes small graphs of a dataset's types, on which a module shows what it does."""
 
+import math
+from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rgat_bench.graph.dataset import Dataset, evenly_spaced
 from rgat_bench.graph.topology import Graph, Relation, Schema, compress
-from rgat_bench.models.modules.calling import Caller
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import MAX_HOPS
 
-_EDGES_PER_NODE = 3
-_CHAIN_HOPS = MAX_HOPS + 1
-_EXACT = 1e-6
+_EDGES_PER_NODE, _SELF_LOOPS = 3, 5
+# A part of the user's graph has at most about this many values in its rows, and in its messages.
+_PART_VALUES, _MIN_MESSAGE_WIDTH = 20_000_000, 128
+_PART_SEEDS, _PART_FANOUT = 32, 4
 
 
 class Probe(NamedTuple):
@@ -22,27 +26,55 @@ class Probe(NamedTuple):
     """Is sorted by target, as a sampled subgraph's is."""
 
     @classmethod
-    def random(cls, schema: Schema, nodes: int, is_signed: bool = False) -> "Probe":
-        """Has hubs, nodes without edges, repeated edges and self-loops."""
+    def random(cls, schema: Schema, nodes: int) -> "Probe":
+        """Has hubs, repeated edges, self-loops and nodes without edges. The last node has one.
+
+        Each type has at least `nodes`. All counts are different primes, which widths seldom are.
+        """
         rng = np.random.default_rng(nodes)
-        counts = {name: nodes + place for place, name in enumerate(schema.widths)}
-        draw = rng.standard_normal if is_signed else rng.random
+        counts = dict(zip(schema.widths, _primes_from(nodes), strict=False))
         x = {
-            n: torch.tensor(draw((counts[n], width))).float() for n, width in schema.widths.items()
+            name: torch.from_numpy(rng.standard_normal((counts[name], width), np.float32))
+            for name, width in schema.widths.items()
         }
-        edge_index = {}
-        for relation in schema.relations:
-            u = rng.integers(counts[relation.source], size=_EDGES_PER_NODE * nodes)
-            v = (counts[relation.target] * rng.random(len(u)) ** 3).astype(int)
-            u[:3] = v[:3] = 1, 1, 2
+        edge_index, sizes = {}, _primes_from(_EDGES_PER_NODE * max(counts.values()))
+        for relation, size in zip(schema.relations, sizes, strict=False):
+            u = rng.integers(counts[relation.source] - 1, size=size)
+            v = ((counts[relation.target] - 1) * rng.random(size) ** 3).astype(int)
+            u[u == v] = (u[u == v] + 1) % (counts[relation.source] - 1)
+            u[:_SELF_LOOPS] = v[:_SELF_LOOPS] = range(_SELF_LOOPS)
+            u[-2:], v[-2:] = (u[-3], 0), (v[-3], counts[relation.target] - 1)
             edge_index[relation] = torch.tensor(compress([(u, v)], v.max() + 1).edge_index())
         return cls(x, edge_index)
 
-    def given_to(self, caller: Caller) -> Tensor:
-        """Passes copies, since a module may change its arguments in place."""
-        return caller(*self.copied())
+    @classmethod
+    def with_rows_of(cls, dataset: Dataset, nodes: int) -> "Probe":
+        """Has the user's own rows, since a module may take them as categories or times."""
+        x, edge_index = cls.random(dataset.schema, nodes)
+        for name, total in dataset.node_counts.items():
+            ids = np.resize(evenly_spaced(total, len(x[name])), len(x[name]))
+            x[name] = dataset.given_rows(name)(ids)
+        return cls(x, edge_index)
+
+    @classmethod
+    def part_of(cls, dataset: Dataset, hops: int) -> "Probe":
+        """Is the user's whole graph if that is small, and otherwise some neighbourhoods of it."""
+        graph, widths = dataset.graph, dataset.schema.widths
+        nodes = {name: np.arange(min(n, _PART_VALUES)) for name, n in graph.node_counts.items()}
+        if _values_in(graph, widths) > _PART_VALUES:
+            graph, nodes = _neighbourhoods(dataset, hops)
+        x = {name: dataset.given_rows(name)(ids) for name, ids in nodes.items()}
+        return cls(x, {r: torch.from_numpy(a.edge_index()) for r, a in graph.adjacency.items()})
+
+    def with_last_node_isolated(self) -> "Probe":
+        """Then the largest id in an edge no longer tells the number of nodes."""
+        moved = {r: edges.clone() for r, edges in self.edge_index.items()}
+        for edges in moved.values():
+            edges[1, -1] -= 1
+        return Probe(self.x, moved)
 
     def copied(self) -> "Probe":
+        """A module may change its arguments in place."""
         x = {name: rows.clone() for name, rows in self.x.items()}
         return Probe(x, {relation: edges.clone() for relation, edges in self.edge_index.items()})
 
@@ -52,65 +84,53 @@ class Probe(NamedTuple):
         for relation, (u, v) in self.edge_index.items():
             u, v = len(self.x[relation.source]) - 1 - u, len(self.x[relation.target]) - 1 - v
             edge_index[relation] = torch.stack([u, v])[:, v.argsort(stable=True)]
-        return Probe({name: rows.flip(0) for name, rows in self.x.items()}, edge_index)
+        x = {name: torch.from_numpy(rows.numpy()[::-1].copy()) for name, rows in self.x.items()}
+        return Probe(x, edge_index)
 
-    def as_subgraph(self, hops: int) -> Subgraph:
-        """Returns the whole graph, with every node as a seed."""
+    def as_graph(self) -> Graph:
         counts = {name: len(rows) for name, rows in self.x.items()}
         edges = {
             relation: compress([(u.numpy(), v.numpy())], counts[relation.target])
             for relation, (u, v) in self.edge_index.items()
         }
-        nodes = {name: np.arange(count) for name, count in counts.items()}
-        reached = {name: [count] * (hops + 1) for name, count in counts.items()}
-        return Subgraph(Graph(counts, edges), nodes, reached, edges)
+        return Graph(counts, edges)
 
-
-class Reach(NamedTuple):
-    """Says how much of the graph a node's output depends on."""
-
-    hops: int | None
-    """Is None if that could not be found out."""
-    is_local: bool = True
-    """Is false if the output depends on nodes that no path of edges leads from."""
-    extra_hops: int = 0
-    """The edges into this many further hops matter too, if a layer counts degrees."""
-    reads_outgoing_edges: bool = False
-
-
-def measure_reach(caller: Caller, schema: Schema) -> Reach:
-    """Puts NaN in the middle of a chain of nodes, and sees how far along the chain it spreads."""
-    length = 2 * _CHAIN_HOPS + 1
-    x = {name: rows[:length] for name, rows in Probe.random(schema, length).x.items()}
-    towards_first = torch.stack([torch.arange(1, length), torch.arange(length - 1)])
-
-    def output(*edges: Tensor, hops: int = length, features: dict[str, Tensor] = x) -> Tensor:
-        """Keeps the edges that sampling this many hops from the first node would."""
-        kept = (joined := torch.cat(edges, 1))[:, joined[1] < hops]
-        edge_index = dict.fromkeys(schema.relations, kept[:, kept[1].argsort(stable=True)])
-        return Probe(features, edge_index).given_to(caller)
-
-    whole, middle = output(towards_first), torch.tensor([_CHAIN_HOPS])
-    marked = {name: rows.index_fill(0, middle, torch.nan) for name, rows in x.items()}
-    try:
-        is_reached = output(towards_first, features=marked).isnan().any(1)
-    except Exception:  # a module may refuse NaN
-        return Reach(None)
-    if whole.isnan().any() or not is_reached.any():
-        return Reach(None)
-    first, last = is_reached.nonzero()[[0, -1], 0].tolist()
-    if last > _CHAIN_HOPS:
-        return Reach(None, is_local=False)
-    hops, both_ways = _CHAIN_HOPS - first, (towards_first, towards_first.flip(0))
-    expected = output(*both_ways)[0]
-    enough = (n for n in range(2) if agree(output(*both_ways, hops=hops + n)[0], expected, _EXACT))
-    into_last = torch.stack([torch.arange(hops + 1), torch.full([hops + 1], length - 1)])
-    is_unmoved = agree(output(towards_first, into_last)[0], whole[0], _EXACT)
-    return Reach(hops, extra_hops=next(enough, 2), reads_outgoing_edges=not is_unmoved)
+    def as_subgraph(self, hops: int) -> Subgraph:
+        """Returns the whole graph, with every node as a seed."""
+        graph = self.as_graph()
+        nodes = {name: np.arange(count) for name, count in graph.node_counts.items()}
+        reached = {name: [count] * (hops + 1) for name, count in graph.node_counts.items()}
+        return Subgraph(graph, nodes, reached, graph.adjacency)
 
 
 def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
     """Compares relative to the largest value, since a sum that cancels keeps its terms' error."""
-    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    bound = tolerance * largest
-    return torch.allclose(found.double(), expected.double(), rtol=0, atol=bound, equal_nan=True)
+    bound = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return found.shape == expected.shape and torch.allclose(
+        found.double(), expected.double(), rtol=0, atol=bound, equal_nan=True
+    )
+
+
+def _neighbourhoods(dataset: Dataset, hops: int) -> tuple[Graph, dict[str, np.ndarray]]:
+    """Samples as many of the hops as stay small. A type that none reaches gets its first node."""
+    seeds = evenly_spaced(dataset.node_counts[dataset.seed_type], _PART_SEEDS)
+    for depth in range(1, max(1, hops) + 1):
+        deeper = NeighbourSampler(dataset.graph, dataset.seed_type, (_PART_FANOUT,) * depth)
+        if (
+            depth > 1
+            and _values_in(deeper.sample(seeds).as_graph(), dataset.schema.widths) > _PART_VALUES
+        ):
+            break
+        part = deeper.sample(seeds)
+    nodes = {name: ids if len(ids) else np.arange(1) for name, ids in part.nodes.items()}
+    return part.as_graph(), nodes
+
+
+def _values_in(graph: Graph, widths: dict[str, int]) -> int:
+    widths = {name: max(width, _MIN_MESSAGE_WIDTH) for name, width in widths.items()}
+    rows = sum(count * widths[name] for name, count in graph.node_counts.items())
+    return max(rows, sum(len(a.sources) * widths[r.source] for r, a in graph.adjacency.items()))
+
+
+def _primes_from(first: int) -> Iterator[int]:
+    return (n for n in count(first) if all(n % d for d in range(2, math.isqrt(n) + 1)))

@@ -5,7 +5,7 @@ understood matters only if it reaches the output.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from rgat_bench.models.modules.algebra import Algebra, Rows, UnsupportedError, z
 from rgat_bench.models.modules.calling import Call, Caller, CallStack
 from rgat_bench.models.modules.convolutions import CONVOLUTIONS, Ends
 from rgat_bench.models.modules.functions import describe_call, is_unchanged
+from rgat_bench.models.modules.origins import tensors_in
 from rgat_bench.models.stages import Stage
 
 _READ_NO_VALUES = {
@@ -36,7 +37,8 @@ def trace(
     for relation, edges in edge_index.items():
         tracer.note(edges, relation)
     with tracer.watching(caller.module), _Interception(tracer):
-        output = caller.output(x, edge_index)
+        returned = caller.returned(x, edge_index)
+    output = caller.logits_in(returned, x)
     tracer.forget_changed(output)
     meaning = tracer.meaning(output)
     if isinstance(meaning, UnsupportedError):
@@ -61,7 +63,7 @@ class _Tracer(CallStack):
 
     def forget_changed(self, values: object) -> None:
         """Forgets what a tensor means if it was changed through another, such as a slice."""
-        for tensor in _tensors(values):
+        for tensor in tensors_in(values):
             if self._versions.get(id(tensor), version := _version(tensor)) != version:
                 self.note(tensor, UnsupportedError("it changes rows in place, through a view"))
 
@@ -77,13 +79,13 @@ class _Tracer(CallStack):
         """Notes a torch function's result, unless a convolution called it."""
         if self._convolution() or not self.calls:
             return
-        if not any(id(tensor) in self._meanings for tensor in _tensors((arguments, named))):
+        if not any(id(tensor) in self._meanings for tensor in tensors_in((arguments, named))):
             return
-        if not any(True for _ in _tensors(result)) and name not in _READ_NO_VALUES:
+        if not any(True for _ in tensors_in(result)) and name not in _READ_NO_VALUES:
             raise UnsupportedError(f"{self.calls[-1]} calls {name}")
 
         def describe() -> object:
-            if is_unchanged(name) and _form(result) != _form(arguments[0]):
+            if is_unchanged(name) and not _is_the_same(result, arguments[0]):
                 raise UnsupportedError(f"changes the shape or type of its rows, with {name}")
             return describe_call(self.algebra, name, self.meaning(arguments), self.meaning(named))
 
@@ -97,13 +99,13 @@ class _Tracer(CallStack):
         return next((call for call in self.calls if isinstance(call.layer, MessagePassing)), None)
 
     def _record(self, inputs: object, result: object, describe: Callable[[], object]) -> None:
-        earlier = (self.meaning(tensor) for tensor in _tensors(inputs))
+        earlier = (self.meaning(tensor) for tensor in tensors_in(inputs))
         meaning: object = next((m for m in earlier if isinstance(m, UnsupportedError)), None)
         try:
             meaning = meaning or describe()
         except UnsupportedError as error:
             meaning = UnsupportedError(f"{self.calls[-1]} {error}")
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             self.note(tensor, meaning)
 
     def _convolve(self, call: Call) -> Rows:
@@ -158,14 +160,8 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
-def _form(tensor: Any) -> tuple[tuple[int, ...], torch.dtype]:
-    """A single column counts as the same form as a plain vector, which `squeeze` makes of it."""
-    return tensor.shape + (1,) * (tensor.ndim == 1), tensor.dtype
+def _is_the_same(result: Any, argument: Any) -> bool:
+    """A cast to fp32 or wider changes nothing, and nor does squeezing a single column."""
+    shapes = {tensor.shape + (1,) * (tensor.ndim == 1) for tensor in (result, argument)}
+    is_wide = result.dtype in (torch.float32, torch.float64)
+    return len(shapes) == 1 and (is_wide or result.dtype == argument.dtype)

@@ -34,6 +34,11 @@ def require_shardable(backend: Declaration, device: str, model: Model, is_local:
         raise InputError(f"on Ray, --shard-features needs --device {' or '.join(devices)}")
     if model.weighs_by_degree():  # a shard renumbers the nodes
         raise InputError("--shard-features cannot run a model that weighs by degree, as GCN does")
+    if model.reads_whole_tables():
+        raise InputError(
+            "--shard-features cannot run a model that needs the whole graph, or that takes its "
+            "features as integers or in float64"
+        )
 
 
 class PeerSharding(NamedTuple):

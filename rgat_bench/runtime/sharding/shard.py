@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.graph.features import FeatureTable, require_memory
+from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Ranking
+from rgat_bench.machine import require_memory
 
 FETCH_SLOTS = 2  # one batch is fetched while another is computed
 _SMALL_TABLE_SHARE = 0.05
@@ -63,7 +64,10 @@ class Shard:
         for name, (_, held, slot_rows) in self._partitions.items():
             source = features[name]
             table = FeatureTable.empty(
-                len(held) + FETCH_SLOTS * slot_rows, source.width, source.rows.dtype
+                len(held) + FETCH_SLOTS * slot_rows,
+                source.width,
+                source.rows.dtype,
+                columns=source.columns,
             )
             for span in _spans(source, len(held)):
                 _put(table, span.start, _bytes_of(source.select(torch.from_numpy(held[span]))))

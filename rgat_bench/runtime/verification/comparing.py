@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Backend
+from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.runtime.verification.oracle import Oracle
 from rgat_bench.runtime.verification.result import CaseResult, WorstSample
 from rgat_bench.sampling.batch_number import BATCH_NUMBER
@@ -69,7 +69,7 @@ class Comparer(NamedTuple):
         expected = torch.zeros(len(places), classes, dtype=torch.float64)
         best = torch.full([len(places)], torch.inf, dtype=torch.float64)
         for ids, subgraph in seen if saw_draws else [(seeds, whole)]:
-            is_settled = (best <= self.tolerance * largest_logit(expected)).numpy()
+            is_settled = (best <= self.tolerance * largest_logits(expected)).numpy()
             if len(rows := np.flatnonzero(np.isin(compared, ids) & ~is_settled)):
                 within = places[rows] if np.array_equal(ids, seeds) else _first(ids, compared[rows])
                 logits = self.oracle.logits(subgraph, within)
@@ -79,8 +79,32 @@ class Comparer(NamedTuple):
         return Comparison(seeds, places, found, expected, bool(saw_draws))
 
 
-def largest_logit(logits: Tensor) -> float:
-    return float(logits.nan_to_num(0, 0, 0).abs().max())
+def comparer_for(
+    backend: Backend, workload: Workload, oracle: Oracle, tolerance: float
+) -> Comparer:
+    given = workload.sampler
+    ours = NeighbourSampler(
+        given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed, given.fresh
+    )
+    return Comparer(backend, given, ours, oracle, tolerance)
+
+
+def largest_logits(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(0, 0, 0).abs().amax(1)
+
+
+def typical_logit(batches: list[Comparison]) -> float:
+    """Returns the median of the samples' largest logits, without those that are zero."""
+    largest = torch.cat([torch.zeros(0), *(largest_logits(batch.expected) for batch in batches)])
+    return float(largest[largest > 0].median()) if largest.any() else 1.0
+
+
+def relative_errors(batch: Comparison, typical: float) -> Tensor:
+    """Judges each sample by its own largest logit, so that one huge sample excuses no other.
+
+    Logits that happen to cancel keep their terms' error, so no sample's scale is below `typical`.
+    """
+    return errors(batch.found, batch.expected) / largest_logits(batch.expected).clamp_min(typical)
 
 
 def errors(found: Tensor, expected: Tensor) -> Tensor:
@@ -92,28 +116,30 @@ def errors(found: Tensor, expected: Tensor) -> Tensor:
     return gaps.nan_to_num(torch.inf, torch.inf)
 
 
-def summarised(name: str, batches: list[Comparison], scale: float, tolerance: float) -> CaseResult:
-    batch = max(batches, key=lambda each: float(errors(each.found, each.expected).max()))
-    largest, row = errors(batch.found, batch.expected).max(0)
-    error = min(float(largest) / scale, torch.finfo().max)  # JSON has no infinity
+def summarised(
+    name: str, batches: list[Comparison], typical: float, tolerance: float
+) -> CaseResult:
+    batch = max(batches, key=lambda each: float(relative_errors(each, typical).max()))
+    largest, row = relative_errors(batch, typical).max(0)
+    error = min(float(largest), torch.finfo(torch.float32).max)  # JSON has no infinity
     worst = WorstSample(
         node=int(batch.seeds[place := int(batch.places[int(row)])]),
         place=place,
         batch_size=len(batch.seeds),
         expected_class=int(batch.expected[row].argmax()),
-        found_class=int(_classes(batch.found)[row]),
+        found_class=int(classes_in(batch.found)[row]),
     )
     return CaseResult(
         name=name,
         samples=sum(len(each.places) for each in batches),
-        agreeing=sum(int((_classes(b.found) == b.expected.argmax(1)).sum()) for b in batches),
+        agreeing=sum(int((classes_in(b.found) == b.expected.argmax(1)).sum()) for b in batches),
         largest_error=error,
         passed=error <= tolerance,
         worst=worst,
     )
 
 
-def _classes(found: Tensor) -> Tensor:
+def classes_in(found: Tensor) -> Tensor:
     return found.argmax(1) if found.ndim == 2 else found
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Adjacency, Graph
+from rgat_bench.graph.balancing import PlainView
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.models.base import Model
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
@@ -21,9 +22,16 @@ _MIN_COMPARED = 8
 
 
 class Oracle:
-    def __init__(self, model: Model, features: Mapping[str, FeatureTable]) -> None:
+    def __init__(
+        self, model: Model, features: Mapping[str, RowReader], every_node: Tensor | None = None
+    ) -> None:
+        """`every_node` has the logits of a pass over the whole graph, which need no subgraph."""
         self._model, self._schema, self._features = model, model.schema, dict(features)
-        self.classes = model.shape.classes
+        self.classes, self._every_node = model.shape.classes, every_node
+
+    @property
+    def ignores_draws(self) -> bool:
+        return self._every_node is not None
 
     def places_to_compare(self, subgraph: Subgraph) -> np.ndarray:
         """Returns every seed's place or, if that would take long, evenly spaced ones."""
@@ -32,6 +40,8 @@ class Oracle:
         return np.linspace(0, seeds - 1, min(seeds, affordable), dtype=np.int64)
 
     def logits(self, subgraph: Subgraph, places: np.ndarray) -> Tensor:
+        if self._every_node is not None:
+            return self._every_node[subgraph.seeds(self._schema.seed_type)[places]].double()
         size = max(1, _VALUES_AT_ONCE // self._cost_of_a_seed(subgraph))
         if size >= subgraph.reached[self._schema.seed_type][0]:
             return self._whole(subgraph)[places]
@@ -40,15 +50,13 @@ class Oracle:
 
     @torch.no_grad()
     def _whole(self, subgraph: Subgraph) -> Tensor:
-        rows = {
-            name: self._features[name].read(torch.from_numpy(ids), torch.float64)
-            for name, ids in subgraph.nodes.items()
-        }
-        return self._model(subgraph, rows, self._schema.seed_type)
+        rows = {name: self._features[name](ids).double() for name, ids in subgraph.nodes.items()}
+        return self._model(subgraph, rows, self._schema.seed_type).double()
 
     def _cost_of_a_seed(self, subgraph: Subgraph) -> int:
         """Is next to nothing if the whole subgraph can or must be computed at once."""
-        if not self._model.depends_only_on_reach or self._values(subgraph) <= _VALUES_AT_ONCE:
+        is_at_once = self.ignores_draws or not self._model.depends_only_on_reach
+        if is_at_once or self._values(subgraph) <= _VALUES_AT_ONCE:
             return 1
         some = np.arange(min(_MIN_COMPARED, subgraph.reached[self._schema.seed_type][0]))
         return self._values(self._reached_from(subgraph, some)) // len(some)
@@ -61,17 +69,29 @@ class Oracle:
     def _reached_from(self, subgraph: Subgraph, places: np.ndarray) -> Subgraph:
         """Cuts out what some of the seeds reach. Every node keeps the edges that it drew."""
         hops = len(subgraph.reached[self._schema.seed_type]) - 1
-        sampler = NeighbourSampler(as_graph(subgraph), self._schema.seed_type, (EVERY_EDGE,) * hops)
+        sampler = NeighbourSampler(
+            subgraph.as_graph(), self._schema.seed_type, (EVERY_EDGE,) * hops
+        )
         part = sampler.sample(places)
         nodes = {name: subgraph.nodes[name][rows] for name, rows in part.nodes.items()}
         return replace(part, graph=subgraph.graph, nodes=nodes)
 
 
-def as_graph(subgraph: Subgraph) -> Graph:
-    """Treats a subgraph's rows as the nodes of a graph. A type without any gets one."""
-    counts = {name: max(1, len(ids)) for name, ids in subgraph.nodes.items()}
-    adjacency = {
-        r: Adjacency(np.pad(offsets, (0, counts[r.target] + 1 - len(offsets)), "edge"), sources)
-        for r, (offsets, sources) in subgraph.edges.items()
-    }
-    return Graph(counts, adjacency)
+def oracle_for(
+    plain: Model, dataset: Dataset, features: Mapping[str, RowReader], is_thorough: bool = False
+) -> Oracle:
+    """`plain` comes from `Model.as_oracle`. A thorough oracle avoids subgraphs if it can."""
+    uses_whole_graph = is_thorough or plain.whole_graph_reason
+    return Oracle(
+        plain, features, plain.whole_graph_output(dataset, features) if uses_whole_graph else None
+    )
+
+
+def given_rows(dataset: Dataset) -> dict[str, RowReader]:
+    return {name: dataset.given_rows(name) for name in dataset.schema.widths}
+
+
+def stored_rows(tables: Mapping[str, FeatureTable]) -> dict[str, RowReader]:
+    """Reads the rows in the form that the backend has read them in."""
+    used = {n: t.as_used() if isinstance(t, PlainView) else t for n, t in tables.items()}
+    return {name: table.reader() for name, table in used.items()}

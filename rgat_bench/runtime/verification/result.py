@@ -8,9 +8,9 @@ from rgat_bench.records import Check, Record
 
 VERIFY_FILE = "verify.json"
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1, "fp8": 0.15}
-"""Each is a share of the largest logit, and about 2.5 times the worst that our tests allow."""
+"""Each is a share of a sample's largest logit."""
 TOLERANCE_HELP = (
-    "the largest error that verifying allows, as a share of the largest logit (default: "
+    "the largest error that verifying allows, as a share of a sample's largest logit (default: "
     f"{', '.join(f'{share:g} in {name}' for name, share in TOLERANCES.items())})"
 )
 
@@ -91,7 +91,7 @@ class VerifyResult(Record):
             "edge is dropped. On the whole graph, "
             "its errors are within twice those of another draw."
         )
-        unit = "An error is a share of the plain model's largest logit."
+        unit = "An error is a share of the sample's largest logit in the plain model."
         notes = [classes] * (not self.gives_logits) + [own_draws] * self.samples_for_itself
         return [unit, *notes, f"{self.describe_worst()}."]
 

@@ -20,14 +20,17 @@ from rgat_bench.runtime.verification.comparing import (
     Comparer,
     Comparison,
     MalformedAnswerError,
+    comparer_for,
     errors,
-    largest_logit,
     summarised,
+    typical_logit,
 )
-from rgat_bench.runtime.verification.oracle import Oracle, as_graph
+from rgat_bench.runtime.verification.formats import format_fault, tolerance_for
+from rgat_bench.runtime.verification.oracle import Oracle, given_rows, oracle_for, stored_rows
 from rgat_bench.runtime.verification.result import TOLERANCES, CaseResult, VerifyResult
 from rgat_bench.sampling.sampler import NeighbourSampler
 
+_ON_STORED_ROWS = "on the stored rows"
 _THINNED_SEEDS = 48
 _DRAWS_MARGIN = 2  # a backend's own draws may be this many times as far off as ours are
 
@@ -45,30 +48,36 @@ def verify_backend(
     given_tolerance: float | None,
     only_full_batch: bool,
 ) -> VerifyResult:
-    tolerance = given_tolerance or TOLERANCES[workload.dtype]
+    dataset, samples = run.dataset, run.dataset.query_nodes
+    tolerance = given_tolerance or tolerance_for(run)
+    own_tolerance = given_tolerance or TOLERANCES[workload.dtype]
     model = open_inputs(run.given).model  # the backend may have freed the run's own
-    plain = model.in_float64(as_it_is=str(run.backend_name) not in ("fused", "dgl"))
-
-    def comparer_for(backend: Backend, workload: Workload) -> Comparer:
-        given = workload.sampler
-        ours = NeighbourSampler(
-            given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed, given.fresh
-        )
-        oracle = Oracle(plain, workload.features)
-        return Comparer(backend, given, plain.sampler_for(ours), oracle, tolerance)
-
-    comparer, samples = comparer_for(backend, workload), run.dataset.query_nodes
+    plain = model.as_oracle(dataset)
+    oracle = oracle_for(plain, dataset, given_rows(dataset), is_thorough=True)
+    comparer = comparer_for(backend, workload, oracle, tolerance)
     outcome = _run_cases(comparer, workload, samples, only_full_batch, is_thinned=False)
     cases, samples_for_itself = outcome.cases, False
-    is_unseen = bool(outcome.batches) and not all(batch.saw_draws for batch in outcome.batches)
+    if own_tolerance < tolerance and outcome.batches:
+        # The rounding of the rows would hide a smaller fault in the backend's own arithmetic.
+        oracle = oracle_for(plain, dataset, stored_rows(workload.features))
+        comparer = comparer_for(backend, workload, oracle, own_tolerance)
+        outcome = _run_cases(comparer, workload, samples, only_full_batch, is_thinned=False)
+        worst = max(outcome.cases, key=lambda case: (not case.passed, case.largest_error))
+        cases = [*cases, worst.model_copy(update={"name": _ON_STORED_ROWS})]
+    saw_draws = all(batch.saw_draws for batch in outcome.batches)
+    is_unseen = not (saw_draws or comparer.oracle.ignores_draws)
     if is_unseen and not all(case.passed for case in cases) and _could_be_draws(comparer, outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
         thinned, seeds = _thinned(replace(workload, model=model), samples)
         with closing(make(replace(thinned, features=dict(thinned.features)))) as again:
-            comparer = comparer_for(again, thinned)
+            on_thinned = Oracle(plain, stored_rows(thinned.features))
+            comparer = comparer_for(again, thinned, on_thinned, own_tolerance)
             second = _run_cases(comparer, thinned, seeds, only_full_batch, is_thinned=True)
         if samples_for_itself := all(case.passed for case in second.cases):
             cases = second.cases
+    if not given_tolerance and (fault := format_fault(run, workload, backend, plain)):
+        failed = {"agreeing": 0, "largest_error": 1, "passed": False, "problem": fault}
+        cases = [*cases, CaseResult(name="number format", samples=1, **failed)]
     return VerifyResult(
         time=int(time.time()),
         system=describe_system(workload.device),
@@ -105,13 +114,9 @@ def _run_cases(
     classes = {int(each) for batch in every for each in batch.expected.argmax(1)}
     if len(classes) == 1 and any(batch.found.ndim == 1 for batch in every):
         log.warning("The model gives every sample one class, so classes alone prove little.")
-    scale = _scale(every)
-    cases = [summarised(name, each, scale, comparer.tolerance) for name, each in compared.items()]
+    typical = typical_logit(every)
+    cases = [summarised(name, each, typical, comparer.tolerance) for name, each in compared.items()]
     return _Outcome(cases + malformed, [] if malformed else every)
-
-
-def _scale(batches: list[Comparison]) -> float:
-    return max((largest_logit(batch.expected) for batch in batches), default=0) or 1
 
 
 def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
@@ -122,7 +127,7 @@ def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
         redrawn = comparer.oracle.logits(other.sample(batch.seeds), batch.places)
         theirs.append(errors(batch.found, batch.expected))
         ours.append(errors(redrawn if batch.found.ndim == 2 else redrawn.argmax(1), batch.expected))
-    slack = comparer.tolerance * _scale(outcome.batches)
+    slack = comparer.tolerance * typical_logit(outcome.batches)
     found, usual = torch.cat(theirs), torch.cat(ours)
     # Classes are too coarse for their largest error to be compared.
     measures = ["mean", "max"] if outcome.batches[0].found.ndim == 2 else ["mean"]
@@ -136,7 +141,7 @@ def _thinned(workload: Workload, samples: np.ndarray) -> tuple[Workload, np.ndar
     sampler = workload.sampler
     seeds = np.unique(samples[np.linspace(0, len(samples) - 1, _THINNED_SEEDS, dtype=np.int64)])
     part = NeighbourSampler(sampler.graph, sampler.seed_type, sampler.fanouts, True).sample(seeds)
-    unsorted = as_graph(part)
+    unsorted = part.as_graph()
     adjacency = {
         relation: compress([tuple(edges.edge_index())], unsorted.node_counts[relation.target])
         for relation, edges in unsorted.adjacency.items()

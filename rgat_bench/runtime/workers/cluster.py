@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import is_gpu, usable_cores
+from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.machine import usable_cores
 from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.sharding.backend import RaySharding
 from rgat_bench.runtime.sharding.shard import Ids, Piece
@@ -65,6 +67,8 @@ def _connect(address: str) -> Any:
     embedded: dict[str, Any] = {}
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
+        # Without a token, any user of this machine could run code in the cluster.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
         embedded = {"include_dashboard": False, "num_cpus": usable_cores()}
     try:

@@ -16,6 +16,7 @@ from rgat_bench.backends.peers import Member
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.errors import InputError
+from rgat_bench.machine import allowed_cpus, usable_cores
 from rgat_bench.runtime.isolation import Isolated
 from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.sharding.backend import PeerSharding
@@ -27,7 +28,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 def local_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
     count, threads = run.given.scale.workers or 1, run.given.machine.threads
-    groups = core_groups(sorted(os.sched_getaffinity(0)), count)
+    groups = core_groups(allowed_cpus(), count)
     if threads and threads > len(groups[-1]):
         raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
     on_gpus, scale = is_gpu(run.device), run.given.scale
@@ -42,7 +43,8 @@ def local_pool(run: ResolvedRun, stopwatch: Stopwatch) -> WorkerPool:
     if scale.shard_features:
         shared = count, Path(mkdtemp(), "meeting"), scale.hot_share, math.ceil(count / gpus)
         shardings = [PeerSharding(Member(number, *shared)) for number in range(count)]
-    thread_counts = [threads or len(cores) for cores in groups]
+    quota = math.ceil(usable_cores() / count)
+    thread_counts = [threads or min(len(cores), quota) for cores in groups]
     return WorkerPool(workers, run, thread_counts, stopwatch, shardings, gpus)
 
 
@@ -65,7 +67,8 @@ class _LocalWorker(RemoteWorker):
         pipes = [Pipe() for _ in range(MAX_BATCHES)]
         inherited = [theirs.fileno() for _, theirs in pipes]
         self._process = Isolated(Path(gettempdir()), inherited, environment)
-        os.sched_setaffinity(self._process.pid, cores)  # before torch and Numba count the cores
+        if hasattr(os, "sched_setaffinity"):  # macOS cannot pin a process
+            os.sched_setaffinity(self._process.pid, cores)  # before torch and Numba count them
         self._end = ThreadPoolExecutor(1).submit(
             self._process.call, f"{__name__}:_serve", inherited
         )

@@ -88,6 +88,9 @@ class WorkerPool(StartedBackend):
             facts["accelerators"] = f"{self._gpu_count / (len(self.nodes) or 1):g}"
         return Report(facts, dtypes[0], sum(host), sum(filter(None, gpu)) or None)
 
+    def check_formats(self) -> None:
+        self._call(self.workers[0], "check_formats")
+
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
         """Asks a worker to count the work, since the driver has no sampler."""
         return self._call(self.workers[0], "needed_work", batches)

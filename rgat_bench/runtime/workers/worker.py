@@ -52,6 +52,9 @@ class Worker:
         assert isinstance(self._local.backend, ShardedBackend)
         yield from self._local.backend.shard.rows(ids)
 
+    def check_formats(self) -> None:
+        self._threads.submit(self._local.check_formats).result()
+
     def needed_work(self, batches: Sequence[np.ndarray]) -> Work:
         return self._local.needed_work(batches)
 

@@ -18,8 +18,9 @@ from rgat_bench.backends.fused.cpu.selection import choose_engine
 from rgat_bench.backends.fused.cpu.tasks import Batch, BatchTasks, prepare_batch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
-from rgat_bench.graph.features import FeatureTable, dtype_name
+from rgat_bench.graph.features import Columns, FeatureTable, dtype_name
 from rgat_bench.graph.topology import Adjacency
+from rgat_bench.models.stages import Table
 from rgat_bench.progress import log
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -48,7 +49,8 @@ class FusedCpuBackend(SubgraphBackend):
             for name, table in self._tables.items()
         }
         engines = engine or choose_engine(workload.dtype), choose_engine("fp32")
-        self._program = Program(stages, layouts, *engines)
+        columns: dict[Table, Columns] = {n: t.columns for n, t in self._tables.items() if t.columns}
+        self._program = Program(stages, layouts, *engines, columns)
         limits = self._program.limits(max(sampler.fanouts))
         self._crew = Crew(workload.threads, limits, workload.stopwatch)
         self._teams = -(-workload.threads // _THREADS_PER_TEAM)

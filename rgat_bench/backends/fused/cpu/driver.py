@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from rgat_bench.backends.fused.cpu.kernels.compiling import invoke, versioned
+from rgat_bench.backends.fused.cpu.kernels.compiling import KERNEL_SOURCES, invoke
 from rgat_bench.backends.fused.cpu.native import (
     atomic_add,
     atomic_read,
@@ -14,7 +13,8 @@ from rgat_bench.backends.fused.cpu.native import (
     start_of,
     yield_core,
 )
-from rgat_bench.backends.fused.cpu.tiles import aggregate, collect, compiled, project
+from rgat_bench.backends.fused.cpu.tiles import add_shifts, aggregate, collect, compiled, project
+from rgat_bench.files.compiled import kept_kernel
 
 STAGES = "aggregate", "project", "wait"
 _AGGREGATE, _PROJECT, _WAIT = range(len(STAGES))
@@ -22,8 +22,7 @@ TAKEN, READY, FIRST_STEP = range(3)
 """These are the columns of `times`."""
 
 
-@njit(cache=True, nogil=True)
-@versioned
+@kept_kernel(KERNEL_SOURCES)
 def take_tasks(
     tasks: np.ndarray,
     steps: np.ndarray,
@@ -67,6 +66,8 @@ def _run_task(task: Any, steps: np.ndarray, scratch: Any, times: int) -> int:
         while target < task.end_target:
             target, count = collect(step, scratch, target, task.end_target)
             aggregate(step, scratch, count, sums, task.sum_stride)
+            if step.term.shifts:
+                add_shifts(step, scratch, count, sums, task.sum_stride, task.out.width)
             if count and not step.is_projected:
                 start = nanoseconds()
                 project(step, scratch, count)

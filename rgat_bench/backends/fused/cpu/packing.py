@@ -99,7 +99,7 @@ def _within_pair_limit(values: Tensor) -> FeatureTable:
 
 def _as_words(table: FeatureTable, operand: str) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's words, scale and offset, as int32. The offset cancels uint8's 128."""
-    scales, offsets = torch.ones(len(table)), torch.zeros(len(table), dtype=torch.int32)
+    scales, offsets = torch.ones(len(table)).float(), torch.zeros(len(table), dtype=torch.int32)
     if operand == "fp32":
         held = table.decoded()
     elif table.scales is None:

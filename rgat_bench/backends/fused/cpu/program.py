@@ -13,11 +13,13 @@ from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product, pack_vectors
 from rgat_bench.backends.fused.cpu.records import CompiledTerm, Epilogue
+from rgat_bench.graph.features import Columns
 from rgat_bench.graph.topology import Relation
+from rgat_bench.models.balanced import over_balanced_rows
 from rgat_bench.models.layers import Aggregator
 from rgat_bench.models.rowwise import RowOperation, without_last_relu
 from rgat_bench.models.stages import Reading, Stage, Table, hops_needed
-from rgat_bench.models.widths import round_up
+from rgat_bench.models.widths import round_up, widened
 
 _TASK_SUM_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
 
@@ -55,7 +57,10 @@ class Program:
         features: Mapping[str, RowLayout],
         engine: Engine,
         fp32_engine: Engine,
+        balancing: Mapping[Table, Columns] = {},
     ) -> None:
+        """`balancing` has the centres and spreads of the features that are balanced."""
+        self._columns = balancing
         self.engine, self._arena = engine, Arena()
         self._layouts: dict[Table, RowLayout] = {name: features[name] for name in features}
         self.stages: list[CompiledStage] = []
@@ -92,7 +97,10 @@ class Program:
         return CompiledStage(
             stage.node_type,
             stage.hops,
-            [self._compile_reading(engine, reading, stage.heads) for reading in stage.readings],
+            [
+                self._compile_reading(engine, reading, stage.heads, layout)
+                for reading in stage.readings
+            ],
             layout,
             self._compile_epilogue(engine, layout, stage.bias, stage.operations),
             self._compile_epilogue(engine, plain, torch.zeros_like(stage.bias), ()),
@@ -124,11 +132,14 @@ class Program:
             len(operations),
         )
 
-    def _compile_reading(self, engine: Engine, reading: Reading, heads: int) -> CompiledReading:
+    def _compile_reading(
+        self, engine: Engine, reading: Reading, heads: int, layout: RowLayout
+    ) -> CompiledReading:
         def kernel(write: Callable[..., None], *constants: object) -> int:
             return compile_kernel(write, engine, *constants).address
 
-        term, edges = reading.term, None
+        balancing = self._columns.get(reading.source), self._columns.get(reading.target)
+        (term, shifts, score_shifts), edges = over_balanced_rows(reading.term, *balancing), None
         source, target = self._layouts[reading.source], self._layouts[reading.target]
         self.term_relations.append(term.relation)
         compiled = CompiledTerm(
@@ -137,6 +148,7 @@ class Program:
             product=pack_product(engine, term.weights, heads, source, self._arena),
             mix_one=kernel(sums.mix, source.row_format, 1),
             add_projected=kernel(sums.add_projected) if term.relation else 0,
+            shifts=0 if shifts is None else self._arena.store(layout.arranged(shifts)),
         )
         if term.attention:
             source_vectors, target_vectors = term.score_vectors()
@@ -147,6 +159,9 @@ class Program:
                 softmax=kernel(attention.softmax),
                 slope=self._store_float(term.attention.slope),
             )
+        if score_shifts is not None:
+            padded = widened(score_shifts, round_up(heads, QUAD))
+            compiled = compiled._replace(score_shifts=self._arena.store(padded))
         if term.relation:
             is_normalised = term.aggregator == Aggregator.NORMALISED
             edges = EdgeKind(term.relation, reading.self_loops, is_normalised)

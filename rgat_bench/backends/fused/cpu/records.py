@@ -42,12 +42,16 @@ class CompiledTerm(NamedTuple):
     product: Product
     mix_one: int
     add_projected: int
+    shifts: int = 0
+    """Over balanced rows, this has what the columns' centres add to each output."""
     # The rest is for attention.
     mix_quad: int = 0
     source_scorer: Scorer = Scorer()
     target_scorer: Scorer = Scorer()
     softmax: int = 0
     slope: int = 0
+    score_shifts: int = 0
+    """Has what the centres of both ends add to each head's scores."""
 
 
 class Step(NamedTuple):

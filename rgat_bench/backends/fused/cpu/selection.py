@@ -67,7 +67,7 @@ class PlainProduct:
         sums = self._arena.array(np.float32, count, product.head_width)
         self.sums, store = sums[: len(rows), : len(weights)], self._arena.store
         sum_rows = store(torch.tensor([address_of(row) for row in sums]))
-        inputs = store(tile.view(torch.uint8)), store(torch.ones(count)), 0
+        inputs = store(tile.view(torch.uint8)), store(torch.ones(count).float()), 0
         packed = product.panels, 1, product.head_width
         self._call = product.kernel, *inputs, len(rows), *packed, sum_rows
 

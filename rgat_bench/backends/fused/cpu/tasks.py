@@ -135,7 +135,9 @@ class BatchTasks:
             size = 4 * count * round_up(term.product.heads, QUAD)
             scores = self._workspace.memory((key, "scores"), size)
         source = step.source._replace(ids=address_of(senders.rows))
-        own = Step(term._replace(aggregator=Aggregator.OWN), source, source, source_scores=scores)
+        own = Step(
+            term._replace(aggregator=Aggregator.OWN, shifts=0), source, source, source_scores=scores
+        )
         projected = rows._replace(ids=address_of(senders.places))
         return (
             _Output([own], count, stage.plain_epilogue, rows, stage.max_task_targets, key[0]),

@@ -20,7 +20,9 @@ from rgat_bench.backends.fused.cpu.native import (
 )
 from rgat_bench.models.layers import Aggregator
 
-_OWN, _MEAN, _ATTENTION = (int(Aggregator[name]) for name in ("OWN", "MEAN", "ATTENTION"))
+_OWN, _SUM, _MEAN, _ATTENTION = (
+    int(Aggregator[name]) for name in ("OWN", "SUM", "MEAN", "ATTENTION")
+)
 
 # Nothing here allocates, and counting references to arrays would cost more than some kernels do.
 compiled = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
@@ -118,6 +120,23 @@ def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -
 
 
 @compiled
+def add_shifts(step: Any, scratch: Any, count: int, sums: int, sum_stride: int, width: int) -> None:
+    """Adds, in fp32, what the centres of balanced rows give the listed targets."""
+    shifts = floats_at(step.term.shifts)
+    for place in range(count):
+        target = scratch.targets[place]
+        degree = scratch.first_edges[place + 1] - scratch.first_edges[place]
+        total = float(degree) if step.term.aggregator == _SUM else 1.0
+        if step.edge_weights:
+            weights, total = floats_at(step.edge_weights + 4 * int64s_at(step.offsets)[target]), 0.0
+            for edge in range(degree):
+                total += weights[edge]
+        out = floats_at(sums + target * sum_stride)
+        for column in range(width):
+            out[column] += total * shifts[column]
+
+
+@compiled
 def _normalise(step: Any, scratch: Any, target: int, degree: int) -> None:
     """Writes one target's weights under `Aggregator.NORMALISED`."""
     weights = floats_at(step.edge_weights + 4 * int64s_at(step.offsets)[target])
@@ -133,6 +152,9 @@ def _score_targets(step: Any, scratch: Any, count: int, head: int) -> None:
         scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
     scorer, out = step.term.target_scorer, start_of(scratch.target_scores)
     _score(scorer, head, step.target, scratch.target_rows, 0, scored, out)
+    if step.term.score_shifts:
+        for entry in range(QUAD * scored):
+            floats_at(out)[entry] += floats_at(step.term.score_shifts)[head + entry % QUAD]
 
 
 @compiled

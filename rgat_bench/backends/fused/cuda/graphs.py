@@ -6,8 +6,9 @@ from torch import Tensor
 
 from rgat_bench.backends.peers import Peers, block_size, divided
 from rgat_bench.backends.streams import pinned
-from rgat_bench.graph.features import require_memory, tensor_over
+from rgat_bench.graph.features import tensor_over
 from rgat_bench.graph.topology import Graph, Relation
+from rgat_bench.machine import require_memory
 
 DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources."""

@@ -4,31 +4,29 @@ Each kernel is compiled once and by itself, so another number format costs only 
 """
 
 import ctypes
-import hashlib
 import inspect
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from rgat_bench.backends.fused.cpu.engines import Engine
 from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code
+from rgat_bench.files.compiled import with_cache
+from rgat_bench.graph.formats import FORMATS
+from rgat_bench.models.layers import Aggregator
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCES)).hexdigest()[:12]
-
-
-def versioned(function: _Function) -> _Function:
-    """Adds a hash of all kernel sources to the name, since Numba's cache watches only one file."""
-    function.__qualname__ += f"_{_DIGEST}"
-    return function
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_NUMBERS = [(aggregator.name, aggregator.value) for aggregator in Aggregator], FORMATS
+KERNEL_SOURCES = b"".join(file.read_bytes() for file in _FILES) + repr(_NUMBERS).encode()
+"""All that is compiled into the kernels. A change to any of it compiles them again."""
 
 
 @cache
@@ -51,8 +49,10 @@ def compile_kernel(write: Callable[..., None], engine: Engine, *constants: objec
     # Numba could not cache a closure over `body`, so it gets a function with globals of its own.
     kernel = FunctionType(_template.__code__, {"_body": body, "__name__": __name__})
     variant = repr((engine._replace(needs=frozenset()), constants)).encode()  # sets have no order
-    kernel.__qualname__ = f"{write.__name__}_{hashlib.sha256(variant).hexdigest()[:12]}"
-    return cfunc(types.void(types.voidptr), cache=True)(versioned(kernel))
+    kernel.__qualname__ = write.__name__
+    callback = CFunc(kernel, ((types.voidptr,), types.void), locals={}, options={})
+    with_cache(callback, kernel, variant, KERNEL_SOURCES).compile()
+    return callback
 
 
 _body: Any = None

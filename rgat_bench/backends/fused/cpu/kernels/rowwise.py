@@ -66,6 +66,14 @@ def _power(x: Value) -> Value:
     return exp(x.at_least(MIN_EXPONENT).at_most(-MIN_EXPONENT))
 
 
+def _power_minus_one(x: Value) -> Value:
+    """Near zero the difference would cancel, so Taylor's series takes over."""
+    series = x.like(0)
+    for order in range(7, 0, -1):
+        series = (series + 1 / math.factorial(order)) * x
+    return (x * x < 0.1).choose(series, _power(x) - 1)
+
+
 def _intrinsic(name: str, x: Value) -> Value:
     kind = f"v{x.lanes}f32" if x.lanes else "f32"
     return x.derive(call(x.builder, f"llvm.{name}.{kind}", x.type, x.ir))
@@ -122,7 +130,7 @@ def _log_softmax(row: _Row) -> Callable[..., Value]:
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "affine": lambda x, scale, shift: shift.plus_product(x, scale),
     "leaky_relu": lambda x, slope, _: leaky_relu(x, slope),
-    "elu": lambda x, height, rate: (x > 0).choose(x, height * (_power(x * rate) - 1)),
+    "elu": lambda x, height, rate: (x > 0).choose(x, height * _power_minus_one(x * rate)),
     "clamp": lambda x, low, high: x.at_least(low).at_most(high),
     "sigmoid": lambda x, *_: _sigmoid(x),
     "tanh": lambda x, *_: _tanh(x),

@@ -1,0 +1,52 @@
+"""Keeps Numba's compiled code on disk. A cache that is damaged or unwritable costs only time."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from numba import config, njit
+from numba.core.caching import FunctionCache
+
+from rgat_bench.errors import InputError
+from rgat_bench.files.cache import cache_folder
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kept_kernel(*dependencies: bytes) -> Callable[[_Function], _Function]:
+    """Compiles a function that runs without Python's lock.
+
+    Numba watches only the function's own file, so `dependencies` is all else that it compiles in.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        return with_cache(njit(nogil=True)(function), function, *dependencies)
+
+    return decorate
+
+
+def with_cache(compiler: Any, function: Callable[..., Any], *dependencies: bytes) -> Any:
+    """Gives a cache to Numba's dispatcher or callback for `function`, before it compiles."""
+    function.__qualname__ += "_" + hashlib.sha256(b"".join(dependencies)).hexdigest()[:12]
+    try:
+        compiler._cache = _ForgivingCache(function)
+    except RuntimeError:  # none of Numba's own folders can be written
+        with suppress(RuntimeError, InputError):
+            config.CACHE_DIR = str(cache_folder() / "kernels")
+            compiler._cache = _ForgivingCache(function)
+    return compiler
+
+
+class _ForgivingCache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle may raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):  # saving also reads the index, which may still be damaged
+            super().save_overload(signature, result)

@@ -1,0 +1,89 @@
+"""Finds the cores and the memory that this process may use, within a container's limits."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rgat_bench.errors import InputError
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# The limit, the usage and the prefix of the statistics, in version 2 of cgroups and in version 1.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+_CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+
+
+def require_supported_system() -> None:
+    if sys.platform == "win32":
+        raise InputError("rgat-bench needs Linux or macOS; on Windows, run it under WSL 2")
+
+
+def allowed_cpus() -> list[int]:
+    """Lists the CPUs that this process may run on, whatever its quota of their time."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return min([len(allowed_cpus()), *_cpu_quotas()])
+
+
+def total_memory() -> int:
+    import psutil  # --help does not need it
+
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def free_memory() -> int:
+    """Counts cached files as free, since the system gives their pages up on demand."""
+    import psutil
+
+    left = (max(0, limit - used) for limit, used in _memory_limits())
+    return min([psutil.virtual_memory().available, *left])
+
+
+def require_memory(needed: int, what: str, remedy: str = "") -> None:
+    if needed > (free := free_memory()):
+        from rich.filesize import decimal
+
+        sizes = f"{decimal(needed)} of memory and {decimal(free)} is free"
+        raise InputError(f"{what} needs {sizes}{remedy}")
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for folder in _groups("cpu"):
+        for names in _CPU_FILES:
+            with suppress(OSError, ValueError):  # no quota is "max" or -1
+                words = " ".join((folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yields each limit on this process's memory, and the bytes that count towards it."""
+    for folder in _groups("memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            with suppress(OSError, ValueError):
+                limit, used = (int((folder / f).read_text()) for f in (limit_file, usage_file))
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = (
+                    counts.get(f"{prefix}{list_}_file", 0) for list_ in ("active", "inactive")
+                )
+                yield limit, used - sum(map(int, cached))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's control group and of those above it."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            # A container may see its own group at the root, under the name that the host gave it.
+            own = Path(group.lstrip("/"))
+            yield from (_CGROUPS / controllers / each for each in (own, *own.parents))

@@ -1,0 +1,149 @@
+"""Chooses how a module is answered: by the fused kernels, on subgraphs, or on the whole graph.
+
+With every edge kept, each of these gives the module's own forward pass over the whole graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.topology import Graph
+from rgat_bench.models.forward import run_stages
+from rgat_bench.models.layers import map_tensors
+from rgat_bench.models.modules.algebra import UnsupportedError
+from rgat_bench.models.modules.calling import Caller
+from rgat_bench.models.modules.fitting import Fit
+from rgat_bench.models.modules.locality import Locality, find_locality
+from rgat_bench.models.modules.probes import Probe, agree
+from rgat_bench.models.modules.running import ModuleRunner
+from rgat_bench.models.modules.tracing import trace
+from rgat_bench.models.stages import Stage, hops_needed
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
+
+# The sizes differ, so that a constant which came from the number of nodes fails the check.
+_TRACED_NODES, _CHECKED_NODES, _WATCHED_NODES = 11, (7, 60), (37, 53, 71, 89)
+_CONFIRMED_SEEDS = 6
+_RENUMBERING_TOLERANCE = 1e-2  # only rounding may differ, and a true dependence is far larger
+
+
+class Plan(NamedTuple):
+    fanouts: tuple[int, ...]
+    drops_edges: bool
+    not_local: str | None
+    """Names the layer that is not known to be local, and says what it does."""
+    stages: list[Stage]
+    """Is empty if there is an `obstacle`."""
+    obstacle: str | None
+    """Says why the fused kernels cannot run the module."""
+
+    @property
+    def whole_graph_reason(self) -> str | None:
+        return None if self.drops_edges else self.not_local
+
+
+def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Plan:
+    drops_edges = _drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
+    locality, stages, obstacle = Locality(fit.needs_whole_graph), [], None
+    if not locality.obstacle:
+        caller = fit.caller.converted()  # a module may keep something of the graphs that it sees
+        probes = (Probe.with_rows_of(dataset, nodes) for nodes in _WATCHED_NODES)
+        locality = find_locality(caller, probes)
+        try:
+            stages = _traced_stages(fit.caller.converted(), dataset)
+        except UnsupportedError as error:
+            obstacle = str(error)
+    if locality.depth > MAX_HOPS and not drops_edges:
+        locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
+    if not locality.obstacle:
+        part = Probe.part_of(dataset, locality.depth + 1)
+        expected = fit.caller.on(part)
+        if not _subgraphs_agree(fit.caller, part, expected, locality.depth):
+            locality = Locality("its output on a subgraph differs from that on a larger graph")
+        elif stages and not agree(_output_of(stages, part, torch.float32), expected):
+            obstacle = "in fp32, its layers would not give its own output on the graph's rows"
+    if obstacle := obstacle or locality.obstacle:
+        stages = []
+    if fanouts and drops_edges:
+        _require_samplable(fit, dataset, locality, fanouts)
+    elif locality.obstacle:
+        fanouts = (EVERY_EDGE,)
+    else:
+        # Stages take degrees from the whole graph. A module counts them in the further hops.
+        missing = max(1, hops_needed(stages) if stages else locality.depth) - len(fanouts or ())
+        fanouts = (fanouts or ()) + (EVERY_EDGE,) * missing
+    return Plan(fanouts, drops_edges, locality.obstacle, stages, obstacle)
+
+
+def _drops_edges(graph: Graph, seed_type: str, fanouts: tuple[int, ...]) -> bool:
+    frontier = {seed_type}
+    for fanout in fanouts:
+        drawn = [relation for relation in graph.adjacency if relation.target in frontier]
+        if fanout != EVERY_EDGE and any(graph.largest_degrees[r] > fanout for r in drawn):
+            return True
+        frontier = {relation.source for relation in drawn}
+    return False
+
+
+def _traced_stages(caller: Caller, dataset: Dataset) -> list[Stage]:
+    """Traces the module on one graph, and compares the stages with the module on others."""
+    try:
+        stages = trace(caller, *caller.prepared(Probe.with_rows_of(dataset, _TRACED_NODES)))
+        for nodes in _CHECKED_NODES:
+            probe = caller.prepared(Probe.random(dataset.schema, nodes))
+            expected = caller.on(probe)
+            found = _output_of(stages, probe, torch.float64)
+            if not (expected.isfinite().all() and agree(found, expected)):
+                raise UnsupportedError("its output differs from what its layers seem to compute")
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"it fails on a small graph, with {type(error).__name__}") from error
+    return stages
+
+
+def _output_of(stages: list[Stage], probe: Probe, dtype: torch.dtype) -> Tensor:
+    features = {name: rows.to(dtype) for name, rows in probe.x.items()}
+    stages = map_tensors(stages, lambda tensor: tensor.to(dtype))
+    return run_stages(stages, probe.as_subgraph(hops_needed(stages)), features)
+
+
+def _subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -> bool:
+    """Confirms on the user's own rows and edges what the probes have shown."""
+    sampler = NeighbourSampler(part.as_graph(), caller.seed_type, (EVERY_EDGE,) * max(1, depth))
+    seeds = evenly_spaced(len(expected), _CONFIRMED_SEEDS)
+    found, runner = expected.clone(), ModuleRunner(caller)
+    for batch in (seeds[:1], seeds[1:]):
+        subgraph = sampler.sample(batch)
+        x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}
+        edges = {r: torch.from_numpy(each.edge_index()) for r, each in subgraph.edges.items()}
+        try:
+            found[batch] = runner.on_subgraph(batch, {}, x, edges, None)
+        except Exception:
+            return False
+    return agree(found, expected)
+
+
+def _require_samplable(
+    fit: Fit, dataset: Dataset, locality: Locality, fanouts: tuple[int, ...]
+) -> None:
+    if fit.needs_whole_graph:
+        raise InputError(f"the model's {fit.needs_whole_graph}; leave out --fanouts")
+    if len(fanouts) < locality.hops:
+        raise InputError(
+            f"the model has {locality.hops} layers that pass messages, so --fanouts needs "
+            f"{locality.hops} numbers, not {len(fanouts)}"
+        )
+    if not locality.obstacle:
+        return
+    probe = Probe.with_rows_of(dataset, _WATCHED_NODES[0])
+    forwards, backwards = (fit.caller.converted().on(each) for each in (probe, probe.backwards()))
+    if not agree(backwards.flip(0), forwards, _RENUMBERING_TOLERANCE):
+        raise InputError(
+            "the model's output depends on how the nodes are numbered, and sampling renumbers "
+            "them; leave out --fanouts or, if it keeps an embedding for each node, put those rows "
+            "in the graph's `x`"
+        )

@@ -1,0 +1,117 @@
+"""Runs a user's module as it is: on a batch's subgraph, or on the whole graph."""
+
+import copy
+from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import GCNConv, MessagePassing
+
+from rgat_bench.graph.features import RowReader
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.edges import edges_for
+from rgat_bench.models.modules.calling import Caller
+from rgat_bench.models.modules.whole import WholeGraph
+from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.timeline import LAYER_NAMES
+
+
+class _Batch(NamedTuple):
+    subgraph: Subgraph | None
+    edge_index: dict[Relation, Tensor]
+    offset: int
+    """This many spare nodes come before the subgraph's."""
+
+
+_BATCH: ContextVar[_Batch] = ContextVar("batch")
+
+
+class ModuleRunner(NamedTuple):
+    caller: Caller
+    exact_rows: Mapping[str, RowReader] = {}
+    """These types' rows are read as the user gave them, in place of their fp32 form."""
+    spare_edges: Literal["never", "if empty", "always"] = "if empty"
+    """Says when each relation gets a first and a last edge, between nodes that are added."""
+    weighs_by_degree: bool = False
+    """Each `GCNConv` gets the whole graph's degrees."""
+
+    def prepared(self, device: str, dtype: torch.dtype) -> "ModuleRunner":
+        """Returns a runner with its own copy of the module. In fp32, that keeps its own types."""
+        caller = self.caller.converted(device, None if dtype == torch.float32 else dtype)
+        for name, layer in caller.module.named_modules():
+            if isinstance(layer, MessagePassing):
+                LAYER_NAMES[layer] = f"{name} ({type(layer).__name__})"
+            if self.weighs_by_degree and counts_degrees(layer):
+                unweighted = copy.copy(layer)
+                unweighted.normalize = False
+                layer.forward = partial(_with_whole_degrees, copy.copy(layer), unweighted)
+        return self._replace(caller=caller)
+
+    def on_subgraph(
+        self,
+        seeds: np.ndarray,
+        nodes: Mapping[str, Tensor],
+        x: Mapping[str, Tensor],
+        edge_index: Mapping[Relation, Tensor],
+        subgraph: Subgraph | None,
+    ) -> Tensor:
+        """Runs the module as on a batch of `NeighborLoader`. Only degrees need the `subgraph`."""
+        seed_type, device = self.caller.seed_type, x[self.caller.seed_type].device
+        exact = {t: read(nodes[t].cpu().numpy()).to(device) for t, read in self.exact_rows.items()}
+        x, edges = {**x, **exact}, dict(edge_index)
+        _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
+        if len(firsts) < len(seeds):
+            # The second row of a repeated seed would change degrees, and hide a self-loop.
+            is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=device)
+            is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
+            edges |= {r: e[:, is_first[e[1]]] for r, e in edges.items() if r.target == seed_type}
+        is_empty, offset = not all(each.numel() for each in edges.values()), 0
+        if self.spare_edges == "always" or (is_empty and self.spare_edges == "if empty"):
+            (x, edges), offset = self._with_spare_edges(x, edges), 1
+        token = _BATCH.set(_Batch(subgraph, edges, offset))
+        try:
+            return self.caller(x, edges)[offset + firsts[copies]]
+        finally:
+            _BATCH.reset(token)
+
+    def on_whole_graph(self, whole: WholeGraph, x: Mapping[str, Tensor]) -> Tensor:
+        device = x[self.caller.seed_type].device
+        exact = {name: rows.to(device) for name, rows in whole.rows(self.exact_rows).items()}
+        return self.caller({**x, **exact}, whole.edge_index(device))
+
+    def _with_spare_edges(
+        self, x: dict[str, Tensor], edges: dict[Relation, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[Relation, Tensor]]:
+        """Layers fail on an empty tensor, and PyG's median on a first or last isolated node."""
+        for relation, each in edges.items():
+            first = each.new_zeros(2, 1)
+            last = each.new_tensor([[len(x[relation.source]) + 1], [len(x[relation.target]) + 2]])
+            edges[relation] = torch.cat([first, each + 1, last], 1)
+        spares = {name: self.caller.examples[name].to(rows) for name, rows in x.items()}
+        return {name: torch.cat([row, x[name], row, row]) for name, row in spares.items()}, edges
+
+
+def counts_degrees(layer: nn.Module) -> bool:
+    is_gcn = type(layer).forward is GCNConv.forward and "forward" not in vars(layer)
+    return is_gcn and bool(layer.normalize) and layer.flow == "source_to_target"
+
+
+def _with_whole_degrees(
+    stock: Any, unweighted: Any, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None
+) -> Tensor:
+    """Stands in for `GCNConv.forward`. Edges that the module has changed get their own degrees."""
+    subgraph, given, offset = _BATCH.get()
+    is_plain = edge_weight is None and getattr(edge_index, "layout", None) == torch.strided
+    within_types = {r: edges for r, edges in given.items() if is_plain and r.source == r.target}
+    matches = [r for r, edges in within_types.items() if edges is edge_index] or [
+        r for r, edges in within_types.items() if torch.equal(edges, edge_index.long())
+    ]
+    if not (matches and subgraph):
+        return stock.forward(x, edge_index, edge_weight)
+    edges, weights = edges_for(subgraph.with_every_target(), matches[0], stock.add_self_loops, True)
+    index = torch.from_numpy(edges.edge_index() + offset).to(x.device)
+    return unweighted.forward(x, index, torch.from_numpy(weights).to(x))
