@@ -36,7 +36,8 @@ test-dgl: .envs/dgl/ready
 test-lowest: .envs/lowest/ready
 	PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .envs/dgl/bin/python -m pytest -p pytest_timeout \
 		tests/runtime/test_versions.py tests/datasets/test_download.py tests/analysis/test_report.py \
-		tests/harness tests/padding/test_batches.py \
+		tests/harness tests/padding/test_batches.py tests/models/test_plans.py \
+		tests/runtime/test_own_runs.py::test_the_records_name_what_ran \
 		tests/cli/test_main.py::test_generate_train_run_and_score \
 		"tests/backends/test_fused_cuda.py::test_every_kernel_compiles_ahead_of_time[90]"
 

@@ -5,9 +5,12 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rgat_bench import IGBH, check, report, run
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.settings import DataSettings
 from tests.support import assert_same_dataset
 
 
@@ -36,3 +39,19 @@ def test_results_are_checked_and_reported():
     markdown = report(paths="run").with_suffix(".md").read_text().replace(",", "")
     assert f"{saved['performance']['samples_per_second']:g} samples/s" in markdown
     assert all(f"| {stage} |" in markdown for stage in saved["stage_seconds"])
+
+
+def test_stores_with_balanced_columns_give_the_features_back_and_stay_unchanged(monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "2", "2"))
+    monkeypatch.setenv("RGAT_BENCH_SHM", "shared")
+    for file in Path("graph").iterdir():
+        os.utime(file, ns=(0, 0))
+    before, given = (
+        {f: f.stat().st_mtime_ns for f in Path().rglob("*")},
+        np.load("graph/features.npy"),
+    )
+    prepared = {"dataset_path": "graph", "feature_dtype": "int8", "prepared": "prepared"}
+    for options in prepared, {"store": "years"}:
+        (dataset := open_dataset(DataSettings.of(options), self_loops=False)).verify()
+        assert (abs(dataset.features["node"].decoded().numpy() - given) < 0.02 * given.std(0)).all()
+    assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch_geometric import nn as pyg
 
-from tests.users import SUBGRAPH, WHOLE_GRAPH, assert_own_answer, awkward_graph
+from tests.users import SUBGRAPH, WHOLE_GRAPH, assert_own_answer, awkward_graph, whole_graph_output
 
 W = 8
 
@@ -177,8 +177,10 @@ def test_the_sweep_leaves_out_only_layers_that_need_more():
 def test_each_layer_gives_its_own_forward_pass(name):
     if not is_in_this_pyg(name):
         pytest.skip("this PyG does not have the layer")
-    data = awkward_graph()
-    assert_own_answer(Stack([name]), data, SUBGRAPH if name in LOCAL else WHOLE_GRAPH)
+    data, module = awkward_graph(), Stack([name])
+    if whole_graph_output(module.eval(), data).isnan().all():
+        pytest.skip("in this PyG, the layer gives NaN for a node without edges")
+    assert_own_answer(module, data, SUBGRAPH if name in LOCAL else WHOLE_GRAPH)
 
 
 ROW_WISE = [

@@ -340,6 +340,7 @@ def test_the_state_dict_of_a_compiled_model_loads(part):
         assert predictor.backend == "fused"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch's own ELU loses them")
 def test_elu_keeps_its_digits_near_zero():
     data = plain_graph()
     data.x *= 1e-6

@@ -133,3 +133,11 @@ class CallStack:
 
     def returned(self, call: Call, output: object) -> None:
         """A subclass may take note of each layer's output."""
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)

@@ -16,7 +16,7 @@ from rgat_bench.models.layers import map_tensors
 from rgat_bench.models.modules.algebra import UnsupportedError
 from rgat_bench.models.modules.calling import Caller
 from rgat_bench.models.modules.fitting import Fit
-from rgat_bench.models.modules.locality import Locality, find_locality
+from rgat_bench.models.modules.locality.finding import Locality, find_locality
 from rgat_bench.models.modules.probes import Probe, agree
 from rgat_bench.models.modules.running import ModuleRunner
 from rgat_bench.models.modules.tracing import trace

@@ -15,10 +15,9 @@ from torch_geometric.nn import Aggregation, Linear, MessagePassing
 
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.modules.algebra import Algebra, Rows, UnsupportedError, zeros
-from rgat_bench.models.modules.calling import Call, Caller, CallStack
+from rgat_bench.models.modules.calling import Call, Caller, CallStack, tensors_in
 from rgat_bench.models.modules.convolutions import CONVOLUTIONS, Ends
 from rgat_bench.models.modules.functions import describe_call, is_unchanged
-from rgat_bench.models.modules.origins import tensors_in
 from rgat_bench.models.stages import Stage
 
 _READ_NO_VALUES = {

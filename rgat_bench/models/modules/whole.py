@@ -16,8 +16,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.topology import Relation
 from rgat_bench.machine import require_memory
-from rgat_bench.models.modules.calling import Call, Caller, CallStack
-from rgat_bench.models.modules.origins import tensors_in
+from rgat_bench.models.modules.calling import Call, Caller, CallStack, tensors_in
 from rgat_bench.models.modules.probes import agree
 
 APPROXIMATE = "--fanouts gives an approximate answer, from sampled subgraphs"

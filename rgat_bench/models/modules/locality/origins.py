@@ -4,7 +4,6 @@ A value belongs to a node if it is in that node's row, or in the row of an edge 
 The notes are kept for each element of memory, so a view of a tensor needs no rule of its own.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +33,9 @@ class Origin(NamedTuple):
         """Has read all that the others have."""
         hops, depth = (max(ends) for ends in zip(*(o[2:4] for o in (self, *others)), strict=True))
         return self._replace(hops=hops, depth=depth)
+
+    def one_hop_on(self) -> "Origin":
+        return self._replace(hops=self.hops + 1, depth=self.depth + 1)
 
     def has_rows_of(self, other: "Origin") -> bool:
         return self.node_type == other.node_type and np.array_equal(self.owners, other.owners)
@@ -115,17 +117,10 @@ class Origins:
             memory, merged = np.empty(size, np.int32), origin
         np.moveaxis(_view(memory, tensor), axes[0], -1)[...] = origin.owners
         self._memories[_address(tensor)] = _Memory(tensor, merged, memory)
+        self._by_length[len(origin.owners)] = Origin(*origin[:2], depth=origin.depth)
 
     def spoil(self, tensor: Tensor, fault: NotLocalError) -> None:
         self._memories[_address(tensor)] = _Memory(tensor, fault)
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.models.modules.origins import NotLocalError, Origin, Origins, Rows, tensors_in
+from rgat_bench.models.modules.calling import tensors_in
+from rgat_bench.models.modules.locality.origins import NotLocalError, Origin, Origins, Rows
 
 Arguments = dict[str, Any]
 """An operator's arguments, by the names in its schema."""
@@ -61,7 +62,7 @@ def result_of(name: str, is_pointwise: bool, given: Arguments, origins: Origins)
     if not (
         is_pointwise or name in _ROW_WISE | _COPIES | _KEEP_ONLY_THE_SHAPE | _BATCH_AXES.keys()
     ):
-        raise NotLocalError(f"calls {name}, which is not known to treat each row by itself")
+        raise unknown(name)
     rows = [each for each in map(origins.rows, tensors_in(given)) if each]
     if name in _BATCH_AXES and rows[0].axis != _BATCH_AXES[name]:
         raise NotLocalError(f"runs {name} along the nodes")
@@ -73,6 +74,12 @@ def result_of(name: str, is_pointwise: bool, given: Arguments, origins: Origins)
     if not (compares_ids or name in _KEEP_ONLY_THE_SHAPE):
         _require_no_ids(given, origins)
     return _aligned(given, origins)
+
+
+def unknown(name: str) -> NotLocalError:
+    if name == "local_scalar_dense":
+        return NotLocalError("reads a value into Python")
+    return NotLocalError(f"calls {name}, which is not known to treat each row by itself")
 
 
 def require_other_axis(name: str, given: Arguments, origins: Origins) -> None:
@@ -184,9 +191,7 @@ def _read(name: str, given: Arguments, origins: Origins) -> Origin:
         return edges.joined(rows.origin)
     if not rows.origin.has_rows_of(nodes):
         raise NotLocalError("looks node ids up in other rows than those nodes'")
-    return edges.joined(
-        rows.origin._replace(hops=rows.origin.hops + 1, depth=rows.origin.depth + 1)
-    )
+    return edges.joined(rows.origin.one_hop_on())
 
 
 def _write(name: str, given: Arguments, origins: Origins) -> Origin:

@@ -1,0 +1,1 @@
+"""Decides, from what a module calls, whether a node's subgraph gives its whole-graph output."""
