@@ -19,6 +19,7 @@ def measure_curve(
     run, stopwatch = resolve(RunSettings.of(options | files | {"scenario": "Server"})), Stopwatch()
     rules = rules_for(run, read_confs(run.given))
     with closing(start_backend(run, stopwatch)) as backend:
+        backend.check_formats()
         sweep = LoadSweep(runner_for(run, backend, stopwatch), rules, bound, seconds)
         points, report = sweep.points(rates), backend.report()
     return LoadCurve(

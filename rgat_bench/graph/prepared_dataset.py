@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -98,6 +99,9 @@ class PreparedDataset(Dataset, ABC):
             )
             for relation, source in self.edge_sources().items()
         }
+
+    def origins(self) -> list[Any]:
+        return [s.origin for s in (*self.edge_sources().values(), *self._feature_sources.values())]
 
     def parts(self) -> list[StorePart]:
         """Lists all that the prepared store must hold."""

@@ -87,6 +87,8 @@ class LocalBackend(StartedBackend):
 
     def report(self) -> Report:
         description = {str(name): str(fact) for name, fact in self.backend.describe().items()}
+        if balanced := [name for name, table in self._workload.features.items() if table.columns]:
+            description["balanced_columns"] = ", ".join(balanced)
         dtype = UNKNOWN_DTYPE if self._ignores_dtype() else self._run.request.dtype
         return Report(description, dtype, 0, peak_gpu_memory(self._run.request.device))
 

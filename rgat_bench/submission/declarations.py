@@ -22,6 +22,10 @@ _GPU_8_BIT_WEIGHTS = (
     "the first layer's weights quantised to symmetric {} with a scale for each output, from their "
     "own range, and its sums of neighbours as they are computed; all other weights cast to bf16"
 )
+_BALANCED = (
+    "Before the run, each feature column of {} is centred and scaled by values that come from the "
+    "table itself, and not from the calibration nodes. The model's first layer undoes that."
+)
 _LARGEST_STORED = {name: kind.scaled_to for name, kind in FORMATS.items()}
 _RANKINGS = {
     "degree": (
@@ -47,6 +51,8 @@ def declarations(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "Shared neighbours", f"As in the reference, {_SHARED}."
     if scales := row_scales(result):
         yield "A stored scale for each row", scales
+    if node_types := result.backend.get("balanced_columns"):
+        yield "Balanced columns", _BALANCED.format(node_types)
     if has_fixed_draws(result):
         yield "Fixed draws", draws(result)
     if placed := placement(result):

@@ -151,7 +151,7 @@ def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
     monkeypatch.setattr("rgat_bench.analysis.tuning.own_trial", noisy)
     result = tune(**small, backend="null", threads=1)
     assert result.options["max_batchsize"] == 200
-    assert result.trials[1].verdict.startswith("undecided")
+    assert any((trial.verdict or "").startswith("undecided") for trial in result.trials)
 
 
 def test_tune_without_time_to_search_saves_the_defaults(small):

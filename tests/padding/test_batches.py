@@ -205,11 +205,13 @@ def test_combined_micro_batches_split_back_into_themselves():
 def test_the_neighbour_loader_counts_seeds_in_graphs_that_were_joined(is_typed):
     ring = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 0]])
     parts = [Data(torch.arange(4.0)[:, None] + 4 * n, ring) for n in range(3)]
-    joined = Batch.from_data_list([p.to_heterogeneous() for p in parts] if is_typed else parts)
+    names = {"node_type_names": ["a"], "edge_type_names": [("a", "to", "a")]}
+    typed = [part.to_heterogeneous(**names) for part in parts]
+    joined = Batch.from_data_list(typed if is_typed else parts)
     loader = FixedSizeNeighbourLoader(
-        joined, [2], input_type="0" if is_typed else None, batch_size=5
+        joined, [2], input_type="a" if is_typed else None, batch_size=5
     )
-    stores = [batch["0"] if is_typed else batch for batch in loader]
+    stores = [batch["a"] if is_typed else batch for batch in loader]
     assert [int(x) for each in stores for x in each.x[: each.batch_size]] == list(range(12))
 
 

@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 from rgat_bench import IGBH, Backend, InputError, Predictor, prepare, run, store, verify
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.submission.declarations import declarations
 from tests.plugins import Plain
 from tests.users import Around, as_if_trained, sage, whole_graph_output, write_graphbolt
 
@@ -75,6 +76,11 @@ def assert_keeps_its_accuracy(trained, found, share=0.99):
 )
 def test_offset_columns_keep_the_models_accuracy(trained, options):
     assert_keeps_its_accuracy(trained, logits(**trained, **options))
+
+
+def test_a_run_records_and_declares_balanced_columns(trained):
+    result = run(**trained, feature_dtype="int8", count=64)
+    assert "column of node is centred" in dict(declarations(result))["Balanced columns"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rgat_bench import IGBH, RunError, generate, run, train
+from rgat_bench import IGBH, RunError, generate, report, run, train
 from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.machine import usable_cores
 from tests.support import batches, cpu_and_gpu
@@ -152,6 +152,8 @@ def test_find_peak_ends_near_the_backends_limit(small, first_rate):
     )
     assert (result.mode, result.valid) == ("find-peak", True)
     assert "Result is : VALID" in (OUTPUT / "mlperf_log_summary.txt").read_text()
+    peak = f"a peak of {result.performance.samples_per_second:,.1f} samples/s"
+    assert peak in report(OUTPUT).with_suffix(".md").read_text()
     assert result.performance.latencies["99"] <= 0.2
     assert 100 <= result.performance.samples_per_second <= 700  # 400, and what the bound lets queue
 

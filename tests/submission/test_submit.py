@@ -8,6 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rgat_bench import InputError, RunError, check, report, submit
@@ -144,6 +145,11 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     assert redone() == {"accuracy"}
     moved = shutil.copytree(small["dataset_path"], "moved")
     assert redone(dataset_path=moved, model_path=moved) == set()
+    rows = np.load(next(Path(moved).rglob("paper/node_feat.npy")), mmap_mode="r+")
+    rows[1] += 1  # between the rows that the digest reads
+    rows.flush()
+    assert "accuracy" in redone(dataset_path=moved, model_path=moved)
+    redone()
     assert redone(count=60) == {"target", "performance", "TEST01"}
     assert redone(count=60, seed=1) == {"target", "performance", "accuracy", "TEST01"}
 

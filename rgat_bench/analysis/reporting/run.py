@@ -52,7 +52,7 @@ class Run:
             read_fields(result.system_file) if result.system_file.exists() else {},
             result.division,
             date_of(own.time) if own else _logged_date(performance or accuracy),
-            _logged_peak(performance) if summary and summary.scenario == "Server" else None,
+            _peak(own, performance) if summary and summary.scenario == "Server" else None,
         )
 
     @property
@@ -122,6 +122,7 @@ class Run:
         yield "Dataset", self.dataset
         yield "Model", str(own.model or "") if own else ""
         backend = own and f"{own.runtime} on {own.args['device']}, {own.args['dtype']}"
+        yield "Plan", f"the whole graph, for {own.plan_reason}" if own and own.plan_reason else ""
         yield "Backend", backend or str(self.system.get("framework", ""))
         if summary := self.summary:
             yield "Scenario", summary.scenario
@@ -191,7 +192,9 @@ def _full_logs_of(result: ResultFolder) -> Path | None:
     return kept if ours.exists() and theirs.exists() and filecmp.cmp(ours, theirs, False) else None
 
 
-def _logged_peak(folder: Path | None) -> float | None:
+def _peak(own: RunResult | None, folder: Path | None) -> float | None:
+    if own and own.performance:
+        return own.performance.samples_per_second if own.mode == "find-peak" else None
     return DetailLog.read(file).peak if folder and (file := folder / DETAIL_LOG).exists() else None
 
 

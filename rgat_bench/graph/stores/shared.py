@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -42,6 +42,7 @@ from rgat_bench.graph.stores.manifests import (
     read_manifest,
     write_manifest,
 )
+from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.progress import log, report_progress
 
@@ -97,6 +98,9 @@ class SharedDataset(Dataset):
         else:
             self.graph.require_sound()
             log.warning("%s has no checksums, so only its structure was verified.", self._folder)
+
+    def origins(self) -> list[Any]:
+        return [fingerprint(self._folder / MANIFEST)]
 
     def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
         if node_type in self._given and self._manifest.given == "all":
