@@ -106,7 +106,10 @@ class SelectingDataset(PreparedDataset):
             nodes = self._split(wanted)
         else:
             names = ", ".join([*SPLITS, _EVERY_NODE])
-            raise InputError(f"--nodes {wanted}: give {names}, or a .npy or .pt file of ids")
+            raise InputError(
+                f"--nodes {wanted}: give {names}, a .npy or .pt file of ids, or in Python the ids "
+                "themselves, which a result's `args` does not hold"
+            )
         if not len(nodes):
             chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
             raise InputError(

@@ -101,7 +101,8 @@ class PreparedDataset(Dataset, ABC):
         }
 
     def origins(self) -> list[Any]:
-        return [s.origin for s in (*self.edge_sources().values(), *self._feature_sources.values())]
+        edges = [source.origin for source in self.edge_sources().values()]
+        return edges + [source.origin for source in self._feature_sources.values()]
 
     def parts(self) -> list[StorePart]:
         """Lists all that the prepared store must hold."""

@@ -84,7 +84,42 @@ def _only_looks_at_the_mean(module, h, edge_index):
     return h
 
 
+def _guards_against_nothing(module, h, edge_index):
+    assert h.size(0) > 0
+    return h if edge_index.numel() == 0 or not len(h) else -h
+
+
+def _in_inference_mode(module, h, edge_index):
+    with torch.inference_mode():
+        return scatter(h[edge_index[0]], edge_index[1], 0, len(h))
+
+
+def _keeps_the_mean_degree(module, h, edge_index):
+    return h / vars(module).setdefault("mean", degree(edge_index[1], h.size(0)).mean())
+
+
+def _keeps_degrees_by_shape(module, h, edge_index):
+    if getattr(module, "kept", h[:0]).shape[0] != h.shape[0]:
+        module.kept = degree(edge_index[1], h.size(0))
+    return h * module.kept[:, None]
+
+
+class GivenTheSize(pyg.MessagePassing):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, h, edge_index):
+        return self.propagate(edge_index, h=h)
+
+    def message(self, h_j, index, size_i):
+        return self.function(h_j, index, size_i)
+
+
 LOCAL = {
+    "guards": _guards_against_nothing,
+    "inference mode": _in_inference_mode,
+    "prototypes": lambda m, h, e: torch.cdist(h, m.table[:8]),
     "the tutorial's GCN": _tutorials_gcn,
     "attention": _attention,
     "masks": _on_some_rows,
@@ -119,6 +154,11 @@ NOT_LOCAL = {
     "an embedding": (lambda m, h, e: h + m.table[torch.arange(len(h))], "for each node"),
     "ids": (lambda m, h, e: h * (torch.arange(len(h)) < 200)[:, None], "node ids"),
     "the last edge": (lambda m, h, e: h.index_put([e[1]], h[e[0]]), "the last of each"),
+    "a kept statistic": (_keeps_the_mean_degree, "different nodes"),
+    "a cache by shape": (_keeps_degrees_by_shape, ""),
+    "a shifted size": (lambda m, h, e: h if h.size(0) - 200 > 0 else -h, "reads the number"),
+    "PyG's count": (lambda m, h, e: h if Data(h, e).num_nodes > 200 else -h, "reads the number"),
+    "membership": (lambda m, h, e: h * torch.isin(h, h + 9), "different nodes"),
     "a cache": (_keeps_its_first_degrees, ""),
 }
 
@@ -139,7 +179,7 @@ def test_any_other_is_answered_from_the_whole_graph(name):
 
 
 def test_what_the_watch_cannot_see_is_found_on_the_users_own_graph():
-    module = Written(lambda m, h, e: h if Data(x=h).num_nodes > 200 else -h)  # PyG reads the size
+    module = Written(lambda m, h, e: h if len(repr(Data(x=h))) > 15 else -h)  # a size's digits
     assert "differs" in assert_own_answer(module, awkward_graph(), WHOLE_GRAPH).plan_reason
 
 
@@ -346,3 +386,47 @@ def test_elu_keeps_its_digits_near_zero():
     data.x *= 1e-6
     module = Around(pyg.SAGEConv(12, 5, bias=False), after=functional.elu)
     assert assert_own_answer(module, data).backend == "fused"
+
+
+@pytest.mark.parametrize(
+    ("function", "plan"),
+    [
+        (lambda h, index, size: softmax(h, index, num_nodes=size), SUBGRAPH),
+        (lambda h, index, size: h if size > 200 else -h, WHOLE_GRAPH),
+    ],
+)
+def test_the_size_that_pyg_gives_to_a_message_is_followed(function, plan):
+    module = Written(lambda m, h, e: m.layer(h, e))
+    module.layer = GivenTheSize(function)
+    assert_own_answer(module, awkward_graph(), plan)
+
+
+class WithEmbeddings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.nodes, self.network = nn.Embedding(300, 12), sage()
+
+    def forward(self, x, edge_index, return_embedding=False):
+        return self.network(x + self.nodes.weight, edge_index)
+
+
+@pytest.mark.parametrize("make", [WithEmbeddings, lambda: pyg.LINKX(300, 12, 8, 5, 1)])
+def test_features_beside_an_embedding_for_each_node_run_on_the_whole_graph(make):
+    data = awkward_graph()
+    if make is WithEmbeddings:
+        data.edge_year = torch.ones(data.num_edges)
+    assert_own_answer(make(), data, WHOLE_GRAPH)
+
+
+@pytest.mark.parametrize("change", ["pre-hook", "aggregation", "data"])
+def test_a_change_that_only_an_outlier_would_show_is_kept(monkeypatch, change):
+    monkeypatch.setattr("rgat_bench.models.modules.probes._PART_VALUES", 2000)
+    data, module = awkward_graph(), Written(lambda m, h, e: h)
+    data.x[data.edge_index[0, -9:-3]] *= 1e4
+    if change == "pre-hook":
+        module.first.lin_l.register_forward_pre_hook(lambda m, i: i[0].clamp(max=50))
+    elif change == "aggregation":
+        module.first.aggr_module.register_forward_hook(lambda m, i, out: out.clamp(max=50))
+    else:
+        module.function = lambda m, h, e: (h.data.clamp_(max=50), h)[1]
+    assert assert_own_answer(module, data).backend == "pyg"

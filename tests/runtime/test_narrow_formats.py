@@ -214,3 +214,21 @@ def test_verify_judges_by_the_users_module_and_by_the_whole_graph(monkeypatch):
     mine = {"dataset": data, "model": as_if_trained(pyg.GCN(12, 8, 2, 5), data), "device": "cpu"}
     assert verify(**mine).passed
     assert not verify(**mine, backend=OnOurDescription).passed
+
+
+def test_a_format_that_erases_an_output_far_from_zero_is_refused():
+    data = places_and_years()
+    data.x = torch.randn(NODES, 12)
+    module = Around(pyg.GraphSAGE(12, 8, 2, 1, aggr="max"), after=lambda out: 10 * out + 2010)
+    with pytest.raises(InputError, match="of how much the outputs differ"):
+        Predictor(dataset=data, model=module, device="cpu", dtype="bf16")
+
+
+def test_verify_passes_the_modules_own_nans_and_rounding():
+    data = places_and_years()
+    data.x[:, 1] = 48 + 0.002 * torch.randn(NODES)
+    norm = nn.BatchNorm1d(12, eps=1e-12, momentum=1)
+    mine = {"dataset": data, "device": "cpu", "backend": "pyg"}
+    assert verify(**mine, model=as_if_trained(Around(sage(), norm), data)).passed
+    data.x[5, 0] = torch.nan
+    assert verify(**mine, model=sage()).passed

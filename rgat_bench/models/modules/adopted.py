@@ -60,6 +60,7 @@ class AdoptedModule(Model):
             and any(map(counts_degrees, layers)),
         )
         self._own_runner = self.as_it_is(CPU, torch.float32)
+        self._is_oracle = False
         self._features: Mapping[str, RowReader] = {}
         self.whole: WholeGraph | None = None
         self.first_output: Tensor | None = None
@@ -115,6 +116,7 @@ class AdoptedModule(Model):
     def as_oracle(self, dataset: Dataset) -> "AdoptedModule":
         """Is the user's module itself, never our description of it."""
         oracle, caller = copy.copy(self), _in_float64(self._runner.caller, dataset)
+        oracle._is_oracle = True
         oracle._own_runner = self._runner._replace(caller=caller).prepared(CPU, torch.float32)
         return oracle
 
@@ -126,7 +128,9 @@ class AdoptedModule(Model):
         if not self.drops_edges:
             with suppress(TooLargeError):
                 whole = WholeGraph(dataset, "it is being verified")
-                return _on_whole_graph(whole, _in_float64(self._runner.caller, dataset), features)
+                caller = self._runner.caller
+                caller = _in_float64(caller, dataset) if self._is_oracle else caller
+                return _on_whole_graph(whole, caller, features)
         return None
 
 

@@ -90,10 +90,14 @@ def _first_that_runs(callers: list[Caller], run: _Run) -> tuple[Caller, Tensor] 
         else:
             has_filled = lazy_parameters(trial.module) != lazy_parameters(caller.module)
             return trial if has_filled else caller, output
-    # The one that got furthest, and of those the last, whose error is not about a type of number.
-    return max(
-        reversed(failures), key=lambda f: (isinstance(f.error, InputError), len(f.stack.calls))
-    )
+    # Of equals this takes the last, whose error is not about a type of number.
+    return max(reversed(failures), key=_progress)
+
+
+def _progress(failure: _Failure) -> tuple[bool, bool, int]:
+    """Dicts in place of tensors, or the reverse, fail by their type."""
+    is_wrong_form = isinstance(failure.error, TypeError | AttributeError)
+    return isinstance(failure.error, InputError), not is_wrong_form, len(failure.stack.calls)
 
 
 def _precise_enough(caller: Caller, dataset: Dataset) -> Caller:
@@ -153,6 +157,7 @@ def _require_no_edge_data(caller: Caller, dataset: Dataset, probe: Probe, can_tr
     if not dataset.edge_attributes:
         return
     parameters = list(inspect.signature(caller.module.forward).parameters.values())[2:]
+    parameters = [p for p in parameters if not isinstance(p.default, int | float | str)]
     named = [each.name for each in parameters if each.kind != each.VAR_POSITIONAL]
     for attribute, width in dataset.edge_attributes.items():
         names = [*named, attribute, "edge_weight", "edge_attr"] if parameters else []
@@ -179,9 +184,10 @@ def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
     graph, cause, calls = _describe(dataset.schema, dataset.featureless), _cause(error), stack.calls
     if isinstance(error, KeyError):
         return InputError(f"the model needs the type {cause}; {graph}")
+    has_types = len(dataset.schema.widths) > 1 or dataset.featureless
     for call in calls[1:]:
         ends = call.arguments[0] if call.arguments and type(call.arguments[0]) is tuple else ()
-        if any(argument is None for argument in (*ends, *call.arguments[:2])):
+        if has_types and any(a is None for a in (*ends, *call.arguments[:2])):
             return InputError(f"the model's {call} needs a type that is missing; {graph}")
     if not calls:
         return None

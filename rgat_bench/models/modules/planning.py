@@ -49,9 +49,8 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
     drops_edges = _drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
     locality, stages, obstacle = Locality(fit.needs_whole_graph), [], None
     if not locality.obstacle:
-        caller = fit.caller.converted()  # a module may keep something of the graphs that it sees
         probes = (Probe.with_rows_of(dataset, nodes) for nodes in _WATCHED_NODES)
-        locality = find_locality(caller, probes)
+        locality = find_locality(fit.caller, probes)
         try:
             stages = _traced_stages(fit.caller.converted(), dataset)
         except UnsupportedError as error:
@@ -60,8 +59,10 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
         locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
     if not locality.obstacle:
         part = Probe.part_of(dataset, locality.depth + 1)
-        expected = fit.caller.on(part)
-        if not _subgraphs_agree(fit.caller, part, expected, locality.depth):
+        expected = fit.caller.converted().on(part)
+        if _remembers(fit.caller, dataset):
+            locality = Locality("it keeps something of the graph from one call to the next")
+        elif not _subgraphs_agree(fit.caller.converted(), part, expected, locality.depth):
             locality = Locality("its output on a subgraph differs from that on a larger graph")
         elif stages and not agree(_output_of(stages, part, torch.float32), expected):
             obstacle = "in fp32, its layers would not give its own output on the graph's rows"
@@ -109,6 +110,13 @@ def _output_of(stages: list[Stage], probe: Probe, dtype: torch.dtype) -> Tensor:
     features = {name: rows.to(dtype) for name, rows in probe.x.items()}
     stages = map_tensors(stages, lambda tensor: tensor.to(dtype))
     return run_stages(stages, probe.as_subgraph(hops_needed(stages)), features)
+
+
+def _remembers(caller: Caller, dataset: Dataset) -> bool:
+    """A cache may be renewed only when the sizes change, so these two graphs have equal sizes."""
+    probe, used = Probe.with_rows_of(dataset, _WATCHED_NODES[0]), caller.converted()
+    used.on(probe.backwards())
+    return not agree(used.on(probe), caller.converted().on(probe))
 
 
 def _subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -> bool:

@@ -80,7 +80,8 @@ class _Tracer(CallStack):
             return
         if not any(id(tensor) in self._meanings for tensor in tensors_in((arguments, named))):
             return
-        if not any(True for _ in tensors_in(result)) and name not in _READ_NO_VALUES:
+        gives_values = not any(True for _ in tensors_in(result)) and name not in _READ_NO_VALUES
+        if gives_values or name == "data":  # torch does not count a change made through `.data`
             raise UnsupportedError(f"{self.calls[-1]} calls {name}")
 
         def describe() -> object:
@@ -136,6 +137,8 @@ class _Interception(TorchFunctionMode):
         self._tracer.forget_changed((args, kwargs))
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", str(function)).strip("_")
+        if name == "get" and getattr(function, "__self__", None) is Tensor.data:
+            name = "data"
         self._tracer.called(name, args, kwargs or {}, result)
         return result
 
@@ -148,11 +151,11 @@ def _require_stock_parts(conv: MessagePassing) -> None:
     if any(own.get(name) for name in (*hooks, *steps, "forward")):
         raise UnsupportedError("has a hook or a replaced method")
     for name, part in conv.named_children():
-        is_linear = (
-            type(part) in (Linear, torch.nn.Linear) and len(part._forward_hooks) == 1
-        )  # ours
-        if not (is_linear or isinstance(part, Aggregation)):
+        if not (type(part) in (Linear, torch.nn.Linear) or isinstance(part, Aggregation)):
             raise UnsupportedError(f"has a {name} that is not a plain linear layer")
+        has_only_our_hooks = len(part._forward_hooks) == len(part._forward_pre_hooks) == 1
+        if not has_only_our_hooks or "forward" in vars(part):
+            raise UnsupportedError(f"has a hook or a replaced method in its {name}")
 
 
 def _version(tensor: Tensor) -> int:

@@ -110,7 +110,8 @@ def relative_errors(batch: Comparison, typical: float) -> Tensor:
 def errors(found: Tensor, expected: Tensor) -> Tensor:
     """For a class, this is the least error in the logits that could have made it the largest."""
     if found.ndim == 2:
-        gaps = (found - expected).abs().masked_fill(found == expected, 0).amax(1)  # -inf may mask
+        is_same = (found == expected) | (found.isnan() & expected.isnan())  # -inf may mask a class
+        gaps = (found - expected).abs().masked_fill(is_same, 0).amax(1)
     else:
         gaps = (expected.amax(1) - expected.gather(1, found[:, None])[:, 0]) / 2
     return gaps.nan_to_num(torch.inf, torch.inf)

@@ -28,6 +28,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 
 _SAMPLES, _MAX_BATCHES = 1024, 64
 _MAX_SHARE_BEYOND_TOLERANCE = 0.01
+_MAX_SHARE_OF_SPREAD = 0.3
 _KEPT_ACCURACY = 0.99  # as MLPerf asks of R-GAT
 
 
@@ -117,6 +118,18 @@ def _compared(
     return Comparison(seeds, places, theirs, ours, saw_draws=True)
 
 
+def _share_of_spread(batches: list[Comparison]) -> float:
+    """An output such as a year lies far from zero, where a small relative error erases it."""
+    found = torch.cat([batch.found for batch in batches])
+    expected = torch.cat([batch.expected for batch in batches])
+    if found.ndim == 1:
+        return 0
+    is_finite = (expected - found).isfinite().all(1)
+    found, expected = found[is_finite], expected[is_finite]
+    spread = float((expected - expected.mean(0)).norm())
+    return float((found - expected).norm()) / spread if spread > 1e-6 * expected.norm() else 0
+
+
 def _described(batches: list[Comparison], tolerance: float, labelled: Dataset | None) -> str | None:
     typical = typical_logit(batches)
     # A sample whose own logits are not finite shows nothing about the format.
@@ -124,6 +137,8 @@ def _described(batches: list[Comparison], tolerance: float, labelled: Dataset | 
     if (beyond := int((errors > tolerance).sum())) > _MAX_SHARE_BEYOND_TOLERANCE * len(errors):
         share = f"{tolerance:.0%} of their largest logit"
         return f"{beyond:,} of {len(errors):,} samples are off by more than {share}"
+    if (share := _share_of_spread(batches)) > _MAX_SHARE_OF_SPREAD:
+        return f"the error is {share:.0%} of how much the outputs differ between samples"
     if not labelled:
         return None
     labels = labelled.labels_of(np.concatenate([batch.seeds[batch.places] for batch in batches]))

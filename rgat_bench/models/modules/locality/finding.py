@@ -11,9 +11,13 @@ from typing import NamedTuple
 from torch import jit
 
 from rgat_bench.models.modules.calling import Caller
-from rgat_bench.models.modules.locality.functions import READS_A_SIZE, FunctionWatch
+from rgat_bench.models.modules.locality.functions import FunctionWatch
 from rgat_bench.models.modules.locality.operators import OperatorWatch
-from rgat_bench.models.modules.locality.sizes import len_through_size
+from rgat_bench.models.modules.locality.sizes import (
+    READS_A_SIZE,
+    len_through_size,
+    sizes_from_libraries,
+)
 from rgat_bench.models.modules.locality.watch import Watch
 from rgat_bench.models.modules.probes import Probe
 
@@ -36,7 +40,8 @@ def find_locality(caller: Caller, probes: Iterable[Probe]) -> Locality:
             return Locality(f"{name or 'it'} is TorchScript, which cannot be watched")
     obstacles, histories = [], list[_History]()
     for probe in probes:
-        found, history = _watched(caller, caller.prepared(probe.with_last_node_isolated()))
+        fresh = caller.converted()  # a module may keep something of the first graph that it sees
+        found, history = _watched(fresh, caller.prepared(probe.with_last_node_isolated()))
         if found.obstacle:
             obstacles.append(found.obstacle)
         elif history in histories:
@@ -56,6 +61,7 @@ def _watched(caller: Caller, probe: Probe) -> tuple[Locality, _History]:
         with (
             watch.watching(module),
             len_through_size(module),
+            sizes_from_libraries(module, watch.size, lambda: watch.stop(READS_A_SIZE)),
             OperatorWatch(watch),
             FunctionWatch(watch),
         ):

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rgat_bench.models.modules.locality.rules import FILLS
-from rgat_bench.models.modules.locality.sizes import Size, has_size, is_library, plain
+from rgat_bench.models.modules.locality.sizes import READS_A_SIZE, has_size, is_library, plain
 from rgat_bench.models.modules.locality.watch import Watch
 
-READS_A_SIZE = "reads the number of nodes or edges"
 _SIZE_READERS = {"size", "shape", "numel", "nelement", "len", "nbytes"}
 _SHAPE_TAKERS = FILLS | {
     *("arange", "bincount", "broadcast_to", "expand", "repeat", "reshape", "unflatten", "view"),
@@ -75,7 +74,7 @@ class FunctionWatch(TorchFunctionMode):
         counts = self._counts_in(tensor)
 
         def followed(size: int, varies: bool) -> Any:
-            return Size(size, lambda: self._watch.stop(READS_A_SIZE)) if varies else size
+            return self._watch.followed(size) if varies else size
 
         if isinstance(result, torch.Size):
             return torch.Size([followed(size, size in counts) for size in result])
@@ -83,6 +82,8 @@ class FunctionWatch(TorchFunctionMode):
             self._watch.stop(READS_A_SIZE)
         if name in ("size", "len"):
             return followed(result, name == "size" and result in counts)
+        if name == "numel" and counts <= self._watch.counts:
+            return self._watch.followed(result, is_positive=True) if counts else result
         return followed(result, bool(counts))
 
     def _counts_in(self, tensor: Tensor) -> set[int]:

@@ -29,6 +29,12 @@ class OperatorWatch(TorchDispatchMode):
         if self._watch.is_passive:
             return operator(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():  # older torch would show our own calls to the watch
+            if torch.is_inference_mode_enabled():  # there torch leaves composite operators whole
+                with self:
+                    if (
+                        result := operator.decompose(*args, **(kwargs or {}))
+                    ) is not NotImplemented:
+                        return result
             return self._run(operator, list(args), kwargs or {})
 
     def _run(self, operator: Any, arguments: list, named: dict[str, Any]) -> object:

@@ -35,7 +35,7 @@ _ROW_WISE = _names(
     """
     celu elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish
     log_sigmoid_forward prelu_kernel rrelu_with_noise rsub silu softplus softshrink threshold
-    masked_fill where bucketize isin complex polar constant_pad_nd
+    masked_fill where complex polar constant_pad_nd
     addmm addmv baddbmm bmm mm mv trilinear linalg_cross
     all amax amin aminmax any argmax argmin count_nonzero cummax cummin cumprod cumsum kthvalue
     linalg_vector_norm log_softmax logcumsumexp logsumexp max mean median min nansum norm prod
@@ -124,6 +124,15 @@ def _source_type(tensors: Iterable[Tensor], origins: Origins) -> str | None:
 def _batch_norm(name: str, given: Arguments, origins: Origins) -> Origin:
     if given.get("training"):
         raise NotLocalError("normalises with the statistics of all nodes")
+    return _aligned(given, origins)
+
+
+def _against_a_table(name: str, given: Arguments, origins: Origins) -> Origin:
+    """Each row is compared with all of the second operand, which must therefore be a constant."""
+    _, *tables = given.values()
+    if any(map(origins.has, tensors_in(tables))):
+        raise NotLocalError("combines the rows of different nodes")
+    _require_no_ids(given, origins)
     return _aligned(given, origins)
 
 
@@ -257,6 +266,7 @@ _RULES: dict[str, Callable[[str, Arguments, Origins], Origin]] = {
     **dict.fromkeys(_names("scatter scatter_add scatter_reduce"), _write),
     **dict.fromkeys(_names("index_add index_copy index_fill index_put index_reduce"), _write),
     **dict.fromkeys(_names("native_batch_norm native_batch_norm_legit_no_training"), _batch_norm),
+    **dict.fromkeys(_names("bucketize cdist_forward euclidean_dist isin"), _against_a_table),
     "bincount": _count,
     "nonzero": _chosen_ids,
     "cat": _concatenate,

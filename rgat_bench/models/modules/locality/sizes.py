@@ -8,22 +8,29 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
 
+READS_A_SIZE = "reads the number of nodes or edges"
 _LIBRARIES = ("torch", "torch_geometric", "torch_scatter", "torch_sparse")
 _GENERATED_BY_PYG = ("_propagate", "_edge_updater")
+_GIVEN_SIZES_BY_PYG = ("message", "aggregate", "update", "edge_update")
 _DISPATCHERS = ("torch.overrides", "torch._tensor")
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
 class Size(torch.SymInt):
     """Is no `int`, so Python cannot use it unseen. torch's functions take it, as a `SymInt`."""
 
-    def __init__(self, value: int, on_use: Callable[[], None]) -> None:
-        self.value, self.on_use = value, on_use
+    def __init__(self, value: int, on_use: Callable[[], None], is_positive: bool = False) -> None:
+        """A size that is positive in every subgraph may be compared with zero."""
+        self.value, self.on_use, self.is_positive = value, on_use, is_positive
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -36,7 +43,9 @@ def _method(function: Callable[..., Any], keeps_a_size: bool = False) -> Callabl
             return Size(result, self.on_use)
         # Two tensors that have the same rows have them in any subgraph.
         is_same = function in (operator.eq, operator.ne) and isinstance(others[0], Size)
-        if not ((is_same and others[0].value == self.value) or is_library(sys._getframe(1))):
+        is_same = is_same and others[0].value == self.value
+        is_guard = function is bool or (function in _COMPARISONS and plain(others) == (0,))
+        if not (is_same or (is_guard and self.is_positive) or is_library(sys._getframe(1))):
             self.on_use()
         return result
 
@@ -97,6 +106,42 @@ def len_through_size(module: nn.Module) -> Iterator[None]:
     finally:
         for space in spaces:
             space.pop("len", None)
+
+
+@contextmanager
+def sizes_from_libraries(
+    module: nn.Module, as_size: Callable[[object], Size | None], on_use: Callable[[], None]
+) -> Iterator[None]:
+    """Follows the counts that PyG hands to a user's layer, in a copy of the module.
+
+    One that a library returns, as `Data.num_nodes` does, cannot be replaced, and so counts as used.
+    """
+
+    def followed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(followed, value))
+        return value if (size := as_size(value)) is None else size
+
+    def call(method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return method(*followed(arguments), **{key: followed(v) for key, v in named.items()})
+
+    def on_event(frame: FrameType, event: str, value: object) -> None:
+        if event == "return" and frame.f_back and has_size(followed(value)):
+            caller = frame.f_back.f_globals
+            is_ours = str(caller.get("__name__")).startswith("rgat_bench.")
+            if _is_library(frame.f_globals) and not (is_ours or _is_library(caller)):
+                on_use()
+
+    for layer, name in product(module.modules(), _GIVEN_SIZES_BY_PYG):
+        method = getattr(layer, name) if isinstance(layer, MessagePassing) else None
+        if method and not _is_library(getattr(method, "__globals__", {})):
+            setattr(layer, name, partial(call, method))
+    earlier = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier if callable(earlier) else None)
 
 
 def _length(value: Any) -> int:

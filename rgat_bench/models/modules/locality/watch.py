@@ -9,6 +9,7 @@ from torch_geometric.nn import HGTConv
 
 from rgat_bench.models.modules.calling import Call, CallStack, tensors_in
 from rgat_bench.models.modules.locality.origins import NotLocalError, Origin, Origins, Rows
+from rgat_bench.models.modules.locality.sizes import READS_A_SIZE, Size
 from rgat_bench.models.modules.probes import Probe
 
 
@@ -21,6 +22,10 @@ class Watch(CallStack):
         self.obstacle: str | None = None
         self.history: list[tuple[str, str]] = []
         """Lists the layer of each operator on rows, and the operator with its constants."""
+        self.counts = {
+            *map(len, probe.x.values()),
+            *(e.shape[1] for e in probe.edge_index.values()),
+        }
         self._module_name, self._is_paused = module_name, False
         for node_type, rows in probe.x.items():
             self.note([rows], self.origins.every_node[node_type]._replace(hops=0))
@@ -37,6 +42,15 @@ class Watch(CallStack):
 
     def stop(self, cause: object) -> None:
         self.obstacle = self.obstacle or f"{self.place} {cause}"
+
+    def followed(self, size: int, is_positive: bool = False) -> Size:
+        """A module is never given a subgraph that has no nodes or no edges of some type."""
+        return Size(size, lambda: self.stop(READS_A_SIZE), is_positive or size in self.counts)
+
+    def size(self, value: object) -> Size | None:
+        """Follows an integer that counts the probe's nodes or edges."""
+        is_count = type(value) is int and value in self.counts and not self.is_passive
+        return self.followed(value) if is_count else None  # type: ignore[arg-type]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
