@@ -137,8 +137,8 @@ def _described(batches: list[Comparison], tolerance: float, labelled: Dataset | 
     if (beyond := int((errors > tolerance).sum())) > _MAX_SHARE_BEYOND_TOLERANCE * len(errors):
         share = f"{tolerance:.0%} of their largest logit"
         return f"{beyond:,} of {len(errors):,} samples are off by more than {share}"
-    if (share := _share_of_spread(batches)) > _MAX_SHARE_OF_SPREAD:
-        return f"the error is {share:.0%} of how much the outputs differ between samples"
+    if (noise := _share_of_spread(batches)) > _MAX_SHARE_OF_SPREAD:
+        return f"the error is {noise:.0%} of how much the outputs differ between samples"
     if not labelled:
         return None
     labels = labelled.labels_of(np.concatenate([batch.seeds[batch.places] for batch in batches]))
