@@ -12,7 +12,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -22,6 +22,10 @@ PYTEST = OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4 --dist
 
 test: $(READY)
 	$(PYTEST) -m "not slow"
+
+test-kernels: $(READY)
+	$(PYTEST) -m "not slow" tests/backends/test_fused_cpu.py tests/backends/test_fused_cuda.py \
+		tests/backends/test_cuda_layers.py tests/network
 
 test-slow: $(READY)
 	$(PYTEST) -m slow

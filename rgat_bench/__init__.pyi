@@ -2,14 +2,15 @@ from .backends.base import Backend as Backend
 from .backends.base import Workload as Workload
 from .backends.capabilities import Capabilities as Capabilities
 from .datasets.igbh.reader import IGBH as IGBH
+from .engine.predictor import Predictor as Predictor
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .padding.collater import FixedSizeCollater as FixedSizeCollater
 from .padding.collater import combine as combine
 from .padding.loader import FixedSizeNeighbourLoader as FixedSizeNeighbourLoader
-from .padding.packing import StreamPackingSampler as StreamPackingSampler
 from .padding.size import FixedSize as FixedSize
-from .runtime.predictor import Predictor as Predictor
+from .padding.size import StreamPackingSampler as StreamPackingSampler
+from .records import Optimisation as Optimisation
 from .tools.accuracy import accuracy as accuracy
 from .tools.bench import bench as bench
 from .tools.check import check as check

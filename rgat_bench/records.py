@@ -1,13 +1,22 @@
 """The base of what jobs return and save as JSON, and the finding of a check."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Optimisation(Record):
+    """Tells MLPerf's reviewers of something that a backend does and the reference does not."""
+
+    title: str
+    description: str
+    kind: Literal["algebra", "weights", "placement", "other"] = "other"
+    """The first two transform the weights, and the third places rows by their ranking."""
 
 
 class Check(NamedTuple):
@@ -34,6 +43,14 @@ def as_ratio(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:,.1f}x"
 
 
-def as_range(ends: tuple[float, float]) -> str:
+def roughly(value: float) -> str:
     """Gives two significant digits, which is all that an estimate deserves."""
-    return " to ".join(f"{float(f'{end:.2g}'):,.10g}" for end in ends)
+    return f"{float(f'{value:.2g}'):,.15g}"
+
+
+def as_range(ends: tuple[float, float]) -> str:
+    return " to ".join(map(roughly, ends))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

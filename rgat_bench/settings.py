@@ -46,6 +46,7 @@ Fanouts = Annotated[
     Listed[Annotated[int, Field(le=10**6), AfterValidator(_fanout)]], Field(max_length=MAX_HOPS)
 ]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 SmallCount = Annotated[int, Field(gt=0, le=1024)]
 
 

@@ -14,8 +14,8 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import rgat_bench
+from rgat_bench.host import isolation
 from rgat_bench.models.checkpoint import load_checkpoint
-from rgat_bench.runtime import isolation
 from tests import forked
 
 SHARED = Path(__file__).parents[2] / "shared"

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from multiprocessing.connection import Connection
 
-from rgat_bench.runtime.isolation import _serve
+from rgat_bench.host.isolation import _serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

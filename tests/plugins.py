@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, create_model
 
 from rgat_bench import Backend, Capabilities
 from rgat_bench.backends.fused.backend import create
-from rgat_bench.harness import watchdog
+from rgat_bench.harness import monitors
 from rgat_bench.progress import log
 
 
@@ -103,7 +103,7 @@ class Hangs(_Misbehaves):
 class StallsOnce(_Misbehaves):
     def __init__(self, workload):
         super().__init__(workload)
-        watchdog._MIN_WARNING_SECONDS = 1
+        monitors._MIN_WARNING_SECONDS = 1
 
     def misbehave(self, seeds):
         self.calls = -999
@@ -226,16 +226,16 @@ class HasAnAlias(Declared):
     capabilities = Capabilities(options=create_model("Options", n=(int, Field(1, alias="m"))))
 
 
-class ReadsItsFormatLate(Echo):
+class RequiresItsFormat(Echo):
     """Was written before there were capabilities, and has an attribute of that name."""
 
     capabilities = ("fast", "small")
 
     def __init__(self, workload):
-        self.workload = workload
+        workload.require("mine", dtype=["int8"])
 
     def predict(self, seeds):
-        return seeds % (4 if self.workload.dtype == "int8" else 3)
+        return seeds % 4
 
 
 class Plain(Backend):

@@ -19,8 +19,8 @@ from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, Schema, compress
 from rgat_bench.harness.rules import Rules
 from rgat_bench.models.base import Model, Shape, random_model
-from rgat_bench.models.layers import Aggregator, Attention, Network, Term, Update
 from rgat_bench.models.registry import find_model
+from rgat_bench.network.description import Aggregator, Attention, Network, Term, Update
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import TuneResult
 from rgat_bench.sampling.registry import find_sampler

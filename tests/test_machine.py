@@ -11,11 +11,11 @@ import pytest
 from rgat_bench import Backend, InputError, doctor, machine, run
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.cli.main import main
-from rgat_bench.files import cache
-from rgat_bench.runtime import hardware
-from rgat_bench.runtime.resolve import make_choices
-from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.workers import local
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.engine.workers import local
+from rgat_bench.files import folders
+from rgat_bench.host import hardware
 from tests.support import ROOT
 
 MB = 10**6
@@ -53,7 +53,7 @@ def test_a_containers_limits_size_threads_and_memory(monkeypatch, golden, name):
     in_container(monkeypatch, CGROUPS[name])
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     assert (machine.total_memory(), machine.free_memory()) == (900 * MB, 500 * MB)
-    assert make_choices(RunSettings.of(golden.options | {"device": "cpu"})).request.threads == 1
+    assert resolve(EngineSettings.of(golden.options | {"device": "cpu"})).request.threads == 1
     assert hardware.describe_system(None)["memory"] == "1 GB"
     machine.require_memory(500 * MB, "a table")
     with pytest.raises(InputError, match=r"500\.0 MB is free"):
@@ -112,15 +112,15 @@ caching._CacheLocator.ensure_cache_path = refuse
 def test_the_kernels_cache_key_has_the_aggregators_numbers():
     from rgat_bench.backends.fused.cpu.kernels.compiling import KERNEL_SOURCES
 
-    assert b"('MEAN', 2)" in KERNEL_SOURCES
+    assert b"Aggregator.MEAN: _MEAN" in KERNEL_SOURCES
 
 
 def test_a_home_that_cannot_be_written_gets_a_private_temporary_cache(monkeypatch, tmp_path):
     Path("home").touch()
     monkeypatch.delenv("RGAT_BENCH_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home/.cache"))
-    monkeypatch.setattr(cache, "_LASTING_TEMPORARY_FOLDERS", [tmp_path], raising=False)
-    with cache.locked_cache("demo") as folder:
+    monkeypatch.setattr(folders, "_LASTING_TEMPORARY_FOLDERS", [tmp_path], raising=False)
+    with folders.locked_cache("demo") as folder:
         assert (folder.parents[1], folder.parent.stat().st_mode & 0o777) == (tmp_path, 0o700)
 
 
@@ -153,9 +153,9 @@ def test_an_arm_cpu_is_named_by_lscpu(monkeypatch, tmp_path):
 def test_workers_start_where_a_process_cannot_be_pinned(monkeypatch, golden):
     monkeypatch.delattr(os, "sched_getaffinity")
     monkeypatch.delattr(os, "sched_setaffinity")
-    monkeypatch.setattr("rgat_bench.runtime.isolation.subprocess", subprocess)
-    settings = RunSettings.of(golden.options | {"workers": 1, "device": "cpu"})
-    pool = local.local_pool(make_choices(settings), Stopwatch())
+    monkeypatch.setattr("rgat_bench.host.isolation.subprocess", subprocess)
+    settings = EngineSettings.of(golden.options | {"workers": 1, "device": "cpu"})
+    pool = local.local_pool(resolve(settings), Stopwatch())
     try:
         found = pool.predict(golden.dataset.query_nodes[:8])
     finally:

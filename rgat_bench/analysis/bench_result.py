@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, computed_field
 
 from rgat_bench.harness.result import LoadPoint
-from rgat_bench.records import Record, as_percentages, as_ratio, gigabytes
+from rgat_bench.records import Record, as_percentages, as_ratio, counted, gigabytes
 from rgat_bench.runtime.result import GraphFacts, ModelFacts, Work
 
 BENCH_FILE = "bench.json"
@@ -42,7 +42,7 @@ class Measured(Record):
     @property
     def label(self) -> str:
         rows = f"{self.feature_dtype} rows" if self.feature_dtype else None
-        threads = f"{self.threads} thread{'s' * (self.threads > 1)}" if self.threads else None
+        threads = counted(self.threads, "thread") if self.threads else None
         return ", ".join(
             filter(None, [f"{self.backend} {self.dtype or ''}".strip(), rows, threads])
         )
@@ -68,7 +68,7 @@ class BenchRow(Measured):
     latency_90: list[float] | None
     """These are in seconds, and only SingleStream has them."""
     speedup: float | None
-    """This is the median gain over the baseline: in throughput, or in latency for SingleStream."""
+    """This is the ratio of its median to the baseline's: of throughput, or else of latency."""
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     stage_shares: dict[str, float] | None = None
@@ -127,10 +127,10 @@ class LoadCurve(Measured):
 
     def headline(self) -> str:
         bound = f"a 99th percentile latency of {1e3 * self.bound:g} ms"
-        wrong = " Its answers are WRONG." * (self.verified is False)
+        wrong = f" The answers of {self.backend} are WRONG." if self.verified is False else ""
         if self.highest_rate is None:
             return f"{self.label}, holds {bound} at no rate that was tried.{wrong}"
-        more = ", the highest rate tried" * self.points[-1].holds
+        more = ", the highest rate tried" if self.points[-1].holds else ""
         return (
             f"{self.label}, holds {self.highest_rate:,.1f} samples/s{more} within {bound}.{wrong}"
         )

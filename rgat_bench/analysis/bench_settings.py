@@ -4,18 +4,18 @@ import itertools
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import DEFAULT_BACKENDS
-from rgat_bench.graph.formats import FORMATS, Dtype, FeatureDtype
-from rgat_bench.harness.settings import Amount, BatchSize
-from rgat_bench.parcels import NameOrObject, Parcel
-from rgat_bench.runtime.settings import WorkloadSettings
-from rgat_bench.settings import Listed, SmallCount, option
+from rgat_bench.engine.settings import WorkloadSettings
+from rgat_bench.graph.formats import FORMATS, Dtype
+from rgat_bench.harness.settings import Amount
+from rgat_bench.pickling import NameOrObject, PickledOption
+from rgat_bench.settings import BatchSize, Listed, SmallCount, option
 
 
 class Configuration(NamedTuple):
-    backend: str | Parcel
+    backend: str | PickledOption
     dtype: str | None
     """This is None for the `--command` harness."""
     feature_dtype: str | None
@@ -27,11 +27,15 @@ class Configuration(NamedTuple):
 
 
 class BenchSettings(WorkloadSettings):
+    """Any other option is kept for the backends that declare it."""
+
+    model_config = ConfigDict(extra="allow")
+
     backends: Listed[NameOrObject] = option(
         DEFAULT_BACKENDS, "the backends to compare; without --command, the last is the baseline"
     )
     dtypes: Listed[Dtype] = option(("fp32",), f"any of {', '.join(FORMATS)}")
-    feature_dtype: FeatureDtype | Listed[FeatureDtype] | None = option(
+    feature_dtype: Dtype | Listed[Dtype] | None = option(
         None, "one or more number formats for the feature rows"
     )
     threads: SmallCount | Listed[SmallCount] | None = option(
@@ -63,7 +67,8 @@ class BenchSettings(WorkloadSettings):
     def configurations(self) -> list[Configuration]:
         axes = self.backends, self.dtypes, _each(self.feature_dtype), _each(self.threads)
         kinds: list[tuple] = list(dict.fromkeys(itertools.product(*axes)))
-        kinds += [("command", None, None, None)] * bool(self.command)
+        if self.command:
+            kinds.append(("command", None, None, None))
         return [Configuration._make([*kind, batch]) for batch in self.batches for kind in kinds]
 
     def baseline_of(self, config: Configuration) -> Configuration:

@@ -1,6 +1,6 @@
 """Defines the result that `compare` returns and writes as `compare.json`."""
 
-from statistics import median
+from statistics import geometric_mean
 from typing import Literal
 
 from pydantic import computed_field
@@ -58,7 +58,7 @@ class CompareResult(Record):
 
     def cautions(self) -> list[str]:
         demo = "This is the DEMO, whose figures say nothing about IGBH; give --dataset-path."
-        return [demo] * self.demo
+        return [demo] if self.demo else []
 
     def rows(self) -> list[dict[str, str]]:
         sides = zip(
@@ -68,7 +68,7 @@ class CompareResult(Record):
             {
                 "side": side,
                 "runs": str(len(figures)),
-                self.metric: f"{median(figures):,.2f}",
+                self.metric: f"{geometric_mean(figures):,.2f}",
                 "": what,
             }
             for side, figures, what in sides

@@ -7,26 +7,26 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from rgat_bench.backends.fused.cpu.engines import fast_dtypes
+from rgat_bench.backends.fused.cpu.instruction_sets import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
-from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import published_bytes
 from rgat_bench.datasets.opening import open_dataset
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.devices import choose_device
 from rgat_bench.errors import InputError
-from rgat_bench.files.cache import cache_folder
 from rgat_bench.files.disk import md5_of
+from rgat_bench.files.folders import cache_folder
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
+from rgat_bench.host.hardware import describe_system, ecc_check
+from rgat_bench.host.versions import version_checks
 from rgat_bench.machine import total_memory
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.models.registry import find_model
 from rgat_bench.records import Check
-from rgat_bench.runtime.hardware import describe_system, ecc_check
-from rgat_bench.runtime.versions import version_checks
 
 
 def diagnose(data: DataSettings, model_path: Path | None) -> list[Check]:

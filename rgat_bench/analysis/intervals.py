@@ -33,7 +33,7 @@ class Change(NamedTuple):
     """Is None until there are enough pairs."""
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[float, float]]) -> "Change":
+    def of(cls, pairs: Sequence[tuple[float, ...]]) -> "Change":
         """Takes (base, new) speeds. The interval holds at every number of pairs at once.
 
         It is the confidence sequence of Wang and Ramdas's anytime-valid t-test, on the logarithms

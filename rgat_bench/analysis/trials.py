@@ -1,24 +1,29 @@
-"""Makes short timed runs, of our backends or of another harness, to compare or tune."""
+"""Makes the short runs of `bench`, `compare`, `tune` and `verify`, each in a process of its own."""
 
 import logging
 import math
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rgat_bench.analysis.verify_result import VerifyResult
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.files.folders import scratch_folder
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.result import Performance
 from rgat_bench.harness.rules import MIN_QUERIES
+from rgat_bench.host.isolation import call_isolated
 from rgat_bench.progress import log
 from rgat_bench.runtime.result import RunResult, own_result
 from rgat_bench.runtime.run import make_run
 from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.tuned import with_tuned
+from rgat_bench.settings import DEFAULT_BATCH_SIZE
 
 
 class Trial(NamedTuple):
@@ -42,6 +47,60 @@ class Trial(NamedTuple):
         if not self.result:
             return default
         return self.result.args["max_batchsize"] * int(self.result.backend.get("workers", 1))
+
+
+@dataclass
+class Side:
+    """Holds one set of a run's options, or another harness's command, and its trials so far."""
+
+    options: dict[str, Any]
+    scenario: str = "Offline"
+    batch: int = DEFAULT_BATCH_SIZE
+    """The samples in one batch of every worker, until a run has shown them."""
+    command: str | None = None
+    count: int = 0
+    """A trial has this many queries, and by default the fewest that it can."""
+    seconds: float | None = None
+    """If this is set, a trial that proves far shorter is made again."""
+    trials: list[Trial] = field(default_factory=list)
+
+    def trial(self) -> Trial:
+        """Makes a run that is not counted."""
+        count = self.count or sample_count(self.scenario, self.batch, 0)
+        if self.command:
+            return command_trial(self.command, self.scenario, self.batch, count)
+        return own_trial(**self.options | {"scenario": self.scenario, "count": count})
+
+    def count_for(self, trial: Trial, seconds: float, rate: float | None = None) -> int:
+        wanted = seconds * (rate or trial.queries_per_second(self.scenario))
+        return sample_count(self.scenario, trial.batch_size(self.batch), wanted)
+
+    def speed(self) -> float:
+        """Makes a run that is counted. Two batches understate a backend that overlaps many."""
+        trial = self.trial()
+        while self.seconds and (count := self.count_for(trial, self.seconds)) > 2 * self.count:
+            self.count = count
+            trial = self.trial()
+        self.trials.append(trial)
+        return trial.speed(self.scenario)
+
+
+def rounds(sides: Sequence[Side]) -> Iterator[list[tuple[float, ...]]]:
+    """Runs each side once a round, and yields all speeds so far. The order alternates."""
+    speeds: list[tuple[float, ...]] = []
+    while True:
+        order = -1 if len(speeds) % 2 else 1  # so that a drift cancels
+        speeds.append(tuple([side.speed() for side in sides[::order]][::order]))
+        yield speeds
+
+
+def verified(
+    given: RunSettings, tolerance: float | None = None, only_full_batch: bool = False
+) -> VerifyResult:
+    settings = with_tuned(given).for_engine()
+    settings.require_inputs()
+    job = "rgat_bench.analysis.verifying:verify_engine"  # only the child process needs torch
+    return call_isolated(job, settings, tolerance, only_full_batch)
 
 
 def sample_count(scenario: str, batch: int, wanted: float) -> int:
@@ -80,7 +139,7 @@ def command_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
     limits["sample_concatenate_permutation"] = 0
     conf = Conf({("rgat", scenario, key): value for key, value in limits.items()})
     with scratch_folder() as folder:
-        fields = {"batch": batch, "scenario": scenario, "output": folder}
+        fields = {"batch": batch, "scenario": scenario, "count": count, "output": folder}
         fields["user_conf"] = conf.write(folder / "user.conf")
         try:
             words = [word.format(**fields) for word in shlex.split(command)]

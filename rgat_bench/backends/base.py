@@ -1,6 +1,7 @@
 """Defines the workload that a backend is given, and the interface that it implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,13 +9,20 @@ import torch
 
 from rgat_bench.backends.capabilities import Request
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.topology import Ranking
 from rgat_bench.models.base import Model
-from rgat_bench.models.rgat import RGAT
+from rgat_bench.records import Optimisation
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
+
+FOLDED_ATTENTION = Optimisation(
+    title="Folded attention and reordered products",
+    description="The model is rearranged by equivalent algebra. Attention vectors are folded into "
+    "the weights, neighbours are aggregated before they are projected where that is less work, and "
+    "the biases of a node type's relations are summed.",
+    kind="algebra",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +35,12 @@ class Workload(Request):
     ranking: Ranking | None = None
     """Ranks rows for a GPU or shard that cannot hold them all. None ranks them by degree."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    required: set[str] = field(default_factory=set)
+    """The backend has passed these settings to `require`, and so honours them."""
 
-    def rgat(self, backend: str) -> RGAT:
-        """Returns the model, or refuses it if it is not R-GAT."""
-        if not isinstance(self.model, RGAT):
-            raise InputError(f"{backend} runs only R-GAT; give --backend fused, pyg or dgl")
-        return self.model
+    def require(self, backend: str, **supported: Collection[str | None]) -> None:
+        super().require(backend, **supported)
+        self.required.update(supported)
 
     def stored_features(self) -> dict[str, FeatureTable]:
         """Returns the features, converted to `feature_dtype` if that is set."""
@@ -60,8 +68,12 @@ class Backend(ABC):
         """Returns facts about the backend for `results.json`."""
         return {}
 
+    def optimisations(self) -> list[Optimisation] | None:
+        """Lists what a submission must declare. None says that this is not known."""
+        return None
+
     def close(self) -> None:  # noqa: B027
-        """The harness calls this once, after the last batch."""
+        """The engine calls this once, after the last batch."""
 
 
 class SubgraphBackend(Backend):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
 from rgat_bench.models.base import Model
-from rgat_bench.models.layers import Network
+from rgat_bench.network.description import BASIC_OPERATIONS, Network
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 
 
@@ -47,6 +47,10 @@ class Capabilities:
     """Lists the supported values of `--feature-dtype`. The flag may always be left out."""
     options: type[BaseModel] | None = None
     """A pydantic model, each of whose fields becomes a flag and a keyword of `run`."""
+    operations: Collection[str] = BASIC_OPERATIONS
+    """The backend is given a model's description only if it has no other operations."""
+    needs_network: bool = False
+    """Refuses any other model before data is read. False suits a backend that calls the model."""
     runs_network: Callable[[Network], bool] = lambda network: True
     """Says whether the backend can run a model with such layers."""
     module_obstacle: Callable[[Model, tuple[int, ...]], str | None] = lambda model, fanouts: None
@@ -55,3 +59,18 @@ class Capabilities:
     """Raises InputError for anything else that this machine cannot do."""
     shards_features: bool = False
     """Is true for a `SubgraphBackend` that reads feature rows in place, without a copy."""
+    is_default_for: Callable[[Network], bool] = lambda network: True
+    """A run that names no backend takes this one only for such networks."""
+    is_checked_when_opened: bool = False
+    """Says whether the engine compares a first batch with the plain model before it serves."""
+
+    def obstacle(self, model: Model, fanouts: tuple[int, ...] | None) -> str | None:
+        """Says why the backend cannot run the model. Only a user's module comes with `fanouts`."""
+        model = model.for_backend(self.operations)
+        if self.needs_network and (obstacle := model.obstacle_for(self.operations)):
+            return obstacle
+        if fanouts and (obstacle := self.module_obstacle(model, fanouts)):
+            return obstacle
+        if model.has_network and not self.runs_network(model.frozen_network()):
+            return "its layers do not have a form that the backend takes"
+        return None

@@ -1,21 +1,22 @@
 """Reads what a backend declares, and checks a run's request against that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
-from rgat_bench.backends.base import Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
-from rgat_bench.backends.registry import Factory, find_backend
+from rgat_bench.backends.registry import BUILT_IN, Factory, find_backend
 from rgat_bench.errors import InputError
-from rgat_bench.parcels import Parcel
+from rgat_bench.pickling import PickledOption
 from rgat_bench.settings import flag, validated
 
 _PARSERS_OWN = ("help", "version")
 UNKNOWN_DTYPE = "unknown"
-"""A result has this `dtype` if the backend declares no number formats and never read the flag."""
+"""A result has this `dtype` if the backend declares no number formats and never required one."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Declaration:
     """Is empty for a plug-in that declares nothing, whose factory must refuse settings itself."""
 
     @classmethod
-    def of(cls, given: str | Parcel) -> "Declaration":
+    def of(cls, given: str | PickledOption) -> "Declaration":
         name, factory = str(given), find_backend(given)
         stated = getattr(factory, "capabilities", ())
         listed = stated if isinstance(stated, tuple | list) else [stated]
@@ -34,7 +35,7 @@ class Declaration:
         if len({each.options for each in capabilities}) > 1:
             raise InputError(f"{name} must declare the same options for every device")
         declared = cls(name, factory, capabilities)
-        for option, field in declared.options.model_fields.items() if declared.options else ():
+        for option, field in declared.option_fields.items():
             if option in _PARSERS_OWN or field.alias:
                 raise InputError(f"{name}'s option {option} needs another name, and no alias")
         return declared
@@ -47,12 +48,16 @@ class Declaration:
     def options(self) -> type[BaseModel] | None:
         return next((each.options for each in self.capabilities if each.options), None)
 
+    @property
+    def option_fields(self) -> dict[str, FieldInfo]:
+        return dict(self.options.model_fields) if self.options else {}
+
     def on(self, device: str) -> Capabilities | None:
         return next((each for each in self.capabilities if device in each.devices), None)
 
     def option_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Validates the backend's own options, and fills in their defaults."""
-        known = self.options.model_fields if self.options else {}
+        known = self.option_fields
         if unknown := sorted(given.keys() - known.keys()):
             listed = f"; it takes {', '.join(map(flag, known))}" if known else ""
             raise InputError(f"the backend {self.name} has no option {flag(unknown[0])}{listed}")
@@ -69,16 +74,10 @@ class Declaration:
                 supported.check(request)
 
 
-class WatchedWorkload(Workload):
-    """Notes whether a plug-in that declares nothing ever reads `dtype`."""
-
-    dtype_was_read = False
-
-    @classmethod
-    def of(cls, workload: Workload) -> "WatchedWorkload":
-        return cls(**{field.name: getattr(workload, field.name) for field in fields(workload)})
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "dtype":
-            object.__setattr__(self, "dtype_was_read", True)
-        return super().__getattribute__(name)
+def built_in_options() -> dict[str, dict[str, FieldInfo]]:
+    """Returns the options of each of our own backends that can be imported here."""
+    found = {}
+    for name in BUILT_IN:
+        with suppress(InputError):
+            found[name] = Declaration.of(name).option_fields
+    return found

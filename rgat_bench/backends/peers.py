@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.widths import round_up
 from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_space
 from rgat_bench.graph.stores.shared import shared_memory_folder
 from rgat_bench.machine import require_memory
-from rgat_bench.models.widths import round_up
 
 _Value = TypeVar("_Value")
 _Name = TypeVar("_Name")

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.widths import widened
 from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.topology import Graph
 from rgat_bench.machine import free_memory
-from rgat_bench.models.widths import widened
 from rgat_bench.progress import report_progress
+from rgat_bench.records import Optimisation
 
 _PIECE_ROWS = 16_384
 _USABLE_SHARE = 0.9  # the rest is for CUDA's libraries, logits and pieces in transit
@@ -100,3 +101,15 @@ def place_features(
 def describe_placement(tables: dict[str, PlacedTable]) -> str:
     hot = sum(table.hot_count for table in tables.values())
     return f"{hot:,} of {sum(len(table.host) for table in tables.values()):,} rows on the GPU"
+
+
+def placement_of(tables: dict[str, PlacedTable]) -> list[Optimisation]:
+    hot = sum(table.hot_count for table in tables.values())
+    return ranked_rows("The GPU holds", hot, sum(len(table.host) for table in tables.values()))
+
+
+def ranked_rows(holder: str, count: int, total: int) -> list[Optimisation]:
+    """Holding no rows or all of them needs no ranking, and so nothing is declared."""
+    text = f"{holder} the {count:,} highest-ranked of the {total:,} feature rows."
+    declared = Optimisation(title="Placement of rows", description=text, kind="placement")
+    return [declared] if 0 < count < total else []

@@ -1,12 +1,16 @@
-"""Finds backends by name, by entry point or as `module:factory`, importing only the one wanted."""
+"""Lists the backends and the options that choose one. Only the one wanted is imported."""
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ConfigDict
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.formats import Dtype
 from rgat_bench.imports import load_callable
-from rgat_bench.parcels import Parcel
+from rgat_bench.pickling import NameOrObject, PickledOption
+from rgat_bench.settings import Settings, option
 
 if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload
@@ -35,8 +39,8 @@ def known_backends() -> dict[str, str]:
     return {e.name: e.value for e in entry_points(group="rgat_bench.backends")} | BUILT_IN
 
 
-def find_backend(name: str | Parcel) -> Factory:
-    if isinstance(name, Parcel):
+def find_backend(name: str | PickledOption) -> Factory:
+    if isinstance(name, PickledOption):
         if not callable(name.content):
             raise InputError(f"--backend must be a name, a class or a function, not a {name}")
         return name.content
@@ -46,3 +50,24 @@ def find_backend(name: str | Parcel) -> Factory:
             f"there is no backend {name!r}; give --backend {', '.join(known)} or module:factory"
         )
     return load_callable(known.get(name, name), f"backend {name!r}")
+
+
+class BackendSettings(Settings):
+    """Any other option is kept for the backend, which declares what it takes."""
+
+    model_config = ConfigDict(extra="allow")
+    heading = "backend"
+
+    backend: NameOrObject | None = option(
+        None,
+        f"{', '.join(BUILT_IN)}, a plug-in, or module:factory; in Python, also a class "
+        "(default: fused if it can run the model, or else pyg). With --help, lists its own flags",
+    )
+    sampler: Literal["builtin", "dgl", "graphbolt", "pyg", "gpu"] = option(
+        "builtin", "our sampler, that of the backend's own framework, or for pyg ours on the GPU"
+    )
+    dtype: Dtype = option("fp32", "the number format of the matrix products")
+
+    def backend_options(self) -> dict[str, Any]:
+        """Returns the options that were given for one backend alone."""
+        return self.model_extra or {}

@@ -3,190 +3,111 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import rgat_bench
-from rgat_bench.cli.summary import describe_target, summarise
-from rgat_bench.cli.tables import (
-    bench_table,
-    compare_table,
-    forecast_table,
-    tune_table,
-    verify_table,
-)
-from rgat_bench.records import Check
+from rgat_bench.cli import text
+from rgat_bench.cli.text import describe_target, summarise
+from rgat_bench.harness.result import Score
+from rgat_bench.records import Check, counted
+from rgat_bench.runtime.result import RunResult
 from rgat_bench.settings import Settings
 
 
-class Outcome(NamedTuple):
-    text: str
-    passed: bool = True
-
-
 class Command(NamedTuple):
+    """Stands for the function of the API that has the same name, which is in `tools`."""
+
+    name: str
     about: str
-    settings_path: str
-    """Names the settings class within `tools`, so that only the chosen command is imported."""
-    job: Callable[..., Outcome]
+    show: Callable[[Any], str]
 
     @property
     def settings(self) -> type[Settings]:
-        return pkgutil.resolve_name(f"rgat_bench.tools.{self.settings_path}")
+        return pkgutil.resolve_name(f"rgat_bench.tools.{self.name}:{self.name.title()}Settings")
+
+    def call(self, options: dict[str, Any]) -> Any:
+        """Calls the function without its decorator, so that its errors name flags."""
+        return inspect.unwrap(getattr(rgat_bench, self.name))(**options)
 
 
-def _call(name: str, options: dict[str, Any]) -> Any:
-    """Calls a function of the API without its decorator, so that its errors name flags."""
-    return inspect.unwrap(getattr(rgat_bench, name))(**options)
+def has_passed(result: Any) -> bool:
+    """A result that has no verdict of its own, such as a path, has passed."""
+    if isinstance(result, RunResult):
+        return result.valid and has_passed(result.accuracy_results)
+    if isinstance(checks := getattr(result, "checks", result), list):
+        return all(check.passed is not False for check in checks)
+    return getattr(result, "passed", True)
 
 
-def _run(**options: Any) -> Outcome:
-    result = _call("run", options)
-    score = result.accuracy_results
-    return Outcome(summarise(result), result.valid and (not score or score.passed))
+def _sentence(start: str) -> Callable[[object], str]:
+    return lambda path: f"{start} {path}"
 
 
-def _accuracy(**options: Any) -> Outcome:
-    score = _call("accuracy", options)
-    return Outcome(f"{score}\nTarget: {describe_target(score)}", score.passed)
+def _score(score: Score) -> str:
+    return f"{score}\nTarget: {describe_target(score)}"
 
 
-def _generate(**options: Any) -> Outcome:
-    return Outcome(f"Wrote {_call('generate', options)}")
-
-
-def _train(**options: Any) -> Outcome:
-    validation, test = _call("train", options)
+def _trained(accuracies: tuple[float, float | None]) -> str:
+    validation, test = accuracies
     tested = "" if test is None else f" and test accuracy {test:.2%}"
-    return Outcome(f"Wrote {options['output']}, with validation accuracy {validation:.2%}{tested}")
+    return f"Wrote the checkpoint, with validation accuracy {validation:.2%}{tested}"
 
 
-def _bench(**options: Any) -> Outcome:
-    return Outcome(bench_table(_call("bench", options)))
+def _stores(sizes: dict[str, int]) -> str:
+    lines = [f"{name}  {size / 1e9:,.2f} GB" for name, size in sizes.items()]
+    return "\n".join(lines) or "There are no stores."
 
 
-def _tune(**options: Any) -> Outcome:
-    return Outcome(tune_table(_call("tune", options)))
+def _checks(checks: list[Check]) -> str:
+    marks = {True: "ok  ", False: "FAIL", None: "note"}
+    return "\n".join(f"{marks[check.passed]}  {check.name}: {check.detail}" for check in checks)
 
 
-def _verify(**options: Any) -> Outcome:
-    result = _call("verify", options)
-    return Outcome(verify_table(result), result.passed)
+def _checked(checks: list[Check]) -> str:
+    failures = counted(sum(check.passed is False for check in checks), "check")
+    verdict = "It passes every check." if has_passed(checks) else f"It FAILS {failures}."
+    return f"{_checks(checks)}\n\n{verdict}"
 
 
-def _compare(**options: Any) -> Outcome:
-    result = _call("compare", options)
-    return Outcome(compare_table(result), result.passed)
-
-
-def _forecast(**options: Any) -> Outcome:
-    return Outcome(forecast_table(_call("forecast", options)))
-
-
-def _download(**options: Any) -> Outcome:
-    return Outcome(f"Downloaded {_call('download', options)}")
-
-
-def _split(**options: Any) -> Outcome:
-    return Outcome(f"The split is in {_call('split', options)}")
-
-
-def _prepare(**options: Any) -> Outcome:
-    return Outcome(f"The prepared store is {_call('prepare', options)}")
-
-
-def _store(**options: Any) -> Outcome:
-    lines = [f"{name}  {size / 1e9:,.2f} GB" for name, size in _call("store", options).items()]
-    return Outcome("\n".join(lines) or "There are no stores.")
-
-
-def _doctor(**options: Any) -> Outcome:
-    return _checks_outcome(_call("doctor", options))
-
-
-def _compliance(**options: Any) -> Outcome:
-    return _checks_outcome(_call("compliance", options))
-
-
-def _submit(**options: Any) -> Outcome:
-    submission = _call("submit", options)
-    text, passed = _checks_outcome(submission.checks)
-    verdict = "It passes every check." if passed else "It is NOT ready: see the failures above."
-    if passed and submission.is_rehearsal:
+def _submission(submission: Any) -> str:
+    verdict = "It passes every check."
+    if not has_passed(submission):
+        verdict = "It is NOT ready: see the failures above."
+    elif submission.is_rehearsal:
         verdict = "It is a REHEARSAL, and cannot be submitted."
     places = f"The tree is {submission.tree}, and the full logs are in {submission.runs}."
-    return Outcome(f"{text}\n\n{places}\n{verdict}", passed)
+    return f"{_checks(submission.checks)}\n\n{places}\n{verdict}"
 
 
-def _check(**options: Any) -> Outcome:
-    return _checks_outcome(_call("check", options))
-
-
-def _report(**options: Any) -> Outcome:
-    page = _call("report", options)
-    return Outcome(f"Wrote {page} and {page.with_suffix('.md')}")
-
-
-def _checks_outcome(checks: list[Check]) -> Outcome:
-    marks = {True: "ok  ", False: "FAIL", None: "note"}
-    lines = [f"{marks[check.passed]}  {check.name}: {check.detail}" for check in checks]
-    return Outcome("\n".join(lines), all(check.passed is not False for check in checks))
+def _report(page: Path) -> str:
+    return f"Wrote {page} and {page.with_suffix('.md')}"
 
 
 RUN = Command(
+    "run",
     "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
-    "run:RunSettings",
-    _run,
+    summarise,
 )
-SUBCOMMANDS = {
-    "accuracy": Command("Scores an accuracy log.", "accuracy:AccuracySettings", _accuracy),
-    "generate": Command(
-        "Writes a random graph in IGBH's layout.", "generate:GenerateSettings", _generate
+_SUBCOMMANDS = (
+    Command("accuracy", "Scores an accuracy log.", _score),
+    Command("generate", "Writes a random graph in IGBH's layout.", _sentence("Wrote")),
+    Command("train", "Trains a model and writes a checkpoint.", _trained),
+    Command("download", "Fetches IGBH, the checkpoint or Cora.", _sentence("Downloaded")),
+    Command("split", "Writes IGBH's training and validation papers.", _sentence("The split is in")),
+    Command(
+        "prepare", "Prepares a dataset ahead of the first run.", _sentence("The prepared store is")
     ),
-    "train": Command("Trains a model and writes a checkpoint.", "train:TrainSettings", _train),
-    "download": Command(
-        "Fetches IGBH, the checkpoint or Cora.", "download:DownloadSettings", _download
-    ),
-    "split": Command(
-        "Writes IGBH's training and validation papers.", "split:SplitSettings", _split
-    ),
-    "prepare": Command(
-        "Prepares a dataset ahead of the first run.", "prepare:PrepareSettings", _prepare
-    ),
-    "store": Command(
-        "Publishes, lists or drops datasets in shared memory.", "store:StoreSettings", _store
-    ),
-    "doctor": Command(
-        "Checks the data, the checkpoint and this machine.", "doctor:DoctorSettings", _doctor
-    ),
-    "forecast": Command(
-        "Estimates what IGBH-full will take on this machine.",
-        "forecast:ForecastSettings",
-        _forecast,
-    ),
-    "verify": Command(
-        "Checks a backend's answers against the plain model.", "verify:VerifySettings", _verify
-    ),
-    "compare": Command(
-        "Says whether one side is faster than another.", "compare:CompareSettings", _compare
-    ),
-    "bench": Command(
-        "Sets backends and settings side by side, or draws latency against load.",
-        "bench:BenchSettings",
-        _bench,
-    ),
-    "tune": Command(
-        "Finds this machine's fastest settings for Offline.", "tune:TuneSettings", _tune
-    ),
-    "compliance": Command(
-        "Runs MLPerf's compliance tests.", "compliance:ComplianceSettings", _compliance
-    ),
-    "submit": Command(
-        "Makes every run and writes a submission tree.", "submit:SubmitSettings", _submit
-    ),
-    "check": Command(
-        "Checks a run or a tree against MLPerf's rules.", "check:CheckSettings", _check
-    ),
-    "report": Command(
-        "Writes a page with the verdicts, charts and tables.", "report:ReportSettings", _report
-    ),
-}
+    Command("store", "Publishes, lists or drops datasets in shared memory.", _stores),
+    Command("doctor", "Checks the data, the checkpoint and this machine.", _checks),
+    Command("forecast", "Estimates what IGBH-full will take on this machine.", text.forecast_table),
+    Command("verify", "Checks a backend's answers against the plain model.", text.verify_table),
+    Command("compare", "Says whether one side is faster than another.", text.compare_table),
+    Command("bench", "Compares backends and settings, or draws load curves.", text.bench_table),
+    Command("tune", "Finds this machine's fastest settings for Offline.", text.tune_table),
+    Command("compliance", "Runs MLPerf's compliance tests.", _checks),
+    Command("submit", "Makes every run and writes a submission tree.", _submission),
+    Command("check", "Checks a run or a tree against MLPerf's rules.", _checked),
+    Command("report", "Writes a page with the verdicts, charts and tables.", _report),
+)
+SUBCOMMANDS = {command.name: command for command in _SUBCOMMANDS}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from rgat_bench import __version__
-from rgat_bench.cli.commands import RUN, SUBCOMMANDS, Outcome
+from rgat_bench.cli.commands import RUN, SUBCOMMANDS, has_passed
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.machine import require_supported_system
 from rgat_bench.progress import log
@@ -24,18 +24,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         require_supported_system()
-        outcome = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        text, is_passed = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
         return _fail(f"error: {error}", _BAD_INPUT)
     except RunError as error:
         return _fail(f"failed: {error}", _FAILED)
     except KeyboardInterrupt:
         return _fail("Interrupted.", _INTERRUPTED)
-    print(_fitted(outcome.text, sys.stdout))
-    return _SUCCESS if outcome.passed else _NOT_PASSED
+    print(_fitted(text, sys.stdout))
+    return _SUCCESS if is_passed else _NOT_PASSED
 
 
-def _dispatch(arguments: list[str]) -> Outcome:
+def _dispatch(arguments: list[str]) -> tuple[str, bool]:
     if arguments and not arguments[0].startswith("-"):
         name = arguments.pop(0)
         if not (command := SUBCOMMANDS.get(name)):
@@ -55,7 +55,8 @@ def _dispatch(arguments: list[str]) -> Outcome:
         options.get("debug", False) if passes_debug else options.pop("debug", False)
     ):
         try:
-            return command.job(**options)
+            result = command.call(options)
+            return command.show(result), has_passed(result)
         except Exception as error:
             log.debug(traceback.format_exc())
             raise explained(error) from None

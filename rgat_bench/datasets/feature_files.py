@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rgat_bench.graph.features import FeatureTable, array_reader, dtype_name, tensor_over
-from rgat_bench.graph.sources import FeatureSource
+from rgat_bench.graph.stores.parts import FeatureSource
 from rgat_bench.graph.stores.prepared import fingerprint
 
 

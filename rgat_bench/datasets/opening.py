@@ -5,15 +5,21 @@ from pathlib import Path
 
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
-from rgat_bench.datasets.registry import DATASET_NAMES, GRAPHBOLT, PYG_FILE, READERS, dataset_at
+from rgat_bench.datasets.registry import (
+    DATASET_NAMES,
+    GRAPHBOLT,
+    PYG_FILE,
+    READERS,
+    DataSettings,
+    dataset_at,
+)
 from rgat_bench.datasets.selection import Selection
-from rgat_bench.datasets.settings import DataSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
 from rgat_bench.imports import load_callable
-from rgat_bench.parcels import Parcel
+from rgat_bench.pickling import PickledOption
 
 _IGBH_ONLY = ("layout", "num_classes")
 _GRAPHBOLT_ONLY = ("task", "node_features")
@@ -44,7 +50,7 @@ def open_dataset(
         copies_borrowed=copies_borrowed,
     )
     name, path = settings.dataset or dataset_at(settings.dataset_path), settings.dataset_path
-    if isinstance(name, Parcel):
+    if isinstance(name, PickledOption):
         return _open_object(settings, name, preparation, likely_classes)
     if name not in DATASET_NAMES:
         hint = "; a file or folder is given with --dataset-path" * Path(name).exists()
@@ -93,7 +99,7 @@ def _read(name: str, path: Path, preparation: Preparation, selection: Selection)
 
 
 def _open_object(
-    settings: DataSettings, given: Parcel, preparation: Preparation, classes: int | None
+    settings: DataSettings, given: PickledOption, preparation: Preparation, classes: int | None
 ) -> Dataset:
     from rgat_bench.datasets.pyg import PygObject
 
@@ -108,7 +114,7 @@ def _open_object(
 
 
 def _selection(settings: DataSettings, classes: int | None) -> Selection:
-    nodes = settings.nodes.content if isinstance(settings.nodes, Parcel) else settings.nodes
+    nodes = settings.nodes.content if isinstance(settings.nodes, PickledOption) else settings.nodes
     return Selection(
         settings.node_type,
         nodes,

@@ -24,8 +24,7 @@ from rgat_bench.graph.features import (
     row_bytes,
 )
 from rgat_bench.graph.prepared_dataset import Preparation
-from rgat_bench.graph.sources import EdgeSource, FeatureSource, pieces_of
-from rgat_bench.graph.stores.parts import with_self_loops
+from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Graph, Relation, compress
 from rgat_bench.machine import require_memory

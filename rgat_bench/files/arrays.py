@@ -56,7 +56,9 @@ def map_array(
 
 def check_range(values: np.ndarray, count: int, file: object, what: str, hint: str = "") -> None:
     """Requires each value to be in [0, count), because compiled code uses them as raw indices."""
-    for extreme in (values.min(), values.max()) if values.size else ():
+    if not values.size:
+        return
+    for extreme in values.min(), values.max():
         if not 0 <= extreme < count:
             raise InputError(f"{file} has {what} {extreme}, outside 0 to {count - 1}{hint}")
 

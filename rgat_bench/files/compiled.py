@@ -9,7 +9,7 @@ from numba import config, njit
 from numba.core.caching import FunctionCache
 
 from rgat_bench.errors import InputError
-from rgat_bench.files.cache import cache_folder
+from rgat_bench.files.folders import cache_folder
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

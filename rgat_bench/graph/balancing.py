@@ -46,7 +46,9 @@ def _balanced(sample: Tensor) -> Columns:
 def _worst_loss(sample: Tensor, dtypes: list[torch.dtype], columns: Columns | None) -> float:
     """Returns the largest rounding error of any column, as a share of that column's deviation."""
     varies, losses = (sample != sample[0]).any(0), [0.0]
-    for dtype in dtypes if varies.any() else []:
+    if not varies.any():
+        return 0.0
+    for dtype in dtypes:
         table = FeatureTable.empty(len(sample), sample.shape[1], dtype, columns=columns)
         table.write(0, sample)
         errors = (table.decoded() - sample).square().mean(0).sqrt()

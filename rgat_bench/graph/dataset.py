@@ -56,10 +56,6 @@ class Dataset:
         return Schema(widths, tuple(self.graph.adjacency), self.seed_type)
 
     @property
-    def feature_width(self) -> int:
-        return self.schema.widths[self.seed_type]
-
-    @property
     def feature_dtype(self) -> str:
         return dtype_name(self.features[self.seed_type].rows.dtype)
 

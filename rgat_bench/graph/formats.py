@@ -23,4 +23,6 @@ FEATURE_FORMATS = tuple(FORMATS)
 FLOAT_FORMATS = tuple(name for name, kind in FORMATS.items() if not kind.scaled_to)
 
 Dtype = Annotated[str, OneOf(FEATURE_FORMATS)]
-FeatureDtype = Dtype
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.1, "fp8": 0.15}
+"""An answer's error may be this share of a sample's largest logit."""

@@ -19,9 +19,11 @@ _STEP_BYTES = 1 << 30
 
 def use_huge_pages(tables: Sequence[Tensor]) -> None:
     """Reads the rows into huge pages, so that random reads seldom miss the TLB."""
+    if sys.platform != "linux":
+        return
     steps = [
         (rows.data_ptr() + start, min(_STEP_BYTES, rows.nbytes - start))
-        for rows in (tables if sys.platform == "linux" else ())
+        for rows in tables
         for start in range(0, rows.nbytes, _STEP_BYTES)
     ]
     report = timed_progress("Loading features")

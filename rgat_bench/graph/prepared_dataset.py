@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.files.cache import prepared_folder
+from rgat_bench.files.folders import prepared_folder
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
 from rgat_bench.graph.formats import FORMATS
-from rgat_bench.graph.sources import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table
-from rgat_bench.graph.stores.parts import edge_part, feature_part
+from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, edge_part, feature_part
 from rgat_bench.graph.stores.prepared import BALANCED, PreparedStore, StorePart
 from rgat_bench.graph.topology import Graph, Relation, Schema, relation_labels
 from rgat_bench.machine import free_memory, require_memory

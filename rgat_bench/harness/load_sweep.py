@@ -18,8 +18,8 @@ _MAX_QUERIES = 1_000_000  # LoadGen keeps a record of each
 def offline_rate(runner: Runner, rules: Rules, seconds: float) -> float:
     """Warms up, and returns the throughput of full batches over about this long."""
     test = trial_settings(rules)
-    test.scenario, test.min_query_count = lg.TestScenario.Offline, runner.max_batchsize
-    step = runner.max_batchsize * runner.backend.concurrency
+    test.scenario, test.min_query_count = lg.TestScenario.Offline, runner.engine.max_batchsize
+    step = runner.engine.max_batchsize * runner.engine.concurrency
     wanted = min(runner.warm_up(test).samples_per_second * seconds, _MAX_QUERIES)
     test.min_query_count = step * math.ceil(wanted / step)
     return runner.trial(test, "Measuring the throughput").performance().samples_per_second
@@ -51,7 +51,9 @@ class LoadSweep:
             if low or self._points[-1].fastest > self._bound:
                 break
             low, high = (high / 2, high) if self._holds(high / 2) else (0, high / 2)
-        for _ in range(_BISECTIONS if low and high else 0):
+        if not (low and high):
+            return
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             low, high = (middle, high) if self._holds(middle) else (low, middle)
 

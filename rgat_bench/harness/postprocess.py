@@ -1,12 +1,11 @@
 """Turns a backend's output into responses, and responses into a score."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from rgat_bench.errors import RunError, writing
+from rgat_bench.engine.answers import FindCause, Output, classes_of
+from rgat_bench.errors import writing
 from rgat_bench.files.arrays import check_range
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.accuracy_log import AccuracyLog
@@ -15,12 +14,6 @@ from rgat_bench.harness.result import Score
 from rgat_bench.progress import log
 
 RESPONSE_TYPE = np.dtype("<i8")
-_INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
-_INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
-
-Output = torch.Tensor | np.ndarray
-FindCause = Callable[[np.ndarray], str | None]
-"""Says why a batch's logits are not finite, if it can tell."""
 
 
 class PostProcessIGBH:
@@ -29,27 +22,7 @@ class PostProcessIGBH:
 
     def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
         """Returns the seeds' classes. `output` holds either logits or classes."""
-        output, count, class_count = torch.as_tensor(output), len(seeds), self._dataset.class_count
-        if output.shape == (count, class_count) and output.is_floating_point():
-            largest, classes = output.max(dim=1)
-            is_finite = largest.isfinite()  # a NaN reaches the maximum, and -inf may mask a class
-            if not is_finite.all():
-                seed = seeds[~is_finite.cpu().numpy()][0]
-                cause = (
-                    self._find_cause(seeds)
-                    or "a value may have overflowed; a wider --dtype may help"
-                )
-                raise RunError(f"{self._dataset.seed_type} {seed}'s logits are not finite: {cause}")
-            return classes.cpu().numpy()
-        if output.shape != (count,) or output.dtype not in _INTEGERS:
-            raise RunError(
-                f"the backend answered {count} seeds with {output.dtype} {list(output.shape)}, "
-                f"not logits [{count}, {class_count}] or integer classes [{count}]"
-            )
-        answers = output.cpu().numpy()
-        if not 0 <= answers.min() <= answers.max() < class_count:
-            raise RunError(f"the backend answered with a class outside 0 to {class_count - 1}")
-        return answers
+        return classes_of(output, seeds, self._dataset, self._find_cause)
 
     def score(self, indices: np.ndarray, classes: np.ndarray) -> Score:
         """A sample that was answered more than once counts once, by its first answer."""

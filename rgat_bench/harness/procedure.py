@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DetailLog
-from rgat_bench.harness.other_load import OtherLoad
+from rgat_bench.harness.monitors import OtherLoad
 from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
 from rgat_bench.harness.rules import Rules, set_rate
 from rgat_bench.harness.runner import Runner

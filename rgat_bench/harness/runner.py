@@ -1,34 +1,32 @@
-"""Runs LoadGen tests on a backend.
+"""Runs LoadGen tests on an engine.
 
 LoadGen cannot be interrupted, and a test whose backend fails never ends. LoadGen therefore runs on
 a daemon thread, which is abandoned on failure, in a process that then exits.
 """
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import copy_context
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Event, Thread
+from threading import Barrier, Thread
 from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend
-from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.engine.answers import Output
+from rgat_bench.engine.batching import Batch, Client
+from rgat_bench.engine.engine import Engine
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
+from rgat_bench.harness.monitors import warn_when_stuck
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
-from rgat_bench.harness.postprocess import Output, PostProcessIGBH
-from rgat_bench.harness.qsl import QSL
-from rgat_bench.harness.sut import SUT
-from rgat_bench.harness.threads import ServingThreads
-from rgat_bench.harness.watchdog import Watchdog
+from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.sut import QSL, SUT
 from rgat_bench.progress import report_progress
 from rgat_bench.settings import DEFAULT_BATCH_SIZE
 
@@ -43,51 +41,47 @@ class WarmUp(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self,
-        backend: Backend,
-        qsl: QSL,
-        post_process: PostProcessIGBH,
-        stopwatch: Stopwatch,
-        max_batchsize: int,
-        workers: int,
-        has_response_thread: bool,
-    ) -> None:
-        """The backend computes `workers` batches in parallel, each at full speed."""
-        self.backend, self.qsl, self.post_process = backend, qsl, post_process
-        self.stopwatch, self.max_batchsize, self.workers = stopwatch, max_batchsize, workers
+    def __init__(self, engine: Engine) -> None:
+        self.engine, dataset = engine, engine.choices.dataset
+        self.qsl = QSL(dataset.query_nodes)
+        self.post_process = PostProcessIGBH(dataset, engine.backend.find_cause)
         self.first_batches: list[np.ndarray] = []
         """These are the seeds of the latest test's first batches."""
-        self._watchdog = Watchdog()
-        self._threads = ServingThreads(backend.concurrency - 1)  # the caller's thread serves too
-        self._response_thread = ThreadPoolExecutor(1, "responding") if has_response_thread else None
+        self._warm_up_numbers = itertools.count(-1, -1)  # so that a test's fresh draws are new
+        is_deferred = engine.choices.given.scale.response_thread
+        self._response_thread = ThreadPoolExecutor(1, "responding") if is_deferred else None
+        Thread(target=warn_when_stuck, args=[engine], daemon=True).start()
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:
         """Runs warm-up batches outside LoadGen, at the batch size that the test will use."""
         is_offline = test.scenario == lg.TestScenario.Offline
-        self._time_batches(0, 1, self.workers)
+        self._time_batches(0, 1, self.engine.workers)
         size = (
             self._offline_batch_size(test)
             if is_offline
-            else min(self.max_batchsize, query_size(test))
+            else min(self.engine.max_batchsize, query_size(test))
         )
-        if self.backend.concurrency > self.workers:  # overlapping batches have buffers of their own
-            self._time_batches(0, size, self.backend.concurrency)
+        if (
+            self.engine.concurrency > self.engine.workers
+        ):  # overlapping batches have buffers of their own
+            self._time_batches(0, size, self.engine.concurrency)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MAX_WARM_UP_BATCHES:
-            seconds.append(self._time_batches(len(seconds) * size, size, self.workers))
-        return WarmUp(size, size * (self.workers if is_offline else 1) / statistics.median(seconds))
+            seconds.append(self._time_batches(len(seconds) * size, size, self.engine.workers))
+        return WarmUp(
+            size, size * (self.engine.workers if is_offline else 1) / statistics.median(seconds)
+        )
 
     def _offline_batch_size(self, test: lg.TestSettings) -> int:
         """Returns the largest batch size that an Offline test has the samples or time to fill."""
-        size = min(self.max_batchsize, planned_samples(test, len(self.qsl)))
+        size = min(self.engine.max_batchsize, planned_samples(test, len(self.qsl)))
         is_timed = test.min_duration_ms and test.mode != lg.TestMode.AccuracyOnly
         if is_timed:
-            size = min(self.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
-        while is_timed and size < self.max_batchsize:
-            if 1e3 * self._time_batches(0, size, self.workers) > test.min_duration_ms:
+            size = min(self.engine.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
+        while is_timed and size < self.engine.max_batchsize:
+            if 1e3 * self._time_batches(0, size, self.engine.workers) > test.min_duration_ms:
                 break
-            size = min(2 * size, self.max_batchsize)
+            size = min(2 * size, self.engine.max_batchsize)
         return size
 
     def warm_up_for_bursts(self, test: lg.TestSettings) -> None:
@@ -95,7 +89,7 @@ class Runner:
         arrivals = math.ceil(test.server_target_qps * test.server_target_latency_ns / 1e9)
         if not test.min_duration_ms:
             arrivals = min(arrivals, planned_samples(test, len(self.qsl)))
-        self._time_batches(0, min(arrivals, self.max_batchsize), self.backend.concurrency)
+        self._time_batches(0, min(arrivals, self.engine.max_batchsize), self.engine.concurrency)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
         """Runs a test and discards its log files."""
@@ -110,82 +104,51 @@ class Runner:
         audit: Conf | None = None,
         trace: bool = False,
     ) -> DetailLog:
-        """Runs a test and logs into `folder`. The calling thread is one of the serving threads."""
-        sizes = self.max_batchsize, self.workers
-        sut = SUT(self._predict, self.post_process, self.qsl, self.stopwatch, *sizes)
+        """Runs a test and logs into `folder`."""
+        sut = SUT(self.engine, self.qsl, self.post_process, self._response_thread)
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace
-        failures: list[BaseException] = []
-        finished = Event()
-
-        def stop() -> None:
-            sut.stop()
-            finished.set()
-
-        def stop_if_it_fails(work: Callable[[], None]) -> None:
-            try:
-                work()
-            except BaseException as error:
-                failures.append(error)
-                stop()
-
-        def start(work: Callable[[], None]) -> Thread:
-            thread = Thread(target=stop_if_it_fails, args=[work], daemon=True)
-            thread.start()
-            return thread
 
         def run_test() -> None:
-            self._start_test(sut, test, logging, audit_file)
-            stop()
+            try:
+                self._start_test(sut, test, logging, audit_file)
+            except BaseException as error:
+                sut.client.end(error)
+            sut.client.end()
 
-        def defer(respond: Callable[[], None]) -> Future:
-            assert self._response_thread
-            return self._response_thread.submit(copy_context().run, stop_if_it_fails, respond)
-
-        def serve() -> None:
-            stop_if_it_fails(partial(sut.serve, defer if self._response_thread else None))
-
-        self.stopwatch.take()
+        self.engine.stopwatch.take()
         with TemporaryDirectory() as scratch:
             # Given no name, LoadGen would look for audit.config in the working directory.
             audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
-            serving = self._threads.start(serve)
-            progress = partial(_show_progress, task, test, len(self.qsl), sut, finished)
-            threads = [start(progress), start(run_test)]
-            serve()
-        if failures:
-            raise failures[0]
-        wait(serving)
+            progress = partial(_show_progress, task, test, len(self.qsl), sut)
+            threads = [Thread(target=work, daemon=True) for work in (progress, run_test)]
+            for thread in threads:
+                thread.start()
+            self.engine.wait(sut.client)
         for thread in threads:
             thread.join()
-        self.first_batches[:] = map(self.qsl.nodes_of, sut.first_batches)
+        self.first_batches = sut.finish()
         report_progress(task, 1.0)
         return DetailLog.read(folder / DETAIL_LOG)
 
-    def _predict(self, seeds: np.ndarray) -> Output:
-        with self._watchdog.batch():
-            start = time.perf_counter()
-            output = self.backend.predict(seeds)
-            self.stopwatch.add_backend_time(time.perf_counter() - start)
-        return output
-
     def _time_batches(self, first: int, size: int, batches: int) -> float:
-        """Times `batches` concurrent batches."""
-        start = time.perf_counter()
+        """Times `batches` concurrent batches. They meet at the end, so each has its own thread."""
+        start, meeting = time.perf_counter(), Barrier(batches)
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
 
-        def answer() -> None:
-            classify = partial(self.post_process, self._predict(seeds), seeds)
+        def classify(batch: Batch, output: Output) -> None:
             if self._response_thread:
-                self._response_thread.submit(classify).result()
+                self._response_thread.submit(self.post_process, output, batch.ids).result()
             else:
-                classify()
+                self.post_process(output, batch.ids)
+            meeting.wait()
+            client.end()
 
-        others = self._threads.start(answer, batches - 1)
-        answer()
-        for other in others:
-            other.result()
+        client = Client(classify, self._warm_up_numbers)
+        client.done.add_done_callback(lambda _: meeting.abort())
+        self.engine.submit(client, np.tile(seeds, batches), range(size * batches), size)
+        self.engine.wait(client)
         return time.perf_counter() - start
 
     def _start_test(
@@ -199,12 +162,10 @@ class Runner:
         lg.DestroyQSL(qsl_handle)
 
 
-def _show_progress(
-    task: str, test: lg.TestSettings, sample_count: int, sut: SUT, finished: Event
-) -> None:
+def _show_progress(task: str, test: lg.TestSettings, sample_count: int, sut: SUT) -> None:
     start = time.perf_counter()
     samples, seconds = planned_samples(test, sample_count), planned_seconds(test, sample_count)
-    while not finished.wait(_PROGRESS_SECONDS):
+    while not wait([sut.client.done], _PROGRESS_SECONDS).done:
         if not sut.answered or test.mode == lg.TestMode.FindPeakPerformance:
             report_progress(task, 0.0)
             continue

@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, Settings, option
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 
 Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
-BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
 Amount = Annotated[float, Field(gt=0, lt=1e9)]
 

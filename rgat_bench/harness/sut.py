@@ -1,20 +1,20 @@
-"""Implements LoadGen's system under test (SUT), which queues, batches and answers samples."""
+"""Implements LoadGen's query sample library (QSL), and its system under test (SUT)."""
 
-import itertools
-import math
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
-from threading import Condition
+from queue import SimpleQueue
+from threading import Lock
 
 import numpy as np
 
-from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.engine.answers import Output
+from rgat_bench.engine.batching import Batch, Client
+from rgat_bench.engine.engine import Engine
 from rgat_bench.harness.loadgen import lg
-from rgat_bench.harness.postprocess import RESPONSE_TYPE, Output
-from rgat_bench.harness.qsl import QSL
-from rgat_bench.sampling.batch_number import BATCH_NUMBER
+from rgat_bench.harness.postprocess import RESPONSE_TYPE, PostProcessIGBH
 
 RESPOND = "respond"
 SAMPLES_KEPT = 256
@@ -23,109 +23,75 @@ _PREALLOCATED_RESPONSES = 1 << 16  # a larger batch allocates more during the te
 _SET_ID = lg.QuerySampleResponse.id.fset
 
 
-class SUT:
-    """Serves one test. A free worker takes whatever is waiting, in order, and never waits for more.
+class QSL:
+    """A sample is a node id. Nothing is loaded ahead, because sampling and fetching are timed."""
 
-    So Offline's batches are full, and Server's grow with the load.
-    """
+    def __init__(self, nodes: np.ndarray) -> None:
+        self._nodes = nodes
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def nodes_of(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        return self._nodes[indices]
+
+    def load(self, indices: list[int]) -> None:
+        pass
+
+    unload = load
+
+
+class SUT:
+    """Serves one test. It hands LoadGen's samples to the engine, and their classes back."""
 
     def __init__(
         self,
-        predict: Callable[[np.ndarray], Output],
-        post_process: Callable[[Output, np.ndarray], np.ndarray],
+        engine: Engine,
         qsl: QSL,
-        stopwatch: Stopwatch,
-        max_batchsize: int,
-        workers: int,
+        post_process: PostProcessIGBH,
+        response_thread: ThreadPoolExecutor | None,
     ) -> None:
-        self._predict, self._post_process = predict, post_process
-        self._qsl = qsl
-        self._max_batchsize = max_batchsize
-        self._workers = workers
-        self._stopwatch = stopwatch
-        self._changed = Condition()
-        self._queries: deque[tuple[list[int], list[int]]] = deque()
-        self._taken_from_first = 0
-        self._stopped = False
-        self._samples_kept = 0
-        self._batch_numbers = itertools.count()
-        self.first_batches: list[list[int]] = []
-        self.answered = 0
+        self._engine, self._qsl, self._post_process = engine, qsl, post_process
+        self._response_thread, self._lock = response_thread, Lock()
+        self._responders = SimpleQueue[_Responder]()  # waiting for one keeps outputs from piling up
+        for _ in range(engine.concurrency):
+            self._responders.put(_Responder(min(engine.max_batchsize, _PREALLOCATED_RESPONSES)))
+        self._first_batches: dict[int, np.ndarray] = {}
+        self.client, self.answered = Client(self._receive), 0
 
-    def issue(self, ids: list[int], indices: list[int]) -> None:
+    def issue(self, query_ids: list[int], indices: list[int]) -> None:
         """LoadGen's callback. It only queues, because an exception here would crash LoadGen."""
-        with self._changed:
-            self._queries.append((ids, indices))
-            self._changed.notify()
+        self._engine.submit(self.client, self._qsl.nodes_of(indices), query_ids)
 
     def flush(self) -> None:
         pass
 
-    def serve(self, defer: Callable[[Callable[[], None]], Future] | None = None) -> None:
-        """Answers batches until `stop`. Each of the backend's threads runs this.
+    def finish(self) -> list[np.ndarray]:
+        """Waits for the last responses, and returns the nodes of the first batches."""
+        for _ in range(self._engine.concurrency):
+            self._responders.get()
+        batches = [ids for _, ids in sorted(self._first_batches.items())]
+        return batches[: 1 + np.searchsorted(np.cumsum(list(map(len, batches))), SAMPLES_KEPT)]
 
-        `defer` starts a response on another thread, while this one goes on to the next batch.
-        """
-        responder = _Responder(min(self._max_batchsize, _PREALLOCATED_RESPONSES))
-        previous = None
-        while batch := self._next_batch():
-            ids, indices = batch
-            seeds = self._qsl.nodes_of(indices)
-            respond = partial(self._respond, responder, ids, seeds, self._predict(seeds))
-            if not defer:
-                respond()
-            else:
-                if previous:  # so that outputs cannot pile up
-                    previous.result()
-                previous = defer(respond)
-            del respond  # frees the output before the next batch
-        if previous:
-            previous.result()
+    def _receive(self, batch: Batch, output: Output) -> None:
+        if batch.number < SAMPLES_KEPT:
+            self._first_batches[batch.number] = batch.ids
+        respond = partial(self._respond, self._responders.get(), batch, output)
+        if self._response_thread:
+            self._response_thread.submit(copy_context().run, respond)
+        else:
+            respond()
 
-    def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
-
-    def _respond(
-        self, responder: "_Responder", ids: list[int], seeds: np.ndarray, output: Output
-    ) -> None:
-        with self._stopwatch(RESPOND):
-            responder.send(ids, self._post_process(output, seeds))
-        with self._changed:
-            self.answered += len(ids)
-
-    def _batch_size(self, query_size: int) -> int:
-        """Splits a query into equal batches, the same number per worker, so all finish together."""
-        if 1 in (self._workers, query_size):
-            return self._max_batchsize
-        rounds = math.ceil(query_size / (self._workers * self._max_batchsize))
-        return math.ceil(query_size / (self._workers * rounds))
-
-    def _next_batch(self) -> tuple[list[int], list[int]] | None:
-        ids: list[int] = []
-        indices: list[int] = []
-        with self._changed:
-            self._changed.wait_for(lambda: self._queries or self._stopped)
-            if self._stopped:
-                return None
-            size = self._batch_size(len(self._queries[0][0]))
-            while self._queries and (room := size - len(ids)):
-                query_ids, query_indices = self._queries[0]
-                span = slice(self._taken_from_first, self._taken_from_first + room)
-                ids += query_ids[span]
-                indices += query_indices[span]
-                self._taken_from_first = span.stop
-                if span.stop >= len(query_ids):
-                    self._queries.popleft()
-                    self._taken_from_first = 0
-            if self._queries:
-                self._changed.notify()
-            BATCH_NUMBER.set(next(self._batch_numbers))
-            if self._samples_kept < SAMPLES_KEPT:
-                self.first_batches.append(indices)
-                self._samples_kept += len(indices)
-        return ids, indices
+    def _respond(self, responder: "_Responder", batch: Batch, output: Output) -> None:
+        try:
+            with self._engine.stopwatch(RESPOND):
+                responder.send(batch.tags, self._post_process(output, batch.ids))
+            with self._lock:
+                self.answered += len(batch.ids)
+        except BaseException as error:
+            self.client.end(error)
+        finally:
+            self._responders.put(responder)
 
 
 class _Responder:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -12,9 +12,9 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation_labels
-from rgat_bench.models.forward import plain_messages, run_layers
-from rgat_bench.models.layers import Network
-from rgat_bench.models.stages import Stage, stages_of, weighs_by_degree
+from rgat_bench.network.description import ALL_OPERATIONS, Network
+from rgat_bench.network.interpreter import run_on_subgraph
+from rgat_bench.network.planning import hops_needed
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -53,7 +53,9 @@ class Model(nn.Module, ABC):
     needs_self_loops: ClassVar[bool] = False
     """Whether each relation within one node type needs a self-loop on every node."""
     obstacle: str | None = None
-    """Says why a user's module has no `stages`. Our own models always have them."""
+    """Says why a user's module has no description. Our own models always have one."""
+    operations_read: Collection[str] = ALL_OPERATIONS
+    """The backend that was given this model reads only these."""
     depends_only_on_reach: bool = True
     """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
     whole_graph_reason: str | None = None
@@ -73,23 +75,46 @@ class Model(nn.Module, ABC):
         """Describes the layers with the parameters themselves, so that gradients reach them."""
 
     def frozen_network(self) -> Network:
-        """Returns the description that a backend is built from, checked and without gradients."""
-        if not isinstance(network := self.as_network(), Network):
-            raise InputError(f"{type(self).__name__}.as_network must return a Network")
-        network.check(self.schema, self.shape.layers, self.shape.classes)
-        return network.map(Tensor.detach)
+        """Returns the description that a backend is built from, without gradients."""
+        if obstacle := self.obstacle_for(self.operations_read):
+            raise InputError(f"this backend cannot run the model: {obstacle}; give --backend pyg")
+        return self.as_network().map(Tensor.detach)
 
     @property
     def has_network(self) -> bool:
-        """Is false for a user's module that does not have that simple form."""
-        return True
+        """Says whether there is a description, and the backend reads all of its operations."""
+        return not self.obstacle_for(self.operations_read)
+
+    def obstacle_for(self, operations: Collection[str]) -> str | None:
+        """Says why a backend that reads only these operations cannot run the description."""
+        if self.obstacle:
+            return self.obstacle
+        if missing := sorted(self.operations() - set(operations)):
+            return f"it has operations that the backend does not read ({', '.join(missing)})"
+        return None
+
+    def operations(self) -> set[str]:
+        return self.as_network().operations(self.schema.seed_type, self.shape.layers)
+
+    def for_backend(self, operations: Collection[str]) -> "Model":
+        """Returns a model with the same weights, for a backend that reads these operations."""
+        model = copy.copy(self)
+        model.operations_read = operations
+        return model
+
+    def check_network(self) -> None:
+        if not isinstance(network := self.as_network(), Network):
+            raise InputError(f"{type(self).__name__}.as_network must return a Network")
+        network.check(self.schema, self.shape.classes)
+        if (hops := hops_needed(network, self.schema.seed_type)) > self.shape.layers:
+            raise InputError(f"the model reads {hops} hops, and has {self.shape.layers} fan-outs")
 
     @property
     def plan(self) -> str:
         return "whole graph" if self.whole_graph_reason else "subgraph"
 
     def weighs_by_degree(self) -> bool:
-        return weighs_by_degree(self.stages())
+        return "normalised" in self.operations()
 
     def reads_whole_tables(self) -> bool:
         """Says whether the model reads features itself, by the nodes' ids in the whole graph."""
@@ -108,15 +133,10 @@ class Model(nn.Module, ABC):
         """Returns every node's logits, where a user's module defines them and memory allows."""
         return None
 
-    def stages(self) -> list[Stage]:
-        """Returns the more general description that `fused` runs on a CPU."""
-        return stages_of(self.frozen_network(), self.schema.seed_type)
-
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""
         network, rate = self.as_network(), self.dropout if self.training else 0.0
-        messages = plain_messages(network, subgraph)
-        return run_layers(network, subgraph.reached, features, seed_type, messages, rate)
+        return run_on_subgraph(network, subgraph, features, seed_type, dropout_rate=rate)
 
     def input_widths(self, layer: int) -> dict[str, int]:
         """Gives the features' widths for the first layer, and the hidden width for the others."""
@@ -129,14 +149,15 @@ class Model(nn.Module, ABC):
 
 def module_key(name: str) -> str:
     """Makes any name a key of `nn.ModuleDict`, which refuses dots and names such as "to"."""
-    return name.replace(".", "#") + "#" * (not name or hasattr(nn.ModuleDict(), name))
+    is_reserved = not name or hasattr(nn.ModuleDict(), name)
+    return f"{name}#" if is_reserved else name.replace(".", "#")
 
 
 def random_model(kind: type[Model], schema: Schema, shape: Shape, seed: int) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = kind(schema, shape).float()  # whatever torch's default type is
-    model.frozen_network()  # checks the description
+    model.check_network()
     return model.eval()
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import dropout
 from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Schema
 from rgat_bench.models.base import Model, Recipe, Shape
-from rgat_bench.models.layers import NO_ACTIVATION, RELU, Aggregator, Network, Term, Update
+from rgat_bench.network.description import NO_ACTIVATION, RELU, Aggregator, Network, Term, Update
 from rgat_bench.sampling.subgraph import Subgraph
 
 

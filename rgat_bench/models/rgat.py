@@ -6,8 +6,15 @@ from torch.nn.functional import dropout, leaky_relu
 
 from rgat_bench.graph.topology import Relation, Schema
 from rgat_bench.models.base import Model, Recipe, Shape
-from rgat_bench.models.forward import RowsByType, softmax_by_target
-from rgat_bench.models.layers import NO_ACTIVATION, Aggregator, Attention, Network, Term, Update
+from rgat_bench.network.description import (
+    NO_ACTIVATION,
+    Aggregator,
+    Attention,
+    Network,
+    Term,
+    Update,
+)
+from rgat_bench.network.interpreter import RowsByType, softmax_by_target
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import OFFICIAL_FANOUTS
 from rgat_bench.timeline import span
@@ -57,7 +64,6 @@ class RGAT(Model):
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         super().__init__(schema, shape)
-        self.relation_names = tuple(self.relation_keys.values())
         self.layers = nn.ModuleList(self._new_layer(layer) for layer in range(shape.layers))
         self.linear = nn.Linear(shape.hidden, shape.classes)
 

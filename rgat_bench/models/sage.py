@@ -8,7 +8,7 @@ from torch import nn
 
 from rgat_bench.graph.topology import Schema
 from rgat_bench.models.base import Model, Recipe, Shape, module_key
-from rgat_bench.models.layers import RELU, Aggregator, Network, Term, Update
+from rgat_bench.network.description import RELU, Aggregator, Network, Term, Update
 
 
 class GraphSAGE(Model):

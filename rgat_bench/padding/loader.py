@@ -1,5 +1,6 @@
 """Samples around seed nodes and pads each subgraph. It needs neither pyg-lib nor torch-sparse."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,13 +11,11 @@ from torch_geometric.data import Batch, Data, HeteroData
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import is_integer_mask
-from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.graph.topology import Graph, Relation, compress, edge_keys
 from rgat_bench.padding.attributes import store_of
-from rgat_bench.padding.bounds import max_batch_size
 from rgat_bench.padding.carrying import AttributeCopier
 from rgat_bench.padding.collater import FixedSizeCollater, Oversize
 from rgat_bench.padding.dense import dense
-from rgat_bench.padding.edge_ids import EdgeIds
 from rgat_bench.padding.size import GRAPHS, AnyData, BatchPart, FixedSize, stores_of
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -62,7 +61,9 @@ class FixedSizeNeighbourLoader:
         }
         adjacency = {r: compress([(u, v)], counts[r.target]) for r, (u, v) in edges.items()}
         self._graph, self._fanouts = Graph(counts, adjacency), tuple(fanouts)
-        self._edge_ids = {relation: EdgeIds(index) for relation, index in edges.items()}
+        self._edge_ids = {
+            r: np.argsort(edge_keys(*ends), kind="stable") for r, ends in edges.items()
+        }
         self._batch_size, self._shuffle = batch_size, shuffle
         self._rng = np.random.default_rng(seed)
         self.size = size or self._worst_case_size()
@@ -105,10 +106,9 @@ class FixedSizeNeighbourLoader:
                 store.num_nodes = len(store.n_id)
                 continue
             relation = _relation_of(part)
-            index = subgraph.edges[relation].edge_index()
-            ends = subgraph.nodes[relation.source], subgraph.nodes[relation.target]
-            store.edge_index = torch.from_numpy(index)
-            store.e_id = torch.from_numpy(self._edge_ids[relation].find(index, *ends, sampler.seed))
+            places = sampler.edge_places(subgraph, relation)
+            store.edge_index = torch.from_numpy(subgraph.edges[relation].edge_index())
+            store.e_id = torch.from_numpy(self._edge_ids[relation][places])
         store_of(graph, self._seed_part.type).batch_size = len(positions)
         return graph
 
@@ -126,3 +126,34 @@ def _as_one_graph(data: AnyData) -> AnyData:
 def _relation_of(edges: BatchPart) -> Relation:
     source, target = edges.ends()
     return Relation(str(source.type), str(edges.type), str(target.type))
+
+
+def max_batch_size(
+    graph: Graph, seed_type: str, seeds: np.ndarray, batch_size: int, fanouts: Sequence[int]
+) -> tuple[dict[str, int], dict[Relation, int]]:
+    """Returns the maximum node and edge counts, assuming each hop reaches the highest degrees."""
+    degrees = {relation: np.diff(edges.offsets) for relation, edges in graph.adjacency.items()}
+    frontier = Counter({seed_type: min(batch_size, len(seeds))})
+    nodes, edges = frontier.copy(), Counter[Relation]()
+    for hop, fanout in enumerate(fanouts):
+        reached = Counter[str]()
+        for relation, stored in degrees.items():
+            if count := frontier[relation.target]:
+                largest = np.sort(stored if hop else stored[seeds])[-count:]
+                drawn = int(largest.clip(max=fanout).sum())
+                edges[relation] += drawn
+                reached[relation.source] += drawn
+        frontier = reached & Counter(graph.node_counts)
+        nodes += frontier
+    # A node appears and is sampled once per batch, unless it is a repeated seed.
+    repeats = Counter({seed_type: min(batch_size - 1, len(seeds) - len(np.unique(seeds)))})
+    return (
+        {
+            name: min(nodes[name], total + repeats[name])
+            for name, total in graph.node_counts.items()
+        },
+        {
+            r: min(edges[r], int(stored.sum()) + repeats[r.target] * max(fanouts, default=0))
+            for r, stored in degrees.items()
+        },
+    )

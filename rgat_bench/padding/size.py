@@ -1,7 +1,7 @@
-"""Defines the budgets that every batch is padded to."""
+"""Sets the fixed size of a batch, and fills each batch as far as that allows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -145,3 +145,31 @@ class FixedSize:
         return InputError(
             f"{what} has {counts[part]} {part}{more}; the budget is {self.budget(part)}"
         )
+
+
+@dataclass(frozen=True)
+class StreamPackingSampler:
+    """Serves as a `batch_sampler`. A batch ends when the next graph would exceed any budget."""
+
+    dataset: Sequence[AnyData]
+    size: FixedSize
+    sampler: Iterable[int] | None = None
+    """Sets the order, such as torch's `RandomSampler`. The default is the dataset's order."""
+    skip_oversize: bool = False
+    """Leaves out a graph that is too large alone, instead of raising."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batch: list[int] = []
+        total: Counter[BatchPart] = Counter()
+        for index in range(len(self.dataset)) if self.sampler is None else self.sampler:
+            counts = counts_of([self.dataset[index]])
+            (joined := total.copy()).update(counts)
+            if self.size.fits(joined):
+                batch, total = [*batch, index], joined
+            elif self.size.fits(counts):
+                yield batch
+                batch, total = [index], counts
+            elif not self.skip_oversize:
+                raise self.size.refusal(f"graph {index}", counts)
+        if batch:
+            yield batch

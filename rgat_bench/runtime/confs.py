@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.conf import Conf, read_conf
 from rgat_bench.harness.rules import Rules
 from rgat_bench.progress import log
-from rgat_bench.runtime.resolve import ResolvedRun
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import TUNED_CONF
 
@@ -30,8 +30,8 @@ def read_confs(settings: RunSettings) -> Confs:
     return Confs(*_user_conf(settings), *_audit_conf(settings))
 
 
-def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
-    given, tuned = run.given, run.given.presets.tuned
+def rules_for(given: RunSettings, confs: Confs, dataset: Dataset) -> Rules:
+    tuned = given.presets.tuned
     is_tuned = tuned is not None and confs.user_file == tuned / TUNED_CONF
     rules = Rules(
         model_name=given.model.conf_name,
@@ -39,7 +39,7 @@ def rules_for(run: ResolvedRun, confs: Confs) -> Rules:
         mode=given.mode,
         user_conf=confs.user,
         audit_conf=confs.audit,
-        sample_count=len(run.dataset.query_nodes),
+        sample_count=len(dataset.query_nodes),
         is_demo=given.is_demo,
         is_tuned=is_tuned and (given.model.conf_name, "Offline", "target_qps") in confs.user.values,
     )

@@ -1,9 +1,31 @@
-"""Describes the graph and the model that ran, so that a result names them truly."""
+"""Describes what ran: the options, the graph, the model, and what keeps it from being submitted."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.engine.resolve import Choices
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.models.registry import MODELS
-from rgat_bench.runtime.resolve import ResolvedRun
+from rgat_bench.harness.loadgen import lg
+from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECONDS, is_official
+from rgat_bench.models.base import Model
+from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelSettings
 from rgat_bench.runtime.result import GraphFacts, ModelFacts
+from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.settings import OFFICIAL_FANOUTS
+
+
+def run_args(settings: RunSettings, choices: Choices) -> dict[str, Any]:
+    """Returns the value of every option, as `results.json` records it and `run` takes it."""
+    model, chosen = settings.model, choices.chosen_options()
+    chosen["model_name"] = str(model.module or model.model_name)
+    if settings.is_demo:  # with its folder named, a repeat would no longer be the demo
+        chosen |= {"dataset": None, "dataset_path": None, "model_path": model.model_path}
+    if settings.scale.has_workers:  # each worker takes its share of the cores
+        chosen["threads"] = settings.machine.threads
+    return to_jsonable_python(settings.flat() | chosen, serialize_unknown=True)
 
 
 def graph_facts(dataset: Dataset) -> GraphFacts:
@@ -19,10 +41,44 @@ def graph_facts(dataset: Dataset) -> GraphFacts:
     )
 
 
-def model_facts(run: ResolvedRun) -> ModelFacts:
-    given = run.given.model
+def model_facts(given: ModelSettings, model: Model) -> ModelFacts:
     return ModelFacts(
         name=str(given.module) if given.module else MODELS[given.model_name].title,
-        convolutions=run.model.convolution_names,
-        digest=run.model.weights_digest,
+        convolutions=model.convolution_names,
+        digest=model.weights_digest,
     )
+
+
+def obstacles(choices: Choices, checkpoint_md5: str | None, test: lg.TestSettings) -> Iterator[str]:
+    """Yields each reason why the run could not be submitted in the closed division."""
+    dataset, model = choices.dataset, choices.given.model
+    if dataset.generated:
+        yield "the graph is generated"
+    elif not is_official(dataset):
+        yield f"the dataset is not IGBH-full with {CLASSES:,} classes and {SAMPLES:,} samples"
+    if model.conf_name != OFFICIAL_MODEL:
+        yield "the model is not R-GAT"
+    elif choices.backend_name == NULL_BACKEND:
+        yield "the null backend computes nothing"
+    elif model.random_weights:
+        yield "the weights are random"
+    elif checkpoint_md5 != CHECKPOINT_MD5:
+        yield "the checkpoint is not MLCommons' RGAT.pt"
+    if choices.inputs.fanouts != OFFICIAL_FANOUTS:
+        yield "the fan-outs are not 15,10,5"
+    if test.scenario != lg.TestScenario.Offline:
+        yield "only Offline can be submitted"
+    if test.mode == lg.TestMode.AccuracyOnly:
+        if test.accuracy_sample_count_override < len(dataset.query_nodes):
+            yield "some samples are left out"
+        return
+    if test.min_duration_ms < 1e3 * SECONDS:
+        yield f"the minimum duration is below {SECONDS} s"
+    if test.min_query_count < SAMPLES:
+        yield f"the minimum sample count is below {SAMPLES:,}"
+    if test.performance_sample_count_override < len(dataset.query_nodes):
+        yield "some samples are not loaded"
+    if not test.sample_concatenate_permutation:
+        yield "samples are not issued equally often"
+    if test.performance_issue_same or test.performance_issue_unique:
+        yield "a conf file chooses the samples"

@@ -66,17 +66,22 @@ class Parser(argparse.ArgumentParser):
                 self._headings[heading].add_argument(flag(name), **_describe(name, field))
 
     def _add_backend_flags(self, arguments: list[str]) -> None:
-        """Imports the named backend only for `--help` or an unknown flag, since that is slow."""
-        words = [part for word in arguments for part in re.split(r"(?<=^--backend)=", word)]
-        named = [value for word, value in pairwise(words) if word == "--backend"]
-        known = {"--debug", *map(flag, self._added)}
-        flags = {word.partition("=")[0] for word in words if word.startswith("--") or word == "-h"}
-        if named and flags - known:
-            from rgat_bench.backends.declarations import Declaration
+        """Imports a backend only for an unknown flag or for its own help, since that is slow."""
+        words = [part for word in arguments for part in word.split("=", 1)]
+        lists = [value for word, value in pairwise(words) if word in ("--backend", "--backends")]
+        named = lists[-1].split(",") if lists else []
+        flags = {word for word in words if word.startswith("--") or word == "-h"}
+        unknown = flags - {"--debug", "--version", *map(flag, self._added)}
+        if not (unknown if named else unknown - {"-h", "--help"}):
+            return
+        from rgat_bench.backends.declarations import Declaration, built_in_options
 
-            sys.path.append(str(Path.cwd()))  # for module:factory, as in the run's own process
-            if options := Declaration.of(named[-1]).options:
-                self._add(named[-1].replace("%", "%%"), options.model_fields)
+        sys.path.append(str(Path.cwd()))  # for module:factory, as in the run's own process
+        for name in named:
+            self._add(name.replace("%", "%%"), Declaration.of(name).option_fields)
+        if unknown - {"-h", "--help", *map(flag, self._added)}:
+            for name, fields in built_in_options().items():  # the engine says whose they are
+                self._add(name, fields)
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

@@ -8,24 +8,25 @@ import torch
 
 from rgat_bench import __version__
 from rgat_bench.backends.registry import NULL_BACKEND
-from rgat_bench.backends.stopwatch import StageSeconds, Stopwatch
+from rgat_bench.backends.stopwatch import StageSeconds
 from rgat_bench.devices import IPU
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
 from rgat_bench.harness.procedure import run_test
+from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.sut import RESPOND
+from rgat_bench.host.hardware import describe_system
+from rgat_bench.host.memory import PeakMemory
 from rgat_bench.runtime.confs import read_confs, rules_for
-from rgat_bench.runtime.eligibility import obstacles
-from rgat_bench.runtime.facts import graph_facts, model_facts
-from rgat_bench.runtime.hardware import describe_system
-from rgat_bench.runtime.memory import PeakMemory
+from rgat_bench.runtime.facts import graph_facts, model_facts, obstacles, run_args
 from rgat_bench.runtime.output import clear_output
 from rgat_bench.runtime.peaks import Peaks
-from rgat_bench.runtime.resolve import ResolvedRun, resolve
 from rgat_bench.runtime.result import RESULTS_FILE, PeakRates, RunResult
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.starting import runner_for, start_backend
-from rgat_bench.runtime.trace import write_trace
+from rgat_bench.runtime.trace import trace_backend, write_trace
+from rgat_bench.runtime.work import needed_work
 
 _PEAK_SECONDS, _PEAK_BYTES = 0.05, 1 << 28  # small, since a finished run is at stake
 
@@ -34,30 +35,28 @@ def measure(
     settings: RunSettings, folder: Path, finished: Path, command: str, is_trial: bool
 ) -> RunResult:
     """Writes the logs and `results.json` into `folder`. Creates `finished` once the test ends."""
-    memory, stopwatch = PeakMemory(), Stopwatch()
+    memory = PeakMemory()
 
     # Resolve: make every choice, and refuse what cannot work, before the graph is loaded.
     confs = read_confs(settings)
-    run = resolve(settings)
-    rules, dataset = rules_for(run, confs), run.dataset
+    choices = resolve(settings.for_engine(), owns_process=True)
+    rules, dataset = rules_for(settings, confs, choices.dataset), choices.dataset
     if rules.is_accuracy_run():
         dataset.require_labels(dataset.query_nodes, "an accuracy run")
 
     # Start: load the graph and make the backend, here or in workers.
-    with closing(start_backend(run, stopwatch)) as backend:
-        backend.check_formats()
+    with closing(Engine(choices)) as engine:
         clear_output(settings.output)
 
-        # Measure: LoadGen issues samples, and the backend answers them.
-        runner = runner_for(run, backend, stopwatch)
+        # Measure: LoadGen issues samples, and the engine answers them.
+        runner = Runner(engine)
         detail, other_load = run_test(runner, rules, folder)
         finished.touch()
-        stages, own_memory = StageSeconds.of(stopwatch.take(), RESPOND), memory.read()
+        stages, own_memory = StageSeconds.of(engine.stopwatch.take(), RESPOND), memory.read()
         if settings.trace:
             overlaps = settings.load.scenario in ("Offline", "Server")
-            write_trace(backend.trace(runner.first_batches, overlaps), folder)
-        report = backend.report()
-        work = None if detail.mode == "accuracy" else backend.needed_work(runner.first_batches)
+            write_trace(engine.call(trace_backend, runner.first_batches, overlaps), folder)
+        report = engine.describe()
 
     # Record: score the answers, and write down what ran.
     score, invalid_reasons = None, detail.invalid_reasons()
@@ -66,50 +65,53 @@ def measure(
         score = runner.post_process.score_log(answers, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
-    md5, is_on_ray = run.checkpoint_md5(), bool(settings.scale.ray_address)
+    md5, is_on_ray = choices.checkpoint_md5(), bool(settings.scale.ray_address)
     result = RunResult(
-        runtime=str(run.backend_name),
+        runtime=str(choices.backend_name),
         version=__version__,
         time=int(time.time()),
-        args=run.args() | confs.args() | {"dtype": report.dtype},
+        args=run_args(settings, choices) | confs.args() | {"dtype": report.dtype},
         cmdline=command,
         demo=settings.is_demo,
         graph=graph_facts(dataset),
-        model=model_facts(run),
-        plan=run.model.plan,
-        plan_reason=run.model.whole_graph_reason,
+        model=model_facts(settings.model, choices.model),
+        plan=choices.model.plan,
+        plan_reason=choices.model.whole_graph_reason,
         sample_count=len(runner.qsl),
         mode="find-peak" if settings.mode.find_peak_performance else detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
-        not_submittable=list(obstacles(run, md5, rules.test_settings())),
+        not_submittable=list(obstacles(choices, md5, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
-        work=work,
-        peak_rates=None if score or is_trial else _peak_rates(run, report.dtype),
+        work=None
+        if score
+        else needed_work(choices.inputs, settings.sampling, runner.first_batches),
+        peak_rates=None if score or is_trial else _peak_rates(choices, report.dtype),
         stage_seconds=stages.host,
         gpu_stage_seconds=stages.gpu,
         other_load=None if is_on_ray else other_load,  # Ray's workers would count as other load
-        peak_memory_bytes=own_memory + report.peak_memory_bytes,
+        peak_memory_bytes=own_memory + report.workers_memory_bytes,
         peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
         checkpoint_md5=md5,
-        backend={"feature_dtype": dataset.feature_dtype} | report.description,
-        system=describe_system(None if is_on_ray else run.request.device),
-        nodes=list(backend.nodes),
+        backend={"feature_dtype": dataset.feature_dtype} | report.facts,
+        optimisations=report.optimisations,
+        system=describe_system(None if is_on_ray else choices.request.device),
+        nodes=list(report.nodes),
     )
     text = result.model_dump_json(indent=2, exclude=None if score else {"accuracy_results"})
     (folder / RESULTS_FILE).write_text(f"{text}\n", encoding="utf-8")
     return result
 
 
-def _peak_rates(run: ResolvedRun, dtype: str) -> PeakRates | None:
+def _peak_rates(choices: Choices, dtype: str) -> PeakRates | None:
     """Is None where one process on this machine's CPU or GPU did not do the work."""
-    is_here = run.request.device != IPU and not run.given.scale.has_workers
-    if not is_here or run.backend_name == NULL_BACKEND or dtype not in FORMATS:
+    is_here = choices.request.device != IPU and not choices.given.scale.has_workers
+    if not is_here or choices.backend_name == NULL_BACKEND or dtype not in FORMATS:
         return None
-    peaks = Peaks(run.request.device, run.request.threads, _PEAK_SECONDS, _PEAK_BYTES)
+    peaks = Peaks(choices.request.device, choices.request.threads, _PEAK_SECONDS, _PEAK_BYTES)
     try:
         return PeakRates(
             operations_per_second=peaks.operations_per_second(dtype),

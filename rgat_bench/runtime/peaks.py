@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.engines import CPU_FORMATS, cpu_features
-from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.backends.fused.cpu.instruction_sets import CPU_FORMATS, cpu_features
+from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
 from rgat_bench.devices import FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.machine import free_memory
@@ -46,8 +46,12 @@ class Peaks(NamedTuple):
 
     def _cpu_kernel_rate(self, dtype: str) -> float:
         """Sums each thread's best operations/s, measured while all the threads multiply."""
-        engine, rows, weights = choose_engine(dtype), torch.ones(96, 1024), torch.randn(128, 1024)
-        products = [PlainProduct(engine, rows, weights) for _ in range(self.threads)]
+        isa, rows, weights = (
+            choose_instruction_set(dtype),
+            torch.ones(96, 1024),
+            torch.randn(128, 1024),
+        )
+        products = [PlainProduct(isa, rows, weights) for _ in range(self.threads)]
         with ThreadPoolExecutor(self.threads) as pool:
             seconds = pool.map(lambda product: self._best_seconds(product.run), products)
         return sum(2 * len(rows) * weights.numel() / best for best in seconds)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from rgat_bench.errors import reading
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.result import Mode, Performance, Score
-from rgat_bench.records import Record
+from rgat_bench.records import Optimisation, Record, roughly
 
 RESULTS_FILE = "results.json"
 _SHOWN_DIGITS = 12
@@ -30,7 +30,7 @@ class Work(Record):
     def __str__(self) -> str:
         if self.operations is None:
             return f"{self.rows:,.0f} distinct rows and {self.edges:,.0f} edges"
-        operations = f"{self.operations / 1e9:.3g} G operations"
+        operations = f"{roughly(self.operations)} operations"
         if self.rows is None:
             return operations
         return f"{self.rows:,.0f} distinct rows, {self.edges:,.0f} edges and {operations}"
@@ -129,6 +129,8 @@ class RunResult(Record):
     audit: list[str] | None
     checkpoint_md5: str | None
     backend: dict[str, str]
+    optimisations: list[Optimisation] | None = None
+    """Is None if the backend does not declare them."""
     system: dict[str, str]
     nodes: list[dict[str, str]] = Field(default_factory=list)
     """Describes each machine of a cluster, as `system` describes this one."""
@@ -136,6 +138,11 @@ class RunResult(Record):
     @property
     def feature_dtype(self) -> str:
         return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
+
+    @property
+    def departures(self) -> list[str]:
+        """Lists `not_submittable`, except for a user's own graph, which nobody means to submit."""
+        return [] if self.graph and self.graph.is_users else self.not_submittable
 
     def ceiling_shares(self) -> dict[str, float]:
         if not (self.peak_rates and self.work and self.performance):

@@ -7,9 +7,9 @@ import shlex
 import sys
 
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.files.folders import scratch_folder
+from rgat_bench.host.isolation import Isolated, refuse_nesting
 from rgat_bench.progress import log
-from rgat_bench.runtime.isolation import Isolated, refuse_nesting
 from rgat_bench.runtime.output import publish, rescue
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
@@ -20,7 +20,7 @@ def make_run(given: RunSettings, is_trial: bool = False) -> RunResult:
     """The logs reach the output folder only if the run finishes. A trial skips the ceilings."""
     refuse_nesting()
     settings = with_tuned(given)
-    settings.require_inputs()
+    settings.for_engine().require_inputs()
     with scratch_folder() as scratch:
         (staging := scratch / "logs").mkdir()
         finished = scratch / "finished"

@@ -1,24 +1,19 @@
 """The settings of a run as the user gave them, composed of each part's own group.
 
-None means that the run chooses. `resolve` makes those choices, and `results.json` records them.
+None means that the engine chooses, and `results.json` records its choices.
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import model_validator
 
-from rgat_bench.backends.registry import NULL_BACKEND
-from rgat_bench.backends.settings import BackendSettings
-from rgat_bench.datasets.settings import DataSettings
-from rgat_bench.devices import Device
-from rgat_bench.errors import InputError, reading
+from rgat_bench.backends.registry import REFERENCE_BACKEND, SAMPLER_BACKENDS, BackendSettings
+from rgat_bench.engine.settings import EngineSettings, WorkloadSettings
+from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings, ModeSettings
-from rgat_bench.models.settings import ModelSettings
-from rgat_bench.sampling.settings import SamplingSettings
-from rgat_bench.settings import Settings, SmallCount, option
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, Settings, option
 
-_HOT_SHARE = 0.05
+_MULTI_STREAM_SAMPLES = 8
 PROFILES = {
     "debug-dgl": "igbh-dgl-tiny",
     "rgat-dgl-small": "igbh-dgl-small",
@@ -26,54 +21,6 @@ PROFILES = {
     "rgat-dgl-large": "igbh-dgl-large",
     "rgat-dgl-full": "igbh-dgl",
 }
-
-
-class MachineSettings(Settings):
-    heading = "machine"
-
-    device: Device | None = option(
-        None, "cpu, cuda, cuda:N or ipu (default: a GPU if there is one)"
-    )
-    threads: SmallCount | None = option(
-        None, "CPU threads for computing, in each worker (default: every core)"
-    )
-    read_ahead: Literal["auto", "on", "off"] = option(
-        "auto", "request a batch's rows from disk together; auto does if the features exceed memory"
-    )
-    placement: Literal["degree", "training"] = option(
-        "degree", "how rows are ranked for a GPU or shard that cannot hold them all"
-    )
-    gpu_memory: PositiveFloat | None = option(None, "the maximum GPU memory to use, in GB")
-
-
-class ScaleSettings(Settings):
-    heading = "scaling out"
-
-    workers: SmallCount | None = option(
-        None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
-    )
-    ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
-    shard_features: bool = option(
-        False, "give each worker a part of the features: on Ray, or on the GPUs of one machine"
-    )
-    hot_share: Annotated[float, Field(ge=0, le=1)] = option(
-        _HOT_SHARE, "the share of the most read rows that every shard holds"
-    )
-    response_thread: bool = option(
-        False, "answer LoadGen on a thread of its own, so that the backend's threads never wait"
-    )
-
-    @property
-    def has_workers(self) -> bool:
-        return bool(self.workers or self.ray_address)
-
-    @model_validator(mode="after")
-    def _check_shards(self) -> "ScaleSettings":
-        if self.shard_features and not self.has_workers:
-            raise InputError("--shard-features needs --ray-address, or --workers on cuda")
-        if self.hot_share != _HOT_SHARE and not self.shard_features:
-            raise InputError("--hot-share needs --shard-features")
-        return self
 
 
 class PresetSettings(Settings):
@@ -89,22 +36,6 @@ class PresetSettings(Settings):
         return self
 
 
-class WorkloadSettings(Settings):
-    """Holds the groups of options that all commands that make runs share."""
-
-    data: DataSettings
-    model: ModelSettings
-    sampling: SamplingSettings
-    machine: MachineSettings
-    scale: ScaleSettings
-
-    @model_validator(mode="after")
-    def _check_memory(self) -> "WorkloadSettings":
-        if self.scale.has_workers and self.data.in_memory:
-            raise InputError("--in-memory would give each worker a copy; they can share a --store")
-        return self
-
-
 class RunSettings(WorkloadSettings):
     backend: BackendSettings
     presets: PresetSettings
@@ -117,20 +48,21 @@ class RunSettings(WorkloadSettings):
     def is_demo(self) -> bool:
         return not (self.data.names_data or self.presets.profile)
 
-    def require_inputs(self) -> None:
-        """Catches the commonest mistakes without waiting for torch to load."""
-        if self.model.module and self.is_demo:
-            raise InputError(
-                "give the graph that your model is for, with --dataset or --dataset-path"
-            )
-        has_weights = self.model.model or self.model.model_path or self.model.random_weights
-        if not (self.is_demo or has_weights or self.backend.backend == NULL_BACKEND):
-            raise InputError(
-                "give a checkpoint with --model-path, or --random-weights to time only"
-            )
-        for path in filter(None, (self.model.model_path, self.data.dataset_path)):
-            with reading(path, "a path"):
-                path.stat()
+    def for_engine(self) -> EngineSettings:
+        """Applies the profile and the scenario, of which the engine knows nothing."""
+        own = self.options().keys() - system_options()
+        options = {name: value for name, value in self.given().items() if name not in own}
+        if profile := self.presets.profile:
+            options["dataset"] = self.data.dataset or PROFILES[profile]
+            framework = SAMPLER_BACKENDS.get(self.backend.sampler, REFERENCE_BACKEND)
+            options["backend"] = self.backend.backend or framework
+        query = self.load.samples_per_query or _MULTI_STREAM_SAMPLES
+        usual = {"SingleStream": 1, "MultiStream": query}.get(
+            self.load.scenario, DEFAULT_BATCH_SIZE
+        )
+        options["usual_batchsize"] = min(usual, DEFAULT_BATCH_SIZE)
+        options |= {"max_batchsize": self.load.max_batchsize, "clients_options": own}
+        return EngineSettings.of(options)
 
     @model_validator(mode="after")
     def _check_mode(self) -> "RunSettings":

@@ -15,28 +15,28 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from rgat_bench import timeline
-from rgat_bench.backends.base import Backend
+from rgat_bench.engine.loading import LocalBackend
 
 TRACE_FILE = "trace.json"
-_BATCHES_PER_THREAD = 3
+_BATCHES_PER_THREAD, _MAX_THREADS = 3, 16
 _MARKER = "rgat-bench: the trace starts"
 _PROFILER_PROCESS = 2**22 + 1  # no real process has so high an id
 Event = dict[str, Any]
 
 
-def batches_to_trace(nodes: np.ndarray, timed: Sequence[np.ndarray], threads: int) -> np.ndarray:
-    """Returns batches as large as the timed run's were."""
+def trace_backend(local: LocalBackend, timed: Sequence[np.ndarray], overlaps: bool) -> list[Event]:
+    """Traces batches as large as the timed run's were.
+
+    torch.profiler sees the operators of the calling thread, which takes its share of the batches.
+    """
+    threads = min(local.concurrency, _MAX_THREADS) if overlaps else 1
     size = int(np.median([len(batch) for batch in timed]))
-    return np.resize(nodes, (_BATCHES_PER_THREAD * threads, size))
-
-
-def trace_batches(backend: Backend, batches: np.ndarray, threads: int) -> list[Event]:
-    """torch.profiler sees the operators of the calling thread, which takes its share of batches."""
+    batches = np.resize(local.choices.dataset.query_nodes, (_BATCHES_PER_THREAD * threads, size))
 
     def answer_share(first: int) -> None:
         for number in range(first, len(batches), threads):
             with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
-                backend.predict(batches[number])
+                local.predict(batches[number])
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own notices
     with (

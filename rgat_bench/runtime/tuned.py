@@ -57,6 +57,8 @@ class TuneResult(Record):
     samples_per_second: float
     system: dict[str, str]
     trials: list[TuneTrial]
+    backend: str | None = None
+    demo: bool = False
 
     def best(self) -> str:
         flags = " ".join(

@@ -1,17 +1,20 @@
 """Counts the minimum work per sample in given batches, whichever backend computes them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.plan import fewest_projected_rows
+from rgat_bench.engine.inputs import Inputs
 from rgat_bench.graph.topology import Graph
+from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
-from rgat_bench.models.edges import edges_for
-from rgat_bench.models.stages import Stage
+from rgat_bench.network.edges import edges_for
+from rgat_bench.network.planning import PlannedUpdate, planned_updates
 from rgat_bench.runtime.result import Work
 from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.settings import SamplingSettings
 from rgat_bench.sampling.subgraph import Subgraph
 
 # With ten million papers, a batch of 1,024 still reads two thirds of the rows that its samples
@@ -20,29 +23,25 @@ _MIN_UNSHARED_FRACTION = 0.5
 _ENOUGH_ROWS = 2_000_000  # with wide fan-outs, each sample alone may reach much of the graph
 
 
-def needed_work(workload: Workload, batches: Sequence[np.ndarray], imitates_igbh: bool) -> Work:
+def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np.ndarray]) -> Work:
     """Only a graph that stands in for IGBH-full can be faulted for sharing too many neighbours."""
-    given = workload.sampler
     # Every sampler draws from the same distribution, and ours is the fastest.
-    sampler = NeighbourSampler(
-        given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed
-    )
-    seeds = np.concatenate(batches)
-    model = workload.model
+    sampler = replace(inputs.sampler(sampling), fresh=False)
+    seeds, model = np.concatenate(batches), inputs.model
     if model.whole_graph_reason:
-        return _whole_graph_work(given.graph, model.schema.widths, len(batches) / len(seeds))
-    stages = [] if model.obstacle else model.stages()
-    counts = (_count(stages, model.schema.widths, sampler.sample(batch)) for batch in batches)
+        return _whole_graph_work(sampler.graph, model.schema.widths, len(batches) / len(seeds))
+    planned = [] if model.obstacle else planned_updates(model.frozen_network(), sampler.seed_type)
+    counts = (_count(planned, model.schema.widths, sampler.sample(batch)) for batch in batches)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
     alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
     return Work(
-        operations=operations if stages else None,
+        operations=operations if planned else None,
         feature_values=values,
         rows=rows,
         edges=edges,
         rows_alone=alone,
-        shares_too_much=imitates_igbh
-        and not given.disjoint
+        shares_too_much=imitates_igbh(inputs.dataset)
+        and not sampler.disjoint
         and bool(rows < _MIN_UNSHARED_FRACTION * alone),
     )
 
@@ -67,23 +66,23 @@ def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray) -> float:
 
 
 def _count(
-    stages: list[Stage], widths: dict[str, int], subgraph: Subgraph
+    planned: list[PlannedUpdate], widths: dict[str, int], subgraph: Subgraph
 ) -> tuple[int, int, int, int]:
     """Counts the distinct rows, the values in them, the edges and the operations."""
     rows = {name: len(np.unique(ids)) for name, ids in subgraph.nodes.items()}
     edges = sum(len(sources) for _, sources in subgraph.edges.values())
     values = sum(count * widths[name] for name, count in rows.items())
-    return sum(rows.values()), values, edges, _operations(stages, subgraph)
+    return sum(rows.values()), values, edges, _operations(planned, subgraph)
 
 
-def _operations(stages: list[Stage], subgraph: Subgraph) -> int:
+def _operations(planned: list[PlannedUpdate], subgraph: Subgraph) -> int:
     """Counts the operations in the matrix products, with the cheaper order for every relation."""
     total = 0
-    for stage in stages:
-        for term, _, _, self_loops in stage.readings:
-            rows = subgraph.reached[stage.node_type][stage.hops]
+    for output, hops, update in planned:
+        for term in update.terms:
+            rows = subgraph.reached[output.node_type][hops]
             if term.relation:
-                edges = edges_for(subgraph, term.relation, self_loops, is_normalised=False)
+                edges = edges_for(subgraph, term.relation, term.self_loops, is_normalised=False)
                 rows = fewest_projected_rows(edges.adjacency.first(rows))
             total += 2 * rows * term.weights.numel()
     return total

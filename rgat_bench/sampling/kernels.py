@@ -4,13 +4,15 @@ Each node is a 64-bit key: its id in the low half and, in `disjoint` mode, the p
 seed that reached it in the high half. Equal keys are one node of the subgraph.
 """
 
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from rgat_bench.files.compiled import kept_kernel
-from rgat_bench.sampling.prefetch import prefetch
 
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
@@ -21,6 +23,21 @@ _NODES_AHEAD, _EDGES_AHEAD = 16, 64  # the prefetch distances
 GAMMA = 0x9E3779B97F4A7C15
 MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Starts to load `array[index]` of a contiguous array. An index out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        item = builder.gep(context.make_array(array)(context, builder, values[0]).data, values[1:])
+        for_reading, every_cache, is_data = map(ir.IntType(32), (0, 3, 1))
+        arguments = builder.bitcast(item, cgutils.voidptr_t), for_reading, every_cache, is_data
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, arguments)
+
+    return types.void(array, types.int64), generate
 
 
 @njit(inline="always")
@@ -44,7 +61,7 @@ def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
         taken.add(pick)
 
 
-@kept_kernel(Path(__file__).with_name("prefetch.py").read_bytes())
+@kept_kernel()
 def draw(
     offsets: np.ndarray,
     sources: np.ndarray,
@@ -52,8 +69,9 @@ def draw(
     frontier: np.ndarray,
     fanout: int,
     stream: int,
+    gives_places: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns how many edges each frontier node draws, and the keys of their sources.
+    """Returns how many edges each frontier node draws, and their sources' keys or their places.
 
     Raises IndexError for a stored value that is out of range.
     """
@@ -85,6 +103,8 @@ def draw(
                         pick = last
                 drawn[start + slot] = first + pick
         start += counts[row]
+    if gives_places:
+        return counts, drawn
 
     start = 0
     for row, key in enumerate(frontier):

@@ -1,23 +1,35 @@
 """Implements R-GAT's neighbour sampler, which expands a node once, at the first hop to reach it."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from rgat_bench.devices import is_gpu
+from rgat_bench.errors import InputError
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
-from rgat_bench.sampling.batch_number import batch_number
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 
+BATCH_NUMBER: ContextVar[int | None] = ContextVar("batch_number", default=None)
+"""Seeds fresh draws. Batches are numbered as they are formed, so thread timing changes nothing."""
+_UNNUMBERED = itertools.count(-1, -1)
 Timer = Callable[[str], AbstractContextManager]
+
+
+def batch_number() -> int:
+    """Returns this thread's batch number. A thread that has none gets a new one at each call."""
+    number = BATCH_NUMBER.get()
+    return next(_UNNUMBERED) if number is None else number
 
 
 class Sampled(NamedTuple):
@@ -48,10 +60,6 @@ class NeighbourSampler:
             object.__setattr__(self, "fanouts", tuple(counts))
 
     @property
-    def keeps_every_edge(self) -> bool:
-        return min(self.fanouts) >= self._largest_degree
-
-    @property
     def _largest_degree(self) -> int:
         return max(1, *self.graph.largest_degrees.values())
 
@@ -73,13 +81,28 @@ class NeighbourSampler:
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many edges each target draws, and their sources. All nodes are keys."""
-        adjacency, source_count = (
-            self.graph.adjacency[relation],
-            self.graph.node_counts[relation.source],
-        )
+        return self._own_draws(relation, targets, hop, gives_places=False)
+
+    def edge_places(self, subgraph: Subgraph, relation: Relation) -> np.ndarray:
+        """Returns each sampled edge's place in the graph's `sources`, so that data can follow it.
+
+        Our draws depend only on the node, the hop and the batch's number, so this repeats them.
+        """
+        is_ours = type(self) in (NeighbourSampler, SamplerOnGpu)
+        if not is_ours or (self.fresh and BATCH_NUMBER.get() is None):
+            raise InputError("only our own sampler, in a numbered batch, can place its edges")
+        ids, ends = subgraph.nodes[relation.target], [0, *subgraph.reached[relation.target][:-1]]
+        frontiers = enumerate(ids[start:end] for start, end in pairwise(ends))
+        draws = (self._own_draws(relation, new, hop, gives_places=True) for hop, new in frontiers)
+        return np.concatenate([np.empty(0, np.int64), *(places for _, places in draws)])
+
+    def _own_draws(
+        self, relation: Relation, targets: np.ndarray, hop: int, gives_places: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        adjacency, sources = self.graph.adjacency[relation], self.graph.node_counts[relation.source]
         stream = self.stream(relation, hop) ^ self.salt()
         try:
-            return draw(*adjacency, source_count, targets, self.fanouts[hop], stream)
+            return draw(*adjacency, sources, targets, self.fanouts[hop], stream, gives_places)
         except IndexError:
             raise damaged_edges(relation) from None
 

@@ -9,7 +9,7 @@ from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, StatedS
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.official import ACCURACY_TARGET, SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG
-from rgat_bench.submission.findings import Rule
+from rgat_bench.submission.rounds import Rule
 from rgat_bench.submission.run_checks import check_detail
 from rgat_bench.submission.scope import FULL_RUN_REMEDY, RESTORE_REMEDY, Scope
 
@@ -92,9 +92,9 @@ def _check_whole_log(scope: Scope, file: Path, stated: str, total: int | None) -
     if accuracy_log.hash_line(file) in stated:
         scope.findings.add(file, True, f"has the hash in {ACCURACY_TEXT}")
     else:
-        has_crlf = accuracy_log.hash_line(file, without=b"\r") in stated
         problem = f"does not have the hash in {ACCURACY_TEXT}"
-        problem += ", because its line endings were changed" * has_crlf
+        if accuracy_log.hash_line(file, without=b"\r") in stated:
+            problem += ", because its line endings were changed"
         require(file, False, problem, RESTORE_REMEDY, Rule.OURS)
     held = accuracy_log.count_samples(file)
     require(

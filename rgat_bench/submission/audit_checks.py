@@ -4,12 +4,12 @@ from pathlib import Path
 
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.runtime.folders import ACCURACY, PERFORMANCE
 from rgat_bench.submission import audits
 from rgat_bench.submission.accuracy_checks import check_answers, stated_percent
-from rgat_bench.submission.findings import OURS_MARK, Rule
-from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
+from rgat_bench.submission.rounds import Rule
 from rgat_bench.submission.run_checks import check_performance
-from rgat_bench.submission.scope import Scope
+from rgat_bench.submission.scope import OURS_MARK, Scope
 
 _RUN_AGAIN = "run `rgat-bench submit` or `compliance` again"
 _PASS = "TEST PASS"
@@ -17,7 +17,7 @@ _PASS = "TEST PASS"
 
 def check_test01(scope: Scope, plain: SummaryLog | None) -> None:
     """Checks TEST01. The open division does not require it, so there a failure becomes a note."""
-    folder, findings = scope.result.test("TEST01", scope.round), scope.findings
+    folder, findings = scope.result.beside(scope.round.compliance) / "TEST01", scope.findings
     first = len(findings.checks)
     if findings.require(folder, folder.is_dir(), "is missing", _RUN_AGAIN):
         audited = check_performance(scope, folder / PERFORMANCE, is_audited=True)

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench.datasets.opening import open_dataset
-from rgat_bench.datasets.settings import DataSettings, LabelSettings
+from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import RunError, writing
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.summary_log import SummaryLog
 from rgat_bench.records import Check
+from rgat_bench.runtime.folders import ACCURACY, PERFORMANCE
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
 from rgat_bench.submission import audits
-from rgat_bench.submission.folders import ACCURACY, PERFORMANCE
 from rgat_bench.submission.inputs import checked_inputs
 from rgat_bench.submission.rounds import CURRENT
 from rgat_bench.submission.steps import Steps, steps_in

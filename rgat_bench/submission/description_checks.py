@@ -5,10 +5,10 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
+from rgat_bench.runtime.folders import read_fields
 from rgat_bench.submission import system
-from rgat_bench.submission.fields import read_fields
-from rgat_bench.submission.findings import Rule
 from rgat_bench.submission.measurements import MEASUREMENT_FIELDS
+from rgat_bench.submission.rounds import Rule
 from rgat_bench.submission.scope import RESTORE_REMEDY, Scope
 
 _SYSTEM_JSON_REMEDY = "give it with --system-json"

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rgat_bench.runtime.result import RunResult
-from rgat_bench.submission import declarations
+from rgat_bench.submission import measurements
 from rgat_bench.submission.system import ACCELERATOR_ECC, HOST_ECC
 
 _BITS_PER_SAMPLE = 64  # a query is a sample's index, and a response is an int64 class
@@ -27,12 +27,12 @@ def with_section(document: str, name: str, system: str, text: str) -> str:
     if not earlier:
         return f"{document.rstrip()}\n\n{section}"
     rest = document[earlier.end() :]
-    return document[: earlier.start()] + section + "\n" * bool(rest) + rest
+    return document[: earlier.start()] + section + (f"\n{rest}" if rest else "")
 
 
 def _calibration(result: RunResult) -> str:
-    changes = "; ".join(declarations.weight_transformations(result)) or "none"
-    scales = declarations.row_scales(result) or "They have no scales."
+    changes = measurements.weight_transformations(result).rstrip(".")
+    scales = measurements.row_scales(result) or "They have no scales."
     return "rgat-bench uses no calibration data.\n\n" + _bullets(
         f"Products are computed in {result.args['dtype']}. Transformations: {changes}.",
         f"Features are stored in {result.feature_dtype}. {scales}",
@@ -83,8 +83,8 @@ def _data_path(result: RunResult) -> list[str]:
     fetching = f"The subgraph's feature rows are read in {result.feature_dtype}, {_source(result)}."
     return [
         batches,
-        f"{sampling} {declarations.draws(result)}{graph}",
-        f"{fetching} {declarations.placement(result) or ''}".rstrip(),
+        f"{sampling} {measurements.draws(result)}{graph}",
+        f"{fetching} {measurements.placement(result) or ''}".rstrip(),
         f"The {result.runtime} backend computes the model on {args['device']} in {args['dtype']}.",
         "The host gives each sample's class to LoadGen.",
     ]

@@ -4,16 +4,16 @@ import os
 from typing import Any, NamedTuple
 
 from rgat_bench.backends.registry import find_backend
+from rgat_bench.engine.resolve import resolve
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SAMPLES, SECONDS
 from rgat_bench.harness.plan import loaded_samples
-from rgat_bench.runtime.code import code_digest
+from rgat_bench.host.code import code_digest
+from rgat_bench.host.hardware import describe_system
+from rgat_bench.host.isolation import call_isolated
 from rgat_bench.runtime.confs import read_confs, rules_for
-from rgat_bench.runtime.eligibility import obstacles
-from rgat_bench.runtime.hardware import describe_system
-from rgat_bench.runtime.isolation import call_isolated
-from rgat_bench.runtime.resolve import resolve
+from rgat_bench.runtime.facts import obstacles, run_args
 from rgat_bench.runtime.settings import RunSettings, system_options
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
@@ -40,8 +40,8 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     given = RunSettings.of(options)
     if closed and given.is_demo:
         raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
-    confs, run = read_confs(given), resolve(given)
-    rules, dataset = rules_for(run, confs), run.dataset
+    confs, run = read_confs(given), resolve(given.for_engine(), owns_process=True)
+    rules, dataset = rules_for(given, confs, run.dataset), run.dataset
     if any(key == "mode" for *_, key in rules.user_conf.values):
         raise InputError(f"{confs.user_file} sets the mode, which each step must choose itself")
     test = rules.test_settings()
@@ -54,7 +54,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     dataset.verify()
     system = describe_system(None if given.scale.ray_address else run.device)
     chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PATH_OPTIONS
-    identity = {name: value for name, value in run.args().items() if name in chosen} | {
+    identity = {name: value for name, value in run_args(given, run).items() if name in chosen} | {
         **run.identity(),
         "files": dataset.origins(),
         "code": code_digest([find_backend(run.backend_name)]),

@@ -1,11 +1,22 @@
 """Defines everything that differs between rounds of MLPerf Inference."""
 
+from enum import Enum
 from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError
-from rgat_bench.submission.findings import Rule
 
 SEED_NAMES = ("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed")
+
+
+class Rule(Enum):
+    """Says what follows from breaking a rule."""
+
+    THEIRS = "MLCommons' checker rejects it"
+    OURS = "their checker accepts it, but the result would be untrue or against MLPerf's rules"
+    EXCUSED = "it is only worth a note"
+
+    def unless(self, is_excused: bool) -> "Rule":
+        return Rule.EXCUSED if is_excused else self
 
 
 class Round(NamedTuple):

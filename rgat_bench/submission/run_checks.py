@@ -8,8 +8,7 @@ from rgat_bench.harness.logs import DETAIL_LOG, PREFIX, DetailLog
 from rgat_bench.harness.official import SAMPLES, SECONDS
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.runtime.result import RESULTS_FILE, own_result
-from rgat_bench.submission.findings import Rule
-from rgat_bench.submission.rounds import SEED_NAMES, round_with
+from rgat_bench.submission.rounds import SEED_NAMES, Rule, round_with
 from rgat_bench.submission.scope import FULL_RUN_REMEDY, RESTORE_REMEDY, Scope
 
 _AUDIT_KEYS = ("accuracy_log_sampling_target", "performance_issue_same", "performance_issue_unique")
@@ -67,7 +66,8 @@ def check_detail(
         for error in dict.fromkeys(detail.errors):
             is_excused = _UNCOMMITTED in error or (is_audited and _MANY_CONFS in error)
             problem = f"LoadGen reported: {error}"
-            problem += " (MLCommons excuses this with --submission-exceptions)" * is_excused
+            if is_excused:
+                problem += " (MLCommons excuses this with --submission-exceptions)"
             require(file, False, problem, "fix that and run again", rule.unless(is_excused))
         if "num_errors" in detail.values:
             is_whole = detail.number("num_errors") <= len(detail.errors)

@@ -1,18 +1,53 @@
-"""Holds the context that decides which rules apply to a result, and the checks all files share."""
+"""Holds what decides which rules apply to a result, and collects what its checks find."""
 
+import os
 from codecs import BOM_UTF8
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rgat_bench.errors import reading
-from rgat_bench.submission.findings import Findings, Rule
-from rgat_bench.submission.folders import ResultFolder
-from rgat_bench.submission.rounds import Round
+from rgat_bench.errors import InputError, reading
+from rgat_bench.records import Check
+from rgat_bench.runtime.folders import ResultFolder
+from rgat_bench.submission.rounds import Round, Rule
 
+OURS_MARK = "[our check]"
 RESTORE_REMEDY = "copy it again from the run, or repeat the run"
 FULL_RUN_REMEDY = "run the full dataset, with nothing that shortens the run, such as --quick"
 _ALWAYS_ALLOWED = ("mlperf_log_trace.json", "results.json", ".gitkeep")
+
+
+@dataclass(frozen=True)
+class Findings:
+    base: Path
+    checks: list[Check] = field(default_factory=list)
+
+    def add(self, file: Path, passed: bool | None, detail: str) -> None:
+        name = os.path.relpath(file, self.base) if file != self.base else str(file)
+        # A file may hold a lone surrogate, which cannot be printed.
+        name, detail = (text.encode(errors="backslashreplace").decode() for text in (name, detail))
+        self.checks.append(Check(name, passed, detail))
+
+    def require(
+        self, file: Path, holds: object, problem: str, remedy: str, rule: Rule = Rule.THEIRS
+    ) -> bool:
+        if holds:
+            return True
+        if rule is Rule.EXCUSED:
+            self.add(file, None, problem)
+        else:
+            mark = f" {OURS_MARK}" if rule is Rule.OURS else ""
+            self.add(file, False, f"{problem}; {remedy}{mark}")
+        return False
+
+    @contextmanager
+    def reading(self, file: Path, remedy: str, rule: Rule = Rule.THEIRS) -> Iterator[None]:
+        """Records an unreadable file as a finding, so that the other checks can continue."""
+        try:
+            yield
+        except InputError as error:
+            self.require(file, False, str(error), remedy, rule)
 
 
 @dataclass(frozen=True)

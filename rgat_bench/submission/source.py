@@ -9,9 +9,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import rgat_bench
+from rgat_bench.host.versions import checkout_project
 from rgat_bench.progress import log
 from rgat_bench.runtime.result import RunResult
-from rgat_bench.runtime.versions import checkout_project
 
 PACKAGE = Path(rgat_bench.__file__).parent
 _NAME = "rgat-bench"

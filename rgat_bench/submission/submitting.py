@@ -4,25 +4,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rgat_bench.analysis.trials import verified
+from rgat_bench.analysis.verify_result import VERIFY_FILE
 from rgat_bench.backends.registry import NULL_BACKEND
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL
-from rgat_bench.parcels import objects_among
+from rgat_bench.pickling import objects_among
 from rgat_bench.progress import log
 from rgat_bench.records import Check
+from rgat_bench.runtime.folders import MODEL, PERFORMANCE, find_results
 from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
-from rgat_bench.runtime.verification.result import VERIFY_FILE
-from rgat_bench.runtime.verify import verified
 from rgat_bench.settings import flag
 from rgat_bench.submission import system
 from rgat_bench.submission.checker import check_result
 from rgat_bench.submission.compliance import run_test
-from rgat_bench.submission.folders import MODEL, PERFORMANCE, find_results
 from rgat_bench.submission.inputs import checked_inputs
 from rgat_bench.submission.rounds import CURRENT
 from rgat_bench.submission.steps import Steps, steps_in
@@ -86,8 +86,6 @@ def make_submission(
         if not (accuracy := steps.accuracy()).valid and is_closed:
             return _stopped(tree, steps, accuracy)
         _, answers = run_test("TEST01", steps, result)
-        # A run that an earlier version made has fewer facts about the same machine.
-        result = result.model_copy(update={"system": inputs.system | result.system})
         fields = system.describe(result) | {"system_name": name} | overrides | who
         write_tree(tree, steps, result, name, fields, command)
     place = Path(name, MODEL, "Offline")

@@ -8,10 +8,9 @@ from typing import Any
 
 from rgat_bench.errors import InputError
 from rgat_bench.progress import log
+from rgat_bench.runtime.folders import read_fields
 from rgat_bench.runtime.result import RunResult
-from rgat_bench.submission.fields import read_fields
-from rgat_bench.submission.findings import Rule
-from rgat_bench.submission.rounds import CURRENT, Round
+from rgat_bench.submission.rounds import CURRENT, Round, Rule
 
 UNKNOWN = "Not detected"
 STATUSES = ("available", "preview", "rdi")

@@ -10,10 +10,10 @@ from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, truncat
 from rgat_bench.harness.logs import DETAIL_LOG
 from rgat_bench.harness.summary_log import SUMMARY_LOG
 from rgat_bench.progress import log
+from rgat_bench.runtime.folders import ACCURACY, MODEL, PERFORMANCE
 from rgat_bench.runtime.output import set_aside
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission import documents, measurements
-from rgat_bench.submission.folders import ACCURACY, MODEL, PERFORMANCE
 from rgat_bench.submission.rounds import CURRENT
 from rgat_bench.submission.source import PACKAGE, source_files
 from rgat_bench.submission.steps import Steps

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
-from rgat_bench.datasets.settings import DataSettings, LabelSettings
+from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score
+from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
-from rgat_bench.runtime.isolation import call_isolated
 from rgat_bench.runtime.result import own_result
 from rgat_bench.settings import Settings, option
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.keywords import takes_options
 from rgat_bench.records import Check
 from rgat_bench.settings import Settings, option

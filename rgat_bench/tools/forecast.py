@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from rgat_bench.analysis.forecasting.result import FORECAST_FILE, ForecastResult
-from rgat_bench.analysis.forecasting.settings import EFFORT, ForecastSettings
+from rgat_bench.analysis.forecasting.result import (
+    EFFORT,
+    FORECAST_FILE,
+    ForecastResult,
+    ForecastSettings,
+)
 from rgat_bench.files.disk import require_writable
+from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
-from rgat_bench.runtime.isolation import call_isolated
 from rgat_bench.runtime.output import publish_texts
 
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError
 from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import OFFICIAL_MODEL, NameOrFactory, needs_self_loops
-from rgat_bench.parcels import Parcel
+from rgat_bench.pickling import PickledOption
 from rgat_bench.settings import Settings, option
 
 _PROGRAM_BYTES = 350_000_000  # Python, torch and Numba
@@ -28,7 +28,7 @@ def prepare(**options: Any) -> Path:
     """Prepares what is missing or damaged, verifies the rest, and returns the store's folder."""
     settings = PrepareSettings.of(options)
     settings.refuse(["in_memory", "store"], "prepare")
-    if isinstance(settings.data.dataset, Parcel):
+    if isinstance(settings.data.dataset, PickledOption):
         raise InputError("a graph that is given as an object needs no preparing")
     from rgat_bench.datasets.opening import open_dataset
     from rgat_bench.graph.prepared_dataset import PreparedDataset

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError
 from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import OFFICIAL_MODEL, NameOrFactory, needs_self_loops

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, PositiveFloat
 
-from rgat_bench.backends.settings import BackendSettings
+from rgat_bench.analysis.verify_result import TOLERANCE_HELP
+from rgat_bench.backends.registry import BackendSettings
+from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings
 from rgat_bench.keywords import takes_options
 from rgat_bench.runtime.flags import as_flags
-from rgat_bench.runtime.settings import PresetSettings, RunSettings, WorkloadSettings
-from rgat_bench.runtime.verification.result import TOLERANCE_HELP
+from rgat_bench.runtime.settings import PresetSettings, RunSettings
 from rgat_bench.settings import option
 
 if TYPE_CHECKING:

@@ -5,15 +5,15 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from rgat_bench.backends.settings import BackendSettings
+from rgat_bench.analysis.trials import verified
+from rgat_bench.analysis.verify_result import TOLERANCE_HELP, VERIFY_FILE, VerifyResult
+from rgat_bench.backends.registry import BackendSettings
+from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.files.disk import require_writable
-from rgat_bench.harness.settings import BatchSize
 from rgat_bench.keywords import takes_options
 from rgat_bench.runtime.output import publish_texts
-from rgat_bench.runtime.settings import PresetSettings, RunSettings, WorkloadSettings
-from rgat_bench.runtime.verification.result import TOLERANCE_HELP, VERIFY_FILE, VerifyResult
-from rgat_bench.runtime.verify import verified
-from rgat_bench.settings import option
+from rgat_bench.runtime.settings import PresetSettings, RunSettings
+from rgat_bench.settings import BatchSize, option
 
 
 class VerifySettings(WorkloadSettings):

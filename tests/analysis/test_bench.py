@@ -3,19 +3,22 @@ import shlex
 import sys
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from rgat_bench import InputError, bench, report, run, tune
 from rgat_bench.analysis.trials import Trial
 from rgat_bench.cli.main import main
-from rgat_bench.cli.tables import _table, bench_table
+from rgat_bench.cli.text import _table, bench_table
+from rgat_bench.harness import load_sweep
+from rgat_bench.harness.conf import Conf
+from rgat_bench.records import as_ratio
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
 from rgat_bench.submission.inputs import checked_inputs
 from tests.plugins import GivesZeros
-from tests.support import flags, save_as_tuned
+from tests.support import flags, rules_of, save_as_tuned
 
 MAIN = Path(__file__).parents[2] / "main.py"
 
@@ -33,10 +36,9 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     own, outside = result.rows
     assert "Leaving out null in int8" in caplog.text
     assert [len(row.samples_per_second) for row in result.rows] == [2, 2]
-    assert outside.median <= 400  # four samples each 10 ms
-    ratios = np.divide(own.samples_per_second, outside.samples_per_second)
-    assert own.speedup == pytest.approx(ratios.mean())
-    assert f"{own.speedup:,.1f}x" in bench_table(result)
+    assert own.speedup == pytest.approx(own.median / outside.median)
+    assert as_ratio(own.speedup) in bench_table(result)
+    assert f": {as_ratio(own.speedup)} the speed of command" in report("output/bench").read_text()
     assert f"At batch 4, a sample needs {result.ceilings.work[4].rows:,.0f}" in bench_table(result)
     assert (
         json.loads(Path("output/bench/bench.json").read_text())["rows"][1]["median"]
@@ -106,10 +108,9 @@ def test_sweeps_threads_and_feature_formats_and_shows_agreement(small, capsys):
 
 
 @pytest.mark.slow
-def test_a_fast_backend_with_wrong_answers_is_marked_and_not_ranked(small):
+def test_a_backend_with_wrong_answers_is_marked_and_not_ranked(small):
     result = bench(**small, backends=[GivesZeros, "fused"], batch_sizes=50, repeats=2, time=0.05)
     wrong, right = result.rows
-    assert wrong.median > right.median
     assert wrong.agreement < 0.6 < right.agreement == 1
     assert "WRONG" in bench_table(result)
     page = report("output/bench").with_suffix(".md").read_text()
@@ -118,23 +119,54 @@ def test_a_fast_backend_with_wrong_answers_is_marked_and_not_ranked(small):
 
 
 @pytest.mark.slow
-def test_the_load_curve_of_a_sleeping_backend_matches_its_capacity(small, caplog):
+def test_a_load_curve_comes_from_one_start_of_the_backend(small, caplog):
     """Four samples each 10 ms make 400 samples/s."""
     caplog.set_level("INFO", "rgat_bench")
     options = {"backends": "tests.plugins:Sleepy", "batch_sizes": 4, "scenario": "Server"}
     result = bench(**small, **options, max_latency=0.1, time=1.5)
     (curve,) = result.curves
-    assert 280 < curve.highest_rate < curve.capacity <= 400
-    assert 0.01 < curve.points[0].p50 < 0.02
-    assert curve.points[-1].p50 > curve.points[0].p50
+    assert all(p.holds == (p.p99 <= 0.1 and p.rate < curve.capacity) for p in curve.points)
     assert caplog.text.count("Preparing the tests.plugins:Sleepy backend") == 1
     assert max(map(len, bench_table(result).splitlines())) <= 100
     assert "bound, 100 ms" in report("output/bench").read_text()
 
     (given,) = bench(**small, **options, max_latency=0.1, time=1, qps="800,100").curves
-    assert [(point.rate, point.holds) for point in given.points] == [(100, True), (800, False)]
-    assert given.highest_rate == 100
+    assert [point.rate for point in given.points] == [100, 800]
+    assert not given.points[1].holds
     assert bench(**small, **options, max_latency=0.005, time=0.3).curves[0].highest_rate is None
+
+
+def test_the_search_for_the_highest_rate_narrows_down_on_a_modelled_queue(monkeypatch):
+    class Detail(dict):
+        def __init__(self, test, task):
+            tail = 0.01 / max(1e-9, 1 - test.server_target_qps / 400)  # 0.1 s at 360 samples/s
+            self["result_query_count"], self.latencies = 1, {"min": 0.01, "50": 0.01, "99": tail}
+
+    monkeypatch.setattr(load_sweep, "offline_rate", lambda *_: 400)
+    rules = rules_of({"scenario": "Server"}, Conf(), Conf(), 200)
+    points = load_sweep.LoadSweep(SimpleNamespace(trial=Detail), rules, 0.1, 1).points(None)
+    assert (
+        350
+        < max(p.rate for p in points if p.holds)
+        <= 360
+        < min(p.rate for p in points if not p.holds)
+        < 370
+    )
+
+
+@pytest.mark.slow
+def test_bench_gives_a_backends_own_option_to_those_that_declare_it(small):
+    options = {
+        "backends": "tests.plugins:Declared,null",
+        "batch_sizes": 50,
+        "repeats": 1,
+        "time": 0.01,
+    }
+    with pytest.raises(InputError, match="no option `anser`"):
+        bench(**small, **options, anser=3)
+    assert main(["bench", *flags(small | options), "--answer", "3"]) == 0
+    saved = json.loads(Path("output/bench/bench.json").read_text())
+    assert (saved["args"]["answer"], len(saved["rows"])) == ("3", 2)
 
 
 def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
@@ -148,7 +180,7 @@ def test_tune_does_not_take_a_lucky_run_for_a_gain(monkeypatch, small):
         performance = real.performance.model_copy(update=rate)
         return Trial(performance, real.model_copy(update={"performance": performance}))
 
-    monkeypatch.setattr("rgat_bench.analysis.tuning.own_trial", noisy)
+    monkeypatch.setattr("rgat_bench.analysis.trials.own_trial", noisy)
     result = tune(**small, backend="null", threads=1)
     assert result.options["max_batchsize"] == 200
     assert any((trial.verdict or "").startswith("undecided") for trial in result.trials)

@@ -1,14 +1,16 @@
 import json
 import shlex
 from pathlib import Path
+from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from rgat_bench import InputError, compare, report
+from rgat_bench import InputError, compare, report, run
 from rgat_bench.analysis.compare_result import CompareResult
 from rgat_bench.analysis.intervals import Change, interval_of_mean
-from rgat_bench.analysis.pairs import growing_pairs
+from rgat_bench.analysis.trials import Trial, rounds
 from rgat_bench.cli.main import main
 from tests.support import PROGRAM, flags
 
@@ -17,12 +19,12 @@ TIMED = {"backend": "tests.plugins:Timed", "max_batchsize": 50, "time": 0.2, "de
 
 def simulated(rng, true_change, noise, max_pairs, tolerance=0.01):
     """Stops as `compare` does, and also says whether any interval on the way missed the truth."""
-    sides = (
-        lambda mean=mean: mean * (1 + noise * rng.standard_normal())
+    sides = [
+        SimpleNamespace(speed=lambda mean=mean: mean * (1 + noise * rng.standard_normal()))
         for mean in (1, 1 + true_change)
-    )
+    ]
     has_missed = False
-    for pairs in growing_pairs(*sides):
+    for pairs in rounds(sides):
         change = Change.of(pairs)
         low, high = change.interval or (-1, np.inf)
         has_missed |= not low <= true_change <= high
@@ -47,7 +49,7 @@ def test_a_change_of_four_percent_is_found_in_noise_of_two(change, verdict):
 
 def test_a_drift_does_not_pass_for_a_change():
     clock = iter(1.02 ** np.arange(100))
-    pairs = next(p for p in growing_pairs(clock.__next__, clock.__next__) if len(p) == 10)
+    pairs = next(p for p in rounds([SimpleNamespace(speed=clock.__next__)] * 2) if len(p) == 10)
     assert Change.of(pairs).estimate == pytest.approx(0, abs=1e-9)
 
 
@@ -83,8 +85,19 @@ def test_an_undecided_comparison_passes_only_with_some_evidence(ratios, passed, 
     assert said in result.headline()
 
 
-@pytest.mark.slow
-def test_a_slowdown_of_four_percent_exits_with_3(small, capsys):
+@pytest.fixture
+def modelled(monkeypatch, small):
+    """Each batch takes what `--seconds` says, by a model and not by a clock."""
+    real, rng = run(**small | TIMED | {"time": None}, seconds=0.001, count=50), Random(0)
+
+    def trial(seconds=0.1, **options):
+        rate = 50 / float(seconds) * rng.lognormvariate(0, 0.003)
+        return Trial(real.performance.model_copy(update={"samples_per_second": rate}), real)
+
+    monkeypatch.setattr("rgat_bench.analysis.trials.own_trial", trial)
+
+
+def test_a_slowdown_of_four_percent_exits_with_3(modelled, small, capsys):
     sides = ["--base=--seconds 0.1", "--new", "--seconds=0.10417"]
     assert main(["compare", *sides, *flags(small | TIMED), "--output", "guard"]) == 3
     saved = json.loads(Path("guard/compare.json").read_text())
@@ -92,12 +105,13 @@ def test_a_slowdown_of_four_percent_exits_with_3(small, capsys):
     assert saved["change"] == pytest.approx(-0.04, abs=0.01)
     printed = capsys.readouterr().out
     assert "The new side is slower" in printed
+    base, new = (float(line.split()[2]) for line in printed.splitlines()[1:3])
+    assert new / base - 1 == pytest.approx(saved["change"], abs=1e-4)  # one ratio
     assert max(map(len, printed.splitlines())) <= 100
     assert "The new side is slower" in report("guard").read_text().partition("</header>")[0]
 
 
-@pytest.mark.slow
-def test_a_slowdown_within_the_tolerance_passes(small):
+def test_a_slowdown_within_the_tolerance_passes(modelled, small):
     result = compare({}, {"seconds": 0.102}, **small, **TIMED, tolerance=0.1)
     assert (result.verdict, result.passed) == ("the same", True)
 
@@ -107,7 +121,7 @@ def test_two_commands_are_compared_until_the_budget_is_spent(small):
     base, new = (shlex.join([*PROGRAM, "--seconds", seconds]) for seconds in ("0.1", "0.05"))
     result = compare(base, new, **small, **TIMED, budget=1)
     assert (len(result.pairs), result.verdict, result.passed) == (1, "undecided", False)
-    assert result.change == pytest.approx(1, abs=0.2)
+    assert result.change == pytest.approx(result.pairs[0][1] / result.pairs[0][0] - 1)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from rgat_bench import IGBH, doctor, generate, report
-from rgat_bench.analysis.forecasting.estimates import reads_on
-from rgat_bench.analysis.forecasting.page_cache import PAGE_BYTES, Region, miss_rates
+from rgat_bench.analysis.forecasting.estimates import PAGE_BYTES, Region, miss_rates, reads_on
 from rgat_bench.analysis.forecasting.probes import ProbeGraph
-from rgat_bench.analysis.forecasting.settings import Effort
+from rgat_bench.analysis.forecasting.result import Effort
 from rgat_bench.cli.main import main
-from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.generated.recipe import Footprint
 from tests.support import ROOT
 
 

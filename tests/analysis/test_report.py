@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from datetime import date
@@ -10,6 +11,10 @@ from rgat_bench import report, run
 from rgat_bench.analysis.reporting.charts import Lines
 from rgat_bench.analysis.reporting.document import Finding, Section, as_html
 from rgat_bench.cli.main import main
+from rgat_bench.cli.text import summarise
+from tests.submission.trees import edit
+from tests.support import ROOT
+from tests.users import plain_graph, sage
 
 
 class Page(HTMLParser):
@@ -29,7 +34,7 @@ class Page(HTMLParser):
 def test_gives_the_published_figures(shared):
     assert main(["report", *map(str, sorted((shared / "data/logs").iterdir()))]) == 0
     markdown = Path("output/report/report.md").read_text()
-    closed = r"24,121.9 samples/s | 651,230 samples/s (27.00 times intel\_v5.1)"
+    closed = r"24,121.9 samples/s | 651,230 samples/s (27.0x the speed of intel\_v5.1)"
     assert f"| Result | {closed} | 10.1918 samples/s |" in markdown
     assert re.search(r"\| Accuracy \| 72.578% .* 72.879% .* 76.000% ", markdown)
     assert "not comparable" in markdown
@@ -53,7 +58,8 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     markdown = Path("output/report/report.md").read_text()
     assert r"\<script\>alert(1) \| \*a\* \&amp;" in markdown
     ratio = second.performance.samples_per_second / first.performance.samples_per_second
-    assert float(re.search(r"\(([\d.]+) times ", markdown)[1]) == pytest.approx(ratio, abs=0.01)
+    (shown,) = set(re.findall(r"([\d.]+)x the speed", markdown))  # in the verdict and the table
+    assert float(shown) == pytest.approx(max(ratio, 1 / ratio), abs=0.051)
     differing = markdown.partition("## Settings that differ")[2]
     assert r"| max\_batchsize | 50 | 25 | 25 |" in differing
     assert "| sampling |" not in differing
@@ -62,21 +68,32 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
 
 def test_only_valid_runs_of_the_same_work_are_ranked(small):
     timed = small | {"backend": "tests.plugins:Timed", "max_batchsize": 50, "count": 100}
-    for name, seconds in {"slow-1": 0.04, "slow-2": 0.04, "quick": 0.02}.items():
-        run(**timed, seconds=seconds, output=name)
+    for name, rate in {"slow-1": 1000, "slow-2": 1100, "quick": 2100}.items():
+        run(**timed, seconds=0.002, output=name)
+        edit(
+            Path(name, "mlperf_log_summary.txt"),
+            r"Samples per second: .*",
+            f"Samples per second: {rate}",
+        )
     run(**timed, seconds=0.001, fanouts="2,2,2", output="shallow")
     assert not run(**timed, seconds=0.001, time=9, qps=1, output="short").valid
     page = report("short", "slow-1", "slow-2", "quick", "shallow")
     first_screen = page.read_text().partition("</header>")[0]
-    assert "quick is the fastest" in first_screen
-    assert "short is INVALID, and is not ranked" in first_screen
+    assert "quick (tests.plugins:Timed on cpu, fp32) is the fastest" in first_screen
+    assert ") is INVALID, and is not ranked" in first_screen
     assert date.today().isoformat() in first_screen
     chart = first_screen.partition("<svg")[2]
-    assert re.search(r"slow-1 and 1 more: [\d,.]+ \([\d,.]+ to [\d,.]+\)", chart)
+    assert re.search(r"1,050 \([\d,.]+ to", chart)
     assert not re.search("short|shallow", chart)
     markdown = page.with_suffix(".md").read_text()
     results = re.search(r"\| Result \|(.*)\|", markdown)[1].split("|")
-    assert ["times slow" in cell for cell in results] == [False, False, True, True, False]
+    assert ["2.00x the speed of slow" in cell for cell in results] == [
+        False,
+        False,
+        False,
+        True,
+        False,
+    ]
     differing = re.findall(
         r"^\| (\S+)", markdown.partition("Settings that differ")[2], re.MULTILINE
     )
@@ -88,7 +105,27 @@ def test_server_shows_its_tail_its_bound_and_its_ceilings(small):
     markdown = report("output").with_suffix(".md").read_text()
     tail = 1e3 * result.performance.latencies["99"]
     assert f"p99 {tail:,.2f} ms against a bound of 2000 ms" in markdown
+    assert "(not its capacity)" in markdown
+    assert "at an offered" in summarise(result)
     assert re.search(r"Share of its ceilings \| matrix \d+%, memory \d+%", markdown)
+
+
+def test_the_first_screen_names_the_demo_and_each_verdicts_backend():
+    page = report(ROOT / "tests/formats/1/run").read_text()
+    assert "DEMO" not in page
+    saved = json.loads(
+        (Path(shutil.copytree(ROOT / "tests/formats/1/run", "demo")) / "results.json").read_text()
+    )
+    Path("demo/results.json").write_text(json.dumps(saved | {"demo": True}))
+    first_screen = report("demo").read_text().partition("</header>")[0]
+    assert "DEMO" in first_screen
+    assert f"demo ({saved['runtime']} on cpu" in first_screen
+
+
+def test_nobody_is_told_that_their_own_graph_cannot_be_submitted():
+    result = run(dataset=plain_graph(), model=sage(), device="cpu", count=10)
+    assert "submittable" not in summarise(result) + report("output").read_text()
+    assert re.search(r"and [\d,]+ operations", summarise(result))
 
 
 def test_a_charts_labels_stay_literal_text():

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused.cuda import layers, memory, tuning
+from rgat_bench.backends.fused.cuda import layers, memory, tilings
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 from rgat_bench.backends.peers import Member, MemberWorkload
 from rgat_bench.graph.features import FeatureTable
@@ -66,7 +66,7 @@ def main(capability):
         facts["tensor cores"] = sorted({*facts["tensor cores"], *products})
 
     triton.JITFunction.run = compile_only
-    tuning.autotuned = EachOf
+    tilings.autotuned = EachOf
     for dtype, feature_dtype in FORMATS + [("fp8", "fp8")] * (capability >= 89):
         for way in WAYS:
             answer("rgat", way, dtype, feature_dtype)
@@ -79,7 +79,7 @@ def answer(model_name, way, dtype, feature_dtype, is_sharded=False):
     edges = compress([np.indices((8, 4)).reshape(2, -1) % 4], 4)
     graph = Graph({"a": 4}, {Relation("a", "cites", "a"): edges})
     memory.projects_first = lambda *_: way == WAYS[0]
-    tuning.fastest = lambda *_: way
+    tilings.fastest = lambda *_: way
     workload = Workload(
         sampler=NeighbourSampler(graph, "a", (15,), disjoint=way == WAYS[0]),
         features={"a": FeatureTable(torch.zeros(4, 1024))},

@@ -8,13 +8,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from rgat_bench.backends.fused.cuda import tilings
+
 pytest.importorskip("triton")
 
 import triton
 import triton.language as tl
 
 from rgat_bench import IGBH, Workload
-from rgat_bench.backends.fused.cuda import layers, memory, tuning
+from rgat_bench.backends.fused.cuda import layers, memory
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 from rgat_bench.backends.fused.cuda.kernels.rows import quantise
 from rgat_bench.backends.pyg.backend import PygBackend
@@ -50,10 +52,10 @@ def take_way(monkeypatch):
         monkeypatch.setattr(memory, "projects_first", lambda *_: way == WAYS[0])
         monkeypatch.setattr(layers, "_TARGETS_PER_PASS", 32)
         monkeypatch.setattr(
-            tuning, "fastest", lambda *_: layers.TWO_KERNELS if way == WAYS[0] else way
+            tilings, "fastest", lambda *_: layers.TWO_KERNELS if way == WAYS[0] else way
         )
         monkeypatch.setattr(
-            tuning, "autotuned", lambda k, all_: triton.autotune([all_[tiling % len(all_)]], [])(k)
+            tilings, "autotuned", lambda k, all_: triton.autotune([all_[tiling % len(all_)]], [])(k)
         )
         if DEVICE == "cpu":  # nothing is timed, so the trial batch would only take time
             monkeypatch.setattr(
@@ -178,9 +180,9 @@ def test_tuning_times_real_work_once_and_spoils_no_answer(monkeypatch, tmp_path)
         return [next(clock)] * 3 if quantiles else next(clock)
 
     if DEVICE == "cpu":
-        monkeypatch.setattr(tuning, "_launch_times", time)
-    monkeypatch.setattr(tuning, "_replay_time", time)
-    tuning.autotuned.cache_clear()
+        monkeypatch.setattr(tilings, "_launch_times", time)
+    monkeypatch.setattr(tilings, "_replay_time", time)
+    tilings.autotuned.cache_clear()
     workload, seeds = stock_case("sage", device=DEVICE, options={"autotune": True})
     backend = FusedCudaBackend(workload)
     assert backend.describe()["tuned"].startswith("2 convolutions")
@@ -189,7 +191,7 @@ def test_tuning_times_real_work_once_and_spoils_no_answer(monkeypatch, tmp_path)
         for batch in (seeds, seeds[:3], seeds[::-1].copy()):  # one for each pipeline
             assert_allclose(logits_of(each, batch), plain_logits(workload, batch), atol=1e-4)
     assert not timed
-    tuning.autotuned.cache_clear()
+    tilings.autotuned.cache_clear()
 
 
 @pytest.mark.parametrize("disjoint", [False, True], ids=["shared", "disjoint"])

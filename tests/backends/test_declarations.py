@@ -10,8 +10,8 @@ import torch
 from rgat_bench import InputError, run
 from rgat_bench.cli.main import main
 from rgat_bench.devices import hide_other_gpus
-from rgat_bench.runtime.choice import choose_backend
-from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.engine.choice import choose_backend
+from rgat_bench.engine.settings import EngineSettings
 from tests.support import flags
 
 DECLARED = "tests.plugins:Declared"
@@ -55,8 +55,8 @@ def test_help_lists_the_named_backends_options(capsys):
     assert "the class to answer with (default: 0)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("plugin", "label"), [("Echo", "unknown"), ("ReadsItsFormatLate", "int8")])
-def test_a_plugin_that_declares_nothing_is_int8_only_if_it_reads_the_flag(small, plugin, label):
+@pytest.mark.parametrize(("plugin", "label"), [("Echo", "unknown"), ("RequiresItsFormat", "int8")])
+def test_a_plugin_that_declares_nothing_is_int8_only_if_it_requires_it(small, plugin, label):
     result = run(**small, backend=f"tests.plugins:{plugin}", dtype="int8", count=10)
     assert result.args["dtype"] == label
 
@@ -96,28 +96,8 @@ def test_a_numbered_gpu_becomes_the_only_one(three_gpus):
 )
 def test_the_default_backend_and_device_follow_the_declarations(three_gpus, options, chosen):
     pytest.importorskip("triton")
-    name, device, request = choose_backend(RunSettings.of(options))
+    name, device, request = choose_backend(EngineSettings.of(options))
     assert (name, device, request.device) == chosen
-
-
-@pytest.mark.parametrize(
-    ("options", "untried"),
-    [
-        ({"dtype": "fp16", "feature_dtype": "int8", "workers": 2}, None),
-        ({"model_name": "sage"}, None),
-        ({"dtype": "int8", "device": "cpu"}, None),
-        ({"dtype": "fp8", "autotune": True}, "products in fp8, autotuning."),
-        ({"model_name": "sage", "backend": "fused"}, "this model's layers in fused."),
-        ({"workers": 2, "shard_features": True}, "sharded features."),
-        ({"sampler": "gpu"}, "the GPU's sampler for pyg."),
-    ],
-)
-def test_a_path_that_no_gpu_has_run_is_asked_for_and_announced(
-    three_gpus, caplog, options, untried
-):
-    pytest.importorskip("triton")
-    choose_backend(RunSettings.of(options))
-    assert f"only without a GPU: {untried}" in caplog.text if untried else not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -140,4 +120,13 @@ def test_what_an_ampere_card_cannot_do_is_refused(three_gpus, monkeypatch, optio
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     with pytest.raises(InputError, match=message):
-        choose_backend(RunSettings.of(options))
+        choose_backend(EngineSettings.of(options))
+
+
+def test_a_built_in_backends_flag_needs_no_backend_to_be_named(capsys):
+    assert main(["--autotune", "--device", "cpu"]) == 2
+    assert "--autotune needs --device cuda" in capsys.readouterr().err
+
+
+def test_the_args_of_a_stored_result_may_leave_other_backends_options_unset(golden):
+    assert run(**golden.options, count=8, pack_seeds=None, ipu_simulator=False).valid

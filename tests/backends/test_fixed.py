@@ -21,7 +21,7 @@ from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.fixed.packed import lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.cli.summary import summarise
+from rgat_bench.cli.text import summarise
 from rgat_bench.models.base import Shape
 from rgat_bench.sampling.bounds import counts_in, max_subgraph_size
 from rgat_bench.sampling.sampler import NeighbourSampler

@@ -1,4 +1,4 @@
-"""Any CPU runs every engine lowered to plain code, and its own engines as they really are."""
+"""Any CPU runs every instruction set lowered to plain code, and its own as they really are."""
 
 import gc
 import os
@@ -18,14 +18,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch_geometric.nn import GraphConv, SAGEConv
 
 from rgat_bench import Workload
-from rgat_bench.backends.fused.cpu import engines, selection
+from rgat_bench.backends.fused.cpu import instruction_sets, selection
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
-from rgat_bench.backends.fused.cpu.engines import ENGINES, cpu_features
-from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_engine
+from rgat_bench.backends.fused.cpu.instruction_sets import INSTRUCTION_SETS, cpu_features
+from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.machine import usable_cores
 from rgat_bench.models.base import Shape
-from rgat_bench.models.layers import Aggregator, Network, Term, Update
+from rgat_bench.network.description import Aggregator, Network, Term, Update
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import (
     ROOT,
@@ -42,53 +42,53 @@ THREADS = min(2, usable_cores())
 only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
-def variants(engine):
-    name = f"{engine.name}-{engine.dtype}".replace(" ", "-")
-    if engine.needs and (engine.operand != "fp32" or not engine.needs <= cpu_features()):
-        yield pytest.param(engine._replace(lowered=True), id=f"{name}-lowered")
-    if engine.needs <= cpu_features():
-        yield pytest.param(engine, id=name)
+def variants(isa):
+    name = f"{isa.name}-{isa.dtype}".replace(" ", "-")
+    if isa.needs and (isa.operand != "fp32" or not isa.needs <= cpu_features()):
+        yield pytest.param(replace(isa, lowered=True), id=f"{name}-lowered")
+    if isa.needs <= cpu_features():
+        yield pytest.param(isa, id=name)
 
 
-@pytest.fixture(params=[variant for engine in ENGINES for variant in variants(engine)])
-def engine(request):
+@pytest.fixture(params=[variant for isa in INSTRUCTION_SETS for variant in variants(isa)])
+def isa(request):
     chosen = request.param
-    if chosen.is_amx and not chosen.lowered and (refusal := selection._request_amx()):
+    if chosen.has_tiles and not chosen.lowered and (refusal := selection._request_amx()):
         pytest.skip(refusal)
     return chosen
 
 
-def relative_error(case, engine=None):
+def relative_error(case, isa=None):
     expected = expected_logits(*case)
-    logits = logits_of(FusedCpuBackend(case.workload, engine=engine), case.seeds)
+    logits = logits_of(FusedCpuBackend(case.workload, isa=isa), case.seeds)
     return np.abs(logits - expected).max() / np.abs(expected).max()
 
 
 @pytest.mark.parametrize("stored", ["fp32", "own"])
 @pytest.mark.slow
-def test_each_engine_is_right_on_a_batch_of_many_tiles(engine, stored):
+def test_each_instruction_set_is_right_on_a_batch_of_many_tiles(isa, stored):
     """The rows end within a chunk, and the heads fill neither a quad nor a panel."""
-    types = {"dtype": engine.dtype, "feature_dtype": engine.dtype if stored == "own" else stored}
+    types = {"dtype": isa.dtype, "feature_dtype": isa.dtype if stored == "own" else stored}
     case = medium_case(Shape(100, 7, 120, 5, 2), True, max_batchsize=150, threads=THREADS, **types)
-    assert relative_error(case, engine) < TOLERANCES[engine.dtype]
+    assert relative_error(case, isa) < TOLERANCES[isa.dtype]
 
 
 @pytest.mark.slow
-def test_each_engine_is_right_where_hubs_are_projected_first(engine):
+def test_each_instruction_set_is_right_where_hubs_are_projected_first(isa):
     rng = np.random.default_rng(0)
     edges = [(("a", "a"), 900), (("hub", "a"), 900), (("a", "hub"), 300)]
     sampler = NeighbourSampler(random_graph(rng, {"a": 300, "hub": 9}, edges), "a", (4, 3))
-    types = {"dtype": engine.dtype, "feature_dtype": engine.dtype}
+    types = {"dtype": isa.dtype, "feature_dtype": isa.dtype}
     workload = random_workload(rng, sampler, Shape(100, 7, 120, 5, 2), max_batchsize=99, **types)
-    assert relative_error(Case(workload, np.arange(99)), engine) < TOLERANCES[engine.dtype]
+    assert relative_error(Case(workload, np.arange(99)), isa) < TOLERANCES[isa.dtype]
 
 
 @pytest.mark.slow
-def test_each_engine_multiplies_the_largest_operands(engine):
+def test_each_instruction_set_multiplies_the_largest_operands(isa):
     """Two products of 255 and 127 would saturate the 16 bits in which AVX2 adds them."""
     rows = torch.tensor([[127], [-127], [1]]).expand(3, 128)
     weights = torch.tensor([[127.0], [-127.0]]).expand(2, 128)
-    product = PlainProduct(engine, rows, weights)
+    product = PlainProduct(isa, rows, weights)
     product.run()
     assert_allclose(product.sums, rows.float() @ weights.T, rtol=0.01)
 
@@ -183,15 +183,15 @@ def test_a_batchs_memory_is_freed_without_the_garbage_collector():
 
 @pytest.fixture(params=["int8", "bf16"])
 def amx(request, monkeypatch):
-    """A CPU whose best engine is AMX, and whose next is the portable one."""
-    best, *_, portable = (engine for engine in ENGINES if engine.dtype == request.param)
-    choices = [best._replace(lowered=True), portable]
-    monkeypatch.setattr(selection, "engines_for", lambda dtype: choices)
+    """A CPU whose best instruction set is AMX, and whose next is the portable one."""
+    best, *_, portable = (isa for isa in INSTRUCTION_SETS if isa.dtype == request.param)
+    choices = [replace(best, lowered=True), portable]
+    monkeypatch.setattr(selection, "instruction_sets_for", lambda dtype: choices)
     return choices
 
 
 def test_amx_is_used_when_its_test_product_is_right(amx, caplog):
-    assert choose_engine(amx[0].dtype).name == "AMX"
+    assert choose_instruction_set(amx[0].dtype).name == "AMX"
     assert not caplog.text
 
 
@@ -201,26 +201,26 @@ def test_amx_is_not_used_when_its_test_product_is_wrong(amx, monkeypatch, caplog
         product.sums[-1, -1] += 1
 
     monkeypatch.setattr(PlainProduct, "run", run_with_a_fault)
-    assert choose_engine(amx[0].dtype).name == "portable"
+    assert choose_instruction_set(amx[0].dtype).name == "portable"
     assert "AMX is not used, because it gave a wrong product" in caplog.text
 
 
 @pytest.mark.skipif("amx-tile" in cpu_features(), reason="this kernel would permit AMX")
 def test_amx_is_not_used_when_linux_refuses_it(amx, caplog):
-    amx[0] = amx[0]._replace(lowered=False)
-    assert choose_engine(amx[0].dtype).name == "portable"
+    amx[0] = replace(amx[0], lowered=False)
+    assert choose_instruction_set(amx[0].dtype).name == "portable"
     assert "AMX is not used, because the operating system refused it" in caplog.text
 
 
 @pytest.mark.skipif("amx-tile" not in cpu_features(), reason="this CPU has no AMX")
 @pytest.mark.slow
-def test_a_signal_stack_too_small_for_the_tiles_gives_the_next_engine():
+def test_a_signal_stack_too_small_for_the_tiles_gives_the_next_instruction_set():
     program = """
 import ctypes
-from rgat_bench.backends.fused.cpu.selection import choose_engine
+from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
 stack = ctypes.create_string_buffer(8192)
 ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
-print(choose_engine("int8").name)
+print(choose_instruction_set("int8").name)
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.strip() == "AVX-512 VNNI"
@@ -228,7 +228,7 @@ print(choose_engine("int8").name)
 
 
 def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
-    monkeypatch.setattr(engines, "cpu_features", lambda: {"f16c", "avx2", "fma"})
+    monkeypatch.setattr(instruction_sets, "cpu_features", lambda: {"f16c", "avx2", "fma"})
     FusedCpuBackend(medium_case(dtype="bf16").workload)
     assert "no instructions for bf16 products" in caplog.text
     assert "--dtype int8 will be faster" in caplog.text
@@ -238,10 +238,10 @@ def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
 def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
     sampler = NeighbourSampler(golden.dataset.graph, "paper")
     settings = {"features": golden.dataset.features, "dtype": dtype, "feature_dtype": dtype}
-    # The docs' figures are for the AVX-512 engines, which any CPU runs when they are lowered.
-    engine = next(e for e in ENGINES if (e.name, e.dtype) == ("AVX-512", dtype))
-    engine = engine._replace(lowered=not engine.needs <= cpu_features())
-    fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings), engine)
+    # The docs' figures are for AVX-512, which any CPU runs when it is lowered.
+    isa = next(e for e in INSTRUCTION_SETS if (e.name, e.dtype) == ("AVX-512", dtype))
+    isa = replace(isa, lowered=not isa.needs <= cpu_features())
+    fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings), isa)
     assert_allclose(logits_of(fused, golden.dataset.query_nodes), golden.logits, atol=error)
 
 
@@ -270,7 +270,7 @@ def test_kernels_compiled_for_an_older_cpu_are_right(cpu, features):
 @pytest.mark.slow
 def test_the_newest_instructions_compile_on_any_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # a cached kernel has no assembly
-    needs = {feature for engine in ENGINES for feature in engine.needs} - {"amx-fp16"}
+    needs = {feature for isa in INSTRUCTION_SETS for feature in isa.needs} - {"amx-fp16"}
     features = ",".join(f"+{feature}" for feature in sorted(needs))
     listing = python_for("sapphirerapids", features, "-m", "tests.backends.list_cpu_kernels")
     found = dict(re.findall(r"^(.+): (.*)$", listing, re.M))

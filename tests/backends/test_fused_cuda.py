@@ -17,11 +17,9 @@ from numpy.testing import assert_allclose
 pytest.importorskip("triton")
 
 from rgat_bench import InputError, RunError
-from rgat_bench.backends.fused.cuda import layers
-from rgat_bench.backends.fused.cuda import memory as layout
+from rgat_bench.backends.fused.cuda import layers, memory
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
-from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.fused.cuda.buffers import Buffers, Capacity
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.placement import place_features
 from rgat_bench.backends.pyg.backend import PygBackend
@@ -79,7 +77,7 @@ def test_both_orders_give_the_same_logits(order, shape, monkeypatch):
     def projects_first(trial, hops, sizes, relation):
         return relation.name == "r1" if order == "mixed" else order == "project"
 
-    monkeypatch.setattr(layout, "projects_first", projects_first)
+    monkeypatch.setattr(memory, "projects_first", projects_first)
     monkeypatch.setattr(layers, "_TARGETS_PER_PASS", 16)
     case = medium_case(shape, device=DEVICE)
     assert_allclose(
@@ -105,6 +103,7 @@ def test_what_does_not_fit_stays_on_the_host(
     backend = FusedCudaBackend(replace(workload, gpu_memory=megabytes * 10**6))
     assert (backend.describe()["graph"] == "on the GPU") == graph_on_gpu
     assert backend.describe()["features"].startswith("40,000 of") == all_rows
+    assert any(each.kind == "placement" for each in backend.optimisations()) != all_rows
     roomy = FusedCudaBackend(workload)
     for batch in (seeds, seeds + 1, seeds[:3] + 2, seeds + 3):
         assert_allclose(logits_of(backend, batch), logits_of(roomy, batch), atol=1e-5)
@@ -112,7 +111,7 @@ def test_what_does_not_fit_stays_on_the_host(
 
 @pytest.mark.slow
 def test_a_batch_with_more_cold_rows_than_planned_is_split(monkeypatch):
-    monkeypatch.setattr(layout, "_SPARE_MARGIN", 0)
+    monkeypatch.setattr(memory, "_SPARE_MARGIN", 0)
     workload, seeds = large_case(4, gpu_memory=5 * 10**6)
     logits = logits_of(FusedCudaBackend(workload), seeds)
     assert_allclose(logits, expected_logits(workload, seeds), atol=1e-4)

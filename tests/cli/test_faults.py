@@ -227,7 +227,7 @@ def test_a_slow_backend_is_told_at_the_start_how_long_the_official_count_takes()
 @pytest.mark.slow
 def test_a_fast_backend_with_no_target_runs_long_enough():
     assert main([*RUN, "--backend=null", "--time=0.5"]) == 0
-    assert results()["performance"]["latencies"]["max"] >= 0.5
+    assert (results()["valid"], results()["loadgen"]["min_duration_ms"]) == (True, 500)
 
 
 @pytest.mark.parametrize(

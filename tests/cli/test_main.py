@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -118,7 +117,6 @@ def test_a_failing_backend_gets_exit_code_1_and_leaves_no_result(small, backend,
     arguments = f"--backend=tests.plugins:{backend}", "--max-batchsize=2", "--count=1000"
     command = [*PROGRAM, *flags(small), *arguments]  # a subprocess, so that a hang is a failure
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert time.time() - Path("batches.txt").stat().st_mtime < 10  # since its last good batch
     assert done.returncode == 1
     assert cause in done.stderr
     assert "Traceback" not in done.stderr

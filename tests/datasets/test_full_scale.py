@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import Workload
 from rgat_bench.backends.registry import find_backend
-from rgat_bench.datasets.igbh.features import feature_files
 from rgat_bench.datasets.igbh.layout import CITES, NODE_TYPES
+from rgat_bench.datasets.igbh.sources import feature_files
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.stores.arrays import map_adjacency
 from rgat_bench.graph.topology import Adjacency, Graph

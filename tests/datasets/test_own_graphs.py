@@ -15,8 +15,8 @@ from torch_geometric.data import Data, InMemoryDataset
 
 from rgat_bench import InputError, Predictor, doctor, prepare, run, store, train
 from rgat_bench.datasets.opening import open_dataset
-from rgat_bench.datasets.settings import DataSettings
-from rgat_bench.files.cache import cache_folder
+from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.files.folders import cache_folder
 from rgat_bench.graph.stores.shared import SharedDataset
 from tests.support import assert_same_dataset, mutations
 from tests.users import plain_graph, sage, typed_graph, whole_graph_output, write_graphbolt

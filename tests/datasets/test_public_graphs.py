@@ -12,7 +12,7 @@ from torch_geometric.io import read_planetoid_data
 
 from rgat_bench import InputError
 from rgat_bench.datasets.opening import open_dataset
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.graph.topology import Relation
 
 
@@ -79,7 +79,7 @@ def test_a_planetoid_file_cannot_run_code():
 def test_acm_has_its_published_sizes(shared):
     acm = opened("acm", shared / "data/acm")
     assert acm.graph.node_counts == {"paper": 3025, "author": 5959, "subject": 56, "term": 1902}
-    assert (acm.feature_width, acm.class_count, len(acm.query_nodes)) == (1902, 3, 2118)
+    assert (acm.schema.widths["paper"], acm.class_count, len(acm.query_nodes)) == (1902, 3, 2118)
     assert len({*acm.train_nodes, *acm.validation_nodes} - {*acm.query_nodes}) == 907
 
 

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 from rgat_bench import InputError, Workload, doctor, prepare, store, train
 from rgat_bench.datasets import opening
 from rgat_bench.datasets.pyg import PygDataset
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
 from rgat_bench.models.checkpoint import load_checkpoint

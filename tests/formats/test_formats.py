@@ -10,7 +10,7 @@ import pytest
 
 from rgat_bench import IGBH, check, report, run
 from rgat_bench.datasets.opening import open_dataset
-from rgat_bench.datasets.settings import DataSettings
+from rgat_bench.datasets.registry import DataSettings
 from tests.support import assert_same_dataset
 
 

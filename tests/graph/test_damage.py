@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rgat_bench import IGBH, InputError, doctor, prepare, store
 from rgat_bench.files.arrays import map_array
-from rgat_bench.graph import topology as graph
+from rgat_bench.graph import topology
 from rgat_bench.graph.stores import checksums, prepared, shared
 from rgat_bench.graph.stores.shared import SharedDataset
 from rgat_bench.graph.topology import compress
@@ -153,7 +153,7 @@ def test_soundness_is_judged_the_same_in_pieces(edges, data):
     is_sound = offsets == sorted(offsets) and (offsets[0], offsets[-1]) == (0, len(sources))
     is_sound &= all(heard == sorted(heard) for heard in lists) and set(sources) <= set(range(5))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graph, "_PIECE", data.draw(st.integers(1, 9)))
+        patch.setattr(topology, "_PIECE", data.draw(st.integers(1, 9)))
         assert adjacency.is_sound(5) == is_sound
 
 

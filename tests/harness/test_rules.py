@@ -5,7 +5,7 @@ import pytest
 
 from rgat_bench import InputError
 from rgat_bench.harness.conf import Conf, read_conf
-from rgat_bench.harness.rules import loaded_samples
+from rgat_bench.harness.plan import loaded_samples
 from tests.support import rules_of
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from rgat_bench.backends.registry import find_backend
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.models.base import Shape
-from rgat_bench.models.forward import normalised_weights
+from rgat_bench.network.edges import edges_for
 from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import logits_of, model_for
 
@@ -58,8 +58,8 @@ def test_sampled_weights_are_right_on_average(graph):
     total, draws = np.zeros((PAPERS, PAPERS)), 2000
     for seed in range(draws):
         subgraph = NeighbourSampler(graph, "paper", (2,), seed=seed).sample(np.arange(PAPERS))
-        weights = normalised_weights(subgraph, CITES, 0)
-        np.add.at(total, tuple(subgraph.edge_index(CITES, 0)), weights.numpy())
+        edges, weights = edges_for(subgraph, CITES, self_loops=False, is_normalised=True)
+        np.add.at(total, tuple(edges.edge_index()), weights)
     assert_allclose(total / draws, normalised(graph), rtol=0.2)
 
 

@@ -17,9 +17,9 @@ from torch_geometric.utils import to_undirected
 from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.backend import ON_GPU
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.runtime.resolve import make_choices
-from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.workload import load_workload
+from rgat_bench.engine.loading import load_workload
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.settings import EngineSettings
 from tests import users
 from tests.users import as_if_trained, plain_graph, typed_graph, whole_graph_output
 
@@ -279,8 +279,8 @@ def test_a_relation_that_heteroconv_would_skip_is_refused():
 
 
 def _workload(module, data, **options):
-    settings = RunSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
-    return load_workload(make_choices(settings), Stopwatch())
+    settings = EngineSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
+    return load_workload(resolve(settings), Stopwatch())
 
 
 def _with_leftover_memory(module, value):
@@ -329,7 +329,7 @@ def test_the_cuda_kernels_take_over_a_module_of_their_form(make):
     fused_cuda = pytest.importorskip("rgat_bench.backends.fused.cuda.backend")
     module, data = make(), typed_graph()
     workload = _workload(module, data, fanouts=[3, 2], max_batchsize=8)
-    assert ON_GPU.module_obstacle(workload.model, (3, 2)) is None
+    assert ON_GPU.obstacle(workload.model, (3, 2)) is None
     device = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter stands in
     backend = fused_cuda.FusedCudaBackend(replace(workload, device=device, gpu_memory=10**8))
     with Predictor(dataset=data, model=module, fanouts=[3, 2], backend="pyg") as predictor:
@@ -343,14 +343,14 @@ def test_the_cuda_kernels_take_over_a_module_of_their_form(make):
         (
             lambda: _attention_module(add_self_loops=True),
             (3, 2),
-            "its GATConv layers .*no added self-loops",
+            "does not read .*self_loops",
         ),
         (_attention_module, (-1, -1), "fan-outs of 1 to 256"),
     ],
 )
 def test_the_gpu_kernels_say_what_they_cannot_do(make, fanouts, message):
     model = _workload(make(), typed_graph()).model
-    assert re.search(message, ON_GPU.module_obstacle(model, fanouts))
+    assert re.search(message, ON_GPU.obstacle(model, fanouts))
 
 
 @pytest.mark.gpu

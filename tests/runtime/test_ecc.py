@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rgat_bench.runtime import hardware as devices
+from rgat_bench.host import hardware
 from rgat_bench.submission.system import ecc_fields
 from tests.submission.trees import put
 
@@ -14,8 +14,8 @@ TABLE = "E:MEMORY_ARRAY_LOCATION=System Board Or Motherboard\n"
 
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch):
-    monkeypatch.setattr(devices, "_EDAC", Path("edac"))
-    monkeypatch.setattr(devices, "_UDEV_DMI", Path("dmi"))
+    monkeypatch.setattr(hardware, "_EDAC", Path("edac"))
+    monkeypatch.setattr(hardware, "_UDEV_DMI", Path("dmi"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
@@ -35,8 +35,8 @@ def bare_machine(monkeypatch):
 )
 def test_the_hosts_ecc_is_read_without_root(files, found):
     put(Path(), files)
-    assert devices.describe_system("cpu").get("ecc") == found
-    assert devices.ecc_check().passed is (True if found == "yes" else None)
+    assert hardware.describe_system("cpu").get("ecc") == found
+    assert hardware.ecc_check().passed is (True if found == "yes" else None)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_only_the_gpu_in_use_counts(monkeypatch, mode, state):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="bb"))
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: listed)
-    assert f"{state} in the GPU" in devices.ecc_check().detail
+    assert f"{state} in the GPU" in hardware.ecc_check().detail
 
 
 def test_a_cluster_has_ecc_only_if_every_node_does():

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from rgat_bench import InputError, RunError, generate, run, train
-from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.files.folders import scratch_folder
 from rgat_bench.models.checkpoint import load_checkpoint
 from rgat_bench.progress import log
 from tests.support import PROGRAM, flags

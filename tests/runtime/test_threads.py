@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from rgat_bench import IGBH, RunError, run
-from rgat_bench.analysis import benchmarking
 from rgat_bench.analysis.bench_settings import BenchSettings
 from rgat_bench.analysis.trials import Trial
 from rgat_bench.harness.accuracy_log import read_answers
+from rgat_bench.tools.bench import _run_rounds
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_bench_repeats_a_run_that_was_too_short_to_show_the_rate(monkeypatch):
         rate = count / (0.5 + math.ceil(count / 800) / 10)
         return Trial(SimpleNamespace(samples_per_second=rate), None)
 
-    monkeypatch.setattr(benchmarking, "own_trial", overlapping_eight_batches)
+    monkeypatch.setattr("rgat_bench.analysis.trials.own_trial", overlapping_eight_batches)
     settings = BenchSettings.of({"backends": "null", "batch_sizes": 100, "repeats": 2, "time": 10})
-    (trials,) = benchmarking._run_rounds(settings, {}, settings.configurations()).values()
+    (trials,) = _run_rounds(settings, lambda _: {}, settings.configurations()).values()
     assert len(trials) == 2 < len(counts) - 1
     assert all(trial.performance.samples_per_second > 0.85 * 8_000 for trial in trials)

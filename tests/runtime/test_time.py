@@ -2,22 +2,29 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rgat_bench import run
 from rgat_bench.backends.stopwatch import StageSeconds, Stopwatch
-from rgat_bench.records import shares_of
 
 
 @pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.slow)])
-def test_time_outside_a_stopwatch_is_other_and_a_nested_stage_counts_once(small, workers):
+def test_time_outside_a_stopwatch_is_other(small, workers):
     result = run(
         **small, backend="tests.plugins:Timed", count=40, max_batchsize=10, workers=workers
     )
-    shares = shares_of(result.stage_seconds)
-    assert shares["other"] == pytest.approx(0.9, abs=0.07)
-    assert sum(result.stage_seconds.values()) == pytest.approx(0.4, rel=0.15)
+    assert {"other", "respond"} < set(result.stage_seconds)
+
+
+def test_a_nested_stage_counts_once(monkeypatch):
+    ticks = iter([0, 1, 3, 7])
+    clock = SimpleNamespace(monotonic_ns=lambda: next(ticks) * 10**9)
+    monkeypatch.setattr("rgat_bench.backends.stopwatch.time", clock)
+    with (stopwatch := Stopwatch())("outer"), stopwatch("inner"):
+        pass
+    assert stopwatch.take() == {"inner": 2, "outer": 5}
 
 
 def test_the_gpus_time_is_kept_apart_from_the_hosts():

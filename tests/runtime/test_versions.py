@@ -5,7 +5,7 @@ import mlperf_loadgen as lg
 import pytest
 import torch
 
-from rgat_bench.runtime import versions
+from rgat_bench.host import versions
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
 

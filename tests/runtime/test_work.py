@@ -1,15 +1,19 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from rgat_bench import Workload, run
-from rgat_bench.cli.summary import summarise
+from rgat_bench import run
+from rgat_bench.cli.text import summarise
+from rgat_bench.datasets.igbh.layout import FULL_PAPERS
+from rgat_bench.engine.inputs import Inputs
 from rgat_bench.graph.topology import Graph, Relation, compress
+from rgat_bench.harness.official import SAMPLES
 from rgat_bench.models.base import Shape
 from rgat_bench.runtime.work import needed_work
-from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.settings import SamplingSettings
 from tests.support import model_for
 
 SHAPE = Shape(features=10, classes=3, hidden=8, heads=4, layers=1)
@@ -18,11 +22,13 @@ SHAPE = Shape(features=10, classes=3, hidden=8, heads=4, layers=1)
 def work_of(edges, counts, model_name, official=False, disjoint=False):
     source = list(counts)[-1]
     adjacency = {Relation(source, n, "a"): compress([e], counts["a"]) for n, e in edges.items()}
-    sampler = NeighbourSampler(Graph(counts, adjacency), "a", (9,), disjoint)
-    workload = Workload(
-        sampler=sampler, features={}, model=model_for(sampler.graph, SHAPE, model_name)
+    graph, name = Graph(counts, adjacency), "disjoint" if disjoint else "shared"
+    sizes = {"labels": range(FULL_PAPERS * official), "query_nodes": range(SAMPLES)}
+    dataset = SimpleNamespace(
+        graph=graph, seed_type="a", class_count=2983, generated=False, is_users=False, **sizes
     )
-    return needed_work(workload, [np.arange(counts["a"])], not official)
+    inputs = Inputs(None, dataset, model_for(graph, SHAPE, model_name), None, (9,))
+    return needed_work(inputs, SamplingSettings(sampling=name), [np.arange(counts["a"])])
 
 
 def test_the_work_of_a_sample_takes_the_cheaper_order():

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from rgat_bench.engine.loading import times_reached
 from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.sampling import kernels
-from rgat_bench.sampling.reach import times_reached
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 HEARS = Relation("b", "hears", "a")

@@ -115,3 +115,19 @@ def test_nothing_is_allocated_by_the_size_of_the_graph(name):
     graph = Graph({"a": 1, "b": last + 1}, {HEARS: adjacency})
     subgraph = find_sampler(name)(graph, "a", (2,), disjoint=True).sample(np.zeros(4_000, int))
     assert sorted(subgraph.nodes["b"]) == [5] * 4_000 + [last] * 4_000
+
+
+@given(cases())
+def test_a_sampled_edge_names_its_own_place_in_the_graph(case):
+    sampler = case.workload.sampler
+    subgraph = sampler.sample(case.seeds)
+    for relation, (offsets, sources) in sampler.graph.adjacency.items():
+        places, (u, v) = (
+            sampler.edge_places(subgraph, relation),
+            subgraph.edges[relation].edge_index(),
+        )
+        assert (sources[places] == subgraph.nodes[relation.source][u]).all()
+        assert (
+            offsets.searchsorted(places, "right") - 1 == subgraph.nodes[relation.target][v]
+        ).all()
+        assert len(set(zip(v, places, strict=True))) == len(places)  # parallel edges differ

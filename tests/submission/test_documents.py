@@ -8,27 +8,24 @@ from pathlib import Path
 
 import pytest
 
+from rgat_bench.backends.base import FOLDED_ATTENTION
+from rgat_bench.backends.placement import ranked_rows
+from rgat_bench.records import Optimisation
 from rgat_bench.runtime.result import own_result
 from rgat_bench.submission import documents, source, system
-from rgat_bench.submission.declarations import declarations
-from rgat_bench.submission.measurements import readme
+from rgat_bench.submission.measurements import declarations, readme
 from tests.support import ROOT
 
 FOLDED, PLACED = "Folded attention and reordered products", "Placement of rows"
 PLAIN = {"sampling": "disjoint", "draws": "fresh"}
-SOME_ROWS = {"features": "1,000 of 5,000 rows on the GPU"}
+SOME_ROWS = ranked_rows("The GPU holds", 1000, 5000)
 
 
-def result(runtime="pyg", backend=None, **args):
+def result(optimisations=(), backend=None, **args):
     """A result that version 0.1.0 wrote, with changes."""
     saved = own_result(ROOT / "tests/formats/1/run")
-    changes = {"runtime": runtime, "backend": backend or {}, "args": saved.args | args}
+    changes = {"optimisations": optimisations, "backend": backend or {}, "args": saved.args | args}
     return saved.model_copy(update=changes)
-
-
-def on_gpus(copied):
-    shard = f"{copied} rows copied to every GPU, 2,500 more on each, and 0 in pinned host memory"
-    return {"features": "5,000 of 5,000 rows on the GPUs", "shard": shard}
 
 
 def sections(run):
@@ -39,17 +36,15 @@ def sections(run):
     ("run", "titles"),
     [
         (PLAIN, []),
-        ({"runtime": "fused"}, [FOLDED, "Shared neighbours", "Fixed draws"]),
-        (PLAIN | {"runtime": "mine:Own"}, ["The backend's own changes"]),
+        ({"optimisations": [FOLDED_ATTENTION]}, [FOLDED, "Shared neighbours", "Fixed draws"]),
+        (PLAIN | {"optimisations": None}, ["The backend's own changes"]),
         (PLAIN | {"draws": "fixed", "sampler": "pyg"}, []),
         (PLAIN | {"feature_dtype": "int8"}, ["A stored scale for each row"]),
         (PLAIN | {"backend": {"feature_dtype": "fp8"}}, ["A stored scale for each row"]),
-        (PLAIN | {"backend": SOME_ROWS}, [PLACED]),
-        (PLAIN | {"backend": {"features": "5,000 of 5,000 rows on the GPU"}}, []),
-        (PLAIN | {"shard_features": True}, [PLACED]),
-        (PLAIN | {"shard_features": True, "hot_share": 0}, []),
-        (PLAIN | {"shard_features": True, "backend": on_gpus(0)}, []),
-        (PLAIN | {"shard_features": True, "backend": on_gpus(250)}, [PLACED]),
+        (PLAIN | {"optimisations": SOME_ROWS}, [PLACED]),
+        (PLAIN | {"optimisations": ranked_rows("The GPU holds", 5000, 5000)}, []),
+        (PLAIN | {"optimisations": ranked_rows("Every shard holds a copy of", 0, 5000)}, []),
+        (PLAIN | {"optimisations": [Optimisation(title="Mine", description="It is.")]}, ["Mine"]),
         (PLAIN | {"draws": "fixed", "sampler": "gpu"}, ["Fixed draws"]),
     ],
 )
@@ -62,7 +57,7 @@ def test_an_optimisation_is_declared_only_where_it_is_used(run, titles):
     ("placement", "derivation"), [(None, "degree"), ("training", "65,536 evenly spaced training")]
 )
 def test_the_architecture_says_how_rows_were_ranked(placement, derivation):
-    text = sections(result(backend=SOME_ROWS, device="cuda", placement=placement))["architecture"]
+    text = sections(result(SOME_ROWS, device="cuda", placement=placement))["architecture"]
     assert "1,000 highest-ranked of the 5,000" in text
     assert derivation in text
 
@@ -70,17 +65,17 @@ def test_the_architecture_says_how_rows_were_ranked(placement, derivation):
 def test_the_documents_have_the_runs_own_figures():
     found = sections(result(feature_dtype="int8", dtype="bf16"))
     assert "over 127" in found["calibration"]
-    assert "weights cast to bf16" in found["calibration"]
+    assert "Weights are cast to bf16" in found["calibration"]
     assert "At 82.7 samples/s, ingress and egress each need 0.0053 Mb/s" in found["bandwidth"]
     assert "fan-outs 15,10." in found["architecture"]
 
 
 def test_the_documents_say_which_of_a_gpus_products_are_in_8_bits():
-    run = result(
-        runtime="fused", device="cuda", dtype="fp8", shard_features=True, backend=on_gpus(9)
-    )
+    cuda = pytest.importorskip("rgat_bench.backends.fused.cuda.backend")
+    declared = [cuda._eight_bit_products("fp8"), *ranked_rows("Every GPU holds a copy of", 9, 50)]
+    run = result(declared, {"shard": "9 rows"}, device="cuda", dtype="fp8", shard_features=True)
     found = sections(run)
-    assert "the first layer's weights quantised to symmetric fp8" in found["calibration"]
+    assert "The first layer's weights are quantised to symmetric fp8" in found["calibration"]
     assert "in place, from any worker's GPU" in found["architecture"]
     assert "Every GPU holds a copy of the 9 highest-ranked" in found["architecture"]
 

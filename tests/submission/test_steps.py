@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rgat_bench.runtime import code
+from rgat_bench.host import code
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.submission import audits, steps
 from rgat_bench.submission.inputs import checked_inputs
@@ -74,12 +74,9 @@ def record_as_version_0_1_0():
         file.write_text(json.dumps(record, indent=1))
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", FILES)
-def test_a_damaged_step_is_redone(redone, name, damage, has_checksums):
-    if not has_checksums:
-        record_as_version_0_1_0()
+def test_a_damaged_step_is_redone(redone, name, damage):
     if DAMAGE[damage]:
         (file := Path("runs", name)).write_bytes(DAMAGE[damage](Path("runs", name).read_bytes()))
     else:
@@ -93,12 +90,13 @@ def test_one_changed_digit_is_noticed(redone):
     assert redone() == file.parent
 
 
-def test_an_older_record_is_kept_while_newer_settings_have_their_defaults(redone, finished):
+def test_an_older_record_opens_and_its_run_is_made_again(redone):
     assert redone() is None
     record_as_version_0_1_0()
-    system = finished[0].identity["system"]
-    assert redone(system=system | {"ecc": "yes"}) is None
-    assert redone(draws="fresh")
+    assert redone()
+    assert len(list(Path("runs").rglob("results.json"))) == len(
+        list(Path("runs").rglob("step.conf"))
+    )
 
 
 def test_another_machine_keeps_nothing(redone, finished):

@@ -1,15 +1,16 @@
 """Extrapolates the measurements to the whole graph. Each range spans a good and a bad case."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
 
 from rgat_bench.analysis.forecasting.disk import DiskRates
-from rgat_bench.analysis.forecasting.page_cache import PAGE_BYTES, Region, miss_rates
 from rgat_bench.analysis.forecasting.probes import LARGE_TYPES, ProbeGraph, Reads, Timing
 from rgat_bench.analysis.forecasting.result import Range
-from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import OFFICIAL_WIDTH
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.official import SAMPLES, SECONDS
@@ -22,6 +23,8 @@ DISK_MARGINS = 0.7, 1.5
 POPULARITY_SKEW = 0.6
 PROGRAM_BYTES = 1_500_000_000
 _STORED_EDGE_BYTES, _SORTED_EDGE_BYTES = 16, 8
+PAGE_BYTES = 4096
+_BUCKETS = 64
 
 
 def reads_on(papers: int, probe: ProbeGraph, batch: int) -> tuple[Reads, Reads]:
@@ -119,3 +122,32 @@ class Storage(NamedTuple):
         passes = np.ceil(margins * SECONDS * speeds / SAMPLES)
         seconds = verifying + (2 * passes + 1) * SAMPLES / speeds
         return float(seconds.min()), float(seconds.max())
+
+
+class Region(NamedTuple):
+    size: float
+    """This is in bytes."""
+    touches: float
+    """A sample touches this many of its pages."""
+
+
+def miss_rates(regions: Sequence[Region], memory: float, skew: float) -> list[float]:
+    """Returns each region's share of misses, if page `n` is read with the weight `n ** -skew`.
+
+    This is Che's approximation: a page is cached if it was read within the last T samples, where
+    T is such that those pages just fill the memory.
+    """
+    if sum(region.size for region in regions) <= memory:
+        return [0.0] * len(regions)
+    if memory <= 0:
+        return [1.0] * len(regions)
+    ranks = np.array([np.geomspace(1, 1 + r.size / PAGE_BYTES, _BUCKETS + 1) for r in regions])
+    pages, weights = np.diff(ranks), np.diff(ranks ** (1 - skew))
+    shares = weights / weights.sum(1, keepdims=True)
+    rates = shares / pages * np.array([[max(region.touches, 1e-9)] for region in regions])
+
+    def misses(log_samples: float) -> np.ndarray:
+        return np.exp(-rates * np.exp(log_samples))
+
+    filled = brentq(lambda t: (pages * (1 - misses(t))).sum() * PAGE_BYTES - memory, -100, 100)
+    return (shares * misses(filled)).sum(1).tolist()

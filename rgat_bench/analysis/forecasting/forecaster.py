@@ -9,23 +9,27 @@ import torch
 
 from rgat_bench.analysis.forecasting import estimates, probes
 from rgat_bench.analysis.forecasting.disk import DiskRates, measure_disk
-from rgat_bench.analysis.forecasting.result import ForecastResult, FormatForecast, Range
-from rgat_bench.analysis.forecasting.settings import Effort, ForecastSettings
+from rgat_bench.analysis.forecasting.result import (
+    Effort,
+    ForecastResult,
+    ForecastSettings,
+    FormatForecast,
+    Range,
+)
 from rgat_bench.backends.declarations import Declaration
-from rgat_bench.datasets.generated.footprint import Footprint
+from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import FULL_PAPERS, OFFICIAL_WIDTH
 from rgat_bench.devices import hide_other_gpus, is_gpu
-from rgat_bench.files.cache import cache_folder
+from rgat_bench.engine.choice import BackendChoice, choose_backend
+from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.files.disk import require_space, require_writable
-from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.files.folders import cache_folder, scratch_folder
 from rgat_bench.graph.formats import FLOAT_FORMATS, FORMATS
+from rgat_bench.host.hardware import describe_system
 from rgat_bench.machine import free_memory
 from rgat_bench.progress import log, timed_progress
-from rgat_bench.runtime.choice import Choice, choose_backend
-from rgat_bench.runtime.hardware import describe_system
 from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.result import PeakRates
-from rgat_bench.runtime.settings import RunSettings
 
 _SMALLER_BY = 5  # no graph that is measured comes closer than this to the one that is forecast
 _HOUR = 3600
@@ -37,7 +41,7 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
     options = settings.given_to_groups() | settings.model_dump(
         include={"device", "threads", "feature_dtype", "max_batchsize"}, exclude_none=True
     )
-    choice = choose_backend(RunSettings.of(options))
+    choice = choose_backend(EngineSettings.of(options))
     torch.set_num_threads(choice.request.threads)
     require_writable(folder := settings.disk or cache_folder())
     require_space(folder, effort.disk_bytes, "measuring the disk")
@@ -72,7 +76,7 @@ def _is_ours(record: logging.LogRecord) -> bool:
     return record.getMessage().startswith("Forecasting") or record.levelno == logging.DEBUG
 
 
-def _formats(choice: Choice) -> list[tuple[str, str]]:
+def _formats(choice: BackendChoice) -> list[tuple[str, str]]:
     """Lists (dtype, feature dtype): first the given pair, and then one for each format of rows."""
     request = choice.request
     usual = request.dtype if is_gpu(request.device) else "fp32"
@@ -89,7 +93,7 @@ class _Forecaster:
     def __init__(
         self,
         settings: ForecastSettings,
-        choice: Choice,
+        choice: BackendChoice,
         effort: Effort,
         scratch: Path,
         disk: DiskRates,
@@ -164,7 +168,7 @@ class _Forecaster:
             f"{self._effort.disk_bytes / 1e9:.1f} GB. A virtual disk's own cache can flatter it.",
             "Memory keeps the pages that were read last. At worst, all are equally popular.",
             "The hours leave out the download.",
-            *[on_gpu] * is_gpu(self._device),
+            *([on_gpu] if is_gpu(self._device) else []),
         ]
 
     def _copying_seconds(self, rows: str) -> Range:

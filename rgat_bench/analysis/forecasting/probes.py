@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.datasets.generated.recipe import GraphRecipe
 from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.devices import is_gpu
+from rgat_bench.engine.choice import choose_backend
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.inputs import Inputs
+from rgat_bench.engine.resolve import combined
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.harness.load_sweep import offline_rate
+from rgat_bench.harness.runner import Runner
 from rgat_bench.machine import require_memory
 from rgat_bench.models.base import random_model
 from rgat_bench.models.rgat import RGAT
-from rgat_bench.runtime.choice import choose_backend
 from rgat_bench.runtime.confs import read_confs, rules_for
-from rgat_bench.runtime.inputs import Inputs
-from rgat_bench.runtime.resolve import combined
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.started import LocalBackend
-from rgat_bench.runtime.starting import runner_for
+from rgat_bench.runtime.work import needed_work
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.settings import OFFICIAL_FANOUTS
 
@@ -96,13 +96,12 @@ class ProbeGraph:
         shape = RGAT.recipe.shape(dataset.schema, dataset.class_count)
         model = random_model(RGAT, dataset.schema, shape, seed=0)
         inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
-        run, stopwatch = combined(settings, choose_backend(settings), inputs), Stopwatch()
-        with closing(LocalBackend(run, stopwatch)) as backend:
-            runner = runner_for(run, backend, stopwatch)
-            rules = rules_for(run, read_confs(settings))
+        given = settings.for_engine()
+        with closing(Engine(combined(given, choose_backend(given), inputs, True))) as engine:
+            runner, rules = Runner(engine), rules_for(settings, read_confs(settings), dataset)
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
-            work = backend.needed_work(runner.first_batches)
-        rows = self.reads(run.request.max_batchsize, sampling == "disjoint").rows
+        work = needed_work(inputs, settings.sampling, runner.first_batches)
+        rows = self.reads(engine.max_batchsize, sampling == "disjoint").rows
         return Timing(rows, (times[0], times[-1]), work)
 
 

@@ -1,13 +1,54 @@
-"""Defines the result that `forecast` returns and writes as `forecast.json`."""
+"""The options of `forecast`, and the result that it returns and writes as `forecast.json`."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import computed_field
+from pydantic import Field, PositiveFloat, computed_field
 
+from rgat_bench.backends.registry import BackendSettings
+from rgat_bench.datasets.igbh.layout import FULL_PAPERS, OFFICIAL_WIDTH
+from rgat_bench.devices import Device
+from rgat_bench.graph.formats import Dtype
 from rgat_bench.records import Record, as_range
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
 
 FORECAST_FILE = "forecast.json"
 Range = tuple[float, float]
+
+
+class Effort(NamedTuple):
+    """Sizes the measurements."""
+
+    timed_papers: int
+    counted_papers: int
+    width: int
+    disk_bytes: int
+    seconds: float
+    """Each timed run lasts about this long."""
+    other_formats: bool = True
+
+
+EFFORT = Effort(200_000, 2_000_000, OFFICIAL_WIDTH, disk_bytes=1 << 31, seconds=1.5)
+
+
+class ForecastSettings(Settings):
+    backend: BackendSettings
+    feature_dtype: Dtype | None = option(
+        None, "the number format of the feature rows (default: fp32 on cpu, --dtype on cuda)"
+    )
+    max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the batch size")
+    device: Device | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one)")
+    threads: SmallCount | None = option(None, "CPU threads for computing (default: every core)")
+    memory: PositiveFloat | None = option(
+        None, "the memory that the run will have, in GB (default: what is free now)"
+    )
+    disk: Path | None = option(
+        None, "a folder on the disk that will hold the dataset (default: the cache's)"
+    )
+    papers: Annotated[int, Field(ge=1_000_000, le=2_000_000_000)] = option(
+        FULL_PAPERS, "forecast a full-shaped graph of this size, instead of IGBH-full"
+    )
+    output: Path = option(Path("output/forecast"), "the folder for forecast.json")
 
 
 class FormatForecast(Record):
@@ -73,7 +114,7 @@ class ForecastResult(Record):
             f"In {crowded}, memory may not hold even the rows of the batches in flight. A smaller "
             "--max-batchsize would then be far faster."
         )
-        return [caution] * bool(crowded)
+        return [caution] if crowded else []
 
     def __repr__(self) -> str:
         return f"<ForecastResult: an estimate of {as_range(self.samples_per_second)} samples/s>"

@@ -66,7 +66,8 @@ class Bars:
         doubt = " Without repeats, part of that may be noise."
         if best.interval and next_best.interval:
             starts, ends = zip(best.interval, next_best.interval, strict=True)
-            doubt = " Their intervals overlap, so that may be noise." * (max(starts) <= min(ends))
+            overlap = max(starts) <= min(ends)
+            doubt = " Their intervals overlap, so that may be noise." if overlap else ""
         gain = as_ratio(faster / slower)
         return f"{name} is the fastest, at {figure}: {gain} the speed of {second}.{doubt}"
 

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader
 from rgat_bench.analysis.reporting.charts import COLOURS, Chart, as_svg
 
 _TITLE = "Performance report"
+_DEMO = "DEMO: figures from the small generated graph and model say nothing about IGBH."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Finding(NamedTuple):
     sections: list[Section]
     dates: list[str]
     machines: list[str]
+    is_demo: bool = False
 
 
 def machine_of(system: dict[str, str]) -> list[str]:
@@ -76,11 +78,12 @@ def as_markdown(findings: Sequence[Finding]) -> str:
 def _context(findings: Sequence[Finding]) -> str:
     days = {day for finding in findings for day in finding.dates or [""]}
     dates = sorted(days - {""})
-    gaps = " Some dates are not recorded." * bool(dates and "" in days)
+    gaps = " Some dates are not recorded." if dates and "" in days else ""
     machines = dict.fromkeys(name for finding in findings for name in finding.machines if name)
     when = " to ".join(dict.fromkeys([*dates[:1], *dates[-1:]])) or "an unrecorded date"
     where = "; ".join(machines) or "an unrecorded machine"
-    return f"Measured {'from' if dates[1:] else 'on'} {when}, on {where}.{gaps}"
+    measured = f"Measured {'from' if dates[1:] else 'on'} {when}, on {where}.{gaps}"
+    return f"{_DEMO} {measured}" if any(finding.is_demo for finding in findings) else measured
 
 
 def _literal(text: str) -> str:

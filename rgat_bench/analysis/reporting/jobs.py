@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from statistics import median
+from typing import Any
 
 from rgat_bench.analysis.bench_result import BenchResult, BenchRow
 from rgat_bench.analysis.compare_result import CompareResult
@@ -9,8 +10,8 @@ from rgat_bench.analysis.forecasting.result import ForecastResult
 from rgat_bench.analysis.intervals import interval_of_mean
 from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, LoadChart
 from rgat_bench.analysis.reporting.document import Finding, Section, date_of, machine_of
+from rgat_bench.analysis.verify_result import VerifyResult
 from rgat_bench.runtime.tuned import TuneResult
-from rgat_bench.runtime.verification.result import VerifyResult
 
 INTERVALS = "The lines are 95% intervals over repeated runs."
 
@@ -24,12 +25,12 @@ def compare_finding(name: str, result: CompareResult) -> Finding:
         band=100 * result.tolerance,
     )
     verdict = f"{result.headline()} New is {result.new}, and base is {result.base}."
-    section = Section.of(f"Comparison: {name}", result.rows(), None, *result.cautions())
-    return Finding([verdict], chart, [section], date_of(result.time), machine_of(result.system))
+    section = Section.of(f"Base against new, in {name}", result.rows(), None, *result.cautions())
+    return Finding([verdict], chart, [section], *_context(result), result.demo)
 
 
 def bench_finding(name: str, result: BenchResult) -> Finding:
-    context = date_of(result.time), machine_of(result.system)
+    context = _context(result)
     if curves := result.curves:
         series = {c.label: [(p.rate, 1e3 * p.p50, 1e3 * p.p99) for p in c.points] for c in curves}
         sections = [
@@ -57,8 +58,13 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
     costs = [row.cost_cells() | {"time": row.describe_time()} for row in result.rows]
     notes = *result.describe_inputs(), *result.ceilings.describe_work()
     sections = [
-        Section.of(f"bench: {name}", [row.speed_cells() for row in result.rows], None, *notes),
-        Section.of(f"Memory, share of the ceilings and time: {name}", costs),
+        Section.of(
+            f"Speed side by side, in {name}",
+            [row.speed_cells() for row in result.rows],
+            None,
+            *notes,
+        ),
+        Section.of(f"Memory, share of the ceilings and time, in {name}", costs),
     ]
     return Finding(verdicts, bars, sections, *context)
 
@@ -75,9 +81,13 @@ def tune_finding(name: str, result: TuneResult) -> Finding:
             )
     batches = sorted({trial.options["max_batchsize"] for trial in result.trials})
     chart = Lines([f"{batch:,}" for batch in batches], series, "batch size", "samples/s")
-    section = Section.of(f"tune: {name}", [trial.cells() for trial in result.trials])
-    verdict = f"The best settings in {name} are {result.best()}."
-    return Finding([verdict], chart, [section], date_of(result.time), machine_of(result.system))
+    section = Section.of(
+        f"Settings that were tried, in {name}", [trial.cells() for trial in result.trials]
+    )
+    verdict = (
+        f"In {name}, the best settings for {result.backend or 'the backend'} are {result.best()}."
+    )
+    return Finding([verdict], chart, [section], *_context(result), result.demo)
 
 
 def forecast_finding(name: str, result: ForecastResult) -> Finding:
@@ -87,17 +97,24 @@ def forecast_finding(name: str, result: ForecastResult) -> Finding:
         [each.cells() for each in result.formats],
         result.cautions() + result.measured + result.assumptions,
     )
-    section = Section.of(f"Forecast, an estimate: {name}", rows, None, *notes)
-    context = date_of(result.time), machine_of(result.system)
-    return Finding([result.headline()], chart, [section], *context)
+    section = Section.of(f"Estimates for {result.graph}, in {name}", rows, None, *notes)
+    return Finding([result.headline()], chart, [section], *_context(result))
 
 
 def verify_finding(name: str, result: VerifyResult) -> Finding:
     rows = [case.cells() for case in result.cases]
-    section = Section.of(f"verify: {name}", rows, None, *result.notes())
-    return Finding(
-        [result.headline()], None, [section], date_of(result.time), machine_of(result.system)
+    section = Section.of(
+        f"Answers of {result.backend} against the plain model, in {name}",
+        rows,
+        None,
+        *result.notes(),
     )
+    verdict = f"In {name}, {result.headline()}"
+    return Finding([verdict], None, [section], *_context(result), result.demo)
+
+
+def _context(result: Any) -> tuple[list[str], list[str]]:
+    return date_of(result.time), machine_of(result.system)
 
 
 def _label(row: BenchRow) -> str:

@@ -12,11 +12,10 @@ from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.official import SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.records import as_percentages, shares_of
+from rgat_bench.runtime.folders import PERFORMANCE, ResultFolder, read_fields
 from rgat_bench.runtime.result import RunResult, own_result
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import as_typed
-from rgat_bench.submission.folders import PERFORMANCE, ResultFolder
-from rgat_bench.submission.system import read_fields
 
 # These say where things were, or what other rows show, and not how the run was made.
 _PLACES = "output user_conf audit_conf prepared tuned model_path debug trace accuracy"
@@ -78,9 +77,15 @@ class Run:
         )
 
     @property
+    def backend(self) -> str:
+        if own := self.own:
+            return f"{own.runtime} on {own.args['device']}, {own.args['dtype']}"
+        return str(self.system.get("framework", ""))
+
+    @property
     def dataset(self) -> str:
         if own := self.own:
-            generated = " (generated)" * ("the graph is generated" in own.not_submittable)
+            generated = " (generated)" if "the graph is generated" in own.not_submittable else ""
             name = "the demo" if own.demo else own.args["dataset"] or f"store {own.args['store']}"
             if own.graph and own.graph.is_users:
                 name = f"your own, {own.graph}"
@@ -106,6 +111,8 @@ class Run:
         text = self.summary.headline
         if self.peak:
             text = f"a peak of {self.peak:,.1f} samples/s"
+        elif self.summary.scenario == "Server":
+            text = f"an offered {text} (not its capacity)"
         if (bound := _bound(self.summary)) and (tail := self.summary.latencies.get("99")):
             text += f", with p99 {1e3 * tail:,.2f} ms against a bound of {bound:g} ms"
         return text
@@ -113,7 +120,7 @@ class Run:
     def accuracy(self) -> str:
         if not (score := self.score):
             return ""
-        partial = ", a PARTIAL score" * score.is_partial
+        partial = ", a PARTIAL score" if score.is_partial else ""
         return f"{score.percent:.3f}% ({score.good:,} of {score.total:,}){partial}"
 
     def overview(self) -> Iterator[tuple[str, str]]:
@@ -121,9 +128,8 @@ class Run:
         yield "System", self.machine
         yield "Dataset", self.dataset
         yield "Model", str(own.model or "") if own else ""
-        backend = own and f"{own.runtime} on {own.args['device']}, {own.args['dtype']}"
-        yield "Plan", f"the whole graph, for {own.plan_reason}" if own and own.plan_reason else ""
-        yield "Backend", backend or str(self.system.get("framework", ""))
+        yield "Plan", f"whole graph, since {own.plan_reason}" if own and own.plan_reason else ""
+        yield "Backend", self.backend
         if summary := self.summary:
             yield "Scenario", summary.scenario
             yield "Result", self.headline()
@@ -138,7 +144,7 @@ class Run:
         yield "Peak memory", f"{own.peak_memory_bytes / 1e9:.2f} GB"
         if own.peak_gpu_memory_bytes:
             yield "Peak GPU memory", f"{own.peak_gpu_memory_bytes / 1e9:.2f} GB"
-        yield "Not submittable", "; ".join(own.not_submittable)
+        yield "Not submittable", "; ".join(own.departures)
 
     def stages(self, on_gpu: bool = False) -> dict[str, str]:
         if not self.own:

@@ -9,6 +9,7 @@ from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, format_n
 from rgat_bench.analysis.reporting.document import Finding, Section
 from rgat_bench.analysis.reporting.run import Run
 from rgat_bench.harness.summary_log import SummaryLog
+from rgat_bench.records import as_ratio
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
 _NOT_COMPARABLE = (
@@ -21,9 +22,9 @@ def runs_finding(runs: dict[str, Run]) -> Finding:
     summaries = {name: run.summary for name, run in marked.items() if run.summary}
     overviews = {name: dict(run.overview()) for name, run in runs.items()}
     groups = _comparable_groups(runs)
-    for (first, base), *others in (group.items() for group in groups):
-        for name, run in others:
-            overviews[name]["Result"] += f" ({run.figure / base.figure:.2f} times {first})"
+    for group in groups:
+        for name, gain in _gains(group):
+            overviews[name]["Result"] += f" ({gain})"
     some = next(iter(runs.values()))
     are_alike = all(run is some or run.did_the_work_of(some) for run in runs.values())
     sections = [
@@ -43,6 +44,7 @@ def runs_finding(runs: dict[str, Run]) -> Finding:
         [section for section in sections if section.rows],
         [day for run in runs.values() for day in run.dates or [""]],
         [run.machine for run in runs.values()],
+        any(run.own and run.own.demo for run in runs.values()),
     )
 
 
@@ -56,19 +58,42 @@ def _comparable_groups(runs: dict[str, Run]) -> list[dict[str, Run]]:
     return groups
 
 
-def _bars(group: dict[str, Run]) -> Bars:
+def _repeats(group: dict[str, Run]) -> dict[str, dict[str, float]]:
     """Equal settings do not make repeats, since the code may differ. Numbered names must say so."""
     repeats: dict[tuple[str, str], dict[str, float]] = {}
     for name, run in group.items():
         key = re.sub(r"[-_/]\d+$", "", name), str(run.settings())
         repeats.setdefault(key, {})[name] = run.figure
-    estimates = {}
+    labelled = {}
     for figures in repeats.values():
-        label, values = next(iter(figures)), list(figures.values())
-        label += f" and {len(values) - 1} more" * (len(values) > 1)
-        estimates[label] = Estimate(median(values), interval_of_mean(values))
+        first, *others = figures
+        label = f"{first} and {len(others)} more" if others else first
+        labelled[_with_backend(label, group[first])] = figures
+    return labelled
+
+
+def _with_backend(name: str, run: Run) -> str:
+    return f"{name} ({run.backend})" if run.own else name
+
+
+def _gains(group: dict[str, Run]) -> Iterator[tuple[str, str]]:
+    """Sets each run against the slowest, by the medians of repeats, as the verdict does."""
+    repeats, summary = _repeats(group), next(iter(group.values())).summary
+    power = 1 if summary and summary.is_rate else -1
+    speeds = {label: median(figures.values()) ** power for label, figures in repeats.items()}
+    slowest, *others = sorted(speeds, key=speeds.__getitem__)
+    for label in others:
+        gain = f"{as_ratio(speeds[label] / speeds[slowest])} the speed of {slowest}"
+        yield from ((name, gain) for name in repeats[label])
+
+
+def _bars(group: dict[str, Run]) -> Bars:
+    estimates = {
+        label: Estimate(median(figures.values()), interval_of_mean(list(figures.values())))
+        for label, figures in _repeats(group).items()
+    }
     caption = "A line is a 95% interval over repeats, such as new-1 and new-2. One run has none."
-    return Bars(estimates, run.unit, caption)
+    return Bars(estimates, next(iter(group.values())).unit, caption)
 
 
 def _verdicts(
@@ -77,13 +102,14 @@ def _verdicts(
     for group, chart in zip(groups, charts, strict=True):
         name, run = next(iter(group.items()))
         is_rate = bool(run.summary and run.summary.is_rate)
-        yield chart.verdict(is_rate) if len(group) > 1 else f"{name} is VALID, at {run.headline()}."
+        alone = f"{_with_backend(name, run)} is VALID, at {run.headline()}."
+        yield chart.verdict(is_rate) if len(group) > 1 else alone
     for name, run in runs.items():
         if run.summary and not run.figure:
             state = "without a result" if run.is_valid else "INVALID"
-            yield f"{name} is {state}, and is not ranked."
+            yield f"{_with_backend(name, run)} is {state}, and is not ranked."
         elif run.score and not run.summary:
-            yield f"{name} scores {run.accuracy()}."
+            yield f"{_with_backend(name, run)} scores {run.accuracy()}."
 
 
 def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:
@@ -103,7 +129,7 @@ def _latency(scenario: str, summaries: dict[str, SummaryLog]) -> Section:
         chart=Lines(list(_PERCENTILES), series, "percentile", unit)
         if any(cells.values())
         else None,
-        notes=[note] * is_offline,
+        notes=[note] if is_offline else [],
     )
 
 

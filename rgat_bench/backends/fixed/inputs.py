@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rgat_bench.backends.widths import widened
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.base import Model
-from rgat_bench.models.folded import fold
-from rgat_bench.models.layers import relation_terms
+from rgat_bench.network.description import NO_ACTIVATION, Aggregator, Network, Term, relation_terms
 from rgat_bench.sampling.bounds import Counts
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -23,7 +23,7 @@ class PaddedInputs:
         network, self._limits = model.frozen_network(), limits
         self._types, self._seed_type = list(model.schema.widths), model.schema.seed_type
         self._width, self._depth = max(model.schema.widths.values()), len(network.layers)
-        self._folded = fold(network, self._width)
+        self._network = network
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
         self._convolutions: list[tuple[Relation, int]] = [
             (relation, hops)
@@ -57,25 +57,28 @@ class PaddedInputs:
 
     def plan(self) -> dict[str, Any]:
         """Describes `PaddedRGAT` in tensors and plain values, which any torch version can load."""
-        folded, names, layers = self._folded, self._types, []
-        for hops, layer in zip(reversed(range(self._depth)), folded.layers, strict=True):
+        network, names, layers = self._network, self._types, list[dict[str, Any]]()
+        (attention_slope,) = _attention_slopes(network)
+        for hops, layer in network.with_hops():
             live = [relation for relation, within in self._convolutions if within == hops]
+            terms, heads = relation_terms(layer), layer[self._seed_type].heads
             layers.append(
                 {
                     "rows": [self._rows(name, hops) for name in names],
                     "ends": [(names.index(r.source), names.index(r.target)) for r in live],
-                    "weights": [tuple(layer.relations[relation]) for relation in live],
-                    "biases": torch.stack([layer.biases[name] for name in names]),
-                    "attention_slope": layer.attention_slope,
-                    "activation_slope": layer.activation_slope,
+                    "weights": [self._folded(terms[r], heads, is_first=not layers) for r in live],
+                    "biases": torch.stack([layer[name].bias for name in names]),
+                    "attention_slope": attention_slope,
+                    "activation_slope": layer[self._seed_type].slope,
                 }
             )
+        assert network.classifier
         return {
             "type_count": len(names),
             "seed_type": names.index(self._seed_type),
             "layers": layers,
-            "weight": folded.classifier,
-            "bias": folded.classifier_bias,
+            "weight": network.classifier.terms[0].weights,
+            "bias": network.classifier.bias,
         }
 
     def device_bytes(self, dtype: torch.dtype) -> int:
@@ -84,7 +87,8 @@ class PaddedInputs:
         PopTorch joins gathers and scatters of one shape into one operation. So a convolution's
         heads are live together, as are a layer's convolutions with equal numbers of edges.
         """
-        heads, hidden, first = self._folded.heads, self._folded.hidden, self._depth - 1
+        update, first = self._network.layers[0][self._seed_type], self._depth - 1
+        heads, hidden = update.heads, len(update.bias)
         values = self._parameters + 2 * hidden * sum(self._rows(n, first) for n in self._types)
         values += int(np.prod(self.output_shape))
         groups: Counter[tuple[int, int]] = Counter()
@@ -98,5 +102,33 @@ class PaddedInputs:
         inputs = sum(int(np.prod(size)) * kind.itemsize for size, kind in self.inputs(dtype))
         return values * dtype.itemsize + inputs + max(groups.values(), default=0)
 
+    def _folded(self, term: Term, heads: int, is_first: bool) -> tuple[Tensor, ...]:
+        """Returns the weights by head, and the vectors that score raw rows. Features are padded."""
+        weights, *vectors = (
+            (widened(values, self._width) if is_first else values).contiguous()
+            for values in (term.weights, *term.score_vectors())
+        )
+        return weights.unflatten(0, (heads, -1)), *vectors
+
     def _rows(self, node_type: str, hops: int) -> int:
         return self._limits[node_type, hops] + 1  # and the padding node
+
+
+def can_fold(network: Network) -> bool:
+    """Says whether the network has R-GAT's form: attention of one size, then a linear layer."""
+    sizes = {(u.heads, len(u.bias)) for layer in network.layers for u in layer.values()}
+    classifier = network.classifier
+    terms = [term for layer in network.layers for u in layer.values() for term in u.terms]
+    return (
+        {term.aggregator for term in terms} == {Aggregator.ATTENTION}
+        and len(sizes) == 1
+        and all(len({u.slope for u in layer.values()}) == 1 for layer in network.layers)
+        and len(_attention_slopes(network)) == 1
+        and classifier is not None
+        and (len(classifier.terms), classifier.slope) == (1, NO_ACTIVATION)
+    )
+
+
+def _attention_slopes(network: Network) -> set[float]:
+    terms = (term for layer in network.layers for term in relation_terms(layer).values())
+    return {term.attention.slope for term in terms if term.attention}

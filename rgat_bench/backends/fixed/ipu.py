@@ -16,21 +16,45 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
-from rgat_bench.backends.fixed.inputs import PaddedInputs
-from rgat_bench.backends.fixed.options import PACK_SEEDS, PopTorchOptions, check_ipu_options
-from rgat_bench.backends.fixed.packed import PackedBackend, lay_out
+from rgat_bench.backends.fixed.inputs import PaddedInputs, can_fold
+from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, PackOptions, lay_out
 from rgat_bench.devices import IPU
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS
-from rgat_bench.models.folded import can_fold
+from rgat_bench.settings import SmallCount, option
 
 _IPU_BYTES = 900 * 2**20
+_MAX_REPLICAS = 64  # in one process
 _USABLE_SHARE = 0.7  # the rest is for code and exchange buffers
 _NO_SDK = (
     "install Graphcore's Poplar SDK 3.4, source its `enable` script, put its poptorch wheel in a "
     "Python 3.8 environment, and name that environment's python with --ipu-python"
 )
+
+
+class PopTorchOptions(PackOptions):
+    ipu_python: str | None = option(None, "the Poplar SDK's python (default: this one)")
+    ipu_iterations: SmallCount | None = option(
+        None, "packs that an IPU computes in a call (default: 1)"
+    )
+    ipu_replicas: SmallCount | None = option(None, "the number of IPUs (default: 1)")
+    ipu_cache: Path | None = option(None, "a folder for compiled executables")
+    ipu_simulator: bool = option(False, "use Poplar's model of an IPU")
+
+
+def check_ipu_options(options: dict[str, Any]) -> None:
+    """Refuses the combinations that PopTorch would refuse or ignore."""
+    replicas = options.get("ipu_replicas") or 1
+    if options.get("ipu_simulator") and replicas > 1:
+        raise InputError("--ipu-simulator models a single IPU, so it cannot take --ipu-replicas")
+    if options.get("ipu_simulator") and options.get("ipu_cache"):
+        raise InputError("--ipu-simulator caches no executables, so it cannot take --ipu-cache")
+    if replicas.bit_count() != 1 or replicas > _MAX_REPLICAS:
+        raise InputError(
+            f"--ipu-replicas {replicas} is not a power of two up to {_MAX_REPLICAS}, "
+            "which is what PopTorch can reserve"
+        )
 
 
 class PopTorchBackend(PackedBackend):
@@ -39,6 +63,7 @@ class PopTorchBackend(PackedBackend):
         dtypes=["fp32", "fp16"],
         feature_dtypes=FEATURE_FORMATS,
         options=PopTorchOptions,
+        needs_network=True,
         runs_network=can_fold,
         check=lambda request: check_ipu_options(request.options),
     )

@@ -8,12 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import FOLDED_ATTENTION, Backend, Workload
 from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.fixed.inputs import PaddedInputs
 from rgat_bench.graph.topology import Relation
+from rgat_bench.records import Optimisation
 from rgat_bench.sampling.bounds import Counts, counts_in
 from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.settings import Settings, SmallCount, option
+
+PACK_SEEDS = 32
+
+
+class PackOptions(Settings):
+    pack_seeds: SmallCount | None = option(
+        None, f"about how many seeds the fixed shape holds (default: {PACK_SEEDS})"
+    )
 
 
 def lay_out(workload: Workload, pack_seeds: int) -> tuple[Budget, PaddedInputs]:
@@ -56,6 +66,9 @@ class PackedBackend(Backend):
                     self._padded_inputs.write(pack, self._features, slot)
             with timed("infer"):
                 logits += self._real_rows(group, self.compute())
+
+    def optimisations(self) -> list[Optimisation]:
+        return [FOLDED_ATTENTION]
 
     def describe(self) -> dict[str, str]:
         padded = {key: limit * self._packs for key, limit in self._budget.limits.items()}

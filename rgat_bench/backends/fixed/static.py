@@ -1,17 +1,23 @@
 """Runs the fixed-shape model in plain torch."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.capabilities import Capabilities
-from rgat_bench.backends.fixed.options import PACK_SEEDS, StaticOptions
-from rgat_bench.backends.fixed.packed import PackedBackend, lay_out
+from rgat_bench.backends.fixed.inputs import can_fold
+from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, PackOptions, lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
 from rgat_bench.devices import CPU, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
-from rgat_bench.models.folded import can_fold
+from rgat_bench.settings import option
+
+
+class StaticOptions(PackOptions):
+    compile: Literal["on", "off"] | None = option(None, "use torch.compile (default: on cuda)")
 
 
 class StaticBackend(PackedBackend):
@@ -20,6 +26,7 @@ class StaticBackend(PackedBackend):
         dtypes=FLOAT_FORMATS,
         feature_dtypes=FEATURE_FORMATS,
         options=StaticOptions,
+        needs_network=True,
         runs_network=can_fold,
     )
 

@@ -6,17 +6,26 @@ import torch
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
-from rgat_bench.backends.fused.cpu.engines import cpu_formats
-from rgat_bench.backends.fused.options import FusedOptions
+from rgat_bench.backends.fixed.inputs import can_fold
+from rgat_bench.backends.fused.cpu.instruction_sets import cpu_formats
+from rgat_bench.backends.fused.cpu.kernels.rowwise import ROW_KERNELS
+from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.machine import allowed_cpus
-from rgat_bench.models.base import Model
-from rgat_bench.models.layers import NO_ACTIVATION, Network, Update
-from rgat_bench.settings import EVERY_EDGE
+from rgat_bench.network.description import NO_ACTIVATION, WIRINGS, Network, Update
+from rgat_bench.settings import EVERY_EDGE, Settings, option
 
 _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out
+_CPU_OPERATIONS = {*(each.name.lower() for each in AGGREGATORS), *WIRINGS, *ROW_KERNELS}
+
+
+class FusedOptions(Settings):
+    autotune: bool = option(
+        False,
+        "on cuda, time each kernel's tilings once, and keep the fastest",
+    )
 
 
 def _check_cpu(request: Request) -> None:
@@ -54,19 +63,6 @@ def _runs_on_gpu(network: Network) -> bool:
     )
 
 
-def _obstacle_on_gpu(model: Model, fanouts: tuple[int, ...]) -> str | None:
-    if model.obstacle:
-        return model.obstacle
-    if not (model.has_network and _runs_on_gpu(model.frozen_network())):
-        layers = " and ".join(model.convolution_names) or "linear"
-        return (
-            f"its {layers} layers do not have the form that the GPU's kernels take: one for each "
-            "hop, with no added self-loops and at most a ReLU after each, and then at most one "
-            "linear layer"
-        )
-    return gpu_fanout_obstacle(fanouts)
-
-
 def gpu_fanout_obstacle(fanouts: tuple[int, ...]) -> str | None:
     if EVERY_EDGE in fanouts or max(fanouts) > _MAX_GPU_FANOUT:
         return f"the GPU's sampler is made for fan-outs of 1 to {_MAX_GPU_FANOUT}"
@@ -77,7 +73,8 @@ ON_CPU = Capabilities(
     devices=[CPU],
     dtypes=cpu_formats(),
     feature_dtypes=cpu_formats(),
-    module_obstacle=lambda model, fanouts: model.obstacle,
+    operations=_CPU_OPERATIONS,
+    needs_network=True,
     options=FusedOptions,
     check=_check_cpu,
     shards_features=True,
@@ -87,9 +84,12 @@ ON_GPU = Capabilities(
     dtypes=FEATURE_FORMATS,
     feature_dtypes=FEATURE_FORMATS,
     options=FusedOptions,
+    needs_network=True,
     runs_network=_runs_on_gpu,
-    module_obstacle=_obstacle_on_gpu,
+    module_obstacle=lambda model, fanouts: gpu_fanout_obstacle(fanouts),
     check=_check_gpu,
+    is_default_for=can_fold,
+    is_checked_when_opened=True,
 )
 
 

@@ -17,23 +17,30 @@ from rgat_bench.backends.placement import (
     index_bytes,
     memory_budget,
     place_features,
+    placement_of,
 )
-from rgat_bench.backends.pyg.batch import PygBatch
-from rgat_bench.backends.pyg.model import PygModel
+from rgat_bench.backends.pyg.model import PygBatch, PygModel
 from rgat_bench.backends.streams import BatchStream, Pool
 from rgat_bench.devices import GPU, is_gpu
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
-from rgat_bench.models.forward import RowsByType
-from rgat_bench.models.modules.adopted import AdoptedModule
-from rgat_bench.models.modules.whole import APPROXIMATE
+from rgat_bench.models.importing.imported import ImportedModule
+from rgat_bench.models.importing.running import APPROXIMATE
+from rgat_bench.network.description import ALL_OPERATIONS
+from rgat_bench.network.interpreter import RowsByType
+from rgat_bench.records import Optimisation
 from rgat_bench.sampling.sampler import SamplerOnGpu
 from rgat_bench.sampling.subgraph import Subgraph
 
 _STREAMS = 2  # one copies while the other computes
 _MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
-_ON_CPU = Capabilities(dtypes=FLOAT_FORMATS, feature_dtypes=FEATURE_FORMATS, shards_features=True)
+_ON_CPU = Capabilities(
+    dtypes=FLOAT_FORMATS,
+    feature_dtypes=FEATURE_FORMATS,
+    operations=ALL_OPERATIONS,
+    shards_features=True,
+)
 
 
 class PygBackend(SubgraphBackend):
@@ -43,6 +50,7 @@ class PygBackend(SubgraphBackend):
         self._workload, self._dtype = workload, DTYPES[workload.dtype]
         self._model, self._sampler = _model_of(workload), workload.sampler
         self._description = {"torch_geometric": torch_geometric.__version__}
+        self._optimisations: list[Optimisation] = []
         self._gpu_samplers = None
         if isinstance(workload.sampler, SamplerOnGpu):
             from rgat_bench.backends.pyg.gpu_sampling import GpuSamplers  # it needs Triton
@@ -52,6 +60,7 @@ class PygBackend(SubgraphBackend):
         if is_gpu(workload.device):
             self._features = placed = _place(workload)
             self._description["features"] = describe_placement(placed)
+            self._optimisations = placement_of(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             threads = min(workload.threads, _MAX_GPU_THREADS)
             if not workload.model.whole_graph_reason:  # one whole graph at a time is enough
@@ -77,6 +86,9 @@ class PygBackend(SubgraphBackend):
             f"--max-batchsize {max(1, size // _STREAMS)} would" if size else "nor does one sample"
         )
         raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
+
+    def optimisations(self) -> list[Optimisation]:
+        return self._optimisations
 
     def describe(self) -> dict[str, str]:
         return self._description
@@ -129,7 +141,7 @@ class PygBackend(SubgraphBackend):
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
     model, dtype = workload.model, DTYPES[workload.dtype]
-    if not isinstance(model, AdoptedModule):
+    if not isinstance(model, ImportedModule):
         network = model.frozen_network().map(lambda t: t.to(workload.device, dtype))
         return PygModel(network, workload.sampler.seed_type)
     runner = model.as_it_is(workload.device, dtype)

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.fused.cuda.buffers import Buffers, Capacity
 from rgat_bench.backends.fused.cuda.graphs import graph_bytes, place_graph
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler, SampledEdges
 from rgat_bench.backends.placement import memory_budget
-from rgat_bench.backends.pyg.batch import PygBatch
+from rgat_bench.backends.pyg.model import PygBatch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
 from rgat_bench.sampling.kernels import ID_MASK

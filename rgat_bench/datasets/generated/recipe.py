@@ -1,12 +1,13 @@
-"""The sizes and skews of a generated graph."""
+"""Describes a graph to generate, and the memory and disk that one of IGBH-full's shape takes."""
 
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, model_validator
 
+from rgat_bench.datasets.igbh.layout import CITES, FULL_PAPERS, OFFICIAL_WIDTH, STORED_RELATIONS
 from rgat_bench.datasets.igbh.sizes import IgbhSize
 from rgat_bench.errors import InputError
-from rgat_bench.graph.formats import FeatureDtype
+from rgat_bench.graph.formats import FORMATS, Dtype
 from rgat_bench.settings import Seed, Settings, option
 
 
@@ -66,7 +67,7 @@ class GraphRecipe(Settings):
         1.0, "nodes and edges, as a multiple of the benchmark graph's"
     )
     features: PositiveInt = option(1024, "features per node")
-    feature_dtype: FeatureDtype = option("fp32", "the type that the features are written in")
+    feature_dtype: Dtype = option("fp32", "the type that the features are written in")
     classes: Annotated[int, Field(ge=2, le=2983)] = option(2983, "how many classes occur")
     validation: PositiveInt | None = option(None, "validation papers (default: 5% of the papers)")
     seed: Seed = option(0, "the same seed gives the same graph")
@@ -111,3 +112,40 @@ class GraphRecipe(Settings):
 
 def _rounded_count(count: float) -> int:
     return max(1, round(count))
+
+
+class Footprint(NamedTuple):
+    papers: int = FULL_PAPERS
+
+    @property
+    def node_counts(self) -> dict[str, int]:
+        return self._recipe.node_counts
+
+    @property
+    def edges(self) -> int:
+        """Counts the prepared edges: each stored one both ways, and a loop for each paper."""
+        return 2 * sum(self._recipe.edges(r.name).total for r in STORED_RELATIONS) + self.papers
+
+    @property
+    def graph_bytes(self) -> int:
+        """The prepared store has four bytes for each edge, and eight for each relation's target."""
+        ends = [end for r in STORED_RELATIONS if r != CITES for end in (r.source, r.target)]
+        return 4 * self.edges + 8 * sum(self.node_counts[end] for end in [*ends, CITES.target])
+
+    @property
+    def preparing_bytes(self) -> int:
+        """Adds the scratch file of the largest sort, that of the citations."""
+        return self.graph_bytes + 8 * (2 * self._recipe.edges(CITES.name).total + self.papers)
+
+    def feature_bytes(self, dtype: str) -> int:
+        scale = 4 if FORMATS[dtype].scaled_to else 0
+        return sum(self.node_counts.values()) * (
+            FORMATS[dtype].value_bytes * OFFICIAL_WIDTH + scale
+        )
+
+    def memory_bytes(self, dtype: str) -> int:
+        return self.graph_bytes + self.feature_bytes(dtype)
+
+    @property
+    def _recipe(self) -> GraphRecipe:
+        return GraphRecipe(shape="full", papers=self.papers)

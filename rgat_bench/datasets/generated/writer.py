@@ -14,7 +14,6 @@ import torch
 
 from rgat_bench.datasets.generated.edges import Shuffle, write_streamed_edges, write_tabled_edges
 from rgat_bench.datasets.generated.recipe import GraphRecipe
-from rgat_bench.datasets.igbh.features import encoded_files
 from rgat_bench.datasets.igbh.layout import (
     CITES,
     GENERATED_MARKER,
@@ -22,9 +21,10 @@ from rgat_bench.datasets.igbh.layout import (
     STORED_RELATIONS,
     folder_name,
 )
+from rgat_bench.datasets.igbh.sources import encoded_files
 from rgat_bench.errors import InputError, writing
 from rgat_bench.files.disk import require_space
-from rgat_bench.files.scratch import scratch_folder
+from rgat_bench.files.folders import scratch_folder
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.stores.arrays import array_file, as_bits, stored_type
 from rgat_bench.machine import usable_cores

@@ -10,7 +10,7 @@ import numpy as np
 from rgat_bench.datasets.graphbolt.metadata import Edges
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import check_range, map_array
-from rgat_bench.graph.sources import EdgeSource, pieces_of
+from rgat_bench.graph.stores.parts import EdgeSource, pieces_of
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import EdgeList
 from rgat_bench.progress import log

@@ -31,7 +31,9 @@ class _Entry(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         known = [*cls.model_fields, *cls.unread_keys]
-        for key in [key for key in given if key not in known] if isinstance(given, dict) else []:
+        if not isinstance(given, dict):
+            return given
+        for key in [key for key in given if key not in known]:
             near = get_close_matches(key, [name for name in known if name not in given], 1, 0.7)
             if near or not cls.takes_notes or _lists_entries(given[key]):
                 hint = f"; did you mean {near[0]}?" if near else ""

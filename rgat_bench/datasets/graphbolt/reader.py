@@ -25,7 +25,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import load_tensors, map_array
 from rgat_bench.graph.dataset import NO_LABEL, evenly_spaced
 from rgat_bench.graph.prepared_dataset import Preparation
-from rgat_bench.graph.sources import EdgeSource, FeatureSource
+from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
 from rgat_bench.graph.topology import Relation
 
 _FEATURES = "feat"

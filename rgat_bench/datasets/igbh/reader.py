@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench.datasets.feature_files import FeatureFile
-from rgat_bench.datasets.igbh.edges import edge_sources
-from rgat_bench.datasets.igbh.features import feature_files
 from rgat_bench.datasets.igbh.layout import (
     CITES,
     GENERATED_MARKER,
@@ -17,12 +15,13 @@ from rgat_bench.datasets.igbh.layout import (
     NODE_TYPES,
     folder_name,
 )
+from rgat_bench.datasets.igbh.sources import edge_sources, feature_files
 from rgat_bench.datasets.igbh.splits import split_papers
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range, find_folder, map_array, map_integers
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation, PreparedDataset
-from rgat_bench.graph.sources import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.arrays import write_array
+from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import Relation
 from rgat_bench.progress import log

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
-from rgat_bench.files.cache import private_folder
 from rgat_bench.files.disk import bytes_in, require_space
+from rgat_bench.files.folders import private_folder
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
 from rgat_bench.graph.features import (
     DTYPES,
@@ -27,7 +27,7 @@ from rgat_bench.graph.features import (
     differs_from_fp32,
     tensor_over,
 )
-from rgat_bench.graph.formats import FeatureDtype
+from rgat_bench.graph.formats import Dtype
 from rgat_bench.graph.stores.arrays import (
     map_adjacency,
     map_table,
@@ -56,7 +56,7 @@ class _Manifest(BaseModel):
     seed_type: str
     class_count: PositiveInt
     generated: bool
-    feature_dtype: FeatureDtype
+    feature_dtype: Dtype
     node_types: list[str]
     relations: list[Relation]
     has_self_loops: bool = True

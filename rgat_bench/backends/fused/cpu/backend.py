@@ -7,21 +7,22 @@ from threading import Lock, Semaphore
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import SubgraphBackend, Workload
-from rgat_bench.backends.fused.cpu.crew import Crew
-from rgat_bench.backends.fused.cpu.engines import Engine, cpu_formats, fast_dtypes
+from rgat_bench.backends.base import FOLDED_ATTENTION, SubgraphBackend, Workload
+from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, cpu_formats, fast_dtypes
 from rgat_bench.backends.fused.cpu.memory import Workspace
 from rgat_bench.backends.fused.cpu.packing import RowLayout
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.records import Rows
-from rgat_bench.backends.fused.cpu.selection import choose_engine
+from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
 from rgat_bench.backends.fused.cpu.tasks import Batch, BatchTasks, prepare_batch
+from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
-from rgat_bench.graph.features import Columns, FeatureTable, dtype_name
+from rgat_bench.graph.features import FeatureTable, dtype_name
 from rgat_bench.graph.topology import Adjacency
-from rgat_bench.models.stages import Table
+from rgat_bench.network.planning import planned_updates
 from rgat_bench.progress import log
+from rgat_bench.records import Optimisation
 from rgat_bench.sampling.subgraph import Subgraph
 
 # Under load, this many threads share a batch. More would wait longer at the end of each layer, and
@@ -29,18 +30,24 @@ from rgat_bench.sampling.subgraph import Subgraph
 _THREADS_PER_TEAM = 8
 _THREADS_PER_SAMPLER = 4
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
+_INT8 = Optimisation(
+    title="8-bit products",
+    description="Weights are quantised to symmetric int8 with a scale for each output, from their "
+    "own range. A product's inputs are quantised as they are computed. The classifier stays fp32.",
+    kind="weights",
+)
 
 
 class FusedCpuBackend(SubgraphBackend):
     needs_model = False
 
-    def __init__(self, workload: Workload, engine: Engine | None = None) -> None:
-        """By default it uses the fastest engine that this CPU has."""
+    def __init__(self, workload: Workload, isa: InstructionSet | None = None) -> None:
+        """By default it uses the fastest instruction set that this CPU has."""
         sampler = workload.sampler
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        stages = workload.model.stages()
+        planned = planned_updates(workload.model.frozen_network(), sampler.seed_type)
         self._workload = workload
         self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
         self._features = {name: _rows_of(table) for name, table in self._tables.items()}
@@ -48,11 +55,14 @@ class FusedCpuBackend(SubgraphBackend):
             name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
             for name, table in self._tables.items()
         }
-        engines = engine or choose_engine(workload.dtype), choose_engine("fp32")
-        columns: dict[Table, Columns] = {n: t.columns for n, t in self._tables.items() if t.columns}
-        self._program = Program(stages, layouts, *engines, columns)
+        instruction_sets = (
+            isa or choose_instruction_set(workload.dtype),
+            choose_instruction_set("fp32"),
+        )
+        columns = {name: table.columns for name, table in self._tables.items() if table.columns}
+        self._program = Program(planned, layouts, *instruction_sets, columns)
         limits = self._program.limits(max(sampler.fanouts))
-        self._crew = Crew(workload.threads, limits, workload.stopwatch)
+        self._threads = ThreadPool(workload.threads, limits, workload.stopwatch)
         self._teams = -(-workload.threads // _THREADS_PER_TEAM)
         self._workspaces = Pool(Workspace() for _ in range(self._teams))
         # A team's next batches are sampled while it computes. More at once would only take memory.
@@ -81,23 +91,26 @@ class FusedCpuBackend(SubgraphBackend):
             )
         return self._run(lambda: replace(subgraph, nodes=nodes, edges=edges))
 
+    def optimisations(self) -> list[Optimisation]:
+        return [FOLDED_ATTENTION, _INT8] if self._workload.dtype == "int8" else [FOLDED_ATTENTION]
+
     def describe(self) -> dict[str, str]:
-        return {"products": self._program.engine.name, "feature_dtype": self._feature_dtype}
+        return {"products": self._program.isa.name, "feature_dtype": self._feature_dtype}
 
     def close(self) -> None:
-        self._crew.close()
+        self._threads.close()
 
     def _run(self, sample: Callable[[], Subgraph]) -> torch.Tensor:
         with self._lock:
             self._batches += 1
         try:
             with self._samplers:
-                batch = self._crew.run_next(lambda: self._prepare(sample()))
+                batch = self._threads.run_next(lambda: self._prepare(sample()))
             with self._workspaces.take() as workspace:
                 threads = -(-self._workload.threads // min(self._teams, self._batches))
                 with self._workload.stopwatch("plan"):
                     plan = BatchTasks(self._program, self._features, batch, workspace, threads)
-                self._crew.compute(plan, threads)
+                self._threads.compute(plan, threads)
             return torch.from_numpy(plan.logits())
         finally:
             with self._lock:

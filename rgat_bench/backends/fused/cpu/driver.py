@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.fused.cpu.kernels.compiling import KERNEL_SOURCES, invoke
+from rgat_bench.backends.fused.cpu.kernels.compiling import KERNEL_SOURCES, arguments_of, invoke
+from rgat_bench.backends.fused.cpu.kernels.rowwise import finish, operate
 from rgat_bench.backends.fused.cpu.native import (
     atomic_add,
     atomic_read,
@@ -18,14 +19,15 @@ from rgat_bench.files.compiled import kept_kernel
 
 STAGES = "aggregate", "project", "wait"
 _AGGREGATE, _PROJECT, _WAIT = range(len(STAGES))
-TAKEN, READY, FIRST_STEP = range(3)
+TAKEN, READY, FIRST_TERM = range(3)
 """These are the columns of `times`."""
+_Operate, _Finish = map(arguments_of, (operate, finish))
 
 
 @kept_kernel(KERNEL_SOURCES)
 def take_tasks(
     tasks: np.ndarray,
-    steps: np.ndarray,
+    terms: np.ndarray,
     progress: np.ndarray,
     scratch: Any,
     stage_nanoseconds: np.ndarray,
@@ -48,7 +50,7 @@ def take_tasks(
         ready = nanoseconds()
         noted = times[min(number, len(times) - 1)]
         noted[TAKEN], noted[READY] = start, ready
-        projecting = _run_task(tasks[number], steps, scratch, start_of(noted) + 8 * FIRST_STEP)
+        projecting = _run_task(tasks[number], terms, scratch, start_of(noted) + 8 * FIRST_TERM)
         stage_nanoseconds[_WAIT] += ready - start
         stage_nanoseconds[_PROJECT] += projecting
         stage_nanoseconds[_AGGREGATE] += nanoseconds() - ready - projecting
@@ -58,27 +60,34 @@ def take_tasks(
 
 
 @compiled
-def _run_task(task: Any, steps: np.ndarray, scratch: Any, times: int) -> int:
-    """Notes at `times` when each step and the task end. Returns the nanoseconds in products."""
+def _run_task(task: Any, terms: np.ndarray, scratch: Any, times: int) -> int:
+    """Notes at `times` when each term and the task end. Returns the nanoseconds in products."""
     sums, projecting = start_of(scratch.sums) - task.first_target * task.sum_stride, 0
-    for number in range(task.first_step, task.end_step):
-        step, target = steps[number], task.first_target
+    for number in range(task.first_term, task.end_term):
+        bound, target = terms[number], task.first_target
         while target < task.end_target:
-            target, count = collect(step, scratch, target, task.end_target)
-            aggregate(step, scratch, count, sums, task.sum_stride)
-            if step.term.shifts:
-                add_shifts(step, scratch, count, sums, task.sum_stride, task.out.width)
-            if count and not step.is_projected:
+            target, count = collect(bound, scratch, target, task.end_target)
+            aggregate(bound, scratch, count, sums, task.sum_stride)
+            if bound.term.shifts:
+                add_shifts(bound, scratch, count, sums, task.sum_stride, task.out.width)
+            if count and not bound.is_projected:
                 start = nanoseconds()
-                project(step, scratch, count)
+                project(bound, scratch, count)
                 projecting += nanoseconds() - start
-        int64s_at(times)[number - task.first_step] = nanoseconds()
+        int64s_at(times)[number - task.first_term] = nanoseconds()
+    _finish(task, start_of(scratch.sums))
+    int64s_at(times)[task.end_term - task.first_term] = nanoseconds()
+    return projecting
+
+
+@compiled
+def _finish(task: Any, sums: int) -> None:
     first, out, epilogue = task.first_target, task.out, task.epilogue
-    task_sums = start_of(scratch.sums), task.sum_stride, task.end_target - first, out.width
-    stored = out.address + first * out.row_bytes, out.scales + 4 * first
+    stride, count, width = task.sum_stride, task.end_target - first, out.width
     operations = int64s_at(epilogue.operations)
     for number in range(epilogue.operation_count):
-        invoke(operations[2 * number], (*task_sums, operations[2 * number + 1]))
-    invoke(epilogue.kernel, (*task_sums, epilogue.bias, epilogue.slope, *stored))
-    int64s_at(times)[task.end_step - task.first_step] = nanoseconds()
-    return projecting
+        kernel, constants = operations[2 * number], operations[2 * number + 1]
+        invoke(kernel, _Operate(sums, stride, count, width, constants))
+    rows, scales = out.address + first * out.row_bytes, out.scales + 4 * first
+    arguments = _Finish(sums, stride, count, width, epilogue.bias, epilogue.slope, rows, scales)
+    invoke(epilogue.kernel, arguments)

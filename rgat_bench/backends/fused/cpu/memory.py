@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.engines import CHUNK, LINE, VALUE_BYTES
-from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
+from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, LINE, VALUE_BYTES
+from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.sums import ROWS_AHEAD
 from rgat_bench.backends.fused.cpu.records import Rows, address_of
-from rgat_bench.models.widths import round_up
+from rgat_bench.backends.widths import round_up
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
@@ -110,8 +110,8 @@ class Scratch(NamedTuple):
 
         return cls(
             tile=new(np.uint8, limits.tile_bytes),
-            tile_scales=new(np.float32, round_up(limits.heads, QUAD) * rows),
-            unscaled=new(np.float32, QUAD * limits.input_width),
+            tile_scales=new(np.float32, round_up(limits.heads, HEAD_GROUP) * rows),
+            unscaled=new(np.float32, HEAD_GROUP * limits.input_width),
             sums=new(np.uint8, limits.sum_bytes),
             discarded=new(np.float32, limits.output_width),
             sum_rows=new(np.int64, rows),
@@ -119,6 +119,6 @@ class Scratch(NamedTuple):
             first_edges=new(np.int64, rows + 1),
             source_rows=row_list(edges),
             target_rows=row_list(rows),
-            target_scores=new(np.float32, rows, QUAD),
-            weights=new(np.float32, edges, QUAD),
+            target_scores=new(np.float32, rows, HEAD_GROUP),
+            weights=new(np.float32, edges, HEAD_GROUP),
         )

@@ -5,14 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.engines import CHUNK, LINE, VALUE_BYTES, Engine
+from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, LINE, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels import attention, products
-from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
+from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.records import Product, Scorer
-from rgat_bench.graph.features import DTYPES, FeatureTable
-from rgat_bench.models.widths import round_up, widened
+from rgat_bench.backends.widths import round_up, widened
+from rgat_bench.graph.features import DTYPES, Columns, FeatureTable
+from rgat_bench.network.description import Term, map_tensors
 
 _TILE_ROWS = 48  # enough to amortise reading the weights, and few enough to stay in cache
 _PADDING = -1
@@ -34,10 +35,12 @@ class RowLayout(NamedTuple):
         return cls(row_format, torch.cat([torch.arange(whole), *last]))
 
     @classmethod
-    def of_outputs(cls, row_format: str, width: int, heads: int, engine: Engine) -> "RowLayout":
+    def of_outputs(
+        cls, row_format: str, width: int, heads: int, isa: InstructionSet
+    ) -> "RowLayout":
         """Each head is padded to whole panels, and then the row to whole chunks."""
         numbered = 1 + torch.arange(width).view(heads, -1)
-        by_head = widened(numbered, round_up(width // heads, engine.panel_columns)).flatten()
+        by_head = widened(numbered, round_up(width // heads, isa.panel_columns)).flatten()
         return cls(row_format, widened(by_head, round_up(len(by_head), CHUNK)) - 1)
 
     @property
@@ -50,37 +53,39 @@ class RowLayout(NamedTuple):
 
 
 def pack_product(
-    engine: Engine, weights: Tensor, heads: int, inputs: RowLayout, arena: Arena
+    isa: InstructionSet, weights: Tensor, heads: int, inputs: RowLayout, arena: Arena
 ) -> Product:
     """Packs panels that hold their columns' scales and offsets, and then the weights by input."""
-    columns = engine.panel_columns
+    columns = isa.panel_columns
     head_width = round_up(len(weights) // heads, columns)
     by_head = widened(inputs.arranged(weights).T.unflatten(1, (heads, -1)), head_width)
     values = by_head.flatten(1).T.contiguous()
-    table = _within_pair_limit(values) if engine.saturates_pairs else _stored(values, engine.dtype)
-    words, scales, offsets = _as_words(table, engine.operand)
-    if engine.is_amx:  # each register's 16 words by 16 columns lie together
+    table = _within_pair_limit(values) if isa.saturates_pairs else _stored(values, isa.dtype)
+    words, scales, offsets = _as_words(table, isa.operand)
+    if isa.has_tiles:  # each register's 16 words by 16 columns lie together
         panels = words.view(-1, 2, 16, words.shape[1] // 16, 16).permute(0, 3, 1, 4, 2)
     else:
         panels = words.unflatten(0, (-1, columns)).transpose(1, 2)
     packed = torch.cat([scales.view(-1, columns), offsets.view(-1, columns), panels.flatten(1)], 1)
     # One spare line keeps a block's rows out of each other's cache sets.
-    stride = inputs.width * VALUE_BYTES[engine.operand] + LINE
-    kernel = compile_kernel(products.multiply, engine, stride).address
-    rows = engine.block_rows if engine.is_amx else round_up(_TILE_ROWS, engine.block_rows)
+    stride = inputs.width * VALUE_BYTES[isa.operand] + LINE
+    kernel = compile_kernel(products.multiply, isa, stride).address
+    rows = isa.block_rows if isa.has_tiles else round_up(_TILE_ROWS, isa.block_rows)
     return Product(kernel, arena.store(packed), heads, head_width, stride, rows)
 
 
-def pack_vectors(engine: Engine, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
+def pack_vectors(isa: InstructionSet, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
     """Packs each four heads as a line of scales and offsets, then interleaved by register."""
-    arithmetic = engine.arithmetic(inputs.row_format)
-    padded = widened(inputs.arranged(vectors).T, round_up(len(vectors), QUAD)).T
+    arithmetic = isa.arithmetic(inputs.row_format)
+    padded = widened(inputs.arranged(vectors).T, round_up(len(vectors), HEAD_GROUP)).T
     dtype = "int8" if "int" in arithmetic else arithmetic
     words, scales, offsets = _as_words(_stored(padded.contiguous(), dtype), arithmetic)
-    header = widened(torch.cat([scales.view(-1, QUAD), offsets.view(-1, QUAD)], 1), LINE // 4)
-    turns = words.view(len(header), QUAD, -1, engine.lanes).transpose(1, 2)
+    header = widened(
+        torch.cat([scales.view(-1, HEAD_GROUP), offsets.view(-1, HEAD_GROUP)], 1), LINE // 4
+    )
+    turns = words.view(len(header), HEAD_GROUP, -1, isa.lanes).transpose(1, 2)
     packed = torch.cat([header, turns.flatten(1)], 1)
-    kernel = compile_kernel(attention.score, engine, inputs.row_format).address
+    kernel = compile_kernel(attention.score, isa, inputs.row_format).address
     return Scorer(kernel, arena.store(packed), packed[0].nbytes)
 
 
@@ -112,3 +117,32 @@ def _as_words(table: FeatureTable, operand: str) -> tuple[Tensor, Tensor, Tensor
     if operand == "uint8":
         offsets = -128 * table.rows.sum(1, dtype=torch.int32)
     return held.view(torch.int32), scales.view(torch.int32), offsets
+
+
+class BalancedTerm(NamedTuple):
+    term: Term
+    """Has the columns' spreads in its weights."""
+    shifts: Tensor | None = None
+    """A target adds these to its outputs, times the sum of its edges' weights."""
+    score_shifts: Tensor | None = None
+    """Every edge adds these to its heads' scores, before the leaky ReLU."""
+
+
+def over_balanced_rows(term: Term, source: Columns | None, target: Columns | None) -> BalancedTerm:
+    """The centres stay out of the weights, where a narrow number format would round them."""
+    if not (source or target):
+        return BalancedTerm(term)
+    exact: Term = map_tensors(term, Tensor.double)
+    shifts = exact.weights @ source.centres.double() if source else None
+    balanced = exact._replace(weights=_spread(exact.weights, source))
+    score_shifts = None
+    if attention := exact.attention:
+        ends = zip(exact.score_vectors(), (source, target), strict=True)
+        score_shifts = sum(vectors @ end.centres.double() for vectors, end in ends if end)
+        attention = attention._replace(target_weights=_spread(exact.target_weights, target))
+        balanced = balanced._replace(attention=attention)
+    return BalancedTerm(*map_tensors((balanced, shifts, score_shifts), Tensor.float))
+
+
+def _spread(weights: Tensor, columns: Columns | None) -> Tensor:
+    return weights * columns.spreads if columns else weights

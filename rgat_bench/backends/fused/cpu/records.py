@@ -30,7 +30,7 @@ class Product(NamedTuple):
 class Scorer(NamedTuple):
     kernel: int = 0
     vectors: int = 0
-    quad_bytes: int = 0
+    group_bytes: int = 0
     """The bytes between the vectors of one group of four heads and those of the next."""
 
 
@@ -45,7 +45,7 @@ class CompiledTerm(NamedTuple):
     shifts: int = 0
     """Over balanced rows, this has what the columns' centres add to each output."""
     # The rest is for attention.
-    mix_quad: int = 0
+    mix_group: int = 0
     source_scorer: Scorer = Scorer()
     target_scorer: Scorer = Scorer()
     softmax: int = 0
@@ -54,7 +54,7 @@ class CompiledTerm(NamedTuple):
     """Has what the centres of both ends add to each head's scores."""
 
 
-class Step(NamedTuple):
+class BoundTerm(NamedTuple):
     """Binds a term to the rows and edges of one batch."""
 
     term: CompiledTerm
@@ -67,7 +67,7 @@ class Step(NamedTuple):
     is_projected: int = 0
     """Whether the source rows have been projected already."""
     source_scores: int = 0
-    """The step that projects the sources writes these, and the step that sums them reads them."""
+    """The term that projects the sources writes these, and the term that sums them reads them."""
 
 
 class Epilogue(NamedTuple):
@@ -82,10 +82,10 @@ class Epilogue(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A range of targets for which one thread runs every step."""
+    """A range of targets for which one thread runs every term."""
 
-    first_step: int
-    end_step: int
+    first_term: int
+    end_term: int
     first_target: int
     end_target: int
     epilogue: Epilogue
@@ -93,7 +93,7 @@ class Task(NamedTuple):
     sum_stride: int
     after: int
     """This many tasks must be done before this one starts."""
-    stage: int
+    update: int
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Chooses the fastest engine that works here, and runs an engine's product by itself."""
+"""Chooses the fastest instruction set that works here, and runs one of its products alone."""
 
 import ctypes
 import os
@@ -9,35 +9,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.engines import Engine, engines_for
-from rgat_bench.backends.fused.cpu.kernels.compiling import invoke_from_python
+from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, instruction_sets_for
+from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke_from_python
+from rgat_bench.backends.fused.cpu.kernels.products import multiply
 from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product
 from rgat_bench.backends.fused.cpu.records import address_of
+from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.features import DTYPES
-from rgat_bench.models.widths import round_up
 from rgat_bench.progress import log
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _OPERANDS = DTYPES | {"uint8": torch.uint8}
 
 
-def choose_engine(dtype: str) -> Engine:
-    best, *others = engines_for(dtype)
-    if best.is_amx and (fault := _amx_fault(best)):
+def choose_instruction_set(dtype: str) -> InstructionSet:
+    best, *others = instruction_sets_for(dtype)
+    if best.has_tiles and (fault := _amx_fault(best)):
         log.warning("AMX is not used, because %s. %s is used instead.", fault, others[0].name)
         return others[0]
     return best
 
 
-def _amx_fault(engine: Engine) -> str | None:
-    if not engine.lowered and (refusal := _request_amx()):
+def _amx_fault(isa: InstructionSet) -> str | None:
+    if not isa.lowered and (refusal := _request_amx()):
         return f"the operating system refused it ({refusal})"
     # These integers and their products' sums are exact in every number format.
     generator = torch.Generator().manual_seed(0)
-    rows, weights = torch.randint(-127, 128, (2, engine.block_rows, 128), generator=generator)
+    rows, weights = torch.randint(-127, 128, (2, isa.block_rows, 128), generator=generator)
     weights[:, 0] = 127  # so that int8's scales are one
-    product = PlainProduct(engine, rows, weights.float())
+    product = PlainProduct(isa, rows, weights.float())
     product.run()
     if not np.array_equal(product.sums, rows @ weights.T):
         return "it gave a wrong product in a test"
@@ -58,18 +59,26 @@ def _request_amx() -> str | None:
 class PlainProduct:
     """Each `run` adds `rows @ weights.T` to `sums`. The rows hold integers in int8's range."""
 
-    def __init__(self, engine: Engine, rows: Tensor, weights: Tensor) -> None:
+    def __init__(self, isa: InstructionSet, rows: Tensor, weights: Tensor) -> None:
         self._arena, layout = Arena(), RowLayout.of_features("fp32", rows.shape[1])
-        product = pack_product(engine, weights, 1, layout, self._arena)
-        count, operand = round_up(len(rows), engine.block_rows), _OPERANDS[engine.operand]
+        product = pack_product(isa, weights, 1, layout, self._arena)
+        count, operand = round_up(len(rows), isa.block_rows), _OPERANDS[isa.operand]
         tile = torch.zeros(count, product.tile_stride // operand.itemsize, dtype=operand)
         tile[: len(rows), : layout.width] = layout.arranged(rows) + 128 * (operand == torch.uint8)
         sums = self._arena.array(np.float32, count, product.head_width)
         self.sums, store = sums[: len(rows), : len(weights)], self._arena.store
         sum_rows = store(torch.tensor([address_of(row) for row in sums]))
-        inputs = store(tile.view(torch.uint8)), store(torch.ones(count).float()), 0
-        packed = product.panels, 1, product.head_width
-        self._call = product.kernel, *inputs, len(rows), *packed, sum_rows
+        self._kernel = product.kernel
+        self._arguments = arguments_of(multiply)(
+            tile=store(tile.view(torch.uint8)),
+            tile_scales=store(torch.ones(count).float()),
+            plane_rows=0,
+            count=len(rows),
+            panels=product.panels,
+            heads=1,
+            head_width=product.head_width,
+            sums=sum_rows,
+        )
 
     def run(self) -> None:
-        invoke_from_python(*self._call)
+        invoke_from_python(self._kernel, self._arguments)

@@ -5,15 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.fused.cpu.kernels.attention import QUAD
+from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.memory import Workspace
-from rgat_bench.backends.fused.cpu.program import CompiledStage, EdgeKind, Program, sum_stride
-from rgat_bench.backends.fused.cpu.records import Epilogue, Rows, Step, Task, address_of, records
+from rgat_bench.backends.fused.cpu.program import CompiledUpdate, EdgeKind, Program, sum_stride
+from rgat_bench.backends.fused.cpu.records import (
+    BoundTerm,
+    Epilogue,
+    Rows,
+    Task,
+    address_of,
+    records,
+)
+from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.backends.fused.plan import MIN_SAVED_ROWS, sources_to_project_first
-from rgat_bench.models.edges import WeightedEdges, edges_for
-from rgat_bench.models.layers import Aggregator
-from rgat_bench.models.stages import Table
-from rgat_bench.models.widths import round_up
+from rgat_bench.backends.widths import round_up
+from rgat_bench.network.description import FEATURES, Aggregator, Table
+from rgat_bench.network.edges import WeightedEdges, edges_for
 from rgat_bench.sampling.subgraph import Subgraph
 
 _TASKS_PER_THREAD = 2
@@ -32,23 +39,23 @@ class Batch(NamedTuple):
     subgraph: Subgraph
     edges: dict[EdgeKind, WeightedEdges]
     senders: dict[tuple[int, int], Senders]
-    """Is keyed by the number of a stage and that of its reading."""
+    """Is keyed by the number of an update and that of its term."""
 
 
 def prepare_batch(program: Program, subgraph: Subgraph) -> Batch:
     """Does all that must read every edge, like sampling, before the threads take the batch."""
-    kinds = {reading.edges for stage in program.stages for reading in stage.readings}
+    kinds = {wired.edges for update in program.updates for wired in update.terms}
     batch = Batch(subgraph, {kind: edges_for(subgraph, *kind) for kind in kinds if kind}, {})
-    for number, stage in enumerate(program.stages):
-        if (targets := subgraph.reached[stage.node_type][stage.hops]) <= MIN_SAVED_ROWS:
+    for number, update in enumerate(program.updates):
+        if (targets := subgraph.reached[update.output.node_type][update.hops]) <= MIN_SAVED_ROWS:
             continue
-        for place, (_, table, _, kind) in enumerate(stage.readings):
+        for place, (_, table, _, kind) in enumerate(update.terms):
             if not kind:
                 continue
-            sources = subgraph.reached[kind.relation.source][stage.hops + 1]
+            sources = subgraph.reached[kind.relation.source][update.hops + 1]
             nodes, places = sources_to_project_first(*batch.edges[kind].adjacency, targets, sources)
             if len(nodes):
-                rows = subgraph.nodes[table][nodes] if isinstance(table, str) else nodes
+                rows = subgraph.nodes[table.node_type][nodes] if table.layer == FEATURES else nodes
                 batch.senders[number, place] = Senders(rows, places)
     return batch
 
@@ -56,12 +63,12 @@ def prepare_batch(program: Program, subgraph: Subgraph) -> Batch:
 class _Output(NamedTuple):
     """Describes one table of rows that a phase must compute."""
 
-    steps: list[Step]
+    terms: list[BoundTerm]
     targets: int
     epilogue: Epilogue
     rows: Rows
     max_task_targets: int
-    stage: int
+    update: int
 
 
 class BatchTasks:
@@ -85,63 +92,70 @@ class BatchTasks:
             for kind, (adjacency, weights) in batch.edges.items()
         }
         self._tables: dict[Table, Rows] = {
-            name: features[name]._replace(ids=address_of(ids))
+            Table(FEATURES, name): features[name]._replace(ids=address_of(ids))
             for name, ids in batch.subgraph.nodes.items()
         }
-        self._steps: list[Step] = []
+        self._terms: list[BoundTerm] = []
         self._tasks: list[Task] = []
-        for level in program.levels:
+        for layer in program.layers:
             projections: list[_Output] = []
-            outputs = [self._output_of(number, projections) for number in level]
+            outputs = [self._output_of(number, projections) for number in layer]
             self._add_phase(projections)
             self._add_phase(outputs)
-        self.steps, self.tasks = records(Step, self._steps), records(Task, self._tasks)
+        self.terms, self.tasks = records(BoundTerm, self._terms), records(Task, self._tasks)
 
     def logits(self) -> np.ndarray:
         """Returns the logits, which are valid once the tasks are done."""
         return self._padded_logits[:, self.program.logit_columns]
 
     def _output_of(self, number: int, projections: list[_Output]) -> _Output:
-        """Plans one stage, and adds what must be projected before it to `projections`."""
-        stage = self.program.stages[number]
-        count, steps = self._batch.subgraph.reached[stage.node_type][stage.hops], []
-        for place, (term, source, target, kind) in enumerate(stage.readings if count else ()):
+        """Plans one update, and adds what must be projected before it to `projections`."""
+        update = self.program.updates[number]
+        count, terms = self._batch.subgraph.reached[update.output.node_type][update.hops], []
+        for place, (term, source, target, kind) in enumerate(update.terms):
+            if not count:
+                break
             ends = self._tables[source], self._tables[target]
             if not kind:
-                steps.append(Step(term, *ends))
+                terms.append(BoundTerm(term, *ends))
             elif self._batch.edges[kind].adjacency.offsets[count]:
-                step = Step(term, *ends, *self._edges[kind])
+                bound = BoundTerm(term, *ends, *self._edges[kind])
                 if (number, place) in self._batch.senders:
-                    projection, step = self._project_first((number, place), stage, step)
+                    projection, bound = self._project_first((number, place), update, bound)
                     projections.append(projection)
-                steps.append(step)
-        # Steps that add projected rows go last, when the targets' sums are in cache.
-        steps.sort(key=lambda step: step.is_projected)
-        if stage is self.program.stages[-1]:
-            rows = self._new_logits(count, stage.layout.width)
+                terms.append(bound)
+        # Terms that add projected rows go last, when the targets' sums are in cache.
+        terms.sort(key=lambda bound: bound.is_projected)
+        if update is self.program.updates[-1]:
+            rows = self._new_logits(count, update.layout.width)
         else:
-            rows = self._workspace.rows(number, count, stage.layout.width, stage.layout.row_format)
-        self._tables[number] = rows
-        return _Output(steps, count, stage.epilogue, rows, stage.max_task_targets, number)
+            rows = self._workspace.rows(
+                number, count, update.layout.width, update.layout.row_format
+            )
+        self._tables[update.output] = rows
+        return _Output(terms, count, update.epilogue, rows, update.max_task_targets, number)
 
     def _project_first(
-        self, key: tuple[int, int], stage: CompiledStage, step: Step
-    ) -> tuple[_Output, Step]:
-        """Splits a step in two: the projection of its senders, and their weighted sums."""
-        senders, term, scores = self._batch.senders[key], step.term, 0
-        count, row_format = len(senders.rows), self.program.engine.hidden_format
-        rows = self._workspace.rows(key, count, stage.layout.width, row_format)
-        if term.aggregator == Aggregator.ATTENTION:
-            size = 4 * count * round_up(term.product.heads, QUAD)
+        self, key: tuple[int, int], update: CompiledUpdate, bound: BoundTerm
+    ) -> tuple[_Output, BoundTerm]:
+        """Splits a term in two: the projection of its senders, and their weighted sums."""
+        senders, term, scores = self._batch.senders[key], bound.term, 0
+        count, row_format = len(senders.rows), self.program.isa.hidden_format
+        rows = self._workspace.rows(key, count, update.layout.width, row_format)
+        if term.aggregator == AGGREGATORS[Aggregator.ATTENTION]:
+            size = 4 * count * round_up(term.product.heads, HEAD_GROUP)
             scores = self._workspace.memory((key, "scores"), size)
-        source = step.source._replace(ids=address_of(senders.rows))
-        own = Step(
-            term._replace(aggregator=Aggregator.OWN, shifts=0), source, source, source_scores=scores
+        source = bound.source._replace(ids=address_of(senders.rows))
+        own = BoundTerm(
+            term._replace(aggregator=AGGREGATORS[Aggregator.OWN], shifts=0),
+            source,
+            source,
+            source_scores=scores,
         )
         projected = rows._replace(ids=address_of(senders.places))
         return (
-            _Output([own], count, stage.plain_epilogue, rows, stage.max_task_targets, key[0]),
-            step._replace(source=projected, is_projected=True, source_scores=scores),
+            _Output([own], count, update.plain_epilogue, rows, update.max_task_targets, key[0]),
+            bound._replace(source=projected, is_projected=True, source_scores=scores),
         )
 
     def _new_logits(self, count: int, width: int) -> Rows:
@@ -151,16 +165,16 @@ class BatchTasks:
 
     def _add_phase(self, outputs: list[_Output]) -> None:
         """Adds the costly tasks first, so that the threads finish close together."""
-        after, block = len(self._tasks), self.program.engine.block_rows
-        cost = sum(output.targets * len(output.steps) for output in outputs)
+        after, block = len(self._tasks), self.program.isa.block_rows
+        cost = sum(output.targets * len(output.terms) for output in outputs)
         task_cost = -(-cost // (_TASKS_PER_THREAD * self._threads))
-        for steps, count, epilogue, rows, max_targets, stage in sorted(
-            outputs, key=lambda o: -len(o.steps)
+        for terms, count, epilogue, rows, max_targets, update in sorted(
+            outputs, key=lambda o: -len(o.terms)
         ):
-            size = min(max_targets, round_up(task_cost // max(1, len(steps)) + 1, block))
-            start = len(self._steps)
-            self._steps += steps
-            end, stride = len(self._steps), sum_stride(rows.width)
+            size = min(max_targets, round_up(task_cost // max(1, len(terms)) + 1, block))
+            start = len(self._terms)
+            self._terms += terms
+            end, stride = len(self._terms), sum_stride(rows.width)
             self._tasks += [
                 Task(
                     start,
@@ -171,7 +185,7 @@ class BatchTasks:
                     rows,
                     stride,
                     after,
-                    stage,
+                    update,
                 )
                 for first in range(0, count, size)
             ]

@@ -1,46 +1,59 @@
-"""Gathers, aggregates and projects one tile of a step's targets, in compiled code.
+"""Gathers, aggregates and projects one tile of a term's targets, in compiled code.
 
-`step` is a `records.Step`, and `scratch` is the thread's `memory.Scratch`. Rows are read in place,
-from the feature store or the layer below, so the gathered input matrix never exists.
+`bound` is a `records.BoundTerm`, and `scratch` is the thread's `memory.Scratch`. Rows are read in
+place, from rgat_bench.backends.fused.cpu.kernels.attention import softmax
+from rgat_bench.backends.fused.cpu.kernels.attention import score, softmax
+from rgat_bench.backends.fused.cpu.kernels.products import multiply
+from the feature store or the layer below, so no gathered input matrix exists.
 """
 
 from typing import Any
 
 from numba import njit
 
-from rgat_bench.backends.fused.cpu.engines import CHUNK
-from rgat_bench.backends.fused.cpu.kernels.attention import QUAD, QUAD_BYTES
-from rgat_bench.backends.fused.cpu.kernels.compiling import invoke
-from rgat_bench.backends.fused.cpu.native import (
-    bytes_at,
-    floats_at,
-    int32s_at,
-    int64s_at,
-    start_of,
+from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK
+from rgat_bench.backends.fused.cpu.kernels.attention import (
+    HEAD_GROUP,
+    HEAD_GROUP_BYTES,
+    score,
+    softmax,
 )
-from rgat_bench.models.layers import Aggregator
+from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
+from rgat_bench.backends.fused.cpu.kernels.products import multiply
+from rgat_bench.backends.fused.cpu.kernels.sums import add_projected, mix
+from rgat_bench.backends.fused.cpu.native import bytes_at, floats_at, int32s_at, int64s_at, start_of
+from rgat_bench.network.description import Aggregator
 
-_OWN, _SUM, _MEAN, _ATTENTION = (
-    int(Aggregator[name]) for name in ("OWN", "SUM", "MEAN", "ATTENTION")
-)
+_OWN, _SUM, _MEAN, _ATTENTION, _NORMALISED = range(5)
+AGGREGATORS = {
+    Aggregator.OWN: _OWN,
+    Aggregator.SUM: _SUM,
+    Aggregator.MEAN: _MEAN,
+    Aggregator.ATTENTION: _ATTENTION,
+    Aggregator.NORMALISED: _NORMALISED,
+}
+"""Gives the number by which this code knows each aggregator that it computes."""
+
+_Mix, _AddProjected, _Multiply = map(arguments_of, (mix, add_projected, multiply))
+_Score, _Softmax = map(arguments_of, (score, softmax))
 
 # Nothing here allocates, and counting references to arrays would cost more than some kernels do.
 compiled = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 @compiled
-def collect(step: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
+def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     """Lists the next targets that have edges, and their rows, until the tile is full.
 
     Returns the next target to collect, and the number listed.
     """
-    offsets, sources = int64s_at(step.offsets), int32s_at(step.sources)
-    is_own, count, edges, scored = step.term.aggregator == _OWN, 0, 0, 0
-    while target < end and count < step.term.product.tile_rows:
+    offsets, sources = int64s_at(bound.offsets), int32s_at(bound.sources)
+    is_own, count, edges, scored = bound.term.aggregator == _OWN, 0, 0, 0
+    while target < end and count < bound.term.product.tile_rows:
         degree = 1 if is_own else offsets[target + 1] - offsets[target]
         if edges + degree > len(scratch.weights):
             break
-        if degree > 1 and step.term.aggregator == _ATTENTION:  # one edge needs no score
+        if degree > 1 and bound.term.aggregator == _ATTENTION:  # one edge needs no score
             scratch.target_rows.addresses[scored] = target
             scored += 1
         for edge in range(degree):
@@ -49,8 +62,8 @@ def collect(step: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
         scratch.targets[count], scratch.first_edges[count] = target, edges
         target, count, edges = target + 1, count + (degree > 0), edges + degree
     scratch.first_edges[count] = edges
-    _locate(step.target, scratch.target_rows, scored)
-    _locate(step.source, scratch.source_rows, edges)
+    _locate(bound.target, scratch.target_rows, scored)
+    _locate(bound.source, scratch.source_rows, edges)
     return target, count
 
 
@@ -62,7 +75,9 @@ def _locate(rows: Any, listed: Any, count: int) -> None:
         row = int64s_at(rows.ids)[node] if rows.ids else node
         listed.addresses[place] = rows.address + row * rows.row_bytes
         listed.scales[place] = floats_at(rows.scales)[row] if rows.scales else 1
-    for place in range(count if rows.width < CHUNK else 0):
+    if rows.width >= CHUNK:
+        return
+    for place in range(count):
         stored = bytes_at(listed.addresses[place])
         for byte in range(listed.padded.shape[1]):
             listed.padded[place, byte] = stored[byte] if byte < rows.row_bytes else 0
@@ -70,65 +85,90 @@ def _locate(rows: Any, listed: Any, count: int) -> None:
 
 
 @compiled
-def aggregate(step: Any, scratch: Any, count: int, sums: int, sum_stride: int) -> None:
+def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) -> None:
     """Fills the tile or, if the rows are projected already, adds them straight to the sums.
 
     Target t's row of sums is at `sums + t * sum_stride`.
     """
-    term, product, rows = step.term, step.term.product, scratch.source_rows
-    is_attention, width = term.aggregator == _ATTENTION, max(step.source.width, CHUNK)
+    term, product = bound.term, bound.term.product
+    is_attention = term.aggregator == _ATTENTION
     for place in range(product.tile_rows):
         out = sums + scratch.targets[place] * sum_stride
         scratch.sum_rows[place] = out if place < count else start_of(scratch.discarded)
-    for head in range(0, product.heads if is_attention or step.is_projected else 1, QUAD):
+    for head in range(0, product.heads if is_attention or bound.is_projected else 1, HEAD_GROUP):
         scored = 0
         if is_attention:
-            _score_targets(step, scratch, count, head)
+            _score_targets(bound, scratch, count, head)
         for place in range(count):
-            first = scratch.first_edges[place]
-            degree = scratch.first_edges[place + 1] - first
+            degree = scratch.first_edges[place + 1] - scratch.first_edges[place]
             if is_attention and degree > 1:
-                _attend(step, scratch, place, head, scored)
+                _attend(bound, scratch, place, head, scored)
                 scored += 1
-            elif step.edge_weights:
-                _normalise(step, scratch, scratch.targets[place], degree)
-            else:
-                for entry in range(QUAD * degree):
+            elif term.aggregator == _NORMALISED:
+                _normalise(bound, scratch, scratch.targets[place], degree)
+            else:  # a sum, a mean, the node's own row, or attention over one edge
+                for entry in range(HEAD_GROUP * degree):
                     weight = 1 / degree if term.aggregator == _MEAN else 1
                     floats_at(start_of(scratch.weights))[entry] = weight
-            edges = (
-                start_of(rows.addresses) + 8 * first,
-                start_of(rows.scales) + 4 * first,
-                start_of(scratch.weights),
-                degree,
-            )
-            if step.is_projected:
-                heads = head, min(QUAD, product.heads - head), product.head_width
-                invoke(term.add_projected, (*edges, *heads, scratch.sum_rows[place]))
-                continue
-            row = head * product.tile_rows + place
-            tile = (
-                start_of(scratch.tile) + row * product.tile_stride,
-                start_of(scratch.tile_scales) + 4 * row,
-                product.tile_stride,
-                product.tile_rows,
-            )
-            mix = term.mix_quad if is_attention else term.mix_one
-            invoke(mix, (*edges, width, *tile, start_of(scratch.unscaled)))
-    if step.source_scores and not step.is_projected:
-        _keep_scores(step, scratch, count)
+            if bound.is_projected:
+                _add_projected(bound, scratch, place, head)
+            else:
+                _mix(bound, scratch, place, head)
+    if bound.source_scores and not bound.is_projected:
+        _keep_scores(bound, scratch, count)
 
 
 @compiled
-def add_shifts(step: Any, scratch: Any, count: int, sums: int, sum_stride: int, width: int) -> None:
+def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
+    """Writes one target's weighted sums into the tile."""
+    term, product, first = bound.term, bound.term.product, scratch.first_edges[place]
+    row = head * product.tile_rows + place
+    arguments = _Mix(
+        rows=start_of(scratch.source_rows.addresses) + 8 * first,
+        scales=start_of(scratch.source_rows.scales) + 4 * first,
+        weights=start_of(scratch.weights),
+        count=scratch.first_edges[place + 1] - first,
+        width=max(bound.source.width, CHUNK),
+        tile_row=start_of(scratch.tile) + row * product.tile_stride,
+        tile_scale=start_of(scratch.tile_scales) + 4 * row,
+        tile_stride=product.tile_stride,
+        plane_rows=product.tile_rows,
+        scratch=start_of(scratch.unscaled),
+    )
+    invoke(term.mix_group if term.aggregator == _ATTENTION else term.mix_one, arguments)
+
+
+@compiled
+def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
+    product, first = bound.term.product, scratch.first_edges[place]
+    arguments = _AddProjected(
+        rows=start_of(scratch.source_rows.addresses) + 8 * first,
+        scales=start_of(scratch.source_rows.scales) + 4 * first,
+        weights=start_of(scratch.weights),
+        count=scratch.first_edges[place + 1] - first,
+        first_head=head,
+        heads=min(HEAD_GROUP, product.heads - head),
+        head_width=product.head_width,
+        out=scratch.sum_rows[place],
+    )
+    invoke(bound.term.add_projected, arguments)
+
+
+@compiled
+def add_shifts(
+    bound: Any, scratch: Any, count: int, sums: int, sum_stride: int, width: int
+) -> None:
     """Adds, in fp32, what the centres of balanced rows give the listed targets."""
-    shifts = floats_at(step.term.shifts)
+    shifts = floats_at(bound.term.shifts)
     for place in range(count):
         target = scratch.targets[place]
         degree = scratch.first_edges[place + 1] - scratch.first_edges[place]
-        total = float(degree) if step.term.aggregator == _SUM else 1.0
-        if step.edge_weights:
-            weights, total = floats_at(step.edge_weights + 4 * int64s_at(step.offsets)[target]), 0.0
+        total = float(degree) if bound.term.aggregator == _SUM else 1.0
+        if bound.edge_weights:
+            weights, total = (
+                floats_at(bound.edge_weights + 4 * int64s_at(bound.offsets)[target]),
+                0.0,
+            )
             for edge in range(degree):
                 total += weights[edge]
         out = floats_at(sums + target * sum_stride)
@@ -137,75 +177,89 @@ def add_shifts(step: Any, scratch: Any, count: int, sums: int, sum_stride: int, 
 
 
 @compiled
-def _normalise(step: Any, scratch: Any, target: int, degree: int) -> None:
+def _normalise(bound: Any, scratch: Any, target: int, degree: int) -> None:
     """Writes one target's weights under `Aggregator.NORMALISED`."""
-    weights = floats_at(step.edge_weights + 4 * int64s_at(step.offsets)[target])
+    weights = floats_at(bound.edge_weights + 4 * int64s_at(bound.offsets)[target])
     for edge in range(degree):
-        for head in range(QUAD):
+        for head in range(HEAD_GROUP):
             scratch.weights[edge, head] = weights[edge]
 
 
 @compiled
-def _score_targets(step: Any, scratch: Any, count: int, head: int) -> None:
+def _score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
     scored = 0
     for place in range(count):
         scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
-    scorer, out = step.term.target_scorer, start_of(scratch.target_scores)
-    _score(scorer, head, step.target, scratch.target_rows, 0, scored, out)
-    if step.term.score_shifts:
-        for entry in range(QUAD * scored):
-            floats_at(out)[entry] += floats_at(step.term.score_shifts)[head + entry % QUAD]
+    scorer, out = bound.term.target_scorer, start_of(scratch.target_scores)
+    _score(scorer, head, bound.target, scratch.target_rows, 0, scored, out)
+    if bound.term.score_shifts:
+        for entry in range(HEAD_GROUP * scored):
+            floats_at(out)[entry] += floats_at(bound.term.score_shifts)[head + entry % HEAD_GROUP]
 
 
 @compiled
-def _attend(step: Any, scratch: Any, place: int, head: int, scored: int) -> None:
+def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> None:
     """Writes one target's attention weights, for four heads."""
-    term, first, weights = step.term, scratch.first_edges[place], start_of(scratch.weights)
+    term, first, weights = bound.term, scratch.first_edges[place], start_of(scratch.weights)
     degree = scratch.first_edges[place + 1] - first
-    if step.is_projected:
-        sources = int32s_at(step.sources + 4 * int64s_at(step.offsets)[scratch.targets[place]])
+    if bound.is_projected:
+        sources = int32s_at(bound.sources + 4 * int64s_at(bound.offsets)[scratch.targets[place]])
         for edge in range(degree):
-            kept = _kept_scores(step, int64s_at(step.source.ids)[sources[edge]], head)
-            for entry in range(QUAD):
+            kept = _kept_scores(bound, int64s_at(bound.source.ids)[sources[edge]], head)
+            for entry in range(HEAD_GROUP):
                 scratch.weights[edge, entry] = kept[entry]
     else:
-        _score(term.source_scorer, head, step.source, scratch.source_rows, first, degree, weights)
-    target_scores = start_of(scratch.target_scores) + QUAD_BYTES * scored
-    invoke(term.softmax, (weights, degree, target_scores, term.slope))
+        _score(term.source_scorer, head, bound.source, scratch.source_rows, first, degree, weights)
+    target_scores = start_of(scratch.target_scores) + HEAD_GROUP_BYTES * scored
+    arguments = _Softmax(scores=weights, count=degree, target=target_scores, slope=term.slope)
+    invoke(term.softmax, arguments)
 
 
 @compiled
-def _keep_scores(step: Any, scratch: Any, count: int) -> None:
-    """Scores the rows that are being projected, for the step that will add them up."""
-    for head in range(0, step.term.product.heads, QUAD):
-        scorer, out = step.term.source_scorer, start_of(scratch.weights)
-        _score(scorer, head, step.source, scratch.source_rows, 0, count, out)
+def _keep_scores(bound: Any, scratch: Any, count: int) -> None:
+    """Scores the rows that are being projected, for the term that will add them up."""
+    for head in range(0, bound.term.product.heads, HEAD_GROUP):
+        scorer, out = bound.term.source_scorer, start_of(scratch.weights)
+        _score(scorer, head, bound.source, scratch.source_rows, 0, count, out)
         for place in range(count):
-            kept = _kept_scores(step, scratch.targets[place], head)
-            for entry in range(QUAD):
+            kept = _kept_scores(bound, scratch.targets[place], head)
+            for entry in range(HEAD_GROUP):
                 kept[entry] = scratch.weights[place, entry]
 
 
 @compiled
-def _kept_scores(step: Any, row: int, head: int) -> Any:
-    padded_heads = (step.term.product.heads + QUAD - 1) & -QUAD
-    return floats_at(step.source_scores + 4 * (row * padded_heads + head))
+def _kept_scores(bound: Any, row: int, head: int) -> Any:
+    padded_heads = (bound.term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
+    return floats_at(bound.source_scores + 4 * (row * padded_heads + head))
 
 
 @compiled
 def _score(
     scorer: Any, head: int, rows: Any, listed: Any, first: int, count: int, out: int
 ) -> None:
-    lists = start_of(listed.addresses) + 8 * first, start_of(listed.scales) + 4 * first
-    vectors = scorer.vectors + head // QUAD * scorer.quad_bytes
-    invoke(scorer.kernel, (*lists, count, max(rows.width, CHUNK), vectors, out))
+    arguments = _Score(
+        rows=start_of(listed.addresses) + 8 * first,
+        scales=start_of(listed.scales) + 4 * first,
+        count=count,
+        width=max(rows.width, CHUNK),
+        vectors=scorer.vectors + head // HEAD_GROUP * scorer.group_bytes,
+        out=out,
+    )
+    invoke(scorer.kernel, arguments)
 
 
 @compiled
-def project(step: Any, scratch: Any, count: int) -> None:
+def project(bound: Any, scratch: Any, count: int) -> None:
     """Adds the tile's products to the sums."""
-    product = step.term.product
-    plane_rows = product.tile_rows if step.term.aggregator == _ATTENTION else 0
-    tile = start_of(scratch.tile), start_of(scratch.tile_scales), plane_rows
-    weights = product.panels, product.heads, product.head_width
-    invoke(product.kernel, (*tile, count, *weights, start_of(scratch.sum_rows)))
+    product = bound.term.product
+    arguments = _Multiply(
+        tile=start_of(scratch.tile),
+        tile_scales=start_of(scratch.tile_scales),
+        plane_rows=product.tile_rows if bound.term.aggregator == _ATTENTION else 0,
+        count=count,
+        panels=product.panels,
+        heads=product.heads,
+        head_width=product.head_width,
+        sums=start_of(scratch.sum_rows),
+    )
+    invoke(product.kernel, arguments)

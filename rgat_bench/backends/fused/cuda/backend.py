@@ -5,9 +5,8 @@ import torch
 import triton
 from torch import Tensor
 
-from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import trial_seeds
+from rgat_bench.backends.base import FOLDED_ATTENTION, Backend, Workload
+from rgat_bench.backends.fused.cuda.buffers import Buffers, trial_seeds
 from rgat_bench.backends.fused.cuda.features import ResidentTables
 from rgat_bench.backends.fused.cuda.graphs import place_graph
 from rgat_bench.backends.fused.cuda.launches import Launcher
@@ -19,6 +18,8 @@ from rgat_bench.backends.fused.cuda.shards import Shards
 from rgat_bench.backends.peers import MemberWorkload, Peers
 from rgat_bench.backends.streams import BatchStream, Pool
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.graph.formats import FLOAT_FORMATS
+from rgat_bench.records import Optimisation
 
 
 class FusedCudaBackend(Backend):
@@ -39,7 +40,7 @@ class FusedCudaBackend(Backend):
             if peers
             else ResidentTables(workload, *rows, plan.spare_rows, PIPELINES)
         )
-        steps = planner.steps(plan.capacity, plan.trial, device)
+        updates = planner.updates(plan.capacity, plan.trial, device)
         classifier = network.classifier(sampler.seed_type, device)
         pipelines: list[Pipeline] = []
         for number in range(PIPELINES):
@@ -50,15 +51,18 @@ class FusedCudaBackend(Backend):
                 layers = pipelines[0].layers.sharing_scratch(gpu_sampler)
             else:
                 launcher = Launcher(buffers, planner.autotune)
-                layers = Layers(steps, gpu_sampler, network.formats, launcher)
+                layers = Layers(updates, gpu_sampler, network.formats, launcher)
             stream = BatchStream(device, workload.stopwatch)  # it waits for all of the above
             pipelines.append(Pipeline(stream, gpu_sampler, features, layers, classifier))
             if planner.autotune and not number:  # the others find its choices kept
                 pipelines[0].tune(trial_seeds(sampler, workload.max_batchsize))
             pipelines[-1].record()
         self._pipelines = Pool(pipelines)
-        aggregated = sum(len(step.aggregated_first) for step in steps)
-        projected = sum(len(step.projected_first) for step in steps)
+        self._optimisations = [FOLDED_ATTENTION, *tables.optimisations()]
+        if workload.dtype not in FLOAT_FORMATS:
+            self._optimisations.append(_eight_bit_products(workload.dtype))
+        aggregated = sum(len(update.aggregated_first) for update in updates)
+        projected = sum(len(update.projected_first) for update in updates)
         self._description = {
             "triton": triton.__version__,
             "feature_dtype": planner.feature_dtype,
@@ -83,5 +87,17 @@ class FusedCudaBackend(Backend):
             torch.cuda.current_stream().synchronize()
         return logits
 
+    def optimisations(self) -> list[Optimisation]:
+        return self._optimisations
+
     def describe(self) -> dict[str, str]:
         return self._description
+
+
+def _eight_bit_products(dtype: str) -> Optimisation:
+    text = (
+        f"The first layer's weights are quantised to symmetric {dtype} with a scale for each "
+        "output, from their own range, and its sums of neighbours as they are computed. All other "
+        "weights are cast to bf16."
+    )
+    return Optimisation(title="8-bit products", description=text, kind="weights")

@@ -6,7 +6,13 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.backends.fused.cuda.buffers import Buffers
 from rgat_bench.backends.fused.cuda.launches import DeviceRows
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
-from rgat_bench.backends.placement import PlacedTable, describe_placement, place_features
+from rgat_bench.backends.placement import (
+    PlacedTable,
+    describe_placement,
+    place_features,
+    placement_of,
+)
+from rgat_bench.records import Optimisation
 from rgat_bench.sampling.kernels import ID_MASK
 
 
@@ -46,6 +52,9 @@ class ResidentTables:
             if (table := self._tables[name]).places is not None
         }
         return _ResidentFeatures(sampler, self._tables, spare_rows)
+
+    def optimisations(self) -> list[Optimisation]:
+        return placement_of(self._tables)
 
     def describe(self) -> dict[str, str]:
         return {"features": describe_placement(self._tables)}

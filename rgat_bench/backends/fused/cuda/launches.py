@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from triton import Config, JITFunction, cdiv, next_power_of_2
 
-from rgat_bench.backends.fused.cuda import tilings, tuning
+from rgat_bench.backends.fused.cuda import tilings
 from rgat_bench.backends.fused.cuda.buffers import Buffers
 from rgat_bench.backends.fused.cuda.kernels import edges as edge_kernels
 from rgat_bench.backends.fused.cuda.kernels import products, sums
+from rgat_bench.backends.fused.cuda.packing import PackedTerm, PackedUpdate, Weights
 from rgat_bench.backends.fused.cuda.sampler import SampledEdges
-from rgat_bench.backends.fused.cuda.steps import LayerStep, PackedTerm, Weights
+from rgat_bench.backends.fused.cuda.tilings import autotuned
 
 _ATTEND_PROGRAMS, _AGGREGATE_PROGRAMS, _ROWS_IN_FLIGHT = 128, 8, 5
 
@@ -135,14 +136,14 @@ class Launcher(NamedTuple):
 
     def attend(
         self,
-        step: LayerStep,
+        update: PackedUpdate,
         relations: Sequence[Projected],
         target_scores: Tensor,
         span: Span,
         partial_sums: Tensor | None,
         out: Tensor,
     ) -> None:
-        heads, head_width = step.bias.shape
+        heads, head_width = update.bias.shape
 
         def grid(shape: dict[str, int]) -> tuple[int]:
             return self.buffers.grid(span.max_count * heads, shape["PAIRS"], _ATTEND_PROGRAMS)
@@ -152,8 +153,8 @@ class Launcher(NamedTuple):
             tuple(relation.edges.places for relation in relations),
             tuple(relation.rows for relation in relations),
             tuple(relation.weighing for relation in relations),
-            target_scores, span.end, partial_sums, step.bias,
-            step.attention_slope, step.activation_slope, out,
+            target_scores, span.end, partial_sums, update.bias,
+            update.attention_slope, update.activation_slope, out,
             heads, head_width, relations[0].edges.places.shape[1] if relations else 0,
             target_scores.shape[1], head_width // tilings.scored_columns(head_width, out.dtype),
             GROUPS=tuple(min(_ROWS_IN_FLIGHT, relation.largest_degree) for relation in relations),
@@ -173,5 +174,5 @@ class Launcher(NamedTuple):
         self, kernel: JITFunction, shapes: list[Config], grid: Callable[[dict[str, int]], tuple]
     ) -> Callable[..., Any]:
         if self.autotune:
-            return tuning.autotuned(kernel, tuple(dict.fromkeys(shapes)))[grid]
+            return autotuned(kernel, tuple(dict.fromkeys(shapes)))[grid]
         return partial(kernel[grid(shapes[0].kwargs)], **shapes[0].all_kwargs())

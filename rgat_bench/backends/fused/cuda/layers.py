@@ -1,4 +1,4 @@
-"""Runs a network's steps on one pipeline's sampled subgraph."""
+"""Runs a network's updates on one pipeline's sampled subgraph."""
 
 from copy import copy
 from functools import partial
@@ -8,7 +8,7 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cuda import tilings, tuning
+from rgat_bench.backends.fused.cuda import tilings
 from rgat_bench.backends.fused.cuda.launches import (
     Aggregation,
     DeviceRows,
@@ -17,38 +17,41 @@ from rgat_bench.backends.fused.cuda.launches import (
     Projected,
     Span,
 )
+from rgat_bench.backends.fused.cuda.packing import MIN_TILE, Formats, PackedTerm, PackedUpdate
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
-from rgat_bench.backends.fused.cuda.steps import MIN_TILE, Formats, LayerStep, PackedTerm
+from rgat_bench.backends.fused.cuda.tilings import fastest
+from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.widths import round_up
 
 ONE_KERNEL, TWO_KERNELS = "one kernel", "two kernels"
 _TARGETS_PER_PASS = 32_768  # bounds the buffer between aggregating and projecting
 
 
 class Layers:
-    """Runs the steps. They share scratch memory, and each writes every value that it reads."""
+    """Runs the updates. They share scratch memory, and each writes every value that it reads."""
 
     def __init__(
-        self, steps: list[LayerStep], sampler: GpuSampler, formats: Formats, launcher: Launcher
+        self, updates: list[PackedUpdate], sampler: GpuSampler, formats: Formats, launcher: Launcher
     ) -> None:
-        self._steps, self._sampler, self._launcher = steps, sampler, launcher
+        self._updates, self._sampler, self._launcher = updates, sampler, launcher
         self.ways: dict[tuple[int, Relation], str] = {}
         """Says how `--autotune` chose to aggregate and project each relation in each layer."""
         self.scratch_lock = Lock()
         new, dtype = launcher.buffers.new, formats.values
-        self._outputs = [new(dtype, self._targets(s).max_count, s.layout.width) for s in steps]
-        self._projected = new(dtype, max(self._starts(s)[-1] * s.layout.width for s in steps))
+        self._outputs = [new(dtype, self._targets(s).max_count, s.layout.width) for s in updates]
+        self._projected = new(dtype, max(self._starts(s)[-1] * s.layout.width for s in updates))
         self._source_scores = new(
-            torch.float32, max(self._starts(s)[-1] * self._score_parts(s) for s in steps)
+            torch.float32, max(self._starts(s)[-1] * self._score_parts(s) for s in updates)
         )
         self._target_scores = new(
-            torch.float32, max(self._targets(s).max_count * s.score_columns for s in steps)
+            torch.float32, max(self._targets(s).max_count * s.score_columns for s in updates)
         )
-        outputs = zip(steps, self._outputs, strict=True)
-        sizes = (out.numel() for step, out in outputs if step.aggregated_first or step.own)
+        outputs = zip(updates, self._outputs, strict=True)
+        sizes = (out.numel() for update, out in outputs if update.aggregated_first or update.own)
         self._partial = new(torch.float32, max(sizes, default=0))
-        terms = (term for step in steps for term in step.projected_first + step.aggregated_first)
+        terms = (
+            term for update in updates for term in update.projected_first + update.aggregated_first
+        )
         plain = dict.fromkeys((t.relation, t.aggregator) for t in terms if t.attention is None)
         self._edge_weights = {
             key: new(torch.float32, *sampler.edges[key[0]].places.shape) for key in plain
@@ -72,16 +75,18 @@ class Layers:
             self._sampler.weigh_edges(relation, aggregator, out)
 
     def run(self, features: dict[str, DeviceRows]) -> None:
-        by_hops = {self._steps[0].hops + 1: features}
-        for step, out in zip(self._steps, self._outputs, strict=True):
-            self._run_step(step, by_hops[step.hops + 1], out)
-            by_hops.setdefault(step.hops, {})[step.target] = DeviceRows(out)
+        by_hops = {self._updates[0].hops + 1: features}
+        for update, out in zip(self._updates, self._outputs, strict=True):
+            self._run_step(update, by_hops[update.hops + 1], out)
+            by_hops.setdefault(update.hops, {})[update.target] = DeviceRows(out)
 
     def _allocate_for_aggregating(self) -> None:
         new, terms = self._launcher.buffers.new, []
-        for step in self._steps:
-            targets = min(self._targets(step).max_count, _TARGETS_PER_PASS)
-            terms += [(step, term, targets * term.summed_heads) for term in step.aggregated_first]
+        for update in self._updates:
+            targets = min(self._targets(update).max_count, _TARGETS_PER_PASS)
+            terms += [
+                (update, term, targets * term.summed_heads) for term in update.aggregated_first
+            ]
         sums = max((count for *_, count in terms), default=0)
         sizes = (count * term.weights.values[0, 0].nbytes for _, term, count in terms)
         self._sums = new(torch.uint8, max(sizes, default=0))
@@ -94,39 +99,41 @@ class Layers:
             )
             self._sender_scores = new(torch.float32, max(sizes, default=0))
 
-    def _run_step(self, step: LayerStep, inputs: dict[str, DeviceRows], out: Tensor) -> None:
-        launcher, targets, columns = self._launcher, self._targets(step), step.score_columns
+    def _run_step(self, update: PackedUpdate, inputs: dict[str, DeviceRows], out: Tensor) -> None:
+        launcher, targets, columns = self._launcher, self._targets(update), update.score_columns
         scores = self._target_scores[: targets.max_count * columns].view(-1, columns)
-        if step.target_scorer:
-            launcher.project(inputs[step.target], targets, step.target_scorer, scores)
+        if update.target_scorer:
+            launcher.project(inputs[update.target], targets, update.target_scorer, scores)
         projected = [
-            self._project(step, term, inputs[term.relation.source], start)
-            for term, start in zip(step.projected_first, self._starts(step), strict=False)
+            self._project(update, term, inputs[term.relation.source], start)
+            for term, start in zip(update.projected_first, self._starts(update), strict=False)
         ]
-        for position, term in enumerate(step.aggregated_first):
+        for position, term in enumerate(update.aggregated_first):
             work = Aggregation(
                 term,
                 inputs[term.relation.source],
                 self._sampler.edges[term.relation],
                 self._edge_weights.get((term.relation, term.aggregator)),
                 scores,
-                (len(step.projected_first) + position) * step.layout.heads,
-                step.attention_slope,
+                (len(update.projected_first) + position) * update.layout.heads,
+                update.attention_slope,
             )
-            self._aggregate(step, work, add=position > 0)
-        for position, weights in enumerate(step.own, start=len(step.aggregated_first)):
-            launcher.project(inputs[step.target], targets, weights, self._partial, add=position > 0)
-        partial_sums = self._partial if step.aggregated_first or step.own else None
-        launcher.attend(step, projected, scores, targets, partial_sums, out)
+            self._aggregate(update, work, add=position > 0)
+        for position, weights in enumerate(update.own, start=len(update.aggregated_first)):
+            launcher.project(
+                inputs[update.target], targets, weights, self._partial, add=position > 0
+            )
+        partial_sums = self._partial if update.aggregated_first or update.own else None
+        launcher.attend(update, projected, scores, targets, partial_sums, out)
 
     def _project(
-        self, step: LayerStep, term: PackedTerm, inputs: DeviceRows, start: int
+        self, update: PackedUpdate, term: PackedTerm, inputs: DeviceRows, start: int
     ) -> Projected:
         edges, attends = self._sampler.edges[term.relation], term.attention is not None
-        rows = self._projected[start * step.layout.width :]
-        scores = self._source_scores[start * self._score_parts(step) :] if attends else None
+        rows = self._projected[start * update.layout.width :]
+        scores = self._source_scores[start * self._score_parts(update) :] if attends else None
         self._launcher.project(
-            inputs, self._senders(step, term), term.weights, rows,
+            inputs, self._senders(update, term), term.weights, rows,
             nodes=edges.senders, attention=term.attention, scores=scores,
         )  # fmt: skip
         weighing = self._edge_weights[term.relation, term.aggregator] if scores is None else scores
@@ -134,53 +141,53 @@ class Layers:
             edges, rows, weighing, attends, self._sampler.capacity.degrees[term.relation]
         )
 
-    def _aggregate(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+    def _aggregate(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
         ways = {
-            TWO_KERNELS: partial(self._in_two_kernels, step, work, add),
-            ONE_KERNEL: partial(self._in_one_kernel, step, work, add),
+            TWO_KERNELS: partial(self._in_two_kernels, update, work, add),
+            ONE_KERNEL: partial(self._in_one_kernel, update, work, add),
         }
-        key, weights = (step.hops, work.term.relation), work.term.weights.values
+        key, weights = (update.hops, work.term.relation), work.term.weights.values
         if self._launcher.autotune and key not in self.ways:
-            sizes = weights.shape, work.term.summed_heads, self._targets(step).max_count
+            sizes = weights.shape, work.term.summed_heads, self._targets(update).max_count
             described = f"{key} {sizes} {weights.dtype} {work.inputs.rows.dtype}"
-            described += " sharded" * (work.inputs.starts is not None)
-            self.ways[key] = tuning.fastest(self._launcher.buffers.device, described, ways)
+            described += "" if work.inputs.starts is None else " sharded"
+            self.ways[key] = fastest(self._launcher.buffers.device, described, ways)
         ways[self.ways.get(key, TWO_KERNELS)]()
 
-    def _in_two_kernels(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+    def _in_two_kernels(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
         weights, by_head = work.term.weights, work.edge_weights is None
         scales = None if weights.scales is None else self._sum_scales
         sums = DeviceRows(self._sums.view(weights.values.dtype), scales)
-        for span in self._passes(step):
+        for span in self._passes(update):
             self._launcher.aggregate(work, span, sums)
             self._launcher.project(sums, span, weights, self._partial, by_head=by_head, add=add)
 
-    def _in_one_kernel(self, step: LayerStep, work: Aggregation, add: bool) -> None:
+    def _in_one_kernel(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
         launcher, scores = self._launcher, self._sender_scores
         if scorer := work.term.scorer:
-            senders = self._senders(step, work.term)
+            senders = self._senders(update, work.term)
             launcher.project(work.inputs, senders, scorer, scores, nodes=work.edges.senders)
-        for span in self._passes(step):
+        for span in self._passes(update):
             launcher.aggregate_and_project(work, span, scores, self._listed, self._partial, add)
 
-    def _targets(self, step: LayerStep) -> Span:
-        max_count = self._sampler.capacity.nodes[step.target][step.hops]
-        return Span(self._sampler.reached(step.target, step.hops), 0, max_count)
+    def _targets(self, update: PackedUpdate) -> Span:
+        max_count = self._sampler.capacity.nodes[update.target][update.hops]
+        return Span(self._sampler.reached(update.target, update.hops), 0, max_count)
 
-    def _passes(self, step: LayerStep) -> list[Span]:
-        end, _, count = self._targets(step)
+    def _passes(self, update: PackedUpdate) -> list[Span]:
+        end, _, count = self._targets(update)
         firsts = range(0, count, _TARGETS_PER_PASS)
         return [Span(end, first, min(_TARGETS_PER_PASS, count - first)) for first in firsts]
 
-    def _senders(self, step: LayerStep, term: PackedTerm) -> Span:
-        max_count = self._sampler.capacity.senders[term.relation][step.hops]
-        return Span(self._sampler.sender_count(term.relation, step.hops), 0, max_count)
+    def _senders(self, update: PackedUpdate, term: PackedTerm) -> Span:
+        max_count = self._sampler.capacity.senders[term.relation][update.hops]
+        return Span(self._sampler.sender_count(term.relation, update.hops), 0, max_count)
 
-    def _starts(self, step: LayerStep) -> list[int]:
+    def _starts(self, update: PackedUpdate) -> list[int]:
         """Returns the aligned row at which each relation's projections begin, and then the end."""
-        counts = (self._senders(step, term).max_count for term in step.projected_first)
+        counts = (self._senders(update, term).max_count for term in update.projected_first)
         return list(accumulate((round_up(count, MIN_TILE) for count in counts), initial=0))
 
-    def _score_parts(self, step: LayerStep) -> int:
-        columns = tilings.scored_columns(step.layout.head_width, self._projected.dtype)
-        return step.layout.width // columns
+    def _score_parts(self, update: PackedUpdate) -> int:
+        columns = tilings.scored_columns(update.layout.head_width, self._projected.dtype)
+        return update.layout.width // columns

@@ -4,20 +4,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.backends.fused.cuda.buffers import Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity, trial_seeds
+from rgat_bench.backends.fused.cuda.buffers import Buffers, Capacity, trial_seeds
 from rgat_bench.backends.fused.cuda.graphs import graph_bytes
 from rgat_bench.backends.fused.cuda.launches import Launcher
 from rgat_bench.backends.fused.cuda.layers import Layers
+from rgat_bench.backends.fused.cuda.packing import Formats, PackedTerm, PackedUpdate, PaddedNetwork
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
-from rgat_bench.backends.fused.cuda.steps import Formats, LayerStep, PackedTerm, PaddedNetwork
 from rgat_bench.backends.fused.plan import LayerSizes, gpu_projects_first
 from rgat_bench.backends.peers import Peers
 from rgat_bench.backends.placement import index_bytes, memory_budget
+from rgat_bench.backends.widths import round_up
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES, row_bytes
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.widths import round_up
 from rgat_bench.sampling.subgraph import Subgraph
 
 PIPELINES = 3  # while one computes, one samples and one is being answered
@@ -69,7 +68,7 @@ class Planner:
         assert plan
         return plan
 
-    def steps(self, capacity: Capacity, trial: Subgraph, device: str) -> list[LayerStep]:
+    def updates(self, capacity: Capacity, trial: Subgraph, device: str) -> list[PackedUpdate]:
         def is_reached(what: str | Relation, hops: int) -> bool:
             bounds = capacity.senders[what] if isinstance(what, Relation) else capacity.nodes[what]
             return bounds[hops] > 0
@@ -81,7 +80,7 @@ class Planner:
             sizes = LayerSizes(inputs, term.summed_heads, term.weights.outputs, row, value)
             return projects_first(trial, hops, sizes, term.relation)
 
-        return list(self.network.steps(is_reached, order, device))
+        return list(self.network.updates(is_reached, order, device))
 
     def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
         """Fits the pipelines first. They share scratch if they must, and beside shards."""
@@ -91,14 +90,16 @@ class Planner:
         if PIPELINES * (sampler_bytes := counter.bytes) > budget:
             return None  # skips a trial batch that might not fit in host memory either
         trial = sampler.sample(trial_seeds(sampler, batch))
-        steps = self.steps(capacity, trial, "meta")
-        layers = Layers(steps, gpu_sampler, self.network.formats, Launcher(counter, self.autotune))
+        updates = self.updates(capacity, trial, "meta")
+        layers = Layers(
+            updates, gpu_sampler, self.network.formats, Launcher(counter, self.autotune)
+        )
         alone = counter.bytes
         layers.sharing_scratch(gpu_sampler)
         sharing = sampler_bytes + counter.bytes - alone
         classes, value = self._workload.model.shape.classes, self.network.formats.values.itemsize
-        logits = (batch * PIPELINES + steps[-1].layout.width) * classes * value
-        room = budget - alone - sum(step.weight_bytes for step in steps) - logits
+        logits = (batch * PIPELINES + updates[-1].layout.width) * classes * value
+        room = budget - alone - sum(update.weight_bytes for update in updates) - logits
         others = PIPELINES - 1
         if self._peers:
             return self._fill_shard(self._peers, capacity, trial, room - others * sharing)

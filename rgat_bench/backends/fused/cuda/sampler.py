@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rgat_bench.backends.fused.cuda.buffers import BLOCK, Buffers
-from rgat_bench.backends.fused.cuda.capacity import Capacity
+from rgat_bench.backends.fused.cuda.buffers import BLOCK, Buffers, Capacity
 from rgat_bench.backends.fused.cuda.graphs import DeviceGraph
 from rgat_bench.backends.fused.cuda.kernels import draws
 from rgat_bench.backends.fused.cuda.kernels.edges import weigh_edges
 from rgat_bench.backends.streams import pinned
 from rgat_bench.graph.topology import Relation
-from rgat_bench.models.layers import Aggregator
+from rgat_bench.network.description import Aggregator
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _MAX_IDS_PER_NODE = 8  # above this many ids per reachable node, slots come from a hash table

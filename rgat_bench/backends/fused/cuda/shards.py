@@ -18,9 +18,10 @@ from rgat_bench.backends.fused.cuda.kernels.rows import START_UNIT, locate
 from rgat_bench.backends.fused.cuda.launches import DeviceRows
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.peers import Member, Peers, block_size, divided
-from rgat_bench.backends.placement import copy_rows
+from rgat_bench.backends.placement import copy_rows, ranked_rows
 from rgat_bench.graph.features import FeatureTable, row_bytes
 from rgat_bench.progress import report_progress
+from rgat_bench.records import Optimisation
 
 
 def part_sizes(total: int, rows_per_card: int, member: Member) -> list[int]:
@@ -78,6 +79,11 @@ class Shards:
 
     def for_pipeline(self, number: int, sampler: GpuSampler, buffers: Buffers) -> BatchFeatures:
         return _ShardedFeatures(sampler, self, buffers)
+
+    def optimisations(self) -> list[Optimisation]:
+        (hot, *on_cards, _), total = self._sizes, sum(self._sizes)
+        held = ranked_rows("The GPUs hold", hot + sum(on_cards), total)
+        return held + ranked_rows("Every GPU holds a copy of", hot, total)
 
     def describe(self) -> dict[str, str]:
         hot, *on_cards, cold = self._sizes

@@ -1,1 +1,1 @@
-"""The inner loops, which are generated for each engine and number format."""
+"""The inner loops, which are generated for each instruction set and number format."""

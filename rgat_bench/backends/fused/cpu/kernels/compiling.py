@@ -5,6 +5,7 @@ Each kernel is compiled once and by itself, so another number format costs only 
 
 import ctypes
 import inspect
+from collections import namedtuple
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -17,21 +18,19 @@ from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from rgat_bench.backends.fused.cpu.engines import Engine
-from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code
+from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet
+from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code, Value
 from rgat_bench.files.compiled import with_cache
 from rgat_bench.graph.formats import FORMATS
-from rgat_bench.models.layers import Aggregator
 
 _FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_NUMBERS = [(aggregator.name, aggregator.value) for aggregator in Aggregator], FORMATS
-KERNEL_SOURCES = b"".join(file.read_bytes() for file in _FILES) + repr(_NUMBERS).encode()
+KERNEL_SOURCES = b"".join(file.read_bytes() for file in _FILES) + repr(FORMATS).encode()
 """All that is compiled into the kernels. A change to any of it compiles them again."""
 
 
 @cache
-def compile_kernel(write: Callable[..., None], engine: Engine, *constants: object) -> Any:
-    """Compiles `write(code, engine, *constants, ...)`, whose other parameters are the kernel's.
+def compile_kernel(write: Callable[..., None], isa: InstructionSet, *constants: object) -> Any:
+    """Compiles `write(code, isa, *constants, ...)`, whose other parameters are the kernel's.
 
     Each of those is an `Address` or an integer `Value`. The kernel takes a list of them all.
     """
@@ -43,16 +42,26 @@ def compile_kernel(write: Callable[..., None], engine: Engine, *constants: objec
             listed.entry(n) if parameter.annotation is Address else (listed + 8 * n).load(I64)
             for n, parameter in enumerate(parameters)
         ]
-        write(Code(builder), engine, *constants, *arguments)
+        write(Code(builder), isa, *constants, *arguments)
 
     body = intrinsic(lambda context, arguments: (types.void(arguments), generate))
     # Numba could not cache a closure over `body`, so it gets a function with globals of its own.
     kernel = FunctionType(_template.__code__, {"_body": body, "__name__": __name__})
-    variant = repr((engine._replace(needs=frozenset()), constants)).encode()  # sets have no order
+    variant = repr((isa, constants)).encode()
     kernel.__qualname__ = write.__name__
     callback = CFunc(kernel, ((types.voidptr,), types.void), locals={}, options={})
     with_cache(callback, kernel, variant, KERNEL_SOURCES).compile()
     return callback
+
+
+def arguments_of(write: Any) -> Any:
+    """Returns the named tuple that `invoke` takes for this kernel, with a field for each argument.
+
+    So a call with a missing or misspelt argument does not compile.
+    """
+    parameters = inspect.signature(write).parameters.values()
+    names = [each.name for each in parameters if each.annotation in (Address, Value)]
+    return namedtuple(write.__name__, names)
 
 
 _body: Any = None
@@ -64,16 +73,18 @@ def _template(arguments: Any) -> None:
 
 @intrinsic
 def invoke(typing_context: Any, kernel: Any, arguments: Any) -> Any:
-    """Calls the kernel at an address, from Numba's code, with a tuple of 64-bit integers."""
+    """Calls the kernel at an address, from Numba's code, with its `arguments_of`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        listed = cgutils.alloca_once_value(builder, values[1])
+        fields = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+        words = [context.cast(builder, value, kind, types.int64) for value, kind in fields]
+        listed = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words))
         kind = ir.FunctionType(ir.VoidType(), [listed.type])
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), [listed])
 
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+    return types.void(types.int64, arguments), generate
 
 
-def invoke_from_python(kernel: int, *arguments: int) -> None:
+def invoke_from_python(kernel: int, arguments: tuple[int, ...]) -> None:
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel)
     function((ctypes.c_int64 * len(arguments))(*arguments))

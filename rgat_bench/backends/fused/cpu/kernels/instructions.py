@@ -1,16 +1,35 @@
-"""The vector instructions that LLVM would not find by itself, each beside its plain equivalent."""
+"""The instructions that LLVM would not find by itself, each beside its plain equivalent."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import binding, ir
 
-from rgat_bench.backends.fused.cpu.engines import VALUE_BYTES, Engine
-from rgat_bench.backends.fused.cpu.kernels.code import F16, F32, I8, I16, I32, Value, Vector, call
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE, VALUE_BYTES, InstructionSet
+from rgat_bench.backends.fused.cpu.kernels.code import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Address,
+    Code,
+    Value,
+    Vector,
+    call,
+)
+from rgat_bench.backends.fused.cpu.kernels.code import call as call_llvm
 from rgat_bench.backends.fused.cpu.kernels.formats import bf16_bits
 
 _LLVM = binding.llvm_version_info[0]
 _GROUP_BYTES = 16  # x86 interleaves and packs within each 16 bytes of a register
+TILE_ROWS = 16
+TILE_BYTES = TILE_ROWS * LINE
+_REGISTERS = 8
+_DOTS = {"int8": "tdpbssd", "bf16": "tdpbf16ps", "fp16": "tdpfp16ps"}
+# The configuration holds a palette, each register's bytes per row, and each register's row count.
+_WIDTHS_AT, _HEIGHTS_AT = 16, 48
 
 
 class _BFloat(ir.Type):
@@ -24,32 +43,29 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def dot(engine: Engine, operand: str, total: Value, a: Value, b: Value) -> Value:
+def dot(isa: InstructionSet, operand: str, total: Value, a: Value, b: Value) -> Value:
     """Adds to each lane the dot product of a's and b's words. With uint8 in `a`, `b` has int8."""
     if operand == "fp32":
         return total.plus_product(a.view(F32), b.view(F32))
-    if operand == "uint8" and engine.saturates_pairs:
-        pairs = _add_byte_pairs(engine, a.view(I8), b.view(I8))
-        return dot(engine, "int16", total, pairs, pairs.like(1))
-    if engine.lowered:
+    if operand == "uint8" and isa.saturates_pairs:
+        pairs = _add_byte_pairs(isa, a.view(I8), b.view(I8))
+        return dot(isa, "int16", total, pairs, pairs.like(1))
+    if isa.lowered:
         return plain_dot(operand, total, a, b)
-    bits = 32 * total.lanes
     if operand == "int16":
-        name = "avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd"
-        return total + _x86(name, total.type, a.view(I16), b.view(I16))
+        return total + _x86(isa.intrinsics["add_word_pairs"], total.type, a.view(I16), b.view(I16))
     # The operands' declared types have changed between LLVM's versions.
     if operand == "uint8":
-        name, element = f"avx512.vpdpbusd.{bits}", I8 if _LLVM >= 22 else I32
+        name, element = isa.intrinsics["dot_bytes"], I8 if _LLVM >= 22 else I32
     else:
-        name, element = f"avx512bf16.dpbf16ps.{bits}", _BFloat() if _LLVM >= 16 else I32
+        name, element = "avx512bf16.dpbf16ps.512", _BFloat() if _LLVM >= 16 else I32
     return _x86(name, total.type, total, a.view(element), b.view(element))
 
 
-def _add_byte_pairs(engine: Engine, a: Value, b: Value) -> Value:
+def _add_byte_pairs(isa: InstructionSet, a: Value, b: Value) -> Value:
     """Multiplies unsigned by signed bytes, and adds each pair of products with saturation."""
-    if not engine.lowered:
-        name = "avx512.pmaddubs.w.512" if engine.lanes == 16 else "avx2.pmadd.ub.sw"
-        return _x86(name, Vector(I16, a.lanes // 2), a, b)
+    if not isa.lowered:
+        return _x86(isa.intrinsics["add_byte_pairs"], Vector(I16, a.lanes // 2), a, b)
     products = (a.to(I32) & 255) * b.to(I32)
     pairs = products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
     return pairs.at_least(-(2**15)).at_most(2**15 - 1).to(I16)
@@ -99,11 +115,11 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return interleave(rows[0], rows[1], I16) if len(rows) == 2 else list(rows)
 
 
-def narrow(engine: Engine, a: Value, b: Value) -> Value:
+def narrow(isa: InstructionSet, a: Value, b: Value) -> Value:
     """Joins two vectors as integers of half the size, saturating, and undoes `interleave`."""
-    element, name = (I16, "packssdw") if a.element == I32 else (I8, "packsswb")
-    if not engine.lowered:
-        name = f"avx512.{name}.512" if engine.lanes == 16 else f"avx2.{name}"
+    element = I16 if a.element == I32 else I8
+    if not isa.lowered:
+        name = isa.intrinsics[f"narrow_to_{element.width}"]
         return _x86(name, Vector(element, 2 * a.lanes), a, b)
     size, limit = _GROUP_BYTES * 8 // a.element.width, 1 << (element.width - 1)
     lanes = (
@@ -115,23 +131,94 @@ def narrow(engine: Engine, a: Value, b: Value) -> Value:
     return a.pick(lanes, b).at_least(-limit).at_most(limit - 1).to(element)
 
 
-def join_as_bf16(engine: Engine, a: Value, b: Value) -> Value:
+def join_as_bf16(isa: InstructionSet, a: Value, b: Value) -> Value:
     """Rounds two vectors of floats to one of bf16, in which a's values come first."""
-    if engine.lowered:
+    if isa.lowered:
         return bf16_bits(a.pick(range(2 * a.lanes), b)).to(I16)
     element = _BFloat() if _LLVM >= 16 else I16
     return _x86("avx512bf16.cvtne2ps2bf16.512", Vector(element, 2 * a.lanes), b, a)
 
 
-def times_fraction(engine: Engine, values: Value, fraction: Value) -> Value:
+def times_fraction(isa: InstructionSet, values: Value, fraction: Value) -> Value:
     """Multiplies int16 values by `fraction / 32768`, and rounds."""
     fraction = values.like(fraction)
-    if engine.lowered:
+    if isa.lowered:
         return (values.to(I32) * fraction.to(I32) + (1 << 14) >> 15).to(I16)
-    name = "avx512.pmul.hr.sw.512" if engine.lanes == 16 else "avx2.pmul.hr.sw"
-    return _x86(name, values.type, values, fraction)
+    return _x86(isa.intrinsics["times_fraction"], values.type, values, fraction)
 
 
 def _x86(name: str, result: Any, *values: Value) -> Value:
     first = values[0]
     return first.derive(call(first.builder, f"llvm.x86.{name}", result, *(v.ir for v in values)))
+
+
+class TileUnit:
+    """Drives eight registers of 16 rows of 64 bytes. Each thread configures its own."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._configuration = code, code.memory(LINE)
+        self._configuration.store(code.constant(0, I8, LINE))
+        self._configuration.store(code.constant(1, I8))
+        (self._configuration + _WIDTHS_AT).store(code.constant(LINE, I16, _REGISTERS))
+        (self._configuration + _HEIGHTS_AT).store(code.constant(TILE_ROWS, I8, _REGISTERS))
+        self._configure()
+
+    def _configure(self) -> None:
+        self._emit("ldtilecfg", self._configuration.ir)
+
+    def zero(self, register: int) -> None:
+        self._emit("tilezero", I8(register))
+
+    def load(self, register: int, address: Address, stride: Value, reused: bool) -> None:
+        """Loads a tile. Unless it is `reused`, a hint lets the L1 cache evict it early."""
+        name = "tileloadd64" if reused else "tileloaddt164"
+        self._emit(name, I8(register), address.ir, stride.ir)
+
+    def store(self, register: int, address: Address, stride: Value) -> None:
+        self._emit("tilestored64", I8(register), address.ir, stride.ir)
+
+    def dot(self, operand: str, total: int, rows: int, weights: int) -> None:
+        self._emit(_DOTS[operand], I8(total), I8(rows), I8(weights))
+
+    def release(self) -> None:
+        """Spares the operating system from saving the registers at each context switch."""
+        self._emit("tilerelease")
+
+    def _emit(self, name: str, *arguments: object) -> None:
+        call_llvm(self._code.builder, f"llvm.x86.{name}", ir.VoidType(), *arguments)
+
+
+class LoweredTileUnit(TileUnit):
+    """Keeps the registers in memory, and takes their heights from the same configuration."""
+
+    def _configure(self) -> None:
+        self._registers = self._code.memory(_REGISTERS * TILE_BYTES)
+
+    def zero(self, register: int) -> None:
+        with self._code.loop(TILE_ROWS) as row:
+            self._row(register, row).store(self._code.constant(0, I8, LINE))
+
+    def load(self, register: int, address: Address, stride: Value, reused: bool) -> None:
+        with self._code.loop(self._height(register)) as row:
+            self._row(register, row).store((address + row * stride).load(I8, LINE))
+
+    def store(self, register: int, address: Address, stride: Value) -> None:
+        with self._code.loop(self._height(register)) as row:
+            (address + row * stride).store(self._row(register, row).load(I8, LINE))
+
+    def dot(self, operand: str, total: int, rows: int, weights: int) -> None:
+        code, lanes = self._code, LINE // 4
+        with code.loop(self._height(total)) as row, code.loop(self._height(weights)) as word:
+            sums = self._row(total, row).load(I32 if operand == "int8" else F32, lanes)
+            a = (self._row(rows, row) + 4 * word).load(I32).repeated(lanes)
+            b = self._row(weights, word).load(I32, lanes)
+            self._row(total, row).store(plain_dot(operand, sums, a, b))
+
+    def release(self) -> None:
+        pass
+
+    def _row(self, register: int, row: Value) -> Address:
+        return self._registers + register * TILE_BYTES + row * LINE
+
+    def _height(self, register: int) -> Value:
+        return (self._configuration + _HEIGHTS_AT + register).load(I8).to(I64)

@@ -6,15 +6,15 @@ product of one block and one panel stays in registers.
 
 from typing import NamedTuple
 
-from rgat_bench.backends.fused.cpu.engines import LINE, Engine
-from rgat_bench.backends.fused.cpu.kernels.amx import (
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE, InstructionSet
+from rgat_bench.backends.fused.cpu.kernels.code import F32, I32, Address, Code, Value, Variable
+from rgat_bench.backends.fused.cpu.kernels.instructions import (
     TILE_BYTES,
     TILE_ROWS,
     LoweredTileUnit,
     TileUnit,
+    dot,
 )
-from rgat_bench.backends.fused.cpu.kernels.code import F32, I32, Address, Code, Value, Variable
-from rgat_bench.backends.fused.cpu.kernels.instructions import dot
 
 _WORDS_PER_LINE = LINE // 4
 _WEIGHTS_AHEAD = 8 * LINE
@@ -32,7 +32,7 @@ class _Block(NamedTuple):
 
 def multiply(
     code: Code,
-    engine: Engine,
+    isa: InstructionSet,
     stride: int,
     tile: Address,
     tile_scales: Address,
@@ -48,46 +48,46 @@ def multiply(
     The tile and the list `sums` extend to a whole block. A tile's rows are `stride` bytes apart and
     end in one spare line.
     """
-    columns, row_lines = engine.panel_columns, stride // LINE - 1
+    columns, row_lines = isa.panel_columns, stride // LINE - 1
     header_bytes, word_bytes = 8 * columns, row_lines * LINE * columns
-    blocks = (count + (engine.block_rows - 1)) // engine.block_rows
-    unit = (LoweredTileUnit if engine.lowered else TileUnit)(code) if engine.is_amx else None
+    blocks = (count + (isa.block_rows - 1)) // isa.block_rows
+    unit = (LoweredTileUnit if isa.lowered else TileUnit)(code) if isa.has_tiles else None
     with code.loop(heads) as head, code.loop(head_width, columns) as offset:
         column = head * head_width + offset
         panel = panels + column // columns * (word_bytes + header_bytes)
         with code.loop(blocks) as number:
-            first = number * engine.block_rows
+            first = number * isa.block_rows
             row, weights = head * plane_rows + first, panel + header_bytes
             later = weights + word_bytes + number * (word_bytes // 4)
             block = _Block(tile + row * stride, stride, row_lines, weights, later)
-            outputs = _Outputs(engine, panel, tile_scales + 4 * row, sums + 8 * first, column)
+            outputs = _Outputs(isa, panel, tile_scales + 4 * row, sums + 8 * first, column)
             if unit:
-                _multiply_tiles(code, engine, unit, block, count - first, outputs)
+                _multiply_tiles(code, isa, unit, block, count - first, outputs)
             else:
-                _multiply_vectors(code, engine, block, count - first, outputs)
+                _multiply_vectors(code, isa, block, count - first, outputs)
     if unit:
         unit.release()
 
 
 class _Outputs(NamedTuple):
-    engine: Engine
+    isa: InstructionSet
     panel: Address
     scales: Address
     sums: Address
     column: Value
 
     def prefetch(self, row: Value | int) -> None:
-        for offset in range(0, 4 * self.engine.panel_columns, LINE):
+        for offset in range(0, 4 * self.isa.panel_columns, LINE):
             (self.sums.entry(row) + 4 * self.column + offset).prefetch(level=1)
 
     def add(self, row: Value | int, products: list[Value]) -> None:
-        lanes, sums = self.engine.lanes, self.sums.entry(row) + 4 * self.column
+        lanes, sums = self.isa.lanes, self.sums.entry(row) + 4 * self.column
         for part, product in enumerate(products):
             at = 4 * lanes * part
             total = (sums + at).load(F32, lanes)
-            if self.engine.operand == "uint8":
-                product += (self.panel + 4 * self.engine.panel_columns + at).load(I32, lanes)
-            if self.engine.is_integer:
+            if self.isa.operand == "uint8":
+                product += (self.panel + 4 * self.isa.panel_columns + at).load(I32, lanes)
+            if self.isa.is_integer:
                 scaled = product.to(F32) * (self.panel + at).load(F32, lanes)
                 (sums + at).store(total.plus_product(scaled, (self.scales + 4 * row).load(F32)))
             else:
@@ -95,11 +95,11 @@ class _Outputs(NamedTuple):
 
 
 def _multiply_vectors(
-    code: Code, engine: Engine, block: _Block, rows_left: Value, outputs: _Outputs
+    code: Code, isa: InstructionSet, block: _Block, rows_left: Value, outputs: _Outputs
 ) -> None:
-    lanes, max_rows = engine.lanes, engine.block_rows
-    unrolled = 1 if engine.lowered or engine.saturates_pairs else 2
-    zeros = code.constant(0, I32 if engine.is_integer else F32, lanes)
+    lanes, max_rows = isa.lanes, isa.block_rows
+    unrolled = 1 if isa.lowered or isa.saturates_pairs else 2
+    zeros = code.constant(0, I32 if isa.is_integer else F32, lanes)
     for size in code.smallest_that_holds(
         rows_left, range(max_rows // 3, max_rows + 1, max_rows // 3)
     ):
@@ -118,17 +118,22 @@ def _multiply_vectors(
                 for values, sums in zip(rows, totals, strict=True):
                     repeated = (values + 4 * word).load(I32).repeated(lanes)
                     for total, vector in zip(sums, weights, strict=True):
-                        total.value = dot(engine, engine.operand, total.value, repeated, vector)
+                        total.value = dot(isa, isa.operand, total.value, repeated, vector)
         for row, sums in enumerate(totals):
             outputs.add(row, [total.value for total in sums])
 
 
 def _multiply_tiles(
-    code: Code, engine: Engine, unit: TileUnit, block: _Block, rows_left: Value, outputs: _Outputs
+    code: Code,
+    isa: InstructionSet,
+    unit: TileUnit,
+    block: _Block,
+    rows_left: Value,
+    outputs: _Outputs,
 ) -> None:
     """Registers 0 to 3 hold the products, 4 and 5 the rows, and 6 and 7 the weights."""
     products, packed = code.memory(4 * TILE_BYTES), code.constant(LINE)
-    count = rows_left.at_most(engine.block_rows)
+    count = rows_left.at_most(isa.block_rows)
     with code.loop(count) as row:
         outputs.prefetch(row)
     for size in code.smallest_that_holds(rows_left, (TILE_ROWS, 2 * TILE_ROWS)):
@@ -143,11 +148,11 @@ def _multiply_tiles(
                 for side in range(2):
                     if not half:
                         unit.load(6 + side, weights + side * TILE_BYTES, packed, reused=False)
-                    unit.dot(engine.operand, 2 * half + side, 4 + half, 6 + side)
+                    unit.dot(isa.operand, 2 * half + side, 4 + half, 6 + side)
         for register in range(2 * len(halves)):
             place = products + register // 2 * 2 * TILE_BYTES + register % 2 * LINE
             unit.store(register, place, packed * 2)
-    element = I32 if engine.is_integer else F32
+    element = I32 if isa.is_integer else F32
     with code.loop(count) as row:
         place = products + row * (2 * LINE)
-        outputs.add(row, [(place + at).load(element, engine.lanes) for at in (0, LINE)])
+        outputs.add(row, [(place + at).load(element, isa.lanes) for at in (0, LINE)])

@@ -1,11 +1,20 @@
-"""Kernels for the activations and norms of `models.rowwise`. They change a task's sums in place."""
+"""Kernels that finish a task's rows while their sums are in cache: activations, norms, storing."""
 
 import math
 from collections.abc import Callable
 
-from rgat_bench.backends.fused.cpu.engines import Engine
+from rgat_bench.backends.fused.cpu.instruction_sets import VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.attention import MIN_EXPONENT, exp, leaky_relu
-from rgat_bench.backends.fused.cpu.kernels.code import F32, Address, Code, Value, Variable, call
+from rgat_bench.backends.fused.cpu.kernels.code import (
+    F32,
+    I32,
+    Address,
+    Code,
+    Value,
+    Variable,
+    call,
+)
+from rgat_bench.backends.fused.cpu.kernels.formats import magnitude, quantise_row, write_floats
 
 # Abramowitz and Stegun's formula 7.1.26 gives erf within 1.5e-7.
 _ERF_SCALE = 0.3275911
@@ -14,7 +23,7 @@ _ERF_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 def operate(
     code: Code,
-    engine: Engine,
+    isa: InstructionSet,
     name: str,
     sums: Address,
     stride: Value,
@@ -24,9 +33,9 @@ def operate(
 ) -> None:
     """`constants` has three rows: a mask that is 0 in the padding, and the operation's two."""
     with code.loop(count) as number:
-        row = _Row(code, engine.lanes, sums + number * stride, width, constants)
+        row = _Row(code, isa.lanes, sums + number * stride, width, constants)
         change = _ELEMENTWISE[name] if name in _ELEMENTWISE else _OVER_THE_ROW[name](row)
-        with code.loop(width, engine.lanes) as column:
+        with code.loop(width, isa.lanes) as column:
             mask, first, second = (row.constant(n, column) for n in range(3))
             changed = change(row.load(column), first, second)
             (row.values + 4 * column).store((mask > 0).choose(changed, 0))
@@ -145,3 +154,39 @@ _OVER_THE_ROW = {
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }
+ROW_KERNELS = {*_ELEMENTWISE, *_OVER_THE_ROW}
+"""These row operations have a kernel."""
+
+
+def finish(
+    code: Code,
+    isa: InstructionSet,
+    row_format: str,
+    sums: Address,
+    stride: Value,
+    count: Value,
+    width: Value,
+    bias: Address,
+    slope: Address,
+    out: Address,
+    out_scales: Address,
+) -> None:
+    """Adds the bias, activates and stores each row, and zeroes the sums for the next task."""
+    lanes, size = isa.lanes, VALUE_BYTES[row_format]
+    zeros, negative_slope = code.constant(0, F32, lanes), slope.load(F32)
+    with code.loop(count) as row:
+        values, stored = sums + row * stride, out + row * width * size
+        largest = Variable(code.constant(0, I32, lanes))
+        with code.loop(width, lanes) as column:
+            total = (values + 4 * column).load(F32, lanes) + (bias + 4 * column).load(F32, lanes)
+            activated = leaky_relu(total, negative_slope)
+            if row_format == "int8":
+                largest.value = largest.value.at_least(magnitude(activated))
+                (values + 4 * column).store(activated)
+            else:
+                write_floats(row_format, stored + size * column, activated)
+        if row_format == "int8":
+            scale = quantise_row(code, row_format, values, width, largest, stored)
+            (out_scales + 4 * row).store(scale)
+        with code.loop(width, lanes) as column:
+            (values + 4 * column).store(zeros)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from rgat_bench.backends.fused.cpu.engines import LINE, VALUE_BYTES, Engine
-from rgat_bench.backends.fused.cpu.kernels.attention import QUAD, QUAD_BYTES
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE, VALUE_BYTES, InstructionSet
+from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP, HEAD_GROUP_BYTES
 from rgat_bench.backends.fused.cpu.kernels.code import (
     F32,
     I8,
@@ -48,8 +48,8 @@ class _Edges(NamedTuple):
 
     def weight(self, edge: Value) -> Value:
         """Returns the edge's four weights, multiplied by its row's scale."""
-        quad = (self.weights + QUAD_BYTES * edge).load(F32, QUAD)
-        return quad * (self.scales + 4 * edge).load(F32)
+        by_head = (self.weights + HEAD_GROUP_BYTES * edge).load(F32, HEAD_GROUP)
+        return by_head * (self.scales + 4 * edge).load(F32)
 
 
 class _Head(NamedTuple):
@@ -63,7 +63,7 @@ class _Head(NamedTuple):
 
 def mix(
     code: Code,
-    engine: Engine,
+    isa: InstructionSet,
     row_format: str,
     head_count: int,
     rows: Address,
@@ -81,7 +81,7 @@ def mix(
 
     The weights are overwritten. The scratch memory holds four rows of floats.
     """
-    edges, arithmetic = _Edges(rows, scales, weights, count), engine.arithmetic(row_format)
+    edges, arithmetic = _Edges(rows, scales, weights, count), isa.arithmetic(row_format)
     heads = [
         _Head(
             tile_row + head * plane_rows * tile_stride,
@@ -91,60 +91,72 @@ def mix(
         for head in range(head_count)
     ]
     write = _mix_integers if "int" in arithmetic else _mix_floats
-    write(code, engine, row_format, edges, width, heads)
+    write(code, isa, row_format, edges, width, heads)
 
 
 def _mix_floats(
-    code: Code, engine: Engine, row_format: str, edges: _Edges, width: Value, heads: list[_Head]
+    code: Code,
+    isa: InstructionSet,
+    row_format: str,
+    edges: _Edges,
+    width: Value,
+    heads: list[_Head],
 ) -> None:
-    size, is_bf16 = VALUE_BYTES[engine.operand], engine.arithmetic(row_format) == "bf16"
+    size, is_bf16 = VALUE_BYTES[isa.operand], isa.arithmetic(row_format) == "bf16"
     _pack_weights(code, edges, 2 if is_bf16 else 1, lambda w: bf16_bits(w) if is_bf16 else w)
-    largest = [Variable(code.constant(0, I32, engine.lanes)) for _ in heads]
-    for column, totals in _weighted_sums(code, engine, row_format, edges, width, len(heads)):
+    largest = [Variable(code.constant(0, I32, isa.lanes)) for _ in heads]
+    for column, totals in _weighted_sums(code, isa, row_format, edges, width, len(heads)):
         for head, sums, peak in zip(heads, totals, largest, strict=True):
-            if engine.operand == "bf16":
+            if isa.operand == "bf16":
                 for part, (a, b) in enumerate(_pairs(sums)):
-                    out = head.row + size * (column + 2 * part * engine.lanes)
+                    out = head.row + size * (column + 2 * part * isa.lanes)
                     if is_bf16:  # its dot products leave the columns interleaved
-                        out.store(narrow(engine, bf16_bits(a), bf16_bits(b)))
+                        out.store(narrow(isa, bf16_bits(a), bf16_bits(b)))
                     else:
-                        out.store(join_as_bf16(engine, a, b))
+                        out.store(join_as_bf16(isa, a, b))
                 continue
             for part, total in enumerate(sums):
-                at = column + part * engine.lanes
-                if engine.is_integer:
+                at = column + part * isa.lanes
+                if isa.is_integer:
                     peak.value = peak.value.at_least(magnitude(total))
                     (head.unscaled + 4 * at).store(total)
                 else:
-                    write_floats(engine.operand, head.row + size * at, total)
-    for head, peak in zip(heads, largest, strict=True) if engine.is_integer else ():
-        scale = quantise_row(code, engine.operand, head.unscaled, padded(width), peak, head.row)
+                    write_floats(isa.operand, head.row + size * at, total)
+    if not isa.is_integer:
+        return
+    for head, peak in zip(heads, largest, strict=True):
+        scale = quantise_row(code, isa.operand, head.unscaled, padded(width), peak, head.row)
         head.scale.store(scale)
 
 
 def _mix_integers(
-    code: Code, engine: Engine, row_format: str, edges: _Edges, width: Value, heads: list[_Head]
+    code: Code,
+    isa: InstructionSet,
+    row_format: str,
+    edges: _Edges,
+    width: Value,
+    heads: list[_Head],
 ) -> None:
     """Rounds weights to bytes, narrows the sums to int16, and scales them to int8's range."""
-    per_word = 4 // VALUE_BYTES[engine.arithmetic(row_format)]
+    per_word = 4 // VALUE_BYTES[isa.arithmetic(row_format)]
     factor, total_weight = _byte_factor(code, edges)
     _pack_weights(code, edges, per_word, lambda weight: (weight * factor + 0.5).to(I32))
     # The float's exponent gives the minimum shift that fits 127 times the total weight in int16.
     shifts = (((total_weight * (1 / 256)).view(I32) >> 23) - 126).at_least(0).at_most(30)
-    largest = [Variable(code.constant(0, I16, 2 * engine.lanes)) for _ in heads]
-    for column, totals in _weighted_sums(code, engine, row_format, edges, width, len(heads)):
+    largest = [Variable(code.constant(0, I16, 2 * isa.lanes)) for _ in heads]
+    for column, totals in _weighted_sums(code, isa, row_format, edges, width, len(heads)):
         for number, (head, sums, peak) in enumerate(zip(heads, totals, largest, strict=True)):
             for part, pair in enumerate(_pairs([total >> shifts[number] for total in sums])):
-                short = narrow(engine, *pair)
+                short = narrow(isa, *pair)
                 peak.value = peak.value.at_least(magnitude(short))
-                (head.unscaled + 2 * column + 4 * engine.lanes * part).store(short)
+                (head.unscaled + 2 * column + 4 * isa.lanes * part).store(short)
 
     units = (shifts.like(1) << shifts).to(F32) / factor
     for number, (head, peak) in enumerate(zip(heads, largest, strict=True)):
         peak_value = peak.value.largest().to(F32).at_least(128)
         fraction = (peak_value.like(127 * 32768) / peak_value).to(I16)
         head.scale.store(units[number] * 32768 / fraction.to(F32))
-        _write_bytes(code, engine, per_word, head, padded(width), fraction)
+        _write_bytes(code, isa, per_word, head, padded(width), fraction)
 
 
 def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
@@ -152,7 +164,7 @@ def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
 
     The bound is on the sum of that head's scaled and rounded weights.
     """
-    largest, total = (Variable(code.constant(TINY, F32, QUAD)) for _ in range(2))
+    largest, total = (Variable(code.constant(TINY, F32, HEAD_GROUP)) for _ in range(2))
     with code.loop(edges.degree) as edge:
         largest.value = largest.value.at_least(edges.weight(edge))
         total.value += edges.weight(edge)
@@ -163,16 +175,16 @@ def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
 
 
 def _write_bytes(
-    code: Code, engine: Engine, per_word: int, head: _Head, width: Value, fraction: Value
+    code: Code, isa: InstructionSet, per_word: int, head: _Head, width: Value, fraction: Value
 ) -> None:
-    with code.loop(width, per_word * engine.lanes) as column:
+    with code.loop(width, per_word * isa.lanes) as column:
         shorts = (
-            (head.unscaled + 2 * column + 4 * engine.lanes * part).load(I16, 2 * engine.lanes)
+            (head.unscaled + 2 * column + 4 * isa.lanes * part).load(I16, 2 * isa.lanes)
             for part in range(per_word // 2)
         )
-        scaled = [times_fraction(engine, values, fraction) for values in shorts]
-        values = narrow(engine, *scaled) if per_word == 4 else scaled[0].to(I8)
-        (head.row + column).store(values ^ -128 if engine.operand == "uint8" else values)
+        scaled = [times_fraction(isa, values, fraction) for values in shorts]
+        values = narrow(isa, *scaled) if per_word == 4 else scaled[0].to(I8)
+        (head.row + column).store(values ^ -128 if isa.operand == "uint8" else values)
 
 
 def _pack_weights(
@@ -181,41 +193,41 @@ def _pack_weights(
     """Packs the weights of `per_word` edges into one word per head, over the first edge's."""
     bits = 32 // per_word
     with code.loop(edges.degree, per_word) as first:
-        words = code.constant(0, I32, QUAD)
+        words = code.constant(0, I32, HEAD_GROUP)
         for place in range(per_word):
             weight = edges.weight((first + place).at_most(edges.degree - 1))
             encoded = encode((first + place < edges.degree).choose(weight, 0)).view(I32)
             words |= (encoded & (1 << bits) - 1) << bits * place
-        (edges.weights + QUAD_BYTES * first).store(words)
+        (edges.weights + HEAD_GROUP_BYTES * first).store(words)
 
 
 def _weighted_sums(
-    code: Code, engine: Engine, row_format: str, edges: _Edges, width: Value, heads: int
+    code: Code, isa: InstructionSet, row_format: str, edges: _Edges, width: Value, heads: int
 ) -> Iterator[tuple[Value, list[list[Value]]]]:
     """Writes the loop over columns. The caller's loop body gets each head's vectors of sums."""
-    arithmetic, size = engine.arithmetic(row_format), VALUE_BYTES[row_format]
-    per_word, vectors = 4 // VALUE_BYTES[arithmetic], engine.lanes // 4
-    zeros = code.constant(0, I32 if "int" in arithmetic else F32, engine.lanes)
-    with code.loop(padded(width), vectors * engine.lanes) as column:
+    arithmetic, size = isa.arithmetic(row_format), VALUE_BYTES[row_format]
+    per_word, vectors = 4 // VALUE_BYTES[arithmetic], isa.lanes // 4
+    zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
+    with code.loop(padded(width), vectors * isa.lanes) as column:
         stored = stored_column(column, width)
         totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(heads)]
         with code.loop(edges.degree, per_word) as first:
             places = [(first + n).at_most(edges.degree - 1) for n in range(per_word)]
             group = [edges.rows.entry(place) for place in places]
-            for place, at in product(places, range(0, vectors * engine.lanes * size, LINE)):
+            for place, at in product(places, range(0, vectors * isa.lanes * size, LINE)):
                 (edges.rows.entry(place + ROWS_AHEAD) + stored * size + at).prefetch(level=2)
             columns = [
                 words
-                for at in range(0, vectors * engine.lanes, per_word * engine.lanes)
+                for at in range(0, vectors * isa.lanes, per_word * isa.lanes)
                 for words in transpose(
-                    [read_words(engine, row_format, row, stored + at) for row in group]
+                    [read_words(isa, row_format, row, stored + at) for row in group]
                 )
             ]
             for head, sums in enumerate(totals):
-                word = (edges.weights + QUAD_BYTES * first + 4 * head).load(I32)
-                weights = word.repeated(engine.lanes)
+                word = (edges.weights + HEAD_GROUP_BYTES * first + 4 * head).load(I32)
+                weights = word.repeated(isa.lanes)
                 for total, words in zip(sums, columns, strict=True):
-                    total.value = dot(engine, arithmetic, total.value, weights, words)
+                    total.value = dot(isa, arithmetic, total.value, weights, words)
         yield column, [[total.value for total in sums] for sums in totals]
 
 
@@ -225,7 +237,7 @@ def _pairs(values: list[Value]) -> list[tuple[Value, Value]]:
 
 def add_projected(
     code: Code,
-    engine: Engine,
+    isa: InstructionSet,
     rows: Address,
     scales: Address,
     weights: Address,
@@ -236,12 +248,12 @@ def add_projected(
     out: Address,
 ) -> None:
     """Adds rows that are already projected to `out`, for up to four heads."""
-    lanes, size = engine.panel_columns, VALUE_BYTES[engine.hidden_format]
+    lanes, size = isa.panel_columns, VALUE_BYTES[isa.hidden_format]
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
         total = Variable((out + 4 * column).load(F32, lanes))
         with code.loop(count) as edge:
-            weight = (weights + QUAD_BYTES * edge + 4 * head).load(F32)
-            values = read_floats(engine.hidden_format, rows.entry(edge) + size * column, lanes)
+            weight = (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
+            values = read_floats(isa.hidden_format, rows.entry(edge) + size * column, lanes)
             total.value = total.value.plus_product(values, weight * (scales + 4 * edge).load(F32))
         (out + 4 * column).store(total.value)

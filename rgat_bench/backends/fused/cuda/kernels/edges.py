@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from rgat_bench.backends.fused.cuda.kernels.rows import START_UNIT, row_of, start_of
-from rgat_bench.models.layers import Aggregator
+from rgat_bench.network.description import Aggregator
 
 LOWEST_SCORE = tl.constexpr(-3e38)
 _SUM, _NORMALISED = tl.constexpr(Aggregator.SUM.value), tl.constexpr(Aggregator.NORMALISED.value)

@@ -1,0 +1,60 @@
+"""Turns a backend's output into arrays or classes, and explains one that is not finite."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Workload
+from rgat_bench.errors import RunError
+from rgat_bench.graph.dataset import Dataset
+
+_PIECE_ROWS = 8192
+_INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
+_INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+
+
+Output = torch.Tensor | np.ndarray
+
+
+FindCause = Callable[[np.ndarray], str | None]
+"""Says why a batch's logits are not finite, if it can tell."""
+
+
+def on_the_host(output: Output) -> np.ndarray:
+    tensor = torch.as_tensor(output).detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def classes_of(
+    output: Output, seeds: np.ndarray, dataset: Dataset, find_cause: FindCause
+) -> np.ndarray:
+    """Checks an output, which holds either logits or classes, and returns the seeds' classes."""
+    output, count, class_count = torch.as_tensor(output), len(seeds), dataset.class_count
+    if output.shape == (count, class_count) and output.is_floating_point():
+        largest, classes = output.max(dim=1)
+        is_finite = largest.isfinite()  # a NaN reaches the maximum, and -inf may mask a class
+        if not is_finite.all():
+            seed = seeds[~is_finite.cpu().numpy()][0]
+            cause = find_cause(seeds) or "a value may have overflowed; a wider --dtype may help"
+            raise RunError(f"{dataset.seed_type} {seed}'s logits are not finite: {cause}")
+        return classes.cpu().numpy()
+    if output.shape != (count,) or output.dtype not in _INTEGERS:
+        raise RunError(
+            f"the backend answered {count} seeds with {output.dtype} {list(output.shape)}, "
+            f"not logits [{count}, {class_count}] or integer classes [{count}]"
+        )
+    answers = output.cpu().numpy()
+    if not 0 <= answers.min() <= answers.max() < class_count:
+        raise RunError(f"the backend answered with a class outside 0 to {class_count - 1}")
+    return answers
+
+
+def not_finite_feature(workload: Workload, seeds: np.ndarray) -> str | None:
+    """Samples the batch again. A framework's sampler may draw other edges, and miss the node."""
+    for node_type, ids in workload.sampler.sample(seeds).nodes.items():
+        for piece in torch.from_numpy(np.unique(ids)).split(_PIECE_ROWS):
+            is_finite = workload.features[node_type].read(piece).isfinite().all(dim=1)
+            if not is_finite.all():
+                return f"{node_type} {piece[~is_finite][0]} has a feature that is NaN or infinite"
+    return None

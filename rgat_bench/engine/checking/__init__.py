@@ -1,0 +1,1 @@
+"""Compares a backend's answers with the plain model in float64."""

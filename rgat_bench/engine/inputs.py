@@ -1,0 +1,161 @@
+"""Opens an engine's dataset and model, or makes the demo's, and checks that they fit."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
+from rgat_bench.datasets.generated.writer import write_graph
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.registry import DataSettings, dataset_at
+from rgat_bench.datasets.selection import SeveralFeaturesError
+from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.errors import InputError
+from rgat_bench.files.folders import locked_cache
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.models.base import Model, random_model
+from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
+from rgat_bench.models.registry import find_model
+from rgat_bench.models.training import Trainer
+from rgat_bench.pickling import PickledOption
+from rgat_bench.progress import log
+from rgat_bench.sampling.registry import find_sampler
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.settings import SamplingSettings
+from rgat_bench.settings import as_typed
+
+_Opener = Callable[..., Dataset]
+_RECIPE_VERSION = 1
+
+
+class Inputs(NamedTuple):
+    data: DataSettings
+    dataset: Dataset
+    model: Model
+    model_path: Path | None
+    fanouts: tuple[int, ...]
+
+    def sampler(self, sampling: SamplingSettings, name: str = "builtin") -> NeighbourSampler:
+        """This loads the graph."""
+        return find_sampler(name)(
+            self.dataset.graph,
+            self.dataset.seed_type,
+            self.fanouts,
+            disjoint=sampling.sampling == "disjoint",
+            seed=sampling.seed,
+            fresh=sampling.draws == "fresh",
+        )
+
+
+def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inputs:
+    """With `copies_borrowed`, later changes to the user's tensors or file change no answer."""
+    data, module = _data_settings(settings), settings.model.module
+
+    def opened(data: DataSettings) -> Inputs:
+        open_data = partial(open_dataset, data, copies_borrowed=copies_borrowed)
+        if module:
+            return _with_module(settings, data, open_data, module)
+        return _with_built_in_model(settings, data, open_data)
+
+    try:
+        return opened(data)
+    except SeveralFeaturesError as error:
+        fitting = []
+        for choice in error.choices:
+            with suppress(InputError):
+                fitting.append(opened(data.model_copy(update={"node_features": choice})))
+            if len(fitting) > 1:
+                break
+        if len(fitting) != 1:
+            raise
+        log.info("Only the features %s fit the model.", as_typed(fitting[0].data.node_features))
+        return fitting[0]
+
+
+def _with_built_in_model(
+    settings: EngineSettings, data: DataSettings, open_data: _Opener
+) -> Inputs:
+    name = settings.model.model_name
+    kind, file = find_model(name), _checkpoint_path(settings)
+    if not file:
+        dataset = open_data(self_loops=kind.needs_self_loops)
+        recipe = kind.recipe._replace(fanouts=settings.sampling.fanouts or kind.recipe.fanouts)
+        shape = recipe.shape(dataset.schema, dataset.class_count)
+        model = random_model(kind, dataset.schema, shape, settings.sampling.seed)
+        return Inputs(data, dataset, model, None, recipe.fanouts)
+    checkpoint = load_checkpoint(file)
+    if checkpoint.model_name != name:
+        raise InputError(f"{file} needs --model-name {checkpoint.model_name}")
+    dataset = open_data(checkpoint.shape.classes, kind.needs_self_loops)
+    whose = "the demo, which runs without --dataset-path," if settings.is_demo else "the dataset"
+    model = checkpoint.model_for(dataset.schema, dataset.class_count, whose)
+    layers = checkpoint.shape.layers
+    fanouts = settings.sampling.fanouts or checkpoint.fanouts or kind.recipe.fanouts[:layers]
+    if len(fanouts) != layers:
+        raise InputError(f"{file} has {layers} layers, so --fanouts needs as many")
+    return Inputs(data, dataset, model, file, fanouts)
+
+
+def _with_module(
+    settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
+) -> Inputs:
+    # These import PyG, which takes seconds.
+    from rgat_bench.models.importing.imported import ImportedModule
+    from rgat_bench.models.importing.loading import lazy_parameters, load_module
+
+    dataset, file = open_data(self_loops=False), settings.model.model_path
+    # The seed makes every worker's random weights the same.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(settings.sampling.seed)
+        module = load_module(given, file)
+        unset = lazy_parameters(module)
+        model = ImportedModule(module, dataset, settings.sampling.fanouts)
+    if (filled := unset - lazy_parameters(model.module)) and not settings.model.random_weights:
+        log.warning("The model has never been called, so %s is random.", min(filled))
+    if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
+        dataset = open_data(likely_classes=19, self_loops=False)
+    dataset.fit_to(model.shape.classes)
+    return Inputs(data, dataset, model, file, model.fanouts)
+
+
+def _data_settings(settings: EngineSettings) -> DataSettings:
+    data = settings.data
+    if settings.is_demo:
+        return data.model_copy(update={"dataset_path": built_in_graph("demo")})
+    recognised = None if data.store else dataset_at(data.dataset_path)
+    return data.model_copy(update={"dataset": data.dataset or recognised})
+
+
+def _checkpoint_path(settings: EngineSettings) -> Path | None:
+    model = settings.model
+    if model.model_path:
+        return checkpoint_file(model.model_path)
+    return (
+        demo_checkpoint(model.model_name) if settings.is_demo and not model.random_weights else None
+    )
+
+
+def built_in_graph(preset: str) -> Path:
+    with locked_cache(f"{preset}-{_RECIPE_VERSION}") as folder:
+        if not (folder / "tiny" / "processed").exists():
+            log.info("Generating the %s graph, once, in %s.", preset, folder)
+            write_graph(folder, GraphRecipe.of(PRESETS[preset]))
+    return folder
+
+
+def demo_checkpoint(model_name: str) -> Path:
+    folder, kind = built_in_graph("demo"), find_model(model_name)
+    with locked_cache(folder.name):
+        if not (checkpoint := folder / f"{model_name.upper()}.pt").exists():
+            log.info("Training the demo's model, once.")
+            dataset = IGBH(folder, num_classes=19, self_loops=kind.needs_self_loops)
+            recipe = kind.recipe._replace(hidden=32, epochs=8, learning_rate=0.01)
+            trainer = Trainer(kind, recipe, dataset)
+            trainer.train()
+            save_checkpoint(trainer.model, model_name, checkpoint)
+    return checkpoint

@@ -1,0 +1,179 @@
+"""Loads the graph and the features, and makes the backend. No other code makes one."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
+from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration
+from rgat_bench.backends.registry import BUILT_IN, find_backend
+from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.devices import CPU
+from rgat_bench.engine.answers import Output, not_finite_feature
+from rgat_bench.engine.resolve import Choices
+from rgat_bench.engine.sharding import Sharding
+from rgat_bench.errors import InputError
+from rgat_bench.graph.balancing import PlainView
+from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
+from rgat_bench.graph.paging import use_huge_pages
+from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
+from rgat_bench.machine import free_memory
+from rgat_bench.progress import log, timed_progress
+from rgat_bench.records import Optimisation
+from rgat_bench.sampling.sampler import NeighbourSampler
+
+_MAX_CONCURRENCY = 1024
+_MAX_SEEDS = 65_536
+_SEEDS_PER_STEP = 256
+
+
+class Description(NamedTuple):
+    facts: dict[str, str]
+    dtype: str
+    optimisations: list[Optimisation] | None
+    peak_gpu_memory_bytes: int | None
+    workers_memory_bytes: int = 0
+    """The calling process measures its own."""
+    nodes: Sequence[dict[str, str]] = ()
+    """Describes each machine of a cluster."""
+
+
+class LocalBackend:
+    """Holds a backend in this process, and what it was made from."""
+
+    worker_count = 1
+
+    def __init__(
+        self, choices: Choices, workload: Workload, sharding: Sharding | None = None
+    ) -> None:
+        self.choices, self.workload = choices, workload
+        log.info(
+            "Preparing the %s backend; its first use may compile kernels.", choices.backend_name
+        )
+        self.backend = sharding.backend(workload, self.make) if sharding else self.make(workload)
+        self.concurrency = self.backend.concurrency
+        if not 1 <= self.concurrency <= _MAX_CONCURRENCY:
+            raise InputError(f"a backend's concurrency must be 1 to {_MAX_CONCURRENCY:,}")
+        is_packed = isinstance(self.backend, SubgraphBackend) and not self.backend.needs_model
+        if (
+            is_packed and choices.owns_process and choices.dataset.is_igbh
+        ):  # other graphs' checks need it
+            workload.model.to("meta")
+            return_freed_memory()
+        if self._dtype() == UNKNOWN_DTYPE:
+            log.warning(
+                "%s declares no number formats and has not passed `dtype` to `workload.require`, "
+                "so the result will give its number format as %s, not %s.",
+                *(choices.backend_name, UNKNOWN_DTYPE, workload.dtype),
+            )
+
+    def make(self, workload: Workload) -> Backend:
+        """The backend may change its own dict of features, and sees only what it can read."""
+        model = workload.model.for_backend(self.choices.capabilities.operations)
+        own = replace(workload, features=dict(workload.features), model=model)
+        return find_backend(self.choices.backend_name)(own)
+
+    def predict(self, ids: np.ndarray) -> Output:
+        return self.backend.predict(ids)
+
+    def find_cause(self, ids: np.ndarray) -> str | None:
+        return not_finite_feature(self.workload, ids)
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        return function(self, *arguments)
+
+    def describe(self) -> Description:
+        facts = {str(name): str(fact) for name, fact in self.backend.describe().items()}
+        if balanced := [name for name, table in self.workload.features.items() if table.columns]:
+            facts["balanced_columns"] = ", ".join(balanced)
+        gpu_memory = peak_gpu_memory(self.workload.device)
+        return Description(facts, self._dtype(), self.backend.optimisations(), gpu_memory)
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _dtype(self) -> str:
+        is_declared = Declaration.of(self.choices.backend_name).capabilities
+        is_known = is_declared or self.workload.dtype == "fp32" or "dtype" in self.workload.required
+        return self.workload.dtype if is_known else UNKNOWN_DTYPE
+
+
+def load_workload(choices: Choices, stopwatch: Stopwatch, is_sharded: bool = False) -> Workload:
+    log.info("Loading the graph.")
+    dataset, sampler = (
+        choices.dataset,
+        choices.inputs.sampler(choices.given.sampling, choices.given.backend.sampler),
+    )
+    features = _features(choices, sampler, is_sharded)
+    choices.model.use_features(features)
+    if choices.backend_name not in BUILT_IN:
+        features = {n: PlainView(t) if t.columns else t for n, t in features.items()}
+    ranking = None
+    if choices.given.machine.placement == "training":
+        ranking = partial(times_reached, sampler, dataset.train_nodes)
+    return Workload(
+        sampler=sampler,
+        features=features,
+        model=choices.model,
+        ranking=ranking,
+        stopwatch=stopwatch,
+        **vars(choices.request),
+    )
+
+
+def _features(
+    choices: Choices, sampler: NeighbourSampler, is_sharded: bool
+) -> dict[str, FeatureTable]:
+    request, read_ahead = choices.request, choices.given.machine.read_ahead
+    # Only these kernels multiply rows as they are stored. All other code decodes them first.
+    reads_in_place = choices.backend_name == "fused" and request.device == CPU
+    tables = choices.dataset.features_for_products(request.dtype if reads_in_place else "fp32")
+    for table in tables.values():
+        table.between(0, TYPICAL_ROWS).require_fit(request.dtype)
+    exceed_memory = sum(t.bytes for t in tables.values()) > free_memory()
+    is_mapped = not (choices.inputs.data.in_memory or choices.inputs.data.store)
+    if read_ahead == "on" or (read_ahead == "auto" and is_mapped and exceed_memory):
+        log.info("Each batch's features will be read ahead from disk.")
+        if exceed_memory:
+            _warn_if_a_batch_evicts_itself(choices, sampler, tables)
+        return {name: table.on_disk() for name, table in tables.items()}
+    fit = choices.inputs.data.store or not exceed_memory
+    if fit and choices.request.device == CPU and not is_sharded:  # a shard copies its own part
+        use_huge_pages([table.rows for table in tables.values()])
+    return tables
+
+
+def _warn_if_a_batch_evicts_itself(
+    choices: Choices, sampler: NeighbourSampler, tables: dict[str, FeatureTable]
+) -> None:
+    """Rows that leave memory before they are used are read again, a page at a time."""
+    count = sampler.graph.node_counts[sampler.seed_type]
+    seeds = np.linspace(0, count - 1, choices.request.max_batchsize, dtype=np.int64)
+    needed = sum(
+        min(tables[name].bytes, len(ids) * (tables[name].rows[0].nbytes + mmap.PAGESIZE))
+        for name, ids in sampler.sample(seeds).nodes.items()
+    )
+    if 2 * needed > free_memory():  # the next batch is read meanwhile
+        log.warning(
+            "A batch reads up to %.1f GB from disk, and memory may not hold two of them. A "
+            "smaller --max-batchsize may be far faster.",
+            needed / 1e9,
+        )
+
+
+def times_reached(given: NeighbourSampler, train_nodes: np.ndarray) -> dict[str, np.ndarray]:
+    """Counts, per node, how many of up to 65,536 evenly spaced seeds have it in their subgraph."""
+    seeds = train_nodes[:: -(-len(train_nodes) // _MAX_SEEDS)]
+    counts = {name: np.zeros(count, np.int32) for name, count in given.graph.node_counts.items()}
+    report = timed_progress("Ranking rows")
+    for start in range(0, len(seeds), _SEEDS_PER_STEP):
+        # Each step draws anew, so that a hub's neighbours share its visits.
+        sampler = NeighbourSampler(given.graph, given.seed_type, given.fanouts, True, start)
+        for name, ids in sampler.sample(seeds[start : start + _SEEDS_PER_STEP]).nodes.items():
+            np.add.at(counts[name], ids, np.int32(1))
+        report(min(1.0, (start + _SEEDS_PER_STEP) / len(seeds)))
+    return counts

@@ -1,0 +1,119 @@
+"""Makes every choice that an engine's settings leave open."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from rgat_bench import __version__
+from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.declarations import Declaration
+from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.devices import hide_other_gpus, is_gpu, kind_of
+from rgat_bench.engine.choice import BackendChoice, choose_backend
+from rgat_bench.engine.inputs import Inputs, open_inputs
+from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.errors import InputError
+from rgat_bench.files.disk import md5_of
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.host.code import package_digest
+from rgat_bench.models.base import Model
+from rgat_bench.pickling import PickledOption
+from rgat_bench.progress import log
+from rgat_bench.sampling.registry import find_sampler
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Every check that needs no graph has passed. The graph is loaded when a backend starts."""
+
+    given: EngineSettings
+    backend_name: str | PickledOption
+    device: str
+    request: Request
+    inputs: Inputs
+    owns_process: bool
+    """The process exists for this engine, which may then take over its threads, GPU and memory."""
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.inputs.dataset
+
+    @property
+    def model(self) -> Model:
+        return self.inputs.model
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """A backend that declares nothing has the defaults."""
+        return Declaration.of(self.backend_name).on(self.request.device) or Capabilities()
+
+    def chosen_options(self) -> dict[str, Any]:
+        """Returns the options that, added to the given ones, leave nothing to choose."""
+        return self.request.options | {
+            "dataset": self.inputs.data.dataset,
+            "dataset_path": self.inputs.data.dataset_path,
+            "node_features": self.inputs.data.node_features,
+            "num_classes": self.dataset.label_set if isinstance(self.dataset, IGBH) else None,
+            "model_path": self.inputs.model_path,
+            "fanouts": self.inputs.fanouts,
+            "backend": self.backend_name,
+            "device": self.device,
+            "threads": self.request.threads,
+            "max_batchsize": self.request.max_batchsize,
+        }
+
+    def checkpoint_md5(self) -> str | None:
+        return md5_of(self.inputs.model_path) if self.inputs.model_path else None
+
+    def identity(self) -> dict[str, str | None]:
+        """Identifies the dataset, checkpoint and version, to compare between machines or runs."""
+        held = {"dataset": self.dataset.digest(), "checkpoint": self.checkpoint_md5()}
+        if self.model.weights_digest:
+            held["weights"] = self.model.weights_digest
+        return held | {"version of rgat-bench": f"{__version__} {package_digest()}"}
+
+
+def resolve(settings: EngineSettings, owns_process: bool = False) -> Choices:
+    """For our own models, the backend is checked before any data is read.
+
+    In a user's process it changes nothing, and keeps the features as they are now.
+    """
+    settings.require_inputs()
+    if owns_process:
+        _claim_gpu(settings)
+    opened = partial(open_inputs, settings, copies_borrowed=not owns_process)
+    own = opened() if settings.model.module else None
+    choice = choose_backend(settings, own)
+    find_sampler(settings.backend.sampler)  # fails if its framework is missing
+    choices = combined(settings, choice, own or opened(), owns_process)
+    if owns_process:
+        _limit_resources(choices)
+    places_rows = is_gpu(choice.device) or settings.scale.shard_features
+    if settings.machine.placement != "degree" and not places_rows:
+        log.info("No rows are placed in this run, so --placement makes no difference.")
+    return choices
+
+
+def combined(
+    settings: EngineSettings, choice: BackendChoice, inputs: Inputs, owns_process: bool
+) -> Choices:
+    # A batch larger than the dataset would hold a sample twice, and so overstate the throughput.
+    usual = min(settings.usual_batchsize, len(inputs.dataset.query_nodes))
+    request = replace(choice.request, max_batchsize=settings.max_batchsize or usual)
+    return Choices(settings, choice.backend_name, choice.device, request, inputs, owns_process)
+
+
+def _claim_gpu(settings: EngineSettings) -> None:
+    device = settings.machine.device
+    if device and device != kind_of(device) and settings.scale.ray_address:
+        raise InputError(f"Ray chooses each worker's GPU, so give --device cuda, not {device}")
+    hide_other_gpus(device)
+
+
+def _limit_resources(choices: Choices) -> None:
+    torch.set_num_threads(choices.request.threads)
+    if (limit := choices.request.gpu_memory) and not choices.given.scale.has_workers:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))

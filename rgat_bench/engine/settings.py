@@ -1,0 +1,107 @@
+"""The settings that an engine is opened from. None means that the engine chooses."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from rgat_bench.backends.registry import NULL_BACKEND, BackendSettings
+from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.devices import Device
+from rgat_bench.errors import InputError, reading
+from rgat_bench.models.registry import ModelSettings
+from rgat_bench.sampling.settings import SamplingSettings
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
+
+_HOT_SHARE = 0.05
+
+
+class MachineSettings(Settings):
+    heading = "machine"
+
+    device: Device | None = option(
+        None, "cpu, cuda, cuda:N or ipu (default: a GPU if there is one)"
+    )
+    threads: SmallCount | None = option(
+        None, "CPU threads for computing, in each worker (default: every core)"
+    )
+    read_ahead: Literal["auto", "on", "off"] = option(
+        "auto", "request a batch's rows from disk together; auto does if the features exceed memory"
+    )
+    placement: Literal["degree", "training"] = option(
+        "degree", "how rows are ranked for a GPU or shard that cannot hold them all"
+    )
+    gpu_memory: PositiveFloat | None = option(None, "the maximum GPU memory to use, in GB")
+
+
+class ScaleSettings(Settings):
+    heading = "scaling out"
+
+    workers: SmallCount | None = option(
+        None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
+    )
+    ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
+    shard_features: bool = option(
+        False, "give each worker a part of the features: on Ray, or on the GPUs of one machine"
+    )
+    hot_share: Annotated[float, Field(ge=0, le=1)] = option(
+        _HOT_SHARE, "the share of the most read rows that every shard holds"
+    )
+    response_thread: bool = option(
+        False, "answer LoadGen on a thread of its own, so that the backend's threads never wait"
+    )
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.workers or self.ray_address)
+
+    @model_validator(mode="after")
+    def _check_shards(self) -> "ScaleSettings":
+        if self.shard_features and not self.has_workers:
+            raise InputError("--shard-features needs --ray-address, or --workers on cuda")
+        if self.hot_share != _HOT_SHARE and not self.shard_features:
+            raise InputError("--hot-share needs --shard-features")
+        return self
+
+
+class WorkloadSettings(Settings):
+    """Holds the groups of options that all commands that open an engine share."""
+
+    data: DataSettings
+    model: ModelSettings
+    sampling: SamplingSettings
+    machine: MachineSettings
+    scale: ScaleSettings
+
+    @model_validator(mode="after")
+    def _check_memory(self) -> "WorkloadSettings":
+        if self.scale.has_workers and self.data.in_memory:
+            raise InputError("--in-memory would give each worker a copy; they can share a --store")
+        return self
+
+
+class EngineSettings(WorkloadSettings):
+    backend: BackendSettings
+    max_batchsize: BatchSize | None = None
+    usual_batchsize: BatchSize = DEFAULT_BATCH_SIZE
+    """Applies without `max_batchsize`, unless the dataset has fewer samples."""
+    clients_options: frozenset[str] = frozenset()
+    """A backend may not declare an option with one of these names."""
+
+    @property
+    def is_demo(self) -> bool:
+        return not self.data.names_data
+
+    def require_inputs(self) -> None:
+        """Catches the commonest mistakes without waiting for torch to load."""
+        if self.model.module and self.is_demo:
+            raise InputError(
+                "give the graph that your model is for, with --dataset or --dataset-path"
+            )
+        has_weights = self.model.model or self.model.model_path or self.model.random_weights
+        if not (self.is_demo or has_weights or self.backend.backend == NULL_BACKEND):
+            raise InputError(
+                "give a checkpoint with --model-path, or --random-weights to time only"
+            )
+        for path in filter(None, (self.model.model_path, self.data.dataset_path)):
+            with reading(path, "a path"):
+                path.stat()

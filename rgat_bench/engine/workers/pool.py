@@ -1,0 +1,138 @@
+"""Presents the workers as one backend. A batch goes to whichever worker is free."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.backends.streams import Pool
+from rgat_bench.devices import is_gpu
+from rgat_bench.engine.loading import Description
+from rgat_bench.engine.resolve import Choices
+from rgat_bench.engine.settings import ScaleSettings
+from rgat_bench.engine.sharding import Sharding
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.sampling.sampler import batch_number
+
+
+class RemoteWorker(ABC):
+    """A `Worker` in another process."""
+
+    name: str
+    node: str | None = None
+    """Tells the machines of a cluster apart."""
+
+    @abstractmethod
+    def call(self, method: str, *arguments: object) -> Any:
+        """Is thread-safe. Raises the worker's InputError, or a RunError with the cause."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Stops the worker. Calls in flight then raise."""
+
+
+class WorkerPool:
+    def __init__(
+        self,
+        workers: Sequence[RemoteWorker],
+        choices: Choices,
+        threads: Sequence[int],
+        stopwatch: Stopwatch,
+        shardings: Sequence[Sharding] = (),
+        gpu_count: int | None = None,
+    ) -> None:
+        """`gpu_count` is for workers that may share GPUs."""
+        self.workers, self._stopwatch = workers, stopwatch
+        self._failures: list[Exception] = []
+        self._busy_threads: set[int] = set()
+        own = [_worker_options(choices) | {"threads": count} for count in threads]
+        opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
+        ours = choices.identity()
+        for worker, (theirs, _) in zip(workers, opened, strict=True):
+            if differing := [what for what in ours if ours[what] != theirs[what]]:
+                self._kill()
+                raise InputError(
+                    f"{worker.name} and the driver differ in their {' and '.join(differing)}"
+                )
+        systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
+        self._nodes, self.worker_count = list(systems.values()), len(workers)
+        self._gpu_count = (gpu_count or len(workers)) if is_gpu(choices.device) else 0
+        concurrencies = self._call_all("start", lambda n: [shardings[n] if shardings else None])
+        # The only queue is the engine's, so no batch waits at one worker while another is free.
+        slots = [
+            w
+            for turn in range(max(concurrencies))
+            for w, n in zip(workers, concurrencies, strict=True)
+            if turn < n
+        ]
+        self.concurrency, self._free = len(slots), Pool(slots)
+
+    def predict(self, seeds: np.ndarray) -> np.ndarray:
+        self._busy_threads.add(get_ident())
+        with self._free.take() as worker:
+            classes, stages = self._call(worker, "predict", seeds, batch_number())
+        self._busy_threads.remove(get_ident())
+        for stage, seconds in stages.items():
+            self._stopwatch.add(stage, seconds)
+        return classes
+
+    def find_cause(self, seeds: np.ndarray) -> None:
+        """A worker explains its own logits, and sends only classes."""
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Every worker has the same backend, and only within one can its logits be seen."""
+        return self._call(self.workers[0], "call", function, *arguments)
+
+    def describe(self) -> Description:
+        """Returns the first worker's description, with the memory of all."""
+        every = self._call_all("describe", lambda _: [])
+        facts = every[0].facts | {"workers": str(len(self.workers))}
+        if self._gpu_count:
+            facts["accelerators"] = f"{self._gpu_count / (len(self._nodes) or 1):g}"
+        return every[0]._replace(
+            facts=facts,
+            peak_gpu_memory_bytes=sum(each.peak_gpu_memory_bytes or 0 for each in every) or None,
+            workers_memory_bytes=sum(each.workers_memory_bytes for each in every),
+            nodes=self._nodes,
+        )
+
+    def close(self) -> None:
+        if not (self._failures or self._busy_threads):
+            self._call_all("close", lambda _: [])
+        self._kill()
+
+    def _kill(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+
+    def _call_all(self, method: str, arguments: Callable[[int], list]) -> list:
+        def call(number: int) -> Any:
+            return self._call(self.workers[number], method, *arguments(number))
+
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            return list(threads.map(call, range(len(self.workers))))
+
+    def _call(self, worker: RemoteWorker, method: str, *arguments: object) -> Any:
+        try:
+            return worker.call(method, *arguments)
+        except (InputError, RunError) as error:
+            self._failures.append(type(error)(f"{worker.name}: {error}"))
+            self._kill()  # so that no thread goes on waiting for another worker's batch
+            raise self._failures[0] from error
+
+
+def _worker_options(choices: Choices) -> dict[str, Any]:
+    """Returns options for a worker, which may be in another directory and sees only its GPU."""
+    options = choices.given.given() | choices.chosen_options()
+    options |= {"device": choices.request.device}
+    is_remote = bool(choices.given.scale.ray_address)
+    return {
+        name: value.resolve() if is_remote and isinstance(value, Path) else value
+        for name, value in options.items()
+        if name not in ScaleSettings.options()
+    }

@@ -1,0 +1,189 @@
+"""Builds a network from the sums, products and activations that a module applies to its rows.
+
+A result stays a sum of terms for as long as it can, so that one update computes all of it. It is
+stored as a table only when something must read it.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from rgat_bench.network.description import (
+    FEATURES,
+    NO_ACTIVATION,
+    Aggregator,
+    Network,
+    Term,
+    Update,
+)
+from rgat_bench.network.rowwise import Constant, RowOperation
+
+# An update copies rows by multiplying them with an identity matrix, which is slow if they are wide.
+_MAX_COPIED_FEATURES, _MAX_WIDTH = 1024, 4096
+
+
+class UnsupportedError(Exception):
+    """The module does something that a network cannot describe. The message says what."""
+
+
+@dataclass(eq=False)
+class Rows:
+    """Stands for a tensor that has one row for each node of a type. Its constants are float64."""
+
+    node_type: str
+    bias: Tensor
+    terms: list[Term] = field(default_factory=list)
+    heads: int = 1
+    operations: tuple[RowOperation, ...] = ()
+    layer: int | None = None
+    """Is set once the rows are stored. Until they are arranged, each table has its own layer."""
+
+    @property
+    def width(self) -> int:
+        return len(self.bias)
+
+    @property
+    def has_attention(self) -> bool:
+        return any(term.attention for term in self.terms)
+
+
+def exact(values: Tensor) -> Tensor:
+    return values.detach().double()
+
+
+def zeros(width: int) -> Tensor:
+    return torch.zeros(width, dtype=torch.float64)
+
+
+class Algebra:
+    def __init__(self) -> None:
+        self._stored: list[Rows] = []
+
+    def stored(self, rows: Rows) -> int:
+        """Returns the layer from which a term can read these rows."""
+        if rows.layer is None:
+            rows.layer = len(self._stored)
+            self._stored.append(rows)
+        return rows.layer
+
+    def linear(self, rows: Rows, weights: Tensor, bias: Tensor | None = None) -> Rows:
+        """Multiplies the matrices of linear layers that follow one another."""
+        weights, bias = exact(weights), zeros(len(weights)) if bias is None else exact(bias)
+        if rows.layer is not None or rows.operations or any(t.relation for t in rows.terms):
+            own = Term(Aggregator.OWN, weights, source_layer=self.stored(rows))
+            return Rows(rows.node_type, bias, [own])
+        terms = [term._replace(weights=weights @ term.weights) for term in rows.terms]
+        return Rows(rows.node_type, weights @ rows.bias + bias, terms)
+
+    def add(self, left: Rows, right: Rows) -> Rows:
+        if (left.node_type, left.width) != (right.node_type, right.width):
+            raise UnsupportedError("adds rows of different node types or widths")
+        left, right = self._as_sum(left), self._as_sum(right)
+        if left.has_attention and right.has_attention and left.heads != right.heads:
+            self.stored(right)
+            right = self._as_sum(right)
+        terms = _merged(left.terms + right.terms)
+        return Rows(left.node_type, left.bias + right.bias, terms, max(left.heads, right.heads))
+
+    def affine(self, rows: Rows, scale: Constant = 1.0, shift: Constant = 0.0) -> Rows:
+        """Scales the weights if it can. Attention's weights also score, so they must not change."""
+        scales = zeros(rows.width) + scale
+        is_scaled = bool((scales != 1).any())
+        # Features may lie far from zero, and folding their mean into a bias would lose digits.
+        centres_features = rows.layer == FEATURES and bool((zeros(rows.width) + shift).any())
+        must_follow = rows.layer is None and (rows.operations or (rows.has_attention and is_scaled))
+        if centres_features or must_follow:
+            return self.apply(rows, RowOperation("affine", scale, shift))
+        rows = self._as_sum(rows)
+        terms = [term._replace(weights=scales[:, None] * term.weights) for term in rows.terms]
+        return replace(rows, terms=terms, bias=scales * rows.bias + shift)
+
+    def apply(self, rows: Rows, operation: RowOperation) -> Rows:
+        rows = rows if rows.layer is None else self._as_sum(rows)
+        return replace(rows, operations=(*rows.operations, operation))
+
+    def concatenate(self, parts: list[Rows]) -> Rows:
+        places = _identity(sum(part.width for part in parts)).split([p.width for p in parts], 1)
+        return self.total([self.linear(*pair) for pair in zip(parts, places, strict=True)])
+
+    def total(self, parts: list[Rows]) -> Rows:
+        return self.add(self.total(parts[:-1]), parts[-1]) if parts[1:] else parts[0]
+
+    def network_for(self, output: Rows, node_types: Collection[str]) -> Network:
+        """Puts each table that the output needs in the latest layer that can hold it.
+
+        A plain stack of convolutions then has one layer for each hop, as most backends need.
+        """
+        last = self.stored(self._as_sum(output) if output.layer == FEATURES else output)
+        depths, taken = {last: 0}, set()
+        for number, rows in reversed(list(enumerate(self._stored))):
+            if number not in depths:
+                continue
+            while (depths[number], rows.node_type) in taken:
+                depths[number] += 1
+            taken.add((depths[number], rows.node_type))
+            for read in {n for t in rows.terms for n in (t.source_layer, t.target_layer)}:
+                if read is not None and read != FEATURES:
+                    depths[read] = max(depths.get(read, 0), depths[number] + 1)
+        count = max(depths.values()) + 1
+        places = {number: count - 1 - depth for number, depth in depths.items()}
+        layers: list[dict[str, Update]] = [{} for _ in range(count)]
+        for number, place in places.items():
+            layers[place][self._stored[number].node_type] = _update(self._stored[number], places)
+        (final,) = layers[-1].values()
+        classifier = layers.pop()[output.node_type] if count > 1 and not final.relations else None
+        return Network([_for_every_type(layer, node_types) for layer in layers], classifier)
+
+    def _as_sum(self, rows: Rows) -> Rows:
+        """Returns equal rows to which more terms can be added."""
+        is_sum = rows.layer is None and not rows.operations
+        if rows.layer == FEATURES and rows.width > _MAX_COPIED_FEATURES:
+            raise UnsupportedError(
+                f"changes more than {_MAX_COPIED_FEATURES:,} features before a linear layer"
+            )
+        return rows if is_sum else self.linear(rows, _identity(rows.width))
+
+
+def _identity(width: int) -> Tensor:
+    if width > _MAX_WIDTH:
+        raise UnsupportedError(f"passes on rows that are wider than {_MAX_WIDTH:,}")
+    return torch.eye(width, dtype=torch.float64)
+
+
+def _merged(terms: list[Term]) -> list[Term]:
+    """Adds the weights of terms that read the same rows, as the roots under `to_hetero` do."""
+    merged: dict[object, Term] = {}
+    for place, term in enumerate(terms):
+        reads = term.aggregator, term.relation, term.self_loops, term.source_layer
+        key = place if term.attention else reads
+        if key in merged:
+            term = term._replace(weights=merged[key].weights + term.weights)
+        merged[key] = term
+    return list(merged.values())
+
+
+def _update(rows: Rows, places: dict[int, int]) -> Update:
+    """`places` gives the layer of the network that each stored table goes to."""
+    assert rows.layer is not None
+    below = places[rows.layer] - 1
+
+    def moved(layer: int | None) -> int | None:
+        place = None if layer is None else places.get(layer, FEATURES)
+        return None if place == below else place
+
+    terms = [
+        term._replace(source_layer=moved(term.source_layer), target_layer=moved(term.target_layer))
+        for term in rows.terms
+    ]
+    match rows.operations:
+        case (*earlier, RowOperation("leaky_relu", float(slope), _)):
+            return Update(terms, rows.bias, slope, rows.heads, tuple(earlier))
+    return Update(terms, rows.bias, NO_ACTIVATION, rows.heads, rows.operations)
+
+
+def _for_every_type(layer: dict[str, Update], node_types: Collection[str]) -> dict[str, Update]:
+    some = next(iter(layer.values()))
+    unread = some._replace(terms=[], bias=zeros(len(some.bias)), operations=())
+    return {node_type: layer.get(node_type, unread) for node_type in node_types}

@@ -1,0 +1,170 @@
+"""Presents a user's module as a model, with a description if its layers were recognised."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
+
+from rgat_bench.devices import CPU
+from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import FeatureTable, RowReader
+from rgat_bench.models.base import Model, Shape
+from rgat_bench.models.importing.calling import Caller
+from rgat_bench.models.importing.fitting import fit_module
+from rgat_bench.models.importing.loading import weights_digest
+from rgat_bench.models.importing.planning import plan_for
+from rgat_bench.models.importing.probes import Probe
+from rgat_bench.models.importing.running import (
+    ModuleRunner,
+    TooLargeError,
+    WholeGraph,
+    counts_degrees,
+)
+from rgat_bench.network.description import Network
+from rgat_bench.sampling.subgraph import Subgraph
+
+_PROBE_NODES = 7
+
+
+class ImportedModule(Model):
+    @torch.no_grad()
+    def __init__(
+        self, module: nn.Module, dataset: Dataset, fanouts: tuple[int, ...] | None
+    ) -> None:
+        """Takes a copy that `load_module` made. Without fan-outs, it keeps every edge."""
+        schema, fit = dataset.schema, fit_module(module, dataset)
+        caller, plan = fit.caller, plan_for(fit, dataset, fanouts)
+        shape = Shape(schema.widths[schema.seed_type], fit.outputs, 0, 0, len(plan.fanouts))
+        super().__init__(schema, shape)
+        self.module, self.fanouts, self.drops_edges = caller.module, plan.fanouts, plan.drops_edges
+        self.obstacle, self.weights_digest = plan.obstacle, weights_digest(caller.module)
+        self.depends_only_on_reach, self.whole_graph_reason = (
+            not plan.not_local,
+            plan.whole_graph_reason,
+        )
+        layers = list(caller.module.modules())
+        kinds = (type(layer).__name__ for layer in layers if isinstance(layer, MessagePassing))
+        self.convolution_names = tuple(dict.fromkeys(kinds))
+        self._network = plan.network.map(Tensor.float) if plan.network else None
+        self._runner = ModuleRunner(
+            caller,
+            {} if plan.network else _exact_rows(caller, dataset),  # a network is exact in fp32
+            spare_edges=_spare_edges(caller, dataset) if plan.not_local else "if empty",
+            weighs_by_degree=bool(plan.network or plan.drops_edges)
+            and any(map(counts_degrees, layers)),
+        )
+        self._own_runner = self.as_it_is(CPU, torch.float32)
+        self._is_oracle = False
+        self._features: Mapping[str, RowReader] = {}
+        self.whole: WholeGraph | None = None
+        self.first_output: Tensor | None = None
+        """The pass that showed that the whole graph fits gave this, for every node."""
+        if self.whole_graph_reason:
+            self.whole = WholeGraph(dataset, self.whole_graph_reason)
+            self.whole.require_order_not_to_matter(caller.converted())
+            self.first_output = _on_whole_graph(self.whole, caller)
+
+    def weighs_by_degree(self) -> bool:
+        return self._runner.weighs_by_degree
+
+    def reads_whole_tables(self) -> bool:
+        return bool(self.whole or self._runner.exact_rows)
+
+    def use_features(self, features: Mapping[str, FeatureTable]) -> None:
+        if self.whole:
+            self._features = {name: table.reader() for name, table in features.items()}
+
+    def as_network(self) -> Network:
+        if not self._network:
+            raise InputError(f"the model has no description, because {self.obstacle}")
+        return self._network
+
+    def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
+        """A module that needs the whole graph takes only the seeds from the subgraph."""
+        runner, seeds, device = (
+            self._own_runner,
+            subgraph.seeds(seed_type),
+            features[seed_type].device,
+        )
+        if self.whole:
+            rows = {name: each.to(device) for name, each in self.whole.rows(self._features).items()}
+            return runner.on_whole_graph(self.whole, rows)[seeds]
+        nodes = {name: torch.from_numpy(ids) for name, ids in subgraph.nodes.items()}
+        edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
+        return runner.on_subgraph(seeds, nodes, features, edges, subgraph)
+
+    def as_it_is(self, device: str, dtype: torch.dtype) -> ModuleRunner:
+        return self._runner.prepared(device, dtype)
+
+    def as_oracle(self, dataset: Dataset) -> "ImportedModule":
+        """Is the user's module itself, never our description of it."""
+        oracle, caller = copy.copy(self), _in_float64(self._runner.caller, dataset)
+        oracle._is_oracle = True
+        oracle._own_runner = self._runner._replace(caller=caller).prepared(CPU, torch.float32)
+        return oracle
+
+    def whole_graph_output(
+        self, dataset: Dataset, features: Mapping[str, RowReader]
+    ) -> Tensor | None:
+        if self.whole:
+            return _on_whole_graph(self.whole, self._runner.caller, features)
+        if not self.drops_edges:
+            with suppress(TooLargeError):
+                whole = WholeGraph(dataset, "it is being verified")
+                caller = self._runner.caller
+                caller = _in_float64(caller, dataset) if self._is_oracle else caller
+                return _on_whole_graph(whole, caller, features)
+        return None
+
+
+def _exact_rows(caller: Caller, dataset: Dataset) -> dict[str, RowReader]:
+    if caller.exact_types and dataset.is_converted:
+        node_type = caller.exact_types[0]
+        kind = str(caller.examples[node_type].dtype).removeprefix("torch.")
+        raise InputError(
+            f"the model takes {node_type}'s features in {kind}, and {dataset.feature_dtype} would "
+            "round them; leave out --feature-dtype"
+        )
+    return {name: dataset.given_rows(name, lasting=True) for name in caller.exact_types}
+
+
+@torch.no_grad()
+def _on_whole_graph(
+    whole: WholeGraph, caller: Caller, features: Mapping[str, RowReader] | None = None
+) -> Tensor:
+    try:
+        return whole.output(caller.converted(), features=features)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"the model fails on the whole graph, with {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _spare_edges(caller: Caller, dataset: Dataset) -> Literal["never", "always"]:
+    """A module that is not local would notice spare nodes, so it gets them only if it must."""
+    probe = Probe.with_rows_of(dataset, _PROBE_NODES)
+    edgeless = Probe(probe.x, {relation: e[:, :0] for relation, e in probe.edge_index.items()})
+    with suppress(Exception):
+        for each in (probe.with_last_node_isolated(), edgeless):
+            caller.converted().on(each)
+        return "never"
+    return "always"
+
+
+@torch.no_grad()
+def _in_float64(caller: Caller, dataset: Dataset) -> Caller:
+    """A module that casts its rows to fp32 itself has to stay in fp32."""
+    with suppress(Exception):
+        (wide := caller.converted(CPU, torch.float64)).converted().on(
+            Probe.with_rows_of(dataset, _PROBE_NODES)
+        )
+        return wide
+    return caller

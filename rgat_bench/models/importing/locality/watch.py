@@ -1,0 +1,98 @@
+"""Holds what is known during one watched forward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch_geometric.nn import HGTConv
+
+from rgat_bench.models.importing.calling import Call, CallStack, tensors_in
+from rgat_bench.models.importing.locality.origins import NotLocalError, Origin, Origins, Rows
+from rgat_bench.models.importing.locality.sizes import READS_A_SIZE, Size
+from rgat_bench.models.importing.probes import Probe
+
+
+class Watch(CallStack):
+    """An obstacle is noted and not raised, since the module might catch it."""
+
+    def __init__(self, probe: Probe, module_name: str) -> None:
+        super().__init__()
+        self.origins = Origins({name: len(rows) for name, rows in probe.x.items()})
+        self.obstacle: str | None = None
+        self.history: list[tuple[str, str]] = []
+        """Lists the layer of each operator on rows, and the operator with its constants."""
+        self.counts = {
+            *map(len, probe.x.values()),
+            *(e.shape[1] for e in probe.edge_index.values()),
+        }
+        self._module_name, self._is_paused = module_name, False
+        for node_type, rows in probe.x.items():
+            self.note([rows], self.origins.every_node[node_type]._replace(hops=0))
+        for (source, _, target), edges in probe.edge_index.items():
+            self.note([edges], Origin(target, edges[1].numpy().copy(), depth=1, source_type=source))
+
+    @property
+    def is_passive(self) -> bool:
+        return self._is_paused or bool(self.obstacle)
+
+    @property
+    def place(self) -> str:
+        return str(self.culprit() or f"{self._module_name}.forward")
+
+    def stop(self, cause: object) -> None:
+        self.obstacle = self.obstacle or f"{self.place} {cause}"
+
+    def followed(self, size: int, is_positive: bool = False) -> Size:
+        """A module is never given a subgraph that has no nodes or no edges of some type."""
+        return Size(size, lambda: self.stop(READS_A_SIZE), is_positive or size in self.counts)
+
+    def size(self, value: object) -> Size | None:
+        """Follows an integer that counts the probe's nodes or edges."""
+        is_count = type(value) is int and value in self.counts and not self.is_passive
+        return self.followed(value) if is_count else None  # type: ignore[arg-type]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs our own code unwatched, and takes a `NotLocalError` as the obstacle."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        except NotLocalError as error:
+            self.stop(error)
+        finally:
+            self._is_paused = was_paused
+
+    def rows(self, tensor: Tensor) -> Rows | None:
+        """Is None for a constant, and for values that are not local."""
+        with self.paused():
+            return None if self.origins.fault(tensor) else self.origins.rows(tensor)
+        return None
+
+    def note(self, tensors: list[Tensor], origin: Origin) -> None:
+        for tensor in tensors:
+            try:
+                self.origins.note(tensor, origin)
+            except NotLocalError as error:
+                self.origins.spoil(tensor, NotLocalError(f"{self.place} {error}"))
+
+    def entered(self, call: Call) -> None:
+        """`HGTConv` joins all types' rows into one table, where the rules cannot follow them."""
+        self._is_paused |= type(call.layer) is HGTConv
+
+    def returned(self, call: Call, output: Any) -> None:
+        if type(call.layer) is not HGTConv:
+            return
+        with self.paused():
+            inputs = list(tensors_in((call.arguments, call.named)))
+            nodes = [self.origins.rows(each) for each in inputs if each.is_floating_point()]
+            targets = [
+                self.origins.rows(each[1]) for each in inputs if not each.is_floating_point()
+            ]
+            if not (all(nodes) and all(rows and rows.are_own_ids for rows in targets)):
+                raise NotLocalError("is not given the graph's own rows and edges")
+            first, *others = (rows.origin for rows in nodes if rows)
+            reach = first.joined(*others).one_hop_on().joined(*(r.origin for r in targets if r))
+            for node_type, rows in output.items():
+                self.origins.note(rows, self.origins.every_node[node_type].joined(reach))
+        self._is_paused = False

@@ -1,0 +1,160 @@
+"""Chooses how a module is answered: from its description, on subgraphs, or on the whole graph.
+
+With every edge kept, each of these gives the module's own forward pass over the whole graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.topology import Graph
+from rgat_bench.models.importing.algebra import UnsupportedError
+from rgat_bench.models.importing.calling import Caller
+from rgat_bench.models.importing.fitting import Fit
+from rgat_bench.models.importing.locality.finding import Locality, find_locality
+from rgat_bench.models.importing.probes import Probe, agree
+from rgat_bench.models.importing.running import ModuleRunner
+from rgat_bench.models.importing.tracing import trace
+from rgat_bench.network.description import Network
+from rgat_bench.network.interpreter import run_on_subgraph
+from rgat_bench.network.planning import hops_needed
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
+
+# The sizes differ, so that a constant which came from the number of nodes fails the check.
+_TRACED_NODES, _CHECKED_NODES, _WATCHED_NODES = 11, (7, 60), (37, 53, 71, 89)
+_CONFIRMED_SEEDS = 6
+_RENUMBERING_TOLERANCE = 1e-2  # only rounding may differ, and a true dependence is far larger
+
+
+class Plan(NamedTuple):
+    fanouts: tuple[int, ...]
+    drops_edges: bool
+    not_local: str | None
+    """Names the layer that is not known to be local, and says what it does."""
+    network: Network | None
+    """Is None if there is an `obstacle`."""
+    obstacle: str | None
+    """Says why the module has no description."""
+
+    @property
+    def whole_graph_reason(self) -> str | None:
+        return None if self.drops_edges else self.not_local
+
+
+def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Plan:
+    drops_edges = _drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
+    locality, network, obstacle = Locality(fit.needs_whole_graph), None, None
+    if not locality.obstacle:
+        probes = (Probe.with_rows_of(dataset, nodes) for nodes in _WATCHED_NODES)
+        locality = find_locality(fit.caller, probes)
+        try:
+            network = _traced_network(fit.caller.converted(), dataset)
+        except UnsupportedError as error:
+            obstacle = str(error)
+    if locality.depth > MAX_HOPS and not drops_edges:
+        locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
+    if not locality.obstacle:
+        part = Probe.part_of(dataset, locality.depth + 1)
+        expected = fit.caller.converted().on(part)
+        if _remembers(fit.caller, dataset):
+            locality = Locality("it keeps something of the graph from one call to the next")
+        elif not _subgraphs_agree(fit.caller.converted(), part, expected, locality.depth):
+            locality = Locality("its output on a subgraph differs from that on a larger graph")
+        elif network and not agree(
+            _output_of(network, part, dataset.seed_type, torch.float32), expected
+        ):
+            obstacle = "in fp32, its layers would not give its own output on the graph's rows"
+    if obstacle := obstacle or locality.obstacle:
+        network = None
+    if fanouts and drops_edges:
+        _require_samplable(fit, dataset, locality, fanouts)
+    elif locality.obstacle:
+        fanouts = (EVERY_EDGE,)
+    else:
+        # A network takes degrees from the whole graph. A module counts them in the further hops.
+        hops = hops_needed(network, dataset.seed_type) if network else locality.depth
+        missing = max(1, hops) - len(fanouts or ())
+        fanouts = (fanouts or ()) + (EVERY_EDGE,) * missing
+    return Plan(fanouts, drops_edges, locality.obstacle, network, obstacle)
+
+
+def _drops_edges(graph: Graph, seed_type: str, fanouts: tuple[int, ...]) -> bool:
+    frontier = {seed_type}
+    for fanout in fanouts:
+        drawn = [relation for relation in graph.adjacency if relation.target in frontier]
+        if fanout != EVERY_EDGE and any(graph.largest_degrees[r] > fanout for r in drawn):
+            return True
+        frontier = {relation.source for relation in drawn}
+    return False
+
+
+def _traced_network(caller: Caller, dataset: Dataset) -> Network:
+    """Traces the module on one graph, and compares its network with the module on others."""
+    try:
+        network = trace(caller, *caller.prepared(Probe.with_rows_of(dataset, _TRACED_NODES)))
+        for nodes in _CHECKED_NODES:
+            probe = caller.prepared(Probe.random(dataset.schema, nodes))
+            expected = caller.on(probe)
+            found = _output_of(network, probe, dataset.seed_type, torch.float64)
+            if not (expected.isfinite().all() and agree(found, expected)):
+                raise UnsupportedError("its output differs from what its layers seem to compute")
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"it fails on a small graph, with {type(error).__name__}") from error
+    return network
+
+
+def _output_of(network: Network, probe: Probe, seed_type: str, dtype: torch.dtype) -> Tensor:
+    features = {name: rows.to(dtype) for name, rows in probe.x.items()}
+    subgraph = probe.as_subgraph(hops_needed(network, seed_type))
+    return run_on_subgraph(network.map(lambda t: t.to(dtype)), subgraph, features, seed_type)
+
+
+def _remembers(caller: Caller, dataset: Dataset) -> bool:
+    """A cache may be renewed only when the sizes change, so these two graphs have equal sizes."""
+    probe, used = Probe.with_rows_of(dataset, _WATCHED_NODES[0]), caller.converted()
+    used.on(probe.backwards())
+    return not agree(used.on(probe), caller.converted().on(probe))
+
+
+def _subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -> bool:
+    """Confirms on the user's own rows and edges what the probes have shown."""
+    sampler = NeighbourSampler(part.as_graph(), caller.seed_type, (EVERY_EDGE,) * max(1, depth))
+    seeds = evenly_spaced(len(expected), _CONFIRMED_SEEDS)
+    found, runner = expected.clone(), ModuleRunner(caller)
+    for batch in (seeds[:1], seeds[1:]):
+        subgraph = sampler.sample(batch)
+        x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}
+        edges = {r: torch.from_numpy(each.edge_index()) for r, each in subgraph.edges.items()}
+        try:
+            found[batch] = runner.on_subgraph(batch, {}, x, edges, None)
+        except Exception:
+            return False
+    return agree(found, expected)
+
+
+def _require_samplable(
+    fit: Fit, dataset: Dataset, locality: Locality, fanouts: tuple[int, ...]
+) -> None:
+    if fit.needs_whole_graph:
+        raise InputError(f"the model's {fit.needs_whole_graph}; leave out --fanouts")
+    if len(fanouts) < locality.hops:
+        raise InputError(
+            f"the model has {locality.hops} layers that pass messages, so --fanouts needs "
+            f"{locality.hops} numbers, not {len(fanouts)}"
+        )
+    if not locality.obstacle:
+        return
+    probe = Probe.with_rows_of(dataset, _WATCHED_NODES[0])
+    forwards, backwards = (fit.caller.converted().on(each) for each in (probe, probe.backwards()))
+    if not agree(backwards.flip(0), forwards, _RENUMBERING_TOLERANCE):
+        raise InputError(
+            "the model's output depends on how the nodes are numbered, and sampling renumbers "
+            "them; leave out --fanouts or, if it keeps an embedding for each node, put those rows "
+            "in the graph's `x`"
+        )

@@ -1,0 +1,238 @@
+"""Runs a user's module as it is: on a batch's subgraph, or on the whole graph."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch_geometric.nn import GCNConv, MessagePassing
+
+from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.features import RowReader
+from rgat_bench.graph.topology import Relation
+from rgat_bench.machine import require_memory
+from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
+from rgat_bench.models.importing.probes import agree
+from rgat_bench.network.edges import edges_for
+from rgat_bench.sampling.subgraph import Subgraph
+from rgat_bench.timeline import LAYER_NAMES
+
+APPROXIMATE = "--fanouts gives an approximate answer, from sampled subgraphs"
+_EDGE_BYTES = 16
+_HEADROOM = 1.25  # for what an operator allocates beside its result
+
+
+class TooLargeError(InputError):
+    pass
+
+
+class WholeGraph:
+    def __init__(self, dataset: Dataset, reason: str) -> None:
+        """`reason` names the layer that needs the whole graph, and says why."""
+        self.node_counts, self._reason = dataset.node_counts, reason
+        self._readers = {name: dataset.given_rows(name) for name in self.node_counts}
+        rows = sum(n * self._readers[t](np.arange(1)).nbytes for t, n in self.node_counts.items())
+        edges = sum(len(sources) for _, sources in dataset.graph.adjacency.values())
+        self._require_memory(rows + 2 * _EDGE_BYTES * edges, "the graph")  # each pass copies edges
+        given = dataset.given_edges()
+        self._has_lost_order = given is None
+        arrays = given or {r: each.edge_index() for r, each in dataset.graph.adjacency.items()}
+        self._edges = {relation: torch.from_numpy(array) for relation, array in arrays.items()}
+
+    def edge_index(self, device: torch.device | str) -> dict[Relation, Tensor]:
+        """Returns copies, since a module may change its arguments in place."""
+        return {relation: edges.to(device, copy=True) for relation, edges in self._edges.items()}
+
+    def rows(self, readers: Mapping[str, RowReader]) -> dict[str, Tensor]:
+        return {name: read(np.arange(self.node_counts[name])) for name, read in readers.items()}
+
+    def output(
+        self,
+        caller: Caller,
+        stack: CallStack | None = None,
+        features: Mapping[str, RowReader] | None = None,
+        edges: dict[Relation, Tensor] | None = None,
+    ) -> Tensor:
+        """Makes one pass, by default on the graph as given. What would not fit is refused."""
+        calls, x = stack or CallStack(), self.rows(features or self._readers)
+        edges = edges or self.edge_index("cpu")
+
+        def check(needed: int) -> None:
+            self._require_memory(int(_HEADROOM * needed), f"one step of {calls.culprit()}")
+
+        with calls.watching(caller.module), _Allocations(check):
+            return caller(x, edges)
+
+    def require_order_not_to_matter(self, caller: Caller) -> None:
+        """Where a store has only its own order of edges, any other must give the same output."""
+        if not self._has_lost_order:
+            return
+        stored, other, rng = _Totals(), _Totals(), np.random.default_rng(0)
+        expected = self.output(caller, stored)
+        shuffled = {r: e[:, rng.permutation(e.shape[1])] for r, e in self._edges.items()}
+        try:
+            if agree(self.output(caller, other, edges=shuffled), expected):
+                return
+        except TooLargeError:
+            raise
+        except Exception:  # an LSTM demands sorted targets
+            pass
+        pairs = zip(stored.totals, other.totals, strict=False)
+        differing = (call for (call, a), (_, b) in pairs if not np.isclose(a, b, rtol=1e-6))
+        layer = next(differing, other.culprit()) or "forward"
+        raise InputError(
+            f"the model's {layer} depends on the order of the edges, which a shared store does "
+            f"not keep; give the graph itself, or else {APPROXIMATE}"
+        )
+
+    def _require_memory(self, needed: int, what: str) -> None:
+        try:
+            require_memory(needed, what)
+        except InputError as error:
+            raise TooLargeError(
+                f"the model must run on the whole graph, because {self._reason}, and {error}; "
+                f"{APPROXIMATE}"
+            ) from None
+
+
+class _Totals(CallStack):
+    """Notes one number for the output of each convolution, to find the first that differs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.totals: list[tuple[str, float]] = []
+
+    def returned(self, call: Call, output: object) -> None:
+        if isinstance(call.layer, MessagePassing):
+            total = sum(float(tensor.double().square().sum()) for tensor in tensors_in(output))
+            self.totals.append((str(call), total))
+
+
+class _Allocations(TorchDispatchMode):
+    """Tells `check` the bytes of each operator's result beforehand, by running it on shapes."""
+
+    def __init__(self, check: Callable[[int], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if not (operator.is_view or operator._schema.is_mutable):
+            self._check(_result_bytes(operator, args, kwargs))
+        return operator(*args, **kwargs)
+
+
+def _result_bytes(operator: Any, arguments: tuple, named: dict) -> int:
+    with suppress(Exception):  # some results' sizes depend on the values
+        shapes, options = tree_map_only(Tensor, lambda each: each.to("meta"), (arguments, named))
+        if any(each.name == "device" for each in operator._schema.arguments):
+            options |= {"device": torch.device("meta")}
+        return sum(each.nbytes for each in tensors_in(operator(*shapes, **options)))
+    return 0
+
+
+class _Batch(NamedTuple):
+    subgraph: Subgraph | None
+    edge_index: dict[Relation, Tensor]
+    offset: int
+    """This many spare nodes come before the subgraph's."""
+
+
+_BATCH: ContextVar[_Batch] = ContextVar("batch")
+
+
+class ModuleRunner(NamedTuple):
+    caller: Caller
+    exact_rows: Mapping[str, RowReader] = {}
+    """These types' rows are read as the user gave them, in place of their fp32 form."""
+    spare_edges: Literal["never", "if empty", "always"] = "if empty"
+    """Says when each relation gets a first and a last edge, between nodes that are added."""
+    weighs_by_degree: bool = False
+    """Each `GCNConv` gets the whole graph's degrees."""
+
+    def prepared(self, device: str, dtype: torch.dtype) -> "ModuleRunner":
+        """Returns a runner with its own copy of the module. In fp32, that keeps its own types."""
+        caller = self.caller.converted(device, None if dtype == torch.float32 else dtype)
+        for name, layer in caller.module.named_modules():
+            if isinstance(layer, MessagePassing):
+                LAYER_NAMES[layer] = f"{name} ({type(layer).__name__})"
+            if self.weighs_by_degree and counts_degrees(layer):
+                unweighted = copy.copy(layer)
+                unweighted.normalize = False
+                layer.forward = partial(_with_whole_degrees, copy.copy(layer), unweighted)
+        return self._replace(caller=caller)
+
+    def on_subgraph(
+        self,
+        seeds: np.ndarray,
+        nodes: Mapping[str, Tensor],
+        x: Mapping[str, Tensor],
+        edge_index: Mapping[Relation, Tensor],
+        subgraph: Subgraph | None,
+    ) -> Tensor:
+        """Runs the module as on a batch of `NeighborLoader`. Only degrees need the `subgraph`."""
+        seed_type, device = self.caller.seed_type, x[self.caller.seed_type].device
+        exact = {t: read(nodes[t].cpu().numpy()).to(device) for t, read in self.exact_rows.items()}
+        x, edges = {**x, **exact}, dict(edge_index)
+        _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
+        if len(firsts) < len(seeds):
+            # The second row of a repeated seed would change degrees, and hide a self-loop.
+            is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=device)
+            is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
+            edges |= {r: e[:, is_first[e[1]]] for r, e in edges.items() if r.target == seed_type}
+        is_empty, offset = not all(each.numel() for each in edges.values()), 0
+        if self.spare_edges == "always" or (is_empty and self.spare_edges == "if empty"):
+            (x, edges), offset = self._with_spare_edges(x, edges), 1
+        token = _BATCH.set(_Batch(subgraph, edges, offset))
+        try:
+            return self.caller(x, edges)[offset + firsts[copies]]
+        finally:
+            _BATCH.reset(token)
+
+    def on_whole_graph(self, whole: WholeGraph, x: Mapping[str, Tensor]) -> Tensor:
+        device = x[self.caller.seed_type].device
+        exact = {name: rows.to(device) for name, rows in whole.rows(self.exact_rows).items()}
+        return self.caller({**x, **exact}, whole.edge_index(device))
+
+    def _with_spare_edges(
+        self, x: dict[str, Tensor], edges: dict[Relation, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[Relation, Tensor]]:
+        """Layers fail on an empty tensor, and PyG's median on a first or last isolated node."""
+        for relation, each in edges.items():
+            first = each.new_zeros(2, 1)
+            last = each.new_tensor([[len(x[relation.source]) + 1], [len(x[relation.target]) + 2]])
+            edges[relation] = torch.cat([first, each + 1, last], 1)
+        spares = {name: self.caller.examples[name].to(rows) for name, rows in x.items()}
+        return {name: torch.cat([row, x[name], row, row]) for name, row in spares.items()}, edges
+
+
+def counts_degrees(layer: nn.Module) -> bool:
+    is_gcn = type(layer).forward is GCNConv.forward and "forward" not in vars(layer)
+    return is_gcn and bool(layer.normalize) and layer.flow == "source_to_target"
+
+
+def _with_whole_degrees(
+    stock: Any, unweighted: Any, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None
+) -> Tensor:
+    """Stands in for `GCNConv.forward`. Edges that the module has changed get their own degrees."""
+    subgraph, given, offset = _BATCH.get()
+    is_plain = edge_weight is None and getattr(edge_index, "layout", None) == torch.strided
+    within_types = {r: edges for r, edges in given.items() if is_plain and r.source == r.target}
+    matches = [r for r, edges in within_types.items() if edges is edge_index] or [
+        r for r, edges in within_types.items() if torch.equal(edges, edge_index.long())
+    ]
+    if not (matches and subgraph):
+        return stock.forward(x, edge_index, edge_weight)
+    edges, weights = edges_for(subgraph.with_every_target(), matches[0], stock.add_self_loops, True)
+    index = torch.from_numpy(edges.edge_index() + offset).to(x.device)
+    return unweighted.forward(x, index, torch.from_numpy(weights).to(x))

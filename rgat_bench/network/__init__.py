@@ -1,0 +1,1 @@
+"""The one description of a model, which every backend reads, and its plain interpreter."""

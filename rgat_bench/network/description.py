@@ -1,0 +1,244 @@
+"""Describes a model's layers as data. Every backend is built from this description."""
+
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rgat_bench.errors import InputError
+from rgat_bench.graph.topology import Relation, Schema
+from rgat_bench.network.rowwise import ROW_OPERATIONS, RowOperation
+
+NO_ACTIVATION, RELU = 1.0, 0.0
+"""The slopes that make a leaky ReLU the identity, and a plain ReLU."""
+FEATURES = -1
+"""The number of the layer below the first."""
+BASIC_OPERATIONS = frozenset({"own", "sum", "mean", "attention", "normalised"})
+"""A backend reads only these, unless it declares others."""
+WIRINGS = frozenset({"self_loops", "skip_connections", "repeated_relations", "uneven_layers"})
+"""These operations change which rows and edges a term reads."""
+
+
+class Aggregator(IntEnum):
+    """How a target combines the rows of its sampled neighbours. With no neighbour it gets zeros."""
+
+    OWN = 0
+    """Takes the node's own row, as GraphSAGE's root weight and a linear layer do."""
+    SUM = 1
+    MEAN = 2
+    ATTENTION = 3
+    NORMALISED = 4
+    """Weighs an edge by 1 / sqrt(d_u d_v), with the whole graph's degrees, as GCN does.
+
+    A target that drew k of its d edges scales them by d / k, so its sum is unbiased.
+    """
+
+
+ALL_OPERATIONS = frozenset({*(each.name.lower() for each in Aggregator), *WIRINGS, *ROW_OPERATIONS})
+
+
+class Table(NamedTuple):
+    """Names the rows of one node type that a layer writes, or that the features hold."""
+
+    layer: int
+    node_type: str
+
+
+class Attention(NamedTuple):
+    """An edge scores `leaky_relu(source . z_u + target . z_v, slope)` for each head."""
+
+    source: Tensor  # [heads, head width]
+    target: Tensor
+    slope: float
+    target_weights: Tensor | None = None
+    """Projects the target to z_v if its width differs from the source's. None shares weights."""
+
+
+class Term(NamedTuple):
+    """Aggregates rows over `relation`, and projects them with `weights` [outputs, inputs]."""
+
+    aggregator: Aggregator
+    weights: Tensor
+    relation: Relation | None = None
+    attention: Attention | None = None
+    self_loops: bool = False
+    """Gives each target exactly one self-loop after sampling, as `GATConv` and `GCNConv` do."""
+    source_layer: int | None = None
+    """The rows come from this earlier layer, or from `FEATURES`. None means the layer below."""
+    target_layer: int | None = None
+    """Says the same of the targets' rows, which only attention reads."""
+
+    def tables(self, output: Table) -> tuple[Table, Table]:
+        """Returns the sources' table and the targets'. Without attention, the first is repeated."""
+
+        def table(layer: int | None, node_type: str) -> Table:
+            return Table(output.layer - 1 if layer is None else layer, node_type)
+
+        source_type = self.relation.source if self.relation else output.node_type
+        source = table(self.source_layer, source_type)
+        return source, table(self.target_layer, output.node_type) if self.attention else source
+
+    @property
+    def target_weights(self) -> Tensor:
+        own = self.attention.target_weights if self.attention else None
+        return self.weights if own is None else own
+
+    def score_vectors(self) -> tuple[Tensor, Tensor]:
+        """Returns vectors [heads, inputs] that score a source and a target without projecting."""
+        assert self.attention
+        heads = len(self.attention.source)
+
+        def folded(vectors: Tensor, weights: Tensor) -> Tensor:
+            return torch.einsum("hd,hdi->hi", vectors, weights.unflatten(0, (heads, -1)))
+
+        source, target = self.attention[:2]
+        return folded(source, self.weights), folded(target, self.target_weights)
+
+
+class Update(NamedTuple):
+    """One node type's output in one layer: `leaky_relu(operations(terms + bias), slope)`."""
+
+    terms: list[Term]
+    bias: Tensor
+    slope: float = NO_ACTIVATION
+    heads: int = 1
+    """The outputs fall into this many equal parts, each with its own attention weights."""
+    operations: tuple[RowOperation, ...] = ()
+    """These activations and norms are applied to each row in turn."""
+
+    @property
+    def relations(self) -> list[Relation]:
+        return [term.relation for term in self.terms if term.relation]
+
+
+class Network(NamedTuple):
+    layers: list[dict[str, Update]]
+    """Each layer has an update for every node type."""
+    classifier: Update | None = None
+    """Turns the seeds' last rows into logits. Without one, those rows are the logits."""
+
+    def updates(self, seed_type: str) -> dict[Table, Update]:
+        """Lists every update, in order, by the table that it writes."""
+        layers = [*self.layers, {seed_type: self.classifier}] if self.classifier else self.layers
+        return {
+            Table(number, node_type): update
+            for number, layer in enumerate(layers)
+            for node_type, update in layer.items()
+        }
+
+    def logits(self, seed_type: str) -> Table:
+        return Table(len(self.layers) if self.classifier else len(self.layers) - 1, seed_type)
+
+    def operations(self, seed_type: str, hops: int) -> set[str]:
+        """Names all that a backend must read to run this network on subgraphs of `hops` hops."""
+        found = set() if len(self.layers) == hops else {"uneven_layers"}
+        for output, update in self.updates(seed_type).items():
+            found |= {operation.name for operation in update.operations}
+            if len(set(update.relations)) < len(update.relations):
+                found.add("repeated_relations")
+            for term in update.terms:
+                found.add(term.aggregator.name.lower())
+                if term.self_loops:
+                    found.add("self_loops")
+                if any(table.layer != output.layer - 1 for table in term.tables(output)):
+                    found.add("skip_connections")
+        return found
+
+    def with_hops(self) -> Iterator[tuple[int, dict[str, Update]]]:
+        """Yields (hops, layer) pairs, for a network that has one layer for each hop."""
+        return zip(reversed(range(len(self.layers))), self.layers, strict=True)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
+        return map_tensors(self, change)
+
+    def check(self, schema: Schema, classes: int) -> None:
+        """Refuses a description whose sizes do not fit, since kernels rely on them unchecked."""
+        if not self.layers:
+            raise InputError("the model describes no layer")
+        for number, layer in enumerate(self.layers):
+            if odd := ", ".join(sorted(map(str, layer.keys() ^ schema.widths.keys()))):
+                raise InputError(
+                    f"layer {number} of the model and the graph differ in the node types {odd}"
+                )
+        widths = {Table(FEATURES, node_type): width for node_type, width in schema.widths.items()}
+        for output, update in self.updates(schema.seed_type).items():
+            if output.layer == len(self.layers):
+                where, relations = "the model's classifier", []
+            else:
+                where = f"layer {output.layer} of the model, for {output.node_type}"
+                relations = [r for r in schema.relations if r.target == output.node_type]
+            if fault := _fault(update, output, widths, relations):
+                raise InputError(f"{where}: {fault}")
+            widths[output] = len(update.bias)
+        if (outputs := widths[self.logits(schema.seed_type)]) != classes:
+            raise InputError(f"the model has {outputs:,} outputs for {classes:,} classes")
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Applies `change` to every tensor in a description."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: map_tensors(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
+    return value
+
+
+def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:
+    return {t.relation: t for update in layer.values() for t in update.terms if t.relation}
+
+
+def _fault(
+    update: Update, output: Table, widths: dict[Table, int], relations: list[Relation]
+) -> str | None:
+    if not (isinstance(update.bias, Tensor) and update.bias.ndim == 1):
+        return "the bias must be a tensor with one value for each output"
+    if update.heads < 1 or len(update.bias) % update.heads:
+        return f"{len(update.bias)} outputs do not divide into {update.heads} heads"
+    for name, *constants in update.operations:
+        if name not in ROW_OPERATIONS:
+            return f"the row operation {name!r} is none of {', '.join(ROW_OPERATIONS)}"
+        if any(
+            torch.as_tensor(each).shape not in ((), (1,), update.bias.shape) for each in constants
+        ):
+            return f"a constant of {name} must be one number, or one for each output"
+    for term in update.terms:
+        aggregator, relation = term.aggregator, term.relation
+        if not (isinstance(aggregator, Aggregator) and isinstance(relation, Relation | None)):
+            return "a term takes an `Aggregator`, weights, and one of `schema.relations`"
+        if (aggregator == Aggregator.OWN) != (relation is None):
+            return "every aggregator but OWN needs a relation, and OWN takes none"
+        if relation and relation not in relations:
+            return f"{tuple(relation)} is not a relation into this type"
+        is_within_type = relation and relation.source == relation.target
+        if (aggregator == Aggregator.NORMALISED or term.self_loops) and not is_within_type:
+            return "NORMALISED and self-loops need a relation within one node type"
+        if (aggregator == Aggregator.ATTENTION) != bool(term.attention):
+            return "ATTENTION needs attention vectors, and no other aggregator takes them"
+        if not all(FEATURES <= table.layer < output.layer for table in term.tables(output)):
+            return "a term can read only an earlier layer, or the features"
+        source, target = (widths[table] for table in term.tables(output))
+        for name, tensor, shape in _expected_shapes(term, update, source, target):
+            if (found := list(getattr(tensor, "shape", ()))) != shape:
+                where = tuple(relation) if relation else "the node's own row"
+                return f"for {where}, {name} has the shape {found}, not {shape}"
+    return None
+
+
+def _expected_shapes(
+    term: Term, update: Update, source_width: int, target_width: int
+) -> Iterator[tuple[str, Tensor, list[int]]]:
+    outputs = len(update.bias)
+    yield "`weights`", term.weights, [outputs, source_width]
+    if attention := term.attention:
+        by_head = [update.heads, outputs // update.heads]
+        for vectors in (attention.source, attention.target):
+            yield f"an attention vector of an update with heads={update.heads}", vectors, by_head
+        yield (
+            "`target_weights` (by default `weights`)",
+            term.target_weights,
+            [outputs, target_width],
+        )

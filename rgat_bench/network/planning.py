@@ -1,0 +1,34 @@
+"""Works out which of a network's updates the logits need, and for which nodes."""
+
+from typing import NamedTuple
+
+from rgat_bench.network.description import Network, Table, Update
+
+
+class PlannedUpdate(NamedTuple):
+    output: Table
+    hops: int
+    """The update computes the nodes within this many hops of a seed."""
+    update: Update
+
+    def inputs(self) -> set[Table]:
+        return {table for term in self.update.terms for table in term.tables(self.output)}
+
+
+def planned_updates(network: Network, seed_type: str) -> list[PlannedUpdate]:
+    """Lists the updates that must run, in order. The last gives the logits."""
+    hops, planned = {network.logits(seed_type): 0}, []
+    for output, update in reversed(network.updates(seed_type).items()):
+        if output not in hops:
+            continue
+        planned.append(PlannedUpdate(output, hops[output], update))
+        for term in update.terms:
+            source, target = term.tables(output)
+            hops[target] = max(hops.get(target, 0), hops[output])
+            hops[source] = max(hops.get(source, 0), hops[output] + bool(term.relation))
+    return planned[::-1]
+
+
+def hops_needed(network: Network, seed_type: str) -> int:
+    planned = planned_updates(network, seed_type)
+    return max(hops + bool(update.relations) for _, hops, update in planned)

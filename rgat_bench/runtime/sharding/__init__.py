@@ -1,1 +1,0 @@
-"""Features that are split between the workers of a Ray cluster."""

@@ -1,1 +1,0 @@
-"""Checks a backend's answers against the plain model in float64."""

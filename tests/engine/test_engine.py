@@ -1,0 +1,77 @@
+"""The engine cuts, merges and answers its clients' ids, with no LoadGen."""
+
+import subprocess
+import sys
+from concurrent.futures import Future
+from contextlib import closing
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from rgat_bench import Capabilities, InputError
+from rgat_bench.engine.batching import Batcher, Client
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.settings import EngineSettings
+from tests.plugins import Plain
+
+
+def batches_of(*requests):
+    batcher, done = Batcher(), Future()
+    for client, ids in requests:
+        batcher.put(client, np.array(ids), [-each for each in ids], batch_size=3)
+    done.set_result(None)
+    batches = list(batcher.batches(done))
+    assert all((-batch.ids).tolist() == batch.tags for batch in batches)
+    return [(batch.number, batch.ids.tolist()) for batch in batches]
+
+
+def test_one_clients_requests_are_merged_in_order_and_anothers_are_kept_apart():
+    one, other = Client(print), Client(print)
+    found = batches_of((one, [1]), (one, [2, 3, 4, 5]), (other, [6]), (one, [7]))
+    assert found == [(0, [1, 2, 3]), (1, [4, 5]), (0, [6]), (2, [7])]
+
+
+def test_the_ids_of_a_client_that_has_failed_are_dropped():
+    failed = Client(print)
+    failed.end(ValueError())
+    assert batches_of((failed, [1]), (Client(print), [2])) == [(0, [2])]
+
+
+def test_an_engine_gives_the_references_logits_and_then_closes(golden):
+    settings = EngineSettings.of(golden.options | {"device": "cpu", "max_batchsize": 7})
+    with closing(Engine.open(settings)) as engine:
+        assert_allclose(engine.predict(golden.dataset.query_nodes), golden.logits, atol=1e-4)
+        with pytest.raises(IndexError):
+            engine.predict(np.array([10**6]))
+        assert len(engine.predict(np.arange(9))) == 9
+        assert [each.kind for each in engine.describe().optimisations] == ["algebra"]
+    with pytest.raises(InputError, match="closed"):
+        engine.predict(np.arange(2))
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_backend_that_is_checked_when_it_opens_must_agree_with_the_plain_model(golden, factor):
+    class Checked(Plain):
+        capabilities = Capabilities(is_checked_when_opened=True)
+
+        def predict(self, seeds):
+            return factor * super().predict(seeds)
+
+    settings = EngineSettings.of(golden.options | {"backend": Checked})
+    if factor == 1:
+        Engine.open(settings).close()
+    else:
+        with pytest.raises(InputError, match="differs from the plain model for 16 of 16"):
+            Engine.open(settings)
+
+
+@pytest.mark.slow
+def test_a_predictor_imports_nothing_of_the_harness(golden):
+    program = (
+        "import sys, rgat_bench;"
+        "rgat_bench.Predictor(sys.argv[1], model_path=sys.argv[2], device='cpu').predict([0]);"
+        "print([m for m in sys.modules if 'loadgen' in m or m.startswith('rgat_bench.harness')])"
+    )
+    command = [sys.executable, "-c", program, *map(str, golden.options.values())]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
