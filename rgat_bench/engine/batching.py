@@ -22,16 +22,16 @@ class Client:
     answered: Callable[["Batch", Output], None]
     """Runs on the thread that computed the batch, and so on several threads at once."""
     batch_numbers: Iterator[int] = field(default_factory=itertools.count)
-    """These seed fresh draws."""
+    """With `--draws fresh`, a batch's number decides its edges."""
     done: Future[None] = field(default_factory=Future)
 
     def end(self, error: BaseException | None = None) -> None:
         """Drops the client's ids that are still waiting. Only the first call counts."""
         with suppress(InvalidStateError):
-            if error:
-                self.done.set_exception(error)
-            else:
+            if error is None:
                 self.done.set_result(None)
+            else:
+                self.done.set_exception(error)
 
 
 class Batch(NamedTuple):
@@ -80,9 +80,12 @@ class Batcher:
                 batch = self._next_batch()
             yield batch
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Returns whether it was still open."""
         with self._changed, suppress(InvalidStateError):
             self.closed.set_result(None)
+            return True
+        return False
 
     def _has_requests(self) -> bool:
         while self._requests and self._requests[0].client.done.done():

@@ -22,6 +22,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.workers.cluster import ray_pool
 from rgat_bench.engine.workers.local import local_pool
 from rgat_bench.engine.workers.pool import WorkerPool
+from rgat_bench.errors import RunError
 from rgat_bench.progress import log
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
@@ -78,7 +79,8 @@ class Engine:
         try:
             if self.choices.owns_process:
                 self._serve(client.done)
-            client.done.result()
+            if (error := client.done.exception()) is not None:
+                raise error
         finally:
             client.end()  # after Ctrl-C
 
@@ -87,14 +89,16 @@ class Engine:
         answers, batch_size = {}, batch_size or self.max_batchsize
 
         def keep(batch: Batch, output: Output) -> None:
-            answers[batch.tags[0]] = on_the_host(output)
+            if (rows := on_the_host(output)).shape[:1] != batch.ids.shape:
+                raise RunError(f"the backend answered {len(batch.ids)} ids with {list(rows.shape)}")
+            answers[batch.tags[0]] = rows
             if len(answers) == math.ceil(len(ids) / batch_size):
-                client.end()
+                batch.client.end()
 
         client = Client(keep, self._batch_numbers)
         self.submit(client, ids, range(len(ids)), batch_size)
         self.wait(client)
-        return np.concatenate([answers[first] for first in sorted(answers)])
+        return np.concatenate([answers.pop(first) for first in sorted(answers)])
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls `function(local_backend, *arguments)` here, or else in the first worker."""
@@ -104,14 +108,13 @@ class Engine:
         return self.backend.describe()
 
     def close(self) -> None:
-        """In a user's process, it waits for what was submitted. Any other is about to end."""
-        if self._batcher.closed.done():
-            return
-        self._batcher.close()
+        """Waits for what was submitted, unless it owns the process, which is then about to end."""
+        is_first = self._batcher.close()
         if not self.choices.owns_process:
             for thread in set(self._threads) - {current_thread()}:
                 thread.join()
-        self.backend.close()
+        if is_first:
+            self.backend.close()
 
     def _serve(self, until: Future[None]) -> None:
         for batch in self._batcher.batches(until):

@@ -57,11 +57,11 @@ class LocalBackend:
         self.backend = sharding.backend(workload, self.make) if sharding else self.make(workload)
         self.concurrency = self.backend.concurrency
         if not 1 <= self.concurrency <= _MAX_CONCURRENCY:
+            self.close()
             raise InputError(f"a backend's concurrency must be 1 to {_MAX_CONCURRENCY:,}")
         is_packed = isinstance(self.backend, SubgraphBackend) and not self.backend.needs_model
-        if (
-            is_packed and choices.owns_process and choices.dataset.is_igbh
-        ):  # other graphs' checks need it
+        # On any other graph, the check of the number formats still needs the model's weights.
+        if is_packed and choices.owns_process and choices.dataset.is_igbh:
             workload.model.to("meta")
             return_freed_memory()
         if self._dtype() == UNKNOWN_DTYPE:
@@ -167,6 +167,8 @@ def _warn_if_a_batch_evicts_itself(
 
 def times_reached(given: NeighbourSampler, train_nodes: np.ndarray) -> dict[str, np.ndarray]:
     """Counts, per node, how many of up to 65,536 evenly spaced seeds have it in their subgraph."""
+    if not len(train_nodes):
+        raise InputError("--placement training needs training nodes, and the dataset has none")
     seeds = train_nodes[:: -(-len(train_nodes) // _MAX_SEEDS)]
     counts = {name: np.zeros(count, np.int32) for name, count in given.graph.node_counts.items()}
     report = timed_progress("Ranking rows")

@@ -78,7 +78,8 @@ class Predictor:
 
     def close(self) -> None:
         """Waits for the calls in progress, and stops the backend."""
-        self._closer()
+        self._closer.detach()
+        _close(self._engines)
 
     def __enter__(self) -> "Predictor":
         return self

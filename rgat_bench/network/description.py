@@ -57,7 +57,7 @@ class Attention(NamedTuple):
 
 
 class Term(NamedTuple):
-    """Aggregates rows over `relation`, and projects them with `weights` [outputs, inputs]."""
+    """Projects rows with `weights` [outputs, inputs], and aggregates them over `relation`."""
 
     aggregator: Aggregator
     weights: Tensor

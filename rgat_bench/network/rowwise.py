@@ -23,8 +23,8 @@ class RowOperation(NamedTuple):
 ROW_OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, scale, shift: x * scale + shift,
     "leaky_relu": lambda x, slope, _: x.where(x > 0, x * slope),
-    "elu": lambda x, height, rate: x.where(x > 0, height * (x * rate).expm1()),
-    "clamp": lambda x, low, high: x.clamp(low, high),
+    "elu": lambda x, height, rate: x.where(x > 0, height * (x.clamp(max=0) * rate).expm1()),
+    "clamp": lambda x, low, high: x.clamp(min=low).clamp(max=high),
     "sigmoid": lambda x, *_: x.sigmoid(),
     "tanh": lambda x, *_: x.tanh(),
     "silu": lambda x, *_: functional.silu(x),

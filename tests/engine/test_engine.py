@@ -1,7 +1,9 @@
 """The engine cuts, merges and answers its clients' ids, with no LoadGen."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import Future
 from contextlib import closing
 
@@ -13,6 +15,7 @@ from rgat_bench import Capabilities, InputError
 from rgat_bench.engine.batching import Batcher, Client
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.errors import RunError
 from tests.plugins import Plain
 
 
@@ -75,3 +78,33 @@ def test_a_predictor_imports_nothing_of_the_harness(golden):
     )
     command = [sys.executable, "-c", program, *map(str, golden.options.values())]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_an_answer_with_a_missing_row_is_an_error(golden):
+    class DropsARow(Plain):
+        def predict(self, seeds):
+            return super().predict(seeds)[1:]
+
+    settings = EngineSettings.of(golden.options | {"backend": DropsARow, "device": "cpu"})
+    with closing(Engine.open(settings)) as engine, pytest.raises(RunError, match="answered 3 ids"):
+        engine.predict(np.arange(3))
+
+
+def test_a_calls_answers_are_freed_without_the_garbage_collector(golden):
+    outputs = []
+
+    class Watched(Plain):
+        def predict(self, seeds):
+            output = np.zeros((len(seeds), 2), np.float32)
+            outputs.append(weakref.ref(output))
+            return output
+
+    gc.disable()
+    try:
+        settings = EngineSettings.of(golden.options | {"backend": Watched, "device": "cpu"})
+        with closing(Engine.open(settings)) as engine:
+            for _ in range(5):
+                engine.predict(np.arange(3))
+        assert [output() for output in outputs] == [None] * 5
+    finally:
+        gc.enable()

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from rgat_bench import InputError
 from rgat_bench.graph.topology import Relation, Schema
 from rgat_bench.network.description import Aggregator, Network, Term, Update
+from rgat_bench.network.rowwise import RowOperation
 from tests.support import checked_backend, logits_of, mixed_case, plain_logits
 
 LINK, BACK = Relation("b", "to", "a"), Relation("a", "to", "b")
@@ -40,3 +41,10 @@ def test_our_kernels_and_the_frameworks_agree_with_plain_torch_on_a_mixed_networ
     logits = logits_of(checked_backend(backend, workload), seeds)
     assert_allclose(logits, plain_logits(workload, seeds), atol=1e-4)
     assert np.ptp(logits) > 1
+
+
+def test_elu_has_a_gradient_for_large_values_and_clamp_takes_mixed_constants():
+    x = torch.tensor([[100.0, -1.0]], requires_grad=True)
+    RowOperation("elu", 1.0, 1.0)(x).sum().backward()
+    assert_allclose(x.grad, [[1, np.exp(-1)]], rtol=1e-6)
+    assert RowOperation("clamp", torch.zeros(2), 6.0)(x).tolist() == [[6, 0]]

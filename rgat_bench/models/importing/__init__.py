@@ -1,1 +1,1 @@
-"""Runs a user's own PyG module, and recognises the stages that the fused kernels can take over."""
+"""Runs a user's own PyG module, and imports it as a network where its layers are recognised."""

@@ -1,10 +1,7 @@
 """Gathers, aggregates and projects one tile of a term's targets, in compiled code.
 
 `bound` is a `records.BoundTerm`, and `scratch` is the thread's `memory.Scratch`. Rows are read in
-place, from rgat_bench.backends.fused.cpu.kernels.attention import softmax
-from rgat_bench.backends.fused.cpu.kernels.attention import score, softmax
-from rgat_bench.backends.fused.cpu.kernels.products import multiply
-from the feature store or the layer below, so no gathered input matrix exists.
+place, in the feature store or the layer below, so the gathered input matrix never exists.
 """
 
 from typing import Any
