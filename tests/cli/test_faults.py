@@ -155,13 +155,14 @@ def test_a_download_does_not_pass_off_a_generated_graph(capsys):
     assert "holds a generated graph" in capsys.readouterr().err
 
 
-def test_a_log_is_scored_again_with_the_labels_of_its_run():
+def test_a_log_is_scored_again_with_the_labels_of_its_run(capsys):
     np.save(DATA / "paper/node_label_19.npy", np.zeros(2000, np.float32))
     assert main([*RUN[::2], "--backend=null", "--num-classes=19", "--accuracy"]) == 0
     first = Path("output/accuracy.txt").read_text()
     assert main(["accuracy", RUN[0], f"--mlperf-accuracy-file={LOG}"]) == 0
     assert Path("output/accuracy.txt").read_text() == first
     assert main(["check", "output"]) == 3
+    assert capsys.readouterr().out.splitlines()[-1].startswith("It FAILS ")
 
 
 @pytest.mark.slow
