@@ -11,7 +11,7 @@ from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.monitors import OtherLoad
 from rgat_bench.harness.plan import check_memory, planned_samples, planned_seconds
-from rgat_bench.harness.rules import Rules, set_rate
+from rgat_bench.harness.rules import MIN_QUERIES, Rules, set_rate
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalibrate_target
 from rgat_bench.progress import log
@@ -73,6 +73,7 @@ def _run_at_peak(
         set_rate(test, min(rate, search.performance().samples_per_second) / 2)
         search = attempt()
     peak, test.mode = search.peak or test.server_target_qps, lg.TestMode.PerformanceOnly
+    test.min_query_count = max(test.min_query_count, MIN_QUERIES["Server"])
     for share in _SHARES_OF_PEAK:
         log.info("Checking that %.1f samples/s holds.", share * peak)
         set_rate(test, share * peak)

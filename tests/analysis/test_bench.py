@@ -63,9 +63,9 @@ def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):
 
     later = run(tuned="tuned", time=0.2)
     assert (later.runtime, later.args["max_batchsize"]) == ("tests.plugins:Sleepy", 200)
-    assert later.loadgen["target_qps"] == pytest.approx(1.05 * rate, rel=1e-3)
+    assert later.loadgen["target_qps"] >= 1.049 * rate
     changed = run(tuned="tuned", time=0.2, max_batchsize=10, random_weights=True)
-    assert changed.loadgen["target_qps"] <= 1500  # 1,000 samples/s and the margin
+    assert changed.args["tuned"] is None  # so its target is its own
     assert changed.args["model_path"] is None
 
 

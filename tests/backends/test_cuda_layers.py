@@ -8,15 +8,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from rgat_bench.backends.fused.cuda import tilings
-
 pytest.importorskip("triton")
 
 import triton
 import triton.language as tl
 
 from rgat_bench import IGBH, Workload
-from rgat_bench.backends.fused.cuda import layers, memory
+from rgat_bench.backends.fused.cuda import layers, memory, tilings
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 from rgat_bench.backends.fused.cuda.kernels.rows import quantise
 from rgat_bench.backends.pyg.backend import PygBackend

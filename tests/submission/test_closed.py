@@ -24,7 +24,7 @@ TREE = Path("out/closed/Example")
 # Forking each run saves importing torch four more times.
 FORKING = """
 from rgat_bench.cli.main import main
-from rgat_bench.runtime import isolation
+from rgat_bench.host import isolation
 from tests import forked
 
 isolation.subprocess = forked

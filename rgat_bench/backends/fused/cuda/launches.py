@@ -15,7 +15,6 @@ from rgat_bench.backends.fused.cuda.kernels import edges as edge_kernels
 from rgat_bench.backends.fused.cuda.kernels import products, sums
 from rgat_bench.backends.fused.cuda.packing import PackedTerm, PackedUpdate, Weights
 from rgat_bench.backends.fused.cuda.sampler import SampledEdges
-from rgat_bench.backends.fused.cuda.tilings import autotuned
 
 _ATTEND_PROGRAMS, _AGGREGATE_PROGRAMS, _ROWS_IN_FLIGHT = 128, 8, 5
 
@@ -174,5 +173,5 @@ class Launcher(NamedTuple):
         self, kernel: JITFunction, shapes: list[Config], grid: Callable[[dict[str, int]], tuple]
     ) -> Callable[..., Any]:
         if self.autotune:
-            return autotuned(kernel, tuple(dict.fromkeys(shapes)))[grid]
+            return tilings.autotuned(kernel, tuple(dict.fromkeys(shapes)))[grid]
         return partial(kernel[grid(shapes[0].kwargs)], **shapes[0].all_kwargs())

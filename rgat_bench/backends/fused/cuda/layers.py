@@ -19,7 +19,6 @@ from rgat_bench.backends.fused.cuda.launches import (
 )
 from rgat_bench.backends.fused.cuda.packing import MIN_TILE, Formats, PackedTerm, PackedUpdate
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler
-from rgat_bench.backends.fused.cuda.tilings import fastest
 from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.topology import Relation
 
@@ -77,7 +76,7 @@ class Layers:
     def run(self, features: dict[str, DeviceRows]) -> None:
         by_hops = {self._updates[0].hops + 1: features}
         for update, out in zip(self._updates, self._outputs, strict=True):
-            self._run_step(update, by_hops[update.hops + 1], out)
+            self._run_update(update, by_hops[update.hops + 1], out)
             by_hops.setdefault(update.hops, {})[update.target] = DeviceRows(out)
 
     def _allocate_for_aggregating(self) -> None:
@@ -99,7 +98,7 @@ class Layers:
             )
             self._sender_scores = new(torch.float32, max(sizes, default=0))
 
-    def _run_step(self, update: PackedUpdate, inputs: dict[str, DeviceRows], out: Tensor) -> None:
+    def _run_update(self, update: PackedUpdate, inputs: dict[str, DeviceRows], out: Tensor) -> None:
         launcher, targets, columns = self._launcher, self._targets(update), update.score_columns
         scores = self._target_scores[: targets.max_count * columns].view(-1, columns)
         if update.target_scorer:
@@ -151,7 +150,7 @@ class Layers:
             sizes = weights.shape, work.term.summed_heads, self._targets(update).max_count
             described = f"{key} {sizes} {weights.dtype} {work.inputs.rows.dtype}"
             described += "" if work.inputs.starts is None else " sharded"
-            self.ways[key] = fastest(self._launcher.buffers.device, described, ways)
+            self.ways[key] = tilings.fastest(self._launcher.buffers.device, described, ways)
         ways[self.ways.get(key, TWO_KERNELS)]()
 
     def _in_two_kernels(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
