@@ -150,7 +150,7 @@ NOT_LOCAL = {
     "a slice": (_doubles_the_first_rows, "by their places"),
     "a slice of a constant": (_marks_the_first_rows, "by their places"),
     "a table": (lambda m, h, e: h + m.table, "only on the whole graph"),
-    "a sliced table": (lambda m, h, e: h + m.table[: len(h)], "by their places"),
+    "a sliced table": (lambda m, h, e: h + m.table[: len(h)], "Written.forward"),
     "an embedding": (lambda m, h, e: h + m.table[torch.arange(len(h))], "for each node"),
     "ids": (lambda m, h, e: h * (torch.arange(len(h)) < 200)[:, None], "node ids"),
     "the last edge": (lambda m, h, e: h.index_put([e[1]], h[e[0]]), "the last of each"),
