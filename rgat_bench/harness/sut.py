@@ -61,7 +61,8 @@ class SUT:
 
     def issue(self, query_ids: list[int], indices: list[int]) -> None:
         """LoadGen's callback. It only queues, because an exception here would crash LoadGen."""
-        self._engine.submit(self.client, self._qsl.nodes_of(indices), query_ids)
+        nodes = self._qsl.nodes_of(np.fromiter(indices, np.int64, len(indices)))
+        self._engine.submit(self.client, nodes, query_ids)
 
     def flush(self) -> None:
         pass
