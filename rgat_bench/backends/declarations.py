@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -74,6 +75,7 @@ class Declaration:
                 supported.check(request)
 
 
+@cache
 def built_in_options() -> dict[str, dict[str, FieldInfo]]:
     """Returns the options of each of our own backends that can be imported here."""
     found = {}

@@ -40,10 +40,8 @@ class Engine:
         """Loads the graph, unless a `workload` has it already, and starts the backend."""
         self.choices, self.stopwatch = choices, Stopwatch()
         self.backend = _start_backend(choices, self.stopwatch, workload)
-        self.concurrency, self.max_batchsize = (
-            self.backend.concurrency,
-            choices.request.max_batchsize,
-        )
+        self.concurrency = self.backend.concurrency
+        self.max_batchsize = choices.request.max_batchsize
         self.workers = self.backend.worker_count
         """This many batches are computed in parallel, each at full speed."""
         self.batch_starts: dict[int, float] = {}
@@ -67,6 +65,10 @@ class Engine:
     @classmethod
     def open(cls, settings: EngineSettings, owns_process: bool = False) -> "Engine":
         return cls(resolve(settings, owns_process))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._batcher.closed.done()
 
     def submit(
         self, client: Client, ids: np.ndarray, tags: Sequence[int], batch_size: int | None = None

@@ -19,9 +19,9 @@ _MIN_SECONDS = 1.0  # the system counts in ticks of 10 ms
 
 
 def warn_when_stuck(engine: Engine) -> None:
-    """Watches for the rest of the process's life. It only warns, since a batch may just be slow."""
+    """Watches until the engine closes. It only warns, since a batch may just be slow."""
     warned_of = None
-    while True:
+    while not engine.is_closed:
         time.sleep(1)
         batches = [(start, thread) for thread, start in engine.batch_starts.copy().items()]
         if not batches or (oldest := min(batches)) == warned_of:

@@ -61,9 +61,8 @@ class Runner:
             if is_offline
             else min(self.engine.max_batchsize, query_size(test))
         )
-        if (
-            self.engine.concurrency > self.engine.workers
-        ):  # overlapping batches have buffers of their own
+        # Overlapping batches have buffers of their own.
+        if self.engine.concurrency > self.engine.workers:
             self._time_batches(0, size, self.engine.concurrency)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MAX_WARM_UP_BATCHES:
@@ -143,7 +142,7 @@ class Runner:
             else:
                 self.post_process(output, batch.ids)
             meeting.wait()
-            client.end()
+            batch.client.end()
 
         client = Client(classify, self._warm_up_numbers)
         client.done.add_done_callback(lambda _: meeting.abort())

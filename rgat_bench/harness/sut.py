@@ -71,6 +71,7 @@ class SUT:
         """Waits for the last responses, and returns the nodes of the first batches."""
         for _ in range(self._engine.concurrency):
             self._responders.get()
+        del self.client  # it refers back to this, and the cycle would keep the engine's features
         batches = [ids for _, ids in sorted(self._first_batches.items())]
         return batches[: 1 + np.searchsorted(np.cumsum(list(map(len, batches))), SAMPLES_KEPT)]
 
@@ -90,7 +91,7 @@ class SUT:
             with self._lock:
                 self.answered += len(batch.ids)
         except BaseException as error:
-            self.client.end(error)
+            batch.client.end(error)
         finally:
             self._responders.put(responder)
 

@@ -108,3 +108,27 @@ def test_a_calls_answers_are_freed_without_the_garbage_collector(golden):
         assert [output() for output in outputs] == [None] * 5
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+def test_a_closed_engine_that_loadgen_drove_is_freed_without_the_garbage_collector(golden):
+    program = """
+import gc, sys, threading, weakref
+from rgat_bench.engine.engine import Engine
+from rgat_bench.harness.load_sweep import offline_rate
+from rgat_bench.harness.runner import Runner
+from rgat_bench.runtime.confs import read_confs, rules_for
+from rgat_bench.runtime.settings import RunSettings
+
+settings = RunSettings.of({"dataset_path": sys.argv[1], "backend": "null"})
+engine = Engine.open(settings.for_engine(), owns_process=True)
+rules = rules_for(settings, read_confs(settings), engine.choices.dataset)
+gc.disable()
+offline_rate(Runner(engine), rules, 0.01)
+engine.close()
+engine = weakref.ref(engine)
+for thread in set(threading.enumerate()) - {threading.current_thread()}:
+    thread.join(20)
+assert engine() is None
+"""
+    subprocess.run([sys.executable, "-c", program, golden.options["dataset_path"]], check=True)

@@ -132,6 +132,8 @@ LOCAL = {
         h[e[0, (kept := h[e[0], 0] > h[e[1], 0])]], e[1, kept], 0, len(h)
     ),
 }
+# torch 2.3 fails on a followed size in a slice, before the watch sees it.
+SLICED = "Written.forward" if torch.__version__ < "2.4" else "by their places"
 NOT_LOCAL = {
     "a branch on len": (lambda m, h, e: h if len(h) > 200 else -h, "reads the number"),
     "a branch on a float": (lambda m, h, e: h if 1 / h.size(0) < 0.005 else -h, "reads the number"),
@@ -150,7 +152,7 @@ NOT_LOCAL = {
     "a slice": (_doubles_the_first_rows, "by their places"),
     "a slice of a constant": (_marks_the_first_rows, "by their places"),
     "a table": (lambda m, h, e: h + m.table, "only on the whole graph"),
-    "a sliced table": (lambda m, h, e: h + m.table[: len(h)], "Written.forward"),
+    "a sliced table": (lambda m, h, e: h + m.table[: len(h)], SLICED),
     "an embedding": (lambda m, h, e: h + m.table[torch.arange(len(h))], "for each node"),
     "ids": (lambda m, h, e: h * (torch.arange(len(h)) < 200)[:, None], "node ids"),
     "the last edge": (lambda m, h, e: h.index_put([e[1]], h[e[0]]), "the last of each"),

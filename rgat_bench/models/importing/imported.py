@@ -59,7 +59,7 @@ class ImportedModule(Model):
             and any(map(counts_degrees, layers)),
         )
         self._own_runner = self.as_it_is(CPU, torch.float32)
-        self._is_oracle = False
+        self._whole_graph_caller = caller
         self._features: Mapping[str, RowReader] = {}
         self.whole: WholeGraph | None = None
         self.first_output: Tensor | None = None
@@ -104,7 +104,7 @@ class ImportedModule(Model):
     def as_oracle(self, dataset: Dataset) -> "ImportedModule":
         """Is the user's module itself, never our description of it."""
         oracle, caller = copy.copy(self), _in_float64(self._runner.caller, dataset)
-        oracle._is_oracle = True
+        oracle._whole_graph_caller = caller
         oracle._own_runner = self._runner._replace(caller=caller).prepared(CPU, torch.float32)
         return oracle
 
@@ -116,9 +116,7 @@ class ImportedModule(Model):
         if not self.drops_edges:
             with suppress(TooLargeError):
                 whole = WholeGraph(dataset, "it is being verified")
-                caller = self._runner.caller
-                caller = _in_float64(caller, dataset) if self._is_oracle else caller
-                return _on_whole_graph(whole, caller, features)
+                return _on_whole_graph(whole, self._whole_graph_caller, features)
         return None
 
 
