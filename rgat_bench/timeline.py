@@ -37,9 +37,9 @@ def is_recording() -> bool:
     return bool(_recordings)
 
 
-def add_span(name: str, kind: str, start: int, end: int) -> None:
+def add_span(name: str, kind: str, start: int, end: int, thread: int | None = None) -> None:
     for spans in _recordings:
-        spans.append(Span(name, kind, start, end, threading.get_native_id()))
+        spans.append(Span(name, kind, start, end, thread or threading.get_native_id()))
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Defines the workload that a backend is given, and the interface that it implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -51,11 +52,22 @@ class Workload(Request):
         }
 
 
+class Step(NamedTuple):
+    """Is a short part of a long call. Other callers' batches may run between two steps."""
+
+    run: Callable[[], None]
+    share_done: float
+
+
 class Backend(ABC):
     """A factory makes this from a `Workload`. Nothing computed may outlive its batch."""
 
     concurrency: int = 1
     """This many threads call `predict` at once. More than one lets batches overlap."""
+    takes_any_thread: bool = False
+    """Lets a lone call run on its caller's thread. Otherwise the same threads make every call."""
+    keeps_calls_apart: bool = False
+    """Lets the engine merge calls that are waiting, and give them to `predict_apart`."""
 
     @abstractmethod
     def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
@@ -63,6 +75,20 @@ class Backend(ABC):
 
         The result must stay unchanged by later calls.
         """
+
+    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> torch.Tensor | np.ndarray:
+        """Gives each call's seeds what they would get alone. `calls` numbers each seed's call."""
+        raise NotImplementedError
+
+    def predict_at_once(
+        self, seeds: np.ndarray, run: Callable[[Step], None]
+    ) -> torch.Tensor | np.ndarray | None:
+        """Answers more than a batch of seeds, or returns None if batches would be less work.
+
+        It is called on the caller's thread, and never under LoadGen. `run` gives a step its turn
+        among the `concurrency` calls.
+        """
+        return None
 
     def describe(self) -> dict[str, str]:
         """Returns facts about the backend for `results.json`."""

@@ -2,10 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import Lock, local
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rgat_bench.timeline import add_span
 
@@ -19,6 +19,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._lock, self._thread = Lock(), local()
+        self._watched: list[tuple[Sequence[str], Any, Any]] = []
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
@@ -37,6 +38,10 @@ class Stopwatch:
         with self._lock:
             self._seconds[stage] += seconds
 
+    def watch(self, stages: Sequence[str], nanoseconds: Any) -> None:
+        """Compiled code adds to this array, which has a row for each thread and then its stages."""
+        self._watched.append((stages, nanoseconds, nanoseconds.sum(0)))
+
     def add_gpu_time(self, stage: str, seconds: float) -> None:
         self.add(_ON_GPU + stage, seconds)
 
@@ -47,6 +52,12 @@ class Stopwatch:
     def take(self) -> dict[str, float]:
         """Returns the totals so far, and resets them."""
         with self._lock:
+            for stages, nanoseconds, counted in self._watched:
+                new = nanoseconds.sum(0) - counted
+                counted += new
+                for stage, spent in zip(stages, new.tolist(), strict=False):
+                    if spent:
+                        self._seconds[stage] += spent / 1e9
             totals, self._seconds = dict(self._seconds), defaultdict(float)
         return totals
 

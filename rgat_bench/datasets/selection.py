@@ -19,6 +19,7 @@ from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.topology import MAX_NODES
 
 SPLITS = ("train", "val", "test")
+_FEW_IDS = 32
 MAX_CHOICES = 64
 _EVERY_NODE = "all"
 _MAX_CLASSES = 10**6
@@ -152,8 +153,21 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
+def _are_few_ids(given: object, count: int) -> bool:
+    """Checks a short list in Python, since NumPy's checks take longer than scoring a node does."""
+    return (
+        type(given) is list
+        and len(given) < min(count, _FEW_IDS)  # so it is no mask
+        and all(type(each) is int and 0 <= each < count for each in given)
+    )
+
+
 def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:
     """Turns ids or a mask, as a tensor, an array or a list, into checked ids."""
+    if isinstance(given, range):
+        given = np.arange(given.start, given.stop, given.step)
+    elif _are_few_ids(given, count):
+        return np.array(given, np.int64)
     with reading(where, "a list of node ids or a mask"):
         nodes = as_array(given)
     is_mask = nodes.dtype == bool or (nodes.dtype == np.uint8 and nodes.max(initial=0) <= 1)

@@ -22,6 +22,8 @@ FindCause = Callable[[np.ndarray], str | None]
 
 
 def on_the_host(output: Output) -> np.ndarray:
+    if isinstance(output, np.ndarray) and output.dtype == np.float32:
+        return output
     tensor = torch.as_tensor(output).detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
 

@@ -1,24 +1,26 @@
 """Answers node ids with a backend, here or in workers. LoadGen and `Predictor` both call this."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from threading import Thread, current_thread, get_ident
 from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Step, Workload
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.answers import Output, on_the_host
-from rgat_bench.engine.batching import Batch, Batcher, Client
+from rgat_bench.engine.batching import Batch, Batcher, Client, is_small
+from rgat_bench.engine.calls import Call, Job, Piece, Pieces
 from rgat_bench.engine.checking.opening import check_answers
 from rgat_bench.engine.loading import Description, LocalBackend, load_workload
 from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.engine.waking import Line, Server, Sleeper
 from rgat_bench.engine.workers.cluster import ray_pool
 from rgat_bench.engine.workers.local import local_pool
 from rgat_bench.engine.workers.pool import WorkerPool
@@ -28,10 +30,11 @@ from rgat_bench.sampling.sampler import BATCH_NUMBER
 
 
 class Engine:
-    """Any thread may submit ids. The same `concurrency` threads call the backend until it closes.
+    """Any thread may submit ids. At most `concurrency` threads call the backend at once.
 
-    A thread's first batch is slow, since it starts a team of OpenMP threads and takes a cuBLAS
-    handle. So an engine that owns its process counts the thread in `wait` as one of them.
+    For most backends a thread's first batch is slow, since it starts a team of OpenMP threads and
+    takes a cuBLAS handle. So the same threads make every call, and an engine that owns its process
+    counts the thread that waits for it as one of them.
     """
 
     def __init__(
@@ -47,7 +50,8 @@ class Engine:
         self.batch_starts: dict[int, float] = {}
         """Says when each busy thread began its batch, by `time.monotonic`."""
         self.last_batch_seconds: float | None = None
-        self._batcher, self._batch_numbers = Batcher(), itertools.count()
+        self._batcher = Batcher(self.concurrency, self.backend.keeps_calls_apart)
+        self._line = Line()
         count = self.concurrency - 1 if choices.owns_process else self.concurrency
         self._threads = [
             Thread(target=self._serve, args=[self._batcher.closed], name="engine", daemon=True)
@@ -74,7 +78,18 @@ class Engine:
         self, client: Client, ids: np.ndarray, tags: Sequence[int], batch_size: int | None = None
     ) -> None:
         """Only queues the ids. Their answers go to the client, and an error ends it."""
-        self._batcher.put(client, ids, tags, batch_size or self._even_batch_size(len(ids)))
+        self._batcher.put_ids(client, ids, tags, batch_size or self._even_batch_size(len(ids)))
+
+    def answer_now(self, client: Client, ids: np.ndarray, tags: list[int]) -> None:
+        """Is `submit` for a client that sends nothing until it has these answers."""
+        token, is_one_batch = object(), len(ids) <= self.max_batchsize
+        try:
+            if is_one_batch and self._takes_turn_here(token):
+                self._answer_client(Batch(client, next(client.batch_numbers), ids, tags))
+            else:
+                self.submit(client, ids, tags)
+        finally:
+            self._batcher.end_turn(token)
 
     def wait(self, client: Client) -> None:
         """Returns once the client has ended, or raises its error."""
@@ -88,19 +103,18 @@ class Engine:
 
     def predict(self, ids: np.ndarray, batch_size: int | None = None) -> np.ndarray:
         """Returns the backend's answers for one or more ids, in order."""
-        answers, batch_size = {}, batch_size or self.max_batchsize
-
-        def keep(batch: Batch, output: Output) -> None:
-            if (rows := on_the_host(output)).shape[:1] != batch.ids.shape:
-                raise RunError(f"the backend answered {len(batch.ids)} ids with {list(rows.shape)}")
-            answers[batch.tags[0]] = rows
-            if len(answers) == math.ceil(len(ids) / batch_size):
-                batch.client.end()
-
-        client = Client(keep, self._batch_numbers)
-        self.submit(client, ids, range(len(ids)), batch_size)
-        self.wait(client)
-        return np.concatenate([answers.pop(first) for first in sorted(answers)])
+        size, token = batch_size or self.max_batchsize, object()
+        if len(ids) > size:
+            with self._batcher.long_call():
+                output = self.backend.predict_at_once(ids, self._run_step)
+                return self._wait_for(Call, ids, size) if output is None else _rows_of(output, ids)
+        try:
+            if self._takes_turn_here(token, is_small(len(ids), size)):
+                number = next(self._batcher.call_numbers)
+                return _rows_of(self._timed(number, self.backend.predict, ids), ids)
+        finally:
+            self._batcher.end_turn(token)
+        return self._wait_for(Call, ids, size)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls `function(local_backend, *arguments)` here, or else in the first worker."""
@@ -111,27 +125,87 @@ class Engine:
 
     def close(self) -> None:
         """Waits for what was submitted, unless it owns the process, which is then about to end."""
-        is_first = self._batcher.close()
+        is_first = self._batcher.close(waits=not self.choices.owns_process)
         if not self.choices.owns_process:
             for thread in set(self._threads) - {current_thread()}:
                 thread.join()
         if is_first:
             self.backend.close()
 
-    def _serve(self, until: Future[None]) -> None:
-        for batch in self._batcher.batches(until):
-            try:
-                batch.client.answered(batch, self._compute(batch))
-            except BaseException as error:
-                batch.client.end(error)
+    def _takes_turn_here(self, token: object, small: bool = False) -> bool:
+        return self.backend.takes_any_thread and self._batcher.take_turn_if_idle(token, small)
 
-    def _compute(self, batch: Batch) -> Output:
-        BATCH_NUMBER.set(batch.number)
+    def _run_step(self, step: Step) -> None:
+        token = object()
+        try:
+            if self._takes_turn_here(token):
+                return self._timed(None, step.run)
+        finally:
+            self._batcher.end_turn(token)
+        return self._wait_for(Job, step.run)
+
+    def _wait_for(self, kind: Callable[..., Call | Job], *arguments: object) -> Any:
+        waiter = Server(self._serve) if self.choices.owns_process else Sleeper(self._line)
+        pending = kind(*arguments, waiter.wake)
+        try:
+            self._batcher.put(pending)
+            waiter.wait()
+        finally:
+            waiter.leave()
+            pending.end()  # after Ctrl-C
+        return pending.result()
+
+    def _serve(self, until: Future[None]) -> None:
+        with closing(self._batcher.work(until)) as queue:
+            for work in queue:
+                match work:
+                    case Pieces(number, pieces):
+                        self._answer_calls(number, pieces)
+                    case Batch():
+                        self._answer_client(work)
+                    case Job():
+                        self._answer_job(work)
+
+    def _answer_client(self, batch: Batch) -> None:
+        try:
+            batch.client.answered(batch, self._timed(batch.number, self.backend.predict, batch.ids))
+        except BaseException as error:
+            batch.client.end(error)
+
+    def _answer_job(self, job: Job) -> None:
+        try:
+            job.answer(self._timed(None, job.function))
+        except BaseException as error:
+            job.end(error)
+
+    def _answer_calls(self, number: int, pieces: list[Piece]) -> None:
+        """If merged calls fail, each is tried alone, so that an error reaches only its cause."""
+        try:
+            if len(pieces) == 1:
+                output = self._timed(number, self.backend.predict, ids := pieces[0].ids)
+            else:
+                ids = np.concatenate([piece.ids for piece in pieces])
+                calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
+                output = self._timed(number, self.backend.predict_apart, ids, calls)
+            rows, first = _rows_of(output, ids), 0
+        except BaseException as error:
+            if len(pieces) == 1:
+                return pieces[0].call.end(error)
+        else:
+            for call, start, own in pieces:
+                call.answer(start, rows[first : first + len(own)])
+                first += len(own)
+            return None
+        for piece in pieces:
+            self._answer_calls(number, [piece])
+
+    def _timed(self, number: int | None, function: Callable[..., Any], *arguments: object) -> Any:
+        BATCH_NUMBER.set(number)
         start = self.batch_starts[get_ident()] = time.monotonic()
         try:
-            return self.backend.predict(batch.ids)
+            return function(*arguments)
         finally:
-            del self.batch_starts[get_ident()]
+            self.batch_starts.pop(get_ident(), None)
             self.last_batch_seconds = seconds = time.monotonic() - start
             self.stopwatch.add_backend_time(seconds)
 
@@ -141,6 +215,12 @@ class Engine:
             return self.max_batchsize
         rounds = math.ceil(count / (self.workers * self.max_batchsize))
         return math.ceil(count / (self.workers * rounds))
+
+
+def _rows_of(output: Output, ids: np.ndarray) -> np.ndarray:
+    if (rows := on_the_host(output)).shape[:1] != ids.shape:
+        raise RunError(f"the backend answered {len(ids)} ids with {list(rows.shape)}")
+    return rows
 
 
 def _start_backend(

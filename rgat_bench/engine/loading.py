@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend, SubgraphBackend, Workload
+from rgat_bench.backends.base import Backend, Step, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration
 from rgat_bench.backends.registry import BUILT_IN, find_backend
 from rgat_bench.backends.stopwatch import Stopwatch
@@ -55,7 +55,11 @@ class LocalBackend:
             "Preparing the %s backend; its first use may compile kernels.", choices.backend_name
         )
         self.backend = sharding.backend(workload, self.make) if sharding else self.make(workload)
-        self.concurrency = self.backend.concurrency
+        self.concurrency, self.takes_any_thread = (
+            self.backend.concurrency,
+            self.backend.takes_any_thread,
+        )
+        self.keeps_calls_apart = self.backend.keeps_calls_apart
         if not 1 <= self.concurrency <= _MAX_CONCURRENCY:
             self.close()
             raise InputError(f"a backend's concurrency must be 1 to {_MAX_CONCURRENCY:,}")
@@ -79,6 +83,12 @@ class LocalBackend:
 
     def predict(self, ids: np.ndarray) -> Output:
         return self.backend.predict(ids)
+
+    def predict_apart(self, ids: np.ndarray, calls: np.ndarray) -> Output:
+        return self.backend.predict_apart(ids, calls)
+
+    def predict_at_once(self, ids: np.ndarray, run: Callable[[Step], None]) -> Output | None:
+        return self.backend.predict_at_once(ids, run)
 
     def find_cause(self, ids: np.ndarray) -> str | None:
         return not_finite_feature(self.workload, ids)

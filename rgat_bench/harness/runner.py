@@ -104,7 +104,8 @@ class Runner:
         trace: bool = False,
     ) -> DetailLog:
         """Runs a test and logs into `folder`."""
-        sut = SUT(self.engine, self.qsl, self.post_process, self._response_thread)
+        is_stream = test.scenario in (lg.TestScenario.SingleStream, lg.TestScenario.MultiStream)
+        sut = SUT(self.engine, self.qsl, self.post_process, self._response_thread, is_stream)
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace

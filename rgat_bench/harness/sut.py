@@ -50,7 +50,10 @@ class SUT:
         qsl: QSL,
         post_process: PostProcessIGBH,
         response_thread: ThreadPoolExecutor | None,
+        is_stream: bool,
     ) -> None:
+        """In a stream, LoadGen issues no query until the one before has been answered."""
+        self._submit = engine.answer_now if is_stream else engine.submit
         self._engine, self._qsl, self._post_process = engine, qsl, post_process
         self._response_thread, self._lock = response_thread, Lock()
         self._responders = SimpleQueue[_Responder]()  # waiting for one keeps outputs from piling up
@@ -60,9 +63,9 @@ class SUT:
         self.client, self.answered = Client(self._receive), 0
 
     def issue(self, query_ids: list[int], indices: list[int]) -> None:
-        """LoadGen's callback. It only queues, because an exception here would crash LoadGen."""
+        """LoadGen's callback. An error ends the client, since an exception would crash LoadGen."""
         nodes = self._qsl.nodes_of(np.fromiter(indices, np.int64, len(indices)))
-        self._engine.submit(self.client, nodes, query_ids)
+        self._submit(self.client, nodes, query_ids)
 
     def flush(self) -> None:
         pass

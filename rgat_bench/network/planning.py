@@ -14,18 +14,22 @@ class PlannedUpdate(NamedTuple):
     def inputs(self) -> set[Table]:
         return {table for term in self.update.terms for table in term.tables(self.output)}
 
+    def widen(self, hops: dict[Table, int]) -> None:
+        """Raises each table's entry to the hops within which this update reads it."""
+        for term in self.update.terms:
+            source, target = term.tables(self.output)
+            hops[target] = max(hops.get(target, 0), self.hops)
+            hops[source] = max(hops.get(source, 0), self.hops + bool(term.relation))
+
 
 def planned_updates(network: Network, seed_type: str) -> list[PlannedUpdate]:
     """Lists the updates that must run, in order. The last gives the logits."""
-    hops, planned = {network.logits(seed_type): 0}, []
+    hops, planned = {network.logits(seed_type): 0}, list[PlannedUpdate]()
     for output, update in reversed(network.updates(seed_type).items()):
         if output not in hops:
             continue
         planned.append(PlannedUpdate(output, hops[output], update))
-        for term in update.terms:
-            source, target = term.tables(output)
-            hops[target] = max(hops.get(target, 0), hops[output])
-            hops[source] = max(hops.get(source, 0), hops[output] + bool(term.relation))
+        planned[-1].widen(hops)
     return planned[::-1]
 
 

@@ -1,7 +1,7 @@
 """Implements the sampler's inner loops.
 
-Each node is a 64-bit key: its id in the low half and, in `disjoint` mode, the position of the
-seed that reached it in the high half. Equal keys are one node of the subgraph.
+Each node is a 64-bit key: its id in the low half and, in the high half, the group of the seeds
+that reached it. Equal keys are one node of the subgraph, so groups share none.
 """
 
 from typing import Any
@@ -49,7 +49,7 @@ def _random(stream: int, counter: int) -> int:
     return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 
-@njit
+@njit(_nrt=True)  # it allocates, even where its caller counts no references
 def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
     """Picks what `draw`'s own loop would, in linear time."""
     taken = {-1}
@@ -59,6 +59,67 @@ def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
         pick = last if pick in taken else pick
         picks[slot] = first + pick
         taken.add(pick)
+
+
+@njit
+def find_edges(
+    offsets: np.ndarray, edge_count: int, frontier: np.ndarray, spans: np.ndarray
+) -> None:
+    """Writes the place of each node's first edge, and then its degree, to `spans`."""
+    for row in range(len(frontier)):
+        prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
+        node = frontier[row] & ID_MASK
+        if not 0 <= offsets[node] <= offsets[node + 1] <= edge_count:
+            raise IndexError
+        spans[2 * row], spans[2 * row + 1] = offsets[node], offsets[node + 1] - offsets[node]
+
+
+@njit
+def pick_edges(
+    frontier: np.ndarray, spans: np.ndarray, fanout: int, stream: int, drawn: np.ndarray
+) -> None:
+    """Writes the places of the edges that the nodes draw."""
+    start = 0
+    for row in range(len(frontier)):
+        first, degree = spans[2 * row], spans[2 * row + 1]
+        node_stream = _random(stream, frontier[row] & ID_MASK)
+        if degree <= fanout:
+            for slot in range(degree):
+                drawn[start + slot] = first + slot
+        elif fanout > _MAX_LINEAR_SEARCH:
+            _pick_many(drawn[start : start + fanout], first, degree, node_stream)
+        else:
+            for slot in range(fanout):
+                # Floyd's algorithm picks a uniform subset, at a cost independent of the degree.
+                last = degree - fanout + slot
+                pick = first + _random(node_stream, slot) % (last + 1)
+                is_taken = False
+                for earlier in range(start, start + slot):
+                    is_taken |= drawn[np.uint64(earlier)] == pick
+                drawn[start + slot] = first + last if is_taken else pick
+        start += min(degree, fanout)
+
+
+@njit
+def read_sources(
+    sources: np.ndarray,
+    source_count: int,
+    frontier: np.ndarray,
+    spans: np.ndarray,
+    fanout: int,
+    drawn: np.ndarray,
+) -> None:
+    """Turns places into their sources' keys. All are picked first, so that cache misses overlap."""
+    start = 0
+    for row in range(len(frontier)):
+        end = start + min(fanout, spans[2 * row + 1])
+        for edge in range(start, end):
+            prefetch(sources, drawn[min(edge + _EDGES_AHEAD, len(drawn) - 1)])
+            source = sources[drawn[edge]]
+            if not 0 <= source < source_count:
+                raise IndexError
+            drawn[edge] = (frontier[row] & ~ID_MASK) | source
+        start = end
 
 
 @kept_kernel()
@@ -75,70 +136,56 @@ def draw(
 
     Raises IndexError for a stored value that is out of range.
     """
-    counts = np.empty(len(frontier), np.int64)
-    for row, key in enumerate(frontier):
-        prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
-        node = key & ID_MASK
-        if not 0 <= offsets[node] <= offsets[node + 1] <= len(sources):
-            raise IndexError
-        counts[row] = min(fanout, offsets[node + 1] - offsets[node])
-
-    # All positions are picked before any source is read, so that the cache misses overlap.
+    spans, counts = np.empty(2 * len(frontier), np.int64), np.empty(len(frontier), np.int64)
+    find_edges(offsets, len(sources), frontier, spans)
+    for row in range(len(frontier)):
+        counts[row] = min(fanout, spans[2 * row + 1])
     drawn = np.empty(counts.sum(), np.int64)
-    start = 0
-    for row, key in enumerate(frontier):
-        prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
-        node = key & ID_MASK
-        first, degree = offsets[node], offsets[node + 1] - offsets[node]
-        node_stream = _random(stream, node)
-        if degree > fanout > _MAX_LINEAR_SEARCH:
-            _pick_many(drawn[start : start + fanout], first, degree, node_stream)
-        else:
-            for slot in range(counts[row]):
-                # Floyd's algorithm picks a uniform subset, at a cost independent of the degree.
-                last = degree - counts[row] + slot
-                pick = last if degree <= fanout else _random(node_stream, slot) % (last + 1)
-                for earlier in range(start, start + slot if degree > fanout else start):
-                    if drawn[earlier] == first + pick:
-                        pick = last
-                drawn[start + slot] = first + pick
-        start += counts[row]
-    if gives_places:
-        return counts, drawn
-
-    start = 0
-    for row, key in enumerate(frontier):
-        for edge in range(start, start + counts[row]):
-            prefetch(sources, drawn[min(edge + _EDGES_AHEAD, len(drawn) - 1)])
-            source = sources[drawn[edge]]
-            if not 0 <= source < source_count:
-                raise IndexError
-            drawn[edge] = (key & ~ID_MASK) | source
-        start += counts[row]
+    pick_edges(frontier, spans, fanout, stream, drawn)
+    if not gives_places:
+        read_sources(sources, source_count, frontier, spans, fanout, drawn)
     return counts, drawn
+
+
+@njit
+def table_bits(keys: int) -> int:
+    """Sizes a hash table, as a power of two, so that it is at most two thirds full."""
+    bits = 1
+    while 2 << bits <= 3 * keys:
+        bits += 1
+    return bits
+
+
+@njit
+def number_in(
+    keys: np.ndarray, known: int, drawn: np.ndarray, table: np.ndarray, places: np.ndarray
+) -> int:
+    """Appends the new keys in `drawn` to the first `known`, and writes each drawn key's index.
+
+    Returns the number of keys. The hash `table` needs `table_bits` for the length of `keys`.
+    """
+    shift, count = np.uint64(64 - table_bits(len(keys))), known
+    for slot in range(len(table)):
+        table[slot] = -1
+    for item in range(-known, len(drawn)):
+        key = keys[known + item] if item < 0 else drawn[item]
+        slot = np.int64((np.uint64(key) * np.uint64(GAMMA)) >> shift)
+        while table[slot] >= 0 and keys[table[slot]] != key:
+            slot = (slot + 1) & (len(table) - 1)
+        if table[slot] < 0:  # a repeated seed keeps both rows, and edges lead from the first
+            table[slot] = known + item if item < 0 else count
+            keys[table[slot]] = key
+            count += item >= 0
+        if item >= 0:
+            places[item] = table[slot]
+    return count
 
 
 @kept_kernel()
 def number(known: np.ndarray, drawn: np.ndarray, max_new: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns `known` followed by the new keys in `drawn`, and each drawn key's index in that."""
     keys = np.empty(len(known) + min(len(drawn), max_new), np.int64)
-    bits = int(np.log2(1.5 * len(keys) + 1)) + 1
-    table = np.full(1 << bits, -1, np.int32)
-    places = np.empty(len(drawn), np.int32)
-    count = 0
-    for item in range(len(known) + len(drawn)):
-        is_known = item < len(known)
-        key = known[item] if is_known else drawn[item - len(known)]
-        slot = np.int64((np.uint64(key) * np.uint64(GAMMA)) >> np.uint64(64 - bits))
-        while table[slot] >= 0 and keys[table[slot]] != key:
-            slot = (slot + 1) & (len(table) - 1)
-        is_new = table[slot] < 0
-        if is_new:
-            table[slot] = count
-        # A repeated seed is known twice, and keeps both rows.
-        if is_new or is_known:
-            keys[count] = key
-            count += 1
-        if not is_known:
-            places[item - len(known)] = table[slot]
-    return keys[:count], places
+    for row in range(len(known)):
+        keys[row] = known[row]
+    table, places = np.empty(1 << table_bits(len(keys)), np.int32), np.empty(len(drawn), np.int32)
+    return keys[: number_in(keys, len(known), drawn, table, places)], places

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -63,6 +64,10 @@ class NeighbourSampler:
     def _largest_degree(self) -> int:
         return max(1, *self.graph.largest_degrees.values())
 
+    @cached_property
+    def keeps_every_edge(self) -> bool:
+        return not drops_edges(self.graph, self.seed_type, self.fanouts)
+
     def salt(self) -> int:
         """Returns the value mixed into every random stream of this thread's current batch."""
         return _hashed(f"batch {batch_number()}") if self.fresh else 0
@@ -71,11 +76,12 @@ class NeighbourSampler:
         """Returns the random stream that, with a node's id and the salt, decides its edges."""
         return _hashed(f"{self.seed}/{self.graph.labels[relation]}/{hop}")
 
-    def seed_keys(self, seeds: np.ndarray) -> np.ndarray:
+    def seed_keys(self, seeds: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
         keys = np.array(seeds, np.int64)
         if len(keys) and not 0 <= keys.min() <= keys.max() < self.graph.node_counts[self.seed_type]:
             raise IndexError(f"seeds {keys.min()} to {keys.max()} are not all in the graph")
-        return keys | (np.arange(len(keys)) << ID_BITS) if self.disjoint else keys
+        groups = np.arange(len(keys)) if self.disjoint else groups
+        return keys if groups is None else keys | groups << ID_BITS
 
     def draw(
         self, relation: Relation, targets: np.ndarray, hop: int
@@ -125,10 +131,11 @@ class NeighbourSampler:
                 }
             yield Sampled(subgraph, rows)
 
-    def sample(self, seeds: np.ndarray) -> Subgraph:
-        graph = self.graph
+    def sample(self, seeds: np.ndarray, groups: np.ndarray | None = None) -> Subgraph:
+        """With a group's number for each seed, each group gets the subgraph that it would alone."""
+        graph, copies = self.graph, len(seeds) if self.disjoint or groups is not None else 1
         keys = {node_type: np.empty(0, np.int64) for node_type in graph.node_counts}
-        keys[self.seed_type] = self.seed_keys(seeds)
+        keys[self.seed_type] = self.seed_keys(seeds, groups)
         reached = {node_type: [len(known)] for node_type, known in keys.items()}
         degrees = {relation: [np.zeros(1, np.int64)] for relation in graph.adjacency}
         sources = {relation: [np.empty(0, np.int32)] for relation in graph.adjacency}
@@ -144,7 +151,7 @@ class NeighbourSampler:
                     )
                     sizes, joined = list(map(len, found)), np.concatenate(found)
                     del found
-                    max_new = graph.node_counts[node_type] * (len(seeds) if self.disjoint else 1)
+                    max_new = graph.node_counts[node_type] * copies
                     keys[node_type], places = number(keys[node_type], joined, max_new)
                     del joined
                     for relation, drawn, size in zip(sending, counts, sizes, strict=True):
@@ -166,6 +173,19 @@ class NeighbourSampler:
 
 class SamplerOnGpu(NeighbourSampler):
     """Tells a backend to draw these same edges on the GPU. Called here, it draws on the CPU."""
+
+
+def drops_edges(graph: Graph, seed_type: str, fanouts: tuple[int, ...]) -> bool:
+    frontier, limits = {seed_type}, []
+    for fanout in fanouts:
+        drawn = [relation for relation in graph.adjacency if relation.target in frontier]
+        limits += [(relation, fanout) for relation in drawn if fanout != EVERY_EDGE]
+        frontier = {relation.source for relation in drawn}
+    # The mean degree often settles it, without a read of every node's.
+    return any(
+        len(graph.adjacency[r].sources) > fanout * graph.node_counts[r.target]
+        for r, fanout in limits
+    ) or any(graph.largest_degrees[relation] > fanout for relation, fanout in limits)
 
 
 def _hashed(text: str) -> int:

@@ -9,7 +9,7 @@ import torch
 import torch_geometric
 from torch import Tensor
 
-from rgat_bench.backends.base import SubgraphBackend, Workload
+from rgat_bench.backends.base import Step, SubgraphBackend, Workload
 from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.placement import (
     PlacedTable,
@@ -20,6 +20,7 @@ from rgat_bench.backends.placement import (
     placement_of,
 )
 from rgat_bench.backends.pyg.model import PygBatch, PygModel
+from rgat_bench.backends.pyg.whole_pass import WholePass
 from rgat_bench.backends.streams import BatchStream, Pool
 from rgat_bench.devices import GPU, is_gpu
 from rgat_bench.errors import InputError, RunError
@@ -30,7 +31,7 @@ from rgat_bench.models.importing.running import APPROXIMATE
 from rgat_bench.network.description import ALL_OPERATIONS
 from rgat_bench.network.interpreter import RowsByType
 from rgat_bench.records import Optimisation
-from rgat_bench.sampling.sampler import SamplerOnGpu
+from rgat_bench.sampling.sampler import NeighbourSampler, SamplerOnGpu
 from rgat_bench.sampling.subgraph import Subgraph
 
 _STREAMS = 2  # one copies while the other computes
@@ -47,7 +48,7 @@ class PygBackend(SubgraphBackend):
     capabilities = _ON_CPU, replace(_ON_CPU, devices=[GPU], shards_features=False)
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._dtype = workload, DTYPES[workload.dtype]
+        self._workload = workload
         self._model, self._sampler = _model_of(workload), workload.sampler
         self._description = {"torch_geometric": torch_geometric.__version__}
         self._optimisations: list[Optimisation] = []
@@ -70,6 +71,14 @@ class PygBackend(SubgraphBackend):
         self._streams = Pool(
             BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
         )
+        is_local, is_ours = (
+            workload.model.depends_only_on_reach,
+            type(self._sampler) is NeighbourSampler,
+        )
+        self.keeps_calls_apart = is_ours and is_local
+        self._whole_pass = None
+        if is_local and self._sampler.keeps_every_edge:
+            self._whole_pass = WholePass(workload, self._whole_graph_forward())
 
     def predict(self, seeds: np.ndarray) -> Tensor:
         model = self._workload.model
@@ -87,11 +96,43 @@ class PygBackend(SubgraphBackend):
         )
         raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
 
+    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> Tensor:
+        sampler = self._sampler
+        if sampler.disjoint or sampler.keeps_every_edge:
+            return self.predict(seeds)
+        with self._workload.stopwatch("sample"):
+            batch = PygBatch.of(
+                sampler.sample(seeds, calls), sampler.seed_type, self._workload.device
+            )
+        with self._streams.take() as stream, stream.batch():
+            # A seed is a repeat only within its own call.
+            return self._run(batch._replace(seeds=sampler.seed_keys(seeds, calls)), stream)
+
+    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> Tensor | None:
+        if self._whole_pass and self._whole_pass.is_less_work(seeds):
+            return self._whole_pass.logits(seeds)
+        return None
+
+    def close(self) -> None:
+        if self._whole_pass:
+            self._whole_pass.close()
+
     def optimisations(self) -> list[Optimisation]:
         return self._optimisations
 
     def describe(self) -> dict[str, str]:
         return self._description
+
+    def _whole_graph_forward(self) -> Callable[[PygBatch], Tensor]:
+        """Has its own copy of the model and its own stream, since batches run beside it."""
+        workload, features = self._workload, self._features
+        model = _model_of(workload)
+
+        def forward(batch: PygBatch) -> Tensor:
+            with (stream := BatchStream(workload.device, workload.stopwatch)).batch():
+                return _run(model, features, workload, batch, stream)
+
+        return forward
 
     def _from_whole_graph(self, seeds: np.ndarray) -> Tensor:
         """Computes every node for each batch, since nothing may outlive one."""
@@ -127,16 +168,23 @@ class PygBackend(SubgraphBackend):
         with self._streams.take() as stream, stream.batch():
             return self._run(batch, stream)
 
-    @torch.inference_mode()
     def _run(self, batch: PygBatch, stream: BatchStream) -> Tensor:
-        with stream.stage("fetch"):
-            batch = batch.to(self._workload.device)
-            x = {
-                name: self._features[name].read(ids, self._dtype)
-                for name, ids in batch.nodes.items()
-            }
-        with stream.stage("infer"):
-            return self._model(batch, x)
+        return _run(self._model, self._features, self._workload, batch, stream)
+
+
+@torch.inference_mode()
+def _run(
+    model: Callable[[PygBatch, RowsByType], Tensor],
+    features: Mapping[str, FeatureTable | PlacedTable],
+    workload: Workload,
+    batch: PygBatch,
+    stream: BatchStream,
+) -> Tensor:
+    with stream.stage("fetch"):
+        batch, dtype = batch.to(workload.device), DTYPES[workload.dtype]
+        x = {name: features[name].read(ids, dtype) for name, ids in batch.nodes.items()}
+    with stream.stage("infer"):
+        return model(batch, x)
 
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:

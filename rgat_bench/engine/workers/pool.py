@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rgat_bench.backends.base import Backend
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.devices import is_gpu
@@ -36,7 +37,7 @@ class RemoteWorker(ABC):
         """Stops the worker. Calls in flight then raise."""
 
 
-class WorkerPool:
+class WorkerPool(Backend):
     def __init__(
         self,
         workers: Sequence[RemoteWorker],
@@ -88,7 +89,7 @@ class WorkerPool:
         """Every worker has the same backend, and only within one can its logits be seen."""
         return self._call(self.workers[0], "call", function, *arguments)
 
-    def describe(self) -> Description:
+    def describe(self) -> Description:  # type: ignore[override]
         """Returns the first worker's description, with the memory of all."""
         every = self._call_all("describe", lambda _: [])
         facts = every[0].facts | {"workers": str(len(self.workers))}

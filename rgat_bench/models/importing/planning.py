@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
-from rgat_bench.graph.topology import Graph
 from rgat_bench.models.importing.algebra import UnsupportedError
 from rgat_bench.models.importing.calling import Caller
 from rgat_bench.models.importing.fitting import Fit
@@ -21,7 +20,7 @@ from rgat_bench.models.importing.tracing import trace
 from rgat_bench.network.description import Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
-from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.sampler import NeighbourSampler, drops_edges
 from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
 
 # The sizes differ, so that a constant which came from the number of nodes fails the check.
@@ -46,7 +45,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Plan:
-    drops_edges = _drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
+    is_sampled = drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
     locality, network, obstacle = Locality(fit.needs_whole_graph), None, None
     if not locality.obstacle:
         probes = (Probe.with_rows_of(dataset, nodes) for nodes in _WATCHED_NODES)
@@ -55,7 +54,7 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
             network = _traced_network(fit.caller.converted(), dataset)
         except UnsupportedError as error:
             obstacle = str(error)
-    if locality.depth > MAX_HOPS and not drops_edges:
+    if locality.depth > MAX_HOPS and not is_sampled:
         locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
     if not locality.obstacle:
         part = Probe.part_of(dataset, locality.depth + 1)
@@ -70,7 +69,7 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
             obstacle = "in fp32, its layers would not give its own output on the graph's rows"
     if obstacle := obstacle or locality.obstacle:
         network = None
-    if fanouts and drops_edges:
+    if fanouts and is_sampled:
         _require_samplable(fit, dataset, locality, fanouts)
     elif locality.obstacle:
         fanouts = (EVERY_EDGE,)
@@ -79,17 +78,7 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
         hops = hops_needed(network, dataset.seed_type) if network else locality.depth
         missing = max(1, hops) - len(fanouts or ())
         fanouts = (fanouts or ()) + (EVERY_EDGE,) * missing
-    return Plan(fanouts, drops_edges, locality.obstacle, network, obstacle)
-
-
-def _drops_edges(graph: Graph, seed_type: str, fanouts: tuple[int, ...]) -> bool:
-    frontier = {seed_type}
-    for fanout in fanouts:
-        drawn = [relation for relation in graph.adjacency if relation.target in frontier]
-        if fanout != EVERY_EDGE and any(graph.largest_degrees[r] > fanout for r in drawn):
-            return True
-        frontier = {relation.source for relation in drawn}
-    return False
+    return Plan(fanouts, is_sampled, locality.obstacle, network, obstacle)
 
 
 def _traced_network(caller: Caller, dataset: Dataset) -> Network:

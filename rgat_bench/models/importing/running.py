@@ -1,8 +1,7 @@
 """Runs a user's module as it is: on a batch's subgraph, or on the whole graph."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -10,8 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch_geometric.nn import GCNConv, MessagePassing
 
 from rgat_bench.errors import InputError
@@ -19,6 +16,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.topology import Relation
 from rgat_bench.machine import require_memory
+from rgat_bench.models.importing.allocations import Allocations
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
 from rgat_bench.models.importing.probes import agree
 from rgat_bench.network.edges import edges_for
@@ -27,7 +25,6 @@ from rgat_bench.timeline import LAYER_NAMES
 
 APPROXIMATE = "--fanouts gives an approximate answer, from sampled subgraphs"
 _EDGE_BYTES = 16
-_HEADROOM = 1.25  # for what an operator allocates beside its result
 
 
 class TooLargeError(InputError):
@@ -66,9 +63,9 @@ class WholeGraph:
         edges = edges or self.edge_index("cpu")
 
         def check(needed: int) -> None:
-            self._require_memory(int(_HEADROOM * needed), f"one step of {calls.culprit()}")
+            self._require_memory(needed, f"one step of {calls.culprit()}")
 
-        with calls.watching(caller.module), _Allocations(check):
+        with calls.watching(caller.module), Allocations(check):
             return caller(x, edges)
 
     def require_order_not_to_matter(self, caller: Caller) -> None:
@@ -114,31 +111,6 @@ class _Totals(CallStack):
         if isinstance(call.layer, MessagePassing):
             total = sum(float(tensor.double().square().sum()) for tensor in tensors_in(output))
             self.totals.append((str(call), total))
-
-
-class _Allocations(TorchDispatchMode):
-    """Tells `check` the bytes of each operator's result beforehand, by running it on shapes."""
-
-    def __init__(self, check: Callable[[int], None]) -> None:
-        super().__init__()
-        self._check = check
-
-    def __torch_dispatch__(
-        self, operator: Any, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        kwargs = kwargs or {}
-        if not (operator.is_view or operator._schema.is_mutable):
-            self._check(_result_bytes(operator, args, kwargs))
-        return operator(*args, **kwargs)
-
-
-def _result_bytes(operator: Any, arguments: tuple, named: dict) -> int:
-    with suppress(Exception):  # some results' sizes depend on the values
-        shapes, options = tree_map_only(Tensor, lambda each: each.to("meta"), (arguments, named))
-        if any(each.name == "device" for each in operator._schema.arguments):
-            options |= {"device": torch.device("meta")}
-        return sum(each.nbytes for each in tensors_in(operator(*shapes, **options)))
-    return 0
 
 
 class _Batch(NamedTuple):

@@ -1,34 +1,37 @@
-"""Samples each batch on one thread, and computes it on a team of threads."""
+"""Answers a batch in one compiled call, or many nodes layer by layer, whichever is less work."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from threading import Lock, Semaphore
 
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import FOLDED_ATTENTION, SubgraphBackend, Workload
+from rgat_bench.backends.base import FOLDED_ATTENTION, Step, SubgraphBackend, Workload
+from rgat_bench.backends.fused.cpu import driver
+from rgat_bench.backends.fused.cpu.batches import NO_IDS, NO_LIMIT, BatchRunner
+from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, cpu_formats, fast_dtypes
-from rgat_bench.backends.fused.cpu.memory import Workspace
-from rgat_bench.backends.fused.cpu.packing import RowLayout
+from rgat_bench.backends.fused.cpu.layerwise import LayerwisePass
 from rgat_bench.backends.fused.cpu.program import Program
-from rgat_bench.backends.fused.cpu.records import Rows
 from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
-from rgat_bench.backends.fused.cpu.tasks import Batch, BatchTasks, prepare_batch
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
-from rgat_bench.backends.streams import Pool
 from rgat_bench.errors import InputError
-from rgat_bench.graph.features import FeatureTable, dtype_name
-from rgat_bench.graph.topology import Adjacency
+from rgat_bench.graph.dataset import evenly_spaced
+from rgat_bench.graph.features import dtype_name
+from rgat_bench.machine import free_memory
 from rgat_bench.network.planning import planned_updates
 from rgat_bench.progress import log
 from rgat_bench.records import Optimisation
+from rgat_bench.sampling.reach import reach_of
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
-# Under load, this many threads share a batch. More would wait longer at the end of each layer, and
-# fewer would need more batches in memory.
-_THREADS_PER_TEAM = 8
-_THREADS_PER_SAMPLER = 4
+# A caller samples and plans alone, while the others compute.
+_THREADS_PER_CALLER = 4
+# Going layer by layer costs about as much as sampling this many edges, and so many for each node.
+_PASS_EDGES, _PASS_EDGES_PER_NODE = 50_000, 2
+_SURELY_FREE_BYTES = 64 << 20
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 _INT8 = Optimisation(
     title="8-bit products",
@@ -39,57 +42,71 @@ _INT8 = Optimisation(
 
 
 class FusedCpuBackend(SubgraphBackend):
-    needs_model = False
+    needs_model, takes_any_thread = False, True
 
     def __init__(self, workload: Workload, isa: InstructionSet | None = None) -> None:
         """By default it uses the fastest instruction set that this CPU has."""
-        sampler = workload.sampler
+        self._workload, self._sampler = workload, (sampler := workload.sampler)
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
         planned = planned_updates(workload.model.frozen_network(), sampler.seed_type)
-        self._workload = workload
-        self._tables = {n: _contiguous(table) for n, table in workload.stored_features().items()}
-        self._features = {name: _rows_of(table) for name, table in self._tables.items()}
-        layouts = {
-            name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
-            for name, table in self._tables.items()
-        }
-        instruction_sets = (
-            isa or choose_instruction_set(workload.dtype),
-            choose_instruction_set("fp32"),
-        )
-        columns = {name: table.columns for name, table in self._tables.items() if table.columns}
-        self._program = Program(planned, layouts, *instruction_sets, columns)
+        self._graph = graph = BoundGraph(sampler, workload.stored_features())
+        isas = isa or choose_instruction_set(workload.dtype), choose_instruction_set("fp32")
+        self._program = Program(planned, graph.features, graph.relations, *isas)
+        threads = workload.threads
+        self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
         limits = self._program.limits(max(sampler.fanouts))
-        self._threads = ThreadPool(workload.threads, limits, workload.stopwatch)
-        self._teams = -(-workload.threads // _THREADS_PER_TEAM)
-        self._workspaces = Pool(Workspace() for _ in range(self._teams))
-        # A team's next batches are sampled while it computes. More at once would only take memory.
-        self.concurrency = min(3 * self._teams, workload.threads)
-        self._samplers = Semaphore(-(-workload.threads // _THREADS_PER_SAMPLER))
-        self._batches, self._lock = 0, Lock()
+        self._pool = ThreadPool(threads, self.concurrency, limits, workload.stopwatch)
+        self._batches = BatchRunner(self._program, graph, self._pool, self.concurrency)
+        self.keeps_calls_apart = type(sampler) is NeighbourSampler
+        is_on_disk = any(table.request_rows for table in graph.features.values())
+        self._samples_in_python = is_on_disk or not self.keeps_calls_apart
+        self._max_edges = NO_LIMIT
+        if sampler.keeps_every_edge and not self._samples_in_python:
+            nodes = sum(sampler.graph.node_counts.values())
+            self._max_edges = _PASS_EDGES + _PASS_EDGES_PER_NODE * nodes
+            driver.prepare_for_passes()
 
-    def predict(self, seeds: np.ndarray) -> torch.Tensor:
-        def sample() -> Subgraph:
-            with self._workload.stopwatch("sample"):
-                return self._workload.sampler.sample(seeds)
+    def predict(self, seeds: np.ndarray) -> np.ndarray:
+        is_disjoint = self._sampler.disjoint
+        return self._batch(seeds, np.arange(len(seeds)) if is_disjoint else NO_IDS)
 
-        return self._run(sample)
+    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> np.ndarray:
+        if self._sampler.disjoint or self._sampler.keeps_every_edge:
+            return self.predict(seeds)
+        return self._batch(seeds, calls)
+
+    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
+        if self._max_edges == NO_LIMIT:
+            return None
+        # One batch of evenly spaced seeds stands for all.
+        some = seeds[evenly_spaced(len(seeds), self._workload.max_batchsize)]
+        groups = np.arange(len(some)) if self._sampler.disjoint else NO_IDS
+        share = self._max_edges * len(some) // len(seeds)
+        if self._answer(some, groups, share, self._new_logits(0)):
+            return None
+        if (seeds[1:] > seeds[:-1]).all():
+            return self._layer_by_layer(seeds, run)
+        distinct, places = np.unique(seeds, return_inverse=True)
+        logits = self._layer_by_layer(distinct, run)
+        return None if logits is None else logits[places]
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
-        """Converts the subgraph to our sampler's array types, since kernels take raw addresses."""
-        nodes = {name: np.ascontiguousarray(ids, np.int64) for name, ids in subgraph.nodes.items()}
-        edges = {
-            r: Adjacency(np.ascontiguousarray(o, np.int64), np.ascontiguousarray(s, np.int32))
-            for r, (o, s) in subgraph.edges.items()
-        }
-        max_fanout = max(self._workload.sampler.fanouts)
-        if any(np.diff(offsets).max(initial=0) > max_fanout for offsets, _ in edges.values()):
+        max_fanout = max(self._sampler.fanouts)
+        if any(
+            np.diff(each.offsets).max(initial=0) > max_fanout for each in subgraph.edges.values()
+        ):
             raise ValueError(
                 f"a node of the subgraph has more edges than the fan-out of {max_fanout}"
             )
-        return self._run(lambda: replace(subgraph, nodes=nodes, edges=edges))
+        for name, table in self._graph.features.items():
+            if table.request_rows:
+                with self._workload.stopwatch("fetch"):
+                    table.request_rows(subgraph.nodes[name])
+        logits = self._new_logits(subgraph.reached[self._sampler.seed_type][0])
+        self._answer(NO_IDS, NO_IDS, NO_LIMIT, logits, BoundSubgraph(subgraph, self._graph))
+        return torch.from_numpy(logits)
 
     def optimisations(self) -> list[Optimisation]:
         return [FOLDED_ATTENTION, _INT8] if self._workload.dtype == "int8" else [FOLDED_ATTENTION]
@@ -98,31 +115,56 @@ class FusedCpuBackend(SubgraphBackend):
         return {"products": self._program.isa.name, "feature_dtype": self._feature_dtype}
 
     def close(self) -> None:
-        self._threads.close()
+        self._pool.close()
 
-    def _run(self, sample: Callable[[], Subgraph]) -> torch.Tensor:
-        with self._lock:
-            self._batches += 1
+    def _batch(self, given: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        if self._samples_in_python:
+            with self._workload.stopwatch("sample"):
+                is_grouped = len(groups) and not self._sampler.disjoint
+                subgraph = self._sampler.sample(*([given, groups] if is_grouped else [given]))
+            return self.infer(subgraph).numpy()
+        seeds, logits = np.array(given, np.int64), self._new_logits(len(given))
+        limit = NO_LIMIT if len(groups) else self._max_edges  # seeds apart share nothing
+        if not self._answer(seeds, groups, limit, logits):
+            if (found := self._layer_by_layer(seeds, lambda step: step.run())) is not None:
+                return found
+            self._answer(seeds, groups, NO_LIMIT, logits)
+        return logits
+
+    def _answer(
+        self,
+        seeds: np.ndarray,
+        groups: np.ndarray,
+        max_edges: int,
+        logits: np.ndarray,
+        subgraph: BoundSubgraph | None = None,
+    ) -> bool:
         try:
-            with self._samplers:
-                batch = self._threads.run_next(lambda: self._prepare(sample()))
-            with self._workspaces.take() as workspace:
-                threads = -(-self._workload.threads // min(self._teams, self._batches))
-                with self._workload.stopwatch("plan"):
-                    plan = BatchTasks(self._program, self._features, batch, workspace, threads)
-                self._threads.compute(plan, threads)
-            return torch.from_numpy(plan.logits())
-        finally:
-            with self._lock:
-                self._batches -= 1
+            return self._batches.run(
+                seeds, groups, self._sampler.salt(), max_edges, logits, subgraph
+            )
+        except IndexError:
+            self._sampler.seed_keys(seeds)  # these two name the cause
+            self._sampler.graph.require_sound()
+            raise
 
-    def _prepare(self, subgraph: Subgraph) -> Batch:
-        for name, table in self._tables.items():
-            if table.request_rows:
-                with self._workload.stopwatch("fetch"):
-                    table.request_rows(subgraph.nodes[name])
-        with self._workload.stopwatch("plan"):
-            return prepare_batch(self._program, subgraph)
+    def _layer_by_layer(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
+        """Returns None if the layers' rows would not fit in memory."""
+        sampler, stopwatch = self._sampler, self._workload.stopwatch
+        with stopwatch("sample"):
+            sampler.seed_keys(seeds)
+            reach = reach_of(sampler.graph, sampler.seed_type, seeds, len(sampler.fanouts))
+        with suppress(MemoryError), self._batches.tracing() as trace:
+            with stopwatch("plan"):
+                layers = LayerwisePass(self._program, self._graph, self._pool, reach, trace)
+            if layers.peak_bytes < _SURELY_FREE_BYTES or layers.peak_bytes < free_memory():
+                for step in layers.steps():
+                    run(step)
+                return layers.logits
+        return None
+
+    def _new_logits(self, count: int) -> np.ndarray:
+        return np.empty((count, self._program.classes), np.float32)
 
 
 def _check(workload: Workload) -> None:
@@ -138,14 +180,3 @@ def _check(workload: Workload) -> None:
             workload.dtype,
             f" --dtype {' or '.join(fast[1:])} will be faster." if fast[1:] else "",
         )
-
-
-def _contiguous(table: FeatureTable) -> FeatureTable:
-    """Makes a table contiguous. A dataset's tables already are, so they are not copied."""
-    scales = None if table.scales is None else table.scales.float().contiguous()
-    return replace(table, rows=table.rows.contiguous(), scales=scales)
-
-
-def _rows_of(table: FeatureTable) -> Rows:
-    scales = 0 if table.scales is None else table.scales.data_ptr()
-    return Rows(table.rows.data_ptr(), table.width, table.width * table.rows.itemsize, scales)

@@ -61,6 +61,12 @@ class InstructionSet:
     def panel_columns(self) -> int:
         return 2 * self.lanes
 
+    @property
+    def products_per_cycle(self) -> int:
+        """Estimates the rate of a matrix product, for a core that has two vector units."""
+        vectors = 4 if self.has_tiles else 0.5 if self.saturates_pairs else 1
+        return int(vectors * 8 * self.lanes // VALUE_BYTES[self.operand])
+
     def arithmetic(self, row_format: str) -> str:
         """Returns the operand format in which rows of this format are scored and summed."""
         return "int16" if row_format == "int8" and self.is_integer else "fp32"

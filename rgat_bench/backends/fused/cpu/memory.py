@@ -1,20 +1,31 @@
-"""Memory that outlives a batch: the packed weights, the hidden rows and each thread's scratch."""
+"""Memory that outlives a batch: the packed weights, a batch's space and each thread's scratch."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, LINE, VALUE_BYTES
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.sums import ROWS_AHEAD
-from rgat_bench.backends.fused.cpu.records import Rows, address_of
+from rgat_bench.backends.fused.cpu.pointers import (
+    Floats,
+    Int64s,
+    address_of,
+    at,
+    compiled,
+    records,
+    size_of,
+)
+from rgat_bench.backends.fused.cpu.records import Space
 from rgat_bench.backends.widths import round_up
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
-_HEADROOM = 1.25  # costs nothing until it is touched
+_GROWTH = 2  # costs nothing until it is touched
 _MIN_EDGES = 4096
 
 
@@ -41,25 +52,59 @@ class Arena:
         copy[...] = source
         return address_of(copy)
 
+    def store_records(self, kind: type, items: Sequence[Any]) -> int:
+        return self.store(torch.from_numpy(records(kind, items).view(np.uint8)))
+
+
+class SpaceFullError(Exception):
+    pass
+
 
 class Workspace:
-    """Holds the rows between a batch's layers. A batch writes every row before it reads it."""
+    """Owns a `Space`. Compiled code that finds it full raises, and is run again in a larger one."""
 
-    def __init__(self) -> None:
-        self._buffers: dict[object, tuple[np.ndarray, int]] = {}
+    def __init__(self, size: int, allocate: Callable[[int], np.ndarray] | None = None) -> None:
+        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
+        self._space = np.zeros(len(Space._fields), np.int64)
+        self.address = address_of(self._space)
+        self._resize(size)
 
-    def memory(self, name: object, size: int) -> int:
-        """Returns the address of `size` bytes, valid until a larger request for this `name`."""
-        if name not in self._buffers or len(self._buffers[name][0]) < size + LINE:
-            buffer = np.empty(int(size * _HEADROOM) + LINE, np.uint8)
-            self._buffers[name] = buffer, round_up(address_of(buffer), LINE)
-        return self._buffers[name][1]
+    @property
+    def used(self) -> int:
+        return int(self._space[0]) - self.start
 
-    def rows(self, name: object, count: int, width: int, row_format: str) -> Rows:
-        row_bytes = width * VALUE_BYTES[row_format]
-        address = self.memory(name, count * (row_bytes + 4))
-        scales = address + count * row_bytes if row_format == "int8" else 0
-        return Rows(address, width, row_bytes, scales)
+    @property
+    def is_full(self) -> bool:
+        return bool(self._space[0] > self._space[1])
+
+    def clear(self) -> None:
+        self._space[0] = self.start
+
+    def grow(self) -> None:
+        self._resize(_GROWTH * self.used)
+
+    def _resize(self, size: int) -> None:
+        self._memory = self._allocate(size + LINE)
+        self.start = round_up(address_of(self._memory), LINE)
+        self._space[:] = self.start, self.start + size
+
+
+@compiled
+def take(space: Any, kind: Any, count: int) -> Any:
+    """Returns room for records or numbers, which starts at a cache line and holds anything."""
+    address = space.free
+    space.free += (count * size_of(kind) + LINE - 1) & -LINE
+    if space.free > space.end:
+        raise SpaceFullError
+    return at(kind, address)
+
+
+@compiled
+def take_zeroed(space: Any, kind: Any, count: int) -> Any:
+    taken = take(space, kind, count)
+    for byte in range(count * size_of(kind)):
+        at(np.uint8, taken)[byte] = 0
+    return taken
 
 
 class Limits(NamedTuple):
@@ -75,50 +120,64 @@ class Limits(NamedTuple):
 
 
 class RowList(NamedTuple):
-    addresses: np.ndarray
-    scales: np.ndarray
-    padded: np.ndarray
-    """Copies of the rows that are narrower than a chunk."""
+    addresses: Int64s
+    scales: Floats
 
 
 class Scratch(NamedTuple):
     """One thread's own memory."""
 
-    tile: np.ndarray
-    tile_scales: np.ndarray
-    unscaled: np.ndarray
-    sums: np.ndarray
+    tile: int
+    tile_scales: Floats
+    unscaled: int
+    sums: int
     """The sums of a task's targets, which are zero between tasks."""
-    discarded: np.ndarray
-    """Receives the products of the padding rows in a tile's last block."""
-    sum_rows: np.ndarray
-    targets: np.ndarray
-    first_edges: np.ndarray
+    spare_row: Floats
+    """Receives the products of the padding rows in a tile's last block, and a row of logits."""
+    sum_rows: Int64s
+    targets: Int64s
+    first_edges: Int64s
+    total_weights: Floats
     source_rows: RowList
     target_rows: RowList
-    target_scores: np.ndarray
-    weights: np.ndarray
+    target_scores: Floats
+    weights: Floats
+    max_edges: int
+    stage_nanoseconds: Int64s
+    thread: int
+    """Names the thread in a trace. It is 0 for whichever thread has called."""
 
-    @classmethod
-    def within(cls, limits: Limits) -> "Scratch":
-        new, rows = Arena().array, limits.tile_rows
-        edges = max(_MIN_EDGES, limits.degree)
 
-        def row_list(count: int) -> RowList:
-            padded = np.empty((count, 4 * CHUNK), np.uint8)
-            return RowList(new(np.int64, count + ROWS_AHEAD), new(np.float32, count), padded)
+def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thread: int) -> int:
+    def new(dtype: type, count: int) -> int:
+        return address_of(arena.array(dtype, count))
 
-        return cls(
-            tile=new(np.uint8, limits.tile_bytes),
-            tile_scales=new(np.float32, round_up(limits.heads, HEAD_GROUP) * rows),
-            unscaled=new(np.float32, HEAD_GROUP * limits.input_width),
-            sums=new(np.uint8, limits.sum_bytes),
-            discarded=new(np.float32, limits.output_width),
-            sum_rows=new(np.int64, rows),
-            targets=new(np.int64, rows),
-            first_edges=new(np.int64, rows + 1),
-            source_rows=row_list(edges),
-            target_rows=row_list(rows),
-            target_scores=new(np.float32, rows, HEAD_GROUP),
-            weights=new(np.float32, edges, HEAD_GROUP),
-        )
+    def row_list(count: int) -> RowList:
+        return RowList(new(np.int64, count + ROWS_AHEAD), new(np.float32, count))
+
+    rows, edges = limits.tile_rows, max(_MIN_EDGES, limits.degree)
+    scratch = Scratch(
+        tile=new(np.uint8, limits.tile_bytes),
+        tile_scales=new(np.float32, round_up(limits.heads, HEAD_GROUP) * rows),
+        unscaled=new(np.float32, HEAD_GROUP * limits.input_width),
+        sums=new(np.uint8, limits.sum_bytes),
+        spare_row=new(np.float32, limits.output_width),
+        sum_rows=new(np.int64, rows),
+        targets=new(np.int64, rows),
+        first_edges=new(np.int64, rows + 1),
+        total_weights=new(np.float32, rows),
+        source_rows=row_list(edges),
+        target_rows=row_list(rows),
+        target_scores=new(np.float32, rows * HEAD_GROUP),
+        weights=new(np.float32, edges * HEAD_GROUP),
+        max_edges=edges,
+        stage_nanoseconds=address_of(stage_nanoseconds),
+        thread=thread,
+    )
+    return arena.store_records(Scratch, [scratch])
+
+
+@compiled
+def sum_stride(width: int) -> int:
+    """One spare line keeps the rows of sums out of each other's cache sets."""
+    return 4 * width + LINE

@@ -1,4 +1,4 @@
-"""Provides what the driver needs and Numba lacks: raw addresses, atomic counters and a clock."""
+"""Provides what compiled code needs and Numba lacks: atomic counters, a clock and system calls."""
 
 import time
 from typing import Any
@@ -11,31 +11,10 @@ from numba.extending import intrinsic
 from rgat_bench.backends.fused.cpu.kernels.code import I32, I64, call
 
 yield_core = types.ExternalFunction("sched_yield", types.intc())
-
-
-def _pointer_to(element: Any) -> Any:
-    @intrinsic
-    def pointer(typing_context: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(element)(types.int64), generate
-
-    return pointer
-
-
-bytes_at, floats_at = _pointer_to(types.uint8), _pointer_to(types.float32)
-int32s_at, int64s_at = _pointer_to(types.int32), _pointer_to(types.int64)
-
-
-@intrinsic
-def start_of(typing_context: Any, array: Any) -> Any:
-    """Returns the address of an array's first element."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
-
-    return types.int64(array), generate
+read_file, write_file = (
+    types.ExternalFunction(name, types.int64(types.intc, types.int64, types.int64))
+    for name in ("read", "write")
+)
 
 
 @intrinsic
@@ -47,6 +26,17 @@ def atomic_add(typing_context: Any, address: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", pointer, values[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def atomic_swap(typing_context: Any, address: Any, old: Any, new: Any) -> Any:
+    """Writes the new value if the old one is still there, and says whether it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], I64.as_pointer())
+        return builder.extract_value(builder.cmpxchg(pointer, *values[1:], "seq_cst"), 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic

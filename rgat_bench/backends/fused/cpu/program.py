@@ -1,99 +1,95 @@
 """Compiles a network for one instruction set: the packed weights, and the kernels of each term."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from rgat_bench.backends.fused.cpu.instruction_sets import LINE, InstructionSet
+from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels import attention, rowwise, sums
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
-from rgat_bench.backends.fused.cpu.memory import Arena, Limits
+from rgat_bench.backends.fused.cpu.memory import Arena, Limits, sum_stride
 from rgat_bench.backends.fused.cpu.packing import (
     RowLayout,
     over_balanced_rows,
     pack_product,
     pack_vectors,
 )
-from rgat_bench.backends.fused.cpu.records import CompiledTerm, Epilogue
+from rgat_bench.backends.fused.cpu.records import (
+    NONE,
+    CompiledNetwork,
+    CompiledTerm,
+    CompiledUpdate,
+    Costs,
+    Epilogue,
+    RowShape,
+)
 from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.backends.widths import round_up, widened
-from rgat_bench.graph.features import Columns
+from rgat_bench.graph.features import FeatureTable, dtype_name
 from rgat_bench.graph.topology import Relation
-from rgat_bench.network.description import FEATURES, Aggregator, Table, Term, Update
+from rgat_bench.network.description import FEATURES, Table, Term, Update
 from rgat_bench.network.planning import PlannedUpdate
 from rgat_bench.network.rowwise import RowOperation
 
 _TASK_SUM_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
-
-
-class EdgeKind(NamedTuple):
-    """Terms of one kind share a batch's edges."""
-
-    relation: Relation
-    self_loops: bool
-    is_normalised: bool
-
-
-class WiredTerm(NamedTuple):
-    """Says which tables and edges a compiled term reads."""
-
-    term: CompiledTerm
-    source: Table
-    target: Table
-    edges: EdgeKind | None
-
-
-class CompiledUpdate(NamedTuple):
-    output: Table
-    hops: int
-    terms: list[WiredTerm]
-    layout: RowLayout
-    epilogue: Epilogue
-    plain_epilogue: Epilogue
-    """Stores projected rows, with no bias or activation."""
-    max_task_targets: int
-
-    @property
-    def name(self) -> str:
-        passes_messages = any(term.edges for term in self.terms)
-        kind = f"layer {self.output.layer}" if passes_messages else "linear"
-        return f"{kind}: {self.output.node_type}"
+_LOGIT_BLOCK = 384  # a wider classifier is cut up, so that threads can share one seed's product
+_BYTES_PER_CYCLE, _CYCLES_PER_EDGE = 16, 8
 
 
 class Program:
+    """Node types are numbered in the order of `features`, and relations in the order given."""
+
     def __init__(
         self,
         planned: list[PlannedUpdate],
-        features: Mapping[str, RowLayout],
+        features: Mapping[str, FeatureTable],
+        relations: Sequence[Relation],
         isa: InstructionSet,
         fp32_isa: InstructionSet,
-        balancing: Mapping[str, Columns],
     ) -> None:
-        """`balancing` has the centres and spreads of the features that are balanced."""
-        self._columns = {Table(FEATURES, name): columns for name, columns in balancing.items()}
         self.isa, self._arena = isa, Arena()
-        self._layouts = {Table(FEATURES, name): layout for name, layout in features.items()}
-        self.updates: list[CompiledUpdate] = []
-        self.term_relations: list[Relation | None] = []
-        for output, hops, update in planned:
-            # What follows the last messages is little work and decides the class, so it is fp32.
-            own = isa if hops or update.relations else fp32_isa
-            self.updates.append(self._compile_update(own, output, hops, update))
-            self._layouts[output] = self.updates[-1].layout
-        by_layer = groupby(range(len(planned)), lambda number: planned[number].output.layer)
-        self.layers = [list(numbers) for _, numbers in by_layer]
-        """Groups the updates' numbers, so that each group reads only what earlier groups wrote."""
-        columns = np.flatnonzero(self.updates[-1].layout.columns.numpy() >= 0)
-        is_prefix = columns[-1] == len(columns) - 1
-        self.logit_columns = slice(len(columns)) if is_prefix else columns
-        """Selects the logits from the padded rows that the last update writes."""
+        self._types, self._relations = list(features), list(relations)
+        given = {Table(FEATURES, name): table for name, table in features.items()}
+        self._columns = {name: table.columns for name, table in given.items()}
+        self._numbers = {name: number for number, name in enumerate(given)}
+        self._layouts = {
+            name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
+            for name, table in given.items()
+        }
+        self.table_names, self.term_names = list(features), list[str]()
+        self._terms: list[CompiledTerm] = []
+        self.layers = [self._padding(planned, given)]
+        self.last_readers: dict[int, int] = {}
+        """Gives the number of the last layer that reads each table."""
+        for _, group in groupby(planned, lambda each: each.output.layer):
+            layer = []
+            for each in group:
+                # What follows the last messages is little work and decides the class: fp32.
+                own = isa if each.hops or each.update.relations else fp32_isa
+                layer += (
+                    self._logits(own, each) if each is planned[-1] else [self._update(own, each)]
+                )
+            self.layers.append(layer)
+        self.classes = len(planned[-1].update.bias)
+        network = CompiledNetwork(
+            updates=self._arena.store_records(CompiledUpdate, self.updates),
+            layer_starts=self._arena.store(torch.tensor([0, *map(len, self.layers)]).cumsum(0)),
+            layer_count=len(self.layers),
+            table_count=len(self.table_names),
+            classes=self.classes,
+            block_rows=isa.block_rows,
+        )
+        self.address = self._arena.store_records(CompiledNetwork, [network])
+
+    @property
+    def updates(self) -> list[CompiledUpdate]:
+        return [update for layer in self.layers for update in layer]
 
     def limits(self, degree: int) -> Limits:
-        products = [wired.term.product for update in self.updates for wired in update.terms]
+        products = [term.product for term in self._terms]
+        computed = [(u.max_task_targets, u.epilogue.shape.width) for u in self.updates if u.terms]
         return Limits(
             tile_bytes=max(
                 round_up(p.heads, HEAD_GROUP) * p.tile_rows * p.tile_stride for p in products
@@ -101,29 +97,70 @@ class Program:
             tile_rows=max(p.tile_rows for p in products),
             heads=max(p.heads for p in products),
             input_width=max(p.tile_stride for p in products),
-            output_width=max(u.layout.width for u in self.updates),
-            sum_bytes=max(u.max_task_targets * sum_stride(u.layout.width) for u in self.updates),
+            output_width=max(width for _, width in computed),
+            sum_bytes=max(targets * sum_stride.py_func(width) for targets, width in computed),
             degree=degree + 1,  # a self-loop may be added
         )
 
-    def _compile_update(
-        self, isa: InstructionSet, output: Table, hops: int, update: Update
-    ) -> CompiledUpdate:
+    def _padding(
+        self, planned: list[PlannedUpdate], features: Mapping[Table, FeatureTable]
+    ) -> list[CompiledUpdate]:
+        """Has each batch copy the features that are narrower than a chunk, and read the copies."""
+        hops: dict[Table, int] = {}
+        for each in planned:
+            each.widen(hops)
+        updates = []
+        for table in (each for each in features if each in hops and features[each].width < CHUNK):
+            number = self._new_table(table, f"padding: {table.node_type}")
+            epilogue = Epilogue(_shape_of(self._layouts[table]))
+            node_type, targets = self._types.index(table.node_type), _TASK_SUM_BYTES // CHUNK
+            updates.append(
+                CompiledUpdate(number, node_type, hops[table], 0, 0, epilogue, epilogue, targets)
+            )
+        return updates
+
+    def _new_table(self, table: Table, name: str) -> int:
+        self._numbers[table] = len(self.table_names)
+        self.table_names.append(name)
+        return self._numbers[table]
+
+    def _logits(self, isa: InstructionSet, planned: PlannedUpdate) -> list[CompiledUpdate]:
+        update, blocks = planned.update, []
+        is_plain = not (update.relations or update.operations) and update.heads == 1
+        step = _LOGIT_BLOCK if is_plain else len(update.bias)
+        for first in range(0, len(update.bias), step):
+            span = slice(first, first + step)
+            terms = [term._replace(weights=term.weights[span]) for term in update.terms]
+            part = update._replace(terms=terms, bias=update.bias[span])
+            block = self._update(isa, planned._replace(update=part))
+            columns = (self._layouts[planned.output].columns >= 0).nonzero()[:, 0]
+            listed = 0 if columns[-1] == len(columns) - 1 else self._arena.store(columns)
+            blocks.append(
+                block._replace(first_logit=first, logit_count=len(columns), logit_columns=listed)
+            )
+        return blocks
+
+    def _update(self, isa: InstructionSet, planned: PlannedUpdate) -> CompiledUpdate:
+        output, hops, update = planned
         row_format = isa.hidden_format if hops else "fp32"
         layout = RowLayout.of_outputs(row_format, len(update.bias), update.heads, isa)
         plain = layout._replace(row_format=isa.hidden_format)
-        blocks = max(1, _TASK_SUM_BYTES // sum_stride(layout.width) // isa.block_rows)
+        terms = [self._term(isa, term, output, update.heads, plain) for term in update.terms]
+        blocks = max(1, _TASK_SUM_BYTES // sum_stride.py_func(layout.width) // isa.block_rows)
+        kind = f"layer {output.layer}" if update.relations else "linear"
+        self._layouts[output] = layout
         return CompiledUpdate(
-            output,
-            hops,
-            [self._compile_term(isa, t, output, update.heads, layout) for t in update.terms],
-            layout,
-            self._compile_epilogue(isa, layout, update),
-            self._compile_epilogue(isa, plain, Update([], torch.zeros_like(update.bias))),
-            blocks * isa.block_rows,
+            table=self._new_table(output, f"{kind}: {output.node_type}"),
+            node_type=self._types.index(output.node_type),
+            hops=hops,
+            terms=self._arena.store_records(CompiledTerm, terms),
+            term_count=len(terms),
+            epilogue=self._epilogue(isa, layout, update),
+            plain_epilogue=self._epilogue(isa, plain, Update([], torch.zeros_like(update.bias))),
+            max_task_targets=blocks * isa.block_rows,
         )
 
-    def _compile_epilogue(self, isa: InstructionSet, layout: RowLayout, update: Update) -> Epilogue:
+    def _epilogue(self, isa: InstructionSet, layout: RowLayout, update: Update) -> Epilogue:
         """The kernel that stores the rows adds a bias and applies a leaky ReLU at no cost."""
         operations, bias = update.operations, update.bias
         if operations:
@@ -135,6 +172,7 @@ class Program:
             kernel = compile_kernel(rowwise.operate, isa, name)
             listed += [kernel.address, self._arena.store(constants)]
         return Epilogue(
+            _shape_of(layout),
             compile_kernel(rowwise.finish, isa, layout.row_format).address,
             self._arena.store(layout.arranged(bias)),
             self._store_float(update.slope),
@@ -142,23 +180,28 @@ class Program:
             len(operations),
         )
 
-    def _compile_term(
-        self, isa: InstructionSet, given: Term, output: Table, heads: int, layout: RowLayout
-    ) -> WiredTerm:
+    def _term(
+        self, isa: InstructionSet, given: Term, output: Table, heads: int, projected: RowLayout
+    ) -> CompiledTerm:
         def kernel(write: Callable[..., None], *constants: object) -> int:
             return compile_kernel(write, isa, *constants).address
 
-        tables, edges = given.tables(output), None
+        tables = given.tables(output)
         term, shifts, score_shifts = over_balanced_rows(given, *map(self._columns.get, tables))
         source, target = (self._layouts[table] for table in tables)
-        self.term_relations.append(term.relation)
+        numbers = [self._numbers[table] for table in tables]
+        self.last_readers |= dict.fromkeys(numbers, len(self.layers))
         compiled = CompiledTerm(
-            number=len(self.term_relations) - 1,
-            aggregator=AGGREGATORS[term.aggregator],
+            len(self._terms),
+            AGGREGATORS[term.aggregator],
+            *numbers,
+            relation=self._relations.index(term.relation) if term.relation else NONE,
+            self_loops=term.self_loops,
+            costs=_costs_of(isa, source, projected, heads if term.attention else 0),
             product=pack_product(isa, term.weights, heads, source, self._arena),
             mix_one=kernel(sums.mix, source.row_format, 1),
-            add_projected=kernel(sums.add_projected) if term.relation else 0,
-            shifts=0 if shifts is None else self._arena.store(layout.arranged(shifts)),
+            add_projected=kernel(sums.add_projected, bool(term.attention)) if term.relation else 0,
+            shifts=0 if shifts is None else self._arena.store(projected.arranged(shifts)),
         )
         if term.attention:
             source_vectors, target_vectors = term.score_vectors()
@@ -172,15 +215,29 @@ class Program:
         if score_shifts is not None:
             padded = widened(score_shifts, round_up(heads, HEAD_GROUP))
             compiled = compiled._replace(score_shifts=self._arena.store(padded))
-        if term.relation:
-            is_normalised = term.aggregator == Aggregator.NORMALISED
-            edges = EdgeKind(term.relation, term.self_loops, is_normalised)
-        return WiredTerm(compiled, *tables, edges)
+        self._terms.append(compiled)
+        self.term_names.append(str(term.relation or "own rows"))
+        return compiled
 
     def _store_float(self, value: float) -> int:
         return self._arena.store(torch.tensor([value], dtype=torch.float32))
 
 
-def sum_stride(width: int) -> int:
-    """One spare line keeps the rows of sums out of each other's cache sets."""
-    return 4 * width + LINE
+def _shape_of(layout: RowLayout) -> RowShape:
+    row_bytes = layout.width * VALUE_BYTES[layout.row_format]
+    return RowShape(layout.width, row_bytes, has_scales=layout.row_format == "int8")
+
+
+def _costs_of(isa: InstructionSet, source: RowLayout, out: RowLayout, scored_heads: int) -> Costs:
+    """Only the ratios matter: they choose the order of the products, and the size of the tasks."""
+    weights = source.width * out.width
+    # Scoring and summing a raw row each take a product for every head.
+    attending = 2 * round_up(scored_heads, HEAD_GROUP) * source.width
+    vector_rate = 8 * isa.lanes // VALUE_BYTES[isa.arithmetic(source.row_format)]
+    reading, reading_projected = (_shape_of(e).row_bytes // _BYTES_PER_CYCLE for e in (source, out))
+    return Costs(
+        weights=weights * VALUE_BYTES[isa.operand] // _BYTES_PER_CYCLE,
+        row=weights // isa.products_per_cycle,
+        edge=_CYCLES_PER_EDGE + reading + attending // vector_rate,
+        projected_edge=_CYCLES_PER_EDGE + reading_projected + out.width // (2 * isa.lanes),
+    )

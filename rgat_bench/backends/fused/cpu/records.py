@@ -1,20 +1,30 @@
-"""The records that Python passes to the compiled driver. Fields are int64, often addresses."""
+"""The records that compiled code reads: those of a network, of a graph, and of one batch.
 
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+`pointers.py` says how they lie in memory. An address of 0 stands for none.
+"""
 
-import numpy as np
+from typing import Annotated, NamedTuple
+
+from rgat_bench.backends.fused.cpu.pointers import Floats, Int32s, Int64s
+
+NONE = -1
+"""Stands in for the number of a relation."""
 
 
 class Rows(NamedTuple):
-    """Node `n` is row `ids[n]`, times `scales[ids[n]]`. An address of 0 stands for none."""
+    """Node `n` is row `ids[n]`, times `scales[ids[n]]`."""
 
     address: int
     width: int
     row_bytes: int
-    scales: int = 0
-    ids: int = 0
+    scales: Floats = 0
+    ids: Int64s = 0
+
+
+class RowShape(NamedTuple):
+    width: int
+    row_bytes: int
+    has_scales: int
 
 
 class Product(NamedTuple):
@@ -34,15 +44,32 @@ class Scorer(NamedTuple):
     """The bytes between the vectors of one group of four heads and those of the next."""
 
 
+class Costs(NamedTuple):
+    """Estimates a term's work, in a core's cycles."""
+
+    weights: int
+    """Reading the weights once."""
+    row: int
+    """Projecting one row."""
+    edge: int
+    """Adding one row that is not yet projected."""
+    projected_edge: int
+
+
 class CompiledTerm(NamedTuple):
-    """Holds a term's kernels and packed weights, which are the same for every batch."""
+    """Holds a term's kernels and packed weights, and the numbers of what it reads."""
 
     number: int
     aggregator: int
+    source_table: int
+    target_table: int
+    relation: int
+    self_loops: int
+    costs: Costs
     product: Product
     mix_one: int
     add_projected: int
-    shifts: int = 0
+    shifts: Floats = 0
     """Over balanced rows, this has what the columns' centres add to each output."""
     # The rest is for attention.
     mix_group: int = 0
@@ -50,61 +77,165 @@ class CompiledTerm(NamedTuple):
     target_scorer: Scorer = Scorer()
     softmax: int = 0
     slope: int = 0
-    score_shifts: int = 0
+    score_shifts: Floats = 0
     """Has what the centres of both ends add to each head's scores."""
-
-
-class BoundTerm(NamedTuple):
-    """Binds a term to the rows and edges of one batch."""
-
-    term: CompiledTerm
-    source: Rows
-    target: Rows
-    offsets: int = 0
-    sources: int = 0
-    edge_weights: int = 0
-    """A float for each edge, for the aggregator that normalises."""
-    is_projected: int = 0
-    """Whether the source rows have been projected already."""
-    source_scores: int = 0
-    """The term that projects the sources writes these, and the term that sums them reads them."""
 
 
 class Epilogue(NamedTuple):
     """Holds the kernel that adds the bias, activates and stores a task's sums."""
 
-    kernel: int
-    bias: int
-    slope: int
-    operations: int
+    shape: RowShape
+    kernel: int = 0
+    bias: int = 0
+    slope: int = 0
+    operations: Int64s = 0
     """Lists a kernel and its constants for each activation or norm that must run before it."""
-    operation_count: int
+    operation_count: int = 0
 
 
-class Task(NamedTuple):
-    """A range of targets for which one thread runs every term."""
-
-    first_term: int
-    end_term: int
-    first_target: int
-    end_target: int
+class CompiledUpdate(NamedTuple):
+    table: int
+    node_type: int
+    hops: int
+    terms: Annotated[int, CompiledTerm]
+    term_count: int
     epilogue: Epilogue
-    out: Rows
-    sum_stride: int
-    after: int
-    """This many tasks must be done before this one starts."""
-    update: int
+    """Without a kernel, the update only pads its type's features to a chunk."""
+    plain_epilogue: Epilogue
+    """Stores projected rows, with no bias or activation."""
+    max_task_targets: int
+    first_logit: int = 0
+    logit_count: int = 0
+    """The update gives this many of each seed's logits, in place of a table."""
+    logit_columns: Int64s = 0
+    """Says where those lie in its padded rows, unless they come first."""
 
 
-@cache
-def record_type(kind: type) -> np.dtype:
-    fields = kind.__annotations__.items()
-    return np.dtype([(name, np.int64 if of is int else record_type(of)) for name, of in fields])
+class CompiledNetwork(NamedTuple):
+    """Tables are numbered with the features of each node type first."""
+
+    updates: Annotated[int, CompiledUpdate]
+    layer_starts: Int64s
+    """Layer `n` is the updates from `layer_starts[n]` on, which read only earlier layers."""
+    layer_count: int
+    table_count: int
+    classes: int
+    block_rows: int
 
 
-def records(kind: type, items: Sequence[tuple]) -> np.ndarray:
-    return np.array(items, record_type(kind))
+class StoredRelation(NamedTuple):
+    offsets: Int64s
+    sources: Int32s
+    edge_count: int
+    source_type: int
+    target_type: int
+    streams: Int64s
+    """The sampler's random stream for each hop."""
 
 
-def address_of(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
+class StoredGraph(NamedTuple):
+    node_counts: Int64s
+    features: Annotated[int, Rows]
+    type_count: int
+    relations: Annotated[int, StoredRelation]
+    relation_count: int
+    seed_type: int
+    fanouts: Int64s
+    hops: int
+
+
+class Space(NamedTuple):
+    """Memory that is handed out from `free` on."""
+
+    free: int
+    end: int
+
+
+class Nodes(NamedTuple):
+    """Holds the nodes of one type that a batch reaches, as `Subgraph` does."""
+
+    ids: Int64s
+    reached: Int64s
+    places: Int64s = 0
+    """Where edges are read in place, this gives each id's index in `ids`, unless that is the id."""
+
+
+class Edges(NamedTuple):
+    offsets: Int64s
+    sources: Int32s
+
+
+class BoundTerm(NamedTuple):
+    """Binds a term to the rows and edges of one batch."""
+
+    term: Annotated[int, CompiledTerm]
+    aggregator: int
+    source: Rows
+    target: Rows
+    edges: Edges
+    targets: Int64s
+    """Gives the node of each target, as the edges and rows number them, if that differs."""
+    ids: Int64s
+    """Tells a subgraph's self-loops from other edges, since a repeated seed has two rows."""
+    inverse_roots: Floats
+    corrections: Floats
+    """GCN's weights need a factor for each node's degree, and for each target's dropped edges."""
+    is_projected: int
+    """Whether the source rows have been projected already."""
+    source_scores: Floats
+    """The term that projects the sources writes these, and the term that sums them reads them."""
+
+
+class Output(NamedTuple):
+    """Describes rows to compute. A task is a range of them, for which one thread runs each term."""
+
+    update: Annotated[int, CompiledUpdate]
+    epilogue: Annotated[int, Epilogue]
+    terms: Annotated[int, BoundTerm]
+    term_count: int
+    count: int
+    rows: Rows
+    is_logits: int
+    cost: int
+    task_size: int
+    end_task: int
+
+
+class Span(NamedTuple):
+    kind: int
+    number: int
+    thread: int
+    start: int
+    end: int
+
+
+class Trace(NamedTuple):
+    spans: Annotated[int, Span]
+    capacity: int
+    count: Int64s
+
+
+class Phase(NamedTuple):
+    """Its tasks read only what earlier phases wrote, so any threads may take them at once."""
+
+    outputs: Annotated[int, Output]
+    output_count: int
+    task_count: int
+    cost: int
+    trace: Annotated[int, Trace]
+
+
+class Batch(NamedTuple):
+    network: Annotated[int, CompiledNetwork]
+    graph: Annotated[int, StoredGraph]
+    threads: int
+    subgraph_space: Annotated[int, Space]
+    table_space: Annotated[int, Space]
+    space: Annotated[int, Space]
+    """All that lasts only for a layer comes from this space."""
+    nodes: Annotated[int, Nodes] = 0
+    edges: Annotated[int, Edges] = 0
+    """A subgraph has these for each relation. Without them, the graph's own are read in place."""
+    tables: Annotated[int, Rows] = 0
+    logits: int = 0
+    trace: Annotated[int, Trace] = 0

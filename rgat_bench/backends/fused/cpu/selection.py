@@ -14,7 +14,7 @@ from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.products import multiply
 from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product
-from rgat_bench.backends.fused.cpu.records import address_of
+from rgat_bench.backends.fused.cpu.pointers import address_of
 from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.progress import log

@@ -1,106 +1,104 @@
-"""A pool of `--threads` threads that sample and compute, and that sleep when there is no work."""
+"""Lays out a team's memory, and starts and stops its helper threads."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
-from threading import Lock, local
-from typing import TypeVar
+import os
+import weakref
+from threading import Lock, Thread, current_thread
+from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.fused.cpu.driver import FIRST_TERM, READY, STAGES, TAKEN, take_tasks
-from rgat_bench.backends.fused.cpu.memory import Limits, Scratch
-from rgat_bench.backends.fused.cpu.tasks import BatchTasks
-from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
+from rgat_bench.backends.fused.cpu.kernels.compiling import compile_callback
+from rgat_bench.backends.fused.cpu.memory import Arena, Limits, new_scratch
+from rgat_bench.backends.fused.cpu.pointers import address_of, layout_of
+from rgat_bench.backends.fused.cpu.tasks import run_task
+from rgat_bench.backends.fused.cpu.team import Seat, Team, help_callers
+from rgat_bench.backends.fused.cpu.timing import STAGES
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.network.description import Aggregator
-from rgat_bench.timeline import add_span, is_recording
 
-_Result = TypeVar("_Result")
+_LINE_WORDS = 8
+
+
+class Place(NamedTuple):
+    """Whoever holds the lock may use the seat."""
+
+    lock: Lock
+    number: int
+    seat: int
 
 
 class ThreadPool:
-    def __init__(self, threads: int, limits: Limits, stopwatch: Stopwatch) -> None:
-        self._threads = ThreadPoolExecutor(threads, "fused")
-        self._limits, self._stopwatch = limits, stopwatch
-        self._thread_local, self._lock = local(), Lock()
-        self._cores_wanted = np.zeros(1, np.int64)
+    """At most `threads` threads compute: up to `callers` that call in, and helpers."""
 
-    def run_next(self, job: Callable[[], _Result]) -> _Result:
-        """Runs the job with priority: a computing thread takes it after its current task."""
+    def __init__(self, threads: int, callers: int, limits: Limits, stopwatch: Stopwatch) -> None:
+        self.threads, self._shared = threads, (shared := _Shared())
+        self._nanoseconds = nanoseconds = np.zeros(
+            (callers + threads - 1, 2 * _LINE_WORDS), np.int64
+        )
+        stopwatch.watch(STAGES, nanoseconds)
+        seats = [
+            Seat(*(shared.counter() for _ in range(3)), new_scratch(limits, shared.arena, own, 0))
+            for own in nanoseconds[:callers]
+        ]
+        first = shared.arena.store_records(Seat, seats)
+        self._places = [
+            Place(Lock(), n, first + n * layout_of(Seat).itemsize) for n in range(callers)
+        ]
+        team = Team(
+            seats=first,
+            seat_count=callers,
+            threads=threads,
+            busy=shared.counter(),
+            is_closed=address_of(shared.is_closed),
+            reader=shared.reader,
+            writer=shared.writer,
+            run_task=compile_callback(run_task).address,
+        )
+        self.team = shared.arena.store_records(Team, [team])
+        help_callers.compile("void(int64, int64, int64)")  # not while the first batch is timed
+        self._helpers = [
+            Thread(
+                target=_help, args=[shared, self.team, limits, own, n], name="fused", daemon=True
+            )
+            for n, own in enumerate(nanoseconds[callers:])
+        ]
+        self._stop = weakref.finalize(self, shared.stop, len(self._helpers))
+        for helper in self._helpers:
+            helper.start()
 
-        def start() -> _Result:
-            self._want_cores(-1)
-            return job()
-
-        self._want_cores(1)
-        return self._threads.submit(copy_context().run, start).result()
-
-    def compute(self, plan: BatchTasks, threads: int) -> None:
-        """Runs the plan's tasks on up to `threads` threads, and waits for them."""
-        progress, finished = np.zeros(2, np.int64), Future[None]()
-        for _ in range(max(1, min(threads, len(plan.tasks)))):
-            self._threads.submit(self._take_turn, plan, progress, finished)
-        finished.result()
+    def free_place(self) -> Place:
+        """If there are more callers than seats, they wait for the first."""
+        for place in self._places:
+            if not place.lock.locked():
+                return place
+        return self._places[0]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
-
-    def _take_turn(self, plan: BatchTasks, progress: np.ndarray, finished: Future[None]) -> None:
-        try:
-            self._take_tasks(plan, progress)
-            with self._lock:
-                taken, done = progress.tolist()
-                if taken < len(plan.tasks):
-                    self._threads.submit(self._take_turn, plan, progress, finished)
-                elif done == len(plan.tasks) and not finished.done():
-                    finished.set_result(None)
-        except BaseException as error:
-            finished.set_exception(error)
-
-    def _take_tasks(self, plan: BatchTasks, progress: np.ndarray) -> None:
-        if not hasattr(self._thread_local, "scratch"):  # allocated here, on this thread's NUMA node
-            self._thread_local.scratch = Scratch.within(self._limits)
-        nanoseconds, times = np.zeros(len(STAGES), np.int64), empty_times(plan)
-        take_tasks(
-            plan.tasks,
-            plan.terms,
-            progress,
-            self._thread_local.scratch,
-            nanoseconds,
-            self._cores_wanted,
-            times,
-        )
-        add_spans(plan, times)
-        for stage, spent in zip(STAGES, nanoseconds.tolist(), strict=True):
-            self._stopwatch.add(stage, spent / 1e9)
-
-    def _want_cores(self, change: int) -> None:
-        with self._lock:
-            self._cores_wanted += change
+        self._stop()
+        for helper in set(self._helpers) - {current_thread()}:
+            helper.join()
 
 
-def empty_times(plan: BatchTasks) -> np.ndarray:
-    tasks = max(1, len(plan.tasks)) if is_recording() else 1
-    return np.zeros((tasks, FIRST_TERM + len(plan.terms) + 1), np.int64)
+class _Shared:
+    """Holds what must last for as long as the pool or any helper does."""
+
+    def __init__(self) -> None:
+        self.arena, self._process = Arena(), os.getpid()
+        self.is_closed = self.arena.array(np.int64, 1)
+        self.reader, self.writer = os.pipe()
+        for end in (self.reader, self.writer):
+            weakref.finalize(self, os.close, end).atexit = False
+
+    def counter(self) -> int:
+        """Each lies in a cache line of its own."""
+        return address_of(self.arena.array(np.int64, 1))
+
+    def stop(self, helpers: int) -> None:
+        if os.getpid() == self._process:  # a forked process has the pipe, and not the threads
+            self.is_closed[0] = 1
+            os.write(self.writer, bytes(helpers))
 
 
-def add_spans(plan: BatchTasks, times: np.ndarray) -> None:
-    """Adds a span for each task that this thread ran, and within it one for each term."""
-    if not is_recording():
-        return
-    program = plan.program
-    for task, noted in zip(plan.tasks, times.tolist(), strict=False):
-        if not noted[TAKEN]:
-            continue
-        add_span("wait", "stage", noted[TAKEN], noted[READY])
-        add_span(program.updates[task["update"]].name, "layer", noted[READY], max(noted))
-        ends = noted[FIRST_TERM:]
-        starts = [noted[READY], *ends]
-        terms = plan.terms[task["first_term"] : task["end_term"]]["term"]
-        for term, start, end in zip(terms, starts, ends, strict=False):
-            relation = program.term_relations[term["number"]]
-            name = str(relation or "own rows")
-            if relation and term["aggregator"] == AGGREGATORS[Aggregator.OWN]:
-                name += ": projecting its sources"
-            add_span(name, "relation", start, end)
+def _help(shared: _Shared, team: int, limits: Limits, nanoseconds: np.ndarray, home: int) -> None:
+    arena = Arena()  # allocated here, on this thread's NUMA node
+    scratch = new_scratch(limits, arena, nanoseconds, current_thread().native_id or 0)
+    help_callers(team, scratch, home)

@@ -6,9 +6,8 @@ place, in the feature store or the layer below, so the gathered input matrix nev
 
 from typing import Any
 
-from numba import njit
+import numpy as np
 
-from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK
 from rgat_bench.backends.fused.cpu.kernels.attention import (
     HEAD_GROUP,
     HEAD_GROUP_BYTES,
@@ -18,24 +17,21 @@ from rgat_bench.backends.fused.cpu.kernels.attention import (
 from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.products import multiply
 from rgat_bench.backends.fused.cpu.kernels.sums import add_projected, mix
-from rgat_bench.backends.fused.cpu.native import bytes_at, floats_at, int32s_at, int64s_at, start_of
+from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.network.description import Aggregator
 
-_OWN, _SUM, _MEAN, _ATTENTION, _NORMALISED = range(5)
+OWN, _SUM, _MEAN, ATTENTION, NORMALISED = range(5)
 AGGREGATORS = {
-    Aggregator.OWN: _OWN,
+    Aggregator.OWN: OWN,
     Aggregator.SUM: _SUM,
     Aggregator.MEAN: _MEAN,
-    Aggregator.ATTENTION: _ATTENTION,
-    Aggregator.NORMALISED: _NORMALISED,
+    Aggregator.ATTENTION: ATTENTION,
+    Aggregator.NORMALISED: NORMALISED,
 }
 """Gives the number by which this code knows each aggregator that it computes."""
 
 _Mix, _AddProjected, _Multiply = map(arguments_of, (mix, add_projected, multiply))
 _Score, _Softmax = map(arguments_of, (score, softmax))
-
-# Nothing here allocates, and counting references to arrays would cost more than some kernels do.
-compiled = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 @compiled
@@ -44,41 +40,98 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
 
     Returns the next target to collect, and the number listed.
     """
-    offsets, sources = int64s_at(bound.offsets), int32s_at(bound.sources)
-    is_own, count, edges, scored = bound.term.aggregator == _OWN, 0, 0, 0
+    offsets, listed = bound.edges.offsets, scratch.source_rows.addresses
+    count, edges, scored = 0, 0, 0
     while target < end and count < bound.term.product.tile_rows:
-        degree = 1 if is_own else offsets[target + 1] - offsets[target]
-        if edges + degree > len(scratch.weights):
+        node = bound.targets[target] if bound.targets else target
+        if bound.aggregator == OWN:
+            listed[edges], degree = node, 1
+        elif edges + offsets[node + 1] - offsets[node] < scratch.max_edges:
+            degree = _list_sources(bound, node, at(np.int64, listed + 8 * edges))
+        else:
             break
-        if degree > 1 and bound.term.aggregator == _ATTENTION:  # one edge needs no score
-            scratch.target_rows.addresses[scored] = target
+        if degree > 1 and bound.aggregator == ATTENTION:  # one edge needs no score
+            scratch.target_rows.addresses[scored] = node
             scored += 1
-        for edge in range(degree):
-            source = target if is_own else sources[offsets[target] + edge]
-            scratch.source_rows.addresses[edges + edge] = source
         scratch.targets[count], scratch.first_edges[count] = target, edges
+        scratch.total_weights[count] = _weigh(bound, scratch, node, edges, degree)
         target, count, edges = target + 1, count + (degree > 0), edges + degree
     scratch.first_edges[count] = edges
+    for place in range(scored):
+        scratch.target_rows.scales[place] = 1
     _locate(bound.target, scratch.target_rows, scored)
     _locate(bound.source, scratch.source_rows, edges)
     return target, count
 
 
 @compiled
+def _list_sources(bound: Any, node: int, listed: Any) -> int:
+    """Returns the number of edges. A self-loop that is added comes last, and replaces any other."""
+    first, ids = bound.edges.offsets[node], bound.ids
+    degree = bound.edges.offsets[node + 1] - first
+    sources = at(np.int32, bound.edges.sources + 4 * first)
+    if not bound.term.self_loops:
+        for edge in range(degree):
+            listed[edge] = sources[edge]
+        return degree
+    count, own = 0, ids[node] if ids else node
+    for edge in range(degree):
+        listed[count] = source = sources[edge]
+        count += (ids[source] if ids else source) != own
+    listed[count] = node
+    return count + 1
+
+
+@compiled
+def _weigh(bound: Any, scratch: Any, node: int, first: int, degree: int) -> float:
+    """Puts the weights that all heads share in the rows' scales, and returns their sum."""
+    scales = at(np.float32, scratch.source_rows.scales + 4 * first)
+    if bound.aggregator != NORMALISED:
+        weight = 1 / max(1, degree) if bound.aggregator == _MEAN else 1
+        for edge in range(degree):
+            scales[edge] = weight
+        return degree if bound.aggregator == _SUM else 1
+    sources, roots = at(np.int64, scratch.source_rows.addresses + 8 * first), bound.inverse_roots
+    factor = roots[node] * bound.corrections[node] if bound.corrections else roots[node]
+    for edge in range(degree):
+        scales[edge] = factor * roots[sources[edge]]
+    if bound.term.self_loops:
+        scales[degree - 1] = roots[node] * roots[node]
+    total = 0.0
+    for edge in range(degree if bound.term.shifts else 0):
+        total += scales[edge]
+    return total
+
+
+@compiled
 def _locate(rows: Any, listed: Any, count: int) -> None:
     """Turns listed nodes into their rows' addresses. A short loop overlaps its cache misses."""
+    addresses, scales = listed.addresses, listed.scales
+    first_row, row_bytes, ids, row_scales = rows.address, rows.row_bytes, rows.ids, rows.scales
+    for place in range(count if ids else 0):
+        addresses[place] = ids[addresses[place]]
+    for place in range(count if row_scales else 0):
+        scales[place] *= row_scales[addresses[place]]
     for place in range(count):
-        node = listed.addresses[place]
-        row = int64s_at(rows.ids)[node] if rows.ids else node
-        listed.addresses[place] = rows.address + row * rows.row_bytes
-        listed.scales[place] = floats_at(rows.scales)[row] if rows.scales else 1
-    if rows.width >= CHUNK:
-        return
-    for place in range(count):
-        stored = bytes_at(listed.addresses[place])
-        for byte in range(listed.padded.shape[1]):
-            listed.padded[place, byte] = stored[byte] if byte < rows.row_bytes else 0
-        listed.addresses[place] = start_of(listed.padded) + place * listed.padded.shape[1]
+        addresses[place] = first_row + addresses[place] * row_bytes
+
+
+@compiled
+def pad(bound: Any, out: Any, first: int, end: int) -> None:
+    """Copies feature rows that are narrower than a chunk, since the kernels read whole chunks."""
+    rows, row_bytes, padded_bytes = bound.source, bound.source.row_bytes, out.row_bytes
+    zeros = at(np.uint8, out.address + first * padded_bytes)
+    for byte in range((end - first) * padded_bytes):
+        zeros[byte] = 0
+    for target in range(first, end):
+        node = bound.targets[target] if bound.targets else target
+        row = rows.ids[node] if rows.ids else node
+        given = at(np.uint8, rows.address + row * row_bytes)
+        copy = at(np.uint8, out.address + target * padded_bytes)
+        for byte in range(row_bytes):
+            copy[byte] = given[byte]
+        if rows.scales:
+            out.scales[target] = rows.scales[row]
 
 
 @compiled
@@ -87,26 +140,18 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
 
     Target t's row of sums is at `sums + t * sum_stride`.
     """
-    term, product = bound.term, bound.term.product
-    is_attention = term.aggregator == _ATTENTION
-    for place in range(product.tile_rows):
-        out = sums + scratch.targets[place] * sum_stride
-        scratch.sum_rows[place] = out if place < count else start_of(scratch.discarded)
+    product, is_attention = bound.term.product, bound.aggregator == ATTENTION
+    for place in range(count):
+        scratch.sum_rows[place] = sums + scratch.targets[place] * sum_stride
+    for place in range(count, product.tile_rows):
+        scratch.sum_rows[place] = scratch.spare_row
     for head in range(0, product.heads if is_attention or bound.is_projected else 1, HEAD_GROUP):
         scored = 0
         if is_attention:
             _score_targets(bound, scratch, count, head)
         for place in range(count):
-            degree = scratch.first_edges[place + 1] - scratch.first_edges[place]
-            if is_attention and degree > 1:
-                _attend(bound, scratch, place, head, scored)
-                scored += 1
-            elif term.aggregator == _NORMALISED:
-                _normalise(bound, scratch, scratch.targets[place], degree)
-            else:  # a sum, a mean, the node's own row, or attention over one edge
-                for entry in range(HEAD_GROUP * degree):
-                    weight = 1 / degree if term.aggregator == _MEAN else 1
-                    floats_at(start_of(scratch.weights))[entry] = weight
+            if is_attention:
+                scored += _attend(bound, scratch, place, head, scored)
             if bound.is_projected:
                 _add_projected(bound, scratch, place, head)
             else:
@@ -121,27 +166,27 @@ def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
     term, product, first = bound.term, bound.term.product, scratch.first_edges[place]
     row = head * product.tile_rows + place
     arguments = _Mix(
-        rows=start_of(scratch.source_rows.addresses) + 8 * first,
-        scales=start_of(scratch.source_rows.scales) + 4 * first,
-        weights=start_of(scratch.weights),
+        rows=scratch.source_rows.addresses + 8 * first,
+        scales=scratch.source_rows.scales + 4 * first,
+        weights=scratch.weights,
         count=scratch.first_edges[place + 1] - first,
-        width=max(bound.source.width, CHUNK),
-        tile_row=start_of(scratch.tile) + row * product.tile_stride,
-        tile_scale=start_of(scratch.tile_scales) + 4 * row,
+        width=bound.source.width,
+        tile_row=scratch.tile + row * product.tile_stride,
+        tile_scale=scratch.tile_scales + 4 * row,
         tile_stride=product.tile_stride,
         plane_rows=product.tile_rows,
-        scratch=start_of(scratch.unscaled),
+        scratch=scratch.unscaled,
     )
-    invoke(term.mix_group if term.aggregator == _ATTENTION else term.mix_one, arguments)
+    invoke(term.mix_group if bound.aggregator == ATTENTION else term.mix_one, arguments)
 
 
 @compiled
 def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
     product, first = bound.term.product, scratch.first_edges[place]
     arguments = _AddProjected(
-        rows=start_of(scratch.source_rows.addresses) + 8 * first,
-        scales=start_of(scratch.source_rows.scales) + 4 * first,
-        weights=start_of(scratch.weights),
+        rows=scratch.source_rows.addresses + 8 * first,
+        scales=scratch.source_rows.scales + 4 * first,
+        weights=scratch.weights,
         count=scratch.first_edges[place + 1] - first,
         first_head=head,
         heads=min(HEAD_GROUP, product.heads - head),
@@ -152,34 +197,13 @@ def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
 
 
 @compiled
-def add_shifts(
-    bound: Any, scratch: Any, count: int, sums: int, sum_stride: int, width: int
-) -> None:
+def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
     """Adds, in fp32, what the centres of balanced rows give the listed targets."""
-    shifts = floats_at(bound.term.shifts)
+    shifts = bound.term.shifts
     for place in range(count):
-        target = scratch.targets[place]
-        degree = scratch.first_edges[place + 1] - scratch.first_edges[place]
-        total = float(degree) if bound.term.aggregator == _SUM else 1.0
-        if bound.edge_weights:
-            weights, total = (
-                floats_at(bound.edge_weights + 4 * int64s_at(bound.offsets)[target]),
-                0.0,
-            )
-            for edge in range(degree):
-                total += weights[edge]
-        out = floats_at(sums + target * sum_stride)
+        out, total = at(np.float32, scratch.sum_rows[place]), scratch.total_weights[place]
         for column in range(width):
             out[column] += total * shifts[column]
-
-
-@compiled
-def _normalise(bound: Any, scratch: Any, target: int, degree: int) -> None:
-    """Writes one target's weights under `Aggregator.NORMALISED`."""
-    weights = floats_at(bound.edge_weights + 4 * int64s_at(bound.offsets)[target])
-    for edge in range(degree):
-        for head in range(HEAD_GROUP):
-            scratch.weights[edge, head] = weights[edge]
 
 
 @compiled
@@ -187,58 +211,64 @@ def _score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
     scored = 0
     for place in range(count):
         scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
-    scorer, out = bound.term.target_scorer, start_of(scratch.target_scores)
-    _score(scorer, head, bound.target, scratch.target_rows, 0, scored, out)
-    if bound.term.score_shifts:
-        for entry in range(HEAD_GROUP * scored):
-            floats_at(out)[entry] += floats_at(bound.term.score_shifts)[head + entry % HEAD_GROUP]
+    term, out = bound.term, scratch.target_scores
+    _score(term.target_scorer, head, bound.target, scratch.target_rows, np.int64(0), scored, out)
+    for entry in range(HEAD_GROUP * scored if term.score_shifts else 0):
+        out[entry] += term.score_shifts[head + entry % HEAD_GROUP]
 
 
 @compiled
-def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> None:
-    """Writes one target's attention weights, for four heads."""
-    term, first, weights = bound.term, scratch.first_edges[place], start_of(scratch.weights)
+def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int:
+    """Writes one target's attention weights, for four heads. Returns 1 if it used its score."""
+    term, first, weights = bound.term, scratch.first_edges[place], scratch.weights
     degree = scratch.first_edges[place + 1] - first
+    if degree == 1:
+        for entry in range(HEAD_GROUP):
+            weights[entry] = 1
+        return 0
     if bound.is_projected:
-        sources = int32s_at(bound.sources + 4 * int64s_at(bound.offsets)[scratch.targets[place]])
+        addresses, rows = scratch.source_rows.addresses, bound.source
+        inverse = 1 / rows.row_bytes  # a product is far faster than a division
         for edge in range(degree):
-            kept = _kept_scores(bound, int64s_at(bound.source.ids)[sources[edge]], head)
+            row = int((addresses[first + edge] - rows.address) * inverse + 0.5)
+            kept = _kept_scores(bound, row, head)
             for entry in range(HEAD_GROUP):
-                scratch.weights[edge, entry] = kept[entry]
+                weights[HEAD_GROUP * edge + entry] = kept[entry]
     else:
         _score(term.source_scorer, head, bound.source, scratch.source_rows, first, degree, weights)
-    target_scores = start_of(scratch.target_scores) + HEAD_GROUP_BYTES * scored
+    target_scores = scratch.target_scores + HEAD_GROUP_BYTES * scored
     arguments = _Softmax(scores=weights, count=degree, target=target_scores, slope=term.slope)
     invoke(term.softmax, arguments)
+    return 1
 
 
 @compiled
 def _keep_scores(bound: Any, scratch: Any, count: int) -> None:
     """Scores the rows that are being projected, for the term that will add them up."""
     for head in range(0, bound.term.product.heads, HEAD_GROUP):
-        scorer, out = bound.term.source_scorer, start_of(scratch.weights)
-        _score(scorer, head, bound.source, scratch.source_rows, 0, count, out)
+        scorer, out = bound.term.source_scorer, scratch.weights
+        _score(scorer, head, bound.source, scratch.source_rows, np.int64(0), count, out)
         for place in range(count):
             kept = _kept_scores(bound, scratch.targets[place], head)
             for entry in range(HEAD_GROUP):
-                kept[entry] = scratch.weights[place, entry]
+                kept[entry] = out[HEAD_GROUP * place + entry]
 
 
 @compiled
 def _kept_scores(bound: Any, row: int, head: int) -> Any:
     padded_heads = (bound.term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
-    return floats_at(bound.source_scores + 4 * (row * padded_heads + head))
+    return at(np.float32, bound.source_scores + 4 * (row * padded_heads + head))
 
 
 @compiled
 def _score(
-    scorer: Any, head: int, rows: Any, listed: Any, first: int, count: int, out: int
+    scorer: Any, head: int, rows: Any, listed: Any, first: int, count: int, out: Any
 ) -> None:
     arguments = _Score(
-        rows=start_of(listed.addresses) + 8 * first,
-        scales=start_of(listed.scales) + 4 * first,
+        rows=listed.addresses + 8 * first,
+        scales=listed.scales + 4 * first,
         count=count,
-        width=max(rows.width, CHUNK),
+        width=rows.width,
         vectors=scorer.vectors + head // HEAD_GROUP * scorer.group_bytes,
         out=out,
     )
@@ -250,13 +280,13 @@ def project(bound: Any, scratch: Any, count: int) -> None:
     """Adds the tile's products to the sums."""
     product = bound.term.product
     arguments = _Multiply(
-        tile=start_of(scratch.tile),
-        tile_scales=start_of(scratch.tile_scales),
-        plane_rows=product.tile_rows if bound.term.aggregator == _ATTENTION else 0,
+        tile=scratch.tile,
+        tile_scales=scratch.tile_scales,
+        plane_rows=product.tile_rows if bound.aggregator == ATTENTION else 0,
         count=count,
         panels=product.panels,
         heads=product.heads,
         head_width=product.head_width,
-        sums=start_of(scratch.sum_rows),
+        sums=scratch.sum_rows,
     )
     invoke(product.kernel, arguments)

@@ -23,9 +23,12 @@ from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code, Value
 from rgat_bench.files.compiled import with_cache
 from rgat_bench.graph.formats import FORMATS
 
-_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
-KERNEL_SOURCES = b"".join(file.read_bytes() for file in _FILES) + repr(FORMATS).encode()
-"""All that is compiled into the kernels. A change to any of it compiles them again."""
+_HERE = Path(__file__).parent
+_KERNEL_FILES = *sorted(_HERE.glob("*.py")), _HERE.parent / "instruction_sets.py"
+_DRIVER_FILES = *sorted(_HERE.parent.glob("*.py")), _HERE.parents[3] / "sampling" / "kernels.py"
+_KERNEL_SOURCES = b"".join(map(Path.read_bytes, _KERNEL_FILES)) + repr(FORMATS).encode()
+DRIVER_SOURCES = _KERNEL_SOURCES + b"".join(map(Path.read_bytes, _DRIVER_FILES))
+"""All that is compiled into the code that calls kernels. Any change compiles that again."""
 
 
 @cache
@@ -50,7 +53,15 @@ def compile_kernel(write: Callable[..., None], isa: InstructionSet, *constants: 
     variant = repr((isa, constants)).encode()
     kernel.__qualname__ = write.__name__
     callback = CFunc(kernel, ((types.voidptr,), types.void), locals={}, options={})
-    with_cache(callback, kernel, variant, KERNEL_SOURCES).compile()
+    with_cache(callback, kernel, variant, _KERNEL_SOURCES).compile()
+    return callback
+
+
+@cache
+def compile_callback(function: Callable[[Any], None]) -> Any:
+    """Compiles a function of the driver by itself, for `invoke` to call as it does a kernel."""
+    callback = CFunc(function, ((types.voidptr,), types.void), locals={}, options={})
+    with_cache(callback, function, DRIVER_SOURCES).compile()
     return callback
 
 

@@ -45,11 +45,14 @@ class _Edges(NamedTuple):
     scales: Address
     weights: Address
     degree: Value
+    has_heads: bool
 
     def weight(self, edge: Value) -> Value:
         """Returns the edge's four weights, multiplied by its row's scale."""
-        by_head = (self.weights + HEAD_GROUP_BYTES * edge).load(F32, HEAD_GROUP)
-        return by_head * (self.scales + 4 * edge).load(F32)
+        scale = (self.scales + 4 * edge).load(F32)
+        if not self.has_heads:
+            return scale.repeated(HEAD_GROUP)
+        return (self.weights + HEAD_GROUP_BYTES * edge).load(F32, HEAD_GROUP) * scale
 
 
 class _Head(NamedTuple):
@@ -79,9 +82,11 @@ def mix(
 ) -> None:
     """Writes the weighted sums of one or four heads to a tile, `plane_rows` rows apart.
 
-    The weights are overwritten. The scratch memory holds four rows of floats.
+    One head is weighted by the scales alone. The weights are overwritten in any case. The scratch
+    memory holds four rows of floats.
     """
-    edges, arithmetic = _Edges(rows, scales, weights, count), isa.arithmetic(row_format)
+    edges = _Edges(rows, scales, weights, count, has_heads=head_count > 1)
+    arithmetic = isa.arithmetic(row_format)
     heads = [
         _Head(
             tile_row + head * plane_rows * tile_stride,
@@ -238,6 +243,7 @@ def _pairs(values: list[Value]) -> list[tuple[Value, Value]]:
 def add_projected(
     code: Code,
     isa: InstructionSet,
+    has_heads: bool,
     rows: Address,
     scales: Address,
     weights: Address,
@@ -253,7 +259,9 @@ def add_projected(
         column = (first_head + head) * head_width + offset
         total = Variable((out + 4 * column).load(F32, lanes))
         with code.loop(count) as edge:
-            weight = (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
+            weight = (scales + 4 * edge).load(F32)
+            if has_heads:
+                weight *= (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
             values = read_floats(isa.hidden_format, rows.entry(edge) + size * column, lanes)
-            total.value = total.value.plus_product(values, weight * (scales + 4 * edge).load(F32))
+            total.value = total.value.plus_product(values, weight)
         (out + 4 * column).store(total.value)

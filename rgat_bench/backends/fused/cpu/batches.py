@@ -1,0 +1,99 @@
+"""Makes the compiled call for a batch, on buffers that are kept from one batch to the next."""
+
+from contextlib import AbstractContextManager, nullcontext
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.backends.fused.cpu import driver
+from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
+from rgat_bench.backends.fused.cpu.memory import SpaceFullError, Workspace
+from rgat_bench.backends.fused.cpu.pointers import address_of, records
+from rgat_bench.backends.fused.cpu.program import Program
+from rgat_bench.backends.fused.cpu.records import Batch
+from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
+from rgat_bench.backends.fused.cpu.timing import tracing
+from rgat_bench.timeline import is_recording
+
+NO_LIMIT, NO_IDS = 2**62, np.empty(0, np.int64)
+_OWN_BYTES = 16 << 20
+_NO_TRACE = nullcontext(0)
+# This many threads share a large batch. More would wait longer at the end of each layer, and fewer
+# would need more batches in memory.
+_THREADS_PER_TEAM = 8
+_TABLE_SPACE, _SPACE, _NODES, _EDGES, _TRACE = map(
+    Batch._fields.index, ("table_space", "space", "nodes", "edges", "trace")
+)
+
+
+class _Buffers(NamedTuple):
+    """A batch writes all that it reads of these."""
+
+    subgraph: Workspace
+    rows: Workspace
+    fields: np.ndarray
+    address: int
+
+
+class BatchRunner:
+    """Each seat has room for a small batch's rows. Large batches take turns with a team's."""
+
+    def __init__(self, program: Program, graph: BoundGraph, pool: ThreadPool, seats: int) -> None:
+        self._program, self._graph, self._pool = program, graph, pool
+        self._buffers = [self._new_buffers() for _ in range(seats)]
+        teams = -(-pool.threads // _THREADS_PER_TEAM)
+        self._large = [(Lock(), Workspace(_OWN_BYTES)) for _ in range(teams)]
+
+    def run(
+        self,
+        seeds: np.ndarray,
+        groups: np.ndarray,
+        salt: int,
+        max_edges: int,
+        logits: np.ndarray,
+        subgraph: BoundSubgraph | None = None,
+    ) -> bool:
+        """Takes what `driver.answer` does, and says whether it kept within `max_edges`."""
+        lock, number, seat = self._pool.free_place()
+        own, rows, fields, batch = self._buffers[number]
+
+        def attempt(seeds: np.ndarray, rows: Workspace) -> int | None:
+            fields[_TABLE_SPACE] = fields[_SPACE] = rows.address
+            rows.clear()
+            team = self._pool.team
+            try:
+                return driver.answer(team, seat, batch, seeds, groups, salt, max_edges, logits)
+            except (SpaceFullError, IndexError) as error:
+                driver.leave_seat(team, seat)
+                if isinstance(error, IndexError):
+                    raise
+                return None
+
+        with lock, self.tracing() as fields[_TRACE]:
+            if subgraph:
+                fields[_NODES], fields[_EDGES] = subgraph.node_records, subgraph.edge_records
+            own.clear()
+            while (edges := attempt(seeds, rows)) is None and own.is_full:
+                own.grow()
+            if edges is not None:
+                return edges <= max_edges
+            free = (each for each in self._large if not each[0].locked())
+            turn, rows = next(free, self._large[number % len(self._large)])
+            with turn:
+                while attempt(NO_IDS, rows) is None:
+                    rows.grow()
+            return True
+
+    def tracing(self) -> AbstractContextManager[int]:
+        if not is_recording():
+            return _NO_TRACE
+        return tracing(self._program.table_names, self._program.term_names)
+
+    def _new_buffers(self) -> _Buffers:
+        subgraph, rows = Workspace(_OWN_BYTES), Workspace(_OWN_BYTES)
+        batch = Batch(
+            self._program.address, self._graph.address, self._pool.threads, subgraph.address, 0, 0
+        )
+        record = records(Batch, [batch])
+        return _Buffers(subgraph, rows, record.view(np.int64), address_of(record))

@@ -1,0 +1,85 @@
+"""Describes a graph, its features and a subgraph to compiled code, by their addresses."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from rgat_bench.backends.fused.cpu.pointers import address_of, records
+from rgat_bench.backends.fused.cpu.records import Edges, Nodes, Rows, StoredGraph, StoredRelation
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Adjacency
+from rgat_bench.sampling.sampler import NeighbourSampler
+from rgat_bench.sampling.subgraph import Subgraph
+
+
+class Bindings:
+    """Keeps the arrays whose addresses it has given out."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def array(self, values: object, dtype: type = np.int64) -> int:
+        """An array that is contiguous and of this type is not copied."""
+        self._arrays.append(np.ascontiguousarray(values, dtype))
+        return address_of(self._arrays[-1])
+
+    def records(self, kind: type, items: list) -> int:
+        self._arrays.append(records(kind, items))
+        return address_of(self._arrays[-1])
+
+    def edges(self, adjacency: Adjacency) -> Edges:
+        return Edges(self.array(adjacency.offsets), self.array(adjacency.sources, np.int32))
+
+
+class BoundGraph(Bindings):
+    def __init__(self, sampler: NeighbourSampler, features: Mapping[str, FeatureTable]) -> None:
+        super().__init__()
+        graph, hops = sampler.graph, range(len(sampler.fanouts))
+        self.types, self.relations = list(graph.node_counts), list(graph.adjacency)
+        self.features = {name: _contiguous(features[name]) for name in self.types}
+        self.rows = [_rows_of(table) for table in self.features.values()]
+        relations = [
+            StoredRelation(
+                *self.edges(adjacency),
+                edge_count=len(adjacency.sources),
+                source_type=self.types.index(relation.source),
+                target_type=self.types.index(relation.target),
+                streams=self.array([sampler.stream(relation, hop) for hop in hops]),
+            )
+            for relation, adjacency in graph.adjacency.items()
+        ]
+        stored = StoredGraph(
+            node_counts=self.array(list(graph.node_counts.values())),
+            features=self.records(Rows, self.rows),
+            type_count=len(self.types),
+            relations=self.records(StoredRelation, relations),
+            relation_count=len(relations),
+            seed_type=self.types.index(sampler.seed_type),
+            fanouts=self.array(sampler.fanouts),
+            hops=len(hops),
+        )
+        self.address = self.records(StoredGraph, [stored])
+
+
+class BoundSubgraph(Bindings):
+    def __init__(self, subgraph: Subgraph, graph: BoundGraph) -> None:
+        super().__init__()
+        nodes = [
+            Nodes(self.array(subgraph.nodes[name]), self.array(subgraph.reached[name]))
+            for name in graph.types
+        ]
+        self.node_records = self.records(Nodes, nodes)
+        edges = [self.edges(subgraph.edges[relation]) for relation in graph.relations]
+        self.edge_records = self.records(Edges, edges)
+
+
+def _contiguous(table: FeatureTable) -> FeatureTable:
+    """Makes a table contiguous. A dataset's tables already are, so they are not copied."""
+    scales = None if table.scales is None else table.scales.float().contiguous()
+    return replace(table, rows=table.rows.contiguous(), scales=scales)
+
+
+def _rows_of(table: FeatureTable) -> Rows:
+    scales = 0 if table.scales is None else table.scales.data_ptr()
+    return Rows(table.rows.data_ptr(), table.width, table.width * table.rows.itemsize, scales)

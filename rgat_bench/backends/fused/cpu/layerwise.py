@@ -1,0 +1,120 @@
+"""Computes each needed node once in each layer, and reads the graph's edges where they lie."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.backends.base import Step
+from rgat_bench.backends.fused.cpu import driver
+from rgat_bench.backends.fused.cpu.binding import Bindings, BoundGraph
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE
+from rgat_bench.backends.fused.cpu.memory import SpaceFullError, Workspace
+from rgat_bench.backends.fused.cpu.planning import PHASES_PER_LAYER
+from rgat_bench.backends.fused.cpu.pointers import address_of, layout_of, records
+from rgat_bench.backends.fused.cpu.program import Program
+from rgat_bench.backends.fused.cpu.records import Batch, Nodes, Phase, Rows
+from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
+from rgat_bench.sampling.reach import Reach
+
+_STEP_CYCLES = 60_000_000  # for each thread; a small call may wait for one step
+_MIN_STEP_TASKS = 8  # for each thread, so that they seldom wait for each other
+_FIRST_SPACE_BYTES = 1 << 20
+
+
+class _Layer(NamedTuple):
+    phases: np.ndarray
+    space: Workspace
+    tables: Workspace
+    last_reader: int
+
+
+class LayerwisePass:
+    """Plans every layer first. Their memory is touched only as they run, and freed once read."""
+
+    def __init__(
+        self, program: Program, graph: BoundGraph, pool: ThreadPool, reach: Reach, trace: int
+    ) -> None:
+        self._pool, self._bindings = pool, Bindings()
+        self._reached = [reach.reached[name] for name in graph.types]
+        nodes = [
+            self._nodes(reach.nodes[name], reach.reached[name], len(table))
+            for name, table in graph.features.items()
+        ]
+        seeds = sum(reached[0] for reached in self._reached)
+        self.logits = np.empty((seeds, program.classes), np.float32)
+        tables = graph.rows + [Rows(0, 0, 0)] * (len(program.table_names) - len(graph.rows))
+        batch = Batch(
+            program.address,
+            graph.address,
+            pool.threads,
+            subgraph_space=0,
+            table_space=0,
+            space=0,
+            nodes=self._bindings.records(Nodes, nodes),
+            tables=self._bindings.records(Rows, tables),
+            logits=address_of(self.logits),
+            trace=trace,
+        )
+        self._layers = {n: self._planned(program, batch, n) for n in range(len(program.layers))}
+
+    @property
+    def peak_bytes(self) -> int:
+        def held_at(now: int) -> int:
+            live = (each for n, each in self._layers.items() if n <= now <= each.last_reader)
+            return self._layers[now].space.used + sum(layer.tables.used for layer in live)
+
+        return self.logits.nbytes + max(map(held_at, self._layers))
+
+    def steps(self) -> Iterator[Step]:
+        """Each step must have run before the next is asked for. The last completes `logits`."""
+        total, done = max(1, sum(int(e.phases["cost"].sum()) for e in self._layers.values())), 0.0
+        threads, live = self._pool.threads, []
+        for number in list(self._layers):
+            layer = self._layers.pop(number)
+            live = [(last, tables) for last, tables in live if last >= number]
+            live.append((layer.last_reader, layer.tables))
+            for place, (tasks, cost) in enumerate(layer.phases[["task_count", "cost"]].tolist()):
+                size = threads * max(_MIN_STEP_TASKS, _STEP_CYCLES * tasks // max(1, cost))
+                for first in range(0, tasks, size):
+                    end = min(first + size, tasks)
+                    done += cost * (end - first) / tasks
+                    run = partial(self._compute, layer.phases[place:], first, end, layer, live)
+                    yield Step(run, done / total)
+
+    def _compute(self, phase: np.ndarray, first: int, end: int, *memory: object) -> None:
+        """A step holds on to its memory, since it may still run after its caller has given up."""
+        place = self._pool.free_place()
+        with place.lock:
+            driver.compute(self._pool.team, place.seat, address_of(phase), first, end)
+
+    def _nodes(self, ids: np.ndarray, reached: list[int], count: int) -> Nodes:
+        nodes, order = (
+            Nodes(self._bindings.array(ids), self._bindings.array(reached)),
+            np.arange(len(ids)),
+        )
+        if np.array_equal(ids, order):
+            return nodes
+        places = np.empty(count, np.int64)
+        places[ids] = order  # either row of a repeated seed will do
+        return nodes._replace(places=self._bindings.array(places))
+
+    def _planned(self, program: Program, batch: Batch, number: int) -> _Layer:
+        updates = [update for update in program.layers[number] if not update.logit_count]
+        sizes = (
+            self._reached[update.node_type][update.hops] * (update.epilogue.shape.row_bytes + 4)
+            for update in updates
+        )
+        tables = Workspace(sum(sizes) + 2 * LINE * len(updates))
+        space, phases = Workspace(_FIRST_SPACE_BYTES), np.zeros(PHASES_PER_LAYER, layout_of(Phase))
+        record = records(Batch, [batch._replace(space=space.address, table_space=tables.address)])
+        while True:
+            try:
+                driver.plan(address_of(record), number, address_of(phases))
+                break
+            except SpaceFullError:
+                space.grow()
+                tables.clear()
+        readers = (program.last_readers[update.table] for update in updates)
+        return _Layer(phases, space, tables, max(readers, default=number))

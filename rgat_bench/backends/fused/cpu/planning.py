@@ -1,0 +1,193 @@
+"""Plans a batch's layer in compiled code: the order of each term's products, and the tasks."""
+
+from typing import Any
+
+import numpy as np
+
+from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
+from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
+from rgat_bench.backends.fused.cpu.pointers import at, compiled
+from rgat_bench.backends.fused.cpu.records import NONE, BoundTerm, Edges, Output, Phase, Rows
+from rgat_bench.backends.fused.cpu.sampling import inverse_root, stored_degree
+from rgat_bench.backends.fused.cpu.tiles import ATTENTION, NORMALISED, OWN
+
+PHASES_PER_LAYER = 2
+"""Senders are projected in the first, and the layer's rows are computed in the second."""
+_TASKS_PER_THREAD = 4
+_MIN_TASK_CYCLES = 60_000  # handing over a smaller task would cost more than it saves
+_MIN_SAVED_ROWS = 32  # projecting first adds a phase, and reads its rows from another core's cache
+_MIN_SAVED_SHARE = 0.2
+
+
+@compiled
+def plan_layer(batch: Any, layer: int, phases: Any) -> None:
+    """Fills in the layer's phases, and gives its tables their memory."""
+    network = batch.network
+    updates = network.updates[network.layer_starts[layer]]
+    count, terms = network.layer_starts[layer + 1] - network.layer_starts[layer], 0
+    for number in range(count):
+        terms += updates[number].term_count
+    phases[0] = Phase(take_zeroed(batch.space, Output, terms), 0, 0, 0, batch.trace)
+    phases[1] = Phase(take_zeroed(batch.space, Output, count), 0, 0, 0, batch.trace)
+    for number in range(count):
+        _plan_update(batch, updates[number], phases[0], phases[1])
+    for number in range(PHASES_PER_LAYER):
+        _cut_into_tasks(batch, phases[number])
+
+
+@compiled
+def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
+    nodes = batch.nodes[update.node_type]
+    output = _add_output(phase, update, update.epilogue, nodes.reached[update.hops])
+    if update.logit_count:
+        first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
+        output.rows, output.is_logits = Rows(first, update.logit_count, row_bytes, 0, 0), 1
+    else:
+        _take_rows(batch.table_space, output)
+        batch.tables[update.table] = output.rows
+        batch.tables[update.table].ids = nodes.places
+    output.terms = take_zeroed(batch.space, BoundTerm, update.term_count + 1)
+    output.terms.targets = nodes.ids if nodes.places else 0
+    output.terms.source = batch.tables[update.node_type]  # an update that pads has no term
+    for number in range(update.term_count if output.count else 0):
+        term, bound = update.terms[number], output.terms[output.term_count]
+        bound.term, bound.aggregator, bound.targets = term, term.aggregator, output.terms.targets
+        bound.source, bound.target = (
+            batch.tables[term.source_table],
+            batch.tables[term.target_table],
+        )
+        cost = term.costs.weights + output.count * (term.costs.row + term.costs.edge)
+        if term.relation != NONE:
+            cost = _plan_edges(batch, output, bound, projections)
+        output.cost += cost
+        output.term_count += cost > 0
+
+
+@compiled
+def _add_output(phase: Any, update: Any, epilogue: Any, count: int) -> Any:
+    output = phase.outputs[phase.output_count]
+    phase.output_count += 1
+    output.update, output.epilogue, output.count = update, epilogue, count
+    output.cost = count * epilogue.shape.width // 4
+    return output
+
+
+@compiled
+def _take_rows(space: Any, output: Any) -> None:
+    shape, count = output.epilogue.shape, output.count
+    address = take(space, np.uint8, count * shape.row_bytes)
+    scales = take(space, np.float32, count) if shape.has_scales else 0
+    output.rows = Rows(address, shape.width, shape.row_bytes, scales, 0)
+
+
+@compiled
+def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
+    """Gives a term its edges, and the cheaper order. Returns its cost, or 0 if it has no edge."""
+    term, costs = bound.term, bound.term.costs
+    stored = batch.graph.relations[term.relation]
+    if batch.edges:
+        bound.edges, bound.ids = batch.edges[term.relation], batch.nodes[stored.target_type].ids
+    else:
+        bound.edges = Edges(stored.offsets, stored.sources)
+    edges, live_targets = 0, 0
+    for target in range(output.count):
+        node = bound.targets[target] if bound.targets else target
+        degree = bound.edges.offsets[node + 1] - bound.edges.offsets[node] + term.self_loops
+        edges, live_targets = edges + degree, live_targets + (degree > 0)
+    if not edges:
+        return 0
+    if term.aggregator == NORMALISED:
+        _weigh_by_degree(batch, output, bound, stored)
+    aggregating_first = edges * costs.edge + live_targets * costs.row
+    adding, sender_cost = (
+        edges * costs.projected_edge,
+        costs.row + costs.edge + costs.projected_edge,
+    )
+    saved = int((1 - _MIN_SAVED_SHARE) * aggregating_first) - adding - _MIN_SAVED_ROWS * costs.row
+    if saved > 0 and _project_first(batch, output, bound, projections, saved // sender_cost):
+        return adding
+    return costs.weights + aggregating_first
+
+
+@compiled
+def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
+    nodes, loops = batch.nodes[stored.target_type], bound.term.self_loops
+    count = nodes.reached[output.update.hops + 1]
+    size = count if batch.edges else batch.graph.node_counts[stored.target_type]
+    bound.inverse_roots = roots = take(batch.space, np.float32, size)
+    for row in range(count):
+        roots[row if batch.edges else nodes.ids[row]] = inverse_root(stored, nodes.ids[row], loops)
+    if batch.edges:
+        bound.corrections = take(batch.space, np.float32, output.count)
+        for row in range(output.count):
+            drawn = bound.edges.offsets[row + 1] - bound.edges.offsets[row]
+            bound.corrections[row] = stored_degree(stored, nodes.ids[row]) / max(1, drawn)
+
+
+@compiled
+def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders: int) -> bool:
+    """Splits a term into the projection of its senders and their sums, if they are few enough."""
+    term, update = bound.term, output.update
+    source_type = batch.graph.relations[term.relation].source_type
+    nodes = batch.nodes[source_type]
+    count, places = nodes.reached[update.hops + 1], nodes.places
+    senders = nodes.ids if places else at(np.int64, 0)
+    # If there is only one relation, every node that was reached sends, or very nearly.
+    if count > max_senders or batch.graph.relation_count > 1:
+        size = count if batch.edges else batch.graph.node_counts[source_type]
+        senders = take(batch.space, np.int64, min(count, max_senders) + 1)
+        places = take(batch.space, np.int64, size)
+        is_listed = take_zeroed(batch.space, np.uint8, size)
+        count = _list_senders(bound, output.count, is_listed, senders, max_senders)
+        if count > max_senders:
+            return False
+        for place in range(count):
+            places[senders[place]] = place
+    projection = _add_output(phase, update, update.plain_epilogue, count)
+    _take_rows(batch.space, projection)
+    projection.cost += term.costs.weights + count * (term.costs.row + term.costs.edge)
+    projection.terms, projection.term_count = take_zeroed(batch.space, BoundTerm, 1), 1
+    own = projection.terms
+    own.term, own.aggregator, own.source, own.targets = term, OWN, bound.source, senders
+    if term.aggregator == ATTENTION:
+        padded_heads = (term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
+        own.source_scores = take(batch.space, np.float32, count * padded_heads)
+    bound.source, bound.source_scores, bound.is_projected = projection.rows, own.source_scores, 1
+    bound.source.ids = places
+    return True
+
+
+@compiled
+def _list_senders(bound: Any, targets: int, is_listed: Any, senders: Any, max_senders: int) -> int:
+    """Counts and lists the distinct sources, and stops as soon as there are too many."""
+    offsets, sources, count = bound.edges.offsets, bound.edges.sources, 0
+    for target in range(targets):
+        node = bound.targets[target] if bound.targets else target
+        end = offsets[node + 1]
+        for edge in range(offsets[node], end + bound.term.self_loops):
+            senders[count] = source = sources[edge] if edge < end else node
+            count += 1 - is_listed[source]
+            is_listed[source] = 1
+            if count > max_senders:
+                return count
+    return count
+
+
+@compiled
+def _cut_into_tasks(batch: Any, phase: Any) -> None:
+    """Gives the tasks about equal costs, so that the threads finish close together."""
+    for number in range(phase.output_count):
+        phase.cost += phase.outputs[number].cost
+    task_cost = max(_MIN_TASK_CYCLES, phase.cost // (_TASKS_PER_THREAD * batch.threads))
+    block = batch.network.block_rows
+    for number in range(phase.output_count):
+        output = phase.outputs[number]
+        blocks = output.count // max(1, output.cost // task_cost) // block + 1
+        output.task_size = min(blocks * block, output.update.max_task_targets)
+        phase.task_count += -(-output.count // output.task_size)
+        output.end_task = phase.task_count
+
+
+@compiled
+def is_worth_sharing(phase: Any) -> bool:
+    return phase.task_count > 1 and phase.cost >= 2 * _MIN_TASK_CYCLES

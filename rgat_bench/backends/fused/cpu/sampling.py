@@ -1,0 +1,183 @@
+"""Samples a whole batch in compiled code. It draws what `NeighbourSampler.sample` does."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
+from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
+from rgat_bench.backends.fused.cpu.records import Edges, Nodes
+from rgat_bench.sampling.kernels import (
+    ID_BITS,
+    ID_MASK,
+    find_edges,
+    number_in,
+    pick_edges,
+    read_sources,
+    table_bits,
+)
+
+
+@compiled
+def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
+    """Fills in the batch's nodes and edges, and returns the number of edges.
+
+    It stops once that exceeds `max_edges`, and raises IndexError for a value out of range. With no
+    `groups`, all seeds share their nodes.
+    """
+    graph, space, edges = batch.graph, batch.subgraph_space, 0
+    batch.nodes = take_zeroed(space, Nodes, graph.type_count)
+    batch.edges = take(space, Edges, graph.relation_count)
+    for node_type in range(graph.type_count):
+        batch.nodes[node_type].reached = take_zeroed(space, np.int64, graph.hops + 1)
+    for relation in range(graph.relation_count):
+        batch.edges[relation] = Edges(take_zeroed(space, np.int64, 1), 0)
+    first, group_count = batch.nodes[graph.seed_type], 1
+    first.ids, first.reached[0] = take(space, np.int64, len(seeds)), len(seeds)
+    for row in range(len(seeds)):
+        if not 0 <= seeds[row] < graph.node_counts[graph.seed_type]:
+            raise IndexError
+        group = groups[row] if len(groups) else 0
+        first.ids[row], group_count = seeds[row] | group << ID_BITS, max(group_count, group + 1)
+
+    spans = take(space, np.int64, graph.relation_count)
+    for hop in range(graph.hops):
+        for relation in range(graph.relation_count):
+            spans[relation] = _find_edges(batch, relation, hop)
+            edges += _drawn_at(batch, relation, hop)
+        if edges > max_edges:
+            return edges
+        for node_type in range(graph.type_count):
+            _draw_sources(batch, node_type, hop, spans, salt, group_count)
+    for node_type in range(graph.type_count if group_count > 1 else 0):
+        ids = batch.nodes[node_type].ids
+        for row in range(batch.nodes[node_type].reached[graph.hops]):
+            ids[row] &= ID_MASK
+    return edges
+
+
+@compiled
+def _frontier(batch: Any, relation: int, hop: int) -> tuple[int, int]:
+    reached = batch.nodes[batch.graph.relations[relation].target_type].reached
+    return reached[hop - 1] if hop else 0, reached[hop]
+
+
+@compiled
+def _drawn_at(batch: Any, relation: int, hop: int) -> int:
+    start, end = _frontier(batch, relation, hop)
+    return batch.edges[relation].offsets[end] - batch.edges[relation].offsets[start]
+
+
+@compiled
+def _drawn_before(batch: Any, relation: int, hop: int) -> int:
+    return batch.edges[relation].offsets[_frontier(batch, relation, hop)[0]]
+
+
+@njit(inline="always")  # a function that counts no references cannot return an array
+def _frontier_keys(batch: Any, relation: int, hop: int) -> np.ndarray:
+    start, end = _frontier(batch, relation, hop)
+    ids = batch.nodes[batch.graph.relations[relation].target_type].ids
+    return as_array(at(np.int64, ids + 8 * start), end - start)
+
+
+@compiled
+def _find_edges(batch: Any, relation: int, hop: int) -> Any:
+    """Extends the relation's offsets over the frontier, and returns where the nodes' edges lie."""
+    graph, stored, edges = batch.graph, batch.graph.relations[relation], batch.edges[relation]
+    start, end = _frontier(batch, relation, hop)
+    spans = take(batch.subgraph_space, np.int64, 2 * (end - start))
+    offsets = as_array(stored.offsets, graph.node_counts[stored.target_type] + 1)
+    frontier = _frontier_keys(batch, relation, hop)
+    find_edges(offsets, stored.edge_count, frontier, as_array(spans, 2 * len(frontier)))
+    edges.offsets = ends = _extended(
+        batch.subgraph_space, np.int64, edges.offsets, start + 1, end - start
+    )
+    for row in range(end - start):
+        ends[start + row + 1] = ends[start + row] + min(graph.fanouts[hop], spans[2 * row + 1])
+    return spans
+
+
+@compiled
+def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, groups: int) -> None:
+    """Draws the edges of every relation from this type, and numbers their sources."""
+    graph, space, nodes, total = batch.graph, batch.subgraph_space, batch.nodes[node_type], 0
+    for relation in range(graph.relation_count):
+        if graph.relations[relation].source_type == node_type:
+            total += _drawn_at(batch, relation, hop)
+    nodes.reached[hop + 1] = known = nodes.reached[hop]
+    if not total:
+        return
+    room = min(total, groups * graph.node_counts[node_type])
+    nodes.ids = _extended(space, np.int64, nodes.ids, known, room)
+    for relation in range(graph.relation_count):
+        if graph.relations[relation].source_type == node_type:
+            edges, count = batch.edges[relation], _drawn_at(batch, relation, hop)
+            edges.sources = _extended(
+                space, np.int32, edges.sources, _drawn_before(batch, relation, hop), count
+            )
+
+    lasting = space.free  # what is taken from here on is given back
+    drawn, done = take(space, np.int64, total), 0
+    for relation in range(graph.relation_count):
+        stored, fanout = graph.relations[relation], graph.fanouts[hop]
+        if stored.source_type == node_type:
+            frontier = _frontier_keys(batch, relation, hop)
+            where = as_array(at(np.int64, spans[relation]), 2 * len(frontier))
+            own = as_array(at(np.int64, drawn + 8 * done), _drawn_at(batch, relation, hop))
+            pick_edges(frontier, where, fanout, stored.streams[hop] ^ salt, own)
+            sources = as_array(stored.sources, stored.edge_count)
+            read_sources(sources, graph.node_counts[node_type], frontier, where, fanout, own)
+            done += len(own)
+
+    places, slots = take(space, np.int32, total), 1 << table_bits(known + room)
+    keys, table = as_array(nodes.ids, known + room), as_array(take(space, np.int32, slots), slots)
+    nodes.reached[hop + 1] = number_in(
+        keys, known, as_array(drawn, total), table, as_array(places, total)
+    )
+    for relation in range(graph.relation_count):
+        if graph.relations[relation].source_type == node_type:
+            listed, count = batch.edges[relation].sources, _drawn_at(batch, relation, hop)
+            earlier = _drawn_before(batch, relation, hop)
+            for edge in range(count):
+                listed[earlier + edge] = places[edge]
+            places = at(np.int32, places + 4 * count)
+    space.free = lasting
+
+
+@compiled
+def _extended(space: Any, kind: Any, values: Any, count: int, more: int) -> Any:
+    if not more:
+        return values
+    copy = take(space, kind, count + more)
+    for place in range(count):
+        copy[place] = values[place]
+    return copy
+
+
+@compiled
+def stored_degree(stored: Any, node: int) -> int:
+    first, end = stored.offsets[node], stored.offsets[node + 1]
+    if not 0 <= first <= end <= stored.edge_count:
+        raise IndexError
+    return end - first
+
+
+@compiled
+def inverse_root(stored: Any, node: int, has_one_loop: int) -> float:
+    """Returns GCN's factor for a node. As in PyG, one that has no edges sends nothing."""
+    degree = stored_degree(stored, node)
+    if has_one_loop:
+        sources = at(np.int32, stored.sources + 4 * stored.offsets[node])
+        degree += 1 - _count_below(sources, degree, node + 1) + _count_below(sources, degree, node)
+    return 1 / np.sqrt(degree) if degree else 0
+
+
+@compiled
+def _count_below(ascending: Any, count: int, value: int) -> int:
+    low = 0
+    while count:
+        half = count >> 1
+        is_below = ascending[low + half] < value
+        low, count = (low + half + 1, count - half - 1) if is_below else (low, half)
+    return low
