@@ -133,7 +133,7 @@ def expected_logits(workload, seeds):
 
 
 def logits_of(backend, seeds):
-    return backend.predict(np.asarray(seeds)).float().cpu().numpy()
+    return torch.as_tensor(backend.predict(np.asarray(seeds))).float().cpu().numpy()
 
 
 def medium_case(shape=None, disjoint=False, **settings):

@@ -110,9 +110,9 @@ caching._CacheLocator.ensure_cache_path = refuse
 
 
 def test_the_kernels_cache_key_has_the_aggregators_numbers():
-    from rgat_bench.backends.fused.cpu.kernels.compiling import KERNEL_SOURCES
+    from rgat_bench.backends.fused.cpu.kernels.compiling import DRIVER_SOURCES
 
-    assert b"Aggregator.MEAN: _MEAN" in KERNEL_SOURCES
+    assert b"Aggregator.MEAN: _MEAN" in DRIVER_SOURCES
 
 
 def test_a_home_that_cannot_be_written_gets_a_private_temporary_cache(monkeypatch, tmp_path):

@@ -108,6 +108,28 @@ class BenchRow(Measured):
         return as_percentages(self.stage_shares or {}) + on_gpu
 
 
+class EveryNode(Measured):
+    """Sets one call for every node beside the module's own forward pass. LoadGen has no part."""
+
+    nodes: int
+    form: str
+    """The module was fastest with the edges in this form."""
+    forward_seconds: list[float]
+    seconds: list[float]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speedup(self) -> float:
+        return median(self.forward_seconds) / median(self.seconds)
+
+    def headline(self) -> str:
+        return (
+            f"For all {self.nodes:,} nodes at once, {self.label} takes {median(self.seconds):.3g} "
+            f"s, and the module's own forward pass on {self.form} takes "
+            f"{median(self.forward_seconds):.3g} s: a speed-up of {as_ratio(self.speedup)}."
+        )
+
+
 class LoadCurve(Measured):
     bound: float
     """This bounds the 99th percentile latency, in seconds."""
@@ -147,6 +169,15 @@ class BenchResult(Record):
     rows: list[BenchRow]
     curves: list[LoadCurve] = Field(default_factory=list)
     """Server has these in place of rows."""
+    every_node: list[EveryNode] = Field(default_factory=list)
+    """A user's module that keeps every edge has these too."""
+
+    def describe_every_node(self) -> list[str]:
+        caution = (
+            "The other figures are for batches, each of which computes its own neighbourhood. "
+            "A speed-up there is not the gain over one forward pass."
+        )
+        return [*(each.headline() for each in self.every_node), caution] if self.every_node else []
 
     def describe_inputs(self) -> list[str]:
         is_users = (self.graph and self.graph.is_users) or (self.model and self.model.digest)

@@ -82,7 +82,8 @@ def _verify_backend(
         worst = max(outcome.cases, key=lambda case: (not case.passed, case.largest_error))
         cases = [*cases, worst.model_copy(update={"name": _ON_STORED_ROWS})]
     saw_draws = all(batch.saw_draws for batch in outcome.batches)
-    is_unseen = not (saw_draws or comparer.oracle.ignores_draws)
+    # Our own kernels sample unseen, and must draw exactly what our sampler does.
+    is_unseen = not (saw_draws or comparer.oracle.ignores_draws or choices.backend_name == "fused")
     if is_unseen and not all(case.passed for case in cases) and _could_be_draws(comparer, outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
         thinned, seeds = _thinned(replace(workload, model=model), samples)

@@ -109,7 +109,8 @@ def bench_table(result: BenchResult) -> str:
         method = f"Server, for about {args['time']:g} s at each rate"
     body = map(_curve, result.curves) if result.curves else _bench_rows(result)
     heading = _wrapped(f"{machine}; {method}", *result.describe_inputs())
-    return "\n\n".join([heading, *body, f"Saved in {args['output']}"])
+    every_node = [_wrapped(*lines)] if (lines := result.describe_every_node()) else []
+    return "\n\n".join([heading, *every_node, *body, f"Saved in {args['output']}"])
 
 
 def tune_table(result: TuneResult) -> str:

@@ -101,9 +101,9 @@ class Engine:
         finally:
             client.end()  # after Ctrl-C
 
-    def predict(self, ids: np.ndarray, batch_size: int | None = None) -> np.ndarray:
+    def predict(self, ids: np.ndarray) -> np.ndarray:
         """Returns the backend's answers for one or more ids, in order."""
-        size, token = batch_size or self.max_batchsize, object()
+        size, token = self.max_batchsize, object()
         if len(ids) > size:
             with self._batcher.long_call():
                 output = self.backend.predict_at_once(ids, self._run_step)

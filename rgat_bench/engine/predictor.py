@@ -63,7 +63,7 @@ class Predictor:
         if self._every_node is None:
             self._engines[os.getpid()] = engine = Engine(choices)
             if self.plan_reason and self.backend == "pyg":
-                self._every_node = engine.predict(np.arange(self._node_count), self._node_count)
+                self._every_node = engine.predict(np.arange(self._node_count))
 
     def predict(self, ids: Any) -> torch.Tensor:
         """Takes node ids or a mask, and returns one row of fp32 logits for each, on the CPU."""

@@ -92,7 +92,7 @@ def pick_edges(
             for slot in range(fanout):
                 # Floyd's algorithm picks a uniform subset, at a cost independent of the degree.
                 last = degree - fanout + slot
-                pick = first + _random(node_stream, slot) % (last + 1)
+                pick = first + np.int64(np.uint64(_random(node_stream, slot)) % np.uint64(last + 1))
                 is_taken = False
                 for earlier in range(start, start + slot):
                     is_taken |= drawn[np.uint64(earlier)] == pick
@@ -111,6 +111,8 @@ def read_sources(
 ) -> None:
     """Turns places into their sources' keys. All are picked first, so that cache misses overlap."""
     start = 0
+    for edge in range(min(_EDGES_AHEAD, len(drawn))):
+        prefetch(sources, drawn[edge])
     for row in range(len(frontier)):
         end = start + min(fanout, spans[2 * row + 1])
         for edge in range(start, end):

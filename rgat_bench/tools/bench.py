@@ -8,10 +8,17 @@ from itertools import islice
 from statistics import median
 from typing import Any, TypeVar
 
-from rgat_bench.analysis.bench_result import BENCH_FILE, BenchResult, BenchRow, Ceilings, LoadCurve
+from rgat_bench.analysis.bench_result import (
+    BENCH_FILE,
+    BenchResult,
+    BenchRow,
+    Ceilings,
+    EveryNode,
+    LoadCurve,
+)
 from rgat_bench.analysis.bench_settings import BenchSettings, Configuration
 from rgat_bench.analysis.trials import Side, Trial, quietly, rounds, verified
-from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.registry import DEFAULT_BACKENDS, NULL_BACKEND
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.host.isolation import call_isolated
@@ -61,6 +68,8 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
                 row = row.model_copy(update={"speedup": None})
             rows.append(row.model_copy(update=checked[0]))
         facts["system"] = next(runs[0].result for runs in trials.values() if runs[0].result).system
+    ran = found if settings.scenario == "Server" else trials
+    facts["every_node"] = _every_node(settings, options_of, ran, agreement)
     args, now = settings.flat("json"), int(time.time())
     return BenchResult(time=now, args=args, **facts, ceilings=ceilings, rows=rows, curves=curves)
 
@@ -112,6 +121,27 @@ def _where_possible(
 def _curve(settings: BenchSettings, options: dict[str, Any]) -> LoadCurve:
     arguments = options, settings.max_latency, settings.qps, settings.time
     return call_isolated("rgat_bench.analysis.bench_measurements:measure_curve", *arguments)
+
+
+def _every_node(
+    settings: BenchSettings,
+    options_of: _OptionsOf,
+    configs: Iterable[Configuration],
+    agreement: Callable[[Configuration], dict[str, Any]],
+) -> list[EveryNode]:
+    """Measures the backend that a run would choose, in each format that gives right answers."""
+    if not settings.model.module or settings.scale.has_workers:
+        return []
+    ours = {c._replace(max_batchsize=None): c for c in configs if c.backend in DEFAULT_BACKENDS}
+    backend = next((n for n in DEFAULT_BACKENDS if any(c.backend == n for c in ours)), None)
+    job, found = "rgat_bench.analysis.every_node:measure_every_node", []
+    for unbatched, config in ours.items():
+        if config.backend == backend and agreement(config).get("verified") is not False:
+            with quietly():
+                found.append(call_isolated(job, options_of(unbatched), settings.repeats))
+            if not found[-1]:
+                return []
+    return found
 
 
 def _agreement_finder(options_of: _OptionsOf) -> Callable[[Configuration], dict[str, Any]]:

@@ -10,7 +10,7 @@ for isa in [*instruction_sets_for("int8")[:3], *instruction_sets_for("bf16")[:2]
     kernels = [
         compile_kernel(products.multiply, isa, 1088),
         compile_kernel(attention.score, isa, isa.dtype),
-        compile_kernel(sums.mix, isa, isa.dtype, attention.HEAD_GROUP),
+        compile_kernel(sums.mix, isa, isa.dtype, attention.HEAD_GROUP, 1),
     ]
     assembly = "".join(kernel._library.get_asm_str() for kernel in kernels)
     names = set(re.findall(r"^\t(?:\{vex\}\s+)?([a-z]\w+)", assembly, re.M))

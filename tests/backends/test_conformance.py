@@ -140,7 +140,7 @@ def test_batches_leave_no_trace_on_each_other(kind):
     with ThreadPoolExecutor(1 if kind.backend == INTERPRETED else backend.concurrency) as pool:
         outputs = list(pool.map(backend.predict, batches))
     for batch, output in zip(batches, outputs, strict=True):
-        assert_allclose(output.cpu(), expected_logits(workload, batch), atol=1e-4)
+        assert_allclose(torch.as_tensor(output).cpu(), expected_logits(workload, batch), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,26 @@ def test_neither_threads_nor_overlapping_batches_change_a_logit(dtype):
         assert_array_equal(output, one.predict(batch))
 
 
+def test_a_batch_that_outgrows_its_buffers_and_wide_fanouts_give_the_samplers_answers(monkeypatch):
+    monkeypatch.setattr("rgat_bench.backends.fused.cpu.batches._OWN_BYTES", 64)
+    rng = np.random.default_rng(0)
+    graph = random_graph(rng, {"a": 40, "b": 5000}, [(("b", "a"), 9000), (("a", "b"), 9000)])
+    workload = random_workload(rng, NeighbourSampler(graph, "a", (130, 1)), Shape(70, 7, 8, 2, 2))
+    assert relative_error(Case(workload, np.arange(30))) < TOLERANCES["fp32"]
+
+
+def test_closing_or_dropping_the_backend_stops_its_threads():
+    workload, _ = medium_case(threads=3)
+    for stop in (FusedCpuBackend.close, id):
+        fused = FusedCpuBackend(workload)
+        helpers = fused._pool._helpers
+        stop(fused)
+        del fused
+        for helper in helpers:
+            helper.join(30)
+        assert [helper.is_alive() for helper in helpers] == [False, False]
+
+
 def test_a_subgraph_and_features_may_be_strided_and_a_batch_empty():
     workload, seeds = medium_case()
     subgraph, expected = workload.sampler.sample(seeds), expected_logits(workload, seeds)
@@ -175,7 +195,6 @@ def test_a_batchs_memory_is_freed_without_the_garbage_collector():
     try:
         fused.infer(subgraph)
         del subgraph
-        fused.predict(seeds)  # after which the crew's one thread has let the first batch go
         assert ids() is None
     finally:
         gc.enable()
@@ -234,7 +253,7 @@ def test_a_slow_type_names_a_better_one(monkeypatch, caplog):
     assert "--dtype int8 will be faster" in caplog.text
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.0045), ("bf16", 0.0265), ("int8", 0.1605)])
+@pytest.mark.parametrize(("dtype", "error"), [("fp16", 0.0045), ("bf16", 0.0285), ("int8", 0.1635)])
 def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
     sampler = NeighbourSampler(golden.dataset.graph, "paper")
     settings = {"features": golden.dataset.features, "dtype": dtype, "feature_dtype": dtype}

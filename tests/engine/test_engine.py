@@ -13,18 +13,23 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import Capabilities, InputError
 from rgat_bench.engine.batching import Batcher, Client
+from rgat_bench.engine.calls import Call
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import RunError
 from tests.plugins import Plain
 
 
+def drained(batcher):
+    (done := Future()).set_result(None)
+    return list(batcher.work(done))
+
+
 def batches_of(*requests):
-    batcher, done = Batcher(), Future()
+    batcher = Batcher(1, merges_calls=True)
     for client, ids in requests:
-        batcher.put(client, np.array(ids), [-each for each in ids], batch_size=3)
-    done.set_result(None)
-    batches = list(batcher.batches(done))
+        batcher.put_ids(client, np.array(ids), [-each for each in ids], batch_size=3)
+    batches = drained(batcher)
     assert all((-batch.ids).tolist() == batch.tags for batch in batches)
     return [(batch.number, batch.ids.tolist()) for batch in batches]
 
@@ -39,6 +44,20 @@ def test_the_ids_of_a_client_that_has_failed_are_dropped():
     failed = Client(print)
     failed.end(ValueError())
     assert batches_of((failed, [1]), (Client(print), [2])) == [(0, [2])]
+
+
+@pytest.mark.parametrize(
+    ("merges", "expected"),
+    [
+        (True, [[[1, 2, 3]], [[8], [9]], [[10, 11]], [[4, 5, 6]], [[7]]]),
+        (False, [[[1, 2, 3]], [[8]], [[9]], [[10, 11]], [[4, 5, 6]], [[7]]]),
+    ],
+)
+def test_calls_are_merged_whole_and_a_large_one_gives_way_after_each_batch(merges, expected):
+    batcher = Batcher(1, merges)
+    for ids in (range(1, 8), [8], [9], [10, 11]):
+        batcher.put(Call(np.array(ids), 3, print))
+    assert [[piece.ids.tolist() for piece in work.pieces] for work in drained(batcher)] == expected
 
 
 def test_an_engine_gives_the_references_logits_and_then_closes(golden):

@@ -44,7 +44,8 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
         ]
         ranked = sorted(curves, key=lambda c: (c.verified is False, -(c.highest_rate or 0)))
         chart = LoadChart(series, 1e3 * curves[0].bound)
-        return Finding([curve.headline() for curve in ranked], chart, sections, *context)
+        verdicts = [*(curve.headline() for curve in ranked), *result.describe_every_node()]
+        return Finding(verdicts, chart, sections, *context)
     is_rate = not result.rows[0].latency_90
     unit = "samples/s" if is_rate else "ms of 90th percentile latency"
     estimates = {_label(row): _estimate(row) for row in result.rows if row.verified is not False}
@@ -54,7 +55,7 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
         if row.verified is False
     ]
     bars = Bars(estimates, unit, INTERVALS) if estimates else None
-    verdicts[:0] = [bars.verdict(is_rate)] if bars else []
+    verdicts[:0] = [*result.describe_every_node(), *([bars.verdict(is_rate)] if bars else [])]
     costs = [row.cost_cells() | {"time": row.describe_time()} for row in result.rows]
     notes = *result.describe_inputs(), *result.ceilings.describe_work()
     sections = [

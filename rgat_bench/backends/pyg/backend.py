@@ -75,7 +75,7 @@ class PygBackend(SubgraphBackend):
             workload.model.depends_only_on_reach,
             type(self._sampler) is NeighbourSampler,
         )
-        self.keeps_calls_apart = is_ours and is_local
+        self.keeps_calls_apart = is_ours and (is_local or bool(workload.model.whole_graph_reason))
         self._whole_pass = None
         if is_local and self._sampler.keeps_every_edge:
             self._whole_pass = WholePass(workload, self._whole_graph_forward())
@@ -108,7 +108,11 @@ class PygBackend(SubgraphBackend):
             # A seed is a repeat only within its own call.
             return self._run(batch._replace(seeds=sampler.seed_keys(seeds, calls)), stream)
 
-    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> Tensor | None:
+    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
+        if self._workload.model.whole_graph_reason:
+            found = []
+            run(Step(lambda: found.append(self.predict(seeds).float().cpu().numpy()), 1.0))
+            return found.pop()
         if self._whole_pass and self._whole_pass.is_less_work(seeds):
             return self._whole_pass.logits(seeds)
         return None

@@ -39,10 +39,14 @@ class WholePass:
         counts = {name: len(ids) for name, ids in some.nodes.items()}
         return _size(counts, some.edges) * len(seeds) > whole * size
 
-    def logits(self, seeds: np.ndarray) -> Tensor | None:
+    def logits(self, seeds: np.ndarray) -> np.ndarray | None:
         """Returns None if the pass does not fit in memory."""
-        output = self._thread.submit(self._if_it_fits).result()
-        return None if output is None else output[seeds]
+
+        def rows() -> np.ndarray | None:
+            output = self._if_it_fits()
+            return None if output is None else output[seeds].float().cpu().numpy()
+
+        return self._thread.submit(rows).result()  # after a fork, the caller has no OpenMP threads
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

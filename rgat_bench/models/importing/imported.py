@@ -98,6 +98,10 @@ class ImportedModule(Model):
         edges = {r: torch.from_numpy(e.edge_index()).to(device) for r, e in subgraph.edges.items()}
         return runner.on_subgraph(seeds, nodes, features, edges, subgraph)
 
+    def own_caller(self) -> Caller:
+        """Returns the user's module with none of its layers replaced."""
+        return self._runner.caller
+
     def as_it_is(self, device: str, dtype: torch.dtype) -> ModuleRunner:
         return self._runner.prepared(device, dtype)
 

@@ -120,6 +120,7 @@ class Limits(NamedTuple):
 
 
 class RowList(NamedTuple):
+    nodes: Int64s
     addresses: Int64s
     scales: Floats
 
@@ -153,7 +154,9 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         return address_of(arena.array(dtype, count))
 
     def row_list(count: int) -> RowList:
-        return RowList(new(np.int64, count + ROWS_AHEAD), new(np.float32, count))
+        return RowList(
+            new(np.int64, count), new(np.int64, count + ROWS_AHEAD), new(np.float32, count)
+        )
 
     rows, edges = limits.tile_rows, max(_MIN_EDGES, limits.degree)
     scratch = Scratch(
@@ -169,7 +172,7 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         source_rows=row_list(edges),
         target_rows=row_list(rows),
         target_scores=new(np.float32, rows * HEAD_GROUP),
-        weights=new(np.float32, edges * HEAD_GROUP),
+        weights=new(np.float32, edges * HEAD_GROUP + LINE),
         max_edges=edges,
         stage_nanoseconds=address_of(stage_nanoseconds),
         thread=thread,

@@ -7,16 +7,28 @@ import numpy as np
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
-from rgat_bench.backends.fused.cpu.records import NONE, BoundTerm, Edges, Output, Phase, Rows
+from rgat_bench.backends.fused.cpu.records import (
+    LOGITS,
+    NONE,
+    PADDED_ROWS,
+    ROWS,
+    SCORES,
+    BoundTerm,
+    Edges,
+    Output,
+    Phase,
+    Rows,
+)
 from rgat_bench.backends.fused.cpu.sampling import inverse_root, stored_degree
 from rgat_bench.backends.fused.cpu.tiles import ATTENTION, NORMALISED, OWN
 
 PHASES_PER_LAYER = 2
-"""Senders are projected in the first, and the layer's rows are computed in the second."""
+"""Senders are projected or scored in the first, and the layer's rows are computed in the second."""
 _TASKS_PER_THREAD = 4
 _MIN_TASK_CYCLES = 60_000  # handing over a smaller task would cost more than it saves
 _MIN_SAVED_ROWS = 32  # projecting first adds a phase, and reads its rows from another core's cache
 _MIN_SAVED_SHARE = 0.2
+_SCORING_AHEAD_COST = 3  # scoring a sender beforehand reads its row once more
 
 
 @compiled
@@ -41,9 +53,10 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     output = _add_output(phase, update, update.epilogue, nodes.reached[update.hops])
     if update.logit_count:
         first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
-        output.rows, output.is_logits = Rows(first, update.logit_count, row_bytes, 0, 0), 1
+        output.rows, output.kind = Rows(first, update.logit_count, row_bytes, 0, 0), LOGITS
     else:
         _take_rows(batch.table_space, output)
+        output.kind = ROWS if update.epilogue.kernel else PADDED_ROWS
         batch.tables[update.table] = output.rows
         batch.tables[update.table].ids = nodes.places
     output.terms = take_zeroed(batch.space, BoundTerm, update.term_count + 1)
@@ -98,14 +111,22 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
         return 0
     if term.aggregator == NORMALISED:
         _weigh_by_degree(batch, output, bound, stored)
-    aggregating_first = edges * costs.edge + live_targets * costs.row
+    nodes = batch.nodes[stored.source_type]
+    reached = nodes.reached[output.update.hops + 1]
+    scoring = costs.scoring * min(edges, _SCORING_AHEAD_COST * reached)
+    aggregating_first = edges * costs.edge + scoring + live_targets * costs.row
     adding, sender_cost = (
         edges * costs.projected_edge,
-        costs.row + costs.edge + costs.projected_edge,
+        costs.row + costs.edge + costs.scoring + costs.projected_edge,
     )
     saved = int((1 - _MIN_SAVED_SHARE) * aggregating_first) - adding - _MIN_SAVED_ROWS * costs.row
     if saved > 0 and _project_first(batch, output, bound, projections, saved // sender_cost):
         return adding
+    if scoring < edges * costs.scoring:
+        senders = nodes.ids if nodes.places else at(np.int64, 0)
+        _add_senders(
+            batch, output, bound, projections, senders, reached, nodes.places
+        ).kind = SCORES
     return costs.weights + aggregating_first
 
 
@@ -143,18 +164,30 @@ def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders:
             return False
         for place in range(count):
             places[senders[place]] = place
-    projection = _add_output(phase, update, update.plain_epilogue, count)
+    projection = _add_senders(batch, output, bound, phase, senders, count, places)
     _take_rows(batch.space, projection)
-    projection.cost += term.costs.weights + count * (term.costs.row + term.costs.edge)
-    projection.terms, projection.term_count = take_zeroed(batch.space, BoundTerm, 1), 1
-    own = projection.terms
+    projection.cost += term.costs.weights + count * term.costs.row
+    bound.source, bound.is_projected = projection.rows, 1
+    bound.source.ids = places
+    return True
+
+
+@compiled
+def _add_senders(
+    batch: Any, output: Any, bound: Any, phase: Any, senders: Any, count: int, places: Any
+) -> Any:
+    """Adds an output with a row for each of a term's senders. With attention it scores them."""
+    term = bound.term
+    added = _add_output(phase, output.update, output.update.plain_epilogue, count)
+    added.cost += count * (term.costs.edge + term.costs.scoring)
+    added.terms, added.term_count = take_zeroed(batch.space, BoundTerm, 1), 1
+    own = added.terms
     own.term, own.aggregator, own.source, own.targets = term, OWN, bound.source, senders
     if term.aggregator == ATTENTION:
         padded_heads = (term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
         own.source_scores = take(batch.space, np.float32, count * padded_heads)
-    bound.source, bound.source_scores, bound.is_projected = projection.rows, own.source_scores, 1
-    bound.source.ids = places
-    return True
+        bound.source_scores, bound.sender_places = own.source_scores, places
+    return added
 
 
 @compiled

@@ -1,5 +1,6 @@
 """Compiles a network for one instruction set: the packed weights, and the kernels of each term."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
@@ -33,8 +34,9 @@ from rgat_bench.network.description import FEATURES, Table, Term, Update
 from rgat_bench.network.planning import PlannedUpdate
 from rgat_bench.network.rowwise import RowOperation
 
-_TASK_SUM_BYTES = 800 << 10  # so that a task's sums stay in the L2 cache
+_TASK_SUM_BYTES = 400 << 10  # so that a task's sums stay in the L2 cache
 _LOGIT_BLOCK = 384  # a wider classifier is cut up, so that threads can share one seed's product
+_PANELS_AT_ONCE = 4
 _BYTES_PER_CYCLE, _CYCLES_PER_EDGE = 16, 8
 
 
@@ -80,6 +82,7 @@ class Program:
             table_count=len(self.table_names),
             classes=self.classes,
             block_rows=isa.block_rows,
+            computed_hops=max(update.hops for update in self.updates),
         )
         self.address = self._arena.store_records(CompiledNetwork, [network])
 
@@ -89,7 +92,9 @@ class Program:
 
     def limits(self, degree: int) -> Limits:
         products = [term.product for term in self._terms]
-        computed = [(u.max_task_targets, u.epilogue.shape.width) for u in self.updates if u.terms]
+        computed = [
+            (u.max_task_targets, u.epilogue.shape.width) for u in self.updates if u.epilogue.kernel
+        ]
         return Limits(
             tile_bytes=max(
                 round_up(p.heads, HEAD_GROUP) * p.tile_rows * p.tile_stride for p in products
@@ -191,6 +196,8 @@ class Program:
         source, target = (self._layouts[table] for table in tables)
         numbers = [self._numbers[table] for table in tables]
         self.last_readers |= dict.fromkeys(numbers, len(self.layers))
+        product = pack_product(isa, term.weights, heads, source, self._arena)
+        panels = math.gcd(product.head_width // isa.panel_columns, _PANELS_AT_ONCE)
         compiled = CompiledTerm(
             len(self._terms),
             AGGREGATORS[term.aggregator],
@@ -198,15 +205,17 @@ class Program:
             relation=self._relations.index(term.relation) if term.relation else NONE,
             self_loops=term.self_loops,
             costs=_costs_of(isa, source, projected, heads if term.attention else 0),
-            product=pack_product(isa, term.weights, heads, source, self._arena),
-            mix_one=kernel(sums.mix, source.row_format, 1),
-            add_projected=kernel(sums.add_projected, bool(term.attention)) if term.relation else 0,
+            product=product,
+            mix_one=kernel(sums.mix, source.row_format, 1, sums.pieces_at_once(isa, source.width)),
+            add_projected=kernel(sums.add_projected, bool(term.attention), panels)
+            if term.relation
+            else 0,
             shifts=0 if shifts is None else self._arena.store(projected.arranged(shifts)),
         )
         if term.attention:
             source_vectors, target_vectors = term.score_vectors()
             compiled = compiled._replace(
-                mix_group=kernel(sums.mix, source.row_format, HEAD_GROUP),
+                mix_group=kernel(sums.mix, source.row_format, HEAD_GROUP, 1),
                 source_scorer=pack_vectors(isa, source_vectors, source, self._arena),
                 target_scorer=pack_vectors(isa, target_vectors, target, self._arena),
                 softmax=kernel(attention.softmax),
@@ -231,13 +240,13 @@ def _shape_of(layout: RowLayout) -> RowShape:
 def _costs_of(isa: InstructionSet, source: RowLayout, out: RowLayout, scored_heads: int) -> Costs:
     """Only the ratios matter: they choose the order of the products, and the size of the tasks."""
     weights = source.width * out.width
-    # Scoring and summing a raw row each take a product for every head.
-    attending = 2 * round_up(scored_heads, HEAD_GROUP) * source.width
     vector_rate = 8 * isa.lanes // VALUE_BYTES[isa.arithmetic(source.row_format)]
+    attending = round_up(scored_heads, HEAD_GROUP) * source.width // vector_rate
     reading, reading_projected = (_shape_of(e).row_bytes // _BYTES_PER_CYCLE for e in (source, out))
     return Costs(
         weights=weights * VALUE_BYTES[isa.operand] // _BYTES_PER_CYCLE,
         row=weights // isa.products_per_cycle,
-        edge=_CYCLES_PER_EDGE + reading + attending // vector_rate,
+        edge=_CYCLES_PER_EDGE + reading + attending,
+        scoring=attending,
         projected_edge=_CYCLES_PER_EDGE + reading_projected + out.width // (2 * isa.lanes),
     )

@@ -9,6 +9,8 @@ from rgat_bench.backends.fused.cpu.pointers import Floats, Int32s, Int64s
 
 NONE = -1
 """Stands in for the number of a relation."""
+ROWS, LOGITS, PADDED_ROWS, SCORES = range(4)
+"""These are the kinds of `Output`."""
 
 
 class Rows(NamedTuple):
@@ -54,6 +56,8 @@ class Costs(NamedTuple):
     edge: int
     """Adding one row that is not yet projected."""
     projected_edge: int
+    scoring: int
+    """Scoring one row for attention."""
 
 
 class CompiledTerm(NamedTuple):
@@ -121,6 +125,8 @@ class CompiledNetwork(NamedTuple):
     table_count: int
     classes: int
     block_rows: int
+    computed_hops: int
+    """Of the nodes that lie further out, only the features are read."""
 
 
 class StoredRelation(NamedTuple):
@@ -183,7 +189,8 @@ class BoundTerm(NamedTuple):
     is_projected: int
     """Whether the source rows have been projected already."""
     source_scores: Floats
-    """The term that projects the sources writes these, and the term that sums them reads them."""
+    """A term over the senders writes these, and the term that sums their rows reads them."""
+    sender_places: Int64s
 
 
 class Output(NamedTuple):
@@ -195,7 +202,7 @@ class Output(NamedTuple):
     term_count: int
     count: int
     rows: Rows
-    is_logits: int
+    kind: int
     cost: int
     task_size: int
     end_task: int

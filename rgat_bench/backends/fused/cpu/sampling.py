@@ -18,6 +18,8 @@ from rgat_bench.sampling.kernels import (
     table_bits,
 )
 
+_MAX_SCANNED = 64
+
 
 @compiled
 def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
@@ -108,19 +110,43 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
     nodes.reached[hop + 1] = known = nodes.reached[hop]
     if not total:
         return
-    room = min(total, groups * graph.node_counts[node_type])
+    # Where nothing is computed for a node and few are drawn twice, it is cheaper to list it twice.
+    possible = groups * graph.node_counts[node_type]
+    is_numbered = hop < batch.network.computed_hops or hop + 1 < graph.hops or possible < total
+    room = min(total, possible)
     nodes.ids = _extended(space, np.int64, nodes.ids, known, room)
     for relation in range(graph.relation_count):
         if graph.relations[relation].source_type == node_type:
-            edges, count = batch.edges[relation], _drawn_at(batch, relation, hop)
-            edges.sources = _extended(
-                space, np.int32, edges.sources, _drawn_before(batch, relation, hop), count
-            )
+            edges, earlier = batch.edges[relation], _drawn_before(batch, relation, hop)
+            count = _drawn_at(batch, relation, hop)
+            edges.sources = _extended(space, np.int32, edges.sources, earlier, count)
 
     lasting = space.free  # what is taken from here on is given back
-    drawn, done = take(space, np.int64, total), 0
+    drawn = take(space, np.int64, total) if is_numbered else at(np.int64, nodes.ids + 8 * known)
+    _draw_keys(batch, node_type, hop, spans, salt, drawn)
+    places, nodes.reached[hop + 1] = at(np.int32, 0), known + total
+    if is_numbered:
+        places, slots = take(space, np.int32, total), 1 << table_bits(known + room)
+        keys, table = as_array(nodes.ids, known + room), take(space, np.int32, slots)
+        nodes.reached[hop + 1] = number_in(
+            keys, known, as_array(drawn, total), as_array(table, slots), as_array(places, total)
+        )
+    done = 0
     for relation in range(graph.relation_count):
-        stored, fanout = graph.relations[relation], graph.fanouts[hop]
+        if graph.relations[relation].source_type == node_type:
+            listed, count = batch.edges[relation].sources, _drawn_at(batch, relation, hop)
+            earlier = _drawn_before(batch, relation, hop)
+            for edge in range(count):
+                listed[earlier + edge] = places[done + edge] if places else known + done + edge
+            done += count
+    space.free = lasting
+
+
+@compiled
+def _draw_keys(batch: Any, node_type: int, hop: int, spans: Any, salt: int, drawn: Any) -> None:
+    graph, fanout, done = batch.graph, batch.graph.fanouts[hop], 0
+    for relation in range(graph.relation_count):
+        stored = graph.relations[relation]
         if stored.source_type == node_type:
             frontier = _frontier_keys(batch, relation, hop)
             where = as_array(at(np.int64, spans[relation]), 2 * len(frontier))
@@ -129,20 +155,6 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
             sources = as_array(stored.sources, stored.edge_count)
             read_sources(sources, graph.node_counts[node_type], frontier, where, fanout, own)
             done += len(own)
-
-    places, slots = take(space, np.int32, total), 1 << table_bits(known + room)
-    keys, table = as_array(nodes.ids, known + room), as_array(take(space, np.int32, slots), slots)
-    nodes.reached[hop + 1] = number_in(
-        keys, known, as_array(drawn, total), table, as_array(places, total)
-    )
-    for relation in range(graph.relation_count):
-        if graph.relations[relation].source_type == node_type:
-            listed, count = batch.edges[relation].sources, _drawn_at(batch, relation, hop)
-            earlier = _drawn_before(batch, relation, hop)
-            for edge in range(count):
-                listed[earlier + edge] = places[edge]
-            places = at(np.int32, places + 4 * count)
-    space.free = lasting
 
 
 @compiled
@@ -169,15 +181,18 @@ def inverse_root(stored: Any, node: int, has_one_loop: int) -> float:
     degree = stored_degree(stored, node)
     if has_one_loop:
         sources = at(np.int32, stored.sources + 4 * stored.offsets[node])
-        degree += 1 - _count_below(sources, degree, node + 1) + _count_below(sources, degree, node)
+        degree += 1 - _count_of(node, sources, degree)
     return 1 / np.sqrt(degree) if degree else 0
 
 
 @compiled
-def _count_below(ascending: Any, count: int, value: int) -> int:
-    low = 0
-    while count:
-        half = count >> 1
-        is_below = ascending[low + half] < value
-        low, count = (low + half + 1, count - half - 1) if is_below else (low, half)
-    return low
+def _count_of(value: int, ascending: Any, count: int) -> int:
+    """Halves a long list, and scans the rest, which is faster than branches that are guessed."""
+    low, high = 0, count
+    while high - low > _MAX_SCANNED and ascending[(low + high) >> 1] != value:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
+    found = 0
+    for place in range(low, high):
+        found += ascending[place] == value
+    return found

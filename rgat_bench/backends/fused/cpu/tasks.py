@@ -9,8 +9,16 @@ from rgat_bench.backends.fused.cpu.kernels.rowwise import finish, operate
 from rgat_bench.backends.fused.cpu.memory import Scratch, sum_stride
 from rgat_bench.backends.fused.cpu.native import nanoseconds
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
-from rgat_bench.backends.fused.cpu.records import NONE, Phase
-from rgat_bench.backends.fused.cpu.tiles import OWN, add_shifts, aggregate, collect, pad, project
+from rgat_bench.backends.fused.cpu.records import NONE, PADDED_ROWS, ROWS, SCORES, Phase
+from rgat_bench.backends.fused.cpu.tiles import (
+    OWN,
+    add_shifts,
+    aggregate,
+    collect,
+    keep_scores,
+    pad,
+    project,
+)
 from rgat_bench.backends.fused.cpu.timing import AGGREGATE, PROJECT, PROJECTION, TERM, UPDATE, note
 
 _Operate, _Finish = map(arguments_of, (operate, finish))
@@ -29,7 +37,13 @@ def run_task(address: Any) -> None:
         output, first_task = output[1], output.end_task
     first = (task.number - first_task) * output.task_size
     end, start, projecting = min(first + output.task_size, output.count), nanoseconds(), 0
-    if output.epilogue.kernel:
+    if output.kind == PADDED_ROWS:
+        pad(output.terms, output.rows, first, end)
+    elif output.kind == SCORES:
+        while first < end:
+            first, count = collect(output.terms, scratch, first, end)
+            keep_scores(output.terms, scratch, count)
+    else:
         for number in range(output.term_count):
             bound, begun = output.terms[number], nanoseconds()
             projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)
@@ -37,8 +51,6 @@ def run_task(address: Any) -> None:
             kind = PROJECTION if is_projection else TERM
             note(task.phase.trace, kind, bound.term.number, scratch.thread, begun)
         _finish(output, scratch, first, end - first)
-    else:
-        pad(output.terms, output.rows, first, end)
     note(task.phase.trace, np.int64(UPDATE), output.update.table, scratch.thread, start)
     scratch.stage_nanoseconds[PROJECT] += projecting
     scratch.stage_nanoseconds[AGGREGATE] += nanoseconds() - start - projecting
@@ -49,10 +61,13 @@ def _run_term(bound: Any, scratch: Any, target: int, end: int, width: int) -> in
     """Returns the nanoseconds that it spent in products."""
     stride = sum_stride(width)
     sums, projecting = scratch.sums - target * stride, 0
+    is_sender = bound.aggregator == OWN and bound.term.relation != NONE
     while target < end:
         target, count = collect(bound, scratch, target, end)
         aggregate(bound, scratch, count, sums, stride)
-        if bound.term.shifts and (bound.aggregator != OWN or bound.term.relation == NONE):
+        if is_sender and bound.source_scores:
+            keep_scores(bound, scratch, count)
+        if bound.term.shifts and not is_sender:
             add_shifts(bound, scratch, count, width)
         if count and not bound.is_projected:
             start = nanoseconds()
@@ -69,7 +84,7 @@ def _finish(output: Any, scratch: Any, first: int, count: int) -> None:
     for number in range(epilogue.operation_count):
         kernel, constants = epilogue.operations[2 * number], epilogue.operations[2 * number + 1]
         invoke(kernel, _Operate(sums, stride, count, width, constants))
-    if not output.is_logits:
+    if output.kind == ROWS:
         rows, scales = out.address + first * out.row_bytes, out.scales + 4 * first
         invoke(epilogue.kernel, _Finish(sums, stride, count, width, bias, slope, rows, scales))
         return

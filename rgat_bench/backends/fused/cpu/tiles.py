@@ -4,7 +4,7 @@
 place, in the feature store or the layer below, so the gathered input matrix never exists.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,13 +34,20 @@ _Mix, _AddProjected, _Multiply = map(arguments_of, (mix, add_projected, multiply
 _Score, _Softmax = map(arguments_of, (score, softmax))
 
 
+class _Scores(NamedTuple):
+    """Has the size of four heads' scores, so that they are copied together."""
+
+    first_pair: int
+    second_pair: int
+
+
 @compiled
 def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     """Lists the next targets that have edges, and their rows, until the tile is full.
 
     Returns the next target to collect, and the number listed.
     """
-    offsets, listed = bound.edges.offsets, scratch.source_rows.addresses
+    offsets, listed = bound.edges.offsets, scratch.source_rows.nodes
     count, edges, scored = 0, 0, 0
     while target < end and count < bound.term.product.tile_rows:
         node = bound.targets[target] if bound.targets else target
@@ -51,7 +58,7 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
         else:
             break
         if degree > 1 and bound.aggregator == ATTENTION:  # one edge needs no score
-            scratch.target_rows.addresses[scored] = node
+            scratch.target_rows.nodes[scored] = node
             scored += 1
         scratch.targets[count], scratch.first_edges[count] = target, edges
         scratch.total_weights[count] = _weigh(bound, scratch, node, edges, degree)
@@ -91,7 +98,7 @@ def _weigh(bound: Any, scratch: Any, node: int, first: int, degree: int) -> floa
         for edge in range(degree):
             scales[edge] = weight
         return degree if bound.aggregator == _SUM else 1
-    sources, roots = at(np.int64, scratch.source_rows.addresses + 8 * first), bound.inverse_roots
+    sources, roots = at(np.int64, scratch.source_rows.nodes + 8 * first), bound.inverse_roots
     factor = roots[node] * bound.corrections[node] if bound.corrections else roots[node]
     for edge in range(degree):
         scales[edge] = factor * roots[sources[edge]]
@@ -106,10 +113,10 @@ def _weigh(bound: Any, scratch: Any, node: int, first: int, degree: int) -> floa
 @compiled
 def _locate(rows: Any, listed: Any, count: int) -> None:
     """Turns listed nodes into their rows' addresses. A short loop overlaps its cache misses."""
-    addresses, scales = listed.addresses, listed.scales
+    nodes, addresses, scales = listed.nodes, listed.addresses, listed.scales
     first_row, row_bytes, ids, row_scales = rows.address, rows.row_bytes, rows.ids, rows.scales
-    for place in range(count if ids else 0):
-        addresses[place] = ids[addresses[place]]
+    for place in range(count):
+        addresses[place] = ids[nodes[place]] if ids else nodes[place]
     for place in range(count if row_scales else 0):
         scales[place] *= row_scales[addresses[place]]
     for place in range(count):
@@ -149,6 +156,8 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
         scored = 0
         if is_attention:
             _score_targets(bound, scratch, count, head)
+        if is_attention and bound.source_scores:
+            _fetch_scores(bound, scratch, scratch.first_edges[count], head)
         for place in range(count):
             if is_attention:
                 scored += _attend(bound, scratch, place, head, scored)
@@ -156,8 +165,6 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
                 _add_projected(bound, scratch, place, head)
             else:
                 _mix(bound, scratch, place, head)
-    if bound.source_scores and not bound.is_projected:
-        _keep_scores(bound, scratch, count)
 
 
 @compiled
@@ -168,7 +175,7 @@ def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
     arguments = _Mix(
         rows=scratch.source_rows.addresses + 8 * first,
         scales=scratch.source_rows.scales + 4 * first,
-        weights=scratch.weights,
+        weights=_weights_from(scratch, first),
         count=scratch.first_edges[place + 1] - first,
         width=bound.source.width,
         tile_row=scratch.tile + row * product.tile_stride,
@@ -186,7 +193,7 @@ def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
     arguments = _AddProjected(
         rows=scratch.source_rows.addresses + 8 * first,
         scales=scratch.source_rows.scales + 4 * first,
-        weights=scratch.weights,
+        weights=_weights_from(scratch, first),
         count=scratch.first_edges[place + 1] - first,
         first_head=head,
         heads=min(HEAD_GROUP, product.heads - head),
@@ -220,21 +227,13 @@ def _score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
 @compiled
 def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int:
     """Writes one target's attention weights, for four heads. Returns 1 if it used its score."""
-    term, first, weights = bound.term, scratch.first_edges[place], scratch.weights
-    degree = scratch.first_edges[place + 1] - first
+    term, first = bound.term, scratch.first_edges[place]
+    degree, weights = scratch.first_edges[place + 1] - first, _weights_from(scratch, first)
     if degree == 1:
         for entry in range(HEAD_GROUP):
             weights[entry] = 1
         return 0
-    if bound.is_projected:
-        addresses, rows = scratch.source_rows.addresses, bound.source
-        inverse = 1 / rows.row_bytes  # a product is far faster than a division
-        for edge in range(degree):
-            row = int((addresses[first + edge] - rows.address) * inverse + 0.5)
-            kept = _kept_scores(bound, row, head)
-            for entry in range(HEAD_GROUP):
-                weights[HEAD_GROUP * edge + entry] = kept[entry]
-    else:
+    if not bound.source_scores:
         _score(term.source_scorer, head, bound.source, scratch.source_rows, first, degree, weights)
     target_scores = scratch.target_scores + HEAD_GROUP_BYTES * scored
     arguments = _Softmax(scores=weights, count=degree, target=target_scores, slope=term.slope)
@@ -243,8 +242,27 @@ def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int
 
 
 @compiled
-def _keep_scores(bound: Any, scratch: Any, count: int) -> None:
-    """Scores the rows that are being projected, for the term that will add them up."""
+def _weights_from(scratch: Any, edge: int) -> Any:
+    return at(np.float32, scratch.weights + HEAD_GROUP_BYTES * edge)
+
+
+@compiled
+def _fetch_scores(bound: Any, scratch: Any, edges: int, head: int) -> None:
+    """Reads the whole tile's kept scores in one short loop, which overlaps its cache misses."""
+    nodes, places, out = (
+        scratch.source_rows.nodes,
+        bound.sender_places,
+        at(_Scores, scratch.weights),
+    )
+    kept = at(_Scores, _kept_scores(bound, np.int64(0), head))
+    groups = (bound.term.product.heads + HEAD_GROUP - 1) // HEAD_GROUP
+    for edge in range(edges):
+        out[edge] = kept[groups * (places[nodes[edge]] if places else nodes[edge])]
+
+
+@compiled
+def keep_scores(bound: Any, scratch: Any, count: int) -> None:
+    """Scores the listed senders, for the term that will add them up."""
     for head in range(0, bound.term.product.heads, HEAD_GROUP):
         scorer, out = bound.term.source_scorer, scratch.weights
         _score(scorer, head, bound.source, scratch.source_rows, np.int64(0), count, out)

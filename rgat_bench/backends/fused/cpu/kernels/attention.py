@@ -1,6 +1,7 @@
 """Kernels that turn rows into attention weights, for a group of four heads at a time."""
 
 import math
+from collections.abc import Callable
 
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.code import F32, I32, I64, Address, Code, Value, Variable
@@ -70,21 +71,39 @@ def _sum_lanes(heads: list[Value]) -> Value:
 def softmax(
     code: Code, isa: InstructionSet, scores: Address, count: Value, target: Address, slope: Address
 ) -> None:
-    """Turns the scores of one target's sources into weights, in place."""
-    largest = Variable(code.constant(-math.inf, F32, HEAD_GROUP))
-    total = Variable(code.constant(0, F32, HEAD_GROUP))
-    with code.loop(count * HEAD_GROUP_BYTES, HEAD_GROUP_BYTES) as at:
-        summed = (scores + at).load(F32, HEAD_GROUP) + target.load(F32, HEAD_GROUP)
-        activated = leaky_relu(summed, slope.load(F32))
-        largest.value = largest.value.at_least(activated)
-        (scores + at).store(activated)
-    with code.loop(count * HEAD_GROUP_BYTES, HEAD_GROUP_BYTES) as at:
-        power = exp(((scores + at).load(F32, HEAD_GROUP) - largest.value).at_least(MIN_EXPONENT))
-        total.value += power
-        (scores + at).store(power)
-    inverse = total.value.like(1) / total.value
-    with code.loop(count * HEAD_GROUP_BYTES, HEAD_GROUP_BYTES) as at:
-        (scores + at).store((scores + at).load(F32, HEAD_GROUP) * inverse)
+    """Turns the scores of one target's sources into weights, in place, a register at a time.
+
+    It reads up to a register past the last score, and leaves that as it was.
+    """
+    lanes, size = isa.lanes, count * HEAD_GROUP_BYTES
+    offsets = code.constant([4 * lane for lane in range(lanes)], I32, lanes)
+
+    def for_each_edge(by_head: Value) -> Value:
+        return by_head.pick(lane % HEAD_GROUP for lane in range(lanes))
+
+    def over_the_edges(values: Value, join: Callable[[Value, Value], Value]) -> Value:
+        while (half := values.lanes // 2) >= HEAD_GROUP:
+            values = join(values.pick(range(half)), values.pick(range(half, 2 * half)))
+        return for_each_edge(values)
+
+    def activated(given: Value) -> Value:
+        return leaky_relu(given + targets, slope.load(F32))
+
+    targets = for_each_edge(target.load(F32, HEAD_GROUP))
+    largest, total = (Variable(code.constant(first, F32, lanes)) for first in (-math.inf, 0))
+    with code.loop(size, 4 * lanes) as at:
+        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        largest.value = is_own.choose(largest.value.at_least(activated(given)), largest.value)
+    peak = over_the_edges(largest.value, Value.at_least)
+    with code.loop(size, 4 * lanes) as at:
+        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        power = exp(is_own.choose(activated(given) - peak, 0).at_least(MIN_EXPONENT))
+        total.value += is_own.choose(power, 0)
+        (scores + at).store(is_own.choose(power, given))
+    inverse = total.value.like(1) / over_the_edges(total.value, Value.__add__)
+    with code.loop(size, 4 * lanes) as at:
+        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        (scores + at).store(is_own.choose(given * inverse, given))
 
 
 def leaky_relu(values: Value, slope: Value) -> Value:

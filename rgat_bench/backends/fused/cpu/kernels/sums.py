@@ -1,5 +1,6 @@
 """Kernels that compute the weighted sum of one target's source rows."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class _Edges(NamedTuple):
     weights: Address
     degree: Value
     has_heads: bool
+    pieces: int
 
     def weight(self, edge: Value) -> Value:
         """Returns the edge's four weights, multiplied by its row's scale."""
@@ -64,11 +66,17 @@ class _Head(NamedTuple):
     """Holds a sum until its largest value, and so its scale, is known."""
 
 
+def pieces_at_once(isa: InstructionSet, width: int) -> int:
+    """One head has the registers for more columns than four do, and longer reads are faster."""
+    return math.gcd(width // (isa.lanes**2 // 4), HEAD_GROUP)
+
+
 def mix(
     code: Code,
     isa: InstructionSet,
     row_format: str,
     head_count: int,
+    pieces: int,
     rows: Address,
     scales: Address,
     weights: Address,
@@ -83,9 +91,10 @@ def mix(
     """Writes the weighted sums of one or four heads to a tile, `plane_rows` rows apart.
 
     One head is weighted by the scales alone. The weights are overwritten in any case. The scratch
-    memory holds four rows of floats.
+    memory holds four rows of floats. It sums this many `pieces` of a row at once, each a quarter as
+    many registers as a register has lanes.
     """
-    edges = _Edges(rows, scales, weights, count, has_heads=head_count > 1)
+    edges = _Edges(rows, scales, weights, count, head_count > 1, pieces)
     arithmetic = isa.arithmetic(row_format)
     heads = [
         _Head(
@@ -108,7 +117,8 @@ def _mix_floats(
     heads: list[_Head],
 ) -> None:
     size, is_bf16 = VALUE_BYTES[isa.operand], isa.arithmetic(row_format) == "bf16"
-    _pack_weights(code, edges, 2 if is_bf16 else 1, lambda w: bf16_bits(w) if is_bf16 else w)
+    if is_bf16 or edges.has_heads:
+        _pack_weights(code, edges, 2 if is_bf16 else 1, lambda w: bf16_bits(w) if is_bf16 else w)
     largest = [Variable(code.constant(0, I32, isa.lanes)) for _ in heads]
     for column, totals in _weighted_sums(code, isa, row_format, edges, width, len(heads)):
         for head, sums, peak in zip(heads, totals, largest, strict=True):
@@ -211,25 +221,27 @@ def _weighted_sums(
 ) -> Iterator[tuple[Value, list[list[Value]]]]:
     """Writes the loop over columns. The caller's loop body gets each head's vectors of sums."""
     arithmetic, size = isa.arithmetic(row_format), VALUE_BYTES[row_format]
-    per_word, vectors = 4 // VALUE_BYTES[arithmetic], isa.lanes // 4
+    per_word, piece = 4 // VALUE_BYTES[arithmetic], isa.lanes**2 // 4
+    vectors, is_packed = edges.pieces * isa.lanes // 4, per_word > 1 or edges.has_heads
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
     with code.loop(padded(width), vectors * isa.lanes) as column:
-        stored = stored_column(column, width)
+        starts = [stored_column(column + n * piece, width) for n in range(edges.pieces)]
         totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(heads)]
         with code.loop(edges.degree, per_word) as first:
             places = [(first + n).at_most(edges.degree - 1) for n in range(per_word)]
             group = [edges.rows.entry(place) for place in places]
             for place, at in product(places, range(0, vectors * isa.lanes * size, LINE)):
-                (edges.rows.entry(place + ROWS_AHEAD) + stored * size + at).prefetch(level=2)
+                (edges.rows.entry(place + ROWS_AHEAD) + starts[0] * size + at).prefetch(level=2)
             columns = [
                 words
-                for at in range(0, vectors * isa.lanes, per_word * isa.lanes)
+                for start, at in product(starts, range(0, piece, per_word * isa.lanes))
                 for words in transpose(
-                    [read_words(isa, row_format, row, stored + at) for row in group]
+                    [read_words(isa, row_format, row, start + at) for row in group]
                 )
             ]
             for head, sums in enumerate(totals):
-                word = (edges.weights + HEAD_GROUP_BYTES * first + 4 * head).load(I32)
+                packed = edges.weights + HEAD_GROUP_BYTES * first + 4 * head
+                word = (packed if is_packed else edges.scales + 4 * first).load(I32)
                 weights = word.repeated(isa.lanes)
                 for total, words in zip(sums, columns, strict=True):
                     total.value = dot(isa, arithmetic, total.value, weights, words)
@@ -244,6 +256,7 @@ def add_projected(
     code: Code,
     isa: InstructionSet,
     has_heads: bool,
+    panels: int,
     rows: Address,
     scales: Address,
     weights: Address,
@@ -254,7 +267,7 @@ def add_projected(
     out: Address,
 ) -> None:
     """Adds rows that are already projected to `out`, for up to four heads."""
-    lanes, size = isa.panel_columns, VALUE_BYTES[isa.hidden_format]
+    lanes, size = panels * isa.panel_columns, VALUE_BYTES[isa.hidden_format]
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
         total = Variable((out + 4 * column).load(F32, lanes))
@@ -262,6 +275,8 @@ def add_projected(
             weight = (scales + 4 * edge).load(F32)
             if has_heads:
                 weight *= (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
+            for at in range(0, size * lanes, LINE):
+                (rows.entry(edge + ROWS_AHEAD) + size * column + at).prefetch(level=2)
             values = read_floats(isa.hidden_format, rows.entry(edge) + size * column, lanes)
             total.value = total.value.plus_product(values, weight)
         (out + 4 * column).store(total.value)

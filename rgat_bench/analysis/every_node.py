@@ -1,0 +1,83 @@
+"""Times every node of a user's graph, by the module's own forward pass and by the engine."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.utils import to_torch_csr_tensor
+
+from rgat_bench.analysis.bench_result import EveryNode
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.resolve import Choices, resolve
+from rgat_bench.models.importing.imported import ImportedModule
+from rgat_bench.models.importing.probes import agree
+from rgat_bench.models.importing.running import TooLargeError, WholeGraph
+from rgat_bench.progress import log
+from rgat_bench.runtime.settings import RunSettings
+
+
+def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None:
+    """Returns None unless the model is a user's module that keeps every edge."""
+    choices = resolve(RunSettings.of(options).for_engine(), owns_process=True)
+    if not isinstance(choices.model, ImportedModule) or choices.model.drops_edges:
+        return None
+    try:
+        passes = _own_passes(choices, choices.model)
+    except (TooLargeError, torch.cuda.OutOfMemoryError):
+        log.warning("The module's own forward pass does not fit in memory, so it is no baseline.")
+        return None
+    form = min(passes, key=lambda name: _seconds(passes[name]))
+    ids = np.arange(choices.dataset.node_counts[choices.dataset.seed_type])
+    with closing(Engine(choices)) as engine:
+        engine.predict(ids)
+        sides = passes[form], partial(engine.predict, ids)
+        theirs, ours = zip(
+            *([_seconds(side) for side in sides] for _ in range(rounds)), strict=True
+        )
+    return EveryNode(
+        backend=str(choices.backend_name),
+        dtype=choices.request.dtype,
+        feature_dtype=options.get("feature_dtype"),
+        threads=options.get("threads"),
+        batch=engine.max_batchsize,
+        nodes=len(ids),
+        form=form,
+        forward_seconds=theirs,
+        seconds=ours,
+    )
+
+
+@torch.no_grad()
+def _own_passes(choices: Choices, model: ImportedModule) -> dict[str, Callable[[], Tensor]]:
+    """A module that also takes a sparse matrix is often several times as fast on that."""
+    dataset, device = choices.dataset, choices.request.device
+    whole, caller = WholeGraph(dataset, "it is the baseline"), model.own_caller()
+    expected = whole.output(caller.converted())  # this refuses a pass that would not fit
+    x = {t: dataset.given_rows(t)(np.arange(n)).to(device) for t, n in whole.node_counts.items()}
+    edge_index = whole.edge_index(device)
+
+    def on(edges: dict) -> Callable[[], Tensor]:
+        own = caller.converted(device)
+        return torch.no_grad()(lambda: own(x, edges).cpu())
+
+    passes = {"edge_index": on(edge_index)}
+    with suppress(Exception):
+        sizes = {r: (whole.node_counts[r.target], whole.node_counts[r.source]) for r in edge_index}
+        sparse = on(
+            {r: to_torch_csr_tensor(e.flip(0), size=sizes[r]) for r, e in edge_index.items()}
+        )
+        if agree(sparse(), expected):
+            passes["a CSR matrix"] = sparse
+    return passes
+
+
+def _seconds(job: Callable[[], object]) -> float:
+    time.sleep(0.05)  # lets the other side's threads stop spinning
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start

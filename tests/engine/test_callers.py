@@ -1,0 +1,223 @@
+"""Callers that share an engine get what each would get alone, whatever happens to the others."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from torch_geometric import nn as pyg
+
+from rgat_bench import InputError, Predictor
+from rgat_bench.backends.fused.cpu import backend as fused
+from rgat_bench.backends.fused.cpu import layerwise
+from tests.plugins import Plain
+from tests.users import plain_graph, sage, typed_graph, typed_sage, whole_graph_output
+
+CALLERS = 64
+
+
+def opened(module=None, data=None, **options):
+    return Predictor(dataset=data or plain_graph(), model=module or sage(), device="cpu", **options)
+
+
+def requests(nodes=40):
+    """So few nodes make calls overlap, and repeat ids within one call and between calls."""
+    rng = np.random.default_rng(0)
+    return [rng.integers(nodes, size=size) for size in rng.choice([1, 1, 2, 5], CALLERS)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@contextmanager
+def held(predictor, waiting):
+    """Keeps the backend busy, and lets it go once this many calls are in the queue."""
+    batcher, token = predictor._engine()._batcher, object()
+    concurrency, batcher._concurrency = batcher._concurrency, 1
+    wait_until(lambda: batcher.take_turn_if_idle(token, small=False))
+    try:
+        yield
+        wait_until(lambda: len(batcher._queue) >= waiting)
+    finally:
+        batcher._concurrency = concurrency
+        batcher.end_turn(token)
+
+
+def watch(predictor, name, before=lambda *arguments: None):
+    """Returns the list of the ids in each call of one of the backend's methods."""
+    backend, seen = predictor._engine().backend, []
+    method = getattr(backend, name)
+
+    def watched(ids, *more):
+        seen.append(ids.tolist())
+        before(ids)
+        return method(ids, *more)
+
+    setattr(backend, name, watched)
+    return seen
+
+
+def together(predictor, lists):
+    with ThreadPoolExecutor(len(lists)) as pool, held(predictor, len(lists)):
+        return [pool.submit(predictor.predict, ids) for ids in lists]
+
+
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fanouts": [3, 1]}, {"fanouts": [3, 1], "sampling": "disjoint"}],
+    ids=["every edge", "shared", "disjoint"],
+)
+@pytest.mark.parametrize("kind", ["sage", "gcn", "typed"])
+def test_merged_callers_get_what_each_gets_alone(backend, options, kind):
+    data = typed_graph() if kind == "typed" else plain_graph()
+    module = {"sage": sage, "gcn": lambda: pyg.GCN(12, 8, 2, 5), "typed": lambda: typed_sage(data)}
+    with opened(module[kind](), data, backend=backend, **options) as predictor:
+        alone, merged = list(map(predictor.predict, requests())), watch(predictor, "predict_apart")
+        assert_close([call.result() for call in together(predictor, requests())], alone)
+    assert len(merged) == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "backend"),
+    [(sage(norm="layer_norm"), None), (sage(), Plain)],
+    ids=["module", "backend"],
+)
+def test_calls_that_cannot_be_kept_apart_are_not_merged(module, backend):
+    with opened(module, backend=backend, fanouts=[3, 1]) as predictor:
+        alone, batches = list(map(predictor.predict, requests())), watch(predictor, "predict")
+        assert_close([call.result() for call in together(predictor, requests())], alone)
+    assert len(batches) == CALLERS
+
+
+def test_a_lone_small_call_runs_on_its_callers_thread_and_a_plug_in_keeps_its_own():
+    for backend, is_own in (("fused", True), (Plain, False)):
+        with opened(backend=backend) as predictor:
+            threads = []
+            watch(predictor, "predict", lambda _, seen=threads: seen.append(threading.get_ident()))
+            predictor.predict([3])
+        assert (threads == [threading.get_ident()]) == is_own
+
+
+def test_no_caller_holds_anothers_rows():
+    with opened() as predictor:
+        engine = predictor._engine()
+        with ThreadPoolExecutor(3) as pool, held(predictor, 3):
+            calls = [pool.submit(engine.predict, np.array([n])) for n in range(3)]
+        assert all(call.result().base is None for call in calls)
+
+
+def test_one_callers_error_reaches_only_that_caller():
+    def fail(ids):
+        if 99 in ids:
+            raise ArithmeticError
+
+    with opened(fanouts=[3, 1]) as predictor:
+        lists = [[99] if n % 8 == 3 else ids for n, ids in enumerate(requests())]
+        alone = list(map(predictor.predict, lists))
+        watch(predictor, "predict", fail), watch(predictor, "predict_apart", fail)
+        for ids, expected, call in zip(lists, alone, together(predictor, lists), strict=True):
+            if 99 in ids:
+                assert isinstance(call.exception(), ArithmeticError)
+            else:
+                assert_close(call.result(), expected)
+
+
+def test_ctrl_c_ends_only_its_own_call_and_drops_its_ids():
+    with opened(fanouts=[3, 1]) as predictor, ThreadPoolExecutor(CALLERS + 1) as pool:
+        alone, merged = list(map(predictor.predict, requests())), watch(predictor, "predict_apart")
+        queue = predictor._engine()._batcher._queue
+        with held(predictor, CALLERS):
+            calls = [pool.submit(predictor.predict, ids) for ids in requests()]
+            pool.submit(
+                lambda: (
+                    wait_until(lambda: len(queue) > CALLERS),
+                    os.kill(os.getpid(), signal.SIGINT),
+                )
+            )
+            with pytest.raises(KeyboardInterrupt):
+                predictor.predict([99])
+        assert_close([call.result() for call in calls], alone)
+        assert not any(99 in ids for ids in merged)
+
+
+def test_a_call_that_is_interrupted_on_its_own_thread_leaves_the_engine_free():
+    def interrupt(ids):
+        if 99 in ids:
+            raise KeyboardInterrupt
+
+    with opened() as predictor:
+        expected = predictor.predict([1])
+        watch(predictor, "predict", interrupt)
+        for _ in range(5):
+            with pytest.raises(KeyboardInterrupt):
+                predictor.predict([99])
+        assert_close(predictor.predict([1]), expected)
+
+
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_closing_lets_each_call_finish_or_refuses_it(backend):
+    expected, answered = whole_graph_output(module := sage(), plain_graph()), []
+    predictor = opened(module, backend=backend, max_batchsize=32)
+
+    def ask(ids):
+        with pytest.raises(InputError, match="closed"):  # noqa: PT012
+            while True:
+                assert_close(predictor.predict(ids), expected[ids])
+                answered.append(ids)
+
+    with ThreadPoolExecutor(CALLERS + 1) as pool:
+        calls = [pool.submit(ask, ids) for ids in [np.arange(150), *requests()]]
+        wait_until(lambda: len(answered) > 2 * CALLERS)
+        predictor.close()
+        for call in calls:
+            call.result()
+
+
+def test_a_small_call_runs_between_the_steps_of_a_large_one_and_closing_waits(monkeypatch):
+    monkeypatch.setattr(fused, "_PASS_EDGES", -299)
+    expected = whole_graph_output(module := sage(), plain_graph())
+    predictor = opened(module, threads=1, max_batchsize=16)
+    steps, small = layerwise.LayerwisePass.steps, []
+
+    def with_company(layers):
+        for number, step in enumerate(steps(layers)):
+            if number == 1 and len(layers.logits) == 150:
+                small.append(pool.submit(predictor.predict, [7]).result(60))
+                small.append(pool.submit(predictor.close))
+                wait_until(lambda: predictor._engines[os.getpid()]._batcher._is_closing)
+            yield step
+
+    monkeypatch.setattr(layerwise.LayerwisePass, "steps", with_company)
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(predictor.predict(range(150)), expected)
+    assert_close(small[0], expected[[7]])
+
+
+def test_a_small_call_runs_beside_a_modules_own_forward_pass():
+    class Waits(pyg.EdgeCNN):
+        def forward(self, x, edge_index):
+            if threading.current_thread().name.startswith("whole graph"):
+                began.set()
+                assert may_end.wait(60)
+            return super().forward(x, edge_index)
+
+    began, may_end = threading.Event(), threading.Event()
+    module = Waits(12, 8, 2, 5).eval()
+    expected = whole_graph_output(module, plain_graph())
+    with opened(module, max_batchsize=16) as predictor, ThreadPoolExecutor(1) as pool:
+        large = pool.submit(predictor.predict, torch.arange(150))
+        assert began.wait(60)
+        assert_close(predictor.predict([7]), expected[[7]])
+        may_end.set()
+        assert_close(large.result(), expected)
