@@ -79,17 +79,20 @@ def calls() -> dict[str, float]:
 
 @torch.no_grad()
 def against_forward(data: Data, model: torch.nn.Module, passes: dict[str, Job]) -> dict:
-    """Returns the seconds for every node: ours, and those of the fastest of the given passes."""
+    """Returns the seconds for every node: ours, and those of the fastest of the given passes.
+
+    Each is its side's best round. On a virtual machine, touching fresh memory can triple a round.
+    """
     ids, expected = range(data.num_nodes), model(data.x, data.edge_index)
     for each in passes.values():
         each()  # compiles, or fills a cache of the degrees
-    best = min(passes, key=lambda name: seconds(passes[name]))
+    best = min(passes, key=lambda name: min(seconds(passes[name]) for _ in range(2)))
     with Predictor(dataset=data, model=model, device="cpu") as predictor:
         assert (predictor.predict(ids) - expected).abs().max() < 1e-4 * expected.abs().max()
         rounds = [
             (seconds(passes[best]), seconds(lambda: predictor.predict(ids))) for _ in range(ROUNDS)
         ]
-    theirs, ours = map(median, zip(*rounds, strict=True))
+    theirs, ours = map(min, zip(*rounds, strict=True))
     return {"pass": best, "theirs": theirs, "ours": ours}
 
 

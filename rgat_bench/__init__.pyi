@@ -20,9 +20,11 @@ from .tools.doctor import doctor as doctor
 from .tools.download import download as download
 from .tools.forecast import forecast as forecast
 from .tools.generate import generate as generate
+from .tools.predict import predict as predict
 from .tools.prepare import prepare as prepare
 from .tools.report import report as report
 from .tools.run import run as run
+from .tools.serve import serve as serve
 from .tools.split import split as split
 from .tools.store import store as store
 from .tools.submit import submit as submit

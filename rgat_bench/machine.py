@@ -15,6 +15,7 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_PRIVATE_LIMITS: list[int] = []
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
@@ -40,12 +41,29 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
+def limit_private_memory(size: int) -> None:
+    """Makes `free_memory` count at most this much for the process, beside mapped files."""
+    _PRIVATE_LIMITS.append(size)
+
+
+def private_memory() -> int:
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def has_private_limit() -> bool:
+    return bool(_PRIVATE_LIMITS)
+
+
 def free_memory() -> int:
     """Counts cached files as free, since the system gives their pages up on demand."""
     import psutil
 
     left = (max(0, limit - used) for limit, used in _memory_limits())
-    return min([psutil.virtual_memory().available, *left])
+    own = (max(0, limit - private_memory()) for limit in _PRIVATE_LIMITS)
+    return min([psutil.virtual_memory().available, *left, *own])
 
 
 def require_memory(needed: int, what: str, remedy: str = "") -> None:

@@ -18,8 +18,21 @@ _CONTEXT.set_forkserver_preload(
         "rgat_bench.backends.fused.cpu.backend",
         "rgat_bench.backends.pyg.backend",
         "numba.np.arraymath",
+        "torch._dynamo",  # watching a user's module imports it
     ]
 )
+
+
+def started(function, *arguments):
+    (
+        process := _CONTEXT.Process(target=_call, args=[dict(os.environ), function, *arguments])
+    ).start()
+    return process
+
+
+def _call(environment, function, *arguments):
+    os.environ.update(environment)
+    function(*arguments)
 
 
 class Popen:

@@ -18,3 +18,14 @@ def test_an_example_scores_through_loadgen_as_in_plain_pyg(shared, script, data)
     assert good > 0.7 * total
     assert f"good={good}, total={total}, VALID" in printed
     assert len(re.findall(r"[\d.]+ samples/s", printed)) == 2
+
+
+@pytest.mark.slow
+def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
+    command = [sys.executable, ROOT / "examples" / "dblp_serving.py", shared / "data" / "dblp"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    good, total = map(int, re.search(r"Plain PyG: (\d+) of (\d+)", printed).groups())
+    differences = list(map(float, re.findall(r"plain PyG's by (\S+)", printed)))
+    assert good > 0.7 * total
+    assert len(differences) == 3
+    assert max(differences) < 1e-4

@@ -27,6 +27,7 @@ from rgat_bench.engine.inputs import open_inputs
 from rgat_bench.engine.loading import LocalBackend
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import TOLERANCES
 from rgat_bench.graph.topology import Graph, compress
 from rgat_bench.host.hardware import describe_system
@@ -58,6 +59,8 @@ def _verify_backend(
     local: LocalBackend, given_tolerance: float | None, only_full_batch: bool
 ) -> VerifyResult:
     choices, workload, backend = local.choices, local.workload, local.backend
+    if choices.given.has_remote_model:
+        raise InputError("to verify an endpoint, give the model that it serves, as to `serve`")
     dataset, samples = choices.dataset, choices.dataset.query_nodes
     tolerance = given_tolerance or tolerance_for(choices)
     own_tolerance = given_tolerance or TOLERANCES[workload.dtype]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from rgat_bench.backends.capabilities import Request
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.topology import Ranking
 from rgat_bench.models.base import Model
@@ -36,6 +38,8 @@ class Workload(Request):
     ranking: Ranking | None = None
     """Ranks rows for a GPU or shard that cannot hold them all. None ranks them by degree."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    scratch_folder: Path | None = None
+    """A backend may keep here, in files without names, what exceeds memory."""
     required: set[str] = field(default_factory=set)
     """The backend has passed these settings to `require`, and so honours them."""
 
@@ -68,6 +72,10 @@ class Backend(ABC):
     """Lets a lone call run on its caller's thread. Otherwise the same threads make every call."""
     keeps_calls_apart: bool = False
     """Lets the engine merge calls that are waiting, and give them to `predict_apart`."""
+    merges_queries: bool = True
+    """False gives each of LoadGen's queries batches of its own."""
+    reads_features_in_place: bool = False
+    """Says that it sees a change to the workload's rows. Otherwise it is made again after one."""
 
     @abstractmethod
     def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
@@ -88,6 +96,12 @@ class Backend(ABC):
         It is called on the caller's thread, and never under LoadGen. `run` gives a step its turn
         among the `concurrency` calls.
         """
+        return None
+
+    def predict_grown(
+        self, seeds: np.ndarray, additions: Additions
+    ) -> torch.Tensor | np.ndarray | None:
+        """Answers on the graph with nodes and edges added. None leaves that to the plain model."""
         return None
 
     def describe(self) -> dict[str, str]:

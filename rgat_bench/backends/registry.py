@@ -23,6 +23,7 @@ BUILT_IN = {
     "dgl": "rgat_bench.backends.dgl:DglBackend",
     "static": "rgat_bench.backends.fixed.static:StaticBackend",
     "poptorch": "rgat_bench.backends.fixed.ipu:PopTorchBackend",
+    "http": "rgat_bench.backends.http:HttpBackend",
     "null": "rgat_bench.backends.null:NullBackend",
 }
 DEFAULT_BACKENDS = ("fused", "pyg")
@@ -31,6 +32,8 @@ REFERENCE_BACKEND = "dgl"
 """`--profile` selects this backend, as it does in MLCommons' reference."""
 NULL_BACKEND = "null"
 """This backend computes nothing, and so needs no weights."""
+HTTP_BACKEND = "http"
+"""This backend asks an endpoint, and so needs no model."""
 SAMPLER_BACKENDS = {"dgl": "dgl", "graphbolt": "dgl", "pyg": "pyg", "gpu": "pyg"}
 """Each of these samplers works only with one backend."""
 

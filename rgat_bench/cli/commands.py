@@ -90,6 +90,8 @@ RUN = Command(
     summarise,
 )
 _SUBCOMMANDS = (
+    Command("predict", "Writes outputs or embeddings for nodes to a file.", _sentence("Wrote")),
+    Command("serve", "Answers for nodes over HTTP.", lambda _: "The server has stopped."),
     Command("accuracy", "Scores an accuracy log.", _score),
     Command("generate", "Writes a random graph in IGBH's layout.", _sentence("Wrote")),
     Command("train", "Trains a model and writes a checkpoint.", _trained),

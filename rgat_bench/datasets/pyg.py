@@ -12,9 +12,9 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from rgat_bench.datasets.feature_files import constant_features
-from rgat_bench.datasets.selection import SelectingDataset, Selection, as_array
+from rgat_bench.datasets.selection import SelectingDataset, Selection
 from rgat_bench.errors import InputError
-from rgat_bench.files.arrays import check_range
+from rgat_bench.files.arrays import as_array, check_range
 from rgat_bench.graph.features import (
     DTYPES,
     FeatureTable,
@@ -69,6 +69,9 @@ class PygDataset(SelectingDataset):
             return as_array(ids)
         mask = seeds.get(f"{split}_mask")
         return None if mask is None else as_array(mask) != 0
+
+    def node_attribute(self, node_type: str, name: str) -> Any:
+        return self._nodes[node_type].get(name)
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         return {

@@ -4,16 +4,15 @@ Each is checked only when it is used: timing needs no labels, and `Predictor` ne
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from rgat_bench.errors import InputError, reading
-from rgat_bench.files.arrays import check_range, is_integer_mask, load_tensors, map_array
+from rgat_bench.files.arrays import as_array, check_range, is_integer_mask, load_tensors, map_array
 from rgat_bench.graph.dataset import NO_LABEL, dropped_attribute
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.topology import MAX_NODES
@@ -95,22 +94,7 @@ class SelectingDataset(PreparedDataset):
         wanted = self._selection.nodes
         if wanted is None:
             wanted = _EVERY_NODE if self.given_split("test") is None else "test"
-        if isinstance(wanted, Path):
-            is_numpy = wanted.suffix == ".npy"
-            given = map_array(wanted, kinds="biuf") if is_numpy else load_tensors(wanted)
-            nodes = node_ids(given, len(self.labels), str(wanted), self.seed_type)
-        elif not isinstance(wanted, str):
-            nodes = node_ids(wanted, len(self.labels), "--nodes", self.seed_type)
-        elif wanted == _EVERY_NODE:
-            nodes = np.arange(len(self.labels))
-        elif wanted in SPLITS:
-            nodes = self._split(wanted)
-        else:
-            names = ", ".join([*SPLITS, _EVERY_NODE])
-            raise InputError(
-                f"--nodes {wanted}: give {names}, a .npy or .pt file of ids, or in Python the ids "
-                "themselves, which a result's `args` does not hold"
-            )
+        nodes = nodes_named(wanted, len(self.labels), self.seed_type, self._split)
         if not len(nodes):
             chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
             raise InputError(
@@ -146,11 +130,23 @@ class SelectingDataset(PreparedDataset):
         return np.broadcast_to(NO_LABEL, count), fault
 
 
-def as_array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.asarray(values)
+def nodes_named(
+    wanted: Any, count: int, node_type: str, split: Callable[[str], np.ndarray]
+) -> np.ndarray:
+    """Reads the value of `--nodes`."""
+    if isinstance(wanted, Path):
+        given = map_array(wanted, kinds="biuf") if wanted.suffix == ".npy" else load_tensors(wanted)
+        return node_ids(given, count, str(wanted), node_type)
+    if not isinstance(wanted, str):
+        return node_ids(wanted, count, "--nodes", node_type)
+    if wanted == _EVERY_NODE:
+        return np.arange(count)
+    if wanted in SPLITS:
+        return split(wanted)
+    raise InputError(
+        f"--nodes {wanted}: give {', '.join([*SPLITS, _EVERY_NODE])}, a .npy or .pt file of ids, "
+        "or in Python the ids themselves, which a result's `args` does not hold"
+    )
 
 
 def _are_few_ids(given: object, count: int) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rgat_bench.engine.answers import Output
-from rgat_bench.engine.calls import Call, Job, Pieces
+from rgat_bench.engine.calls import Call, Job, Piece, Pieces
 from rgat_bench.errors import InputError
 
 _SMALL_SHARE = 1 / 16  # of a batch
@@ -72,13 +72,15 @@ class Batcher:
     runs at a time, since two would be half the size and pay every overhead twice.
     """
 
-    def __init__(self, concurrency: int, merges_calls: bool) -> None:
+    def __init__(self, concurrency: int, merges_calls: bool, merges_queries: bool = True) -> None:
         self._concurrency, self._merges_calls = concurrency, merges_calls
+        self._merges_queries = merges_queries
         self._lock, self._queue = RLock(), deque[_Request | Call | Job]()
         self._changed, self._quieter = Condition(self._lock), Condition(self._lock)
         # These map a token to its thread, so that giving one up twice does no harm.
         self._turns: dict[object, int] = {}
         self._long_calls: dict[object, int] = {}
+        self._pauses: dict[object, int] = {}
         self._small_turn: object = None
         self._is_closing, self.closed = False, Future[None]()
         self.call_numbers = itertools.count()
@@ -101,7 +103,7 @@ class Batcher:
     def take_turn_if_idle(self, token: object, small: bool) -> bool:
         """Lets a caller use the backend itself, until it calls `end_turn`."""
         with self._lock:
-            if self._turns or self._queue or self._refuses_this_thread():
+            if self._turns or self._queue or self._pauses or self._refuses_this_thread():
                 return False
             self._begin_turn(token, small and self._merges_calls)
             return True
@@ -117,6 +119,7 @@ class Batcher:
         token = object()
         try:
             with self._lock:
+                self._quieter.wait_for(lambda: not self._pauses)
                 if self._is_closing:
                     raise _closed()
                 self._long_calls[token] = get_ident()
@@ -124,6 +127,22 @@ class Batcher:
         finally:
             with self._lock:
                 self._give_up(self._long_calls, token)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs the block between calls. Small calls go on while it waits for the long ones."""
+        token = object()
+        try:
+            with self._lock:
+                if self._is_closing:
+                    raise _closed()
+                self._pauses[token] = get_ident()
+                self._quieter.wait_for(lambda: not (self._long_calls or self._turns))
+            yield
+        finally:
+            with self._lock:
+                self._give_up(self._pauses, token)
+                self._changed.notify_all()
 
     def work(self, until: Future[None]) -> Generator[Work, None, None]:
         """Yields work to one thread, until the future is done and nothing is waiting."""
@@ -148,7 +167,10 @@ class Batcher:
         """Returns whether it was still open. It may wait for the callers that use it themselves."""
         with self._lock:
             was_open, self._is_closing = not self._is_closing, True
-            while waits and {*self._turns.values(), *self._long_calls.values()} - {get_ident()}:
+            holders = self._turns, self._long_calls, self._pauses
+            while waits and {thread for each in holders for thread in each.values()} - {
+                get_ident()
+            }:
                 self._quieter.wait()
             with suppress(InvalidStateError):
                 self.closed.set_result(None)
@@ -165,6 +187,8 @@ class Batcher:
     def _may_start(self) -> bool:
         if len(self._turns) >= self._concurrency or not self._has_work():
             return False
+        if self._pauses and not self._long_calls:
+            return False
         return not (self._small_turn in self._turns and self._is_next_small())
 
     def _begin_turn(self, token: object, small: bool) -> None:
@@ -173,7 +197,7 @@ class Batcher:
             self._small_turn = token if small else None
 
     def _give_up(self, holders: dict[object, int], token: object) -> bool:
-        if self._is_closing:
+        if self._is_closing or self._pauses:
             self._quieter.notify_all()
         return holders.pop(token, None) is not None
 
@@ -202,8 +226,8 @@ class Batcher:
         return work
 
     def _next_batch(self, client: Client, size: int) -> Batch:
-        queue, parts, tags = self._queue, [], list[int]()
-        while queue and len(tags) < size:
+        queue, parts, tags = self._queue, list[np.ndarray](), list[int]()
+        while queue and len(tags) < size and (self._merges_queries or not parts):
             if not (isinstance(request := queue[0], _Request) and request.client is client):
                 break
             span = slice(request.taken, request.taken + size - len(tags))
@@ -215,7 +239,7 @@ class Batcher:
         return Batch(client, next(client.batch_numbers), np.concatenate(parts), tags)
 
     def _next_pieces(self, room: int) -> Pieces:
-        pieces, unfinished = [], []
+        pieces, unfinished = list[Piece](), []
         while self._has_work() and isinstance(call := self._queue[0], Call):
             if min(call.waiting, call.batch_size) > room or (pieces and not self._merges_calls):
                 break

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
 from threading import Thread, current_thread, get_ident
 from typing import Any
 
@@ -25,8 +26,9 @@ from rgat_bench.engine.workers.cluster import ray_pool
 from rgat_bench.engine.workers.local import local_pool
 from rgat_bench.engine.workers.pool import WorkerPool
 from rgat_bench.errors import RunError
+from rgat_bench.graph.additions import Additions
 from rgat_bench.progress import log
-from rgat_bench.sampling.sampler import BATCH_NUMBER
+from rgat_bench.sampling.sampler import BATCH_NUMBER, drops_edges
 
 
 class Engine:
@@ -50,7 +52,9 @@ class Engine:
         self.batch_starts: dict[int, float] = {}
         """Says when each busy thread began its batch, by `time.monotonic`."""
         self.last_batch_seconds: float | None = None
-        self._batcher = Batcher(self.concurrency, self.backend.keeps_calls_apart)
+        self._batcher = Batcher(
+            self.concurrency, self.backend.keeps_calls_apart, self.backend.merges_queries
+        )
         self._line = Line()
         count = self.concurrency - 1 if choices.owns_process else self.concurrency
         self._threads = [
@@ -116,6 +120,62 @@ class Engine:
             self._batcher.end_turn(token)
         return self._wait_for(Call, ids, size)
 
+    def start_call(
+        self, ids: np.ndarray, finished: Callable[[], object], additions: Additions | None
+    ) -> Call | Job:
+        """Queues one batch of ids or fewer, for a caller that has no thread to spare."""
+        call: Call | Job
+        if additions:
+            call = Job(partial(self._grown_batch, ids, additions), finished)
+        else:
+            call = Call(ids, self.max_batchsize, finished)
+        self._batcher.put(call)
+        return call
+
+    def predict_grown(self, ids: np.ndarray, additions: Additions) -> np.ndarray:
+        """Returns the answers on the graph with nodes and edges added for this call alone."""
+        size = self.max_batchsize
+        if len(ids) <= size:
+            return self._in_turn(partial(self._grown_batch, ids, additions))
+        if self._keeps_every_edge():  # batches would each compute the same neighbours again
+            size = len(ids)
+        with self._batcher.long_call():
+            batches = np.split(ids, range(size, len(ids), size))
+            return np.concatenate(
+                [self._in_turn(partial(self._grown_batch, b, additions)) for b in batches]
+            )
+
+    def in_pieces(
+        self, ids: np.ndarray, size: int, report: Callable[[float], None]
+    ) -> Iterator[np.ndarray]:
+        """Yields the answers for about `size` ids at a time, and reports the share computed."""
+
+        def run(step: Step) -> None:
+            self._run_step(step)
+            report(step.share_done)
+
+        with self._batcher.long_call():
+            is_sorted = (ids[1:] > ids[:-1]).all()
+            distinct, places = (ids, None) if is_sorted else np.unique(ids, return_inverse=True)
+            whole = (
+                self.backend.predict_at_once(distinct, run) if self._keeps_every_edge() else None
+            )
+            if whole is None:
+                size = self.max_batchsize * max(self.concurrency, size // self.max_batchsize)
+            else:
+                rows = _rows_of(whole, distinct)
+            for start in range(0, len(ids), size):
+                span = slice(start, start + size)
+                if whole is None:
+                    yield self._wait_for(Call, ids[span], self.max_batchsize)
+                    report(min(1.0, span.stop / len(ids)))
+                else:
+                    yield rows[span if places is None else places[span]]
+
+    def paused(self) -> AbstractContextManager[None]:
+        """No call is under way within the block, so each sees all that it changes or none."""
+        return self._batcher.paused()
+
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls `function(local_backend, *arguments)` here, or else in the first worker."""
         return self.backend.call(function, *arguments)
@@ -135,14 +195,25 @@ class Engine:
     def _takes_turn_here(self, token: object, small: bool = False) -> bool:
         return self.backend.takes_any_thread and self._batcher.take_turn_if_idle(token, small)
 
+    def _keeps_every_edge(self) -> bool:
+        dataset = self.choices.dataset
+        return not drops_edges(dataset.graph, dataset.seed_type, self.choices.inputs.fanouts)
+
+    def _grown_batch(self, ids: np.ndarray, additions: Additions) -> np.ndarray:
+        BATCH_NUMBER.set(next(self._batcher.call_numbers))
+        return _rows_of(self.backend.predict_grown(ids, additions), ids)
+
     def _run_step(self, step: Step) -> None:
+        self._in_turn(step.run)
+
+    def _in_turn(self, function: Callable[[], Any]) -> Any:
         token = object()
         try:
             if self._takes_turn_here(token):
-                return self._timed(None, step.run)
+                return self._timed(None, function)
         finally:
             self._batcher.end_turn(token)
-        return self._wait_for(Job, step.run)
+        return self._wait_for(Job, function)
 
     def _wait_for(self, kind: Callable[..., Call | Job], *arguments: object) -> Any:
         waiter = Server(self._serve) if self.choices.owns_process else Sleeper(self._line)

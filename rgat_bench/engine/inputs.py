@@ -18,10 +18,14 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
+from rgat_bench.machine import free_memory
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
 from rgat_bench.models.registry import find_model
+from rgat_bench.models.remote import RemoteModel
 from rgat_bench.models.training import Trainer
+from rgat_bench.models.truncated import Truncated
 from rgat_bench.pickling import PickledOption
 from rgat_bench.progress import log
 from rgat_bench.sampling.registry import find_sampler
@@ -57,10 +61,23 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
     data, module = _data_settings(settings), settings.model.module
 
     def opened(data: DataSettings) -> Inputs:
-        open_data = partial(open_dataset, data, copies_borrowed=copies_borrowed)
+        limit = (
+            min(DEFAULT_MEMORY_LIMIT, free_memory() // 2)
+            if settings.memory_limit
+            else DEFAULT_MEMORY_LIMIT
+        )
+        open_data = partial(open_dataset, data, memory_limit=limit, copies_borrowed=copies_borrowed)
+        if settings.has_remote_model:
+            dataset = open_data(self_loops=None if data.store else False)
+            return Inputs(data, dataset, RemoteModel(dataset), None, (1,))
         if module:
             return _with_module(settings, data, open_data, module)
-        return _with_built_in_model(settings, data, open_data)
+        inputs = _with_built_in_model(settings, data, open_data)
+        if settings.outputs.layer is None:
+            return inputs
+        model = Truncated(inputs.model, settings.outputs.layer)
+        inputs.dataset.fit_to(model.shape.classes)
+        return inputs._replace(model=model, fanouts=inputs.fanouts[: model.shape.layers])
 
     try:
         return opened(data)
@@ -114,7 +131,7 @@ def _with_module(
         torch.default_generator.manual_seed(settings.sampling.seed)
         module = load_module(given, file)
         unset = lazy_parameters(module)
-        model = ImportedModule(module, dataset, settings.sampling.fanouts)
+        model = ImportedModule(module, dataset, settings.sampling.fanouts, settings.outputs.layer)
     if (filled := unset - lazy_parameters(model.module)) and not settings.model.random_weights:
         log.warning("The model has never been called, so %s is random.", min(filled))
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:

@@ -10,14 +10,18 @@ import numpy as np
 
 from rgat_bench.backends.base import Backend, Step, SubgraphBackend, Workload
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration
-from rgat_bench.backends.registry import BUILT_IN, find_backend
+from rgat_bench.backends.http import HttpBackend
+from rgat_bench.backends.registry import BUILT_IN, HTTP_BACKEND, find_backend
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.devices import CPU
 from rgat_bench.engine.answers import Output, not_finite_feature
+from rgat_bench.engine.changes import on_grown_graph
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.balancing import PlainView
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
 from rgat_bench.graph.paging import use_huge_pages
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
@@ -60,15 +64,23 @@ class LocalBackend:
             self.backend.takes_any_thread,
         )
         self.keeps_calls_apart = self.backend.keeps_calls_apart
+        self.merges_queries = self.backend.merges_queries
+        if isinstance(self.backend, HttpBackend):
+            _fit_to_endpoint(choices.dataset, self.backend.outputs)
         if not 1 <= self.concurrency <= _MAX_CONCURRENCY:
             self.close()
             raise InputError(f"a backend's concurrency must be 1 to {_MAX_CONCURRENCY:,}")
         is_packed = isinstance(self.backend, SubgraphBackend) and not self.backend.needs_model
         # On any other graph, the check of the number formats still needs the model's weights.
-        if is_packed and choices.owns_process and choices.dataset.is_igbh:
+        if (
+            is_packed
+            and choices.owns_process
+            and choices.dataset.is_igbh
+            and not choices.given.keeps_outputs
+        ):
             workload.model.to("meta")
             return_freed_memory()
-        if self._dtype() == UNKNOWN_DTYPE:
+        if self._dtype() == UNKNOWN_DTYPE and choices.backend_name != HTTP_BACKEND:
             log.warning(
                 "%s declares no number formats and has not passed `dtype` to `workload.require`, "
                 "so the result will give its number format as %s, not %s.",
@@ -90,6 +102,22 @@ class LocalBackend:
     def predict_at_once(self, ids: np.ndarray, run: Callable[[Step], None]) -> Output | None:
         return self.backend.predict_at_once(ids, run)
 
+    def predict_share(self, ids: np.ndarray) -> Output | None:
+        """Is `predict_at_once` in a worker, which has no other callers to give way to."""
+        return self.backend.predict_at_once(ids, lambda step: step.run())
+
+    def predict_grown(self, ids: np.ndarray, additions: Additions) -> Output:
+        if (output := self.backend.predict_grown(ids, additions)) is not None:
+            return output
+        return on_grown_graph(self.workload, ids, additions)
+
+    def follow_features(self, were_moved: bool) -> None:
+        """Lets the backend see rows that have been replaced. No batch may be running."""
+        self.workload.model.use_features(self.workload.features)
+        if were_moved or not self.backend.reads_features_in_place:
+            earlier, self.backend = self.backend, self.make(self.workload)
+            earlier.close()
+
     def find_cause(self, ids: np.ndarray) -> str | None:
         return not_finite_feature(self.workload, ids)
 
@@ -107,6 +135,8 @@ class LocalBackend:
         self.backend.close()
 
     def _dtype(self) -> str:
+        if self.choices.backend_name == HTTP_BACKEND:
+            return UNKNOWN_DTYPE
         is_declared = Declaration.of(self.choices.backend_name).capabilities
         is_known = is_declared or self.workload.dtype == "fp32" or "dtype" in self.workload.required
         return self.workload.dtype if is_known else UNKNOWN_DTYPE
@@ -118,7 +148,7 @@ def load_workload(choices: Choices, stopwatch: Stopwatch, is_sharded: bool = Fal
         choices.dataset,
         choices.inputs.sampler(choices.given.sampling, choices.given.backend.sampler),
     )
-    features = _features(choices, sampler, is_sharded)
+    features = {} if choices.given.has_remote_model else _features(choices, sampler, is_sharded)
     choices.model.use_features(features)
     if choices.backend_name not in BUILT_IN:
         features = {n: PlainView(t) if t.columns else t for n, t in features.items()}
@@ -131,8 +161,22 @@ def load_workload(choices: Choices, stopwatch: Stopwatch, is_sharded: bool = Fal
         model=choices.model,
         ranking=ranking,
         stopwatch=stopwatch,
+        scratch_folder=choices.given.scratch_folder,
         **vars(choices.request),
     )
+
+
+def _fit_to_endpoint(dataset: Dataset, outputs: int | None) -> None:
+    """A model may know classes that no node has."""
+    if outputs is None or outputs == dataset.class_count:
+        return
+    if dataset.is_igbh or outputs < dataset.class_count:
+        hint = "; --num-classes chooses IGBH's label set" if dataset.is_igbh else ""
+        raise InputError(
+            f"the endpoint gives {outputs:,} outputs, and the dataset has {dataset.class_count:,} "
+            f"classes{hint}"
+        )
+    dataset.fit_to(outputs)
 
 
 def _features(

@@ -2,7 +2,9 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from operator import attrgetter
 from threading import Lock
 from typing import Any
@@ -14,10 +16,13 @@ from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.datasets.selection import node_ids
 from rgat_bench.devices import GPU, is_gpu
-from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.resolve import Choices, resolve
-from rgat_bench.engine.settings import EngineSettings, MachineSettings
+from rgat_bench.engine.changes import prepared_update
+from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.settings import EngineSettings, MachineSettings, OutputSettings
+from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import GraphShape
 from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import ModelSettings
 from rgat_bench.sampling.settings import SamplingSettings
@@ -30,6 +35,7 @@ class PredictorSettings(Settings):
     sampling: SamplingSettings
     machine: MachineSettings
     backend: BackendSettings
+    outputs: OutputSettings
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
 
 
@@ -52,34 +58,57 @@ class Predictor:
                 f"a Predictor uses the first GPU; set CUDA_VISIBLE_DEVICES for {device}"
             )
         given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
-        self._choices = choices = resolve(given)
-        self.backend, self._node_type = str(choices.backend_name), choices.dataset.seed_type
+        self._first = first = Target(choices := resolve(given))
+        self.backend, self._shape = str(choices.backend_name), GraphShape(choices.dataset)
         self.plan, self.plan_reason = choices.model.plan, choices.model.whole_graph_reason
-        self._node_count = choices.dataset.node_counts[self._node_type]
-        self._engines: dict[int, Engine] = {}  # by process, since no thread survives a fork
-        self._locks: dict[int, Lock] = {}
-        self._closer = weakref.finalize(self, _close, self._engines)
-        self._every_node = _first_output(choices)
-        if self._every_node is None:
-            self._engines[os.getpid()] = engine = Engine(choices)
-            if self.plan_reason and self.backend == "pyg":
-                self._every_node = engine.predict(np.arange(self._node_count))
+        self._targets = {first.node_type: first}
+        self._locks: dict[int, Lock] = {}  # by process, since a fork may find one held
+        self._closer = weakref.finalize(self, _close, self._targets)
 
-    def predict(self, ids: Any) -> torch.Tensor:
-        """Takes node ids or a mask, and returns one row of fp32 logits for each, on the CPU."""
-        seeds = node_ids(ids, self._node_count, "ids", self._node_type)
-        if not self._closer.alive:
-            raise InputError("this Predictor has been closed")
-        if self._every_node is not None:
-            return torch.from_numpy(self._every_node[seeds])
-        if not len(seeds):
-            return torch.empty(0, self._choices.model.shape.classes, dtype=torch.float32)
-        return torch.from_numpy(self._engine().predict(seeds))
+    def predict(
+        self,
+        ids: Any = None,
+        *,
+        node_type: str | None = None,
+        new_nodes: Any = None,
+        new_edges: Any = None,
+    ) -> torch.Tensor:
+        """Returns a row of fp32 outputs, on the CPU, for each id or node of a mask, or for all.
+
+        `new_nodes` has rows of features and `new_edges` is an edge index, or they are dicts of
+        those by type and relation. They are added for this call alone, and numbered after the rest.
+        """
+        target, additions = self._target(node_type), None
+        count = target.node_count
+        if new_nodes is not None or new_edges is not None:
+            additions = self._shape.additions(new_nodes, new_edges, target.node_type)
+            for name, rows in additions.rows.items():
+                target.choices.model.require_rows(name, rows)
+            count = additions.node_counts[target.node_type]
+        seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", target.node_type)
+        return torch.from_numpy(target.predict(seeds, additions))
+
+    def update(self, ids: Any, rows: Any, *, node_type: str | None = None) -> None:
+        """Replaces these nodes' features for later calls. A call sees all of an update or none."""
+        self._require_open()
+        node_type = node_type or self._first.node_type
+        if node_type in self._shape.featureless:
+            raise InputError(f"{node_type} has no features to replace")
+        values = self._shape.rows_of(node_type, rows, "rows")
+        nodes = node_ids(ids, self._shape.node_counts[node_type], "ids", node_type)
+        if len(nodes) != len(values):
+            raise InputError(f"there are {len(nodes):,} ids and {len(values):,} rows")
+        if len(np.unique(nodes)) < len(nodes):
+            raise InputError("ids names a node twice, and a node has only one row")
+        self._first.choices.model.require_rows(node_type, values)
+        with self._lock():
+            _on_a_new_thread(self._replace_rows, node_type, nodes, values)
 
     def close(self) -> None:
         """Waits for the calls in progress, and stops the backend."""
         self._closer.detach()
-        _close(self._engines)
+        with self._lock():
+            _close(self._targets)
 
     def __enter__(self) -> "Predictor":
         return self
@@ -88,34 +117,53 @@ class Predictor:
         self.close()
 
     def __repr__(self) -> str:
-        summary = f"{self.backend} on {self._choices.device}, {self._choices.request.dtype}"
-        return f"<Predictor: {summary}, for {self._node_count:,} {self._node_type} ids>"
+        first, choices = self._first, self._first.choices
+        summary = f"{self.backend} on {choices.device}, {choices.request.dtype}"
+        return f"<Predictor: {summary}, for {first.node_count:,} {first.node_type} ids>"
 
-    def _engine(self) -> Engine:
-        """After a fork, this starts another engine on the graph that is already loaded."""
-        with self._locks.setdefault(process := os.getpid(), Lock()):
-            if process not in self._engines:
-                if is_gpu(self._choices.device):
-                    raise InputError(
-                        "CUDA does not survive a fork; open the Predictor in this process"
-                    )
-                workload = next(iter(self._engines.values())).call(attrgetter("workload"))
-                with ThreadPoolExecutor(1) as new_thread:  # this one's team of threads is gone
-                    started = new_thread.submit(Engine, self._choices, False, workload)
-                self._engines[process] = started.result()
-        return self._engines[process]
+    def _require_open(self) -> None:
+        if not self._closer.alive:
+            raise InputError("this Predictor has been closed")
+
+    def _lock(self) -> Lock:
+        return self._locks.setdefault(os.getpid(), Lock())
+
+    def _target(self, node_type: str | None) -> Target:
+        """Another type gets an engine of its own when it is first asked for."""
+        self._require_open()
+        if node_type is None or node_type in self._targets:
+            return self._targets[node_type] if node_type else self._first
+        self._shape.require_type(node_type)
+        if not self._first.choices.given.model.module:
+            raise InputError(f"the model gives outputs only for {self._first.node_type}")
+        from rgat_bench.engine.other_types import target_for  # it imports PyG
+
+        with self._lock():
+            self._require_open()
+            if node_type not in self._targets:
+                self._targets[node_type] = _on_a_new_thread(target_for, node_type, self._first)
+        return self._targets[node_type]
+
+    def _replace_rows(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        targets = self._targets.values()
+        features = self._first.engine.call(attrgetter("workload.features"))  # all types share these
+        apply = prepared_update(features, node_type, ids, rows)
+        with ExitStack() as pauses:
+            for target in targets:
+                pauses.enter_context(target.engine.paused())
+            were_moved = apply()
+            for target in targets:
+                target.choices.model.replace_rows(node_type, ids, rows)
+                target.engine.call(LocalBackend.follow_features, were_moved)
+                target.forget_output()
 
 
-def _first_output(choices: Choices) -> np.ndarray | None:
-    """Returns the output of opening's pass over the whole graph, if that is the answer."""
-    output = getattr(choices.model, "first_output", None)
-    is_plain = (
-        choices.backend_name == "pyg"
-        and choices.request.dtype == choices.dataset.feature_dtype == "fp32"
-    )
-    return output.float().numpy() if is_plain and output is not None else None
+def _on_a_new_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    """There, Ctrl-C cannot leave the work half done, and torch has threads even after a fork."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
-def _close(engines: dict[int, Engine]) -> None:
-    if engine := engines.get(os.getpid()):
-        engine.close()
+def _close(targets: dict[str, Target]) -> None:
+    for target in targets.values():
+        target.close()

@@ -18,6 +18,8 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.host.code import package_digest
+from rgat_bench.host.memory import return_freed_memory
+from rgat_bench.machine import limit_private_memory
 from rgat_bench.models.base import Model
 from rgat_bench.pickling import PickledOption
 from rgat_bench.progress import log
@@ -51,13 +53,14 @@ class Choices:
 
     def chosen_options(self) -> dict[str, Any]:
         """Returns the options that, added to the given ones, leave nothing to choose."""
+        is_cut = self.given.outputs.layer is not None or self.given.has_remote_model
         return self.request.options | {
             "dataset": self.inputs.data.dataset,
             "dataset_path": self.inputs.data.dataset_path,
             "node_features": self.inputs.data.node_features,
             "num_classes": self.dataset.label_set if isinstance(self.dataset, IGBH) else None,
             "model_path": self.inputs.model_path,
-            "fanouts": self.inputs.fanouts,
+            "fanouts": self.given.sampling.fanouts if is_cut else self.inputs.fanouts,
             "backend": self.backend_name,
             "device": self.device,
             "threads": self.request.threads,
@@ -75,16 +78,22 @@ class Choices:
         return held | {"version of rgat-bench": f"{__version__} {package_digest()}"}
 
 
-def resolve(settings: EngineSettings, owns_process: bool = False) -> Choices:
+def resolve(
+    settings: EngineSettings, owns_process: bool = False, is_lasting: bool = False
+) -> Choices:
     """For our own models, the backend is checked before any data is read.
 
-    In a user's process it changes nothing, and keeps the features as they are now.
+    In a user's process it changes nothing, and keeps the features as they are now. An engine
+    that `is_lasting`, as a server's is, keeps them too.
     """
     settings.require_inputs()
     if owns_process:
         _claim_gpu(settings)
-    opened = partial(open_inputs, settings, copies_borrowed=not owns_process)
-    own = opened() if settings.model.module else None
+        if settings.memory_limit:
+            return_freed_memory()
+            limit_private_memory(round(1e9 * settings.memory_limit))
+    opened = partial(open_inputs, settings, copies_borrowed=is_lasting or not owns_process)
+    own = opened() if settings.model.module or settings.outputs.layer is not None else None
     choice = choose_backend(settings, own)
     find_sampler(settings.backend.sampler)  # fails if its framework is missing
     choices = combined(settings, choice, own or opened(), owns_process)
@@ -100,8 +109,8 @@ def combined(
     settings: EngineSettings, choice: BackendChoice, inputs: Inputs, owns_process: bool
 ) -> Choices:
     # A batch larger than the dataset would hold a sample twice, and so overstate the throughput.
-    usual = min(settings.usual_batchsize, len(inputs.dataset.query_nodes))
-    request = replace(choice.request, max_batchsize=settings.max_batchsize or usual)
+    size = settings.max_batchsize or min(settings.usual_batchsize, len(inputs.dataset.query_nodes))
+    request = replace(choice.request, max_batchsize=size)
     return Choices(settings, choice.backend_name, choice.device, request, inputs, owns_process)
 
 

@@ -1,10 +1,11 @@
 """The settings that an engine is opened from. None means that the engine chooses."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from rgat_bench.backends.registry import NULL_BACKEND, BackendSettings
+from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.devices import Device
 from rgat_bench.errors import InputError, reading
@@ -79,8 +80,20 @@ class WorkloadSettings(Settings):
         return self
 
 
+class OutputSettings(Settings):
+    layer: str | None = option(
+        None, "give the output of this submodule, such as convs.1, for embeddings"
+    )
+
+
 class EngineSettings(WorkloadSettings):
     backend: BackendSettings
+    outputs: OutputSettings
+    keeps_outputs: bool = False
+    """Has workers send whole outputs. A run needs only the classes, which cost less to send."""
+    memory_limit: PositiveFloat | None = None
+    """Limits each process's private memory, in GB."""
+    scratch_folder: Path | None = None
     max_batchsize: BatchSize | None = None
     usual_batchsize: BatchSize = DEFAULT_BATCH_SIZE
     """Applies without `max_batchsize`, unless the dataset has fewer samples."""
@@ -91,6 +104,13 @@ class EngineSettings(WorkloadSettings):
     def is_demo(self) -> bool:
         return not self.data.names_data
 
+    @property
+    def has_remote_model(self) -> bool:
+        """An endpoint needs no model here. One that is given lets `verify` judge the endpoint."""
+        model = self.model
+        is_given = model.module or model.model_path or model.random_weights
+        return self.backend.backend == HTTP_BACKEND and not (is_given or self.is_demo)
+
     def require_inputs(self) -> None:
         """Catches the commonest mistakes without waiting for torch to load."""
         if self.model.module and self.is_demo:
@@ -98,7 +118,12 @@ class EngineSettings(WorkloadSettings):
                 "give the graph that your model is for, with --dataset or --dataset-path"
             )
         has_weights = self.model.model or self.model.model_path or self.model.random_weights
-        if not (self.is_demo or has_weights or self.backend.backend == NULL_BACKEND):
+        if not (
+            self.is_demo
+            or has_weights
+            or self.backend.backend == NULL_BACKEND
+            or self.has_remote_model
+        ):
             raise InputError(
                 "give a checkpoint with --model-path, or --random-weights to time only"
             )

@@ -77,3 +77,11 @@ def find_folder(root: Path, candidates: list[str], marker: str) -> Path:
         if (root / candidate / marker).exists():
             return root / candidate
     raise InputError(f"no dataset at {root}: expected {root / candidates[0] / marker}")
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        if values.dtype == torch.bfloat16:
+            values = values.float()
+        return values.numpy(force=values.requires_grad or not values.is_cpu)
+    return np.asarray(values)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from numba import config, njit
+from numba import config, njit, types
 from numba.core.caching import FunctionCache
 
 from rgat_bench.errors import InputError
@@ -24,6 +24,11 @@ def kept_kernel(*dependencies: bytes) -> Callable[[_Function], _Function]:
         return with_cache(njit(nogil=True)(function), function, *dependencies)
 
     return decorate
+
+
+def compile_now(kernel: Any) -> None:
+    """Compiles a kept kernel that takes only integers, so that no timed call waits for that."""
+    kernel.compile((types.int64,) * kernel.py_func.__code__.co_argcount)
 
 
 def with_cache(compiler: Any, function: Callable[..., Any], *dependencies: bytes) -> Any:

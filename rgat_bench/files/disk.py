@@ -4,10 +4,14 @@ import hashlib
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO
 
 from rgat_bench.errors import InputError, writing
+from rgat_bench.files.folders import scratch_folder
 
 
 def md5_of(file: Path) -> str:
@@ -49,3 +53,28 @@ def require_writable(folder: Path) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[IO[bytes]]:
+    """Yields a new file, which takes this one's place only once it is whole and on disk.
+
+    Where the file system allows, it has no name until then, so a killed process leaves nothing.
+    """
+    with ExitStack() as cleanup:
+        try:
+            descriptor = os.open(file.parent, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o666)
+            stream, named = cleanup.enter_context(os.fdopen(descriptor, "wb")), None
+        except OSError:
+            named = cleanup.enter_context(scratch_folder(file.parent)) / file.name
+            stream = cleanup.enter_context(named.open("wb"))
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+        if not named:
+            named = cleanup.enter_context(scratch_folder(file.parent)) / file.name
+            cleanup.callback(os.close, descriptors := os.open("/proc/self/fd", os.O_RDONLY))
+            os.link(str(descriptor), named, src_dir_fd=descriptors)
+        if file.exists():
+            shutil.copymode(file, named)
+        named.replace(file)

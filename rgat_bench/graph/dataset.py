@@ -97,6 +97,10 @@ class Dataset:
         """Returns new edge indices in the user's order, or None if that order is lost."""
         return None
 
+    def node_attribute(self, node_type: str, name: str) -> Any:
+        """Returns the values of one of the user's attributes of these nodes, or else None."""
+        return None
+
     def verify(self) -> None:
         """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""
 

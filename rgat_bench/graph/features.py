@@ -46,6 +46,8 @@ class FeatureTable:
     request_rows: Callable[[np.ndarray], None] | None = None
     """Starts reading the given rows in the background. Only a table on disk has this."""
     columns: Columns | None = None
+    is_private: bool = False
+    """Is true if the rows lie in memory of our own, and not in a file or a user's tensor."""
 
     @classmethod
     def over(cls, array: np.ndarray) -> "FeatureTable":
@@ -62,7 +64,7 @@ class FeatureTable:
     ) -> "FeatureTable":
         rows = torch.empty(count, width, dtype=dtype, device=device)
         scales = rows.new_empty(count, dtype=torch.float32) if dtype in _SCALED_TO else None
-        return cls(rows, scales, columns=columns and columns.to(device))
+        return cls(rows, scales, columns=columns and columns.to(device), is_private=True)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -126,6 +128,19 @@ class FeatureTable:
             values = values / scales[:, None]
         self.rows[span] = values if self.rows.is_floating_point() else values.round()
 
+    def encoded(self, values: torch.Tensor) -> "FeatureTable":
+        """Returns other rows in this table's format."""
+        FeatureTable(values).require_fit(dtype_name(self.rows.dtype), is_typical=False)
+        table = FeatureTable.empty(len(values), self.width, self.rows.dtype, columns=self.columns)
+        table.write(0, values)
+        return table
+
+    def put(self, ids: np.ndarray, encoded: "FeatureTable") -> None:
+        """Replaces rows. It uses none of torch's threads, which a forked process has lost."""
+        self.rows.view(torch.uint8).numpy()[ids] = encoded.rows.view(torch.uint8).numpy()
+        if self.scales is not None and encoded.scales is not None:
+            self.scales.numpy()[ids] = encoded.scales.numpy()
+
     def converted(self, dtype: torch.dtype, columns: Columns | None = None) -> "FeatureTable":
         """Balances the rows by `columns`, or else leaves them as balanced as they are."""
         if dtype == self.rows.dtype and not columns:
@@ -160,7 +175,7 @@ class FeatureTable:
         aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][: self.rows.nbytes])
         rows = aligned.view(self.rows.dtype).view(self.rows.shape).copy_(self.rows)
         scales = None if self.scales is None else self.scales.clone()
-        return FeatureTable(rows, scales, columns=self.columns)
+        return FeatureTable(rows, scales, columns=self.columns, is_private=True)
 
 
 def tensor_over(array: np.ndarray) -> torch.Tensor:
@@ -174,6 +189,17 @@ def array_reader(values: np.ndarray) -> RowReader:
     """Reads rows in the array's own type, whatever its byte order and memory order."""
     native = values.dtype.newbyteorder("=")
     return lambda ids: torch.from_numpy(np.ascontiguousarray(values[ids], native))
+
+
+def with_new_rows(read: RowReader, stored: int, new: np.ndarray) -> RowReader:
+    """Reads the ids from `stored` on in `new`."""
+
+    def read_either(ids: np.ndarray) -> torch.Tensor:
+        rows, is_new = read(np.minimum(ids, stored - 1)), ids >= stored
+        rows[torch.from_numpy(is_new)] = torch.tensor(new[ids[is_new] - stored]).to(rows.dtype)
+        return rows
+
+    return read_either
 
 
 def differs_from_fp32(dtype: torch.dtype) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ MAX_NODES = 2**31 - 1
 ONLY_TYPE = "node"
 """The name that the nodes get in a graph without types."""
 _PIECE = 1 << 22
+_NO_PATCH = np.empty(0, np.int64)
 
 EdgeList = tuple[np.ndarray, np.ndarray]
 """Sources and targets."""
@@ -100,6 +101,15 @@ def damaged_edges(relation: Relation) -> InputError:
 class Graph:
     node_counts: dict[str, int]
     adjacency: dict[Relation, Adjacency]
+    patches: dict[Relation, np.ndarray] = field(default_factory=dict)
+    """Only a graph that has grown for one call has these, and more nodes than `adjacency` covers.
+
+    A patch has the sorted `edge_keys` of all the edges into each target that gained one.
+    """
+
+    def edges_of(self, relation: Relation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the relation's offsets, sources and patch, as kernels take them."""
+        return *self.adjacency[relation], self.patches.get(relation, _NO_PATCH)
 
     @cached_property
     def labels(self) -> dict[Relation, str]:

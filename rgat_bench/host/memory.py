@@ -4,10 +4,10 @@ import ctypes
 import time
 from threading import Thread
 
-import psutil
 import torch
 
 from rgat_bench.devices import is_gpu
+from rgat_bench.machine import private_memory
 
 _SECONDS_BETWEEN_READINGS = 0.1
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -29,13 +29,11 @@ class PeakMemory:
     """Polls until the process ends. The kernel's own peak would include the mapped dataset."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
         self._peak = 0
         Thread(target=self._watch, daemon=True).start()
 
     def read(self) -> int:
-        memory = self._process.memory_info()
-        self._peak = max(self._peak, memory.rss - getattr(memory, "shared", 0))
+        self._peak = max(self._peak, private_memory())
         return self._peak
 
     def _watch(self) -> None:

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation_labels
@@ -122,6 +124,16 @@ class Model(nn.Module, ABC):
 
     def use_features(self, features: Mapping[str, FeatureTable]) -> None:
         """Offers the run's tables to a model that needs more rows than a subgraph has."""
+
+    def require_rows(self, node_type: str, rows: np.ndarray) -> None:
+        """Refuses new features that the model would not read as they were given."""
+
+    def on_grown(self, additions: Additions) -> "Model":
+        """Returns a model that knows of the additions, if it reads more than its subgraph."""
+        return self
+
+    def replace_rows(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        """Follows a change of features, if the model keeps any rows itself."""
 
     def as_oracle(self, dataset: Dataset) -> "Model":
         """Returns a copy to verify against, in float64."""

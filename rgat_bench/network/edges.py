@@ -1,5 +1,6 @@
 """Turns a subgraph's edges into those that a term reads, with its self-loops and degree weights."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Adjacency, Relation
 from rgat_bench.network.description import Aggregator, Term
+from rgat_bench.sampling import kernels
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -45,7 +47,7 @@ def edges_for(
         edges = Adjacency(*_with_one_loop_each(*drawn, ids))
     if not is_normalised:
         return WeightedEdges(edges, None)
-    whole = subgraph.graph.adjacency[relation]
+    whole = subgraph.graph.edges_of(relation)
     return WeightedEdges(edges, _degree_weights(*whole, ids, drawn.offsets, *edges, self_loops))
 
 
@@ -65,28 +67,25 @@ def _with_one_loop_each(
     return new_offsets, new_sources[:count]
 
 
-@kept_kernel()
+@kept_kernel(Path(kernels.__file__).read_bytes())
 def _degree_weights(
     whole_offsets: np.ndarray,
     whole_sources: np.ndarray,
+    patch: np.ndarray,
     ids: np.ndarray,
     drawn_offsets: np.ndarray,
     offsets: np.ndarray,
     sources: np.ndarray,
     self_loops: bool,
 ) -> np.ndarray:
-    inverse_roots = np.zeros(len(ids))  # as in PyG, a node that has no edges sends nothing
+    inverse_roots = np.empty(len(ids))
     for row, node in enumerate(ids):
-        neighbours = whole_sources[whole_offsets[node] : whole_offsets[node + 1]]
-        degree = len(neighbours)
-        if self_loops:
-            stored = np.searchsorted(neighbours, node + 1) - np.searchsorted(neighbours, node)
-            degree += 1 - stored
-        if degree:
-            inverse_roots[row] = 1 / np.sqrt(degree)
+        inverse_roots[row] = kernels.inverse_root(
+            whole_offsets, whole_sources, patch, node, self_loops
+        )
     weights = np.empty(len(sources), np.float32)
     for target in range(len(offsets) - 1):
-        stored = whole_offsets[ids[target] + 1] - whole_offsets[ids[target]]
+        _, stored = kernels.edges_into(whole_offsets, len(whole_sources), patch, ids[target])
         unbiased = stored / max(1, drawn_offsets[target + 1] - drawn_offsets[target])
         for edge in range(offsets[target], offsets[target + 1]):
             scale = 1 if self_loops and sources[edge] == target else unbiased

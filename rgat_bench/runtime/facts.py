@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECONDS, is_official
 from rgat_bench.models.base import Model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelSettings
+from rgat_bench.models.remote import RemoteModel
 from rgat_bench.runtime.result import GraphFacts, ModelFacts
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import OFFICIAL_FANOUTS
@@ -42,6 +43,8 @@ def graph_facts(dataset: Dataset) -> GraphFacts:
 
 
 def model_facts(given: ModelSettings, model: Model) -> ModelFacts:
+    if isinstance(model, RemoteModel):
+        return ModelFacts(name="Endpoint", convolutions=(), digest=None)
     return ModelFacts(
         name=str(given.module) if given.module else MODELS[given.model_name].title,
         convolutions=model.convolution_names,
@@ -56,7 +59,9 @@ def obstacles(choices: Choices, checkpoint_md5: str | None, test: lg.TestSetting
         yield "the graph is generated"
     elif not is_official(dataset):
         yield f"the dataset is not IGBH-full with {CLASSES:,} classes and {SAMPLES:,} samples"
-    if model.conf_name != OFFICIAL_MODEL:
+    if choices.backend_name == HTTP_BACKEND:
+        yield "an endpoint answered, whose model and machine are not known here"
+    elif model.conf_name != OFFICIAL_MODEL:
         yield "the model is not R-GAT"
     elif choices.backend_name == NULL_BACKEND:
         yield "the null backend computes nothing"
@@ -64,7 +69,7 @@ def obstacles(choices: Choices, checkpoint_md5: str | None, test: lg.TestSetting
         yield "the weights are random"
     elif checkpoint_md5 != CHECKPOINT_MD5:
         yield "the checkpoint is not MLCommons' RGAT.pt"
-    if choices.inputs.fanouts != OFFICIAL_FANOUTS:
+    if choices.inputs.fanouts != OFFICIAL_FANOUTS and not choices.given.has_remote_model:
         yield "the fan-outs are not 15,10,5"
     if test.scenario != lg.TestScenario.Offline:
         yield "only Offline can be submitted"

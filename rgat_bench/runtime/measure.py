@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from rgat_bench import __version__
-from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.backends.stopwatch import StageSeconds
 from rgat_bench.devices import IPU
 from rgat_bench.engine.engine import Engine
@@ -85,7 +85,7 @@ def measure(
         performance=None if score else detail.performance(),
         accuracy_results=score,
         work=None
-        if score
+        if score or choices.backend_name == HTTP_BACKEND
         else needed_work(choices.inputs, settings.sampling, runner.first_batches),
         peak_rates=None if score or is_trial else _peak_rates(choices, report.dtype),
         stage_seconds=stages.host,
@@ -109,7 +109,7 @@ def measure(
 def _peak_rates(choices: Choices, dtype: str) -> PeakRates | None:
     """Is None where one process on this machine's CPU or GPU did not do the work."""
     is_here = choices.request.device != IPU and not choices.given.scale.has_workers
-    if not is_here or choices.backend_name == NULL_BACKEND or dtype not in FORMATS:
+    if not is_here or choices.backend_name in (NULL_BACKEND, HTTP_BACKEND) or dtype not in FORMATS:
         return None
     peaks = Peaks(choices.request.device, choices.request.threads, _PEAK_SECONDS, _PEAK_BYTES)
     try:

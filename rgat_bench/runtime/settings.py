@@ -7,7 +7,12 @@ from pathlib import Path
 
 from pydantic import model_validator
 
-from rgat_bench.backends.registry import REFERENCE_BACKEND, SAMPLER_BACKENDS, BackendSettings
+from rgat_bench.backends.registry import (
+    HTTP_BACKEND,
+    REFERENCE_BACKEND,
+    SAMPLER_BACKENDS,
+    BackendSettings,
+)
 from rgat_bench.engine.settings import EngineSettings, WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings, ModeSettings
@@ -60,6 +65,8 @@ class RunSettings(WorkloadSettings):
         usual = {"SingleStream": 1, "MultiStream": query}.get(
             self.load.scenario, DEFAULT_BATCH_SIZE
         )
+        if self.load.scenario == "Server" and self.backend.backend == HTTP_BACKEND:
+            usual = 1  # even while warming up, and for the capacity of a load curve
         options["usual_batchsize"] = min(usual, DEFAULT_BATCH_SIZE)
         options |= {"max_batchsize": self.load.max_batchsize, "clients_options": own}
         return EngineSettings.of(options)

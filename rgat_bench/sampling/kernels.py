@@ -17,6 +17,7 @@ from rgat_bench.files.compiled import kept_kernel
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
 _MAX_LINEAR_SEARCH = 128  # for more picks, a set is faster than a search
+_MAX_SCANNED = 64
 _NODES_AHEAD, _EDGES_AHEAD = 16, 64  # the prefetch distances
 
 # SplitMix64's constants.
@@ -62,16 +63,60 @@ def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
 
 
 @njit
+def _count_below(ascending: np.ndarray, value: int) -> int:
+    low, high = 0, len(ascending)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
+    return low
+
+
+@njit
+def edges_into(
+    offsets: np.ndarray, edge_count: int, patch: np.ndarray, node: int
+) -> tuple[int, int]:
+    """Returns the place of the node's first edge, and its degree. A patch's places come last."""
+    if len(patch):
+        first, end = _count_below(patch, node << ID_BITS), _count_below(patch, node + 1 << ID_BITS)
+        if first < end:
+            return edge_count + first, end - first
+    if node >= len(offsets) - 1:
+        return 0, 0
+    if not 0 <= offsets[node] <= offsets[node + 1] <= edge_count:
+        raise IndexError
+    return offsets[node], offsets[node + 1] - offsets[node]
+
+
+@njit
+def inverse_root(
+    offsets: np.ndarray, sources: np.ndarray, patch: np.ndarray, node: int, has_one_loop: bool
+) -> float:
+    """Returns GCN's factor for a node. As in PyG, one that has no edges sends nothing."""
+    first, degree = edges_into(offsets, len(sources), patch, node)
+    if has_one_loop and first >= len(sources):
+        loop = node << ID_BITS | node
+        degree += 1 - _count_below(patch, loop + 1) + _count_below(patch, loop)
+    elif has_one_loop:
+        low, high = first, first + degree
+        # It halves a long list and scans the rest, which is faster than branches that are guessed.
+        while high - low > _MAX_SCANNED and sources[(low + high) >> 1] != node:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if sources[middle] < node else (low, middle)
+        degree += 1
+        for place in range(low, high):
+            degree -= sources[np.uint64(place)] == node
+    return 1 / np.sqrt(degree) if degree else 0
+
+
+@njit
 def find_edges(
-    offsets: np.ndarray, edge_count: int, frontier: np.ndarray, spans: np.ndarray
+    offsets: np.ndarray, edge_count: int, patch: np.ndarray, frontier: np.ndarray, spans: np.ndarray
 ) -> None:
     """Writes the place of each node's first edge, and then its degree, to `spans`."""
     for row in range(len(frontier)):
         prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
-        node = frontier[row] & ID_MASK
-        if not 0 <= offsets[node] <= offsets[node + 1] <= edge_count:
-            raise IndexError
-        spans[2 * row], spans[2 * row + 1] = offsets[node], offsets[node + 1] - offsets[node]
+        first, degree = edges_into(offsets, edge_count, patch, frontier[row] & ID_MASK)
+        spans[2 * row], spans[2 * row + 1] = first, degree
 
 
 @njit
@@ -103,6 +148,7 @@ def pick_edges(
 @njit
 def read_sources(
     sources: np.ndarray,
+    patch: np.ndarray,
     source_count: int,
     frontier: np.ndarray,
     spans: np.ndarray,
@@ -117,7 +163,10 @@ def read_sources(
         end = start + min(fanout, spans[2 * row + 1])
         for edge in range(start, end):
             prefetch(sources, drawn[min(edge + _EDGES_AHEAD, len(drawn) - 1)])
-            source = sources[drawn[edge]]
+            place = drawn[edge]
+            source = (
+                sources[place] if place < len(sources) else patch[place - len(sources)] & ID_MASK
+            )
             if not 0 <= source < source_count:
                 raise IndexError
             drawn[edge] = (frontier[row] & ~ID_MASK) | source
@@ -128,6 +177,7 @@ def read_sources(
 def draw(
     offsets: np.ndarray,
     sources: np.ndarray,
+    patch: np.ndarray,
     source_count: int,
     frontier: np.ndarray,
     fanout: int,
@@ -139,13 +189,13 @@ def draw(
     Raises IndexError for a stored value that is out of range.
     """
     spans, counts = np.empty(2 * len(frontier), np.int64), np.empty(len(frontier), np.int64)
-    find_edges(offsets, len(sources), frontier, spans)
+    find_edges(offsets, len(sources), patch, frontier, spans)
     for row in range(len(frontier)):
         counts[row] = min(fanout, spans[2 * row + 1])
     drawn = np.empty(counts.sum(), np.int64)
     pick_edges(frontier, spans, fanout, stream, drawn)
     if not gives_places:
-        read_sources(sources, source_count, frontier, spans, fanout, drawn)
+        read_sources(sources, patch, source_count, frontier, spans, fanout, drawn)
     return counts, drawn
 
 
@@ -167,11 +217,11 @@ def number_in(
     Returns the number of keys. The hash `table` needs `table_bits` for the length of `keys`.
     """
     shift, count = np.uint64(64 - table_bits(len(keys))), known
-    for slot in range(len(table)):
-        table[slot] = -1
+    for entry in range(len(table)):
+        table[entry] = -1
     for item in range(-known, len(drawn)):
         key = keys[known + item] if item < 0 else drawn[item]
-        slot = np.int64((np.uint64(key) * np.uint64(GAMMA)) >> shift)
+        slot: Any = np.int64((np.uint64(key) * np.uint64(GAMMA)) >> shift)
         while table[slot] >= 0 and keys[table[slot]] != key:
             slot = (slot + 1) & (len(table) - 1)
         if table[slot] < 0:  # a repeated seed keeps both rows, and edges lead from the first

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from rgat_bench.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 
 BATCH_NUMBER: ContextVar[int | None] = ContextVar("batch_number", default=None)
 """Seeds fresh draws. Batches are numbered as they are formed, so thread timing changes nothing."""
+_NO_LIMIT = 2**62
 _UNNUMBERED = itertools.count(-1, -1)
 Timer = Callable[[str], AbstractContextManager]
 
@@ -53,7 +54,12 @@ class NeighbourSampler:
     fresh: bool = False
     """If true, each batch draws anew. Otherwise a node always draws the same edges at a hop."""
 
+    limits: tuple[int, ...] = field(init=False, compare=False)
+    """These are the fan-outs, except that a hop which keeps every edge has no limit."""
+
     def __post_init__(self) -> None:
+        limits = (_NO_LIMIT if fanout == EVERY_EDGE else fanout for fanout in self.fanouts)
+        object.__setattr__(self, "limits", tuple(limits))
         if type(self) is not NeighbourSampler:  # a framework or a GPU reads the edges unchecked
             self.graph.require_sound()
         if EVERY_EDGE in self.fanouts:  # backends size their memory by the fan-outs
@@ -67,6 +73,11 @@ class NeighbourSampler:
     @cached_property
     def keeps_every_edge(self) -> bool:
         return not drops_edges(self.graph, self.seed_type, self.fanouts)
+
+    def on_grown(self, graph: Graph) -> "NeighbourSampler":
+        return NeighbourSampler(
+            graph, self.seed_type, self.limits, self.disjoint, self.seed, self.fresh
+        )
 
     def salt(self) -> int:
         """Returns the value mixed into every random stream of this thread's current batch."""
@@ -105,7 +116,7 @@ class NeighbourSampler:
     def _own_draws(
         self, relation: Relation, targets: np.ndarray, hop: int, gives_places: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        adjacency, sources = self.graph.adjacency[relation], self.graph.node_counts[relation.source]
+        adjacency, sources = self.graph.edges_of(relation), self.graph.node_counts[relation.source]
         stream = self.stream(relation, hop) ^ self.salt()
         try:
             return draw(*adjacency, sources, targets, self.fanouts[hop], stream, gives_places)

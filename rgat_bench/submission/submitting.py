@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rgat_bench.analysis.trials import verified
 from rgat_bench.analysis.verify_result import VERIFY_FILE
-from rgat_bench.backends.registry import NULL_BACKEND
+from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
@@ -63,6 +63,8 @@ def make_submission(
         raise InputError(f"MLPerf has no benchmark of {MODELS[run.model.model_name].title}")
     if run.backend.backend == NULL_BACKEND:
         raise InputError("the null backend computes nothing, so it cannot be submitted")
+    if run.backend.backend == HTTP_BACKEND:
+        raise InputError("nothing is known here of an endpoint's system, so it cannot be submitted")
     who = {"submitter": entrant.submitter, "division": entrant.division}
     overrides = system.read_overrides(entrant.system_json, **who) if entrant.system_json else {}
     inputs = checked_inputs(run, closed=is_closed)

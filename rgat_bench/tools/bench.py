@@ -18,7 +18,7 @@ from rgat_bench.analysis.bench_result import (
 )
 from rgat_bench.analysis.bench_settings import BenchSettings, Configuration
 from rgat_bench.analysis.trials import Side, Trial, quietly, rounds, verified
-from rgat_bench.backends.registry import DEFAULT_BACKENDS, NULL_BACKEND
+from rgat_bench.backends.registry import DEFAULT_BACKENDS, HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.host.isolation import call_isolated
@@ -49,7 +49,13 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
     threads = max(config.threads or 0 for config in configs) or None
     stored = configs[0].feature_dtype  # so that no other format has to be prepared
     widest = EngineSettings.of(workload | {"threads": threads, "feature_dtype": stored})
-    arguments = widest, list(settings.dtypes), list(filter(None, settings.batches))
+    if is_remote := set(settings.backends) == {HTTP_BACKEND}:
+        widest = EngineSettings.of(widest.given() | {"backend": HTTP_BACKEND})
+    arguments = (
+        widest,
+        list(settings.dtypes),
+        [] if is_remote else list(filter(None, settings.batches)),
+    )
     ceilings, facts = call_isolated(
         "rgat_bench.analysis.bench_measurements:measure_ceilings", *arguments
     )
@@ -77,7 +83,7 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
 def _workload_options(settings: BenchSettings) -> dict[str, Any]:
     own = settings.model_extra or {}
     options = {name: value for name, value in settings.given_to_groups().items() if name not in own}
-    if settings.data.names_data or settings.model.module:
+    if settings.data.names_data or settings.model.module or HTTP_BACKEND in settings.backends:
         return options
     from rgat_bench.engine.inputs import built_in_graph
 
@@ -158,7 +164,7 @@ def _agreement_finder(options_of: _OptionsOf) -> Callable[[Configuration], dict[
         return {"agreement": result.agreement, "verified": result.passed}
 
     def agreement(config: Configuration) -> dict[str, Any]:
-        if config.dtype is None or config.backend == NULL_BACKEND:
+        if config.dtype is None or config.backend in (NULL_BACKEND, HTTP_BACKEND):
             return {}
         batch = min(config.max_batchsize or _MAX_VERIFIED_BATCH, _MAX_VERIFIED_BATCH)
         return verify(config._replace(threads=None, max_batchsize=batch))

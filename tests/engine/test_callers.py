@@ -42,7 +42,7 @@ def wait_until(condition):
 @contextmanager
 def held(predictor, waiting):
     """Keeps the backend busy, and lets it go once this many calls are in the queue."""
-    batcher, token = predictor._engine()._batcher, object()
+    batcher, token = predictor._first.engine._batcher, object()
     concurrency, batcher._concurrency = batcher._concurrency, 1
     wait_until(lambda: batcher.take_turn_if_idle(token, small=False))
     try:
@@ -55,7 +55,7 @@ def held(predictor, waiting):
 
 def watch(predictor, name, before=lambda *arguments: None):
     """Returns the list of the ids in each call of one of the backend's methods."""
-    backend, seen = predictor._engine().backend, []
+    backend, seen = predictor._first.engine.backend, []
     method = getattr(backend, name)
 
     def watched(ids, *more):
@@ -111,7 +111,7 @@ def test_a_lone_small_call_runs_on_its_callers_thread_and_a_plug_in_keeps_its_ow
 
 def test_no_caller_holds_anothers_rows():
     with opened() as predictor:
-        engine = predictor._engine()
+        engine = predictor._first.engine
         with ThreadPoolExecutor(3) as pool, held(predictor, 3):
             calls = [pool.submit(engine.predict, np.array([n])) for n in range(3)]
         assert all(call.result().base is None for call in calls)
@@ -136,7 +136,7 @@ def test_one_callers_error_reaches_only_that_caller():
 def test_ctrl_c_ends_only_its_own_call_and_drops_its_ids():
     with opened(fanouts=[3, 1]) as predictor, ThreadPoolExecutor(CALLERS + 1) as pool:
         alone, merged = list(map(predictor.predict, requests())), watch(predictor, "predict_apart")
-        queue = predictor._engine()._batcher._queue
+        queue = predictor._first.engine._batcher._queue
         with held(predictor, CALLERS):
             calls = [pool.submit(predictor.predict, ids) for ids in requests()]
             pool.submit(
@@ -195,7 +195,7 @@ def test_a_small_call_runs_between_the_steps_of_a_large_one_and_closing_waits(mo
             if number == 1 and len(layers.logits) == 150:
                 small.append(pool.submit(predictor.predict, [7]).result(60))
                 small.append(pool.submit(predictor.close))
-                wait_until(lambda: predictor._engines[os.getpid()]._batcher._is_closing)
+                wait_until(lambda: predictor._first.engine._batcher._is_closing)
             yield step
 
     monkeypatch.setattr(layerwise.LayerwisePass, "steps", with_company)

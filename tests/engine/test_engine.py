@@ -40,6 +40,13 @@ def test_one_clients_requests_are_merged_in_order_and_anothers_are_kept_apart():
     assert found == [(0, [1, 2, 3]), (1, [4, 5]), (0, [6]), (2, [7])]
 
 
+def test_queries_for_an_endpoint_are_never_merged():
+    batcher, client = Batcher(1, merges_calls=False, merges_queries=False), Client(print)
+    for ids in ([1], [2], [3, 4, 5, 6]):
+        batcher.put_ids(client, np.array(ids), ids, batch_size=3)
+    assert [batch.tags for batch in drained(batcher)] == [[1], [2], [3, 4, 5], [6]]
+
+
 def test_the_ids_of_a_client_that_has_failed_are_dropped():
     failed = Client(print)
     failed.end(ValueError())

@@ -132,7 +132,7 @@ def test_a_pass_holds_two_layers_of_rows_and_nothing_for_an_edge():
     def peak(degree, layers):
         module, graph = pyg.GCN(12, 128, layers, 5), ring(4_000, degree)
         with Predictor(dataset=graph, model=module, device="cpu") as predictor:
-            backend, seen = predictor._engine().backend.backend, []
+            backend, seen = predictor._first.engine.backend.backend, []
             by_layers(backend, np.arange(4_000))
             tracemalloc.start()
             backend._layer_by_layer(

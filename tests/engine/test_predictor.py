@@ -163,7 +163,7 @@ def test_after_a_fork_a_gpu_is_refused(monkeypatch):
         return True
 
     with Predictor(dataset=plain_graph(), model=sage()) as predictor:
-        monkeypatch.setattr("rgat_bench.engine.predictor.is_gpu", lambda device: True)
+        monkeypatch.setattr("rgat_bench.engine.targets.is_gpu", lambda device: True)
         assert _in_a_fork(is_refused)
 
 

@@ -1,7 +1,7 @@
 """Samples each batch, fetches its rows and runs the model, on one of two streams."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -22,10 +22,12 @@ from rgat_bench.backends.placement import (
 from rgat_bench.backends.pyg.model import PygBatch, PygModel
 from rgat_bench.backends.pyg.whole_pass import WholePass
 from rgat_bench.backends.streams import BatchStream, Pool
-from rgat_bench.devices import GPU, is_gpu
+from rgat_bench.devices import CPU, GPU, is_gpu
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.machine import free_memory, has_private_limit
+from rgat_bench.models.importing.allocations import Allocations
 from rgat_bench.models.importing.imported import ImportedModule
 from rgat_bench.models.importing.running import APPROXIMATE
 from rgat_bench.network.description import ALL_OPERATIONS
@@ -67,7 +69,7 @@ class PygBackend(SubgraphBackend):
             if not workload.model.whole_graph_reason:  # one whole graph at a time is enough
                 self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
         else:
-            self._features = workload.stored_features()
+            self._features, self.reads_features_in_place = workload.stored_features(), True
         self._streams = Pool(
             BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
         )
@@ -89,12 +91,15 @@ class PygBackend(SubgraphBackend):
         if (logits := self._logits_if_they_fit(seeds)) is not None:
             return logits
         size = len(seeds) // 2
+        if size and self._whole_pass and self._workload.device == CPU:  # halves give the same
+            return torch.cat([self.predict(seeds[:size]), self.predict(seeds[size:])])
         while size and self._logits_if_they_fit(seeds[:size]) is None:
             size //= 2
         remedy = (
             f"--max-batchsize {max(1, size // _STREAMS)} would" if size else "nor does one sample"
         )
-        raise RunError(f"a batch of {len(seeds):,} does not fit in GPU memory; {remedy}")
+        memory = "GPU memory" if is_gpu(self._workload.device) else "--memory-limit"
+        raise RunError(f"a batch of {len(seeds):,} does not fit in {memory}; {remedy}")
 
     def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> Tensor:
         sampler = self._sampler
@@ -151,7 +156,9 @@ class PygBackend(SubgraphBackend):
         )
 
     def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
-        with suppress(torch.cuda.OutOfMemoryError):
+        is_limited = has_private_limit() and not is_gpu(self._workload.device)
+        guard = Allocations(_require) if is_limited else nullcontext()
+        with suppress(MemoryError if is_limited else torch.cuda.OutOfMemoryError), guard:
             if not self._gpu_samplers:
                 with self._workload.stopwatch("sample"):
                     subgraph = self._sampler.sample(seeds)
@@ -189,6 +196,11 @@ def _run(
         x = {name: features[name].read(ids, dtype) for name, ids in batch.nodes.items()}
     with stream.stage("infer"):
         return model(batch, x)
+
+
+def _require(size: int) -> None:
+    if size > free_memory():
+        raise MemoryError
 
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:

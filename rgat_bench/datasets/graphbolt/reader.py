@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +19,10 @@ from rgat_bench.datasets.selection import (
     SelectingDataset,
     Selection,
     SeveralFeaturesError,
-    as_array,
     node_ids,
 )
 from rgat_bench.errors import InputError
-from rgat_bench.files.arrays import load_tensors, map_array
+from rgat_bench.files.arrays import as_array, load_tensors, map_array
 from rgat_bench.graph.dataset import NO_LABEL, evenly_spaced
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
@@ -80,6 +80,12 @@ class GraphBoltDataset(SelectingDataset):
     def given_split(self, split: str) -> np.ndarray | None:
         sets = [nodes for nodes in self._task().sets()[split] if nodes.type == self.seed_type]
         return np.concatenate(list(map(self._seeds_of, sets))) if sets else None
+
+    def node_attribute(self, node_type: str, name: str) -> Any:
+        for feature in self._metadata.feature_data:
+            if (feature.domain, feature.type, feature.name) == ("node", node_type, name):
+                return self._read(feature, kinds="biufSU")
+        return None
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         features = self._metadata.feature_data + self._metadata.graph.feature_data
@@ -195,10 +201,10 @@ class GraphBoltDataset(SelectingDataset):
         count, where = self._counts[nodes.type], str(self._folder / array.path)
         return node_ids(self._read(array).reshape(-1), count, where, nodes.type)
 
-    def _read(self, array: Array) -> np.ndarray:
+    def _read(self, array: Array, kinds: str = "biuf") -> np.ndarray:
         file = self._folder / array.path
         if array.format == "numpy":
-            return np.asarray(map_array(file, kinds="biuf"))
+            return np.asarray(map_array(file, kinds=kinds))
         if not isinstance(tensor := load_tensors(file, mapped=True), torch.Tensor):
             raise InputError(f"{file} must hold one tensor")
         return as_array(tensor)

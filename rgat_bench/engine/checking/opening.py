@@ -42,6 +42,8 @@ def tolerance_for(choices: Choices) -> float:
 
 def check_answers(local: LocalBackend) -> None:
     choices = local.choices
+    if choices.given.has_remote_model:
+        return
     if fault := format_fault(choices, local.workload, local.backend):
         raise InputError(fault)
     if choices.capabilities.is_checked_when_opened or choices.given.backend.sampler == "gpu":

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend
+from rgat_bench.backends.base import Backend, Step
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.backends.streams import Pool
 from rgat_bench.devices import is_gpu
@@ -18,7 +19,11 @@ from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.settings import ScaleSettings
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.graph.additions import Additions
+from rgat_bench.machine import free_memory
 from rgat_bench.sampling.sampler import batch_number
+
+_COPIES_IN_TRANSIT = 4
 
 
 class RemoteWorker(ABC):
@@ -63,7 +68,12 @@ class WorkerPool(Backend):
         systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
         self._nodes, self.worker_count = list(systems.values()), len(workers)
         self._gpu_count = (gpu_count or len(workers)) if is_gpu(choices.device) else 0
-        concurrencies = self._call_all("start", lambda n: [shardings[n] if shardings else None])
+        started = self._call_all("start", lambda n: [shardings[n] if shardings else None])
+        concurrencies, (_, self.keeps_calls_apart, self.merges_queries) = (
+            [s[0] for s in started],
+            started[0],
+        )
+        self._choices = choices
         # The only queue is the engine's, so no batch waits at one worker while another is free.
         slots = [
             w
@@ -74,13 +84,23 @@ class WorkerPool(Backend):
         self.concurrency, self._free = len(slots), Pool(slots)
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
-        self._busy_threads.add(get_ident())
-        with self._free.take() as worker:
-            classes, stages = self._call(worker, "predict", seeds, batch_number())
-        self._busy_threads.remove(get_ident())
-        for stage, seconds in stages.items():
-            self._stopwatch.add(stage, seconds)
-        return classes
+        return self._on_a_free_worker("predict", seeds)
+
+    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> np.ndarray:
+        return self._on_a_free_worker("predict_apart", seeds, calls)
+
+    def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray:
+        return self._on_a_free_worker("predict_grown", seeds, additions)
+
+    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
+        """Each worker makes a pass for its share of the seeds, if their outputs fit here."""
+        given, row_bytes = self._choices.given, 4 * self._choices.model.shape.classes
+        if not given.keeps_outputs or _COPIES_IN_TRANSIT * row_bytes * len(seeds) > free_memory():
+            return None
+        shares = [share for share in np.array_split(seeds, len(self.workers)) if len(share)]
+        with ThreadPoolExecutor(len(shares)) as threads:
+            parts = list(threads.map(partial(self._on_a_free_worker, "predict_share"), shares))
+        return None if any(part is None for part in parts) else np.concatenate(parts)
 
     def find_cause(self, seeds: np.ndarray) -> None:
         """A worker explains its own logits, and sends only classes."""
@@ -107,6 +127,17 @@ class WorkerPool(Backend):
             self._call_all("close", lambda _: [])
         self._kill()
 
+    def _on_a_free_worker(self, method: str, *arguments: object) -> Any:
+        self._busy_threads.add(get_ident())
+        with self._free.take() as worker:
+            answer, stages = self._call(worker, "predict", method, batch_number(), *arguments)
+        self._busy_threads.remove(get_ident())
+        for stage, seconds in stages.items():
+            self._stopwatch.add(stage, seconds)
+        if isinstance(answer, InputError):
+            raise answer
+        return answer
+
     def _kill(self) -> None:
         for worker in self.workers:
             worker.kill()
@@ -132,6 +163,8 @@ def _worker_options(choices: Choices) -> dict[str, Any]:
     options = choices.given.given() | choices.chosen_options()
     options |= {"device": choices.request.device}
     is_remote = bool(choices.given.scale.ray_address)
+    if is_remote and choices.given.scratch_folder:  # the driver's may not exist there
+        options["scratch_folder"] = Path("/var/tmp")
     return {
         name: value.resolve() if is_remote and isinstance(value, Path) else value
         for name, value in options.items()

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.answers import classes_of
+from rgat_bench.engine.answers import classes_of, on_the_host
 from rgat_bench.engine.loading import Description, LocalBackend, load_workload
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.sharding import Ids, Piece, ShardedBackend, Sharding
+from rgat_bench.errors import InputError
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.host.memory import PeakMemory
 from rgat_bench.sampling.sampler import BATCH_NUMBER
@@ -28,21 +29,31 @@ class Worker:
         )
         return self._choices.identity(), describe_system(self._choices.request.device)
 
-    def start(self, sharding: Sharding | None) -> int:
-        """Makes the backend, and returns how many batches it takes at once."""
+    def start(self, sharding: Sharding | None) -> tuple[int, bool, bool]:
+        """Makes the backend. Returns how many batches it takes at once, and what it lets merge."""
         self._stopwatch = Stopwatch()
         workload = load_workload(self._choices, self._stopwatch, is_sharded=bool(sharding))
         self._local = LocalBackend(self._choices, workload, sharding)
         # Callers come on any thread, and each new one would start another team of OpenMP threads.
         self._threads = ThreadPoolExecutor(self._local.concurrency)
-        return min(self._local.concurrency, MAX_BATCHES)
+        local = self._local
+        return min(local.concurrency, MAX_BATCHES), local.keeps_calls_apart, local.merges_queries
 
-    def predict(self, seeds: np.ndarray, number: int) -> tuple[np.ndarray, dict[str, float]]:
-        """Returns classes, which cost less to send than logits, and each stage's seconds."""
+    def predict(
+        self, method: str, number: int, seeds: np.ndarray, *more: object
+    ) -> tuple[np.ndarray | InputError | None, dict[str, float]]:
+        """Calls one of the backend's ways to predict. Also returns each stage's seconds."""
 
-        def answer() -> np.ndarray:
+        def answer() -> np.ndarray | InputError | None:
             BATCH_NUMBER.set(number)
-            output = self._local.predict(seeds)
+            try:
+                output = getattr(self._local, method)(seeds, *more)
+            except InputError as error:
+                if method != "predict_grown":
+                    raise
+                return error  # one caller's bad additions must not end the worker
+            if self._choices.given.keeps_outputs:
+                return None if output is None else on_the_host(output)
             return classes_of(output, seeds, self._choices.dataset, self._local.find_cause)
 
         return self._threads.submit(answer).result(), self._stopwatch.take()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.features import differs_from_fp32
 from rgat_bench.graph.topology import Relation
 from rgat_bench.models.importing.probes import Probe
+from rgat_bench.models.importing.taps import tapped_output
 from rgat_bench.pickling import copied
 
 
@@ -24,6 +26,8 @@ class Caller(NamedTuple):
     """These types are left out of the dict of features, as they are out of PyG's `x_dict`."""
     examples: dict[str, Tensor]
     """Has one of each type's rows, in the type of number that the module is given."""
+    layer: str | None = None
+    """The module has a tap on this layer, whose output stands for its own."""
 
     def __call__(
         self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
@@ -63,25 +67,35 @@ class Caller(NamedTuple):
     def returned(
         self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
     ) -> Any:
+        forward = partial(self._forward, x, edge_index, more)
+        return tapped_output(self.layer, forward) if self.layer else forward()
+
+    def _forward(
+        self,
+        x: Mapping[str, Tensor],
+        edge_index: Mapping[Relation, Tensor],
+        more: dict[str, object],
+    ) -> Any:
         if not self.takes_dicts:
             return self.module(*x.values(), *edge_index.values(), **more)
         features = {name: rows for name, rows in x.items() if name not in self.featureless}
         return self.module(features, {tuple(r): edges for r, edges in edge_index.items()}, **more)
 
     def logits_in(self, output: Any, x: Mapping[str, Tensor]) -> Tensor:
+        what = f"the model's {self.layer}" if self.layer else "the model"
         if isinstance(output, Mapping):
             if output.get(self.seed_type) is None:
                 raise InputError(
-                    f"the model returns nothing for {self.seed_type}, only for "
+                    f"{what} returns nothing for {self.seed_type}, only for "
                     f"{', '.join(map(str, output)) or 'no type'}; choose one with --node-type"
                 )
             output = output[self.seed_type]
         if not (isinstance(output, Tensor) and output.is_floating_point()):
             found = getattr(output, "dtype", type(output).__name__)
-            raise InputError(f"the model must return logits, or a dict of them, not {found}")
+            raise InputError(f"{what} must return logits, or a dict of them, not {found}")
         if output.ndim not in (1, 2) or len(output) != len(x[self.seed_type]):
             raise InputError(
-                f"the model must return a row for each {self.seed_type}; for "
+                f"{what} must return a row for each {self.seed_type}; for "
                 f"{len(x[self.seed_type])} of them it returns the shape {list(output.shape)}"
             )
         return output

@@ -17,6 +17,7 @@ from rgat_bench.models.importing.calling import Call, Caller, CallStack
 from rgat_bench.models.importing.loading import lazy_parameters
 from rgat_bench.models.importing.probes import Probe, agree
 from rgat_bench.models.importing.running import TooLargeError, WholeGraph
+from rgat_bench.models.importing.taps import tap
 
 _PROBE_NODES = 19
 _Run = Callable[[Caller, CallStack], Tensor]
@@ -35,10 +36,12 @@ class _Failure(NamedTuple):
     stack: CallStack
 
 
-def fit_module(module: nn.Module, dataset: Dataset) -> Fit:
+def fit_module(module: nn.Module, dataset: Dataset, layer: str | None = None) -> Fit:
+    if layer is not None:
+        tap(module, layer, dataset.seed_type)
     _require_relations(module, dataset.schema)
     probe = Probe.with_rows_of(dataset, _PROBE_NODES)
-    callers, reason = list(_callers(module, dataset, probe)), None
+    callers, reason = [c._replace(layer=layer) for c in _callers(module, dataset, probe)], None
 
     def on_probe(caller: Caller, stack: CallStack) -> Tensor:
         with stack.watching(caller.module):
@@ -181,6 +184,8 @@ def _changes_output(caller: Caller, probe: Probe, argument: str, width: int) -> 
 def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
     """Explains a failure that the size of the graph cannot have caused."""
     _, error, stack = failure
+    if isinstance(error, InputError) and failure.caller.layer:
+        return error
     graph, cause, calls = _describe(dataset.schema, dataset.featureless), _cause(error), stack.calls
     if isinstance(error, KeyError):
         return InputError(f"the model needs the type {cause}; {graph}")

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import FeatureTable, RowReader
+from rgat_bench.graph.features import FeatureTable, RowReader, array_reader, with_new_rows
 from rgat_bench.models.base import Model, Shape
 from rgat_bench.models.importing.calling import Caller
 from rgat_bench.models.importing.fitting import fit_module
@@ -34,10 +36,14 @@ _PROBE_NODES = 7
 class ImportedModule(Model):
     @torch.no_grad()
     def __init__(
-        self, module: nn.Module, dataset: Dataset, fanouts: tuple[int, ...] | None
+        self,
+        module: nn.Module,
+        dataset: Dataset,
+        fanouts: tuple[int, ...] | None,
+        layer: str | None = None,
     ) -> None:
         """Takes a copy that `load_module` made. Without fan-outs, it keeps every edge."""
-        schema, fit = dataset.schema, fit_module(module, dataset)
+        schema, fit = dataset.schema, fit_module(module, dataset, layer)
         caller, plan = fit.caller, plan_for(fit, dataset, fanouts)
         shape = Shape(schema.widths[schema.seed_type], fit.outputs, 0, 0, len(plan.fanouts))
         super().__init__(schema, shape)
@@ -60,7 +66,8 @@ class ImportedModule(Model):
         )
         self._own_runner = self.as_it_is(CPU, torch.float32)
         self._whole_graph_caller = caller
-        self._features: Mapping[str, RowReader] = {}
+        self._features: dict[str, RowReader] = {}
+        self._node_counts, self._own_rows = dataset.node_counts, dict[str, np.ndarray]()
         self.whole: WholeGraph | None = None
         self.first_output: Tensor | None = None
         """The pass that showed that the whole graph fits gave this, for every node."""
@@ -77,7 +84,47 @@ class ImportedModule(Model):
 
     def use_features(self, features: Mapping[str, FeatureTable]) -> None:
         if self.whole:
-            self._features = {name: table.reader() for name, table in features.items()}
+            self._features |= {name: table.reader() for name, table in features.items()}
+
+    def exact_reader(self, node_type: str) -> RowReader | None:
+        return self._runner.exact_rows.get(node_type)
+
+    def require_rows(self, node_type: str, rows: np.ndarray) -> None:
+        kind = self._runner.caller.examples[node_type].dtype
+        if node_type in self._runner.exact_rows and not kind.is_floating_point:
+            given = torch.tensor(rows)
+            if not torch.equal(given.to(kind).double(), given.double()):
+                name = str(kind).removeprefix("torch.")
+                raise InputError(
+                    f"the model takes {node_type}'s features in {name}, and these are not"
+                )
+
+    def on_grown(self, additions: Additions) -> "ImportedModule":
+        def grown(readers: Mapping[str, RowReader]) -> dict[str, RowReader]:
+            return dict(readers) | {
+                name: with_new_rows(readers[name], self._node_counts[name], rows)
+                for name, rows in additions.rows.items()
+                if name in readers
+            }
+
+        model, runner = copy.copy(self), self._own_runner
+        model._own_runner = runner._replace(exact_rows=grown(runner.exact_rows))
+        if self.whole:
+            # A copy of the module, since one that is not local may keep something of the graph.
+            model._own_runner = model._own_runner._replace(caller=runner.caller.converted())
+            model._features, model.whole = grown(self._features), self.whole.grown(additions)
+        return model
+
+    def replace_rows(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        readers = self._runner.exact_rows  # every runner shares this dict
+        if node_type not in readers:
+            return
+        if node_type not in self._own_rows:
+            self._own_rows[node_type] = readers[node_type](
+                np.arange(self._node_counts[node_type])
+            ).numpy()
+            readers[node_type] = array_reader(self._own_rows[node_type])
+        self._own_rows[node_type][ids] = rows
 
     def as_network(self) -> Network:
         if not self._network:

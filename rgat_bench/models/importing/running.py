@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import GCNConv, MessagePassing
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.topology import Relation
@@ -43,6 +44,16 @@ class WholeGraph:
         self._has_lost_order = given is None
         arrays = given or {r: each.edge_index() for r, each in dataset.graph.adjacency.items()}
         self._edges = {relation: torch.from_numpy(array) for relation, array in arrays.items()}
+
+    def grown(self, additions: Additions) -> "WholeGraph":
+        """The new edges come after the others."""
+        whole = copy.copy(self)
+        whole.node_counts = additions.node_counts
+        whole._edges = self._edges | {
+            relation: torch.cat([self._edges[relation], torch.tensor(edges)], 1)
+            for relation, edges in additions.edges.items()
+        }
+        return whole
 
     def edge_index(self, device: torch.device | str) -> dict[Relation, Tensor]:
         """Returns copies, since a module may change its arguments in place."""
@@ -125,7 +136,7 @@ _BATCH: ContextVar[_Batch] = ContextVar("batch")
 
 class ModuleRunner(NamedTuple):
     caller: Caller
-    exact_rows: Mapping[str, RowReader] = {}
+    exact_rows: dict[str, RowReader] = {}  # noqa: RUF012
     """These types' rows are read as the user gave them, in place of their fp32 form."""
     spare_edges: Literal["never", "if empty", "always"] = "if empty"
     """Says when each relation gets a first and a last edge, between nodes that are added."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,13 +11,17 @@ import torch
 from rgat_bench.backends.base import FOLDED_ATTENTION, Step, SubgraphBackend, Workload
 from rgat_bench.backends.fused.cpu import driver
 from rgat_bench.backends.fused.cpu.batches import NO_IDS, NO_LIMIT, BatchRunner
-from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
+from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundGrowth, BoundSubgraph
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, cpu_formats, fast_dtypes
 from rgat_bench.backends.fused.cpu.layerwise import LayerwisePass
+from rgat_bench.backends.fused.cpu.memory import Allocate, in_memory, in_scratch_file
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.errors import InputError
+from rgat_bench.files.compiled import compile_now
+from rgat_bench.files.disk import require_space
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.features import dtype_name
 from rgat_bench.machine import free_memory
@@ -31,7 +36,8 @@ from rgat_bench.sampling.subgraph import Subgraph
 _THREADS_PER_CALLER = 4
 # Going layer by layer costs about as much as sampling this many edges, and so many for each node.
 _PASS_EDGES, _PASS_EDGES_PER_NODE = 50_000, 2
-_SURELY_FREE_BYTES = 64 << 20
+_MIN_DEGREE = 4095  # a tile has room for this many edges
+_SURELY_FREE_BYTES, _USED_SHARE = 16 << 20, 0.8
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 _INT8 = Optimisation(
     title="8-bit products",
@@ -42,7 +48,7 @@ _INT8 = Optimisation(
 
 
 class FusedCpuBackend(SubgraphBackend):
-    needs_model, takes_any_thread = False, True
+    needs_model, takes_any_thread, reads_features_in_place = False, True, True
 
     def __init__(self, workload: Workload, isa: InstructionSet | None = None) -> None:
         """By default it uses the fastest instruction set that this CPU has."""
@@ -56,17 +62,19 @@ class FusedCpuBackend(SubgraphBackend):
         self._program = Program(planned, graph.features, graph.relations, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
-        limits = self._program.limits(max(sampler.fanouts))
+        limits = self._program.limits(max(*sampler.fanouts, _MIN_DEGREE))
+        self._max_degree = limits.degree - 1
         self._pool = ThreadPool(threads, self.concurrency, limits, workload.stopwatch)
         self._batches = BatchRunner(self._program, graph, self._pool, self.concurrency)
         self.keeps_calls_apart = type(sampler) is NeighbourSampler
         is_on_disk = any(table.request_rows for table in graph.features.values())
         self._samples_in_python = is_on_disk or not self.keeps_calls_apart
         self._max_edges = NO_LIMIT
-        if sampler.keeps_every_edge and not self._samples_in_python:
+        if sampler.keeps_every_edge and self.keeps_calls_apart:
             nodes = sum(sampler.graph.node_counts.values())
             self._max_edges = _PASS_EDGES + _PASS_EDGES_PER_NODE * nodes
-            driver.prepare_for_passes()
+            compile_now(driver.plan)
+            compile_now(driver.compute)
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
         is_disjoint = self._sampler.disjoint
@@ -91,6 +99,24 @@ class FusedCpuBackend(SubgraphBackend):
         distinct, places = np.unique(seeds, return_inverse=True)
         logits = self._layer_by_layer(distinct, run)
         return None if logits is None else logits[places]
+
+    def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray | None:
+        sampler = self._sampler
+        grown, degree = additions.applied_to(sampler.graph)
+        if min(degree, max(sampler.limits)) > self._max_degree:
+            return None
+        is_disjoint = sampler.disjoint and not sampler.keeps_every_edge
+        groups, logits = (
+            np.arange(len(seeds)) if is_disjoint else NO_IDS,
+            self._new_logits(len(seeds)),
+        )
+        growth = BoundGrowth(grown, additions.rows, self._graph)
+        try:
+            self._batches.run(seeds, groups, sampler.salt(), NO_LIMIT, logits, growth=growth)
+        except IndexError:
+            sampler.graph.require_sound()
+            raise
+        return logits
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
         max_fanout = max(self._sampler.fanouts)
@@ -149,19 +175,36 @@ class FusedCpuBackend(SubgraphBackend):
             raise
 
     def _layer_by_layer(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
-        """Returns None if the layers' rows would not fit in memory."""
+        """Returns None if there is no room for the layers' rows."""
         sampler, stopwatch = self._sampler, self._workload.stopwatch
         with stopwatch("sample"):
             sampler.seed_keys(seeds)
             reach = reach_of(sampler.graph, sampler.seed_type, seeds, len(sampler.fanouts))
         with suppress(MemoryError), self._batches.tracing() as trace:
+            plan = partial(LayerwisePass, self._program, self._graph, self._pool, reach, trace)
             with stopwatch("plan"):
-                layers = LayerwisePass(self._program, self._graph, self._pool, reach, trace)
-            if layers.peak_bytes < _SURELY_FREE_BYTES or layers.peak_bytes < free_memory():
+                layers = self._where_it_fits(plan)
+            if layers:
                 for step in layers.steps():
                     run(step)
                 return layers.logits
         return None
+
+    def _where_it_fits(self, plan: Callable[[Allocate], LayerwisePass]) -> LayerwisePass | None:
+        with suppress(MemoryError):
+            layers = plan(in_memory)
+            if (
+                layers.peak_bytes < _SURELY_FREE_BYTES
+                or layers.peak_bytes < _USED_SHARE * free_memory()
+            ):
+                return layers
+            del layers
+        if not (folder := self._workload.scratch_folder):
+            return None
+        layers = plan(partial(in_scratch_file, folder))
+        require_space(folder, layers.peak_bytes, "keeping the layers in scratch files")
+        log.info("The layers exceed memory, so they go through scratch files in %s.", folder)
+        return layers
 
     def _new_logits(self, count: int) -> np.ndarray:
         return np.empty((count, self._program.classes), np.float32)

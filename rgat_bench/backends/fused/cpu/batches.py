@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rgat_bench.backends.fused.cpu import driver
-from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
+from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundGrowth, BoundSubgraph
 from rgat_bench.backends.fused.cpu.memory import SpaceFullError, Workspace
 from rgat_bench.backends.fused.cpu.pointers import address_of, records
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.records import Batch
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.backends.fused.cpu.timing import tracing
+from rgat_bench.machine import require_memory
 from rgat_bench.timeline import is_recording
 
 NO_LIMIT, NO_IDS = 2**62, np.empty(0, np.int64)
@@ -22,8 +23,8 @@ _NO_TRACE = nullcontext(0)
 # This many threads share a large batch. More would wait longer at the end of each layer, and fewer
 # would need more batches in memory.
 _THREADS_PER_TEAM = 8
-_TABLE_SPACE, _SPACE, _NODES, _EDGES, _TRACE = map(
-    Batch._fields.index, ("table_space", "space", "nodes", "edges", "trace")
+_TABLE_SPACE, _SPACE, _NODES, _EDGES, _NEW_ROWS, _PATCHES, _TRACE = map(
+    Batch._fields.index, ("table_space", "space", "nodes", "edges", "new_rows", "patches", "trace")
 )
 
 
@@ -53,6 +54,7 @@ class BatchRunner:
         max_edges: int,
         logits: np.ndarray,
         subgraph: BoundSubgraph | None = None,
+        growth: BoundGrowth | None = None,
     ) -> bool:
         """Takes what `driver.answer` does, and says whether it kept within `max_edges`."""
         lock, number, seat = self._pool.free_place()
@@ -73,16 +75,18 @@ class BatchRunner:
         with lock, self.tracing() as fields[_TRACE]:
             if subgraph:
                 fields[_NODES], fields[_EDGES] = subgraph.node_records, subgraph.edge_records
+            fields[_NEW_ROWS] = growth.row_records if growth else 0
+            fields[_PATCHES] = growth.patch_records if growth else 0
             own.clear()
             while (edges := attempt(seeds, rows)) is None and own.is_full:
-                own.grow()
+                _grow(own)
             if edges is not None:
                 return edges <= max_edges
             free = (each for each in self._large if not each[0].locked())
             turn, rows = next(free, self._large[number % len(self._large)])
             with turn:
                 while attempt(NO_IDS, rows) is None:
-                    rows.grow()
+                    _grow(rows)
             return True
 
     def tracing(self) -> AbstractContextManager[int]:
@@ -97,3 +101,8 @@ class BatchRunner:
         )
         record = records(Batch, [batch])
         return _Buffers(subgraph, rows, record.view(np.int64), address_of(record))
+
+
+def _grow(workspace: Workspace) -> None:
+    require_memory(workspace.used, "a batch", "; a smaller --max-batchsize needs less")
+    workspace.grow()

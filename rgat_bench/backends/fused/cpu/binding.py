@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from rgat_bench.backends.fused.cpu.pointers import address_of, records
-from rgat_bench.backends.fused.cpu.records import Edges, Nodes, Rows, StoredGraph, StoredRelation
+from rgat_bench.backends.fused.cpu.records import (
+    Edges,
+    NewRows,
+    Nodes,
+    Patch,
+    Rows,
+    StoredGraph,
+    StoredRelation,
+)
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Adjacency
+from rgat_bench.graph.topology import Adjacency, Graph
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -37,6 +46,7 @@ class BoundGraph(Bindings):
         super().__init__()
         graph, hops = sampler.graph, range(len(sampler.fanouts))
         self.types, self.relations = list(graph.node_counts), list(graph.adjacency)
+        self.node_counts = graph.node_counts
         self.features = {name: _contiguous(features[name]) for name in self.types}
         self.rows = [_rows_of(table) for table in self.features.values()]
         relations = [
@@ -56,7 +66,7 @@ class BoundGraph(Bindings):
             relations=self.records(StoredRelation, relations),
             relation_count=len(relations),
             seed_type=self.types.index(sampler.seed_type),
-            fanouts=self.array(sampler.fanouts),
+            fanouts=self.array(sampler.limits),
             hops=len(hops),
         )
         self.address = self.records(StoredGraph, [stored])
@@ -72,6 +82,33 @@ class BoundSubgraph(Bindings):
         self.node_records = self.records(Nodes, nodes)
         edges = [self.edges(subgraph.edges[relation]) for relation in graph.relations]
         self.edge_records = self.records(Edges, edges)
+
+
+class BoundGrowth:
+    """A call with one new node is short, so this does little for each."""
+
+    def __init__(self, grown: Graph, new_rows: Mapping[str, np.ndarray], graph: BoundGraph) -> None:
+        self._kept: list[object] = [grown]
+        words: list[int] = []
+        for name, table in graph.features.items():
+            given = new_rows.get(name)
+            encoded = (0, 0, 0) if given is None else (len(given), *self._encoded(given, table))
+            words += NewRows(graph.node_counts[name], *encoded)
+        rows_bytes = 8 * len(words)
+        for keys in map(grown.patches.get, graph.relations):
+            words += Patch() if keys is None else Patch(address_of(keys), len(keys))
+        self._words = np.array(words, np.int64)
+        self.row_records = address_of(self._words)
+        self.patch_records = self.row_records + rows_bytes
+
+    def _encoded(self, rows: np.ndarray, like: FeatureTable) -> tuple[int, int]:
+        """Returns the addresses of the rows and their scales, in the table's own format."""
+        if like.rows.dtype == torch.float32 and not like.columns:
+            self._kept.append(plain := np.ascontiguousarray(rows, np.float32))
+            return address_of(plain), 0
+        self._kept.append(table := like.encoded(torch.tensor(rows, dtype=torch.float32)))
+        stored = _rows_of(table)
+        return stored.address, stored.scales
 
 
 def _contiguous(table: FeatureTable) -> FeatureTable:

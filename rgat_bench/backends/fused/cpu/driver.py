@@ -59,6 +59,8 @@ def _bind_features(batch: Any) -> None:
     for node_type in range(batch.graph.type_count):
         batch.tables[node_type] = batch.graph.features[node_type]
         batch.tables[node_type].ids = batch.nodes[node_type].ids
+        if batch.new_rows:
+            batch.tables[node_type].new = batch.new_rows[node_type]
 
 
 @kept_kernel(DRIVER_SOURCES)
@@ -79,9 +81,3 @@ def compute(team_address: int, seat_address: int, phase: int, first: int, end: i
 def leave_seat(team_address: int, seat_address: int) -> None:
     """Frees the caller's core after a call that raised."""
     set_busy(at(Team, team_address), at(Seat, seat_address), False)
-
-
-def prepare_for_passes() -> None:
-    """Compiles what only some batches need, so that no timed batch waits for the compiler."""
-    plan.compile("void(int64, int64, int64)")
-    compute.compile("void(int64, int64, int64, int64, int64)")

@@ -10,7 +10,7 @@ from rgat_bench.backends.base import Step
 from rgat_bench.backends.fused.cpu import driver
 from rgat_bench.backends.fused.cpu.binding import Bindings, BoundGraph
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE
-from rgat_bench.backends.fused.cpu.memory import SpaceFullError, Workspace
+from rgat_bench.backends.fused.cpu.memory import Allocate, SpaceFullError, Workspace
 from rgat_bench.backends.fused.cpu.planning import PHASES_PER_LAYER
 from rgat_bench.backends.fused.cpu.pointers import address_of, layout_of, records
 from rgat_bench.backends.fused.cpu.program import Program
@@ -34,16 +34,22 @@ class LayerwisePass:
     """Plans every layer first. Their memory is touched only as they run, and freed once read."""
 
     def __init__(
-        self, program: Program, graph: BoundGraph, pool: ThreadPool, reach: Reach, trace: int
+        self,
+        program: Program,
+        graph: BoundGraph,
+        pool: ThreadPool,
+        reach: Reach,
+        trace: int,
+        allocate: Allocate,
     ) -> None:
-        self._pool, self._bindings = pool, Bindings()
+        self._pool, self._bindings, self._allocate = pool, Bindings(), allocate
         self._reached = [reach.reached[name] for name in graph.types]
         nodes = [
             self._nodes(reach.nodes[name], reach.reached[name], len(table))
             for name, table in graph.features.items()
         ]
         seeds = sum(reached[0] for reached in self._reached)
-        self.logits = np.empty((seeds, program.classes), np.float32)
+        self.logits = allocate(4 * seeds * program.classes).view(np.float32).reshape(seeds, -1)
         tables = graph.rows + [Rows(0, 0, 0)] * (len(program.table_names) - len(graph.rows))
         batch = Batch(
             program.address,
@@ -70,7 +76,7 @@ class LayerwisePass:
     def steps(self) -> Iterator[Step]:
         """Each step must have run before the next is asked for. The last completes `logits`."""
         total, done = max(1, sum(int(e.phases["cost"].sum()) for e in self._layers.values())), 0.0
-        threads, live = self._pool.threads, []
+        threads, live = self._pool.threads, list[tuple[int, Workspace]]()
         for number in list(self._layers):
             layer = self._layers.pop(number)
             live = [(last, tables) for last, tables in live if last >= number]
@@ -106,8 +112,11 @@ class LayerwisePass:
             self._reached[update.node_type][update.hops] * (update.epilogue.shape.row_bytes + 4)
             for update in updates
         )
-        tables = Workspace(sum(sizes) + 2 * LINE * len(updates))
-        space, phases = Workspace(_FIRST_SPACE_BYTES), np.zeros(PHASES_PER_LAYER, layout_of(Phase))
+        tables = Workspace(sum(sizes) + 2 * LINE * len(updates), self._allocate)
+        space, phases = (
+            Workspace(_FIRST_SPACE_BYTES, self._allocate),
+            np.zeros(PHASES_PER_LAYER, layout_of(Phase)),
+        )
         record = records(Batch, [batch._replace(space=space.address, table_space=tables.address)])
         while True:
             try:

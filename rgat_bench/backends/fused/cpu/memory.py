@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,6 @@ from rgat_bench.backends.widths import round_up
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 _GROWTH = 2  # costs nothing until it is touched
-_MIN_EDGES = 4096
 
 
 class Arena:
@@ -60,11 +61,25 @@ class SpaceFullError(Exception):
     pass
 
 
+Allocate = Callable[[int], np.ndarray]
+"""Returns this many bytes, which take no memory until they are touched."""
+
+
+def in_memory(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+def in_scratch_file(folder: Path, size: int) -> np.ndarray:
+    """The file has no name, so it goes when the array or the process does."""
+    with TemporaryFile(dir=folder) as file:
+        return np.asarray(np.memmap(file, np.uint8, "w+", shape=size))
+
+
 class Workspace:
     """Owns a `Space`. Compiled code that finds it full raises, and is run again in a larger one."""
 
-    def __init__(self, size: int, allocate: Callable[[int], np.ndarray] | None = None) -> None:
-        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
+    def __init__(self, size: int, allocate: Allocate = in_memory) -> None:
+        self._allocate = allocate
         self._space = np.zeros(len(Space._fields), np.int64)
         self.address = address_of(self._space)
         self._resize(size)
@@ -158,7 +173,7 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
             new(np.int64, count), new(np.int64, count + ROWS_AHEAD), new(np.float32, count)
         )
 
-    rows, edges = limits.tile_rows, max(_MIN_EDGES, limits.degree)
+    rows, edges = limits.tile_rows, limits.degree
     scratch = Scratch(
         tile=new(np.uint8, limits.tile_bytes),
         tile_scales=new(np.float32, round_up(limits.heads, HEAD_GROUP) * rows),

@@ -19,8 +19,9 @@ from rgat_bench.backends.fused.cpu.records import (
     Phase,
     Rows,
 )
-from rgat_bench.backends.fused.cpu.sampling import inverse_root, stored_degree
+from rgat_bench.backends.fused.cpu.sampling import stored_edges
 from rgat_bench.backends.fused.cpu.tiles import ATTENTION, NORMALISED, OWN
+from rgat_bench.sampling.kernels import edges_into, inverse_root
 
 PHASES_PER_LAYER = 2
 """Senders are projected or scored in the first, and the layer's rows are computed in the second."""
@@ -53,7 +54,7 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     output = _add_output(phase, update, update.epilogue, nodes.reached[update.hops])
     if update.logit_count:
         first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
-        output.rows, output.kind = Rows(first, update.logit_count, row_bytes, 0, 0), LOGITS
+        output.rows, output.kind = Rows(first, update.logit_count, row_bytes, 0, 0, 0), LOGITS
     else:
         _take_rows(batch.table_space, output)
         output.kind = ROWS if update.epilogue.kernel else PADDED_ROWS
@@ -62,14 +63,14 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     output.terms = take_zeroed(batch.space, BoundTerm, update.term_count + 1)
     output.terms.targets = nodes.ids if nodes.places else 0
     output.terms.source = batch.tables[update.node_type]  # an update that pads has no term
-    for number in range(update.term_count if output.count else 0):
+    for number in range(update.term_count if output.length else 0):
         term, bound = update.terms[number], output.terms[output.term_count]
         bound.term, bound.aggregator, bound.targets = term, term.aggregator, output.terms.targets
         bound.source, bound.target = (
             batch.tables[term.source_table],
             batch.tables[term.target_table],
         )
-        cost = term.costs.weights + output.count * (term.costs.row + term.costs.edge)
+        cost = term.costs.weights + output.length * (term.costs.row + term.costs.edge)
         if term.relation != NONE:
             cost = _plan_edges(batch, output, bound, projections)
         output.cost += cost
@@ -80,17 +81,17 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
 def _add_output(phase: Any, update: Any, epilogue: Any, count: int) -> Any:
     output = phase.outputs[phase.output_count]
     phase.output_count += 1
-    output.update, output.epilogue, output.count = update, epilogue, count
+    output.update, output.epilogue, output.length = update, epilogue, count
     output.cost = count * epilogue.shape.width // 4
     return output
 
 
 @compiled
 def _take_rows(space: Any, output: Any) -> None:
-    shape, count = output.epilogue.shape, output.count
+    shape, count = output.epilogue.shape, output.length
     address = take(space, np.uint8, count * shape.row_bytes)
     scales = take(space, np.float32, count) if shape.has_scales else 0
-    output.rows = Rows(address, shape.width, shape.row_bytes, scales, 0)
+    output.rows = Rows(address, shape.width, shape.row_bytes, scales, 0, 0)
 
 
 @compiled
@@ -103,7 +104,7 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     else:
         bound.edges = Edges(stored.offsets, stored.sources)
     edges, live_targets = 0, 0
-    for target in range(output.count):
+    for target in range(output.length):
         node = bound.targets[target] if bound.targets else target
         degree = bound.edges.offsets[node + 1] - bound.edges.offsets[node] + term.self_loops
         edges, live_targets = edges + degree, live_targets + (degree > 0)
@@ -136,13 +137,18 @@ def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
     count = nodes.reached[output.update.hops + 1]
     size = count if batch.edges else batch.graph.node_counts[stored.target_type]
     bound.inverse_roots = roots = take(batch.space, np.float32, size)
+    offsets, sources, patch = stored_edges(batch, bound.term.relation)
     for row in range(count):
-        roots[row if batch.edges else nodes.ids[row]] = inverse_root(stored, nodes.ids[row], loops)
+        node = nodes.ids[row]
+        roots[row if batch.edges else node] = inverse_root(
+            offsets, sources, patch, node, loops != 0
+        )
     if batch.edges:
-        bound.corrections = take(batch.space, np.float32, output.count)
-        for row in range(output.count):
+        bound.corrections = take(batch.space, np.float32, output.length)
+        for row in range(output.length):
             drawn = bound.edges.offsets[row + 1] - bound.edges.offsets[row]
-            bound.corrections[row] = stored_degree(stored, nodes.ids[row]) / max(1, drawn)
+            _, degree = edges_into(offsets, len(sources), patch, nodes.ids[row])
+            bound.corrections[row] = degree / max(1, drawn)
 
 
 @compiled
@@ -159,7 +165,7 @@ def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders:
         senders = take(batch.space, np.int64, min(count, max_senders) + 1)
         places = take(batch.space, np.int64, size)
         is_listed = take_zeroed(batch.space, np.uint8, size)
-        count = _list_senders(bound, output.count, is_listed, senders, max_senders)
+        count = _list_senders(bound, output.length, is_listed, senders, max_senders)
         if count > max_senders:
             return False
         for place in range(count):
@@ -215,9 +221,9 @@ def _cut_into_tasks(batch: Any, phase: Any) -> None:
     block = batch.network.block_rows
     for number in range(phase.output_count):
         output = phase.outputs[number]
-        blocks = output.count // max(1, output.cost // task_cost) // block + 1
+        blocks = output.length // max(1, output.cost // task_cost) // block + 1
         output.task_size = min(blocks * block, output.update.max_task_targets)
-        phase.task_count += -(-output.count // output.task_size)
+        phase.task_count += -(-output.length // output.task_size)
         output.end_task = phase.task_count
 
 

@@ -28,8 +28,9 @@ from numba.extending import (
 )
 from numba.np.arrayobj import populate_array
 
-Bytes, Floats = Annotated[int, np.uint8], Annotated[int, np.float32]
-Int32s, Int64s = Annotated[int, np.int32], Annotated[int, np.int64]
+Floats = Annotated[int, np.float32]
+Int32s = Annotated[int, np.int32]
+Int64s = Annotated[int, np.int64]
 _WORD = ir.IntType(64)
 
 # Counting references to arrays would cost more than some kernels do.

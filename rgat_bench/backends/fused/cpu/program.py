@@ -66,7 +66,7 @@ class Program:
         self.last_readers: dict[int, int] = {}
         """Gives the number of the last layer that reads each table."""
         for _, group in groupby(planned, lambda each: each.output.layer):
-            layer = []
+            layer: list[CompiledUpdate] = []
             for each in group:
                 # What follows the last messages is little work and decides the class: fp32.
                 own = isa if each.hops or each.update.relations else fp32_isa
@@ -199,9 +199,10 @@ class Program:
         product = pack_product(isa, term.weights, heads, source, self._arena)
         panels = math.gcd(product.head_width // isa.panel_columns, _PANELS_AT_ONCE)
         compiled = CompiledTerm(
-            len(self._terms),
-            AGGREGATORS[term.aggregator],
-            *numbers,
+            number=len(self._terms),
+            aggregator=AGGREGATORS[term.aggregator],
+            source_table=numbers[0],
+            target_table=numbers[1],
             relation=self._relations.index(term.relation) if term.relation else NONE,
             self_loops=term.self_loops,
             costs=_costs_of(isa, source, projected, heads if term.attention else 0),

@@ -13,6 +13,20 @@ ROWS, LOGITS, PADDED_ROWS, SCORES = range(4)
 """These are the kinds of `Output`."""
 
 
+class NewRows(NamedTuple):
+    """Holds the features of the nodes that one call adds, from the id `first` on."""
+
+    first: int
+    length: int = 0
+    address: int = 0
+    scales: Floats = 0
+
+
+class Patch(NamedTuple):
+    keys: Int64s = 0
+    length: int = 0
+
+
 class Rows(NamedTuple):
     """Node `n` is row `ids[n]`, times `scales[ids[n]]`."""
 
@@ -21,6 +35,7 @@ class Rows(NamedTuple):
     row_bytes: int
     scales: Floats = 0
     ids: Int64s = 0
+    new: Annotated[int, NewRows] = 0
 
 
 class RowShape(NamedTuple):
@@ -200,7 +215,7 @@ class Output(NamedTuple):
     epilogue: Annotated[int, Epilogue]
     terms: Annotated[int, BoundTerm]
     term_count: int
-    count: int
+    length: int
     rows: Rows
     kind: int
     cost: int
@@ -219,7 +234,7 @@ class Span(NamedTuple):
 class Trace(NamedTuple):
     spans: Annotated[int, Span]
     capacity: int
-    count: Int64s
+    length: Int64s
 
 
 class Phase(NamedTuple):
@@ -245,4 +260,7 @@ class Batch(NamedTuple):
     """A subgraph has these for each relation. Without them, the graph's own are read in place."""
     tables: Annotated[int, Rows] = 0
     logits: int = 0
+    new_rows: Annotated[int, NewRows] = 0
+    patches: Annotated[int, Patch] = 0
+    """A graph that has grown has these for each node type, and for each relation."""
     trace: Annotated[int, Trace] = 0

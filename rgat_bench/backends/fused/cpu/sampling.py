@@ -18,8 +18,6 @@ from rgat_bench.sampling.kernels import (
     table_bits,
 )
 
-_MAX_SCANNED = 64
-
 
 @compiled
 def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
@@ -38,7 +36,7 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
     first, group_count = batch.nodes[graph.seed_type], 1
     first.ids, first.reached[0] = take(space, np.int64, len(seeds)), len(seeds)
     for row in range(len(seeds)):
-        if not 0 <= seeds[row] < graph.node_counts[graph.seed_type]:
+        if not 0 <= seeds[row] < _node_count(batch, graph.seed_type):
             raise IndexError
         group = groups[row] if len(groups) else 0
         first.ids[row], group_count = seeds[row] | group << ID_BITS, max(group_count, group + 1)
@@ -86,12 +84,12 @@ def _frontier_keys(batch: Any, relation: int, hop: int) -> np.ndarray:
 @compiled
 def _find_edges(batch: Any, relation: int, hop: int) -> Any:
     """Extends the relation's offsets over the frontier, and returns where the nodes' edges lie."""
-    graph, stored, edges = batch.graph, batch.graph.relations[relation], batch.edges[relation]
+    graph, edges = batch.graph, batch.edges[relation]
     start, end = _frontier(batch, relation, hop)
     spans = take(batch.subgraph_space, np.int64, 2 * (end - start))
-    offsets = as_array(stored.offsets, graph.node_counts[stored.target_type] + 1)
+    offsets, sources, patch = stored_edges(batch, relation)
     frontier = _frontier_keys(batch, relation, hop)
-    find_edges(offsets, stored.edge_count, frontier, as_array(spans, 2 * len(frontier)))
+    find_edges(offsets, len(sources), patch, frontier, as_array(spans, 2 * len(frontier)))
     edges.offsets = ends = _extended(
         batch.subgraph_space, np.int64, edges.offsets, start + 1, end - start
     )
@@ -111,7 +109,7 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
     if not total:
         return
     # Where nothing is computed for a node and few are drawn twice, it is cheaper to list it twice.
-    possible = groups * graph.node_counts[node_type]
+    possible = groups * _node_count(batch, node_type)
     is_numbered = hop < batch.network.computed_hops or hop + 1 < graph.hops or possible < total
     room = min(total, possible)
     nodes.ids = _extended(space, np.int64, nodes.ids, known, room)
@@ -152,8 +150,10 @@ def _draw_keys(batch: Any, node_type: int, hop: int, spans: Any, salt: int, draw
             where = as_array(at(np.int64, spans[relation]), 2 * len(frontier))
             own = as_array(at(np.int64, drawn + 8 * done), _drawn_at(batch, relation, hop))
             pick_edges(frontier, where, fanout, stored.streams[hop] ^ salt, own)
-            sources = as_array(stored.sources, stored.edge_count)
-            read_sources(sources, graph.node_counts[node_type], frontier, where, fanout, own)
+            _, sources, patch = stored_edges(batch, relation)
+            read_sources(
+                sources, patch, _node_count(batch, node_type), frontier, where, fanout, own
+            )
             done += len(own)
 
 
@@ -167,32 +167,17 @@ def _extended(space: Any, kind: Any, values: Any, count: int, more: int) -> Any:
     return copy
 
 
-@compiled
-def stored_degree(stored: Any, node: int) -> int:
-    first, end = stored.offsets[node], stored.offsets[node + 1]
-    if not 0 <= first <= end <= stored.edge_count:
-        raise IndexError
-    return end - first
+@njit(inline="always")
+def stored_edges(batch: Any, relation: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns what `Graph.edges_of` does."""
+    stored = batch.graph.relations[relation]
+    offsets = as_array(stored.offsets, batch.graph.node_counts[stored.target_type] + 1)
+    keys = batch.patches[relation].keys if batch.patches else at(np.int64, 0)
+    patch = as_array(keys, batch.patches[relation].length if batch.patches else 0)
+    return offsets, as_array(stored.sources, stored.edge_count), patch
 
 
 @compiled
-def inverse_root(stored: Any, node: int, has_one_loop: int) -> float:
-    """Returns GCN's factor for a node. As in PyG, one that has no edges sends nothing."""
-    degree = stored_degree(stored, node)
-    if has_one_loop:
-        sources = at(np.int32, stored.sources + 4 * stored.offsets[node])
-        degree += 1 - _count_of(node, sources, degree)
-    return 1 / np.sqrt(degree) if degree else 0
-
-
-@compiled
-def _count_of(value: int, ascending: Any, count: int) -> int:
-    """Halves a long list, and scans the rest, which is faster than branches that are guessed."""
-    low, high = 0, count
-    while high - low > _MAX_SCANNED and ascending[(low + high) >> 1] != value:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
-    found = 0
-    for place in range(low, high):
-        found += ascending[place] == value
-    return found
+def _node_count(batch: Any, node_type: int) -> int:
+    new = batch.new_rows[node_type].length if batch.new_rows else 0
+    return batch.graph.node_counts[node_type] + new

@@ -36,7 +36,7 @@ def run_task(address: Any) -> None:
     while task.number >= output.end_task:
         output, first_task = output[1], output.end_task
     first = (task.number - first_task) * output.task_size
-    end, start, projecting = min(first + output.task_size, output.count), nanoseconds(), 0
+    end, start, projecting = min(first + output.task_size, output.length), nanoseconds(), 0
     if output.kind == PADDED_ROWS:
         pad(output.terms, output.rows, first, end)
     elif output.kind == SCORES:

@@ -14,6 +14,7 @@ from rgat_bench.backends.fused.cpu.tasks import run_task
 from rgat_bench.backends.fused.cpu.team import Seat, Team, help_callers
 from rgat_bench.backends.fused.cpu.timing import STAGES
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.files.compiled import compile_now
 
 _LINE_WORDS = 8
 
@@ -36,7 +37,12 @@ class ThreadPool:
         )
         stopwatch.watch(STAGES, nanoseconds)
         seats = [
-            Seat(*(shared.counter() for _ in range(3)), new_scratch(limits, shared.arena, own, 0))
+            Seat(
+                shared.counter(),
+                shared.counter(),
+                shared.counter(),
+                new_scratch(limits, shared.arena, own, 0),
+            )
             for own in nanoseconds[:callers]
         ]
         first = shared.arena.store_records(Seat, seats)
@@ -54,7 +60,7 @@ class ThreadPool:
             run_task=compile_callback(run_task).address,
         )
         self.team = shared.arena.store_records(Team, [team])
-        help_callers.compile("void(int64, int64, int64)")  # not while the first batch is timed
+        compile_now(help_callers)
         self._helpers = [
             Thread(
                 target=_help, args=[shared, self.team, limits, own, n], name="fused", daemon=True

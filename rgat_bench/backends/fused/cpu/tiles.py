@@ -117,10 +117,24 @@ def _locate(rows: Any, listed: Any, count: int) -> None:
     first_row, row_bytes, ids, row_scales = rows.address, rows.row_bytes, rows.ids, rows.scales
     for place in range(count):
         addresses[place] = ids[nodes[place]] if ids else nodes[place]
+    if rows.new:
+        for place in range(count):
+            addresses[place], scale = _stored_or_new(rows, addresses[place])
+            scales[place] *= scale
+        return
     for place in range(count if row_scales else 0):
         scales[place] *= row_scales[addresses[place]]
     for place in range(count):
         addresses[place] = first_row + addresses[place] * row_bytes
+
+
+@compiled
+def _stored_or_new(rows: Any, row: int) -> tuple[int, Any]:
+    """Returns a row's address and its scale."""
+    address, scales = rows.address, rows.scales
+    if rows.new and row >= rows.new.first:
+        address, scales, row = rows.new.address, rows.new.scales, row - rows.new.first
+    return address + row * rows.row_bytes, scales[row] if scales else np.float32(1)
 
 
 @compiled
@@ -132,13 +146,13 @@ def pad(bound: Any, out: Any, first: int, end: int) -> None:
         zeros[byte] = 0
     for target in range(first, end):
         node = bound.targets[target] if bound.targets else target
-        row = rows.ids[node] if rows.ids else node
-        given = at(np.uint8, rows.address + row * row_bytes)
+        address, scale = _stored_or_new(rows, rows.ids[node] if rows.ids else node)
+        given = at(np.uint8, address)
         copy = at(np.uint8, out.address + target * padded_bytes)
         for byte in range(row_bytes):
             copy[byte] = given[byte]
         if rows.scales:
-            out.scales[target] = rows.scales[row]
+            out.scales[target] = scale
 
 
 @compiled

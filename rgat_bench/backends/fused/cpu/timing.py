@@ -24,7 +24,7 @@ def note(trace: Any, kind: int, number: int, thread: int, start: int) -> None:
     """Notes a span that ends now, if there is a trace."""
     if not trace:
         return
-    place = atomic_add(trace.count, 1)
+    place = atomic_add(trace.length, 1)
     if place < trace.capacity:
         trace.spans[place] = Span(kind, number, thread, start, nanoseconds())
 

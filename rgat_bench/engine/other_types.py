@@ -1,0 +1,58 @@
+"""Opens a user's module for another of its node types, on the graph that is already loaded."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+import numpy as np
+import torch
+
+from rgat_bench.backends.base import Workload
+from rgat_bench.engine.choice import choose_backend
+from rgat_bench.engine.resolve import combined
+from rgat_bench.engine.targets import Target
+from rgat_bench.graph.dataset import NO_LABEL, Dataset
+from rgat_bench.graph.features import RowReader
+from rgat_bench.graph.topology import Relation
+from rgat_bench.models.importing.imported import ImportedModule
+from rgat_bench.models.importing.taps import without_taps
+
+
+def target_for(node_type: str, first: Target) -> Target:
+    given, opened = first.choices.given, first.choices.model
+    assert isinstance(opened, ImportedModule)
+    workload = first.engine.call(attrgetter("workload"))
+    dataset = _AsLoaded(first.choices.dataset, workload, opened, node_type)
+    with torch.inference_mode(False):
+        module = without_taps(opened.module)
+        model = ImportedModule(module, dataset, given.sampling.fanouts, given.outputs.layer)
+    dataset.fit_to(model.shape.classes)
+    model.use_features(workload.features)
+    inputs = first.choices.inputs._replace(dataset=dataset, model=model, fanouts=model.fanouts)
+    choices = combined(given, choose_backend(given, inputs), inputs, owns_process=False)
+    sampler = inputs.sampler(given.sampling, given.backend.sampler)
+    return Target(choices, replace(workload, sampler=sampler, model=model, **vars(choices.request)))
+
+
+class _AsLoaded(Dataset):
+    """Never reads the user's tensors, which may have changed since the first type was opened."""
+
+    def __init__(
+        self, given: Dataset, workload: Workload, model: ImportedModule, node_type: str
+    ) -> None:
+        self.seed_type, self._model, self._given = node_type, model, given
+        self.graph, self.features = workload.sampler.graph, workload.features
+        self.featureless, self.has_self_loops = given.featureless, given.has_self_loops
+        self.is_igbh, self.edge_attributes = given.is_igbh, given.edge_attributes
+        self.labels = np.broadcast_to(NO_LABEL, self.graph.node_counts[node_type])
+
+    @property
+    def feature_dtype(self) -> str:
+        return self._given.feature_dtype
+
+    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
+        return self._model.exact_reader(node_type) or super().given_rows(node_type)
+
+    def given_edges(self) -> dict[Relation, np.ndarray] | None:
+        if not (whole := self._model.whole):
+            return None
+        return {relation: edges.numpy() for relation, edges in whole.edge_index("cpu").items()}

@@ -1,0 +1,141 @@
+"""Checks the nodes and edges that one call adds, and grows a graph by them without copying it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rgat_bench.errors import InputError, reading
+from rgat_bench.files.arrays import as_array, check_range
+from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.topology import MAX_NODES, Graph, Relation, damaged_edges
+
+
+class Additions(NamedTuple):
+    """New nodes are numbered after those of their type that exist."""
+
+    rows: dict[str, np.ndarray]
+    edges: dict[Relation, np.ndarray]
+    """Each is [2, edges], with sources above targets."""
+    node_counts: dict[str, int]
+    """These include the new nodes."""
+
+    def applied_to(self, graph: Graph) -> tuple[Graph, int]:
+        """Also returns the largest degree of a target that gained an edge."""
+        patches, largest = {}, 0
+        for relation, edges in self.edges.items():
+            (keys := edges[1] << 32 | edges[0]).sort()
+            try:
+                patches[relation], degree = _patch(*graph.adjacency[relation], keys)
+            except IndexError:
+                raise damaged_edges(relation) from None
+            largest = max(largest, degree)
+        return Graph(self.node_counts, graph.adjacency, patches), largest
+
+
+class GraphShape:
+    """Holds what is needed to check rows and edges against a dataset."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.node_counts, self.schema = dict(dataset.node_counts), dataset.schema
+        self.featureless, self._has_self_loops = dataset.featureless, dataset.has_self_loops
+
+    def require_type(self, node_type: str) -> None:
+        if node_type not in self.node_counts:
+            known = ", ".join(self.node_counts)
+            raise InputError(f"the graph has no node type {node_type!r}, only {known}")
+
+    def rows_of(self, node_type: str, given: Any, where: str) -> np.ndarray:
+        """A type without features takes a number of nodes, or rows with no columns."""
+        self.require_type(node_type)
+        rows, width = _array_of(given, where), self.schema.widths[node_type]
+        if node_type in self.featureless:
+            is_count = rows.shape == () and rows.dtype.kind in "iu" and rows >= 0
+            if not (is_count or (rows.ndim == 2 and not rows.shape[1])):
+                raise InputError(f"{node_type} has no features, so {where} is a number of nodes")
+            return np.broadcast_to(np.float32(1), (int(rows) if is_count else len(rows), 1))
+        if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind not in "biuf":
+            raise InputError(
+                f"{where} must be rows of {width:,} features for the type {node_type}, not "
+                f"{rows.dtype} {list(rows.shape)}"
+            )
+        return rows
+
+    def additions(self, new_nodes: Any, new_edges: Any, node_type: str) -> Additions:
+        """Rows that are not in a dict are of this node type."""
+        if not isinstance(new_nodes, dict | Mapping):
+            new_nodes = {} if new_nodes is None else {node_type: new_nodes}
+        rows = {name: self.rows_of(name, each, "new_nodes") for name, each in new_nodes.items()}
+        counts = self.node_counts.copy()
+        for name, each in rows.items():
+            counts[name] += len(each)
+            if counts[name] > MAX_NODES:
+                raise InputError(f"a type may have at most {MAX_NODES:,} nodes")
+        edges = {r: _checked_edges(r, each, counts) for r, each in self._by_relation(new_edges)}
+        if self._has_self_loops:
+            for relation in (r for r in self.schema.relations if r.source == r.target):
+                new = np.arange(self.node_counts[relation.target], counts[relation.target])
+                given = edges.get(relation, np.empty((2, 0), np.int64))
+                edges[relation] = np.hstack([given[:, given[0] != given[1]], [new, new]])
+        return Additions(rows, edges, counts)
+
+    def _by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
+        relations = self.schema.relations
+        if given is None:
+            return []
+        if not isinstance(given, dict | Mapping) and len(relations) == 1:
+            return [(relations[0], given)]
+        if not isinstance(given, Mapping) or not all(key in relations for key in given):
+            known = ", ".join(str(tuple(relation)) for relation in relations)
+            raise InputError(f"new_edges must be a dict whose keys are among the relations {known}")
+        return [(Relation(*key), edges) for key, edges in given.items()]
+
+
+def _array_of(given: Any, where: str) -> np.ndarray:
+    try:
+        return as_array(given)
+    except Exception:
+        with reading(where, "an array"):  # entering this at once would cost a tenth of a call
+            raise
+
+
+def _checked_edges(relation: Relation, given: Any, counts: dict[str, int]) -> np.ndarray:
+    edges = _array_of(given, "new_edges")
+    if edges.ndim != 2 or len(edges) != 2 or (edges.dtype.kind not in "iu" and edges.size):
+        raise InputError(
+            f"new_edges must be integers of the shape [2, edges], not {edges.dtype} "
+            f"{list(edges.shape)}"
+        )
+    ends = edges.astype(np.int64, copy=False)
+    if ends.size:
+        sources, targets = ends.view(np.uint64).max(1).tolist()  # a negative id becomes huge
+        if sources >= counts[relation.source] or targets >= counts[relation.target]:
+            for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
+                check_range(ids, counts[node_type], "new_edges", node_type)
+    return ends
+
+
+@kept_kernel()
+def _patch(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, int]:
+    """Merges the sorted keys of new edges with those of their targets' stored edges."""
+    size = len(new)
+    for place in range(len(new)):
+        target = new[place] >> 32
+        if target < len(offsets) - 1 and not (place and new[place - 1] >> 32 == target):
+            if not 0 <= offsets[target] <= offsets[target + 1] <= len(sources):
+                raise IndexError
+            size += offsets[target + 1] - offsets[target]
+    keys, count, place, largest = np.empty(size, np.int64), 0, 0, 0
+    while place < len(new):
+        target, first = new[place] >> 32, count
+        edge, end = (offsets[target], offsets[target + 1]) if target < len(offsets) - 1 else (0, 0)
+        while edge < end or (place < len(new) and new[place] >> 32 == target):
+            stored = target << 32 | np.uint32(sources[edge]) if edge < end else (target + 1) << 32
+            if place < len(new) and new[place] < stored:
+                keys[count], place = new[place], place + 1
+            else:
+                keys[count], edge = stored, edge + 1
+            count += 1
+        largest = max(largest, count - first)
+    return keys, largest

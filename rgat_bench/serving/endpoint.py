@@ -1,0 +1,229 @@
+"""Answers each HTTP request, or refuses it quickly. Every error has the protocol's JSON form."""
+
+import asyncio
+import hmac
+import re
+import time
+import traceback
+from collections.abc import Callable
+from functools import lru_cache
+from http import HTTPStatus
+from ipaddress import ip_address
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from rgat_bench import __version__, protocol
+from rgat_bench.engine.targets import Target
+from rgat_bench.errors import InputError, RunError
+from rgat_bench.progress import log
+from rgat_bench.serving.answering import Answerer
+from rgat_bench.serving.metrics import Metrics
+from rgat_bench.serving.questions import QuestionReader, TooManyError
+from rgat_bench.serving.settings import ServeSettings
+
+RETRY_SOON = {"Retry-After": "1"}
+_PROBES = "/v2/health/live", "/v2/health/ready"
+_LARGE_BODIES = 16  # the requests in the queue may have this many times --max-body between them
+_QUEUED_OUTPUT_BYTES = 1 << 30
+_BUFFERED_BYTES = 1 << 16  # a socket takes a smaller answer at once
+_HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
+
+
+class RefusalError(Exception):
+    def __init__(
+        self, status: HTTPStatus, message: str, headers: dict[str, str] | None = None
+    ) -> None:
+        self.status, self.body = status, protocol.json_body({"error": message})
+        self.body.headers.update(headers or {})
+
+
+class Endpoint:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        target: Target,
+        questions: QuestionReader,
+        token: str | None,
+        is_loopback: bool,
+        connections: Callable[[], int],
+    ) -> None:
+        self._settings, self._questions, self._is_loopback = settings, questions, is_loopback
+        self._token = token.encode() if token else None
+        self._answerer, self._max_body = Answerer(target), round(1e6 * settings.max_body)
+        self._row_bytes = 4 * target.choices.model.shape.classes
+        self.queued = self._body_bytes = self._output_bytes = 0
+        self._metrics = Metrics(lambda: self.queued, connections)
+        self.stopped = asyncio.get_running_loop().create_future()
+        """Its result is None after a signal, or the error that has ended the workers."""
+        model = f"/v2/models/{settings.name}"
+        self._infer_path = f"{model}/infer"
+        server = {
+            "name": "rgat-bench",
+            "version": __version__,
+            "extensions": [protocol.BINARY_EXTENSION],
+        }
+        platform = f"rgat_bench_{target.choices.backend_name}"
+        self._pages: dict[str, dict] = {
+            "/v2": server,
+            _PROBES[0]: {"live": True},
+            _PROBES[1]: {"live": True, "ready": True},
+            model: {"name": settings.name, "platform": platform, **questions.tensors()},
+            f"{model}/ready": {"name": settings.name, "ready": True},
+        }
+
+    def stop(self, error: RunError | None = None) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(error)
+
+    def close(self) -> None:
+        self._answerer.close()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        is_inference = request.path == self._infer_path
+        try:
+            self._admit(request)
+            page = None if is_inference else self._page(request.path)
+            if request.method not in (methods := ["GET", "HEAD"] if page else ["POST"]):
+                allowed = {"Allow": ", ".join(methods)}
+                raise RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", allowed)
+            response = _response(page) if page else await self._infer(request)
+        except Exception as error:
+            refusal = self._refusal_for(error)
+            response = _response(refusal.body, refusal.status)
+        if is_inference:
+            self._metrics.requests_with(response.status).inc()
+        if self.stopped.done():
+            response.force_close()
+        return response
+
+    def _admit(self, request: web.BaseRequest) -> None:
+        # A web page can reach loopback under a name of its own, which it must then send.
+        if self._is_loopback and not _is_own_host(
+            request.headers.get("Host", ""), self._settings.host
+        ):
+            raise RefusalError(HTTPStatus.FORBIDDEN, "this server answers only to loopback's names")
+        if self._token and request.path not in _PROBES:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            is_right = hmac.compare_digest(given.strip().encode(errors="replace"), self._token)
+            if scheme.lower() != "bearer" or not is_right:
+                challenge = {"WWW-Authenticate": "Bearer"}
+                raise RefusalError(
+                    HTTPStatus.UNAUTHORIZED, "this needs the bearer token", challenge
+                )
+        if self.stopped.done():
+            raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping", RETRY_SOON)
+
+    def _page(self, path: str) -> protocol.Body:
+        if path == "/metrics":
+            return self._metrics.body()
+        if page := self._pages.get(path.rstrip("/")):
+            return protocol.json_body(page)
+        model = f"the model is {self._settings.name}, with no versions"
+        raise RefusalError(HTTPStatus.NOT_FOUND, f"there is no {protocol.quoted(path)}; {model}")
+
+    async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
+        start, settings, output_bytes = time.monotonic(), self._settings, 0
+        if (
+            size := self._max_body if request.content_length is None else request.content_length
+        ) > self._max_body:
+            raise self._too_large()
+        if (
+            self.queued >= settings.max_queue
+            or self._body_bytes + size > _LARGE_BODIES * self._max_body
+        ):
+            raise _busy()
+        self.queued, self._body_bytes = self.queued + 1, self._body_bytes + size
+        try:
+            asked = protocol.read_request(
+                await self._body(request), request.headers.get(protocol.JSON_LENGTH)
+            )
+            question = self._questions.read(asked.inputs)
+            # As JSON, and while it is being written, a value takes many times its four bytes.
+            needed = len(question.ids) * self._row_bytes * (2 if asked.wants_binary else 8)
+            if self._output_bytes and self._output_bytes + needed > _QUEUED_OUTPUT_BYTES:
+                raise _busy()
+            self._output_bytes += (output_bytes := needed)
+            rows = await self._answerer.answer(question)
+            if rows.dtype != "float32" or rows.ndim != 2:
+                raise RunError("the backend gives classes, and not outputs")
+            response = _response(body := protocol.write_response(settings.name, asked, rows))
+            if len(body.content) > _BUFFERED_BYTES:
+                await self._send_in_time(request, response)
+        finally:
+            self.queued, self._body_bytes = self.queued - 1, self._body_bytes - size
+            self._output_bytes -= output_bytes
+        self._metrics.ids.inc(len(rows))
+        self._metrics.seconds.observe(time.monotonic() - start)
+        return response
+
+    async def _body(self, request: web.BaseRequest) -> bytes:
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise InputError("a compressed body is not supported")
+        try:
+            if request.content.is_eof():
+                body = request.content.read_nowait()
+            else:
+                body = await asyncio.wait_for(self._rest_of(request), self._settings.idle_timeout)
+        except asyncio.TimeoutError:
+            raise RefusalError(
+                HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time"
+            ) from None
+        except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+            raise InputError("the body is cut short or malformed") from None
+        if len(body) > self._max_body:
+            raise self._too_large()
+        return body
+
+    async def _rest_of(self, request: web.BaseRequest) -> bytes:
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = bytearray()
+        while len(body) <= self._max_body and (piece := await request.content.readany()):
+            body += piece
+        return bytes(body)
+
+    async def _send_in_time(self, request: web.BaseRequest, response: web.Response) -> None:
+        """A large answer keeps its place in the queue until the client has taken it."""
+        try:
+            await response.prepare(request)
+            await asyncio.wait_for(response.write_eof(), self._settings.idle_timeout)
+        except (asyncio.TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+
+    def _too_large(self) -> TooManyError:
+        return TooManyError(f"a request may have at most {self._settings.max_body:g} MB")
+
+    def _refusal_for(self, error: Exception) -> RefusalError:
+        if isinstance(error, RefusalError):
+            return error
+        if isinstance(error, InputError):
+            is_large = isinstance(error, TooManyError)
+            status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE if is_large else HTTPStatus.BAD_REQUEST
+            return RefusalError(status, str(error))
+        log.warning("A request failed: %s", "".join(traceback.format_exception(error)))
+        if isinstance(error, RunError) and self._settings.scale.has_workers:
+            self.stop(error)
+        return RefusalError(
+            HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed; the server's log says why"
+        )
+
+
+def _response(body: protocol.Body, status: int = HTTPStatus.OK) -> web.Response:
+    return web.Response(body=body.content, status=status, headers=body.headers)
+
+
+def _busy() -> RefusalError:
+    return RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the queue is full", RETRY_SOON)
+
+
+@lru_cache(64)
+def _is_own_host(header: str, listening: str) -> bool:
+    if not (match := _HOST.fullmatch(header.lower())):
+        return False
+    name = match[1] or match[2] or ""
+    try:
+        return name in ("localhost", listening.lower()) or ip_address(name).is_loopback
+    except ValueError:
+        return False

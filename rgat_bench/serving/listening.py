@@ -1,0 +1,168 @@
+"""Opens the engine and the socket, bounds the connections, and stops without dropping a request."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from ipaddress import ip_address
+from threading import current_thread, main_thread
+from typing import Any
+
+import numpy as np
+from aiohttp import web
+
+from rgat_bench import protocol
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.targets import Target
+from rgat_bench.errors import InputError
+from rgat_bench.progress import log
+from rgat_bench.serving.endpoint import Endpoint
+from rgat_bench.serving.questions import QuestionReader
+from rgat_bench.serving.settings import ServeSettings
+
+_BACKLOG, _SPARE_FILES, _LINGER_SECONDS = 1024, 256, 0.5
+_FULL = b'{"error":"there are too many connections"}'
+_TOO_MANY_CONNECTIONS = (
+    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(_FULL), _FULL)
+)
+
+
+def run_server(settings: ServeSettings) -> None:
+    """The address is taken first, so that a mistake there does not wait for the graph to load."""
+    token = protocol.token_from_environment()
+    with closing(_bound_socket(settings.host, settings.port, bool(token))) as bound:
+        choices = resolve(settings.for_engine(), owns_process=True, is_lasting=True)
+        questions = QuestionReader(choices, settings.id_attribute, settings.max_ids)
+        # This thread runs the event loop, so the engine needs all of its own.
+        with closing(Target(replace(choices, owns_process=False))) as target:
+            target.predict(np.zeros(1, np.int64))  # so that no request waits for the compiler
+            _allow_files(2 * settings.max_connections + _SPARE_FILES)
+            asyncio.run(_Listener(settings).run(bound, target, questions, token))
+
+
+def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (has_token or ip_address(address[0]).is_loopback):
+            raise InputError(
+                f"other machines can reach --host {host}, so it needs a bearer token in the "
+                f"variable {protocol.TOKEN_VARIABLE}"
+            )
+        bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
+    return bound
+
+
+def _allow_files(count: int) -> None:
+    """Each connection is an open file, and the usual limit is 1,024."""
+    import resource  # Windows has none
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _Refusing(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        transport.write(_TOO_MANY_CONNECTIONS)
+        # Closing with a request unread would reset the connection, and lose the refusal.
+        asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.close)
+
+
+class _Listener:
+    def __init__(self, settings: ServeSettings) -> None:
+        self._settings = settings
+        self._idle_since: dict[Any, float | None] = {}
+        """Has each open connection, with None while one of its requests is being handled."""
+
+    async def run(
+        self, bound: socket.socket, target: Target, questions: QuestionReader, token: str | None
+    ) -> None:
+        loop, (host, port, *_) = asyncio.get_running_loop(), bound.getsockname()
+        is_loopback, connections = ip_address(host).is_loopback, self._idle_since.__len__
+        self._endpoint = endpoint = Endpoint(
+            self._settings, target, questions, token, is_loopback, connections
+        )
+        (quiet := logging.Logger("http")).disabled = True  # a client's garbage is not our error
+        self._http = _Http(
+            self._handle,
+            access_log=None,
+            logger=quiet,
+            auto_decompress=False,
+            handler_cancellation=True,
+        )
+        self._http.forget = self._forget
+        if current_thread() is main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, endpoint.stop)
+        server = await loop.create_server(self._accept, sock=bound, backlog=_BACKLOG)
+        log.info(
+            "Serving %s on http://%s:%d",
+            self._settings.name,
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
+        while not (
+            await asyncio.wait([endpoint.stopped], timeout=min(1, self._settings.idle_timeout / 4))
+        )[0]:
+            self._close_idle(self._settings.idle_timeout)
+        server.close()
+        while self._idle_since:  # each request in flight is answered, or times out
+            self._close_idle(0)
+            await asyncio.sleep(0.02)
+        endpoint.close()
+        if error := endpoint.stopped.result():
+            raise error
+
+    def _accept(self) -> asyncio.BaseProtocol:
+        if len(self._idle_since) >= self._settings.max_connections:
+            return _Refusing()
+        self._idle_since[connection := self._http()] = time.monotonic()
+        return connection
+
+    def _forget(self, connection: Any) -> None:
+        self._idle_since.pop(connection, None)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection, idle_since = request.protocol, self._idle_since
+        if connection in idle_since:
+            idle_since[connection] = None
+        try:
+            return await self._endpoint.handle(request)
+        finally:
+            if connection in idle_since:
+                idle_since[connection] = time.monotonic()
+
+    def _close_idle(self, seconds: float) -> None:
+        """A connection that sends its headers a byte at a time is idle too."""
+        now = time.monotonic()
+        for connection, since in list(self._idle_since.items()):
+            if since is None or now - since < seconds:
+                continue
+            if not (transport := connection.transport):
+                self._forget(connection)
+            elif not transport.get_write_buffer_size():
+                transport.close()
+            elif now - since >= self._settings.idle_timeout:  # it is not reading its answer
+                transport.abort()
+
+
+class _Http(web.Server):
+    forget: Any
+
+    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
+        super().connection_lost(handler, exc)
+        self.forget(handler)

@@ -1,0 +1,92 @@
+"""Computes the answers that `predict` writes, inside its own process."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
+from rgat_bench.datasets.registry import dataset_at
+from rgat_bench.datasets.selection import nodes_named
+from rgat_bench.engine.answers import classes_of
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.targets import Target
+from rgat_bench.errors import InputError, RunError, writing
+from rgat_bench.files.disk import replacing, require_space
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.machine import require_memory
+from rgat_bench.pickling import PickledOption
+from rgat_bench.progress import timed_progress
+from rgat_bench.serving.own_ids import required_ids
+from rgat_bench.serving.settings import CSV, NPY, PredictSettings
+from rgat_bench.serving.writing import Answers, write_csv, write_npy, write_parquet
+
+_PIECE_VALUES = 1 << 20
+_BYTES_PER_NODE = 64  # for the lists of the nodes that each layer needs
+
+
+def write_answers(settings: PredictSettings, file: Path) -> None:
+    data = settings.data
+    has_own_samples = data.store or (data.dataset or dataset_at(data.dataset_path)) in IGBH_SIZES
+    more = {"memory_limit": settings.memory_limit, "scratch_folder": file.parent}
+    given = settings.for_engine(**more, nodes=None if has_own_samples else data.nodes)
+    choices = resolve(given, owns_process=True)
+    dataset, width = choices.dataset, choices.model.shape.classes
+    if settings.memory_limit:
+        nodes = sum(dataset.node_counts.values())
+        require_memory(_BYTES_PER_NODE * nodes, "listing the nodes", "; raise --memory-limit")
+    ids = _chosen_nodes(dataset, data.nodes, bool(has_own_samples))
+    names = required_ids(dataset, settings.id_attribute) if settings.id_attribute else None
+    has_classes = settings.outputs.layer is None and width > 1 and settings.suffix != NPY
+    if settings.top_k and not has_classes:
+        raise InputError("--top-k needs a model with two or more outputs")
+    require_space(file.parent, 4 * len(ids) * min(width, settings.top_k or width), str(file))
+
+    def answers(target: Target) -> Generator[Answers, None, None]:
+        start, report = 0, timed_progress("Writing")
+        for rows in target.in_pieces(
+            ids, max(1, _PIECE_VALUES // width), timed_progress("Computing")
+        ):
+            nodes, start = ids[start : start + len(rows)], start + len(rows)
+            if rows.shape != (len(nodes), width):
+                raise RunError(
+                    f"the backend answered with {list(rows.shape)}, not {width} outputs each"
+                )
+            find_cause = target.engine.backend.find_cause
+            classes = classes_of(rows, nodes, dataset, find_cause) if has_classes else None
+            yield Answers(nodes if names is None else names[nodes], rows, classes)
+            report(start / len(ids))
+
+    # This thread writes, so the engine needs all of its own.
+    with (
+        closing(Target(replace(choices, owns_process=False))) as target,
+        closing(answers(target)) as pieces,
+        writing(file),
+        replacing(file) as stream,
+    ):
+        if settings.suffix == NPY:
+            write_npy(stream, pieces, (len(ids), width))
+        else:
+            write = write_csv if settings.suffix == CSV else write_parquet
+            write(stream, pieces, settings.top_k)
+
+
+def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np.ndarray:
+    """IGBH and a shared store prescribe a run's samples, so their readers take no `--nodes`."""
+    count = dataset.node_counts[dataset.seed_type]
+    if wanted is None:
+        return np.arange(count)
+    if not has_own_samples:
+        return dataset.query_nodes
+
+    def split(name: str) -> np.ndarray:
+        if name == "test":
+            raise InputError("this dataset keeps no test split; give --nodes train, val or ids")
+        return dataset.train_nodes if name == "train" else dataset.validation_nodes
+
+    given = wanted.content if isinstance(wanted, PickledOption) else wanted
+    if not len(nodes := nodes_named(given, count, dataset.seed_type, split)):
+        raise InputError("--nodes names no node")
+    return np.array(nodes, np.int64)

@@ -1,0 +1,170 @@
+"""Turns a request's tensors into checked ids and additions, and describes those tensors."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rgat_bench.engine.resolve import Choices
+from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import Additions, GraphShape
+from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.topology import Relation
+from rgat_bench.protocol import IDS, OUTPUT, TEXT, quoted
+from rgat_bench.serving.own_ids import own_ids, required_ids
+
+_NODES, _IDS, _EDGES = "new_nodes", "new_ids", "new_edges"
+
+
+class TooManyError(InputError):
+    pass
+
+
+class Question(NamedTuple):
+    ids: np.ndarray
+    additions: Additions | None
+
+
+class _Names(NamedTuple):
+    """Maps the user's ids of one node type, as text, to the nodes' numbers."""
+
+    numbers: dict[str, int]
+    are_integers: bool
+
+
+class QuestionReader:
+    def __init__(self, choices: Choices, id_attribute: str | None, max_ids: int) -> None:
+        dataset, self._model, self._max_ids = choices.dataset, choices.model, max_ids
+        self._shape, self._type = GraphShape(dataset), dataset.seed_type
+        self._formats = {dataset.feature_dtype, choices.request.dtype}
+        self._names: dict[str, _Names] = {}
+        if id_attribute:
+            required_ids(dataset, id_attribute)
+            given = {name: own_ids(dataset, name, id_attribute) for name in dataset.node_counts}
+            self._names = {t: _names_of(t, ids) for t, ids in given.items() if ids is not None}
+        relations, is_typed = dataset.schema.relations, len(dataset.node_counts) > 1
+        self._inputs: dict[str, tuple[str, Any]] = {}
+        for name in dataset.node_counts:
+            for kind in (_NODES, _IDS) if name in self._names else (_NODES,):
+                self._inputs[f"{kind}.{name}" if is_typed else kind] = kind, name
+        for relation in relations:
+            name = f"{_EDGES}.{'__'.join(relation)}" if is_typed or relations[1:] else _EDGES
+            self._inputs[name] = _EDGES, relation
+
+    def tensors(self) -> dict[str, list[dict[str, Any]]]:
+        """Returns the inputs and outputs of the model's metadata. Only `ids` is required."""
+        inputs = [(IDS, TEXT if self._type in self._names else "INT64", [-1])]
+        for name, (kind, key) in self._inputs.items():
+            if kind == _NODES:
+                width = 0 if key in self._shape.featureless else self._shape.schema.widths[key]
+                inputs.append((name, "FP32", [-1, width]))
+            elif kind == _IDS:
+                inputs.append((name, TEXT, [-1]))
+            else:
+                is_named = key.source in self._names or key.target in self._names
+                inputs.append((name, TEXT if is_named else "INT64", [2, -1]))
+        listed = {"inputs": inputs, "outputs": [(OUTPUT, "FP32", [-1, self._model.shape.classes])]}
+        keys = "name", "datatype", "shape"
+        return {
+            side: [dict(zip(keys, t, strict=True)) for t in each] for side, each in listed.items()
+        }
+
+    def read(self, inputs: dict[str, np.ndarray]) -> Question:
+        if (ids := inputs.get(IDS)) is None or ids.shape[1:] not in ((), (1,)) or not ids.ndim:
+            raise InputError(f"a request needs the input {IDS}, with the shape [n]")
+        self._require_few(len(ids), "ids")
+        additions, new_names = self._additions(inputs) if len(inputs) > 1 else (None, {})
+        count = (additions or self._shape).node_counts[self._type]
+        numbers = self._numbers(ids.ravel(), self._type, new_names)
+        if numbers and not 0 <= min(numbers) <= max(numbers) < count:
+            raise InputError(f"{IDS} has a {self._type} outside 0 to {count - 1}")
+        return Question(np.array(numbers, np.int64), additions)
+
+    def _require_few(self, count: int, what: str) -> None:
+        if count > self._max_ids:
+            raise TooManyError(f"a request may have at most {self._max_ids:,} {what}")
+
+    def _additions(
+        self, inputs: dict[str, np.ndarray]
+    ) -> tuple[Additions, dict[str, dict[str, int]]]:
+        given: dict[str, dict[Any, np.ndarray]] = {_NODES: {}, _IDS: {}, _EDGES: {}}
+        for name, values in inputs.items():
+            if name != IDS:
+                if name not in self._inputs:
+                    known = ", ".join([IDS, *self._inputs])
+                    raise InputError(f"there is no input {quoted(name)}; the model has {known}")
+                kind, key = self._inputs[name]
+                given[kind][key] = values
+        rows = {name: self._rows(name, values) for name, values in given[_NODES].items()}
+        self._require_few(sum(map(len, rows.values())), "new nodes")
+        names = {
+            t: self._new_names(t, len(rows.get(t, ())), given[_IDS].get(t)) for t in self._names
+        }
+        edges = {r: self._edges(r, values, names) for r, values in given[_EDGES].items()}
+        return self._shape.additions(rows, edges, self._type), names
+
+    def _rows(self, node_type: str, values: np.ndarray) -> np.ndarray:
+        if values.ndim != 2:
+            raise InputError(f"{_NODES} must have the shape [nodes, features]")
+        self._require_few(len(values), "new nodes")
+        rows = self._shape.rows_of(node_type, values, _NODES)
+        if rows.size and not float(np.abs(rows).max()) <= float(np.finfo(np.float32).max):
+            raise InputError(f"{_NODES} has a value that is not finite")
+        self._model.require_rows(node_type, rows)
+        for name in self._formats & {"fp16"}:
+            FeatureTable.over(rows.astype(np.float32)).require_fit(name, is_typical=False)
+        return values
+
+    def _new_names(self, node_type: str, count: int, given: np.ndarray | None) -> dict[str, int]:
+        """A new node that is given no id has its number as one."""
+        first = self._shape.node_counts[node_type]
+        numbers = range(first, first + count)
+        if given is not None and (given.shape != (count,) or given.dtype.kind not in "iuO"):
+            raise InputError(f"{_IDS} needs one id for each new {node_type}")
+        texts = map(str, numbers if given is None else given.tolist())
+        names = dict(zip(texts, numbers, strict=True))
+        if len(names) < count or any(name in self._names[node_type].numbers for name in names):
+            raise InputError(f"each new {node_type} needs an id of its own, in {_IDS}")
+        return names
+
+    def _edges(
+        self, relation: Relation, values: np.ndarray, names: dict[str, dict[str, int]]
+    ) -> np.ndarray:
+        if values.ndim != 2 or len(values) != 2:
+            raise InputError(f"{_EDGES} must have the shape [2, edges]")
+        if not self._names:
+            return values
+        ends = zip(values, (relation.source, relation.target), strict=True)
+        try:
+            return np.array(
+                [self._numbers(ids, node_type, names) for ids, node_type in ends], np.int64
+            )
+        except OverflowError:
+            raise InputError(f"{_EDGES} has a node that is not in the graph") from None
+
+    def _numbers(
+        self, ids: np.ndarray, node_type: str, new: dict[str, dict[str, int]]
+    ) -> list[int]:
+        """Integers are the nodes' numbers, unless the user's own ids are integers too."""
+        names, listed, is_text = self._names.get(node_type), ids.tolist(), ids.dtype == object
+        if ids.dtype.kind not in "iuO" or (is_text and not self._names):
+            raise InputError("ids must be integers" + (" or BYTES" if self._names else ""))
+        if not (is_text or (names and names.are_integers)):
+            return listed
+        numbers, added = [], new.get(node_type, {})
+        for text in map(str, listed):
+            if names:
+                number = names.numbers.get(text, added.get(text))
+            else:
+                number = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+            if number is None:
+                raise InputError(f"there is no {node_type} with the id {quoted(text)}")
+            numbers.append(number)
+        return numbers
+
+
+def _names_of(node_type: str, ids: np.ndarray) -> _Names:
+    numbers: dict[str, int] = {}
+    for number, name in enumerate(map(str, ids.tolist())):
+        if numbers.setdefault(name, number) != number:
+            raise InputError(f"two nodes of the type {node_type} have the id {quoted(name)}")
+    return _Names(numbers, ids.dtype.kind in "iu")

@@ -1,0 +1,69 @@
+"""The options of `predict` and `serve`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
+from rgat_bench.engine.settings import EngineSettings, OutputSettings, WorkloadSettings
+from rgat_bench.errors import InputError
+from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, option
+
+SUFFIXES = PARQUET, CSV, NPY = ".parquet", ".csv", ".npy"
+
+
+class AnswerSettings(WorkloadSettings):
+    backend: BackendSettings
+    outputs: OutputSettings
+    max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
+    id_attribute: str | None = option(None, "the attribute of the nodes that holds your own ids")
+
+    def for_engine(self, **more: object) -> EngineSettings:
+        if self.backend.backend in (NULL_BACKEND, HTTP_BACKEND):
+            raise InputError(f"--backend {self.backend.backend} computes no outputs")
+        own = {"max_batchsize": self.max_batchsize, "keeps_outputs": True}
+        return EngineSettings.of(self.given_to_groups() | own | more)
+
+
+class PredictSettings(AnswerSettings):
+    output: Path = Field(description=f"the file to write, whose suffix is {', '.join(SUFFIXES)}")
+    top_k: PositiveInt | None = option(None, "keep only this many best classes, with their scores")
+    memory_limit: Annotated[float, Field(ge=0.5)] | None = option(
+        None, "the most private memory for each process, in GB (default: what is free)"
+    )
+
+    @property
+    def suffix(self) -> str:
+        return self.output.suffix.lower()
+
+    @model_validator(mode="after")
+    def _check_output(self) -> "PredictSettings":
+        if self.suffix not in SUFFIXES:
+            raise InputError(f"--output must end in {', '.join(SUFFIXES)}")
+        if self.suffix == NPY:
+            self.refuse(["top_k", "id_attribute"], "a .npy file, which has the outputs alone")
+        if self.outputs.layer is not None:
+            self.refuse(["top_k"], "--layer, which gives no classes")
+        return self
+
+
+class ServeSettings(AnswerSettings):
+    host: str = option("127.0.0.1", "the address to listen on; any but loopback needs a token")
+    port: Annotated[int, Field(ge=0, le=65535)] = option(8000, "the port, or 0 for any free one")
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = option(
+        "model", "the model's name in URLs"
+    )
+    max_body: PositiveFloat = option(8.0, "the largest request, in MB")
+    max_ids: PositiveInt = option(4096, "the most ids, and the most new nodes, in one request")
+    max_queue: PositiveInt = option(256, "the most requests that wait or run")
+    max_connections: PositiveInt = option(1000, "the most open connections")
+    idle_timeout: PositiveFloat = option(
+        30.0, "the seconds for which a connection may idle, or take to send or receive a body"
+    )
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise InputError(f"{what} needs {missing[0]}: pip install 'rgat-bench[{extra}]'")

@@ -1,0 +1,18 @@
+"""The `serve` command."""
+
+from typing import Any
+
+from rgat_bench.keywords import takes_options
+from rgat_bench.serving.settings import ServeSettings, require_extra
+
+
+@takes_options(ServeSettings, "dataset_path")
+def serve(**options: Any) -> None:
+    """Answers KServe's Open Inference Protocol over HTTP, until SIGTERM or Ctrl-C."""
+    settings = ServeSettings.of(options)
+    settings.refuse(["nodes"], "serve, which answers for any node")
+    settings.for_engine().require_inputs()
+    require_extra("serve", "serve", "aiohttp", "prometheus_client")
+    from rgat_bench.serving.listening import run_server
+
+    run_server(settings)

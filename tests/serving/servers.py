@@ -1,0 +1,81 @@
+"""Starts `serve` in a process of its own, on loopback, and talks to it."""
+
+import http.client
+import json
+import os
+import pickle
+import socket
+import time
+from contextlib import contextmanager
+
+import rgat_bench
+from rgat_bench.pickling import pickled
+from tests import forked
+
+INFER = "/v2/models/model/infer"
+
+
+def _serve(options, environment):
+    os.environ.update(environment)
+    rgat_bench.serve(**pickle.loads(options))
+
+
+class Server:
+    def __init__(self, port, process):
+        self.port, self.process, self.url = port, process, f"http://127.0.0.1:{port}"
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def ask(self, path=INFER, body=None, headers=(), method=None):
+        """Returns the status, the headers and the JSON or text."""
+        connection = self.connect()
+        body = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, body, dict(headers))
+        response = connection.getresponse()
+        text = response.read().decode(errors="replace")
+        connection.close()
+        is_json = "json" in response.headers.get("Content-Type", "")
+        return response.status, response.headers, json.loads(text) if is_json else text
+
+    def metric(self, name, headers=()):
+        lines = self.ask("/metrics", headers=headers)[2].splitlines()
+        return next(
+            float(line.split()[-1]) for line in lines if line.startswith(f"rgat_bench_{name}")
+        )
+
+
+def tensor(name, data, datatype="INT64", shape=None):
+    return {"name": name, "datatype": datatype, "shape": shape or [len(data)], "data": data}
+
+
+def asking(*ids):
+    return {"inputs": [tensor("ids", list(ids))]}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def serving(environment=(), **options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    given = pickled({"device": "cpu", "port": port} | options)
+    server = Server(port, process := forked.started(_serve, given, dict(environment)))
+
+    def is_ready():
+        assert process.is_alive()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_until(is_ready)
+        yield server
+    finally:
+        process.terminate()
+        process.join(30)
+        process.kill()
