@@ -72,9 +72,7 @@ def new_node(folder: Path) -> None:
         rounds = [(seconds(plain), seconds(grown)) for _ in range(10)][1:]
     first, second = (1e6 * median(each) / count for each in zip(*rounds, strict=True))
     ratio = median(b / a for a, b in rounds)
-    print(
-        f"A plain call takes {first:.0f} µs, and one with a new node {second:.0f}: {ratio:.2f} times"
-    )
+    print(f"A plain call takes {first:.0f} µs, and with a new node {second:.0f}: {ratio:.2f} times")
 
 
 @contextmanager
@@ -103,8 +101,8 @@ def wrk(folder: Path) -> None:
             "".join(re.findall("Socket errors.*", text)),
         )
         print(
-            f"  {connections} connections of {ids:,} ids: {(total - refused) / spent:,.0f} answered and "
-            f"{refused / spent:,.0f} refused a second; 99th percentile {tail}; "
+            f"  {connections} connections of {ids:,} ids: {(total - refused) / spent:,.0f} "
+            f"answered and {refused / spent:,.0f} refused a second; 99th percentile {tail}; "
             f"{process.memory_info().rss / 1e9:.2f} GB {errors}",
             flush=True,
         )
@@ -155,7 +153,7 @@ def memory(folder: Path) -> None:
     (outputs := folder / "outputs").mkdir(exist_ok=True)
 
     def run(file: str, *more: str) -> tuple[float, float]:
-        """Returns the seconds, and the most private memory of all the command's processes, in GB."""
+        """Returns the seconds, and the peak of all its processes' private memory, in GB."""
         start, peak = time.monotonic(), 0
         process = psutil.Popen([*command, "--output", outputs / file, *more], env=ENVIRONMENT)
         while process.poll() is None:

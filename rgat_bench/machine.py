@@ -58,12 +58,17 @@ def has_private_limit() -> bool:
 
 
 def free_memory() -> int:
+    """Returns what this process may still allocate."""
+    own = (max(0, limit - private_memory()) for limit in _PRIVATE_LIMITS)
+    return min([room_for_files(), *own])
+
+
+def room_for_files() -> int:
     """Counts cached files as free, since the system gives their pages up on demand."""
     import psutil
 
     left = (max(0, limit - used) for limit, used in _memory_limits())
-    own = (max(0, limit - private_memory()) for limit in _PRIVATE_LIMITS)
-    return min([psutil.virtual_memory().available, *left, *own])
+    return min([psutil.virtual_memory().available, *left])
 
 
 def require_memory(needed: int, what: str, remedy: str = "") -> None:

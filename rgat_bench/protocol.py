@@ -118,7 +118,8 @@ def write_request(name: str, values: np.ndarray, output: str, wants_binary: bool
 
 
 def write_response(model_name: str, request: Request, rows: np.ndarray) -> Body:
-    tensor, response = _described(OUTPUT, rows), dict[str, Any](model_name=model_name)
+    tensor = _described(OUTPUT, rows)
+    response: dict[str, Any] = {"model_name": model_name}
     if request.id is not None:
         response["id"] = request.id
     if not request.wants_binary:

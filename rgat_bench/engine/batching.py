@@ -108,6 +108,13 @@ class Batcher:
             self._begin_turn(token, small and self._merges_calls)
             return True
 
+    def take_pieces_if_idle(self, token: object, calls: list[Call]) -> Pieces | None:
+        """Merges small calls for a caller that will answer them itself, if they fit one batch."""
+        fit = sum(call.waiting for call in calls) <= calls[0].batch_size
+        if not (fit and self._merges_calls and self.take_turn_if_idle(token, small=True)):
+            return None
+        return Pieces(next(self.call_numbers), [call.next_piece() for call in calls])
+
     def end_turn(self, token: object) -> None:
         with self._lock:
             if self._give_up(self._turns, token) and self._queue:

@@ -45,7 +45,8 @@ class Call(Pending):
     def __init__(self, ids: np.ndarray, batch_size: int, finished: Callable[[], object]) -> None:
         super().__init__(finished)
         self.batch_size, self.waiting = batch_size, len(ids)
-        self._ids, self._answers = ids, dict[int, np.ndarray]()
+        self._ids = ids
+        self._answers: dict[int, np.ndarray] = {}
 
     def next_piece(self) -> "Piece":
         start = len(self._ids) - self.waiting

@@ -18,7 +18,7 @@ from rgat_bench.machine import require_memory
 def on_grown_graph(workload: Workload, ids: np.ndarray, additions: Additions) -> Tensor:
     """Runs the plain model on the CPU, for a backend that cannot take additions."""
     graph, model = workload.sampler.graph, workload.model.on_grown(additions)
-    sampler = workload.sampler.on_grown(additions.applied_to(graph)[0])
+    sampler = workload.sampler.on_grown(additions.applied_to(graph))
     if (
         sampler.disjoint
         and len(ids) > 1

@@ -55,7 +55,7 @@ class Engine:
         self._batcher = Batcher(
             self.concurrency, self.backend.keeps_calls_apart, self.backend.merges_queries
         )
-        self._line = Line()
+        self._line, self._seconds_per_id = Line(), math.inf
         count = self.concurrency - 1 if choices.owns_process else self.concurrency
         self._threads = [
             Thread(target=self._serve, args=[self._batcher.closed], name="engine", daemon=True)
@@ -120,17 +120,30 @@ class Engine:
             self._batcher.end_turn(token)
         return self._wait_for(Call, ids, size)
 
-    def start_call(
-        self, ids: np.ndarray, finished: Callable[[], object], additions: Additions | None
-    ) -> Call | Job:
-        """Queues one batch of ids or fewer, for a caller that has no thread to spare."""
-        call: Call | Job
-        if additions:
-            call = Job(partial(self._grown_batch, ids, additions), finished)
-        else:
-            call = Call(ids, self.max_batchsize, finished)
-        self._batcher.put(call)
-        return call
+    def start(self, calls: list[Call], spare_seconds: float) -> None:
+        """Starts calls of a batch or less each, for a caller that cannot wait for them.
+
+        If the engine is idle and should need under `spare_seconds`, it answers them on this thread.
+        """
+        token, count = object(), sum(call.waiting for call in calls)
+        try:
+            is_brief = (
+                self.backend.takes_any_thread and count * self._seconds_per_id < spare_seconds
+            )
+            if is_brief and (merged := self._batcher.take_pieces_if_idle(token, calls)):
+                return self._answer_calls(*merged)
+        finally:
+            self._batcher.end_turn(token)
+        for call in calls:
+            self._batcher.put(call)
+        return None
+
+    def start_grown(
+        self, ids: np.ndarray, additions: Additions, finished: Callable[[], object]
+    ) -> Job:
+        """Queues a batch or less, for a caller that cannot wait for it."""
+        self._batcher.put(job := Job(partial(self._grown_batch, ids, additions), finished))
+        return job
 
     def predict_grown(self, ids: np.ndarray, additions: Additions) -> np.ndarray:
         """Returns the answers on the graph with nodes and edges added for this call alone."""
@@ -251,6 +264,7 @@ class Engine:
 
     def _answer_calls(self, number: int, pieces: list[Piece]) -> None:
         """If merged calls fail, each is tried alone, so that an error reaches only its cause."""
+        start = time.thread_time()  # the clock would also count the wait for Python's lock
         try:
             if len(pieces) == 1:
                 output = self._timed(number, self.backend.predict, ids := pieces[0].ids)
@@ -259,12 +273,13 @@ class Engine:
                 calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
                 output = self._timed(number, self.backend.predict_apart, ids, calls)
             rows, first = _rows_of(output, ids), 0
+            self._seconds_per_id = (time.thread_time() - start) / len(ids)
         except BaseException as error:
             if len(pieces) == 1:
                 return pieces[0].call.end(error)
         else:
-            for call, start, own in pieces:
-                call.answer(start, rows[first : first + len(own)])
+            for call, place, own in pieces:
+                call.answer(place, rows[first : first + len(own)])
                 first += len(own)
             return None
         for piece in pieces:

@@ -25,7 +25,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
 from rgat_bench.graph.paging import use_huge_pages
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
-from rgat_bench.machine import free_memory
+from rgat_bench.machine import room_for_files
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.records import Optimisation
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -188,7 +188,7 @@ def _features(
     tables = choices.dataset.features_for_products(request.dtype if reads_in_place else "fp32")
     for table in tables.values():
         table.between(0, TYPICAL_ROWS).require_fit(request.dtype)
-    exceed_memory = sum(t.bytes for t in tables.values()) > free_memory()
+    exceed_memory = sum(t.bytes for t in tables.values()) > room_for_files()
     is_mapped = not (choices.inputs.data.in_memory or choices.inputs.data.store)
     if read_ahead == "on" or (read_ahead == "auto" and is_mapped and exceed_memory):
         log.info("Each batch's features will be read ahead from disk.")
@@ -211,7 +211,7 @@ def _warn_if_a_batch_evicts_itself(
         min(tables[name].bytes, len(ids) * (tables[name].rows[0].nbytes + mmap.PAGESIZE))
         for name, ids in sampler.sample(seeds).nodes.items()
     )
-    if 2 * needed > free_memory():  # the next batch is read meanwhile
+    if 2 * needed > room_for_files():  # the next batch is read meanwhile
         log.warning(
             "A batch reads up to %.1f GB from disk, and memory may not hold two of them. A "
             "smaller --max-batchsize may be far faster.",

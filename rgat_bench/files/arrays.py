@@ -81,7 +81,5 @@ def find_folder(root: Path, candidates: list[str], marker: str) -> Path:
 
 def as_array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
-        if values.dtype == torch.bfloat16:
-            values = values.float()
-        return values.numpy(force=values.requires_grad or not values.is_cpu)
+        return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
     return np.asarray(values)

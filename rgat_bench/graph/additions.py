@@ -1,6 +1,5 @@
 """Checks the nodes and edges that one call adds, and grows a graph by them without copying it."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range
 from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.patches import patch_for
 from rgat_bench.graph.topology import MAX_NODES, Graph, Relation, damaged_edges
 
 
@@ -17,21 +17,18 @@ class Additions(NamedTuple):
 
     rows: dict[str, np.ndarray]
     edges: dict[Relation, np.ndarray]
-    """Each is [2, edges], with sources above targets."""
+    """Each is a contiguous int64 [2, edges], with sources above targets."""
     node_counts: dict[str, int]
     """These include the new nodes."""
 
-    def applied_to(self, graph: Graph) -> tuple[Graph, int]:
-        """Also returns the largest degree of a target that gained an edge."""
-        patches, largest = {}, 0
+    def applied_to(self, graph: Graph) -> Graph:
+        patches = {}
         for relation, edges in self.edges.items():
-            (keys := edges[1] << 32 | edges[0]).sort()
             try:
-                patches[relation], degree = _patch(*graph.adjacency[relation], keys)
+                patches[relation] = patch_for(*graph.adjacency[relation], edges.ravel())
             except IndexError:
                 raise damaged_edges(relation) from None
-            largest = max(largest, degree)
-        return Graph(self.node_counts, graph.adjacency, patches), largest
+        return Graph(self.node_counts, graph.adjacency, patches)
 
 
 class GraphShape:
@@ -64,29 +61,31 @@ class GraphShape:
 
     def additions(self, new_nodes: Any, new_edges: Any, node_type: str) -> Additions:
         """Rows that are not in a dict are of this node type."""
-        if not isinstance(new_nodes, dict | Mapping):
+        if not isinstance(new_nodes, dict):
             new_nodes = {} if new_nodes is None else {node_type: new_nodes}
-        rows = {name: self.rows_of(name, each, "new_nodes") for name, each in new_nodes.items()}
-        counts = self.node_counts.copy()
-        for name, each in rows.items():
-            counts[name] += len(each)
+        rows, edges, counts = {}, {}, self.node_counts.copy()
+        for name, given in new_nodes.items():
+            rows[name] = self.rows_of(name, given, "new_nodes")
+            counts[name] += len(rows[name])
             if counts[name] > MAX_NODES:
                 raise InputError(f"a type may have at most {MAX_NODES:,} nodes")
-        edges = {r: _checked_edges(r, each, counts) for r, each in self._by_relation(new_edges)}
+        for relation, given in self._by_relation(new_edges):
+            edges[relation] = _checked_edges(relation, given, counts)
         if self._has_self_loops:
             for relation in (r for r in self.schema.relations if r.source == r.target):
                 new = np.arange(self.node_counts[relation.target], counts[relation.target])
                 given = edges.get(relation, np.empty((2, 0), np.int64))
-                edges[relation] = np.hstack([given[:, given[0] != given[1]], [new, new]])
+                kept = np.hstack([given[:, given[0] != given[1]], [new, new]])
+                edges[relation] = np.ascontiguousarray(kept)
         return Additions(rows, edges, counts)
 
     def _by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
         relations = self.schema.relations
         if given is None:
             return []
-        if not isinstance(given, dict | Mapping) and len(relations) == 1:
+        if not isinstance(given, dict) and len(relations) == 1:
             return [(relations[0], given)]
-        if not isinstance(given, Mapping) or not all(key in relations for key in given):
+        if not isinstance(given, dict) or not all(key in relations for key in given):
             known = ", ".join(str(tuple(relation)) for relation in relations)
             raise InputError(f"new_edges must be a dict whose keys are among the relations {known}")
         return [(Relation(*key), edges) for key, edges in given.items()]
@@ -107,35 +106,17 @@ def _checked_edges(relation: Relation, given: Any, counts: dict[str, int]) -> np
             f"new_edges must be integers of the shape [2, edges], not {edges.dtype} "
             f"{list(edges.shape)}"
         )
-    ends = edges.astype(np.int64, copy=False)
-    if ends.size:
-        sources, targets = ends.view(np.uint64).max(1).tolist()  # a negative id becomes huge
-        if sources >= counts[relation.source] or targets >= counts[relation.target]:
-            for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
-                check_range(ids, counts[node_type], "new_edges", node_type)
+    ends = np.array(edges, np.int64, order="C")  # a copy, since kernels trust what is checked here
+    if not _are_within(ends, counts[relation.source], counts[relation.target]):
+        for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
+            check_range(ids, counts[node_type], "new_edges", node_type)
     return ends
 
 
 @kept_kernel()
-def _patch(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, int]:
-    """Merges the sorted keys of new edges with those of their targets' stored edges."""
-    size = len(new)
-    for place in range(len(new)):
-        target = new[place] >> 32
-        if target < len(offsets) - 1 and not (place and new[place - 1] >> 32 == target):
-            if not 0 <= offsets[target] <= offsets[target + 1] <= len(sources):
-                raise IndexError
-            size += offsets[target + 1] - offsets[target]
-    keys, count, place, largest = np.empty(size, np.int64), 0, 0, 0
-    while place < len(new):
-        target, first = new[place] >> 32, count
-        edge, end = (offsets[target], offsets[target + 1]) if target < len(offsets) - 1 else (0, 0)
-        while edge < end or (place < len(new) and new[place] >> 32 == target):
-            stored = target << 32 | np.uint32(sources[edge]) if edge < end else (target + 1) << 32
-            if place < len(new) and new[place] < stored:
-                keys[count], place = new[place], place + 1
-            else:
-                keys[count], edge = stored, edge + 1
-            count += 1
-        largest = max(largest, count - first)
-    return keys, largest
+def _are_within(edges: np.ndarray, sources: int, targets: int) -> bool:
+    """Is several times as fast as NumPy's extremes, which matters to a call with one new node."""
+    are_within = True
+    for place in range(edges.shape[1]):
+        are_within &= 0 <= edges[0, place] < sources and 0 <= edges[1, place] < targets
+    return are_within

@@ -7,8 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from rgat_bench.engine.calls import Call, Job
 from rgat_bench.engine.targets import Target
 from rgat_bench.serving.questions import Question
+
+_SPARE_SECONDS = 0.005  # for less, handing a batch to another thread costs more than it frees
 
 
 class Answerer:
@@ -16,6 +19,8 @@ class Answerer:
         self._target, self._engine, self._loop = target, target.engine, asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(self._engine.concurrency + 1, "long calls")
         self._answered, self._is_waking = deque[asyncio.Future[None]](), False
+
+        self._arrived: list[Call] = []
 
     async def answer(self, question: Question) -> np.ndarray:
         ids, additions = question
@@ -26,7 +31,14 @@ class Answerer:
                 self._threads, self._target.predict, ids, additions
             )
         answered = self._loop.create_future()
-        call = self._engine.start_call(ids, partial(self._finished, answered), additions)
+        call: Call | Job
+        if additions:
+            call = self._engine.start_grown(ids, additions, partial(self._finished, answered))
+        else:
+            call = Call(ids, self._engine.max_batchsize, partial(self._finished, answered))
+            if not self._arrived:  # the requests that the loop has already read go together
+                self._loop.call_soon(self._start_calls)
+            self._arrived.append(call)
         try:
             await answered
         finally:
@@ -36,8 +48,12 @@ class Answerer:
     def close(self) -> None:
         self._threads.shutdown()
 
+    def _start_calls(self) -> None:
+        calls, self._arrived = self._arrived, []
+        self._engine.start(calls, _SPARE_SECONDS)
+
     def _finished(self, answered: asyncio.Future[None]) -> None:
-        """Runs on an engine's thread. One wake-up of the loop serves a whole batch."""
+        """May run on an engine's thread. One wake-up of the loop serves a whole batch."""
         self._answered.append(answered)
         if not self._is_waking:
             self._is_waking = True

@@ -1,6 +1,7 @@
 """Opens the engine and the socket, bounds the connections, and stops without dropping a request."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -18,6 +19,7 @@ from rgat_bench import protocol
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
+from rgat_bench.graph.additions import GraphShape
 from rgat_bench.progress import log
 from rgat_bench.serving.endpoint import Endpoint
 from rgat_bench.serving.questions import QuestionReader
@@ -39,9 +41,22 @@ def run_server(settings: ServeSettings) -> None:
         questions = QuestionReader(choices, settings.id_attribute, settings.max_ids)
         # This thread runs the event loop, so the engine needs all of its own.
         with closing(Target(replace(choices, owns_process=False))) as target:
-            target.predict(np.zeros(1, np.int64))  # so that no request waits for the compiler
+            _warm_up(target)
             _allow_files(2 * settings.max_connections + _SPARE_FILES)
-            asyncio.run(_Listener(settings).run(bound, target, questions, token))
+            gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
+            try:
+                asyncio.run(_Listener(settings).run(bound, target, questions, token))
+            finally:
+                gc.unfreeze()
+
+
+def _warm_up(target: Target) -> None:
+    """Compiles the kernels now, so that no request waits for that."""
+    first, dataset = np.zeros(1, np.int64), target.choices.dataset
+    target.predict(first)
+    if not target.choices.model.whole_graph_reason:
+        edges = dict.fromkeys(dataset.schema.relations, np.zeros((2, 1), np.int64))
+        target.predict(first, GraphShape(dataset).additions(None, edges, target.node_type))
 
 
 def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:

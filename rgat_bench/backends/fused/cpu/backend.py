@@ -36,7 +36,6 @@ from rgat_bench.sampling.subgraph import Subgraph
 _THREADS_PER_CALLER = 4
 # Going layer by layer costs about as much as sampling this many edges, and so many for each node.
 _PASS_EDGES, _PASS_EDGES_PER_NODE = 50_000, 2
-_MIN_DEGREE = 4095  # a tile has room for this many edges
 _SURELY_FREE_BYTES, _USED_SHARE = 16 << 20, 0.8
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 _INT8 = Optimisation(
@@ -62,8 +61,7 @@ class FusedCpuBackend(SubgraphBackend):
         self._program = Program(planned, graph.features, graph.relations, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
-        limits = self._program.limits(max(*sampler.fanouts, _MIN_DEGREE))
-        self._max_degree = limits.degree - 1
+        limits = self._program.limits(graph.max_degree)
         self._pool = ThreadPool(threads, self.concurrency, limits, workload.stopwatch)
         self._batches = BatchRunner(self._program, graph, self._pool, self.concurrency)
         self.keeps_calls_apart = type(sampler) is NeighbourSampler
@@ -102,21 +100,17 @@ class FusedCpuBackend(SubgraphBackend):
 
     def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray | None:
         sampler = self._sampler
-        grown, degree = additions.applied_to(sampler.graph)
-        if min(degree, max(sampler.limits)) > self._max_degree:
-            return None
         is_disjoint = sampler.disjoint and not sampler.keeps_every_edge
-        groups, logits = (
-            np.arange(len(seeds)) if is_disjoint else NO_IDS,
-            self._new_logits(len(seeds)),
-        )
-        growth = BoundGrowth(grown, additions.rows, self._graph)
+        groups = np.arange(len(seeds)) if is_disjoint else NO_IDS
+        logits, growth = self._new_logits(len(seeds)), BoundGrowth(additions, self._graph)
         try:
-            self._batches.run(seeds, groups, sampler.salt(), NO_LIMIT, logits, growth=growth)
+            has_room = self._batches.run(
+                seeds, groups, sampler.salt(), NO_LIMIT, logits, None, growth
+            )
         except IndexError:
             sampler.graph.require_sound()
             raise
-        return logits
+        return logits if has_room else None
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
         max_fanout = max(self._sampler.fanouts)

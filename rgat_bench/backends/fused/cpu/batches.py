@@ -11,7 +11,7 @@ from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundGrowth, Bound
 from rgat_bench.backends.fused.cpu.memory import SpaceFullError, Workspace
 from rgat_bench.backends.fused.cpu.pointers import address_of, records
 from rgat_bench.backends.fused.cpu.program import Program
-from rgat_bench.backends.fused.cpu.records import Batch
+from rgat_bench.backends.fused.cpu.records import Batch, NewRows, Patch
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.backends.fused.cpu.timing import tracing
 from rgat_bench.machine import require_memory
@@ -35,6 +35,8 @@ class _Buffers(NamedTuple):
     rows: Workspace
     fields: np.ndarray
     address: int
+    growth: np.ndarray
+    growth_records: tuple[int, int]
 
 
 class BatchRunner:
@@ -58,7 +60,7 @@ class BatchRunner:
     ) -> bool:
         """Takes what `driver.answer` does, and says whether it kept within `max_edges`."""
         lock, number, seat = self._pool.free_place()
-        own, rows, fields, batch = self._buffers[number]
+        own, rows, fields, batch, growth_words, growth_records = self._buffers[number]
 
         def attempt(seeds: np.ndarray, rows: Workspace) -> int | None:
             fields[_TABLE_SPACE] = fields[_SPACE] = rows.address
@@ -75,8 +77,9 @@ class BatchRunner:
         with lock, self.tracing() as fields[_TRACE]:
             if subgraph:
                 fields[_NODES], fields[_EDGES] = subgraph.node_records, subgraph.edge_records
-            fields[_NEW_ROWS] = growth.row_records if growth else 0
-            fields[_PATCHES] = growth.patch_records if growth else 0
+            if growth:
+                growth_words[:] = growth.words
+            fields[_NEW_ROWS], fields[_PATCHES] = growth_records if growth else (0, 0)
             own.clear()
             while (edges := attempt(seeds, rows)) is None and own.is_full:
                 _grow(own)
@@ -100,7 +103,12 @@ class BatchRunner:
             self._program.address, self._graph.address, self._pool.threads, subgraph.address, 0, 0
         )
         record = records(Batch, [batch])
-        return _Buffers(subgraph, rows, record.view(np.int64), address_of(record))
+        row_words = len(self._graph.types) * len(NewRows._fields)
+        growth = np.zeros(row_words + len(self._graph.relations) * len(Patch._fields), np.int64)
+        addresses = address_of(growth), address_of(growth) + 8 * row_words
+        return _Buffers(
+            subgraph, rows, record.view(np.int64), address_of(record), growth, addresses
+        )
 
 
 def _grow(workspace: Workspace) -> None:

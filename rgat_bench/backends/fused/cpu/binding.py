@@ -9,17 +9,18 @@ import torch
 from rgat_bench.backends.fused.cpu.pointers import address_of, records
 from rgat_bench.backends.fused.cpu.records import (
     Edges,
-    NewRows,
     Nodes,
-    Patch,
     Rows,
     StoredGraph,
     StoredRelation,
 )
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Adjacency, Graph
+from rgat_bench.graph.topology import Adjacency
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
+
+_MIN_DEGREE = 4095  # a tile has room for this many edges, whatever the fan-outs
 
 
 class Bindings:
@@ -44,6 +45,7 @@ class Bindings:
 class BoundGraph(Bindings):
     def __init__(self, sampler: NeighbourSampler, features: Mapping[str, FeatureTable]) -> None:
         super().__init__()
+        self.max_degree = max(*sampler.fanouts, _MIN_DEGREE)
         graph, hops = sampler.graph, range(len(sampler.fanouts))
         self.types, self.relations = list(graph.node_counts), list(graph.adjacency)
         self.node_counts = graph.node_counts
@@ -68,6 +70,7 @@ class BoundGraph(Bindings):
             seed_type=self.types.index(sampler.seed_type),
             fanouts=self.array(sampler.limits),
             hops=len(hops),
+            max_degree=self.max_degree,
         )
         self.address = self.records(StoredGraph, [stored])
 
@@ -85,30 +88,27 @@ class BoundSubgraph(Bindings):
 
 
 class BoundGrowth:
-    """A call with one new node is short, so this does little for each."""
+    """Lists the words of each type's `NewRows`, and then those of each relation's `Patch`."""
 
-    def __init__(self, grown: Graph, new_rows: Mapping[str, np.ndarray], graph: BoundGraph) -> None:
-        self._kept: list[object] = [grown]
-        words: list[int] = []
+    def __init__(self, additions: Additions, graph: BoundGraph) -> None:
+        self._kept: list[object] = [additions]
+        self.words: list[int] = []
         for name, table in graph.features.items():
-            given = new_rows.get(name)
-            encoded = (0, 0, 0) if given is None else (len(given), *self._encoded(given, table))
-            words += NewRows(graph.node_counts[name], *encoded)
-        rows_bytes = 8 * len(words)
-        for keys in map(grown.patches.get, graph.relations):
-            words += Patch() if keys is None else Patch(address_of(keys), len(keys))
-        self._words = np.array(words, np.int64)
-        self.row_records = address_of(self._words)
-        self.patch_records = self.row_records + rows_bytes
+            rows = additions.rows.get(name)
+            length, address, scales = (0, 0, 0) if rows is None else self._encoded(rows, table)
+            self.words += graph.node_counts[name], length, address, scales
+        for edges in map(additions.edges.get, graph.relations):
+            self.words += (
+                (0, 0, 0, 0) if edges is None else (address_of(edges), edges.shape[1], 0, 0)
+            )
 
-    def _encoded(self, rows: np.ndarray, like: FeatureTable) -> tuple[int, int]:
-        """Returns the addresses of the rows and their scales, in the table's own format."""
-        if like.rows.dtype == torch.float32 and not like.columns:
+    def _encoded(self, rows: np.ndarray, like: FeatureTable) -> tuple[int, int, int]:
+        if like.rows.dtype is torch.float32 and not like.columns:
             self._kept.append(plain := np.ascontiguousarray(rows, np.float32))
-            return address_of(plain), 0
+            return len(rows), address_of(plain), 0
         self._kept.append(table := like.encoded(torch.tensor(rows, dtype=torch.float32)))
         stored = _rows_of(table)
-        return stored.address, stored.scales
+        return len(rows), stored.address, stored.scales
 
 
 def _contiguous(table: FeatureTable) -> FeatureTable:

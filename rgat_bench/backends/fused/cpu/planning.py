@@ -27,6 +27,7 @@ PHASES_PER_LAYER = 2
 """Senders are projected or scored in the first, and the layer's rows are computed in the second."""
 _TASKS_PER_THREAD = 4
 _MIN_TASK_CYCLES = 60_000  # handing over a smaller task would cost more than it saves
+_MIN_SHARED_CYCLES = 400_000  # a smaller phase is about over before a helper has woken
 _MIN_SAVED_ROWS = 32  # projecting first adds a phase, and reads its rows from another core's cache
 _MIN_SAVED_SHARE = 0.2
 _SCORING_AHEAD_COST = 3  # scoring a sender beforehand reads its row once more
@@ -229,4 +230,4 @@ def _cut_into_tasks(batch: Any, phase: Any) -> None:
 
 @compiled
 def is_worth_sharing(phase: Any) -> bool:
-    return phase.task_count > 1 and phase.cost >= 2 * _MIN_TASK_CYCLES
+    return phase.task_count > 1 and phase.cost >= _MIN_SHARED_CYCLES

@@ -5,6 +5,7 @@ annotated with what they point to. `pointer.field` and `pointer[n]` read and wri
 assigning to a record copies it. In arithmetic a pointer is its address, so offsets are in bytes.
 """
 
+import ctypes
 import operator
 from collections.abc import Sequence
 from functools import cache
@@ -49,8 +50,12 @@ def records(kind: type, items: Sequence[Any]) -> np.ndarray:
     return np.array(items, layout_of(kind))
 
 
-def address_of(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
+def address_of(array: np.ndarray) -> int:
+    """Asks for a writable buffer if it can, which takes a third of the time of `array.ctypes`."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def _is_record(kind: object) -> bool:

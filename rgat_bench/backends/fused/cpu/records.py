@@ -23,6 +23,10 @@ class NewRows(NamedTuple):
 
 
 class Patch(NamedTuple):
+    """Holds the edges that one call adds to a relation, and then what `Graph.patches` would."""
+
+    new_edges: Int64s = 0
+    new_length: int = 0
     keys: Int64s = 0
     length: int = 0
 
@@ -163,6 +167,8 @@ class StoredGraph(NamedTuple):
     seed_type: int
     fanouts: Int64s
     hops: int
+    max_degree: int
+    """A thread's scratch memory has room for a target that has this many edges."""
 
 
 class Space(NamedTuple):

@@ -8,6 +8,7 @@ from numba import njit
 from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
 from rgat_bench.backends.fused.cpu.records import Edges, Nodes
+from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
 from rgat_bench.sampling.kernels import (
     ID_BITS,
     ID_MASK,
@@ -23,8 +24,8 @@ from rgat_bench.sampling.kernels import (
 def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
     """Fills in the batch's nodes and edges, and returns the number of edges.
 
-    It stops once that exceeds `max_edges`, and raises IndexError for a value out of range. With no
-    `groups`, all seeds share their nodes.
+    It stops once that exceeds `max_edges`, or if a node has gained too many. It raises IndexError
+    for a value out of range. With no `groups`, all seeds share their nodes.
     """
     graph, space, edges = batch.graph, batch.subgraph_space, 0
     batch.nodes = take_zeroed(space, Nodes, graph.type_count)
@@ -33,6 +34,8 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
         batch.nodes[node_type].reached = take_zeroed(space, np.int64, graph.hops + 1)
     for relation in range(graph.relation_count):
         batch.edges[relation] = Edges(take_zeroed(space, np.int64, 1), 0)
+        if batch.patches and not _patch(batch, relation):
+            return max_edges + 1
     first, group_count = batch.nodes[graph.seed_type], 1
     first.ids, first.reached[0] = take(space, np.int64, len(seeds)), len(seeds)
     for row in range(len(seeds)):
@@ -55,6 +58,21 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
         for row in range(batch.nodes[node_type].reached[graph.hops]):
             ids[row] &= ID_MASK
     return edges
+
+
+@compiled
+def _patch(batch: Any, relation: int) -> bool:
+    """Says whether the kernels have room for the largest degree that the new edges make."""
+    patch, space, graph = batch.patches[relation], batch.subgraph_space, batch.graph
+    offsets, sources, _ = stored_edges(batch, relation)
+    new = as_array(take(space, np.int64, patch.new_length), patch.new_length)
+    sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
+    patch.length = patch_size(offsets, len(sources), new)
+    patch.keys = take(space, np.int64, patch.length)
+    degree, fanout = merge_keys(offsets, sources, new, as_array(patch.keys, patch.length)), 0
+    for hop in range(graph.hops):
+        fanout = max(fanout, graph.fanouts[hop])
+    return min(degree, fanout) <= graph.max_degree
 
 
 @compiled

@@ -26,7 +26,8 @@ from rgat_bench.backends.fused.cpu.tasks import Task
 from rgat_bench.backends.fused.cpu.timing import WAIT, end_stage
 from rgat_bench.files.compiled import kept_kernel
 
-_PATIENCE_NANOSECONDS = 300_000  # spans the gap between two queries of a stream
+# In nanoseconds. The longer spans the gap between two queries of a stream.
+_MIN_PATIENCE, _MAX_PATIENCE = 20_000, 500_000
 
 
 class Seat(NamedTuple):
@@ -108,17 +109,20 @@ def help_callers(team_address: int, scratch_address: int, home: int) -> None:
 
 @compiled
 def _help_while_needed(team: Any, scratch: Any, home: int) -> None:
-    last_work = nanoseconds()
+    """It waits for more only as long as it has worked, since other programs may want the core."""
+    last_work, patience = nanoseconds(), _MIN_PATIENCE
     while True:
         busy = atomic_read(team.busy)
-        is_idle = nanoseconds() - last_work > _PATIENCE_NANOSECONDS
+        is_idle = nanoseconds() - last_work > patience
         if busy > team.threads or is_idle or atomic_read(team.is_closed):
             if atomic_swap(team.busy, busy, busy - 1):
                 return
             continue
+        start = nanoseconds()
         for step in range(team.seat_count):
             if _take_task(team, team.seats[(home + step) % team.seat_count], scratch):
                 last_work = nanoseconds()
+                patience = min(_MAX_PATIENCE, patience + last_work - start)
                 break
         else:
             yield_core()

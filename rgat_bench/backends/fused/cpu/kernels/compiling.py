@@ -25,7 +25,8 @@ from rgat_bench.graph.formats import FORMATS
 
 _HERE = Path(__file__).parent
 _KERNEL_FILES = *sorted(_HERE.glob("*.py")), _HERE.parent / "instruction_sets.py"
-_DRIVER_FILES = *sorted(_HERE.parent.glob("*.py")), _HERE.parents[3] / "sampling" / "kernels.py"
+_SHARED_FILES = (_HERE.parents[3] / name for name in ("sampling/kernels.py", "graph/patches.py"))
+_DRIVER_FILES = *sorted(_HERE.parent.glob("*.py")), *_SHARED_FILES
 _KERNEL_SOURCES = b"".join(map(Path.read_bytes, _KERNEL_FILES)) + repr(FORMATS).encode()
 DRIVER_SOURCES = _KERNEL_SOURCES + b"".join(map(Path.read_bytes, _DRIVER_FILES))
 """All that is compiled into the code that calls kernels. Any change compiles that again."""

@@ -1,0 +1,69 @@
+"""Builds `Graph.patches` in compiled code. Only `patch_for` allocates."""
+
+import numpy as np
+from numba import njit
+
+from rgat_bench.files.compiled import kept_kernel
+
+
+@kept_kernel()
+def patch_for(offsets: np.ndarray, sources: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Takes the new edges' sources and then their targets. Raises IndexError for damaged ones."""
+    new = np.empty(len(edges) // 2, np.int64)
+    sort_keys(edges, new)
+    keys = np.empty(patch_size(offsets, len(sources), new), np.int64)
+    merge_keys(offsets, sources, new, keys)
+    return keys
+
+
+@njit
+def sort_keys(edges: np.ndarray, keys: np.ndarray) -> None:
+    """Writes the edges' keys, and sorts them by Shell's method, which needs no memory."""
+    for place in range(len(keys)):
+        keys[place] = edges[len(keys) + place] << 32 | edges[place]
+    gap = len(keys)
+    while gap > 1:
+        gap = gap // 3 | 1
+        for end in range(gap, len(keys)):
+            key, place = keys[end], end
+            while place >= gap and keys[place - gap] > key:
+                keys[place], place = keys[place - gap], place - gap
+            keys[place] = key
+
+
+@njit
+def patch_size(offsets: np.ndarray, edge_count: int, new: np.ndarray) -> int:
+    size = len(new)
+    for place in range(len(new)):
+        target = new[place] >> 32
+        if target < len(offsets) - 1 and not (place and new[place - 1] >> 32 == target):
+            if not 0 <= offsets[target] <= offsets[target + 1] <= edge_count:
+                raise IndexError
+            size += offsets[target + 1] - offsets[target]
+    return size
+
+
+@njit
+def merge_keys(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray, keys: np.ndarray) -> int:
+    """Merges the new keys with those of their targets' stored edges. Returns the largest degree."""
+    count, place, largest = 0, 0, 0
+    while place < len(new):
+        target = new[place] >> 32
+        edge, end = (offsets[target], offsets[target + 1]) if target < len(offsets) - 1 else (0, 0)
+        first = count
+        for stored in range(edge, end):
+            keys[np.uint64(count + stored - edge)] = target << 32 | np.uint32(
+                sources[np.uint64(stored)]
+            )
+        last = place
+        while last < len(new) and new[last] >> 32 == target:
+            last += 1
+        count += end - edge + last - place
+        # It merges from the back, where a new node's own edges belong.
+        old, out = first + end - edge - 1, count - 1
+        for added in range(last - 1, place - 1, -1):
+            while old >= first and keys[old] > new[added]:
+                keys[out], old, out = keys[old], old - 1, out - 1
+            keys[out], out = new[added], out - 1
+        place, largest = last, max(largest, count - first)
+    return largest
