@@ -38,7 +38,8 @@ test-dgl: .envs/dgl/ready
 
 # Triton's interpreter accepts kernels that the same version cannot compile, so this compiles them.
 test-lowest: .envs/lowest/ready
-	PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .envs/dgl/bin/python -m pytest -p pytest_timeout \
+	OMP_WAIT_POLICY=passive PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.envs/dgl/bin/python -m pytest -p pytest_timeout -p xdist.plugin -n auto --maxprocesses 4 --dist worksteal \
 		tests/runtime/test_versions.py tests/datasets/test_download.py tests/analysis/test_report.py \
 		tests/harness tests/padding/test_batches.py tests/models/test_plans.py \
 		tests/runtime/test_own_runs.py::test_the_records_name_what_ran \

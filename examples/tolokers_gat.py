@@ -39,7 +39,7 @@ torch.manual_seed(0)
 model = GAT(data.num_features, 16, 2)
 optimiser = torch.optim.Adam(model.parameters(), lr=0.03)
 loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0]))  # the second class is the rarer
-for _ in range(40):
+for _ in range(20):
     optimiser.zero_grad()
     loss(model(data.x, data.edge_index)[train], labels[train]).backward()
     optimiser.step()

@@ -24,9 +24,8 @@ _CONTEXT.set_forkserver_preload(
 
 
 def started(function, *arguments):
-    (
-        process := _CONTEXT.Process(target=_call, args=[dict(os.environ), function, *arguments])
-    ).start()
+    process = _CONTEXT.Process(target=_call, args=[dict(os.environ), function, *arguments])
+    process.start()
     return process
 
 
@@ -55,4 +54,7 @@ def _become(connection, path, environment):
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:], tempfile.tempdir = path, None
+    from rgat_bench.runtime import measure
+
+    measure._PEAK_SECONDS, measure._PEAK_BYTES = 0.001, 1 << 22  # or they take half of a short run
     _serve(connection.fileno())

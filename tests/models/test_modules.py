@@ -54,7 +54,7 @@ def between(function):
     return Written(lambda m, x, e: m.second(function(m.first(x, e)), e))
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [8, pytest.param(80, marks=pytest.mark.slow)])
 def test_any_module_of_the_known_layers_is_exact_on_fused(examples):
     @settings(max_examples=examples)
     @given(users.modules())

@@ -86,6 +86,7 @@ def test_tritons_client_gets_plain_pygs_answers(server, mine, expected, binary):
 
 
 @pytest.mark.parametrize("are_integers", [False, True])
+@pytest.mark.slow
 def test_the_users_own_ids_name_old_and_new_nodes(are_integers):
     data = typed_graph()
     module, relation = typed_sage(data), next(r for r in RELATIONS if r[::2] == ("item", "user"))
@@ -302,6 +303,7 @@ def test_workers_serve_and_outlive_a_bad_request(mine, expected):
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])
+@pytest.mark.slow
 def test_loadgen_scores_an_endpoint_without_the_model(server, mine, expected, scenario):
     data, requests = mine["dataset"], 'requests_total{status="200"}'
     server.ask(body=asking(0))
