@@ -53,7 +53,7 @@ def records(kind: type, items: Sequence[Any]) -> np.ndarray:
 def address_of(array: np.ndarray) -> int:
     """Asks for a writable buffer if it can, which takes a third of the time of `array.ctypes`."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 
