@@ -223,7 +223,8 @@ def sparse_file(file, size):
 def with_sampler(workload, name, **changes):
     sampler = replace(workload.sampler, **changes)
     return replace(
-        workload, sampler=find_sampler(name)(*(getattr(sampler, f.name) for f in fields(sampler)))
+        workload,
+        sampler=find_sampler(name)(*(getattr(sampler, f.name) for f in fields(sampler) if f.init)),
     )
 
 
