@@ -50,14 +50,18 @@ def case(code: Path, *arguments: object) -> dict:
     return json.loads(python(code, ROOT / "benchmarks" / "engine_cases.py", *arguments).stdout)
 
 
+def unpacked_release(folder: Path) -> Path:
+    if not (release := folder / RELEASE).exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        release.mkdir(parents=True)
+        subprocess.run(["tar", "x"], cwd=release, input=archive, check=True)
+    return release
+
+
 class Table:
     def __init__(self, folder: Path, pairs: int) -> None:
         self.folder, self.pairs, self.holds = folder.resolve(), pairs, True
-        self.release, self.graph = self.folder / RELEASE, self.folder / "graph"
-        if not self.release.exists():
-            archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-            self.release.mkdir(parents=True)
-            subprocess.run(["tar", "x"], cwd=self.release, input=archive, check=True)
+        self.release, self.graph = unpacked_release(self.folder), self.folder / "graph"
 
     def row(self, title: str, ratio: float, minimum: float, detail: str) -> None:
         self.holds &= ratio >= minimum

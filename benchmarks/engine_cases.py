@@ -55,7 +55,7 @@ def skewed_graph(nodes: int = ARXIV_NODES, edges: int = ARXIV_EDGES) -> Data:
     return Data(x=torch.randn(nodes, 128), edge_index=to_undirected(ends))
 
 
-def calls() -> dict[str, float]:
+def calls(*wanted: str) -> dict[str, float]:
     """Returns samples/s from 1 and 64 threads of single ids, and from full batches."""
     ids = torch.randint(200_000, (16_384,))
     singles = [[each] for each in ids.tolist()]
@@ -73,8 +73,12 @@ def calls() -> dict[str, float]:
                 )
 
         ask([ids, *singles[:200]])
-        batches = len(ids) / median(seconds(lambda: ask([ids])) for _ in range(3))
-        return {"1": rate(1, 2048), "64": rate(64, 8192), "batches": batches}
+        rates = {
+            "batches": lambda: len(ids) / median(seconds(lambda: ask([ids])) for _ in range(3)),
+            "1": lambda: rate(1, 2048),
+            "64": lambda: rate(64, 8192),
+        }
+        return {name: rates[name]() for name in wanted or rates}
 
 
 @torch.no_grad()

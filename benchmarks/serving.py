@@ -21,6 +21,7 @@ from urllib.request import urlopen
 import numpy as np
 import psutil
 import torch
+from engine import ROOT, case, unpacked_release
 from engine_cases import seconds, serving_case
 from torch_geometric.nn import GraphSAGE
 
@@ -29,7 +30,7 @@ from rgat_bench import Predictor
 NODES, LIMIT_GB = 200_000, 0.75
 LARGE_NODES, LARGE_WIDTH = 1_000_000, 256
 COMMAND = [sys.executable, "-m", "rgat_bench"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parent)}
+ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'benchmarks'}"}
 SCRIPT = """
 local bodies = {}
 function init()
@@ -109,7 +110,16 @@ def wrk(folder: Path) -> None:
         return (total - refused) / spent, refused / spent
 
     with server(folder) as (url, process):
-        print(f"One id each: {median(load(64, 1)[0] for _ in range(3)):,.0f} samples/s")
+        release = unpacked_release(folder)
+        pairs = [(load(64, 1)[0], case(release, "calls", "64")["64"]) for _ in range(5)]
+        ratios, (ours, theirs) = (
+            sorted(a / b for a, b in pairs),
+            map(median, zip(*pairs, strict=True)),
+        )
+        print(
+            f"One id each: {ours:,.0f} samples/s, against {theirs:,.0f} from 64 threads in the "
+            f"release: {median(ratios):.1f} times ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        )
         capacity = load(16, 1024)[0]
         print(
             f"Overloaded, it was offered {sum(load(900, 1024)) / capacity:.0f} times its capacity"
