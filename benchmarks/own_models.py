@@ -1,9 +1,21 @@
-"""Measures the figures in docs/own-models.md: `python benchmarks/own_models.py`.
+"""Measures the figures in docs/own-models.md: `python benchmarks/own_models.py [PART ...]`.
 
-It needs a compiled sampler for PyG (pyg-lib or torch-sparse) and a C++ compiler.
+The parts are `stock`, which needs a compiled sampler for PyG (pyg-lib or torch-sparse), `sampled`
+and `every-node`. All but `sampled` need a C++ compiler.
 """
 
 import os
+import sys
+from contextlib import suppress
+from copy import copy
+from functools import partial
+
+from engine_cases import Job, seconds
+from layers import CLASSES, MODELS, WIDTH, with_edge_data
+from torch_geometric.utils import to_torch_csr_tensor
+
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Graph, compress
+from rgat_bench.sampling.sampler import NeighbourSampler
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a run; this helps only PyG
 
@@ -20,17 +32,18 @@ from torch_geometric.utils import to_undirected
 
 from rgat_bench import Predictor
 
-NODES, WIDTH, CLASSES, MEAN_DEGREE = 200_000, 256, 47, 40
+NODES, MEAN_DEGREE = 200_000, 40
+SMALL_NODES, SMALL_DEGREE = 40_000, 14  # PyG's own pass needs several rows for each edge
 FANOUTS, BATCH, BATCHES, ROUNDS = [15, 10], 256, 16, 7
 Side = Callable[[torch.Tensor], object]
 
 
-def generated_graph() -> Data:
+def generated_graph(nodes: int = NODES, mean_degree: int = MEAN_DEGREE) -> Data:
     """One end of each edge is uniform, and the other has the weight `(rank + 10) ** -0.5`."""
-    count = NODES * MEAN_DEGREE // 2
-    popular = torch.multinomial((torch.arange(NODES) + 10.0) ** -0.5, count, replacement=True)
-    edges = torch.stack([torch.randperm(NODES)[popular], torch.randint(NODES, [count])])
-    return Data(torch.randn(NODES, WIDTH), to_undirected(edges))
+    count = nodes * mean_degree // 2
+    popular = torch.multinomial((torch.arange(nodes) + 10.0) ** -0.5, count, replacement=True)
+    edges = torch.stack([torch.randperm(nodes)[popular], torch.randint(nodes, [count])])
+    return Data(torch.randn(nodes, WIDTH), to_undirected(edges[:, edges[0] != edges[1]]))
 
 
 def by_predictor(data: Data, model: torch.nn.Module, backend: str) -> Side:
@@ -78,9 +91,85 @@ def compare(data: Data, model: torch.nn.Module) -> None:
         print(f"  {name}: {median(own):,.0f} samples/s; fused is {gain}", flush=True)
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    graph = generated_graph()
-    print(f"torch {torch.__version__}, PyG {torch_geometric.__version__}, {graph}")
-    compare(graph, GraphSAGE(WIDTH, WIDTH, 2, CLASSES).eval())
+def stock() -> None:
+    compare(graph := generated_graph(), GraphSAGE(WIDTH, WIDTH, 2, CLASSES).eval())
     compare(graph, GAT(WIDTH, WIDTH, 2, CLASSES, heads=4).eval())
+
+
+def report(name: str, ours: Job, theirs: Job, rounds: int, baseline: str) -> None:
+    ours(), theirs()
+    pairs = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
+    ratios, (own, other) = sorted(b / a for a, b in pairs), map(median, zip(*pairs, strict=True))
+    gain = f"{median(ratios):.1f} times ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+    print(f"  {name}: {gain}; {own:.3f} s against {other:.3f} s {baseline}", flush=True)
+
+
+@torch.no_grad()
+def sampled() -> None:
+    """The module gets its batches from our sampler, which is faster than `NeighborLoader`."""
+    data = with_edge_data(generated_graph())
+    data, batches = data.sort(sort_by_row=False), torch.randperm(NODES)[: 4 * BATCH].split(BATCH)
+    graph = Graph(
+        {ONLY_TYPE: NODES}, {ONLY_RELATION: compress([tuple(data.edge_index.numpy())], NODES)}
+    )
+    sampler = NeighbourSampler(graph, ONLY_TYPE, tuple(FANOUTS))
+
+    def as_it_stands(model: torch.nn.Module) -> None:
+        for seeds in batches:
+            subgraph = sampler.sample(seeds.numpy())
+            edges = torch.from_numpy(subgraph.edges[ONLY_RELATION].edge_index())
+            batch = Data(data.x.index_select(0, torch.from_numpy(subgraph.nodes[ONLY_TYPE])), edges)
+            if name := getattr(model, "attribute", None):
+                batch[name] = data[name][sampler.edge_places(subgraph, ONLY_RELATION)]
+            model(batch)[:BATCH]
+
+    for name, make in MODELS.items():
+        ours = by_predictor(data, model := make().eval(), "fused")
+        report(
+            name,
+            partial(ours, torch.cat(batches)),
+            partial(as_it_stands, model),
+            ROUNDS,
+            "as it stands",
+        )
+
+
+@torch.no_grad()
+def every_node() -> None:
+    """The baseline is the fastest of the module's passes that give its answer. None is cached."""
+    data = with_edge_data(generated_graph(SMALL_NODES, SMALL_DEGREE))
+    for name, make in MODELS.items():
+        expected = (model := make().eval())(data)
+
+        def is_right(job: Job, expected: torch.Tensor = expected) -> bool:
+            return (job() - expected).abs().max() < 1e-4 * expected.abs().max()
+
+        is_weighted = getattr(model, "attribute", None) == "edge_weight"
+        matrix = to_torch_csr_tensor(
+            data.edge_index.flip(0), data.edge_weight if is_weighted else None, SMALL_NODES
+        )
+        torch.compiler.reset()
+        passes, times = (
+            {
+                "on edge_index": partial(model, data),
+                "on CSR": partial(model, copy(data).update({"edge_index": matrix})),
+                "compiled": partial(torch.compile(model), data),
+            },
+            {},
+        )
+        for form, job in passes.items():
+            with suppress(Exception):  # some layers take no matrix
+                if is_right(job):
+                    times[form] = min(seconds(job), seconds(job))
+        with Predictor(dataset=data, model=model, backend="fused", device="cpu") as predictor:
+            assert is_right(predictor.predict)
+            report(name, predictor.predict, passes[best := min(times, key=times.get)], 5, best)
+
+
+if __name__ == "__main__":
+    print(f"torch {torch.__version__}, PyG {torch_geometric.__version__}")
+    parts = {"stock": stock, "sampled": sampled, "every-node": every_node}
+    for part in sys.argv[1:] or parts:
+        torch.manual_seed(0)
+        print(part)
+        parts[part]()

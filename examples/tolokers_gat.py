@@ -1,4 +1,4 @@
-"""Trains a GAT on Tolokers in plain PyG, then measures it and serves it with the fused kernels.
+"""Trains GATv2 on Tolokers in plain PyG, then measures it and serves it with the fused kernels.
 
 Usage: python examples/tolokers_gat.py FILE, where FILE is `data/tolokers.npz` of the repository
 yandex-research/heterophilous-graphs (Platonov et al., ICLR 2023).
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GATConv
+from torch_geometric.nn import GATv2Conv
 from torch_geometric.utils import to_undirected
 
 import rgat_bench
@@ -20,7 +20,7 @@ class GAT(nn.Module):
     def __init__(self, features, width, classes):
         super().__init__()
         self.embed, self.classify = nn.Linear(features, width), nn.Linear(width, classes)
-        self.convs = nn.ModuleList(GATConv(width, width // 2, heads=2) for _ in range(2))
+        self.convs = nn.ModuleList(GATv2Conv(width, width // 2, heads=2) for _ in range(2))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward(self, x, edge_index):
@@ -44,7 +44,10 @@ for _ in range(20):
     loss(model(data.x, data.edge_index)[train], labels[train]).backward()
     optimiser.step()
 logits = model.eval()(data.x, data.edge_index)[test]
+margins, is_banned = logits[:, 1] - logits[:, 0], labels[test] == 1
+auc = ((margins[is_banned, None] - margins[~is_banned]).sign().double().mean() + 1) / 2
 print(f"Plain PyG: {(logits.argmax(1) == labels[test]).sum()} of {test.sum()} are right")
+print(f"Its ROC-AUC is {auc:.6f}")
 
 # The rest is rgat-bench. With no fan-outs it keeps every edge, and the samples are the test mask.
 print(rgat_bench.run(dataset=data, model=model, accuracy=True))

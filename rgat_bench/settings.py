@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -15,7 +15,7 @@ from rgat_bench.errors import InputError, reading
 OFFICIAL_FANOUTS = (15, 10, 5)
 EVERY_EDGE = -1
 """The fan-out that keeps all of a node's edges, as in PyG and DGL."""
-MAX_HOPS = 32
+MAX_HOPS = 128
 DEFAULT_BATCH_SIZE = 1024
 _LARGEST_CONFIG = 10**6
 _Self = TypeVar("_Self", bound="Settings")
@@ -45,6 +45,7 @@ Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_len
 Fanouts = Annotated[
     Listed[Annotated[int, Field(le=10**6), AfterValidator(_fanout)]], Field(max_length=MAX_HOPS)
 ]
+Metric = Literal["accuracy", "roc-auc", "average-precision", "f1", "mae"]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 SmallCount = Annotated[int, Field(gt=0, le=1024)]
@@ -184,6 +185,8 @@ def flag(field: str) -> str:
 
 def as_typed(value: object) -> str:
     """Spells a value as it would be typed after its flag."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={item or ''}" for name, item in value.items())
     return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 

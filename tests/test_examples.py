@@ -16,7 +16,11 @@ def test_an_example_scores_through_loadgen_as_in_plain_pyg(shared, script, data)
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     good, total = map(int, re.search(r"Plain PyG: (\d+) of (\d+)", printed).groups())
     assert good > 0.7 * total
-    assert f"good={good}, total={total}, VALID" in printed
+    assert re.search(f"good={good}, total={total}, .*VALID", printed)
+    if theirs := re.search(r"ROC-AUC is (\S+)", printed):
+        assert float(re.search(r"roc_auc=([\d.]+)", printed)[1]) == pytest.approx(
+            float(theirs[1]), abs=1e-5
+        )
     assert len(re.findall(r"[\d.]+ samples/s", printed)) == 2
 
 
@@ -29,3 +33,11 @@ def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
     assert good > 0.7 * total
     assert len(differences) == 3
     assert max(differences) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_recommenders_files_give_its_own_top_ten(shared):
+    command = [sys.executable, ROOT / "examples" / "dblp_recommender.py", shared / "data" / "dblp"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert int(re.search(r"ranks (\d+)%", printed)[1]) > 60
+    assert "for 4057 of 4057 authors" in printed

@@ -269,9 +269,9 @@ def layers(draw, is_supported):
         options["normalize"] = options["add_self_loops"] or draw(st.booleans())
     else:
         options["aggr"] = draw(
-            st.sampled_from(["mean", "sum"] if is_supported else ["max", "mean"])
+            st.sampled_from(["mean", "sum", "max"] if is_supported else ["min", "mean"])
         )
-    if not is_supported and options.get("aggr") != "max":
+    if not is_supported and options.get("aggr") != "min":
         activation = draw(st.sampled_from([nn.Softplus, nn.Mish, nn.Hardswish]))
     skip = draw(st.sampled_from([None, None, "before", "after", "concat"]))
     return Layer(kind, options, activation, norm, skip)

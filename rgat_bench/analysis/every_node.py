@@ -56,15 +56,19 @@ def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None
 def _own_passes(choices: Choices, model: ImportedModule) -> dict[str, Callable[[], Tensor]]:
     """A module that also takes a sparse matrix is often several times as fast on that."""
     dataset, device = choices.dataset, choices.request.device
-    whole, caller = WholeGraph(dataset, "it is the baseline"), model.own_caller()
+    caller = model.own_caller()
+    whole = WholeGraph(dataset, "it is the baseline", caller.attributes)
     expected = whole.output(caller.converted())  # this refuses a pass that would not fit
     x = {t: dataset.given_rows(t)(np.arange(n)).to(device) for t, n in whole.node_counts.items()}
-    edge_index = whole.edge_index(device)
+    typed = caller.typed(whole.with_rows(x))
+    edge_index = typed.edge_index
 
     def on(edges: dict) -> Callable[[], Tensor]:
         own = caller.converted(device)
-        return torch.no_grad()(lambda: own(x, edges).cpu())
+        return torch.no_grad()(lambda: own.output(typed._replace(edge_index=edges)).cpu())
 
+    if typed.matrices:
+        return {"its own matrix": on(edge_index)}
     passes = {"edge_index": on(edge_index)}
     with suppress(Exception):
         sizes = {r: (whole.node_counts[r.target], whole.node_counts[r.source]) for r in edge_index}

@@ -8,6 +8,7 @@ from rgat_bench.graph.formats import TOLERANCES
 from rgat_bench.records import Check, Record
 
 VERIFY_FILE = "verify.json"
+_ANSWERS = {"classes": "classes", "yes or no": "labels", "regression": "values"}
 TOLERANCE_HELP = (
     "the largest error that verifying allows, as a share of a sample's largest logit (default: "
     f"{', '.join(f'{share:g} in {name}' for name, share in TOLERANCES.items())})"
@@ -19,8 +20,9 @@ class WorstSample(Record):
     place: int
     """Its place in the batch."""
     batch_size: int
-    expected_class: int
-    found_class: int
+    expected_class: int | None
+    found_class: int | None
+    """These two are None unless the outputs stand for classes."""
 
 
 class CaseResult(Record):
@@ -56,6 +58,8 @@ class VerifyResult(Record):
     """If so, the cases ran on a part of the graph in which no sampler drops an edge."""
     cases: list[CaseResult]
     demo: bool = False
+    task: str = "classes"
+    """Says what it means for a sample to agree: the same class, the same labels or close values."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -76,10 +80,13 @@ class VerifyResult(Record):
         case = max(self.cases, key=lambda case: (not case.passed, case.largest_error))
         if not (worst := case.worst):
             return f"In the batch '{case.name}', {case.problem}"
+        classes = (
+            f"class {worst.found_class} against the plain model's {worst.expected_class}, with "
+        )
         return (
             f"The worst sample is node {worst.node}, at place {worst.place} of {worst.batch_size} "
-            f"in the batch '{case.name}': class {worst.found_class} against the plain model's "
-            f"{worst.expected_class}, with an error of {case.largest_error:.2g}"
+            f"in the batch '{case.name}': {'' if worst.found_class is None else classes}"
+            f"an error of {case.largest_error:.2g}"
         )
 
     def notes(self) -> list[str]:
@@ -99,7 +106,7 @@ class VerifyResult(Record):
         return (
             f"{self.backend} in {self.dtype} {'is right' if self.passed else 'is WRONG'}: its "
             f"largest error is {self.largest_error:.2g} (tolerance {self.tolerance:g}), and "
-            f"{self.agreement:.1%} of its classes agree with the plain model's."
+            f"{self.agreement:.1%} of its {_ANSWERS[self.task]} agree with the plain model's."
         )
 
     def as_check(self) -> Check:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rgat_bench.analysis.verify_result import CaseResult, VerifyResult, WorstSample
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.engine.checking.comparing import (
     Comparer,
     Comparison,
@@ -29,7 +30,8 @@ from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import TOLERANCES
-from rgat_bench.graph.topology import Graph, compress
+from rgat_bench.graph.tasks import Kind
+from rgat_bench.graph.topology import Graph
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -43,8 +45,50 @@ _MAX_CANDIDATES = 1_000_000  # degrees are looked up for this many evenly spaced
 
 
 class _Outcome(NamedTuple):
+    comparer: Comparer
     cases: list[CaseResult]
     batches: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(case.passed for case in self.cases)
+
+
+class _Trial(NamedTuple):
+    """Runs the cases on one backend, against any oracle."""
+
+    backend: Backend
+    workload: Workload
+    samples: np.ndarray
+    kind: Kind
+    only_full_batch: bool
+    is_thinned: bool = False
+
+    def run(self, oracle: Oracle, tolerance: float) -> _Outcome:
+        comparer = comparer_for(self.backend, self.workload, oracle, tolerance)
+        sampler, report = self.workload.sampler, timed_progress("Verifying")
+        sizes = self.workload.max_batchsize, self.backend.concurrency
+        planned = batches_by_case(
+            sampler.graph, sampler.seed_type, self.samples, *sizes, self.is_thinned
+        )
+        planned = {FULL: planned[FULL]} if self.only_full_batch else planned
+        compared: dict[str, list[Comparison]] = {}
+        malformed = []
+        for number, (name, batches) in enumerate(planned.items()):
+            try:
+                compared[name] = comparer.compare(batches, at_once=name == OVERLAPPING)
+            except MalformedAnswerError as error:
+                malformed.append(_failed(name, len(batches[0]), str(error)))
+            report((number + 1) / len(planned))
+        every = [batch for batches in compared.values() for batch in batches]
+        classes = {int(each) for batch in every for each in batch.expected.argmax(1)}
+        if len(classes) == 1 and any(batch.found.ndim == 1 for batch in every):
+            log.warning("The model gives every sample one class, so classes alone prove little.")
+        typical = typical_logit(every)
+        cases = [
+            summarised(name, each, typical, tolerance, self.kind) for name, each in compared.items()
+        ]
+        return _Outcome(comparer, cases + malformed, [] if malformed else every)
 
 
 def verify_engine(
@@ -61,44 +105,44 @@ def _verify_backend(
     choices, workload, backend = local.choices, local.workload, local.backend
     if choices.given.has_remote_model:
         raise InputError("to verify an endpoint, give the model that it serves, as to `serve`")
-    dataset, samples = choices.dataset, choices.dataset.query_nodes
+    dataset, kind = choices.dataset, choices.task().kind
     tolerance = given_tolerance or tolerance_for(choices)
     own_tolerance = given_tolerance or TOLERANCES[workload.dtype]
     model = open_inputs(choices.given).model  # the backend may have freed the run's own
-    plain = model.as_oracle(dataset)
-    oracle = oracle_for(plain, dataset, given_rows(dataset), is_thorough=True)
-    comparer = comparer_for(backend, workload, oracle, tolerance)
-    outcome = _run_cases(comparer, workload, samples, only_full_batch, is_thinned=False)
-    if model.weights_digest and not all(case.passed for case in outcome.cases):
+    plain, trial = (
+        model.as_oracle(dataset),
+        _Trial(backend, workload, dataset.query_nodes, kind, only_full_batch),
+    )
+    outcome = trial.run(
+        oracle_for(plain, dataset, given_rows(dataset), is_thorough=True), tolerance
+    )
+    if model.weights_digest and not outcome.passed:
         # A module's own rounding may exceed the tolerance, and its own answer is right too.
-        as_given = oracle_for(model, dataset, given_rows(dataset), is_thorough=True)
-        second = _run_cases(
-            comparer._replace(oracle=as_given), workload, samples, only_full_batch, False
+        second = trial.run(
+            oracle_for(model, dataset, given_rows(dataset), is_thorough=True), tolerance
         )
-        outcome = second if all(case.passed for case in second.cases) else outcome
-    cases, samples_for_itself = outcome.cases, False
+        outcome = second if second.passed else outcome
     if own_tolerance < tolerance and outcome.batches:
         # The rounding of the rows would hide a smaller fault in the backend's own arithmetic.
-        oracle = oracle_for(plain, dataset, stored_rows(workload.features))
-        comparer = comparer_for(backend, workload, oracle, own_tolerance)
-        outcome = _run_cases(comparer, workload, samples, only_full_batch, is_thinned=False)
-        worst = max(outcome.cases, key=lambda case: (not case.passed, case.largest_error))
-        cases = [*cases, worst.model_copy(update={"name": _ON_STORED_ROWS})]
-    saw_draws = all(batch.saw_draws for batch in outcome.batches)
+        second = trial.run(
+            oracle_for(plain, dataset, stored_rows(workload.features)), own_tolerance
+        )
+        worst = max(second.cases, key=lambda case: (not case.passed, case.largest_error))
+        outcome = second._replace(
+            cases=[*outcome.cases, worst.model_copy(update={"name": _ON_STORED_ROWS})]
+        )
+    cases, samples_for_itself = outcome.cases, False
     # Our own kernels sample unseen, and must draw exactly what our sampler does.
-    is_unseen = not (saw_draws or comparer.oracle.ignores_draws or choices.backend_name == "fused")
-    if is_unseen and not all(case.passed for case in cases) and _could_be_draws(comparer, outcome):
+    if not outcome.passed and choices.backend_name != "fused" and _could_be_draws(outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
-        thinned, seeds = _thinned(replace(workload, model=model), samples)
+        thinned, seeds = _thinned(replace(workload, model=model), trial.samples)
         with closing(local.make(thinned)) as again:
-            on_thinned = Oracle(plain, stored_rows(thinned.features))
-            comparer = comparer_for(again, thinned, on_thinned, own_tolerance)
-            second = _run_cases(comparer, thinned, seeds, only_full_batch, is_thinned=True)
-        if samples_for_itself := all(case.passed for case in second.cases):
+            on_thinned = _Trial(again, thinned, seeds, kind, only_full_batch, is_thinned=True)
+            second = on_thinned.run(Oracle(plain, stored_rows(thinned.features)), own_tolerance)
+        if samples_for_itself := second.passed:
             cases = second.cases
     if not given_tolerance and (fault := format_fault(choices, workload, backend, plain)):
-        failed = {"agreeing": 0, "largest_error": 1, "passed": False, "problem": fault}
-        cases = [*cases, CaseResult(name="number format", samples=1, **failed)]
+        cases = [*cases, _failed("number format", 1, fault)]
     return VerifyResult(
         time=int(time.time()),
         system=describe_system(workload.device),
@@ -109,40 +153,21 @@ def _verify_backend(
         samples_for_itself=samples_for_itself,
         cases=cases,
         demo=choices.given.is_demo,
+        task=kind,
     )
 
 
-def _run_cases(
-    comparer: Comparer,
-    workload: Workload,
-    samples: np.ndarray,
-    only_full_batch: bool,
-    is_thinned: bool,
-) -> _Outcome:
-    sampler, report = workload.sampler, timed_progress("Verifying")
-    sizes = workload.max_batchsize, comparer.backend.concurrency
-    planned = batches_by_case(sampler.graph, sampler.seed_type, samples, *sizes, is_thinned)
-    planned = {FULL: planned[FULL]} if only_full_batch else planned
-    compared: dict[str, list[Comparison]] = {}
-    malformed = []
-    for number, (name, batches) in enumerate(planned.items()):
-        try:
-            compared[name] = comparer.compare(batches, at_once=name == OVERLAPPING)
-        except MalformedAnswerError as error:
-            failed = {"agreeing": 0, "largest_error": 1, "passed": False, "problem": str(error)}
-            malformed.append(CaseResult(name=name, samples=len(batches[0]), **failed))
-        report((number + 1) / len(planned))
-    every = [batch for batches in compared.values() for batch in batches]
-    classes = {int(each) for batch in every for each in batch.expected.argmax(1)}
-    if len(classes) == 1 and any(batch.found.ndim == 1 for batch in every):
-        log.warning("The model gives every sample one class, so classes alone prove little.")
-    typical = typical_logit(every)
-    cases = [summarised(name, each, typical, comparer.tolerance) for name, each in compared.items()]
-    return _Outcome(cases + malformed, [] if malformed else every)
+def _failed(name: str, samples: int, problem: str) -> CaseResult:
+    return CaseResult(
+        name=name, samples=samples, agreeing=0, largest_error=1, passed=False, problem=problem
+    )
 
 
-def _could_be_draws(comparer: Comparer, outcome: _Outcome) -> bool:
-    """Says whether other draws of our own sampler are about as far off as the backend is."""
+def _could_be_draws(outcome: _Outcome) -> bool:
+    """Says whether the backend drew unseen, and our own other draws are about as far off as it is."""
+    comparer = outcome.comparer
+    if comparer.oracle.ignores_draws or all(batch.saw_draws for batch in outcome.batches):
+        return False
     other = replace(comparer.sampler, seed=comparer.sampler.seed ^ 1)
     theirs, ours = [], []
     for batch in outcome.batches:
@@ -163,18 +188,13 @@ def _thinned(workload: Workload, samples: np.ndarray) -> tuple[Workload, np.ndar
     sampler = workload.sampler
     seeds = np.unique(samples[np.linspace(0, len(samples) - 1, _THINNED_SEEDS, dtype=np.int64)])
     part = NeighbourSampler(sampler.graph, sampler.seed_type, sampler.fanouts, True).sample(seeds)
-    unsorted = part.as_graph()
-    adjacency = {
-        relation: compress([tuple(edges.edge_index())], unsorted.node_counts[relation.target])
-        for relation, edges in unsorted.adjacency.items()
-    }
     features = {
         name: workload.features[name].select(
             torch.from_numpy(ids) if len(ids) else torch.tensor([0])
         )
         for name, ids in part.nodes.items()
     }
-    on_part = replace(sampler, graph=Graph(unsorted.node_counts, adjacency))
+    on_part = replace(sampler, graph=part.as_graph().in_order())
     return replace(workload, sampler=on_part, features=features, ranking=None), np.arange(
         len(seeds)
     )
@@ -213,8 +233,15 @@ def batches_by_case(
 
 
 def summarised(
-    name: str, batches: list[Comparison], typical: float, tolerance: float
+    name: str, batches: list[Comparison], typical: float, tolerance: float, kind: Kind = "classes"
 ) -> CaseResult:
+    def agreeing(batch: Comparison) -> Tensor:
+        if kind == "classes" or batch.found.ndim == 1:
+            return classes_in(batch.found) == batch.expected.argmax(1)
+        if kind == "yes or no":
+            return ((batch.found > 0) == (batch.expected > 0)).all(1)
+        return relative_errors(batch, typical) <= tolerance
+
     batch = max(batches, key=lambda each: float(relative_errors(each, typical).max()))
     largest, row = relative_errors(batch, typical).max(0)
     error = min(float(largest), torch.finfo(torch.float32).max)  # JSON has no infinity
@@ -222,13 +249,13 @@ def summarised(
         node=int(batch.seeds[place := int(batch.places[int(row)])]),
         place=place,
         batch_size=len(batch.seeds),
-        expected_class=int(batch.expected[row].argmax()),
-        found_class=int(classes_in(batch.found)[row]),
+        expected_class=int(batch.expected[row].argmax()) if kind == "classes" else None,
+        found_class=int(classes_in(batch.found)[row]) if kind == "classes" else None,
     )
     return CaseResult(
         name=name,
         samples=sum(len(each.places) for each in batches),
-        agreeing=sum(int((classes_in(b.found) == b.expected.argmax(1)).sum()) for b in batches),
+        agreeing=sum(int(agreeing(each).sum()) for each in batches),
         largest_error=error,
         passed=error <= tolerance,
         worst=worst,

@@ -71,6 +71,9 @@ def _open_igbh(
     settings: DataSettings, path: Path, size: str, preparation: Preparation, classes: int | None
 ) -> IGBH:
     settings.refuse(_SELECTING, "IGBH, whose samples are its validation papers")
+    settings.refuse(
+        [] if settings.metric == "accuracy" else ["metric"], "IGBH, which MLPerf scores by accuracy"
+    )
     if (count := settings.num_classes) is None:
         count = 19 if classes == 19 else 2983
     storage = asdict(preparation)

@@ -1,9 +1,8 @@
 """Serves PyG's `HeteroData` or `Data`, whether from a reader, a saved file or a program."""
 
 import hashlib
-import zlib
 from functools import cached_property
-from numbers import Number
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,12 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from rgat_bench.datasets.feature_files import constant_features
+from rgat_bench.datasets.matrices import Matrix
 from rgat_bench.datasets.selection import SelectingDataset, Selection
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array, check_range
+from rgat_bench.graph.dataset import MATRIX, MatrixForm
+from rgat_bench.graph.edge_order import put_in_stored_order
 from rgat_bench.graph.features import (
     DTYPES,
     FeatureTable,
@@ -23,14 +25,15 @@ from rgat_bench.graph.features import (
     differs_from_fp32,
     row_bytes,
 )
-from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.graph.prepared_dataset import Preparation, origin_of
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
-from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Graph, Relation, compress
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Graph, Relation, compress
 from rgat_bench.machine import require_memory
 
 _EDGE_ATTRIBUTES = ("edge_attr", "edge_weight", "edge_type")
 _NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
+_NO_NODE_DATA = ("x", MATRIX, "train_idx", "val_idx", "test_idx")
 _SAVE_IT = "; a graph that is saved and given as --dataset-path can stay on disk"
 _PIECE_EDGES = 1 << 24
 
@@ -52,6 +55,9 @@ class PygDataset(SelectingDataset):
         self._is_borrowed = is_borrowed
         self._nodes, self._edges = _stores_of(data, name)
         self.featureless = frozenset(t for t, nodes in self._nodes.items() if not _has_x(nodes))
+        self.flat_types = frozenset(
+            t for t, n in self._nodes.items() if len(np.shape(n.get("x"))) == 1
+        )
         counts = {t: _node_count(nodes, name, t) for t, nodes in self._nodes.items()}
         labelled = [t for t, nodes in self._nodes.items() if nodes.get("y") is not None]
         self.select(name, counts, labelled, selection)
@@ -75,7 +81,7 @@ class PygDataset(SelectingDataset):
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         return {
-            relation: EdgeSource(edges.shape[1], pieces_of(*edges), _origin(edges))
+            relation: EdgeSource(edges.shape[1], pieces_of(*edges), origin_of(edges))
             for relation, edges in self._edge_arrays.items()
         }
 
@@ -93,20 +99,61 @@ class PygDataset(SelectingDataset):
         return array_reader(read(ids).numpy())
 
     @cached_property
-    def edge_attributes(self) -> dict[str, int]:  # type: ignore[override]
-        if self._selection.ignore_edge_attributes:
-            return {}
+    def attributes(self) -> dict[Attribute, np.ndarray]:  # type: ignore[override]
+        found: dict[Attribute, np.ndarray] = {}
+        for relation, edges in self._edge_arrays.items():
+            if not self._selection.ignore_edge_attributes:
+                found |= self._edge_data(relation, edges.shape[1])
+        for node_type, nodes in self._nodes.items():
+            for name, value in nodes.items():
+                is_taken = name in _NO_NODE_DATA or Attribute(ONLY_RELATION, name) in found
+                if not (is_taken or name.startswith("edge_")) and _has_rows(
+                    value, self._counts[node_type]
+                ):
+                    found[Attribute(node_type, name)] = as_array(value)
+        given = {r: matrix.values for r, matrix in self._matrices.items()}
+        return found | {Attribute(r, MATRIX): each for r, each in given.items() if each is not None}
+
+    def _edge_data(self, relation: Relation, count: int) -> dict[Attribute, np.ndarray]:
+        """Leaves out what is known to be something else, since a graph may have an edge per node."""
+        found = {}
+        for name, value in self._edges[relation].items():
+            if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "mask", "e_id")):
+                continue
+            if _has_rows(value, count):
+                found[Attribute(relation, name)] = as_array(value)
+            elif name in _EDGE_ATTRIBUTES:
+                raise InputError(
+                    f"{self._where(relation)} has {count:,} edges, and its {name} is not a row of "
+                    "numbers for each; --ignore-edge-attributes runs without it"
+                )
+        return found
+
+    @cached_property
+    def _matrices(self) -> dict[Relation, Matrix]:
+        given = {relation: store.get(MATRIX) for relation, store in self._edges.items()}
+        found = {r: Matrix.of(m, self._where(r)) for r, m in given.items() if m is not None}
+        if not self.has_edge_index:
+            return found
         return {
-            name: int(np.prod(np.shape(value)[1:]))
-            for relation, edges in self._edge_arrays.items()
-            for name, value in self._edges[relation].items()
-            if _is_edge_data(name, value, edges.shape[1])
+            relation: matrix.beside(self._edge_arrays[relation])
+            for relation, matrix in found.items()
         }
+
+    @property
+    def matrix_form(self) -> MatrixForm | None:  # type: ignore[override]
+        forms = [matrix.form for matrix in self._matrices.values()]
+        return "other edges" if "other edges" in forms else next(iter(forms), None)
+
+    @property
+    def has_edge_index(self) -> bool:  # type: ignore[override]
+        return all(store.get("edge_index") is not None for store in self._edges.values())
 
     def digest(self) -> str:
         """Hashes every edge and feature as it was given, with the samples and their labels."""
         tables = [source.table for source in self._feature_sources.values()]
         arrays = [self.query_nodes, self.labels_of(self.query_nodes), *self._edge_arrays.values()]
+        arrays += [values for attribute, values in self.attributes.items() if attribute.is_of_edges]
         digest = hashlib.sha256(repr(self.schema).encode())
         for array in [*arrays, *(table.rows.numpy() for table in tables if table)]:
             digest.update(repr(array.shape).encode())
@@ -119,12 +166,14 @@ class PygDataset(SelectingDataset):
             raise InputError(f"{self.name} has no edges")
         return {relation: self._checked_edges(relation) for relation in self._edges}
 
+    def _where(self, relation: Relation) -> str:
+        is_typed = relation != ONLY_RELATION
+        return f"{self.name}'s relation {tuple(relation)}" if is_typed else self.name
+
     def _checked_edges(self, relation: Relation) -> np.ndarray:
-        where = self.name
-        if relation != ONLY_RELATION:
-            where += f"'s relation {tuple(relation)}"
-        store = self._edges[relation]
-        given = store.get("edge_index")
+        where, given = self._where(relation), self._edges[relation].get("edge_index")
+        if not self.has_edge_index and relation in self._matrices:
+            given = self._matrices[relation].edges
         is_dense = getattr(given, "layout", torch.strided) == torch.strided
         edges = as_array(given if is_dense else None)
         if edges.ndim != 2 or len(edges) != 2 or (edges.dtype.kind not in "iu" and edges.size):
@@ -133,12 +182,11 @@ class PygDataset(SelectingDataset):
             if node_type not in self._counts:
                 raise InputError(f"{where} needs `x` or `num_nodes` for the type {node_type}")
             check_range(ids, self._counts[node_type], f"{where}, in its edge_index,", node_type)
-        attributes = [name for name in _EDGE_ATTRIBUTES if store.get(name) is not None]
-        self.refuse_edge_attributes(where, attributes)
         return np.ascontiguousarray(edges, np.int64)
 
     def _features_of(self, node_type: str) -> FeatureSource:
         rows = torch.as_tensor(self._nodes[node_type]["x"])
+        rows = rows[:, None] if node_type in self.flat_types else rows
         if rows.ndim != 2 or len(rows) != self._counts[node_type] or rows.is_complex():
             raise InputError(
                 f"{self.name}'s features `x` must be one row for each {node_type}, not the shape "
@@ -150,7 +198,7 @@ class PygDataset(SelectingDataset):
         rows = rows.detach().cpu().to_dense()
         table = FeatureTable(rows.float().contiguous())
         return FeatureSource(
-            *(len(table), table.width, "fp32", table.between, table, _origin(table.rows.numpy())),
+            *(len(table), table.width, "fp32", table.between, table, origin_of(table.rows.numpy())),
             given=array_reader(rows.numpy()) if differs_from_fp32(rows.dtype) else table.reader(),
             is_borrowed=self._is_borrowed and is_in_place,
         )
@@ -173,6 +221,15 @@ class PygObject(PygDataset):
                 pieces = with_self_loops(pieces, targets, _PIECE_EDGES)
             adjacency[relation] = compress(list(pieces), targets)
         return Graph(self._counts, adjacency)
+
+    def _in_stored_order(self, relation: Relation, attribute: Attribute) -> np.ndarray:
+        given, pieces = (
+            self.attributes[attribute],
+            self.edge_sources()[relation].pieces(_PIECE_EDGES),
+        )
+        stored, repeats = np.empty(given.shape, given.dtype), np.zeros(len(given), np.int32)
+        sum(put_in_stored_order(self.graph.adjacency[relation], pieces, given, stored, repeats))
+        return stored
 
     def parts(self) -> list[StorePart]:
         return []
@@ -207,13 +264,15 @@ def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any
     return nodes, {Relation(*key): store for key, store in data.edge_items() if len(store)}
 
 
-def _is_edge_data(name: str, value: Any, edge_count: int) -> bool:
-    """Leaves out what is known to be something else, since a graph may have an edge per node."""
-    if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "mask", "e_id")):
-        return False
+def _has_rows(value: Any, count: int) -> bool:
+    """Says whether this is a dense array or a list of this many numbers, or rows of them."""
     if isinstance(value, list | tuple):
-        return 0 < len(value) == edge_count and isinstance(value[0], Number)
-    return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (edge_count or -1,)
+        return len(value) == count and all(isinstance(item, Real) for item in value)
+    if isinstance(value, torch.Tensor):
+        is_plain = value.layout == torch.strided and not value.is_complex()
+    else:
+        is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return is_plain and value.shape[:1] == (count,)
 
 
 def _has_x(nodes: Any) -> bool:
@@ -228,7 +287,3 @@ def _node_count(nodes: Any, name: str, node_type: str) -> int:
         if shape := np.shape(nodes.get(attribute)):
             return shape[0]
     raise InputError(f"{name} needs `x` or `num_nodes` for the type {node_type}")
-
-
-def _origin(values: np.ndarray) -> dict[str, Any]:
-    return {"shape": list(values.shape), "crc32": zlib.crc32(values.reshape(-1).data)}

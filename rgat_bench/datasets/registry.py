@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import Dtype
 from rgat_bench.pickling import NAMED_IN_JSON, NameOrObject, PickledOption
-from rgat_bench.settings import Listed, Settings, option
+from rgat_bench.settings import Listed, Metric, Settings, option
 
 DEFAULT_DATASET = "igbh-dgl-tiny"
 PYG_FILE, GRAPHBOLT = "pyg", "graphbolt"
@@ -67,7 +67,12 @@ class LabelSettings(Settings):
         "the GraphBolt features to use, each as name or type:name (default: feat, or those that "
         "fit the model)",
     )
-    ignore_edge_attributes: bool = option(False, "run a graph without its edge weights or features")
+    ignore_edge_attributes: bool = option(
+        False, "give the model none of the edges' weights, features or types"
+    )
+    metric: Metric | None = option(
+        None, "how answers are scored (default: chosen by the model's outputs and the labels)"
+    )
     num_classes: int | None = option(None, "IGBH's label set: 2983 or 19")
     prepared: Path | None = option(None, "the folder for the prepared store (default: the cache)")
     store: str | None = option(None, "a dataset in shared memory, instead of --dataset-path")

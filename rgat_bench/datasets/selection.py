@@ -13,7 +13,7 @@ import numpy as np
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range, is_integer_mask, load_tensors, map_array
-from rgat_bench.graph.dataset import NO_LABEL, dropped_attribute
+from rgat_bench.graph.dataset import NO_LABEL
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.topology import MAX_NODES
 
@@ -72,9 +72,6 @@ class SelectingDataset(PreparedDataset):
         self.class_count = max(least, min_classes or 0)
 
     @abstractmethod
-    def given_labels(self) -> np.ndarray | None: ...
-
-    @abstractmethod
     def stated_classes(self) -> int | None: ...
 
     @abstractmethod
@@ -106,10 +103,6 @@ class SelectingDataset(PreparedDataset):
         if self._label_fault:
             raise InputError(f"{purpose} needs labels, and {self.name} {self._label_fault}")
         super().require_labels(nodes, purpose)
-
-    def refuse_edge_attributes(self, where: str, names: Sequence[str]) -> None:
-        if names and not self._selection.ignore_edge_attributes:
-            raise dropped_attribute(where, names[0])
 
     def _split(self, split: str) -> np.ndarray:
         given, where = self.given_split(split), f"{self.name}'s {split} split"

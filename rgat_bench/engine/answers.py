@@ -8,6 +8,7 @@ import torch
 from rgat_bench.backends.base import Workload
 from rgat_bench.errors import RunError
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.tasks import Task
 
 _PIECE_ROWS = 8192
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
@@ -26,6 +27,19 @@ def on_the_host(output: Output) -> np.ndarray:
         return output
     tensor = torch.as_tensor(output).detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def responses_of(
+    output: Output, seeds: np.ndarray, task: Task, find_cause: FindCause
+) -> np.ndarray:
+    """Checks an output, and returns the seeds' classes or, if the task takes them, the outputs."""
+    output = torch.as_tensor(output)
+    classes = classes_of(output, seeds, task.dataset, find_cause)
+    if not task.takes_outputs or (output.ndim == 1 and task.takes_classes):
+        return classes
+    if output.ndim == 1:
+        raise RunError(f"the backend gives only classes, and {task.metric} needs its outputs")
+    return on_the_host(output)
 
 
 def classes_of(

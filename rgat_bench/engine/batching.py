@@ -174,14 +174,15 @@ class Batcher:
         """Returns whether it was still open. It may wait for the callers that use it themselves."""
         with self._lock:
             was_open, self._is_closing = not self._is_closing, True
-            holders = self._turns, self._long_calls, self._pauses
-            while waits and {thread for each in holders for thread in each.values()} - {
-                get_ident()
-            }:
-                self._quieter.wait()
+            if waits:
+                self._quieter.wait_for(self._has_no_other_user)
             with suppress(InvalidStateError):
                 self.closed.set_result(None)
         return was_open
+
+    def _has_no_other_user(self) -> bool:
+        holders = self._turns, self._long_calls, self._pauses
+        return all(thread == get_ident() for each in holders for thread in each.values())
 
     def _is_next_small(self) -> bool:
         call = self._queue[0]

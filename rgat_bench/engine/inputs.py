@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -46,8 +47,9 @@ class Inputs(NamedTuple):
 
     def sampler(self, sampling: SamplingSettings, name: str = "builtin") -> NeighbourSampler:
         """This loads the graph."""
+        graph, attributes = self.dataset.graph, dict(self.model.attributes)
         return find_sampler(name)(
-            self.dataset.graph,
+            replace(graph, attributes=attributes) if attributes else graph,
             self.dataset.seed_type,
             self.fanouts,
             disjoint=sampling.sampling == "disjoint",
@@ -73,6 +75,7 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
         if module:
             return _with_module(settings, data, open_data, module)
         inputs = _with_built_in_model(settings, data, open_data)
+        note_unread_edge_data(inputs.dataset)
         if settings.outputs.layer is None:
             return inputs
         model = Truncated(inputs.model, settings.outputs.layer)
@@ -92,6 +95,13 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             raise
         log.info("Only the features %s fit the model.", as_typed(fitting[0].data.node_features))
         return fitting[0]
+
+
+def note_unread_edge_data(dataset: Dataset) -> None:
+    if names := sorted({key.name for key in dataset.attributes if key.is_of_edges}):
+        log.warning(
+            "Our own models read no data of the edges, so %s is left out.", " and ".join(names)
+        )
 
 
 def _with_built_in_model(
@@ -122,6 +132,7 @@ def _with_module(
     settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
 ) -> Inputs:
     # These import PyG, which takes seconds.
+    from rgat_bench.models.importing.fitting import Wishes
     from rgat_bench.models.importing.imported import ImportedModule
     from rgat_bench.models.importing.loading import lazy_parameters, load_module
 
@@ -129,9 +140,12 @@ def _with_module(
     # The seed makes every worker's random weights the same.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(settings.sampling.seed)
-        module = load_module(given, file)
+        module = load_module(given, file, settings.model.method)
         unset = lazy_parameters(module)
-        model = ImportedModule(module, dataset, settings.sampling.fanouts, settings.outputs.layer)
+        wishes = Wishes(
+            settings.outputs.layer, settings.model.model_inputs, settings.model.model_output
+        )
+        model = ImportedModule(module, dataset, settings.sampling.fanouts, wishes)
     if (filled := unset - lazy_parameters(model.module)) and not settings.model.random_weights:
         log.warning("The model has never been called, so %s is random.", min(filled))
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:

@@ -170,7 +170,8 @@ def _fit_to_endpoint(dataset: Dataset, outputs: int | None) -> None:
     """A model may know classes that no node has."""
     if outputs is None or outputs == dataset.class_count:
         return
-    if dataset.is_igbh or outputs < dataset.class_count:
+    has_classes = outputs > 1 and dataset.has_labels(dataset.query_nodes)
+    if dataset.is_igbh or (has_classes and outputs < dataset.class_count):
         hint = "; --num-classes chooses IGBH's label set" if dataset.is_igbh else ""
         raise InputError(
             f"the endpoint gives {outputs:,} outputs, and the dataset has {dataset.class_count:,} "
@@ -185,6 +186,7 @@ def _features(
     request, read_ahead = choices.request, choices.given.machine.read_ahead
     # Only these kernels multiply rows as they are stored. All other code decodes them first.
     reads_in_place = choices.backend_name == "fused" and request.device == CPU
+    reads_in_place &= not choices.model.reads_categories  # balancing would change them
     tables = choices.dataset.features_for_products(request.dtype if reads_in_place else "fp32")
     for table in tables.values():
         table.between(0, TYPICAL_ROWS).require_fit(request.dtype)

@@ -12,7 +12,7 @@ from rgat_bench.engine.resolve import combined
 from rgat_bench.engine.targets import Target
 from rgat_bench.graph.dataset import NO_LABEL, Dataset
 from rgat_bench.graph.features import RowReader
-from rgat_bench.graph.topology import Relation
+from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.models.importing.imported import ImportedModule
 from rgat_bench.models.importing.taps import without_taps
 
@@ -24,7 +24,7 @@ def target_for(node_type: str, first: Target) -> Target:
     dataset = _AsLoaded(first.choices.dataset, workload, opened, node_type)
     with torch.inference_mode(False):
         module = without_taps(opened.module)
-        model = ImportedModule(module, dataset, given.sampling.fanouts, given.outputs.layer)
+        model = ImportedModule(module, dataset, given.sampling.fanouts, opened.wishes)
     dataset.fit_to(model.shape.classes)
     model.use_features(workload.features)
     inputs = first.choices.inputs._replace(dataset=dataset, model=model, fanouts=model.fanouts)
@@ -40,9 +40,19 @@ class _AsLoaded(Dataset):
         self, given: Dataset, workload: Workload, model: ImportedModule, node_type: str
     ) -> None:
         self.seed_type, self._model, self._given = node_type, model, given
-        self.graph, self.features = workload.sampler.graph, workload.features
+        self.graph, self.features = (
+            replace(workload.sampler.graph, attributes={}),
+            workload.features,
+        )
         self.featureless, self.has_self_loops = given.featureless, given.has_self_loops
-        self.is_igbh, self.edge_attributes = given.is_igbh, given.edge_attributes
+        self.is_igbh, self.flat_types = given.is_igbh, given.flat_types
+        self.matrix_form, self.has_edge_index = given.matrix_form, given.has_edge_index
+        read = (
+            {key: rows.numpy() for key, rows in model.whole.attributes.items()}
+            if model.whole
+            else model.attributes
+        )
+        self.attributes = {key: read.get(key, values) for key, values in given.attributes.items()}
         self.labels = np.broadcast_to(NO_LABEL, self.graph.node_counts[node_type])
 
     @property
@@ -51,6 +61,10 @@ class _AsLoaded(Dataset):
 
     def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
         return self._model.exact_reader(node_type) or super().given_rows(node_type)
+
+    def stored_attribute(self, attribute: Attribute) -> np.ndarray:
+        stored = self._model.attributes.get(attribute)
+        return self._given.stored_attribute(attribute) if stored is None else stored
 
     def given_edges(self) -> dict[Relation, np.ndarray] | None:
         if not (whole := self._model.whole):

@@ -59,7 +59,10 @@ class Predictor:
             )
         given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
         self._first = first = Target(choices := resolve(given))
-        self.backend, self._shape = str(choices.backend_name), GraphShape(choices.dataset)
+        self.backend, self._shape = (
+            str(choices.backend_name),
+            GraphShape(choices.dataset, choices.model.attributes),
+        )
         self.plan, self.plan_reason = choices.model.plan, choices.model.whole_graph_reason
         self._targets = {first.node_type: first}
         self._locks: dict[int, Lock] = {}  # by process, since a fork may find one held
@@ -72,18 +75,21 @@ class Predictor:
         node_type: str | None = None,
         new_nodes: Any = None,
         new_edges: Any = None,
+        new_attributes: Any = None,
     ) -> torch.Tensor:
         """Returns a row of fp32 outputs, on the CPU, for each id or node of a mask, or for all.
 
         `new_nodes` has rows of features and `new_edges` is an edge index, or they are dicts of
         those by type and relation. They are added for this call alone, and numbered after the rest.
+        `new_attributes` has their rows of each other attribute that the model reads, by its name.
         """
         target, additions = self._target(node_type), None
         count = target.node_count
-        if new_nodes is not None or new_edges is not None:
-            additions = self._shape.additions(new_nodes, new_edges, target.node_type)
-            for name, rows in additions.rows.items():
-                target.choices.model.require_rows(name, rows)
+        if new_nodes is not None or new_edges is not None or new_attributes is not None:
+            additions = self._shape.additions(
+                new_nodes, new_edges, target.node_type, new_attributes
+            )
+            target.choices.model.require_additions(additions)
             count = additions.node_counts[target.node_type]
         seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", target.node_type)
         return torch.from_numpy(target.predict(seeds, additions))

@@ -17,6 +17,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.tasks import Task
 from rgat_bench.host.code import package_digest
 from rgat_bench.host.memory import return_freed_memory
 from rgat_bench.machine import limit_private_memory
@@ -50,6 +51,10 @@ class Choices:
     def capabilities(self) -> Capabilities:
         """A backend that declares nothing has the defaults."""
         return Declaration.of(self.backend_name).on(self.request.device) or Capabilities()
+
+    def task(self) -> Task:
+        """An endpoint's number of outputs is known only once its backend has started."""
+        return Task.of(self.dataset, self.inputs.data.metric)
 
     def chosen_options(self) -> dict[str, Any]:
         """Returns the options that, added to the given ones, leave nothing to choose."""

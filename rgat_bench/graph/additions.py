@@ -1,5 +1,6 @@
 """Checks the nodes and edges that one call adds, and grows a graph by them without copying it."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ from rgat_bench.files.arrays import as_array, check_range
 from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.patches import patch_for
-from rgat_bench.graph.topology import MAX_NODES, Graph, Relation, damaged_edges
+from rgat_bench.graph.topology import (
+    MAX_NODES,
+    Attribute,
+    Graph,
+    Relation,
+    damaged_edges,
+    edge_keys,
+)
 
 
 class Additions(NamedTuple):
@@ -20,6 +28,8 @@ class Additions(NamedTuple):
     """Each is a contiguous int64 [2, edges], with sources above targets."""
     node_counts: dict[str, int]
     """These include the new nodes."""
+    attributes: dict[Attribute, np.ndarray]
+    """Has rows for the new nodes and edges, of each attribute that the model reads."""
 
     def applied_to(self, graph: Graph) -> Graph:
         patches = {}
@@ -28,13 +38,33 @@ class Additions(NamedTuple):
                 patches[relation] = patch_for(*graph.adjacency[relation], edges.ravel())
             except IndexError:
                 raise damaged_edges(relation) from None
-        return Graph(self.node_counts, graph.adjacency, patches)
+        added = {
+            attribute: self._for_patch(graph, attribute.owner, attribute)
+            if isinstance(attribute.owner, Relation)
+            else rows
+            for attribute, rows in self.attributes.items()
+        }
+        return Graph(self.node_counts, graph.adjacency, patches, graph.attributes, added)
+
+    def _for_patch(self, graph: Graph, relation: Relation, attribute: Attribute) -> np.ndarray:
+        """Merges the new edges' rows with those of their targets' stored edges, as a patch does."""
+        (offsets, sources), new = graph.adjacency[relation], self.edges[relation]
+        targets = np.unique(new[1][new[1] < len(offsets) - 1])
+        degrees = offsets[targets + 1] - offsets[targets]
+        places = np.arange(degrees.sum()) + (offsets[targets + 1] - degrees.cumsum()).repeat(
+            degrees
+        )
+        keys = np.append(edge_keys(sources[places], targets.repeat(degrees)), edge_keys(*new))
+        rows = np.concatenate([graph.attributes[attribute][places], self.attributes[attribute]])
+        return rows[keys.argsort(kind="stable")]
 
 
 class GraphShape:
     """Holds what is needed to check rows and edges against a dataset."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, attributes: Mapping[Attribute, np.ndarray]) -> None:
+        """The model reads these `attributes`."""
+        self.attributes, self._flat_types = attributes, dataset.flat_types
         self.node_counts, self.schema = dict(dataset.node_counts), dataset.schema
         self.featureless, self._has_self_loops = dataset.featureless, dataset.has_self_loops
 
@@ -52,6 +82,8 @@ class GraphShape:
             if not (is_count or (rows.ndim == 2 and not rows.shape[1])):
                 raise InputError(f"{node_type} has no features, so {where} is a number of nodes")
             return np.broadcast_to(np.float32(1), (int(rows) if is_count else len(rows), 1))
+        if rows.ndim == 1 and node_type in self._flat_types:
+            rows = rows[:, None]
         if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind not in "biuf":
             raise InputError(
                 f"{where} must be rows of {width:,} features for the type {node_type}, not "
@@ -59,7 +91,9 @@ class GraphShape:
             )
         return rows
 
-    def additions(self, new_nodes: Any, new_edges: Any, node_type: str) -> Additions:
+    def additions(
+        self, new_nodes: Any, new_edges: Any, node_type: str, new_attributes: Any = None
+    ) -> Additions:
         """Rows that are not in a dict are of this node type."""
         if not isinstance(new_nodes, dict):
             new_nodes = {} if new_nodes is None else {node_type: new_nodes}
@@ -77,7 +111,36 @@ class GraphShape:
                 given = edges.get(relation, np.empty((2, 0), np.int64))
                 kept = np.hstack([given[:, given[0] != given[1]], [new, new]])
                 edges[relation] = np.ascontiguousarray(kept)
-        return Additions(rows, edges, counts)
+        attributes = {}
+        if self.attributes or new_attributes:
+            lengths = {
+                **{t: len(r) for t, r in rows.items()},
+                **{r: e.shape[1] for r, e in edges.items()},
+            }
+            attributes = self._attribute_rows(new_attributes or {}, lengths)
+        return Additions(rows, edges, counts, attributes)
+
+    def _attribute_rows(self, given: Any, lengths: dict[Any, int]) -> dict[Attribute, np.ndarray]:
+        """`lengths` has the number of new nodes of each type, and new edges of each relation."""
+        names = list(dict.fromkeys(name for _, name in self.attributes))
+        if not isinstance(given, dict) or not all(name in names for name in given):
+            raise InputError(
+                "new_attributes must be a dict whose keys are among the attributes that the model "
+                f"reads: {', '.join(names) or 'none'}"
+            )
+        found = {}
+        for attribute, stored in self.attributes.items():
+            if attribute.owner not in lengths:
+                continue
+            values, count = given.get(attribute.name), lengths[attribute.owner]
+            values = values.get(attribute.owner) if isinstance(values, dict) else values
+            if values is None and count:
+                kind = "edge" if attribute.is_of_edges else "node"
+                raise InputError(
+                    f"the model reads {attribute}, so new_attributes needs it for each new {kind}"
+                )
+            found[attribute] = _rows_like(stored, values, count, f"the new {attribute}")
+        return found
 
     def _by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
         relations = self.schema.relations
@@ -97,6 +160,19 @@ def _array_of(given: Any, where: str) -> np.ndarray:
     except Exception:
         with reading(where, "an array"):  # entering this at once would cost a tenth of a call
             raise
+
+
+def _rows_like(stored: np.ndarray, given: Any, count: int, where: str) -> np.ndarray:
+    rows, shape = _array_of(given, where) if count else stored[:0], (count, *stored.shape[1:])
+    if rows.shape != shape or rows.dtype.kind not in "biuf":
+        raise InputError(
+            f"{where} must be numbers of the shape {list(shape)}, not {rows.dtype} {list(rows.shape)}"
+        )
+    with np.errstate(all="ignore"):
+        converted = rows.astype(stored.dtype)
+    if not (np.isfinite(converted) if stored.dtype.kind == "f" else converted == rows).all():
+        raise InputError(f"{where} has a value that is not a finite {stored.dtype}")
+    return converted
 
 
 def _checked_edges(relation: Relation, given: Any, counts: dict[str, int]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,10 +11,14 @@ import torch
 from rgat_bench.errors import InputError
 from rgat_bench.graph.balancing import columns_for
 from rgat_bench.graph.features import Columns, FeatureTable, RowReader, dtype_name
-from rgat_bench.graph.topology import Graph, Relation, Schema
+from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
 from rgat_bench.machine import require_memory
 
 NO_LABEL = -1
+MATRIX = "adj_t"
+"""PyG's name for the sparse matrix of a graph. Its values are an attribute of this name."""
+MatrixForm = Literal["csr", "csc", "coo", "SparseTensor", "other edges"]
+"""The last is for a matrix that lies beside an edge index, and does not have the same edges."""
 _SPOT_CHECKS = 256
 
 
@@ -47,8 +51,13 @@ class Dataset:
     """Is true for IGBH and the generated graphs, whose rows are converted with no calibration."""
     is_converted: bool = False
     """Says whether `features` are in a narrower number format than the user gave."""
-    edge_attributes: Mapping[str, int] = {}
-    """Gives the width of each attribute with a row for each edge, which a module might need."""
+    flat_types: frozenset[str] = frozenset()
+    """The user gave these types' features as one number for each node, and not as rows."""
+    attributes: Mapping[Attribute, np.ndarray] = {}
+    """A module may take these beside the features. Edges are in the order of `given_edges`."""
+    matrix_form: MatrixForm | None = None
+    """The user gave the edges as a sparse `adj_t` of this form."""
+    has_edge_index: bool = True
 
     @cached_property
     def schema(self) -> Schema:
@@ -95,6 +104,14 @@ class Dataset:
 
     def given_edges(self) -> dict[Relation, np.ndarray] | None:
         """Returns new edge indices in the user's order, or None if that order is lost."""
+        return None
+
+    def stored_attribute(self, attribute: Attribute) -> np.ndarray:
+        """Returns one of `attributes` for `graph`. Nothing that the user does will change it."""
+        return self.attributes[attribute]
+
+    def given_labels(self) -> np.ndarray | None:
+        """Returns the seed type's labels as the user gave them, which need not be classes."""
         return None
 
     def node_attribute(self, node_type: str, name: str) -> Any:
@@ -146,10 +163,3 @@ class Dataset:
 
 def evenly_spaced(count: int, wanted: int = _SPOT_CHECKS) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, wanted), dtype=np.int64)
-
-
-def dropped_attribute(where: str, name: str) -> InputError:
-    return InputError(
-        f"{where} has {name}, which would be dropped, since a model is given only features and "
-        "edges; --ignore-edge-attributes runs without it"
-    )

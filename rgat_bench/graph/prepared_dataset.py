@@ -1,6 +1,7 @@
 """A dataset whose graph and features come from a reader, by way of the prepared store."""
 
 import hashlib
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from rgat_bench.errors import InputError
+from rgat_bench.files.arrays import map_array
 from rgat_bench.files.folders import prepared_folder
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table
-from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, edge_part, feature_part
+from rgat_bench.graph.stores.parts import (
+    EDGE_VALUES,
+    EdgeSource,
+    FeatureSource,
+    edge_data_part,
+    edge_part,
+    feature_part,
+)
 from rgat_bench.graph.stores.prepared import BALANCED, PreparedStore, StorePart
-from rgat_bench.graph.topology import Graph, Relation, Schema, relation_labels
+from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, relation_labels
 from rgat_bench.machine import free_memory, require_memory
 from rgat_bench.progress import log
 
@@ -99,8 +109,32 @@ class PreparedDataset(Dataset, ABC):
             for relation, source in self.edge_sources().items()
         }
 
+    def stored_attribute(self, attribute: Attribute) -> np.ndarray:
+        values, relation = self.attributes[attribute], attribute.owner
+        if not isinstance(relation, Relation):
+            return values.copy() if self._preparation.copies_borrowed else values
+        if len(values) != (count := len(self.graph.adjacency[relation].sources)):
+            raise InputError(f"{attribute} has {len(values):,} rows, for {count:,} edges")
+        return self._in_stored_order(relation, attribute) if count else values
+
+    def attribute_origin(self, attribute: Attribute) -> dict[str, Any]:
+        """Returns JSON that changes whenever the attribute's values do."""
+        return origin_of(self.attributes[attribute])
+
+    def _in_stored_order(self, relation: Relation, attribute: Attribute) -> np.ndarray:
+        part = edge_data_part(
+            self.edge_sources()[relation],
+            self.graph.adjacency[relation],
+            f"{self.graph.labels[relation]}-{attribute.name}",
+            self.attributes[attribute],
+            self.attribute_origin(attribute),
+        )
+        (folder,) = self.store.ensure([part])
+        return np.asarray(map_array(folder / EDGE_VALUES, kinds="biuf"))
+
     def origins(self) -> list[Any]:
         edges = [source.origin for source in self.edge_sources().values()]
+        edges += [self.attribute_origin(each) for each in self.attributes if each.is_of_edges]
         return edges + [source.origin for source in self._feature_sources.values()]
 
     def parts(self) -> list[StorePart]:
@@ -164,3 +198,7 @@ class PreparedDataset(Dataset, ABC):
 
     def _must_copy(self, source: FeatureSource) -> bool:
         return source.is_borrowed and self._preparation.copies_borrowed
+
+
+def origin_of(values: np.ndarray) -> dict[str, Any]:
+    return {"shape": list(values.shape), "crc32": zlib.crc32(values.reshape(-1).data)}

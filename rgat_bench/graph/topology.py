@@ -37,6 +37,21 @@ class Relation(NamedTuple):
 ONLY_RELATION = Relation(ONLY_TYPE, "to", ONLY_TYPE)
 
 
+class Attribute(NamedTuple):
+    """Names an array that has a row for each node of a type, or for each edge of a relation."""
+
+    owner: str | Relation
+    name: str
+
+    @property
+    def is_of_edges(self) -> bool:
+        return isinstance(self.owner, Relation)
+
+    def __str__(self) -> str:
+        is_typed = self.owner not in (ONLY_TYPE, ONLY_RELATION)
+        return f"{self.name} of {self.owner}" if is_typed else self.name
+
+
 def relation_labels(relations: Collection[Relation]) -> dict[Relation, str]:
     """Labels each relation with its name, or with `source__name__target` if that is shared."""
     uses = Counter(relation.name for relation in relations)
@@ -106,6 +121,27 @@ class Graph:
 
     A patch has the sorted `edge_keys` of all the edges into each target that gained one.
     """
+    attributes: dict[Attribute, np.ndarray] = field(default_factory=dict)
+    """The model reads these beside the features. An edge's row has the edge's place in `sources`."""
+    added_rows: dict[Attribute, np.ndarray] = field(default_factory=dict)
+    """In a grown graph these follow `attributes`, for the new nodes or for a patch's edges."""
+
+    @cached_property
+    def relations_with_data(self) -> set[Relation]:
+        return {owner for owner, _ in self.attributes if isinstance(owner, Relation)}
+
+    def read(self, attribute: Attribute, places: np.ndarray) -> np.ndarray:
+        """Returns the attribute's rows for these node ids, or for the edges at these places."""
+        stored = self.attributes[attribute]
+        if attribute not in self.added_rows:
+            return stored[places]
+        rows, is_new = (
+            np.empty((len(places), *stored.shape[1:]), stored.dtype),
+            places >= len(stored),
+        )
+        rows[~is_new] = stored[places[~is_new]]
+        rows[is_new] = self.added_rows[attribute][places[is_new] - len(stored)]
+        return rows
 
     def edges_of(self, relation: Relation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the relation's offsets, sources and patch, as kernels take them."""
@@ -128,6 +164,22 @@ class Graph:
     def _unsound(self) -> Relation | None:
         edges = self.adjacency.items()
         return next((r for r, a in edges if not a.is_sound(self.node_counts[r.source])), None)
+
+    def in_order(self) -> "Graph":
+        """Sorts each target's sources, which a subgraph has in the order drawn."""
+        ends = {relation: edges.edge_index() for relation, edges in self.adjacency.items()}
+        orders: dict[object, np.ndarray] = {
+            r: edge_keys(*each).argsort(kind="stable") for r, each in ends.items()
+        }
+        adjacency = {
+            r: Adjacency(offsets, sources[orders[r]])
+            for r, (offsets, sources) in self.adjacency.items()
+        }
+        attributes = {
+            key: rows[orders[key.owner]] if key.is_of_edges else rows
+            for key, rows in self.attributes.items()
+        }
+        return Graph(self.node_counts, adjacency, attributes=attributes)
 
     def degrees(self) -> dict[str, np.ndarray]:
         degrees = {name: np.zeros(count, np.int64) for name, count in self.node_counts.items()}

@@ -55,12 +55,14 @@ class StatedScore(NamedTuple):
 class AccuracyLog(NamedTuple):
     file: Path
     indices: np.ndarray
-    classes: np.ndarray
+    answers: np.ndarray
     hash_line: str
 
     @classmethod
-    def read(cls, file: Path, dtype: str | None = None) -> "AccuracyLog":
-        return cls(file, *read_answers(file, dtype), hash_line(file))
+    def read(
+        cls, file: Path, dtype: str | None = None, outputs: int | None = None
+    ) -> "AccuracyLog":
+        return cls(file, *read_answers(file, dtype, outputs), hash_line(file))
 
 
 def hash_line(file: Path, without: bytes = b"") -> str:
@@ -85,14 +87,24 @@ def is_truncated(file: Path) -> bool:
     return _TRUNCATION_MARK in next(_blocks(file), b"")
 
 
-def read_answers(file: Path, dtype: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the sample indices and their classes, in the log's order."""
+def read_answers(
+    file: Path, dtype: str | None = None, outputs: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sample indices, and their classes or their rows of this many float32 outputs."""
     indices, data = bytearray(), bytearray()  # these grow in place, where joining would copy
     for more_indices, more_data in _answers(file):
         indices += more_indices.tobytes()
         data += more_data
     found = np.frombuffer(indices, np.int32)
     size = len(data) // len(found)
+    if outputs:
+        if size != 4 * outputs:
+            raise InputError(
+                f"{file} has {size}-byte responses, which are not {outputs:,} float32 outputs"
+            )
+        return found, np.frombuffer(data, "<f4").reshape(-1, outputs)
+    if size not in (1, 4, 8):
+        raise InputError(f"{file} has responses of {size} bytes, not one class each")
     response_type = np.dtype(dtype or _response_type(size, data)).newbyteorder("<")
     if response_type.itemsize != size:
         raise InputError(f"{file} has {size}-byte responses, which cannot be {dtype}")
@@ -123,7 +135,7 @@ def _answers(file: Path) -> Iterator[tuple[np.ndarray, bytes]]:
                 raise ValueError(f"a qsl_idx is outside 0 to {_MAX_SAMPLES - 1}")
             data = bytes.fromhex("".join(responses))
             sizes |= {digits / 2 for digits in set(map(len, responses))}
-            if len(sizes) > 1 or not sizes <= {1, 4, 8} or len(data) != len(entries) * max(sizes):
+            if len(sizes) > 1 or not data or len(data) != len(entries) * max(sizes):
                 found = sorted(map(int, sizes))
                 raise InputError(f"{file} has responses of {found} bytes, not one class each")
             yield np.array(indices, np.int32), data

@@ -4,47 +4,66 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.engine.answers import FindCause, Output, classes_of
-from rgat_bench.errors import writing
+from rgat_bench.engine.answers import FindCause, Output, responses_of
+from rgat_bench.errors import InputError, writing
 from rgat_bench.files.arrays import check_range
-from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.tasks import Task
 from rgat_bench.harness.accuracy_log import AccuracyLog
+from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.official import ACCURACY_TARGET, is_official
 from rgat_bench.harness.result import Score
 from rgat_bench.progress import log
 
-RESPONSE_TYPE = np.dtype("<i8")
+CLASS_TYPE, OUTPUT_TYPE = np.dtype("<i8"), np.dtype("<f4")
 
 
 class PostProcessIGBH:
-    def __init__(self, dataset: Dataset, find_cause: FindCause = lambda seeds: None) -> None:
-        self._dataset, self._find_cause = dataset, find_cause
+    def __init__(self, task: Task, find_cause: FindCause = lambda seeds: None) -> None:
+        self.task, self._dataset, self._find_cause = task, task.dataset, find_cause
+        self.no_responses = np.empty(0, CLASS_TYPE)
+        """Has the type and the width of the latest responses."""
 
     def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
-        """Returns the seeds' classes. `output` holds either logits or classes."""
-        return classes_of(output, seeds, self._dataset, self._find_cause)
+        """Returns the seeds' classes or, if the scores need them, their outputs in float32."""
+        responses = responses_of(output, seeds, self.task, self._find_cause)
+        self.no_responses = np.empty(
+            (0, *responses.shape[1:]), OUTPUT_TYPE if responses.ndim == 2 else CLASS_TYPE
+        )
+        return responses
 
-    def score(self, indices: np.ndarray, classes: np.ndarray) -> Score:
+    def score(self, indices: np.ndarray, answers: np.ndarray) -> Score:
         """A sample that was answered more than once counts once, by its first answer."""
         dataset = self._dataset
         distinct, first = np.unique(indices, return_index=True)
-        good = int((dataset.labels_of(dataset.query_nodes[distinct]) == classes[first]).sum())
         return Score(
-            accuracy=good / len(distinct),
-            good=good,
+            **scores_of(self.task, dataset.query_nodes[distinct], answers[first]),
             total=len(distinct),
             dataset_total=len(dataset.query_nodes),
             target=ACCURACY_TARGET if is_official(dataset) else None,
         )
 
-    def score_log(self, answers: AccuracyLog, text_file: Path) -> Score:
+    def score_log(self, logged: AccuracyLog, text_file: Path) -> Score:
         """Writes the score, and the log's hash, to `text_file`."""
-        dataset, (file, indices, classes, hash_line) = self._dataset, answers
+        dataset, (file, indices, answers, hash_line) = self._dataset, logged
         check_range(indices, len(dataset.query_nodes), f"{file}, for this dataset,", "qsl_idx")
-        check_range(classes, dataset.class_count, f"{file}, read as {classes.dtype},", "class")
-        if classes.dtype == np.uint8 and dataset.class_count > 256:
+        if answers.ndim == 2:
+            self._check_outputs(file, answers)
+        elif not self.task.takes_classes:
+            raise InputError(f"{file} has only classes, which do not give {self.task.metric}")
+        else:
+            check_range(answers, dataset.class_count, f"{file}, read as {answers.dtype},", "class")
+        if answers.dtype == np.uint8 and dataset.class_count > 256:
             log.warning("%s has one-byte responses, so any class above 255 has wrapped.", file)
-        score = self.score(indices, classes)
+        score = self.score(indices, answers if answers.ndim == 2 else answers.astype(CLASS_TYPE))
         with writing(text_file):
             text_file.write_text(f"{score}\n{hash_line}\n")
         return score
+
+    def _check_outputs(self, file: Path, outputs: np.ndarray) -> None:
+        if np.isnan(outputs).any():
+            raise InputError(f"{file} has an output that is NaN")
+        if self.task.kind == "yes or no" and outputs.min() >= 0 and outputs.max() <= 1:
+            log.warning(
+                "The outputs all lie between 0 and 1. They are taken as logits, so if they are "
+                "probabilities, only ROC-AUC and average precision are right."
+            )

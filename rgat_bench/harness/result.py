@@ -1,6 +1,9 @@
 """Defines the two results of a LoadGen test: an accuracy score and performance figures."""
 
+from collections.abc import Callable
 from typing import Literal
+
+from pydantic import model_serializer
 
 from rgat_bench.records import Record
 
@@ -8,14 +11,24 @@ Mode = Literal["performance", "accuracy", "find-peak"]
 
 
 class Score(Record):
-    accuracy: float
+    """A score that does not apply to the task is None, and is left out of JSON."""
+
+    accuracy: float | None = None
     """This is a fraction, not a percentage."""
-    good: int
+    good: int | None = None
     total: int
     """This counts the distinct samples answered."""
     dataset_total: int
     target: float | None
     """Only MLPerf's dataset has a target."""
+    roc_auc: float | None = None
+    average_precision: float | None = None
+    f1: float | None = None
+    mae: float | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent_scores(self, serialize: Callable[["Score"], dict]) -> dict:
+        return {name: v for name, v in serialize(self).items() if v is not None or name == "target"}
 
     @property
     def is_complete(self) -> bool:
@@ -23,11 +36,18 @@ class Score(Record):
 
     @property
     def passed(self) -> bool:
-        return self.is_complete and self.accuracy >= (self.target or 0)
+        return self.is_complete and (self.accuracy or 0) >= (self.target or 0)
 
     @property
     def line(self) -> str:
-        return f"accuracy={self.accuracy:.3%}, good={self.good}, total={self.total}"
+        parts = [] if self.accuracy is None else [f"accuracy={self.accuracy:.3%}, good={self.good}"]
+        others = {
+            name: getattr(self, name) for name in ("roc_auc", "average_precision", "f1", "mae")
+        }
+        listed = [f"{name}={value:.6g}" for name, value in others.items() if value is not None]
+        return ", ".join(
+            [*parts, f"total={self.total}", *listed] if parts else [*listed, f"total={self.total}"]
+        )
 
     def __str__(self) -> str:
         """Prefixes a partial score, since MLPerf's checker takes `accuracy=...` as complete."""

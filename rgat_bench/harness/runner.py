@@ -44,7 +44,7 @@ class Runner:
     def __init__(self, engine: Engine) -> None:
         self.engine, dataset = engine, engine.choices.dataset
         self.qsl = QSL(dataset.query_nodes)
-        self.post_process = PostProcessIGBH(dataset, engine.backend.find_cause)
+        self.post_process = PostProcessIGBH(engine.choices.task(), engine.backend.find_cause)
         self.first_batches: list[np.ndarray] = []
         """These are the seeds of the latest test's first batches."""
         self._warm_up_numbers = itertools.count(-1, -1)  # so that a test's fresh draws are new

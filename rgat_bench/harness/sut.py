@@ -14,7 +14,7 @@ from rgat_bench.engine.answers import Output
 from rgat_bench.engine.batching import Batch, Client
 from rgat_bench.engine.engine import Engine
 from rgat_bench.harness.loadgen import lg
-from rgat_bench.harness.postprocess import RESPONSE_TYPE, PostProcessIGBH
+from rgat_bench.harness.postprocess import PostProcessIGBH
 
 RESPOND = "respond"
 SAMPLES_KEPT = 256
@@ -42,7 +42,7 @@ class QSL:
 
 
 class SUT:
-    """Serves one test. It hands LoadGen's samples to the engine, and their classes back."""
+    """Serves one test. It hands LoadGen's samples to the engine, and their responses back."""
 
     def __init__(
         self,
@@ -58,7 +58,11 @@ class SUT:
         self._response_thread, self._lock = response_thread, Lock()
         self._responders = SimpleQueue[_Responder]()  # waiting for one keeps outputs from piling up
         for _ in range(engine.concurrency):
-            self._responders.put(_Responder(min(engine.max_batchsize, _PREALLOCATED_RESPONSES)))
+            self._responders.put(
+                _Responder(
+                    min(engine.max_batchsize, _PREALLOCATED_RESPONSES), post_process.no_responses
+                )
+            )
         self._first_batches: dict[int, np.ndarray] = {}
         self.client, self.answered = Client(self._receive), 0
 
@@ -102,20 +106,21 @@ class SUT:
 class _Responder:
     """Reuses its response objects, which cost far more to create than to fill."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, like: np.ndarray) -> None:
+        self._values = like
         self._allocate(capacity)
 
-    def send(self, ids: list[int], classes: np.ndarray) -> None:
+    def send(self, ids: list[int], values: np.ndarray) -> None:
         if len(ids) > len(self._responses):
             self._allocate(max(len(ids), 2 * len(self._responses)))
-        self._classes[: len(ids)] = classes
+        self._values[: len(ids)] = values
         responses = self._responses[: len(ids)]
         deque(map(_SET_ID, responses, ids), maxlen=0)
         lg.QuerySamplesComplete(responses)  # copies the data before it returns
 
     def _allocate(self, capacity: int) -> None:
-        self._classes = np.zeros(capacity, RESPONSE_TYPE)
-        first, size = self._classes.ctypes.data, RESPONSE_TYPE.itemsize
+        self._values = np.zeros((capacity, *self._values.shape[1:]), self._values.dtype)
+        first, size = self._values.ctypes.data, self._values[0].nbytes
         self._responses = [
             lg.QuerySampleResponse(0, first + size * i, size) for i in range(capacity)
         ]

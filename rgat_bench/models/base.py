@@ -13,7 +13,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
-from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Schema, relation_labels
+from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
 from rgat_bench.network.description import ALL_OPERATIONS, Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
@@ -62,6 +62,10 @@ class Model(nn.Module, ABC):
     """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
     whole_graph_reason: str | None = None
     """Names the layer for which a user's module runs on the whole graph, and not on subgraphs."""
+    attributes: Mapping[Attribute, np.ndarray] = {}
+    """A user's module reads these beside the features. They become `Graph.attributes`."""
+    reads_categories: bool = False
+    """Says whether a column of the features numbers the rows of an embedding."""
     convolution_names: tuple[str, ...] = ()
     weights_digest: str | None = None
     """This and `convolution_names` identify a user's module, which may have no checkpoint."""
@@ -127,6 +131,10 @@ class Model(nn.Module, ABC):
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
         """Refuses new features that the model would not read as they were given."""
+
+    def require_additions(self, additions: Additions) -> None:
+        for node_type, rows in additions.rows.items():
+            self.require_rows(node_type, rows)
 
     def on_grown(self, additions: Additions) -> "Model":
         """Returns a model that knows of the additions, if it reads more than its subgraph."""

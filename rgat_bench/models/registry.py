@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rgat_bench.errors import InputError
 from rgat_bench.imports import load_callable
@@ -35,6 +35,15 @@ def _name_or_factory(name: str) -> str:
     return name
 
 
+def _pairs(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    pairs = [pair.partition("=") for pair in given.split(",")]
+    if not all(argument and sign for argument, sign, _ in pairs):
+        raise ValueError("give pairs such as edge_weight=weight, with commas between them")
+    return {argument.strip(): name.strip() or None for argument, _, name in pairs}
+
+
 NameOrFactory = Annotated[str, AfterValidator(_name_or_factory)]
 
 
@@ -60,6 +69,17 @@ class ModelSettings(Settings):
         "dict of your own model",
     )
     random_weights: bool = option(False, "run the model at its default size with no checkpoint")
+    model_inputs: Annotated[dict[str, str | None], BeforeValidator(_pairs)] | None = option(
+        None,
+        "the graph's attribute for each argument of your model, such as edge_weight=weight; an "
+        "empty name leaves the argument out (default: the attribute of the argument's name)",
+    )
+    method: str | None = option(None, "the method of your model to call (default: forward)")
+    model_output: Annotated[int, Field(ge=0)] | None = option(
+        None,
+        "the place of the output in a tuple that your model returns (default: the one that fits "
+        "the labels, or else the first with a row for each node)",
+    )
 
     @property
     def module(self) -> PickledOption | str | None:
@@ -86,6 +106,8 @@ class ModelSettings(Settings):
     def _check_weights(self) -> "ModelSettings":
         if self.model_path and self.random_weights:
             raise InputError("give --model-path or --random-weights, not both")
+        if not self.module:
+            self.refuse(["model_inputs", "method", "model_output"], "our own models")
         if self.model and self.random_weights:
             raise InputError("--random-weights does not apply to a model given as an object")
         return self

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Relation, Schema
+from rgat_bench.graph.topology import Attribute, Relation, Schema
 from rgat_bench.network.rowwise import ROW_OPERATIONS, RowOperation
 
 NO_ACTIVATION, RELU = 1.0, 0.0
@@ -19,6 +19,10 @@ BASIC_OPERATIONS = frozenset({"own", "sum", "mean", "attention", "normalised"})
 """A backend reads only these, unless it declares others."""
 WIRINGS = frozenset({"self_loops", "skip_connections", "repeated_relations", "uneven_layers"})
 """These operations change which rows and edges a term reads."""
+DATA_OPERATIONS = frozenset(
+    {"edge_weights", "edge_types", "edge_features", "loop_rules", "node_attributes"}
+)
+"""These operations read the graph's attributes, or treat its own self-loops in another way."""
 
 
 class Aggregator(IntEnum):
@@ -32,11 +36,29 @@ class Aggregator(IntEnum):
     NORMALISED = 4
     """Weighs an edge by 1 / sqrt(d_u d_v), with the whole graph's degrees, as GCN does.
 
-    A target that drew k of its d edges scales them by d / k, so its sum is unbiased.
+    A target that drew k of its d edges scales them by d / k, so its sum is unbiased. With edge
+    weights, a degree is their sum.
     """
+    MAX = 5
+    """Takes each column's largest value before the weights are applied."""
+    MATCHING = 6
+    """Is attention whose scores compare both ends' rows, as `Matching` says."""
+    LOOKUP = 7
+    """Takes the column of the weights whose number is in the term's `column` of the own row."""
+    TIMES = 8
+    """Multiplies the sum of the earlier terms by this one, which reads the own row."""
+    AT_LEAST = 9
+    """Raises the sum of the earlier terms to this one, which reads the own row."""
+
+    @property
+    def reads_edges(self) -> bool:
+        return self not in (self.OWN, self.LOOKUP, self.TIMES, self.AT_LEAST)
 
 
-ALL_OPERATIONS = frozenset({*(each.name.lower() for each in Aggregator), *WIRINGS, *ROW_OPERATIONS})
+_ONLY_IMPORTED = Aggregator.MATCHING, Aggregator.LOOKUP, Aggregator.TIMES, Aggregator.AT_LEAST
+ALL_OPERATIONS = frozenset(
+    {*(each.name.lower() for each in Aggregator), *WIRINGS, *DATA_OPERATIONS, *ROW_OPERATIONS}
+)
 
 
 class Table(NamedTuple):
@@ -56,6 +78,62 @@ class Attention(NamedTuple):
     """Projects the target to z_v if its width differs from the source's. None shares weights."""
 
 
+class Matching(NamedTuple):
+    """A source's key is its first columns, and a target's query is its row. Both have heads.
+
+    An edge scores `query . key` or, with vectors, `vectors . leaky_relu(query + key, slope)`.
+    """
+
+    heads: int
+    vectors: Tensor | None = None  # [heads, head width]
+    slope: float = NO_ACTIVATION
+    shares_softmax: bool = False
+    """One softmax covers the edges of all of an update's terms that say so, as in `HGTConv`."""
+
+
+class Column(NamedTuple):
+    """Names one number for each edge, in an attribute of the relation."""
+
+    attribute: str
+    number: int = 0
+
+
+class EdgeFeatures(NamedTuple):
+    """Their product with `weights` is added to an edge's scores or, under matching, to its key."""
+
+    attribute: str
+    weights: Tensor
+    loop: float | Literal["mean", "sum"] = 0.0
+    """An added self-loop has this in each column, or this aggregate of its node's other edges."""
+    joins_messages: bool = False
+    """Says whether the product is added to the edge's message too."""
+
+
+class EdgeRules(NamedTuple):
+    """Says which of a relation's edges a term reads, and what it reads of them."""
+
+    weights: Column | None = None
+    """Each message is multiplied by this."""
+    types: Column | None = None
+    wanted_type: int = 0
+    """Only the edges that have this in `types` count."""
+    features: EdgeFeatures | None = None
+    loop_weight: float = 1.0
+    stored_loops: Literal["dropped", "last", "kept"] = "dropped"
+    """Where self-loops are added, the graph's own are dropped, or kept beside them, or else the
+    last of a node's own gives the added one its weight.
+    """
+
+    def operations(self) -> set[str]:
+        applies = {
+            "edge_weights": self.weights,
+            "edge_types": self.types,
+            "edge_features": self.features,
+            "loop_rules": (self.loop_weight, self.stored_loops) != (1, "dropped"),
+        }
+        return {name for name, is_used in applies.items() if is_used}
+
+
 class Term(NamedTuple):
     """Projects rows with `weights` [outputs, inputs], and aggregates them over `relation`."""
 
@@ -69,6 +147,13 @@ class Term(NamedTuple):
     """The rows come from this earlier layer, or from `FEATURES`. None means the layer below."""
     target_layer: int | None = None
     """Says the same of the targets' rows, which only attention reads."""
+    edges: EdgeRules = EdgeRules()
+    matching: Matching | None = None
+    column: int = 0
+
+    @property
+    def reads_targets(self) -> bool:
+        return bool(self.attention or self.matching)
 
     def tables(self, output: Table) -> tuple[Table, Table]:
         """Returns the sources' table and the targets'. Without attention, the first is repeated."""
@@ -78,7 +163,7 @@ class Term(NamedTuple):
 
         source_type = self.relation.source if self.relation else output.node_type
         source = table(self.source_layer, source_type)
-        return source, table(self.target_layer, output.node_type) if self.attention else source
+        return source, table(self.target_layer, output.node_type) if self.reads_targets else source
 
     @property
     def target_weights(self) -> Tensor:
@@ -118,6 +203,11 @@ class Network(NamedTuple):
     """Each layer has an update for every node type."""
     classifier: Update | None = None
     """Turns the seeds' last rows into logits. Without one, those rows are the logits."""
+    inputs: tuple[str, ...] = ()
+    """Terms read these attributes of the nodes as the layers below `FEATURES`, from the top."""
+
+    def attribute_of(self, table: Table) -> Attribute:
+        return Attribute(table.node_type, self.inputs[FEATURES - 1 - table.layer])
 
     def updates(self, seed_type: str) -> dict[Table, Update]:
         """Lists every update, in order, by the table that it writes."""
@@ -140,8 +230,11 @@ class Network(NamedTuple):
                 found.add("repeated_relations")
             for term in update.terms:
                 found.add(term.aggregator.name.lower())
+                found |= term.edges.operations()
                 if term.self_loops:
                     found.add("self_loops")
+                if term.tables(output)[0].layer < FEATURES:
+                    found.add("node_attributes")
                 if any(table.layer != output.layer - 1 for table in term.tables(output)):
                     found.add("skip_connections")
         return found
@@ -187,6 +280,20 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def copied_scale(term: Term) -> float | None:
+    """Returns the factor, if the term's weights only multiply each column by the same one."""
+    weights = term.weights
+    if term.reads_targets or term.aggregator in (Aggregator.MAX, Aggregator.LOOKUP):
+        return None
+    diagonal = weights.diagonal()
+    is_diagonal = weights.shape[0] == weights.shape[1] and weights.count_nonzero() == len(diagonal)
+    return (
+        float(diagonal[0])
+        if is_diagonal and diagonal[0] and (diagonal == diagonal[0]).all()
+        else None
+    )
+
+
 def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:
     return {t.relation: t for update in layer.values() for t in update.terms if t.relation}
 
@@ -209,7 +316,9 @@ def _fault(
         aggregator, relation = term.aggregator, term.relation
         if not (isinstance(aggregator, Aggregator) and isinstance(relation, Relation | None)):
             return "a term takes an `Aggregator`, weights, and one of `schema.relations`"
-        if (aggregator == Aggregator.OWN) != (relation is None):
+        if aggregator in _ONLY_IMPORTED or term.matching or term.edges.operations():
+            return "matching, lookups, joins and the edges' data are only for a user's own module"
+        if aggregator.reads_edges != bool(relation):
             return "every aggregator but OWN needs a relation, and OWN takes none"
         if relation and relation not in relations:
             return f"{tuple(relation)} is not a relation into this type"

@@ -1,5 +1,7 @@
 """Turns a subgraph's edges into those that a term reads, with its self-loops and degree weights."""
 
+import math
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rgat_bench.files.compiled import kept_kernel
-from rgat_bench.graph.topology import Adjacency, Relation
-from rgat_bench.network.description import Aggregator, Term
+from rgat_bench.graph.topology import Adjacency, Attribute, Graph, Relation
+from rgat_bench.network.description import Aggregator, Column, EdgeFeatures, Term
 from rgat_bench.sampling import kernels
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -25,10 +27,13 @@ class TermEdges(NamedTuple):
 
     ends: Tensor  # [2, edges], with sources above targets
     weights: Tensor | None = None
+    features: Tensor | None = None
 
 
 def term_edges(subgraph: Subgraph, device: torch.device | str, term: Term, hops: int) -> TermEdges:
     assert term.relation
+    if term.edges.operations():
+        return _edges_by_rules(subgraph, device, term, term.relation, hops)
     is_normalised = term.aggregator == Aggregator.NORMALISED
     edges, weights = edges_for(subgraph, term.relation, term.self_loops, is_normalised)
     edges = edges.first(subgraph.reached[term.relation.target][hops])
@@ -36,6 +41,94 @@ def term_edges(subgraph: Subgraph, device: torch.device | str, term: Term, hops:
     if weights is None:
         return TermEdges(index)
     return TermEdges(index, torch.from_numpy(weights[: len(edges.sources)]).to(device))
+
+
+def _edges_by_rules(
+    subgraph: Subgraph, device: torch.device | str, term: Term, relation: Relation, hops: int
+) -> TermEdges:
+    rules, ids, drawn = (
+        term.edges,
+        subgraph.nodes[relation.target],
+        subgraph.edges_within(relation, hops),
+    )
+    (u, v), targets = drawn.edge_index(), np.arange(len(drawn.offsets) - 1)
+
+    def rows_of(attribute: str) -> np.ndarray:
+        return as_rows(
+            subgraph.graph.read(Attribute(relation, attribute), subgraph.places[relation][: len(u)])
+        )
+
+    def column(named: Column) -> np.ndarray:
+        return rows_of(named.attribute)[:, named.number]
+
+    weights = column(rules.weights).astype(np.float64) if rules.weights else np.ones(len(u))
+    loop_weights = np.full(len(targets), rules.loop_weight)
+    if term.aggregator == Aggregator.NORMALISED:
+        factors = degree_factors(
+            subgraph.graph, term, ids[: subgraph.reached[relation.target][hops + 1]]
+        )
+        roots, unbiased = factors.inverse_roots, factors.edge_counts[v] / np.diff(drawn.offsets)[v]
+        weights *= unbiased * roots[u] * roots[v]
+        loop_weights = factors.loop_weights[targets] * roots[targets] ** 2
+    is_kept = column(rules.types) == rules.wanted_type if rules.types else np.ones(len(u), bool)
+    if term.self_loops and rules.stored_loops != "kept":
+        is_kept &= ids[u] != ids[v]
+    ends, weights = np.stack([u, v])[:, is_kept], weights[is_kept]
+    features = (
+        rows_of(rules.features.attribute)[is_kept].astype(np.float64) if rules.features else None
+    )
+    if term.self_loops:
+        if rules.features and features is not None:
+            features = np.vstack(
+                [features, _loop_rows(rules.features, features, ends[1], len(targets))]
+            )
+        ends, weights = np.hstack([ends, [targets, targets]]), np.append(weights, loop_weights)
+    found = TermEdges(torch.from_numpy(ends).to(device), torch.from_numpy(weights).to(device))
+    return (
+        found
+        if features is None
+        else found._replace(features=torch.from_numpy(features).to(device))
+    )
+
+
+def _loop_rows(features: EdgeFeatures, rows: np.ndarray, v: np.ndarray, count: int) -> np.ndarray:
+    totals = np.zeros((count, rows.shape[1]))
+    if not isinstance(features.loop, str):
+        return totals + features.loop
+    np.add.at(totals, v, rows)
+    degrees = np.bincount(v, minlength=count).clip(1)
+    return totals / degrees[:, None] if features.loop == "mean" else totals
+
+
+def as_rows(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), math.prod(values.shape[1:]))
+
+
+class DegreeFactors(NamedTuple):
+    inverse_roots: np.ndarray
+    loop_weights: np.ndarray
+    edge_counts: np.ndarray
+
+
+def degree_factors(graph: Graph, term: Term, ids: np.ndarray) -> DegreeFactors:
+    """Reads all of the edges into these nodes, whose weights sum to their degrees."""
+    assert term.relation
+    rules, source_count = term.edges, graph.node_counts[term.relation.source]
+    every_edge = partial(kernels.draw, *graph.edges_of(term.relation), source_count, ids, 2**62, 0)
+    (counts, sources), (_, places) = every_edge(False), every_edge(True)
+    weights, rows = np.ones(len(places)), np.arange(len(ids)).repeat(counts)
+    if rules.weights:
+        attribute = Attribute(term.relation, rules.weights.attribute)
+        weights *= as_rows(graph.read(attribute, places))[:, rules.weights.number]
+    loop_weights = np.full(len(ids), rules.loop_weight * term.self_loops)
+    if term.self_loops and rules.stored_loops != "kept":
+        is_loop = sources == ids[rows]
+        if rules.stored_loops == "last":
+            loop_weights[rows[is_loop]] = weights[is_loop]
+        weights[is_loop] = 0
+    degrees = np.bincount(rows, weights, len(ids)) + loop_weights
+    with np.errstate(all="ignore"):  # as in PyG, a negative degree gives NaN
+        return DegreeFactors(np.where(degrees == 0, 0, degrees**-0.5), loop_weights, counts)
 
 
 def edges_for(

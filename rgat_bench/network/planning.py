@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from rgat_bench.network.description import Network, Table, Update
+from rgat_bench.graph.topology import Attribute
+from rgat_bench.network.description import FEATURES, Network, Table, Update
 
 
 class PlannedUpdate(NamedTuple):
@@ -31,6 +32,12 @@ def planned_updates(network: Network, seed_type: str) -> list[PlannedUpdate]:
         planned.append(PlannedUpdate(output, hops[output], update))
         planned[-1].widen(hops)
     return planned[::-1]
+
+
+def attribute_tables(network: Network, seed_type: str) -> dict[Table, Attribute]:
+    """Lists the nodes' attributes that the logits need."""
+    read = {table for each in planned_updates(network, seed_type) for table in each.inputs()}
+    return {table: network.attribute_of(table) for table in sorted(read) if table.layer < FEATURES}
 
 
 def hops_needed(network: Network, seed_type: str) -> int:

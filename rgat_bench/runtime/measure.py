@@ -41,11 +41,13 @@ def measure(
     confs = read_confs(settings)
     choices = resolve(settings.for_engine(), owns_process=True)
     rules, dataset = rules_for(settings, confs, choices.dataset), choices.dataset
-    if rules.is_accuracy_run():
-        dataset.require_labels(dataset.query_nodes, "an accuracy run")
+    if rules.is_accuracy_run() and not choices.given.has_remote_model:
+        choices.task().require_labels(dataset.query_nodes, "an accuracy run")
 
     # Start: load the graph and make the backend, here or in workers.
     with closing(Engine(choices)) as engine:
+        if rules.is_accuracy_run() and choices.given.has_remote_model:  # now its outputs are known
+            choices.task().require_labels(dataset.query_nodes, "an accuracy run")
         clear_output(settings.output)
 
         # Measure: LoadGen issues samples, and the engine answers them.
@@ -60,8 +62,11 @@ def measure(
 
     # Record: score the answers, and write down what ran.
     score, invalid_reasons = None, detail.invalid_reasons()
+    has_outputs = runner.post_process.no_responses.ndim == 2
     if detail.mode == "accuracy":
-        answers = AccuracyLog.read(folder / ACCURACY_LOG)
+        answers = AccuracyLog.read(
+            folder / ACCURACY_LOG, outputs=dataset.class_count if has_outputs else None
+        )
         score = runner.post_process.score_log(answers, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
@@ -84,6 +89,7 @@ def measure(
         not_submittable=list(obstacles(choices, md5, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
+        responses="float32" if has_outputs else "classes",
         work=None
         if score or choices.backend_name == HTTP_BACKEND
         else needed_work(choices.inputs, settings.sampling, runner.first_batches),

@@ -113,6 +113,8 @@ class RunResult(Record):
     not_submittable: list[str]
     performance: Performance | None
     accuracy_results: Score | None = None
+    responses: Literal["classes", "float32"] = "classes"
+    """Says whether each response in the accuracy log is a class, or the model's outputs."""
     work: Work | None = None
     """Is counted in a performance run's first batches."""
     peak_rates: PeakRates | None = None
@@ -143,6 +145,11 @@ class RunResult(Record):
     def departures(self) -> list[str]:
         """Lists `not_submittable`, except for a user's own graph, which nobody means to submit."""
         return [] if self.graph and self.graph.is_users else self.not_submittable
+
+    @property
+    def logged_outputs(self) -> int | None:
+        """Gives the number of outputs in a response, unless the responses are classes."""
+        return self.graph.classes if self.graph and self.responses == "float32" else None
 
     def ceiling_shares(self) -> dict[str, float]:
         if not (self.peak_rates and self.work and self.performance):

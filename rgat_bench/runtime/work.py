@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from rgat_bench.backends.fused.plan import fewest_projected_rows
+from rgat_bench.devices import CPU
 from rgat_bench.engine.inputs import Inputs
 from rgat_bench.graph.topology import Graph
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
-from rgat_bench.network.edges import edges_for
+from rgat_bench.network.description import Aggregator, copied_scale
+from rgat_bench.network.edges import term_edges
 from rgat_bench.network.planning import PlannedUpdate, planned_updates
 from rgat_bench.runtime.result import Work
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -81,8 +82,19 @@ def _operations(planned: list[PlannedUpdate], subgraph: Subgraph) -> int:
     for output, hops, update in planned:
         for term in update.terms:
             rows = subgraph.reached[output.node_type][hops]
+            if (
+                term.aggregator == Aggregator.LOOKUP
+                or term.matching
+                or copied_scale(term) is not None
+            ):
+                continue
             if term.relation:
-                edges = edges_for(subgraph, term.relation, term.self_loops, is_normalised=False)
-                rows = fewest_projected_rows(edges.adjacency.first(rows))
+                u, v = term_edges(subgraph, CPU, term, hops).ends.numpy()
+                targets = len(np.unique(v))
+                rows = (
+                    targets
+                    if term.aggregator == Aggregator.MAX
+                    else min(len(np.unique(u)), targets)
+                )
             total += 2 * rows * term.weights.numel()
     return total

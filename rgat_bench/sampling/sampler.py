@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -62,6 +62,8 @@ class NeighbourSampler:
         object.__setattr__(self, "limits", tuple(limits))
         if type(self) is not NeighbourSampler:  # a framework or a GPU reads the edges unchecked
             self.graph.require_sound()
+            if attribute := next(iter(self.graph.attributes), None):
+                raise InputError(f"the model reads {attribute}, which needs --sampler builtin")
         if EVERY_EDGE in self.fanouts:  # backends size their memory by the fan-outs
             counts = (self._largest_degree if n == EVERY_EDGE else n for n in self.fanouts)
             object.__setattr__(self, "fanouts", tuple(counts))
@@ -98,7 +100,7 @@ class NeighbourSampler:
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many edges each target draws, and their sources. All nodes are keys."""
-        return self._own_draws(relation, targets, hop, gives_places=False)
+        return self._own_draws(relation, targets, hop, self.salt(), gives_places=False)
 
     def edge_places(self, subgraph: Subgraph, relation: Relation) -> np.ndarray:
         """Returns each sampled edge's place in the graph's `sources`, so that data can follow it.
@@ -110,14 +112,17 @@ class NeighbourSampler:
             raise InputError("only our own sampler, in a numbered batch, can place its edges")
         ids, ends = subgraph.nodes[relation.target], [0, *subgraph.reached[relation.target][:-1]]
         frontiers = enumerate(ids[start:end] for start, end in pairwise(ends))
-        draws = (self._own_draws(relation, new, hop, gives_places=True) for hop, new in frontiers)
+        draws = (
+            self._own_draws(relation, new, hop, self.salt(), gives_places=True)
+            for hop, new in frontiers
+        )
         return np.concatenate([np.empty(0, np.int64), *(places for _, places in draws)])
 
     def _own_draws(
-        self, relation: Relation, targets: np.ndarray, hop: int, gives_places: bool
+        self, relation: Relation, targets: np.ndarray, hop: int, salt: int, gives_places: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         adjacency, sources = self.graph.edges_of(relation), self.graph.node_counts[relation.source]
-        stream = self.stream(relation, hop) ^ self.salt()
+        stream = self.stream(relation, hop) ^ salt
         try:
             return draw(*adjacency, sources, targets, self.fanouts[hop], stream, gives_places)
         except IndexError:
@@ -151,15 +156,23 @@ class NeighbourSampler:
         degrees = {relation: [np.zeros(1, np.int64)] for relation in graph.adjacency}
         sources = {relation: [np.empty(0, np.int32)] for relation in graph.adjacency}
         frontier = dict(keys)
+        edge_places = {relation: [np.empty(0, np.int64)] for relation in graph.relations_with_data}
+
+        def draw_edges(relation: Relation, hop: int) -> tuple[np.ndarray, np.ndarray]:
+            if relation not in edge_places:
+                return self.draw(relation, frontier[relation.target], hop)
+            same_draws = partial(
+                self._own_draws, relation, frontier[relation.target], hop, self.salt()
+            )
+            edge_places[relation].append(same_draws(gives_places=True)[1])
+            return same_draws(gives_places=False)
 
         # Each array is freed as soon as it is used, since a large batch needs many megabytes.
         for hop in range(len(self.fanouts)):
             for node_type in keys:
                 sending = [r for r in sources if r.source == node_type and len(frontier[r.target])]
                 if sending:
-                    counts, found = zip(
-                        *(self.draw(r, frontier[r.target], hop) for r in sending), strict=True
-                    )
+                    counts, found = zip(*(draw_edges(r, hop) for r in sending), strict=True)
                     sizes, joined = list(map(len, found)), np.concatenate(found)
                     del found
                     max_new = graph.node_counts[node_type] * copies
@@ -179,7 +192,8 @@ class NeighbourSampler:
         }
         for known in keys.values():
             known &= ID_MASK
-        return Subgraph(graph, keys, reached, edges)
+        placed = {relation: np.concatenate(parts) for relation, parts in edge_places.items()}
+        return Subgraph(graph, keys, reached, edges, placed)
 
 
 class SamplerOnGpu(NeighbourSampler):

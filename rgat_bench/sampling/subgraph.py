@@ -1,11 +1,11 @@
 """Defines the subgraph that a sampler draws for one batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rgat_bench.graph.topology import Adjacency, Graph, Relation, compress
+from rgat_bench.graph.topology import Adjacency, Attribute, Graph, Relation, compress
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Subgraph:
     """`reached[type][h]` nodes lie within `h` hops of a seed."""
     edges: dict[Relation, Adjacency]
     """These are the edges drawn by the nodes before the last hop, in the subgraph's numbering."""
+    places: dict[Relation, np.ndarray] = field(default_factory=dict)
+    """Gives each edge's place in `graph`, for the relations that have data."""
 
     @classmethod
     def from_edge_index(
@@ -35,8 +37,22 @@ class Subgraph:
         edges = {r: compress([(u, v)], reached[r.target][-2]) for r, (u, v) in edge_index.items()}
         return cls(graph, nodes, reached, edges)
 
+    @classmethod
+    def of_whole(cls, graph: Graph, hops: int) -> "Subgraph":
+        """Has every node of the graph as a seed."""
+        nodes = {name: np.arange(count) for name, count in graph.node_counts.items()}
+        reached = {name: [count] * (hops + 1) for name, count in graph.node_counts.items()}
+        places = {r: np.arange(len(graph.adjacency[r].sources)) for r in graph.relations_with_data}
+        return cls(graph, nodes, reached, graph.adjacency, places)
+
     def seeds(self, seed_type: str) -> np.ndarray:
         return self.nodes[seed_type][: self.reached[seed_type][0]]
+
+    def read(self, attribute: Attribute) -> np.ndarray:
+        """Returns the attribute's rows for the subgraph's nodes or edges."""
+        owner = attribute.owner
+        places = self.places[owner] if isinstance(owner, Relation) else self.nodes[owner]
+        return self.graph.read(attribute, places)
 
     def with_every_target(self) -> "Subgraph":
         """Gives the furthest nodes, which drew no edges, their empty lists of them."""
@@ -46,7 +62,11 @@ class Subgraph:
     def as_graph(self) -> Graph:
         """Treats the rows as the nodes of a graph. A type without any gets one."""
         counts = {name: max(1, len(ids)) for name, ids in self.nodes.items()}
-        return Graph(counts, self._edges_for(counts))
+        attributes = {each: self.read(each) for each in self.graph.attributes}
+        for attribute, rows in attributes.items():
+            if not (len(rows) or attribute.is_of_edges):
+                attributes[attribute] = self.graph.attributes[attribute][:1]
+        return Graph(counts, self._edges_for(counts), attributes=attributes)
 
     def edges_within(self, relation: Relation, hops: int) -> Adjacency:
         """Returns the edges into the targets that lie within `hops` hops."""

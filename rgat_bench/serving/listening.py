@@ -56,7 +56,10 @@ def _warm_up(target: Target) -> None:
     target.predict(first)
     if not target.choices.model.whole_graph_reason:
         edges = dict.fromkeys(dataset.schema.relations, np.zeros((2, 1), np.int64))
-        target.predict(first, GraphShape(dataset).additions(None, edges, target.node_type))
+        shape, zeros = GraphShape(dataset, target.choices.model.attributes), dict[str, dict]()
+        for (owner, name), rows in shape.attributes.items():
+            zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
+        target.predict(first, shape.additions(None, edges, target.node_type, zeros))
 
 
 def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:

@@ -13,6 +13,7 @@ from rgat_bench.protocol import IDS, OUTPUT, TEXT, quoted
 from rgat_bench.serving.own_ids import own_ids, required_ids
 
 _NODES, _IDS, _EDGES = "new_nodes", "new_ids", "new_edges"
+_ATTRIBUTES = "new_attributes"
 
 
 class TooManyError(InputError):
@@ -34,7 +35,7 @@ class _Names(NamedTuple):
 class QuestionReader:
     def __init__(self, choices: Choices, id_attribute: str | None, max_ids: int) -> None:
         dataset, self._model, self._max_ids = choices.dataset, choices.model, max_ids
-        self._shape, self._type = GraphShape(dataset), dataset.seed_type
+        self._shape, self._type = GraphShape(dataset, self._model.attributes), dataset.seed_type
         self._formats = {dataset.feature_dtype, choices.request.dtype}
         self._names: dict[str, _Names] = {}
         if id_attribute:
@@ -49,6 +50,15 @@ class QuestionReader:
         for relation in relations:
             name = f"{_EDGES}.{'__'.join(relation)}" if is_typed or relations[1:] else _EDGES
             self._inputs[name] = _EDGES, relation
+        for attribute in self._model.attributes:
+            owner = (
+                attribute.owner if isinstance(attribute.owner, str) else "__".join(attribute.owner)
+            )
+            name = f"{_ATTRIBUTES}.{attribute.name}"
+            self._inputs[f"{name}.{owner}" if is_typed or relations[1:] else name] = (
+                _ATTRIBUTES,
+                attribute,
+            )
 
     def tensors(self) -> dict[str, list[dict[str, Any]]]:
         """Returns the inputs and outputs of the model's metadata. Only `ids` is required."""
@@ -57,6 +67,10 @@ class QuestionReader:
             if kind == _NODES:
                 width = 0 if key in self._shape.featureless else self._shape.schema.widths[key]
                 inputs.append((name, "FP32", [-1, width]))
+            elif kind == _ATTRIBUTES:
+                stored = self._model.attributes[key]
+                datatype = {"f": "FP32", "b": "BOOL"}.get(stored.dtype.kind, "INT64")
+                inputs.append((name, datatype, [-1, *stored.shape[1:]]))
             elif kind == _IDS:
                 inputs.append((name, TEXT, [-1]))
             else:
@@ -86,7 +100,12 @@ class QuestionReader:
     def _additions(
         self, inputs: dict[str, np.ndarray]
     ) -> tuple[Additions, dict[str, dict[str, int]]]:
-        given: dict[str, dict[Any, np.ndarray]] = {_NODES: {}, _IDS: {}, _EDGES: {}}
+        given: dict[str, dict[Any, np.ndarray]] = {
+            _NODES: {},
+            _IDS: {},
+            _EDGES: {},
+            _ATTRIBUTES: {},
+        }
         for name, values in inputs.items():
             if name != IDS:
                 if name not in self._inputs:
@@ -100,7 +119,12 @@ class QuestionReader:
             t: self._new_names(t, len(rows.get(t, ())), given[_IDS].get(t)) for t in self._names
         }
         edges = {r: self._edges(r, values, names) for r, values in given[_EDGES].items()}
-        return self._shape.additions(rows, edges, self._type), names
+        attributes: dict[str, dict] = {}
+        for (owner, name), values in given[_ATTRIBUTES].items():
+            attributes.setdefault(name, {})[owner] = values
+        additions = self._shape.additions(rows, edges, self._type, attributes)
+        self._model.require_additions(additions)
+        return additions, names
 
     def _rows(self, node_type: str, values: np.ndarray) -> np.ndarray:
         if values.ndim != 2:
@@ -109,7 +133,6 @@ class QuestionReader:
         rows = self._shape.rows_of(node_type, values, _NODES)
         if rows.size and not float(np.abs(rows).max()) <= float(np.finfo(np.float32).max):
             raise InputError(f"{_NODES} has a value that is not finite")
-        self._model.require_rows(node_type, rows)
         for name in self._formats & {"fp16"}:
             FeatureTable.over(rows.astype(np.float32)).require_fit(name, is_typical=False)
         return values

@@ -9,8 +9,9 @@ import numpy as np
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import RunError, writing
-from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.tasks import Task
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
+from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.summary_log import SummaryLog
 from rgat_bench.records import Check
@@ -87,15 +88,16 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     shutil.copy(logged, kept)
     (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged)}\n")
 
-    all_indices, all_classes = read_answers(steps.folder / ACCURACY / ACCURACY_LOG)
-    indices, classes = read_answers(logged)
+    outputs = plain.logged_outputs
+    all_indices, all_answers = read_answers(steps.folder / ACCURACY / ACCURACY_LOG, outputs=outputs)
+    indices, found = read_answers(logged, outputs=outputs)
     distinct, first, places = np.unique(all_indices, return_index=True, return_inverse=True)
-    expected = all_classes[first]  # by index, since every sample was answered
-    differing = int((classes != expected[indices]).sum())
+    expected = all_answers[first]  # by index, since every sample was answered
+    differing = _count_differing(found, expected[indices])
     counts = {
         "acc_log_entries": len(all_indices),
         "acc_log_duplicate_keys": len(all_indices) - len(distinct),
-        "acc_log_data_mismatch": int((all_classes != expected[places]).sum()),
+        "acc_log_data_mismatch": _count_differing(all_answers, expected[places]),
         "perf_log_entries": len(indices),
         "perf_log_qsl_idx_match": len(indices),
         "perf_log_data_mismatch": differing,
@@ -113,30 +115,44 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
             for n, f in LabelSettings.options().items()
         }
     )
-    dataset, answers = open_dataset(labels), [expected[indices], classes]
-    percents = list(_write_fallback(kept, dataset, indices, answers))
-    if audits.accuracies_agree(*percents):
+    dataset, answers = open_dataset(labels), [expected[indices], found]
+    if outputs:
+        dataset.fit_to(outputs)
+    task = Task.of(dataset, labels.metric)
+    figures = list(_write_fallback(kept, task, indices, answers))
+    if audits.accuracies_agree(*figures):
         # MLPerf scores each sample's first answer, which would hide a system that cheats later.
-        truth = dataset.labels_of(dataset.query_nodes[indices])
-        percents = [round(100 * float((found == truth).mean()), 3) for found in answers]
-    passed, (baseline, audited) = audits.accuracies_agree(*percents), percents
+        figures = [
+            _figure(task, scores_of(task, dataset.query_nodes[indices], each)) for each in answers
+        ]
+    passed, (baseline, audited) = audits.accuracies_agree(*figures), figures
+    name, unit = ("", "%") if task.metric == "accuracy" else (f"{task.metric} ", "")
     detail = (
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "
-        f"{audited}% on those samples against {baseline}% (within 1% passes)"
+        f"{name}{audited}{unit} on those samples against {baseline}{unit} (within 1% passes)"
     )
     remedy = _FRESH_REMEDY if plain.args.get("draws") == "fresh" else _FIXED_REMEDY
     return Check("TEST01 accuracy", passed, detail + ("" if passed else f"; {remedy}"))
 
 
+def _count_differing(answers: np.ndarray, others: np.ndarray) -> int:
+    return int((answers != others).reshape(len(answers), -1).any(1).sum())
+
+
 def _write_fallback(
-    folder: Path, dataset: Dataset, indices: np.ndarray, answers: Sequence[np.ndarray]
+    folder: Path, task: Task, indices: np.ndarray, answers: Sequence[np.ndarray]
 ) -> Iterator[float]:
-    """Writes both scores, and yields each percentage rounded as the checker will read it."""
-    scorer = PostProcessIGBH(dataset)
-    for name, classes in zip(audits.FALLBACK_FILES, answers, strict=True):
-        score = scorer.score(indices, classes)
+    """Writes both scores, and yields the figure of each."""
+    for name, own in zip(audits.FALLBACK_FILES, answers, strict=True):
+        score = PostProcessIGBH(task).score(indices, own)
         (folder / name).write_text(f"{score.line}\n")
-        yield round(100 * score.accuracy, 3)
+        yield _figure(task, score.model_dump())
+
+
+def _figure(task: Task, scores: dict[str, float | None]) -> float:
+    """Returns the task's first score. An accuracy is a percentage, as the checker will read it."""
+    value = scores.get(task.metric.replace("-", "_")) or 0
+    return round(100 * value, 3) if task.metric == "accuracy" else float(f"{value:.6g}")
 
 
 def _write_verdict(file: Path, lines: list[str], passed: bool) -> None:

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import PositiveInt
+
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
 from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import InputError
@@ -22,6 +24,10 @@ class AccuracySettings(Settings):
     output_file: Path | None = option(None, "default: accuracy.txt beside the log")
     dtype: Literal["uint8", "float32", "int32", "int64"] | None = option(
         None, "the responses' type (default: read from the log)"
+    )
+    outputs: PositiveInt | None = option(
+        None,
+        "each response has this many float32 outputs (default: as the run's results.json says)",
     )
 
 
@@ -44,11 +50,15 @@ def accuracy(**options: Any) -> Score:
     classes = graph.classes if graph else run.args["num_classes"] if run else None
     if graph and run and not data.task:
         data = data.model_copy(update={"task": run.args.get("task")})
+    if run and not data.metric:
+        data = data.model_copy(update={"metric": run.args.get("metric")})
+    outputs = settings.outputs or (run.logged_outputs if run else None)
     # Loading torch takes as long as reading a full log, so another process reads it meanwhile.
     with ThreadPoolExecutor(1) as waiting:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"
-        answers = waiting.submit(call_isolated, read, log_file, settings.dtype)
+        answers = waiting.submit(call_isolated, read, log_file, settings.dtype, outputs)
         from rgat_bench.datasets.opening import open_dataset
+        from rgat_bench.graph.tasks import Task
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
         dataset = open_dataset(data, classes)
@@ -56,5 +66,8 @@ def accuracy(**options: Any) -> Score:
         raise InputError(
             f"{log_file} answers other samples; give the --node-type and --nodes of its run"
         )
-    dataset.require_labels(dataset.query_nodes, "scoring")
-    return PostProcessIGBH(dataset).score_log(answers.result(), text_file)
+    if outputs:
+        dataset.fit_to(outputs)
+    task = Task.of(dataset, data.metric)
+    task.require_labels(dataset.query_nodes, "scoring")
+    return PostProcessIGBH(task).score_log(answers.result(), text_file)

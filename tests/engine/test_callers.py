@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -17,6 +16,7 @@ from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.cpu import backend as fused
 from rgat_bench.backends.fused.cpu import layerwise
 from tests.plugins import Plain
+from tests.support import wait_until
 from tests.users import plain_graph, sage, typed_graph, typed_sage, whole_graph_output
 
 CALLERS = 64
@@ -30,13 +30,6 @@ def requests(nodes=40):
     """So few nodes make calls overlap, and repeat ids within one call and between calls."""
     rng = np.random.default_rng(0)
     return [rng.integers(nodes, size=size) for size in rng.choice([1, 1, 2, 5], CALLERS)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import json
 import os
 import pickle
 import socket
-import time
 from contextlib import contextmanager
 
 import rgat_bench
 from rgat_bench.pickling import pickled
 from tests import forked
+from tests.support import wait_until
 
 INFER = "/v2/models/model/infer"
 
@@ -51,13 +51,6 @@ def tensor(name, data, datatype="INT64", shape=None):
 
 def asking(*ids):
     return {"inputs": [tensor("ids", list(ids))]}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @contextmanager

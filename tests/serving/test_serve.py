@@ -17,7 +17,8 @@ from torch_geometric.data import Data
 import rgat_bench
 from rgat_bench import InputError, RunError, protocol
 from tests.plugins import Plain
-from tests.serving.servers import INFER, asking, serving, tensor, wait_until
+from tests.serving.servers import INFER, asking, serving, tensor
+from tests.support import wait_until
 from tests.users import RELATIONS, plain_graph, sage, typed_graph, typed_sage, whole_graph_output
 
 pytest.importorskip("prometheus_client")

@@ -34,6 +34,8 @@ class Run:
     dates: list[str]
     peak: float | None
     """A search for Server's peak found this rate, which the summary does not have."""
+    other_scores: str = ""
+    """Has the scores of a run whose responses were outputs, and not classes."""
 
     @classmethod
     def read(cls, result: ResultFolder) -> "Run":
@@ -44,14 +46,17 @@ class Run:
         )
         summary = SummaryLog.read(performance) if performance else None
         own = own_result(performance or accuracy) or own_result(_full_logs_of(result))
+        scored = own_result(accuracy)
+        others = str(scored.accuracy_results or "") if scored and scored.logged_outputs else ""
         return cls(
             summary,
-            StatedScore.read(accuracy / ACCURACY_TEXT) if accuracy else None,
+            StatedScore.read(accuracy / ACCURACY_TEXT) if accuracy and not others else None,
             own,
             read_fields(result.system_file) if result.system_file.exists() else {},
             result.division,
             date_of(own.time) if own else _logged_date(performance or accuracy),
             _peak(own, performance) if summary and summary.scenario == "Server" else None,
+            others,
         )
 
     @property
@@ -119,7 +124,7 @@ class Run:
 
     def accuracy(self) -> str:
         if not (score := self.score):
-            return ""
+            return self.other_scores
         partial = ", a PARTIAL score" if score.is_partial else ""
         return f"{score.percent:.3f}% ({score.good:,} of {score.total:,}){partial}"
 

@@ -108,7 +108,7 @@ def _verdicts(
         if run.summary and not run.figure:
             state = "without a result" if run.is_valid else "INVALID"
             yield f"{_with_backend(name, run)} is {state}, and is not ranked."
-        elif run.score and not run.summary:
+        elif run.accuracy() and not run.summary:
             yield f"{_with_backend(name, run)} scores {run.accuracy()}."
 
 

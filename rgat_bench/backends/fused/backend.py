@@ -14,11 +14,16 @@ from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.machine import allowed_cpus
-from rgat_bench.network.description import NO_ACTIVATION, WIRINGS, Network, Update
+from rgat_bench.network.description import DATA_OPERATIONS, NO_ACTIVATION, WIRINGS, Network, Update
 from rgat_bench.settings import EVERY_EDGE, Settings, option
 
 _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out
-_CPU_OPERATIONS = {*(each.name.lower() for each in AGGREGATORS), *WIRINGS, *ROW_KERNELS}
+_CPU_OPERATIONS = {
+    *(each.name.lower() for each in AGGREGATORS),
+    *WIRINGS,
+    *DATA_OPERATIONS,
+    *ROW_KERNELS,
+}
 
 
 class FusedOptions(Settings):

@@ -14,11 +14,6 @@ from rgat_bench.graph.topology import Adjacency
 _OPERATIONS_PER_BYTE = {1: 400, 2: 200, 4: 35}
 
 
-def fewest_projected_rows(edges: Adjacency) -> int:
-    """Counts the rows that the cheaper of the two orders multiplies."""
-    return min(len(np.unique(edges.sources)), int(np.count_nonzero(np.diff(edges.offsets))))
-
-
 class LayerSizes(NamedTuple):
     """The padded sizes of one layer on a GPU."""
 

@@ -205,7 +205,7 @@ def _require(size: int) -> None:
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
     model, dtype = workload.model, DTYPES[workload.dtype]
-    if not isinstance(model, ImportedModule):
+    if not isinstance(model, ImportedModule) or model.runs_its_network:
         network = model.frozen_network().map(lambda t: t.to(workload.device, dtype))
         return PygModel(network, workload.sampler.seed_type)
     runner = model.as_it_is(workload.device, dtype)

@@ -11,7 +11,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation
 from rgat_bench.network.description import Aggregator, Network, Term
 from rgat_bench.network.edges import TermEdges, term_edges
-from rgat_bench.network.interpreter import RowsByType, plain_term, run_network
+from rgat_bench.network.interpreter import RowsByType, input_tables, plain_term, run_network
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -41,7 +41,9 @@ class PygBatch(NamedTuple):
     def edges_of(self, term: Term, hops: int) -> TermEdges:
         assert term.relation
         drawn = self.edge_index[term.relation]
-        if not (term.self_loops or term.aggregator == Aggregator.NORMALISED):
+        if not (
+            term.self_loops or term.aggregator == Aggregator.NORMALISED or term.edges.operations()
+        ):
             return TermEdges(drawn[:, : self.edge_counts[term.relation][hops]])
         if not self.subgraph:
             raise InputError("--sampler gpu cannot add self-loops to a built-in model's edges")
@@ -63,8 +65,9 @@ class PygModel:
         self._layers = {id(term): _stock_layer(term) for term in terms}
 
     def __call__(self, batch: PygBatch, x: RowsByType) -> Tensor:
+        tables = input_tables(self._network, batch.subgraph, x, self._seed_type)
         return run_network(
-            self._network, batch.reached, batch.edges_of, x, self._seed_type, self._convolve
+            self._network, batch.reached, batch.edges_of, tables, self._seed_type, self._convolve
         )
 
     def _convolve(self, term: Term, edges: TermEdges, sources: Tensor, targets: Tensor) -> Tensor:
@@ -78,6 +81,8 @@ class PygModel:
 def _stock_layer(term: Term) -> nn.Module | None:
     """The interpreter applies the bias and the root weight."""
     outputs, inputs = term.weights.shape
+    if term.edges.operations():
+        return None
     match term.aggregator:
         case Aggregator.ATTENTION if attention := term.attention:
             heads, head_width = attention.source.shape

@@ -74,11 +74,8 @@ class WholePass:
 
     def _batch(self) -> PygBatch:
         sampler = self._workload.sampler
-        graph, hops = sampler.graph, len(sampler.fanouts)
-        graph.require_sound()
-        nodes = {name: np.arange(count) for name, count in graph.node_counts.items()}
-        reached = {name: [count] * (hops + 1) for name, count in graph.node_counts.items()}
-        whole = Subgraph(graph, nodes, reached, graph.adjacency)
+        sampler.graph.require_sound()
+        whole = Subgraph.of_whole(sampler.graph, len(sampler.fanouts))
         return PygBatch.of(whole, sampler.seed_type, self._workload.device)
 
 

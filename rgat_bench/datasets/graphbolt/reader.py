@@ -1,8 +1,11 @@
 """Serves a GraphBolt folder. Its edges and features are read in pieces, so they may be any size."""
 
 import hashlib
+import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -23,10 +26,11 @@ from rgat_bench.datasets.selection import (
 )
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array, load_tensors, map_array
-from rgat_bench.graph.dataset import NO_LABEL, evenly_spaced
+from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
-from rgat_bench.graph.topology import Relation
+from rgat_bench.graph.stores.prepared import fingerprint
+from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Relation
 
 _FEATURES = "feat"
 _LABELS = re.compile(r"(node_)?(labels?|y|class(es)?|targets?)|.*_(mask|labels?)", re.IGNORECASE)
@@ -67,11 +71,15 @@ class GraphBoltDataset(SelectingDataset):
                 seeds, values = self._seeds_of(nodes), self._read(array)
                 if values.shape[:1] != seeds.shape:
                     raise InputError(f"{self._folder / array.path} needs one label for each seed")
-                if values.size != len(seeds):
-                    return values  # several for each node cannot be scored, which is said later
+                rows = values.reshape(len(seeds), math.prod(values.shape[1:]))
                 if labels is None:
-                    labels = np.full(self._counts[self.seed_type], NO_LABEL, np.float32)
-                labels[seeds] = values.reshape(-1)
+                    shape = self._counts[self.seed_type], rows.shape[1]
+                    labels = np.full(shape, np.nan, np.promote_types(rows.dtype, np.float32))
+                if rows.shape[1] != labels.shape[1]:
+                    raise InputError(
+                        f"{self._folder / array.path} has other columns than the task's other labels"
+                    )
+                labels[seeds] = rows
         return labels
 
     def stated_classes(self) -> int | None:
@@ -87,10 +95,41 @@ class GraphBoltDataset(SelectingDataset):
                 return self._read(feature, kinds="biufSU")
         return None
 
+    @cached_property
+    def attributes(self) -> dict[Attribute, np.ndarray]:  # type: ignore[override]
+        found = {}
+        for attribute, feature in self._listed_attributes.items():
+            if attribute.is_of_edges:
+                found[attribute] = np.atleast_1d(self._read(feature))
+                continue
+            with suppress(InputError):  # few models take one, so it may be text or be absent
+                if (values := self._read(feature)).shape[:1] == (self._counts[feature.type],):
+                    found[attribute] = values
+        return found
+
+    def attribute_origin(self, attribute: Attribute) -> dict[str, Any]:
+        return fingerprint(self._folder / self._listed_attributes[attribute].path)
+
+    @cached_property
+    def _listed_attributes(self) -> dict[Attribute, Feature]:
+        relations = {":".join(each.type): each.type for each in self._metadata.graph.edges}
+        if len(relations) == 1:
+            relations[ONLY_TYPE] = self._metadata.graph.edges[0].type  # a feature may name no type
+        found = {}
+        for feature in self._metadata.feature_data + self._metadata.graph.feature_data:
+            if feature.domain == "node":
+                found[Attribute(feature.type, feature.name)] = feature
+            elif feature.domain == "edge" and not self._selection.ignore_edge_attributes:
+                if feature.type not in relations:
+                    raise InputError(
+                        f"{self._file} uses the edge type {feature.type}, and does not list it"
+                    )
+                found[Attribute(relations[feature.type], feature.name)] = feature
+        return {
+            key: each for key, each in found.items() if each not in self._inputs.get(each.type, ())
+        }
+
     def edge_sources(self) -> dict[Relation, EdgeSource]:
-        features = self._metadata.feature_data + self._metadata.graph.feature_data
-        attributes = [f"the edge feature {f.name}" for f in features if f.domain == "edge"]
-        self.refuse_edge_attributes(self.name, attributes)
         listed = self._metadata.graph.edges
         return {edges.type: edge_source(self._folder, edges, self._counts) for edges in listed}
 

@@ -74,7 +74,8 @@ class Oracle:
         )
         part = sampler.sample(places)
         nodes = {name: subgraph.nodes[name][rows] for name, rows in part.nodes.items()}
-        return replace(part, graph=subgraph.graph, nodes=nodes)
+        placed = {r: subgraph.places[r][edges] for r, edges in part.places.items()}
+        return replace(part, graph=subgraph.graph, nodes=nodes, places=placed)
 
 
 def oracle_for(

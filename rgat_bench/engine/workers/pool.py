@@ -103,7 +103,7 @@ class WorkerPool(Backend):
         return None if any(part is None for part in parts) else np.concatenate(parts)
 
     def find_cause(self, seeds: np.ndarray) -> None:
-        """A worker explains its own logits, and sends only classes."""
+        """A worker explains its own logits, and sends only the responses."""
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Every worker has the same backend, and only within one can its logits be seen."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.answers import classes_of, on_the_host
+from rgat_bench.engine.answers import on_the_host, responses_of
 from rgat_bench.engine.loading import Description, LocalBackend, load_workload
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
@@ -36,7 +36,7 @@ class Worker:
         self._local = LocalBackend(self._choices, workload, sharding)
         # Callers come on any thread, and each new one would start another team of OpenMP threads.
         self._threads = ThreadPoolExecutor(self._local.concurrency)
-        local = self._local
+        local, self._task = self._local, self._choices.task()
         return min(local.concurrency, MAX_BATCHES), local.keeps_calls_apart, local.merges_queries
 
     def predict(
@@ -54,7 +54,7 @@ class Worker:
                 return error  # one caller's bad additions must not end the worker
             if self._choices.given.keeps_outputs:
                 return None if output is None else on_the_host(output)
-            return classes_of(output, seeds, self._choices.dataset, self._local.find_cause)
+            return responses_of(output, seeds, self._task, self._local.find_cause)
 
         return self._threads.submit(answer).result(), self._stopwatch.take()
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.disk import write_atomically
 
-_PLAIN_FORMAT, _BALANCED_FORMAT = 1, 2
+_PLAIN_FORMAT, _EXTENDED_FORMAT = 1, 2
 MANIFEST = "manifest.json"
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 
@@ -19,9 +19,9 @@ class DamagedManifestError(InputError):
     pass
 
 
-def write_manifest(folder: Path, manifest: BaseModel, is_balanced: bool) -> None:
-    """A release that knows nothing of balanced columns must refuse a store that has them."""
-    number = _BALANCED_FORMAT if is_balanced else _PLAIN_FORMAT
+def write_manifest(folder: Path, manifest: BaseModel, is_extended: bool) -> None:
+    """A release that would overlook balanced columns or edges' data must refuse such a store."""
+    number = _EXTENDED_FORMAT if is_extended else _PLAIN_FORMAT
     entries = {"format": number} | manifest.model_dump(mode="json")
     text = json.dumps(entries | {"checksum": _checksum(entries)}, indent=1)
     write_atomically(folder / MANIFEST, text)
@@ -32,7 +32,7 @@ def read_manifest(folder: Path, kind: type[_Manifest]) -> _Manifest:
         content = file.read_bytes()
     try:
         entries = json.loads(content)
-        if entries["format"] > _BALANCED_FORMAT:
+        if entries["format"] > _EXTENDED_FORMAT:
             raise InputError(f"{file} has format {entries['format']}: upgrade rgat-bench")
         stated = entries.pop("checksum", None)  # the first release wrote none
         if stated in (None, _checksum(entries)):

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 
+from rgat_bench.files.arrays import map_array
+from rgat_bench.graph.edge_order import put_in_stored_order
 from rgat_bench.graph.features import (
     DTYPES,
     TYPICAL_ROWS,
@@ -16,10 +19,13 @@ from rgat_bench.graph.features import (
     RowReader,
     row_bytes,
 )
-from rgat_bench.graph.stores.arrays import map_adjacency, map_table, write_table
+from rgat_bench.graph.stores.arrays import array_file, map_adjacency, map_table, write_table
 from rgat_bench.graph.stores.prepared import BALANCED, StorePart
 from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
-from rgat_bench.graph.topology import EdgeList, Relation, without_loops
+from rgat_bench.graph.topology import Adjacency, EdgeList, Relation, without_loops
+
+EDGE_VALUES = "values.npy"
+_PIECE_BYTES = 1 << 26
 
 
 class EdgeSource(NamedTuple):
@@ -91,6 +97,37 @@ def edge_part(
         write=write,
         check=check,
         scratch=KEY_BYTES * max_edges,
+    )
+
+
+def edge_data_part(
+    source: EdgeSource, adjacency: Adjacency, label: str, values: np.ndarray, origin: dict[str, Any]
+) -> StorePart:
+    """Stores an attribute of the edges in the adjacency's order. `origin` is that of the values."""
+
+    def write(folder: Path) -> Iterator[int]:
+        with array_file(file := folder / EDGE_VALUES, values.dtype, values.shape) as append:
+            for piece in np.array_split(values, 1 + values.nbytes // _PIECE_BYTES):
+                append(piece)  # a full disk raises here, and would kill a write through a mapping
+        stored, row_bytes = np.load(file, "r+"), values.nbytes // len(values)
+        with TemporaryFile(dir=folder) as scratch:
+            repeats = np.asarray(np.memmap(scratch, np.int32, "w+", shape=len(values)))
+            pieces = source.pieces(max(1, _PIECE_BYTES // (row_bytes + 3 * KEY_BYTES)))
+            for count in put_in_stored_order(adjacency, pieces, values, stored, repeats):
+                yield count * row_bytes
+        stored.flush()
+
+    def check(folder: Path, reads_values: bool) -> bool:
+        stored = map_array(folder / EDGE_VALUES, kinds="biuf")
+        return (stored.shape, stored.dtype) == (values.shape, values.dtype)
+
+    return StorePart(
+        name=f"edge-data-{quote(label, safe='')}",
+        origin={"edges": source.origin, "values": origin},
+        size=values.nbytes,
+        write=write,
+        check=check,
+        scratch=4 * len(values),
     )
 
 

@@ -19,7 +19,7 @@ from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
 from rgat_bench.files.disk import bytes_in, require_space
 from rgat_bench.files.folders import private_folder
-from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.dataset import Dataset, MatrixForm, evenly_spaced
 from rgat_bench.graph.features import (
     DTYPES,
     RowReader,
@@ -43,11 +43,12 @@ from rgat_bench.graph.stores.manifests import (
     write_manifest,
 )
 from rgat_bench.graph.stores.prepared import fingerprint
-from rgat_bench.graph.topology import Graph, Relation
+from rgat_bench.graph.topology import Attribute, Graph, Relation
 from rgat_bench.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
 _GIVEN, _WITNESSES = "given.npy", 1024
+_GIVEN_LABELS = "given-labels.npy"
 _REMEDY = "drop the store and publish it again"
 _SMALL_GRAPH_EDGES = 250_000_000  # a run has time to check the structure of this many
 
@@ -70,7 +71,11 @@ class _Manifest(BaseModel):
     given: Literal["all", "witnesses"] = "all"
     """Says which rows each `given.npy` holds as the user gave them."""
     given_types: list[str] = []
-    edge_attributes: dict[str, int] = {}
+    flat_types: list[str] = []
+    attributes: list[Attribute] = []
+    matrix_form: MatrixForm | None = None
+    has_edge_index: bool = True
+    has_given_labels: bool = False
 
 
 class SharedDataset(Dataset):
@@ -107,6 +112,11 @@ class SharedDataset(Dataset):
             return array_reader(self._given[node_type])
         return super().given_rows(node_type)
 
+    def given_labels(self) -> np.ndarray | None:
+        if not self._manifest.has_given_labels:
+            return None
+        return np.asarray(map_array(self._folder / _GIVEN_LABELS, kinds="biuf"))
+
     def witnesses(self) -> dict[str, tuple[np.ndarray, Tensor]]:
         if self._manifest.given != "witnesses":
             return {}
@@ -122,7 +132,8 @@ class SharedDataset(Dataset):
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
         self.is_igbh = not manifest.is_users if manifest.is_igbh is None else manifest.is_igbh
-        self.edge_attributes, self.features = manifest.edge_attributes, {}
+        self.flat_types, self.features = frozenset(manifest.flat_types), {}
+        self.matrix_form, self.has_edge_index = manifest.matrix_form, manifest.has_edge_index
         self._given: dict[str, np.ndarray] = {}
         for number, node_type in enumerate(manifest.node_types):
             place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
@@ -139,6 +150,17 @@ class SharedDataset(Dataset):
             raise InputError(f"{folder} has no features for {', '.join(unknown)}")
         check_range(self.query_nodes, counts[self.seed_type], folder / "query_nodes.npy", "node")
         self.graph = Graph(counts, adjacency)
+        self.attributes = {
+            attribute: np.asarray(map_array(folder / f"attribute-{number}.npy", kinds="biuf"))
+            for number, attribute in enumerate(manifest.attributes)
+        }
+        lengths: dict[str | Relation, int] = {
+            **counts,
+            **{r: len(edges.sources) for r, edges in adjacency.items()},
+        }
+        for attribute, values in self.attributes.items():
+            if values.shape[:1] != (lengths.get(attribute.owner),):
+                raise InputError(f"{folder} has the wrong number of rows for {attribute}")
 
     def _compare_checksums(self, seconds: float) -> None:
         if damaged := damaged_files(self._folder.rglob("*.npy"), seconds):
@@ -155,6 +177,12 @@ def publish(name: str, dataset: Dataset) -> None:
         arrays = {f"{array}.npy": getattr(dataset, array) for array in _ARRAYS}
         for number, adjacency in enumerate(dataset.graph.adjacency.values()):
             arrays |= {f"edges-{number}/{k}.npy": v for k, v in adjacency._asdict().items()}
+        attributes = _attributes_to_keep(dataset)
+        arrays |= {
+            f"attribute-{n}.npy": dataset.stored_attribute(a) for n, a in enumerate(attributes)
+        }
+        if (labels := dataset.given_labels()) is not None and labels.dtype.kind in "biuf":
+            arrays[_GIVEN_LABELS] = labels
         tables = list(dataset.features.values())
         done = sum(array.nbytes for array in arrays.values())
         given = _rows_to_keep_as_given(dataset)
@@ -187,11 +215,24 @@ def publish(name: str, dataset: Dataset) -> None:
             balanced=[node_type for node_type, table in dataset.features.items() if table.columns],
             given="witnesses" if dataset.is_converted else "all",
             given_types=list(given),
-            edge_attributes=dict(dataset.edge_attributes),
+            flat_types=sorted(dataset.flat_types),
+            attributes=attributes,
+            matrix_form=dataset.matrix_form,
+            has_edge_index=dataset.has_edge_index,
+            has_given_labels=_GIVEN_LABELS in arrays,
         )
-        write_manifest(partial, manifest, is_balanced=bool(manifest.balanced))
+        has_edge_data = dataset.matrix_form or any(each.is_of_edges for each in attributes)
+        write_manifest(partial, manifest, is_extended=bool(manifest.balanced or has_edge_data))
         partial.rename(folder)
     report_progress("Publishing", 1.0)
+
+
+def _attributes_to_keep(dataset: Dataset) -> list[Attribute]:
+    """Added self-loops would have no rows. They are only for our own models, which read none."""
+    looped = [
+        r for r in dataset.schema.relations if dataset.has_self_loops and r.source == r.target
+    ]
+    return [attribute for attribute in dataset.attributes if attribute.owner not in looped]
 
 
 def _rows_to_keep_as_given(dataset: Dataset) -> dict[str, np.ndarray]:

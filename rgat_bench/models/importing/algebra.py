@@ -4,11 +4,12 @@ A result stays a sum of terms for as long as it can, so that one update computes
 stored as a table only when something must read it.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from rgat_bench.network.description import (
     FEATURES,
@@ -17,6 +18,7 @@ from rgat_bench.network.description import (
     Network,
     Term,
     Update,
+    copied_scale,
 )
 from rgat_bench.network.rowwise import Constant, RowOperation
 
@@ -45,8 +47,12 @@ class Rows:
         return len(self.bias)
 
     @property
+    def is_input(self) -> bool:
+        return self.layer is not None and self.layer <= FEATURES
+
+    @property
     def has_attention(self) -> bool:
-        return any(term.attention for term in self.terms)
+        return any(term.reads_targets for term in self.terms)
 
 
 def exact(values: Tensor) -> Tensor:
@@ -58,8 +64,70 @@ def zeros(width: int) -> Tensor:
 
 
 class Algebra:
-    def __init__(self) -> None:
+    def __init__(self, through: Callable[[Callable[[Tensor], Tensor], Rows], Rows]) -> None:
+        """`through` describes what a part of a layer, such as GIN's network, does to some rows."""
+        self.through = through
         self._stored: list[Rows] = []
+        self.inputs: list[str] = []
+
+    def attribute(self, owner: str, name: str, width: int) -> Rows:
+        """Stands for an attribute. The owner of one that belongs to edges is no node type."""
+        if name not in self.inputs:
+            self.inputs.append(name)
+        return Rows(owner, zeros(width), layer=FEATURES - 1 - self.inputs.index(name))
+
+    def columns_in(self, rows: Rows) -> tuple[int, list[int]]:
+        """Returns the layer and the numbers of the input's columns that these rows are."""
+        if rows.is_input:
+            return self.stored(rows), list(range(rows.width))
+        if len(rows.terms) == 1 and not (rows.operations or rows.bias.any()):
+            aggregator, weights, layer = (
+                rows.terms[0].aggregator,
+                rows.terms[0].weights,
+                rows.terms[0].source_layer,
+            )
+            is_selection = (weights.count_nonzero(1) == 1).all() and (weights.sum(1) == 1).all()
+            if (
+                aggregator == Aggregator.OWN
+                and is_selection
+                and layer is not None
+                and layer <= FEATURES
+            ):
+                return layer, weights.argmax(1).tolist()
+        raise UnsupportedError("is given categories or edges' data that the model has computed")
+
+    def select(self, rows: Rows, columns: list[int]) -> Rows:
+        if columns == list(range(rows.width)):
+            return rows
+        return self.linear(rows, one_hot(torch.tensor(columns), rows.width))
+
+    def look_up(self, categories: Rows, table: Tensor) -> list[Rows]:
+        """Returns the table's rows for each column of the categories."""
+        (layer, columns), weights = self.columns_in(categories), exact(table).T
+        terms = (
+            Term(Aggregator.LOOKUP, weights, source_layer=layer, column=each) for each in columns
+        )
+        return [Rows(categories.node_type, zeros(len(weights)), [term]) for term in terms]
+
+    def joined(self, aggregator: Aggregator, parts: list[Rows]) -> Rows:
+        """Multiplies the parts, or takes their maximum. A part of one column applies to all."""
+        width, terms = max(part.width for part in parts), list[Term]()
+        for part in parts:
+            if part.node_type != parts[0].node_type or part.width not in (1, width):
+                raise UnsupportedError("combines rows of different node types or widths")
+            if part.width < width:
+                part = self.linear(part, torch.ones(width, 1))
+            if part.is_input or part.heads > 1:  # kernels join only rows that are laid out alike
+                part = self.linear(part, identity(width))
+            terms.append(
+                Term(
+                    aggregator if terms else Aggregator.OWN,
+                    identity(width),
+                    source_layer=self.stored(part),
+                )
+            )
+        self.stored(rows := Rows(parts[0].node_type, zeros(width), terms))  # no sum may precede it
+        return rows
 
     def stored(self, rows: Rows) -> int:
         """Returns the layer from which a term can read these rows."""
@@ -71,7 +139,7 @@ class Algebra:
     def linear(self, rows: Rows, weights: Tensor, bias: Tensor | None = None) -> Rows:
         """Multiplies the matrices of linear layers that follow one another."""
         weights, bias = exact(weights), zeros(len(weights)) if bias is None else exact(bias)
-        if rows.layer is not None or rows.operations or any(t.relation for t in rows.terms):
+        if rows.layer is not None or rows.operations or not all(map(_takes_a_product, rows.terms)):
             own = Term(Aggregator.OWN, weights, source_layer=self.stored(rows))
             return Rows(rows.node_type, bias, [own])
         terms = [term._replace(weights=weights @ term.weights) for term in rows.terms]
@@ -92,7 +160,7 @@ class Algebra:
         scales = zeros(rows.width) + scale
         is_scaled = bool((scales != 1).any())
         # Features may lie far from zero, and folding their mean into a bias would lose digits.
-        centres_features = rows.layer == FEATURES and bool((zeros(rows.width) + shift).any())
+        centres_features = rows.is_input and bool((zeros(rows.width) + shift).any())
         must_follow = rows.layer is None and (rows.operations or (rows.has_attention and is_scaled))
         if centres_features or must_follow:
             return self.apply(rows, RowOperation("affine", scale, shift))
@@ -105,7 +173,9 @@ class Algebra:
         return replace(rows, operations=(*rows.operations, operation))
 
     def concatenate(self, parts: list[Rows]) -> Rows:
-        places = _identity(sum(part.width for part in parts)).split([p.width for p in parts], 1)
+        if len(parts) == 1:
+            return parts[0]
+        places = identity(sum(part.width for part in parts)).split([p.width for p in parts], 1)
         return self.total([self.linear(*pair) for pair in zip(parts, places, strict=True)])
 
     def total(self, parts: list[Rows]) -> Rows:
@@ -116,7 +186,7 @@ class Algebra:
 
         A plain stack of convolutions then has one layer for each hop, as most backends need.
         """
-        last = self.stored(self._as_sum(output) if output.layer == FEATURES else output)
+        last = self.stored(self._as_sum(output) if output.is_input else output)
         depths, taken = {last: 0}, set()
         for number, rows in reversed(list(enumerate(self._stored))):
             if number not in depths:
@@ -125,7 +195,7 @@ class Algebra:
                 depths[number] += 1
             taken.add((depths[number], rows.node_type))
             for read in {n for t in rows.terms for n in (t.source_layer, t.target_layer)}:
-                if read is not None and read != FEATURES:
+                if read is not None and read > FEATURES:
                     depths[read] = max(depths.get(read, 0), depths[number] + 1)
         count = max(depths.values()) + 1
         places = {number: count - 1 - depth for number, depth in depths.items()}
@@ -134,30 +204,50 @@ class Algebra:
             layers[place][self._stored[number].node_type] = _update(self._stored[number], places)
         (final,) = layers[-1].values()
         classifier = layers.pop()[output.node_type] if count > 1 and not final.relations else None
-        return Network([_for_every_type(layer, node_types) for layer in layers], classifier)
+        return Network(
+            [_for_every_type(layer, node_types) for layer in layers], classifier, tuple(self.inputs)
+        )
 
     def _as_sum(self, rows: Rows) -> Rows:
         """Returns equal rows to which more terms can be added."""
         is_sum = rows.layer is None and not rows.operations
-        if rows.layer == FEATURES and rows.width > _MAX_COPIED_FEATURES:
+        if rows.is_input and rows.width > _MAX_COPIED_FEATURES:
             raise UnsupportedError(
                 f"changes more than {_MAX_COPIED_FEATURES:,} features before a linear layer"
             )
-        return rows if is_sum else self.linear(rows, _identity(rows.width))
+        return rows if is_sum else self.linear(rows, identity(rows.width))
 
 
-def _identity(width: int) -> Tensor:
+def identity(width: int) -> Tensor:
     if width > _MAX_WIDTH:
         raise UnsupportedError(f"passes on rows that are wider than {_MAX_WIDTH:,}")
     return torch.eye(width, dtype=torch.float64)
+
+
+def _takes_a_product(term: Term) -> bool:
+    """Says whether a linear layer that follows is best multiplied into the term's weights."""
+    if term.relation:  # only inputs that are merely summed, as in `GINConv`, would pay twice
+        return (
+            term.source_layer is not None
+            and term.source_layer <= FEATURES
+            and copied_scale(term) is not None
+        )
+    return term.aggregator == Aggregator.OWN or term.weights.shape[1] <= _MAX_WIDTH
 
 
 def _merged(terms: list[Term]) -> list[Term]:
     """Adds the weights of terms that read the same rows, as the roots under `to_hetero` do."""
     merged: dict[object, Term] = {}
     for place, term in enumerate(terms):
-        reads = term.aggregator, term.relation, term.self_loops, term.source_layer
-        key = place if term.attention else reads
+        reads = (
+            term.aggregator,
+            term.relation,
+            term.self_loops,
+            term.source_layer,
+            term.column,
+            term.edges,
+        )
+        key = place if term.reads_targets else (*reads, term.weights.shape)
         if key in merged:
             term = term._replace(weights=merged[key].weights + term.weights)
         merged[key] = term
@@ -170,7 +260,7 @@ def _update(rows: Rows, places: dict[int, int]) -> Update:
     below = places[rows.layer] - 1
 
     def moved(layer: int | None) -> int | None:
-        place = None if layer is None else places.get(layer, FEATURES)
+        place = None if layer is None else places.get(layer, layer)
         return None if place == below else place
 
     terms = [

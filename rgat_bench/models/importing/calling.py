@@ -1,40 +1,58 @@
 """Calls a user's module in the form that it takes, and tracks which of its layers is running."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from threading import Lock
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, jit, nn
+from torch.func import functional_call
 from torch_geometric.nn import MessagePassing
 
 from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
-from rgat_bench.graph.topology import Relation
+from rgat_bench.graph.topology import Attribute, Graph
+from rgat_bench.models.importing.arguments import arguments_for, matrices_for
 from rgat_bench.models.importing.probes import Probe
+from rgat_bench.models.importing.signatures import Signature
 from rgat_bench.models.importing.taps import tapped_output
 from rgat_bench.pickling import copied
+
+_SWAPPING = Lock()  # `functional_call` changes the module for as long as it runs
 
 
 class Caller(NamedTuple):
     module: nn.Module
     seed_type: str
-    takes_dicts: bool
+    signature: Signature
     featureless: frozenset[str]
-    """These types are left out of the dict of features, as they are out of PyG's `x_dict`."""
     examples: dict[str, Tensor]
     """Has one of each type's rows, in the type of number that the module is given."""
+    flat_types: frozenset[str] = frozenset()
+    """These types' one column of features is given as a vector."""
+    attributes: dict[Attribute, np.ndarray] = {}  # noqa: RUF012
+    """The module takes these, whose edges are in the order of `Dataset.given_edges`."""
+    own_tables: frozenset[Attribute] = frozenset()
+    """These attributes are the module's own tensors, which have a row for each node."""
+    float_type: torch.dtype | None = None
+    """Attributes that are not integers are converted to this."""
     layer: str | None = None
     """The module has a tap on this layer, whose output stands for its own."""
+    output_place: int | None = None
+    """Says which item of a tuple is the output. None takes the first that could be."""
 
-    def __call__(
-        self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
-    ) -> Tensor:
+    def __call__(self, given: Probe, **more: object) -> Tensor:
         """Returns a row of outputs for every node of the seed type."""
-        rows = {name: x[name].to(example.dtype) for name, example in self.examples.items()}
-        output = self.logits_in(self.returned(rows, edge_index, **more), rows)
+        return self.output(self.typed(given), **more)
+
+    def output(self, typed: Probe, **more: object) -> Tensor:
+        output = self.logits_in(self.returned(typed, **more), typed.x)
         return output if output.ndim == 2 else output[:, None]
 
     @property
@@ -42,14 +60,34 @@ class Caller(NamedTuple):
         """Lists the node types whose rows the module would tell from their fp32 form."""
         return [name for name, row in self.examples.items() if differs_from_fp32(row.dtype)]
 
-    def on(self, probe: Probe, **more: object) -> Tensor:
-        x, edge_index = probe.copied()
-        return self(x, edge_index, **more)
+    def probe(self, dataset: Dataset, nodes: int) -> Probe:
+        probe = Probe.with_rows_of(dataset, nodes, self.attributes)
+        is_coalesced = self.signature.takes_matrix and self.signature.matrix_form == "coo"
+        return probe.without_repeats() if is_coalesced else probe
 
-    def prepared(self, probe: Probe) -> Probe:
-        """Returns a copy of the probe, in the types of number that the module is given."""
-        x, edge_index = probe.copied()
-        return Probe({t: x[t].to(row.dtype) for t, row in self.examples.items()}, edge_index)
+    def graph_in(self, dataset: Dataset) -> Graph:
+        """Returns the dataset's graph, with the attributes that the module takes."""
+        attributes = {
+            key: values if key in self.own_tables else dataset.stored_attribute(key)
+            for key, values in self.attributes.items()
+        }
+        return replace(dataset.graph, attributes=attributes) if attributes else dataset.graph
+
+    def on(self, probe: Probe, **more: object) -> Tensor:
+        return self(probe.copied(), **more)
+
+    def typed(self, given: Probe) -> Probe:
+        """Returns the tensors in the shapes and the types of number that the module is given."""
+        x = {name: given.x[name].to(row.dtype) for name, row in self.examples.items()}
+        x |= {name: x[name][:, 0] for name in self.flat_types}
+        attributes = {
+            key: rows.to(self.float_type or rows.dtype) if rows.is_floating_point() else rows
+            for key, rows in given.attributes.items()
+        }
+        typed = Probe(x, given.edge_index, attributes)
+        return typed._replace(
+            matrices=matrices_for(self.signature, typed, self.float_type or torch.float32)
+        )
 
     def converted(self, device: str = CPU, dtype: torch.dtype | None = None) -> "Caller":
         """Has its own copy of the module. A `dtype` applies to all that is not an integer."""
@@ -57,31 +95,47 @@ class Caller(NamedTuple):
             name: row.to(dtype) if dtype and row.is_floating_point() else row
             for name, row in self.examples.items()
         }
-        return self._replace(module=copied(self.module).to(device, dtype), examples=examples)
+        module = copied(self.module).to(device, dtype)
+        return self._replace(module=module, examples=examples, float_type=dtype or self.float_type)
 
     def all_in(self, dtype: torch.dtype) -> "Caller":
         """Also converts integer features."""
         examples = {name: row.to(dtype) for name, row in self.examples.items()}
         return self._replace(examples=examples).converted(CPU, dtype)
 
-    def returned(
-        self, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor], **more: object
-    ) -> Any:
-        forward = partial(self._forward, x, edge_index, more)
+    def returned(self, typed: Probe, **more: object) -> Any:
+        forward = partial(self._forward, typed, more)
         return tapped_output(self.layer, forward) if self.layer else forward()
 
-    def _forward(
-        self,
-        x: Mapping[str, Tensor],
-        edge_index: Mapping[Relation, Tensor],
-        more: dict[str, object],
-    ) -> Any:
-        if not self.takes_dicts:
-            return self.module(*x.values(), *edge_index.values(), **more)
-        features = {name: rows for name, rows in x.items() if name not in self.featureless}
-        return self.module(features, {tuple(r): edges for r, edges in edge_index.items()}, **more)
+    def _forward(self, typed: Probe, more: dict[str, object]) -> Any:
+        named = arguments_for(self.signature, typed, self.featureless)
+        first = tuple(map(named.pop, list(named)[: self.signature.positional]))
+        if not self.own_tables:
+            return self.module(*first, **named | more)
+        tables = {key.name: typed.attributes[key] for key in self.own_tables}
+        with _SWAPPING:
+            return functional_call(self.module, tables, first, named | more)
 
-    def logits_in(self, output: Any, x: Mapping[str, Tensor]) -> Tensor:
+    def outputs_in(self, returned: Sequence[Any], x: Mapping[str, Tensor]) -> dict[int, Tensor]:
+        """Returns the items of a tuple that could be the output, by their places."""
+        found = {}
+        for place, item in enumerate(returned):
+            with suppress(InputError):
+                found[place] = self._rows_in(item, x)
+        return found
+
+    def logits_in(self, returned: Any, x: Mapping[str, Tensor]) -> Tensor:
+        if not isinstance(returned, tuple | list) or not returned:
+            return self._rows_in(returned, x)
+        if self.output_place is None:
+            return self._rows_in(returned[min(self.outputs_in(returned, x), default=0)], x)
+        if self.output_place >= len(returned):
+            raise InputError(
+                f"--model-output counts from 0, and the model returns {len(returned)} items"
+            )
+        return self._rows_in(returned[self.output_place], x)
+
+    def _rows_in(self, output: Any, x: Mapping[str, Tensor]) -> Tensor:
         what = f"the model's {self.layer}" if self.layer else "the model"
         if isinstance(output, Mapping):
             if output.get(self.seed_type) is None:
@@ -90,7 +144,11 @@ class Caller(NamedTuple):
                     f"{', '.join(map(str, output)) or 'no type'}; choose one with --node-type"
                 )
             output = output[self.seed_type]
-        if not (isinstance(output, Tensor) and output.is_floating_point()):
+        if not (
+            isinstance(output, Tensor)
+            and output.is_floating_point()
+            and output.layout == torch.strided
+        ):
             found = getattr(output, "dtype", type(output).__name__)
             raise InputError(f"{what} must return logits, or a dict of them, not {found}")
         if output.ndim not in (1, 2) or len(output) != len(x[self.seed_type]):

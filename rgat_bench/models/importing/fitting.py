@@ -1,25 +1,35 @@
 """Finds how a module is called and with which types of number, or says why it cannot be."""
 
-import inspect
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import HeteroConv
+from torch.nn.parameter import is_lazy
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 
+from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset, dropped_attribute
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
-from rgat_bench.graph.topology import ONLY_TYPE, Schema
+from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Schema
+from rgat_bench.models.importing.ambiguity import require_no_ambiguity
+from rgat_bench.models.importing.arguments import keys_read
 from rgat_bench.models.importing.calling import Call, Caller, CallStack
 from rgat_bench.models.importing.loading import lazy_parameters
 from rgat_bench.models.importing.probes import Probe, agree
 from rgat_bench.models.importing.running import TooLargeError, WholeGraph
+from rgat_bench.models.importing.signatures import ModelInputs, Signature, Source, signatures_for
 from rgat_bench.models.importing.taps import tap
 
+log = logging.getLogger(__name__)
+
 _PROBE_NODES = 19
+_WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase
 _Run = Callable[[Caller, CallStack], Tensor]
 
 
@@ -27,7 +37,7 @@ class Fit(NamedTuple):
     caller: Caller
     outputs: int
     needs_whole_graph: str | None = None
-    """Names the layer that fails on any other graph, as an embedding for each node does."""
+    """Names the layer that fails on any other graph, as one that keeps a number of nodes does."""
 
 
 class _Failure(NamedTuple):
@@ -36,42 +46,71 @@ class _Failure(NamedTuple):
     stack: CallStack
 
 
-def fit_module(module: nn.Module, dataset: Dataset, layer: str | None = None) -> Fit:
-    if layer is not None:
-        tap(module, layer, dataset.seed_type)
+class Wishes(NamedTuple):
+    """Holds what the user has said about calling the module."""
+
+    layer: str | None = None
+    inputs: ModelInputs | None = None
+    output_place: int | None = None
+
+
+def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
+    if wishes.layer is not None:
+        tap(module, wishes.layer, dataset.seed_type)
     _require_relations(module, dataset.schema)
-    probe = Probe.with_rows_of(dataset, _PROBE_NODES)
-    callers, reason = [c._replace(layer=layer) for c in _callers(module, dataset, probe)], None
+    callers, reason = list(_callers(module, dataset, wishes)), None
 
     def on_probe(caller: Caller, stack: CallStack) -> Tensor:
         with stack.watching(caller.module):
-            return caller.on(probe)
+            return caller.on(caller.probe(dataset, _PROBE_NODES))
+
+    def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
+        return WholeGraph(dataset, str(reason), caller.attributes).output(caller, stack)
 
     run: _Run = on_probe
-    if isinstance(found := _first_that_runs(callers, run), _Failure):
+    if isinstance(
+        found := _first_that_runs([*_with_own_tables(callers, dataset), *callers], run), _Failure
+    ):
         if refusal := _plain_misfit(found, dataset):
             raise refusal
-        reason = f"{found.stack.culprit() or 'forward'} runs only on the whole graph"
-        run = WholeGraph(dataset, reason).output
+        reason, run = (
+            f"{found.stack.culprit() or 'forward'} runs only on the whole graph",
+            on_whole_graph,
+        )
         if isinstance(found := _first_that_runs(callers, run), _Failure):
             raise _plain_misfit(found, dataset) or _failure(found, dataset)
-    caller, output = found
+    caller = _without_unread_tables(_with_only_what_it_reads(found, run), run)
     if not reason:
-        caller = _precise_enough(caller, dataset)
-    _require_one_answer(caller.converted(), run)
-    _require_no_edge_data(caller.converted(), dataset, probe, can_try=not reason)
-    return Fit(caller, output.shape[1], reason)
+        caller = _precise_enough(_with_output_place(caller, dataset), dataset)
+    outputs = _one_answer(caller.converted(), run).shape[1]
+    probe = None if reason else caller.probe(dataset, _PROBE_NODES)
+    require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, probe)
+    return Fit(caller, outputs, reason)
 
 
-def _callers(module: nn.Module, dataset: Dataset, probe: Probe) -> Iterator[Caller]:
+def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Caller]:
     """Tries the features in their own types first, as PyG would give them, and then in fp32."""
-    schema, forms = dataset.schema, [True]
-    if len(schema.widths) == len(schema.relations) == 1:
-        forms = [False, True] if schema.seed_type == ONLY_TYPE else [True, False]
-    examples = {name: rows[:1] for name, rows in probe.x.items()}
-    for takes_dicts in forms:
-        as_given = Caller(module, schema.seed_type, takes_dicts, dataset.featureless, examples)
+    examples = {name: dataset.given_rows(name)(np.arange(1)) for name in dataset.schema.widths}
+    for signature in signatures_for(module, dataset, wishes.inputs or {}):
+        attributes = {
+            k: v for k, v in dataset.attributes.items() if k.name in signature.attribute_names
+        }
+        as_given = Caller(
+            *(
+                module,
+                dataset.seed_type,
+                signature,
+                dataset.featureless,
+                examples,
+                dataset.flat_types,
+                attributes,
+            ),
+            layer=wishes.layer,
+            output_place=wishes.output_place,
+        )
         yield as_given
+        if any(values.dtype in (np.float16, np.float64) for values in attributes.values()):
+            yield as_given.converted(CPU, torch.float32)
         tensors = [*examples.values(), *module.parameters(), *module.buffers()]
         if any(differs_from_fp32(rows.dtype) for rows in examples.values()) or any(
             tensor.dtype == torch.float64 for tensor in tensors
@@ -79,20 +118,103 @@ def _callers(module: nn.Module, dataset: Dataset, probe: Probe) -> Iterator[Call
             yield as_given.all_in(torch.float32)
 
 
-def _first_that_runs(callers: list[Caller], run: _Run) -> tuple[Caller, Tensor] | _Failure:
+def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller]:
+    """Treats a tensor that has a row for each node as an attribute, so that it follows its nodes."""
+    for caller in callers:
+        tables = {}
+        for name, tensor in [*caller.module.named_parameters(), *caller.module.named_buffers()]:
+            layer = caller.module.get_submodule(name.rpartition(".")[0])
+            if (
+                is_lazy(tensor)
+                or tensor.ndim != 2
+                or tensor.layout != torch.strided
+                or isinstance(layer, _WITHOUT_TABLES)
+            ):
+                continue
+            if types := [t for t, count in dataset.node_counts.items() if count == len(tensor)]:
+                owner = max(types, key=name.__contains__)
+                tables[Attribute(owner, name)] = tensor.detach().numpy()
+        if tables:
+            yield caller._replace(
+                attributes=caller.attributes | tables, own_tables=frozenset(tables)
+            )
+
+
+class _Reads(CallStack):
+    """Notes the attributes that a module reads of a graph that it is given."""
+
+    names: set[str] | None = None
+
+    def entered(self, call: Call) -> None:
+        if len(self.calls) == 1:
+            (graph,) = (
+                a
+                for a in (*call.arguments, *call.named.values())
+                if isinstance(a, Data | HeteroData)
+            )
+            self.names = keys_read(graph)
+
+
+def _with_only_what_it_reads(caller: Caller, run: _Run) -> Caller:
+    if not caller.signature.graph_keys:
+        return caller
+    run(caller.converted(), reads := _Reads())
+    signature = caller.signature._replace(
+        graph_keys=caller.signature.graph_keys & (reads.names or set())
+    )
+    kept = {
+        k: v
+        for k, v in caller.attributes.items()
+        if k.name in signature.attribute_names or k in caller.own_tables
+    }
+    return caller._replace(signature=signature, attributes=kept)
+
+
+def _without_unread_tables(caller: Caller, run: _Run) -> Caller:
+    """A table that the output does not need must not be asked of each new node."""
+    for table in sorted(caller.own_tables):
+        kept = {key: values for key, values in caller.attributes.items() if key != table}
+        without = caller._replace(attributes=kept, own_tables=caller.own_tables - {table})
+        with suppress(Exception):
+            if torch.equal(
+                run(without.converted(), CallStack()), run(caller.converted(), CallStack())
+            ):
+                caller = without
+    return caller
+
+
+def _with_output_place(caller: Caller, dataset: Dataset) -> Caller:
+    """Of a tuple's items, it takes the first that has an output for each class, or else the first."""
+    typed = caller.typed(caller.probe(dataset, _PROBE_NODES))
+    returned = caller.converted().returned(typed)
+    if caller.output_place is not None or not isinstance(returned, tuple | list):
+        return caller
+    outputs, classes = (
+        caller.outputs_in(returned, typed.x),
+        dataset.class_count if dataset.labels.max() >= 0 else 0,
+    )
+    place = max(outputs, key=lambda place: outputs[place].shape[1:] == (classes,))
+    if len(outputs) > 1:
+        log.info(
+            "Item %d of the model's tuple is its output; --model-output chooses another.", place
+        )
+    return caller._replace(output_place=place)
+
+
+def _first_that_runs(callers: list[Caller], run: _Run) -> Caller | _Failure:
     """Runs copies, since a module may keep something of the first graph that it sees."""
     failures = []
     for caller in callers:
         trial, stack = caller.converted(), CallStack()
         try:
-            output = run(trial, stack)
+            run(trial, stack)
         except TooLargeError:
             raise
         except Exception as error:
             failures.append(_Failure(caller, error, stack))
         else:
             has_filled = lazy_parameters(trial.module) != lazy_parameters(caller.module)
-            return trial if has_filled else caller, output
+            return trial if has_filled else caller
     # Of equals this takes the last, whose error is not about a type of number.
     return max(reversed(failures), key=_progress)
 
@@ -108,7 +230,7 @@ def _precise_enough(caller: Caller, dataset: Dataset) -> Caller:
     given = (dataset.given_rows(name)(torch.arange(1).numpy()) for name in caller.examples)
     if caller.exact_types or not any(differs_from_fp32(rows.dtype) for rows in given):
         return caller
-    part, wide = Probe.part_of(dataset, 2), caller.all_in(torch.float64)
+    part, wide = Probe.part_of(dataset, caller.graph_in(dataset), 2), caller.all_in(torch.float64)
     with suppress(Exception):
         return caller if agree(caller.converted().on(part), wide.converted().on(part)) else wide
     return caller
@@ -144,7 +266,7 @@ class _RandomDraws(CallStack):
             self.first = str(call)
 
 
-def _require_one_answer(caller: Caller, run: _Run) -> None:
+def _one_answer(caller: Caller, run: _Run) -> Tensor:
     draws = _RandomDraws()
     first, second = run(caller, draws), run(caller, CallStack())
     if not agree(second, first, 0 if draws.first else 1e-4):
@@ -153,32 +275,7 @@ def _require_one_answer(caller: Caller, run: _Run) -> None:
             "is in eval mode. If that is F.dropout, to_hetero has frozen `self.training` into it; "
             "use nn.Dropout instead"
         )
-
-
-def _require_no_edge_data(caller: Caller, dataset: Dataset, probe: Probe, can_try: bool) -> None:
-    """Refuses an attribute of the edges if the module has an argument that it could fill."""
-    if not dataset.edge_attributes:
-        return
-    parameters = list(inspect.signature(caller.module.forward).parameters.values())[2:]
-    parameters = [p for p in parameters if not isinstance(p.default, int | float | str)]
-    named = [each.name for each in parameters if each.kind != each.VAR_POSITIONAL]
-    for attribute, width in dataset.edge_attributes.items():
-        names = [*named, attribute, "edge_weight", "edge_attr"] if parameters else []
-        if any(not can_try or _changes_output(caller, probe, name, width) for name in names):
-            raise dropped_attribute("the graph", f"the edge attribute {attribute}")
-
-
-def _changes_output(caller: Caller, probe: Probe, argument: str, width: int) -> bool:
-    expected = caller.on(probe)
-    values = {r: 3 * torch.rand(e.shape[1], width) for r, e in probe.edge_index.items()}
-    forms = Tensor.float, lambda v: v.squeeze(1).float(), lambda v: v.squeeze(1).long() % 2
-    for form in (*forms, Tensor.double, lambda v: v.squeeze(1).double()):
-        by_relation = {tuple(relation): form(each) for relation, each in values.items()}
-        value = by_relation if caller.takes_dicts else next(iter(by_relation.values()))
-        with suppress(Exception):  # then the argument is for something else
-            if not agree(caller.on(probe, **{argument: value}), expected):
-                return True
-    return False
+    return first
 
 
 def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
@@ -211,16 +308,24 @@ def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
 
 
 def _failure(failure: _Failure, dataset: Dataset) -> InputError:
-    _, error, stack = failure
+    caller, error, stack = failure
     if isinstance(error, InputError):
         return error
     if not stack.calls:
         return InputError(f"the model cannot be called: {_cause(error)}")
     return InputError(
         f"the model fails in {stack.calls[-1]}, with {type(error).__name__}: {_cause(error)}. Its "
-        "forward must take (x, edge_index) or their dicts, and "
+        f"forward was given {_given(caller.signature)}, and "
         + _describe(dataset.schema, dataset.featureless)
     )
+
+
+def _given(signature: Signature) -> str:
+    names = (
+        str(each.value if isinstance(each, Source) else each)
+        for each in signature.arguments.values()
+    )
+    return f"({', '.join(names)})"
 
 
 def _cause(error: Exception) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.models.importing.algebra import Algebra, Rows, UnsupportedError, exact
-from rgat_bench.network.description import RELU
+from rgat_bench.network.description import RELU, Aggregator
 from rgat_bench.network.rowwise import Constant, RowOperation
 
 _SELU_HEIGHT, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -24,6 +24,12 @@ class Stack(NamedTuple):
     axis: int
 
 
+class Truncated(NamedTuple):
+    """Rows that were cast to integers, which only an embedding may read."""
+
+    rows: Rows
+
+
 def _require(condition: object, otherwise: str) -> None:
     if not condition:
         raise UnsupportedError(otherwise)
@@ -32,6 +38,8 @@ def _require(condition: object, otherwise: str) -> None:
 def _constant(value: object, rows: Rows) -> Constant:
     if isinstance(value, int | float):
         return float(value)
+    if isinstance(value, Tensor) and value.ndim > 1 and (value == value.flatten(0, -2)[0]).all():
+        value = value.flatten(0, -2)[0]  # such as zeros, which have been made for each node
     shapes = (), (1,), (1, 1), (rows.width,), (1, rows.width)
     if not (isinstance(value, Tensor) and value.shape in shapes):
         raise UnsupportedError("combines rows in a way that is not a sum or a fixed scale")
@@ -143,6 +151,8 @@ def _subtract(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> Rows
 
 
 def _multiply(algebra: Algebra, left: Any, right: Any) -> Rows:
+    if isinstance(left, Rows) and isinstance(right, Rows):
+        return algebra.joined(Aggregator.TIMES, [left, right])
     rows, factor = (left, right) if isinstance(left, Rows) else (right, left)
     return algebra.affine(rows, _constant(factor, rows))
 
@@ -172,6 +182,77 @@ def _sum(algebra: Algebra, stack: Stack, dim: int | None = None) -> Rows:
 def _mean(algebra: Algebra, stack: Stack, dim: int | None = None) -> Rows:
     total = _sum(algebra, stack, dim)
     return algebra.affine(total, 1 / len(stack.parts))
+
+
+def _extreme(
+    sign: float, algebra: Algebra, first: Any, dim: Any = None, other: Rows | None = None
+) -> Rows | list[object]:
+    """Takes two sets of rows, or a stack and its axis. A minimum is a maximum of the negatives."""
+    is_stacked = isinstance(first, Stack) and isinstance(dim, int) and dim % 3 == first.axis
+    parts = first.parts if is_stacked else [first, other or dim]
+    _require(
+        all(isinstance(each, Rows) for each in parts),
+        "takes an extreme across the nodes or the columns",
+    )
+    if sign > 0:
+        found = algebra.joined(Aggregator.AT_LEAST, parts)
+    else:
+        found = algebra.affine(
+            algebra.joined(Aggregator.AT_LEAST, [algebra.affine(each, sign) for each in parts]),
+            sign,
+        )
+    return [found, UnsupportedError("reads the places of a maximum")] if is_stacked else found
+
+
+def _embedding(
+    algebra: Algebra,
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *_: Any,
+    **__: Any,
+) -> Rows | Stack:
+    _require(max_norm is None, "renormalises an embedding")
+    if isinstance(weight, Rows):  # the table has a row for each node
+        _require(
+            isinstance(input, Tensor) and input.tolist() == list(range(len(input))),
+            "picks nodes by their places",
+        )
+        return weight
+    parts = algebra.look_up(input.rows if isinstance(input, Truncated) else input, weight)
+    return Stack(parts, 1) if parts[1:] else parts[0]
+
+
+def _addmm(
+    algebra: Algebra, added: Any, rows: Rows, matrix: Tensor, beta: float = 1, alpha: float = 1
+) -> Rows:
+    scaled = algebra.affine(added, float(beta)) if isinstance(added, Rows) else beta * added
+    return _add(algebra, scaled, _matmul(algebra, rows, matrix), alpha)
+
+
+def _lstm_step(
+    algebra: Algebra, rows: Rows, states: Sequence[Any], weights: Sequence[Tensor], *options: Any
+) -> list[Rows]:
+    """Takes one step, for a batch that has a row for each node. Its states may be constants."""
+    _, layers, _, _, is_bidirectional, _ = options
+    _require(layers == 1 and not is_bidirectional and len(weights) in (2, 4), "runs a deep LSTM")
+    (hidden, cell), biases = states, [exact(each).chunk(4) for each in weights[2:]]
+
+    def gate(number: int, activation: str) -> Rows:
+        own, recurrent = (exact(each).chunk(4)[number] for each in weights[:2])
+        total = algebra.linear(rows, own, biases[0][number] + biases[1][number] if biases else None)
+        is_rows = isinstance(hidden, Rows)
+        earlier = algebra.linear(hidden, recurrent) if is_rows else exact(hidden) @ recurrent.T
+        return _apply(algebra, _add(algebra, total, earlier), activation)
+
+    kept, added = (
+        _multiply(algebra, gate(1, "sigmoid"), cell),
+        _multiply(algebra, gate(0, "sigmoid"), gate(2, "tanh")),
+    )
+    algebra.stored(cell := algebra.add(kept, added))
+    hidden = _multiply(algebra, gate(3, "sigmoid"), _apply(algebra, cell, "tanh"))
+    return [hidden, hidden, cell]
 
 
 def _unchanged(algebra: Algebra, value: object, *_: Any, **__: Any) -> object:
@@ -207,13 +288,45 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "stack": lambda algebra, tensors, dim=0: Stack(list(tensors), dim % 3),
     "sum": _sum,
     "mean": _mean,
+    **dict.fromkeys(["max", "amax", "maximum"], partial(_extreme, 1.0)),
+    **dict.fromkeys(["min", "amin", "minimum"], partial(_extreme, -1.0)),
+    "embedding": _embedding,
+    "addmm": _addmm,
+    "lstm": _lstm_step,
     # These count only where the result has the shape and the values of the argument.
     **dict.fromkeys(
-        ["to", "float", "double", "long", "type_as", "cpu", "contiguous", "clone"], _unchanged
+        ["to", "float", "double", "long", "int", "type_as", "cpu", "contiguous", "clone"],
+        _unchanged,
     ),
-    **dict.fromkeys(["detach", "view", "reshape", "squeeze", "flatten"], _unchanged),
+    "detach": _unchanged,
 }
 """The keys are the functions' names without underscores, so they cover the in-place forms too."""
+
+
+MOVES = {
+    *("view", "reshape", "squeeze", "unsqueeze", "flatten"),
+    *("getitem", "select", "narrow", "chunk", "split", "unbind"),
+}
+"""These functions only move values about."""
+
+
+def describe_move(
+    algebra: Algebra, given: Any, shape: torch.Size, move: Callable[[Tensor], Any]
+) -> list[object]:
+    """Moves the numbers of the places, to see whether each result has some columns of every row."""
+    rows = given.rows if isinstance(given, Truncated) else given
+    rows = algebra.concatenate(rows.parts) if isinstance(rows, Stack) and rows.axis == 1 else rows
+    _require(isinstance(rows, Rows), "rearranges the edges or a stack of rows")
+    count, moved = shape.numel() // rows.width, move(torch.arange(shape.numel()).view(shape))
+    found: list[object] = []
+    for places in map(Tensor.squeeze, [moved] if isinstance(moved, Tensor) else moved):
+        _require(places.ndim in (1, 2) and len(places) == count, "changes the shape of its rows")
+        columns = places.reshape(count, -1) - rows.width * torch.arange(count)[:, None]
+        is_by_column = (columns == columns[0]).all() and columns.max() < rows.width
+        _require(is_by_column, "picks nodes by their places")
+        selected = algebra.select(rows, columns[0].tolist())
+        found.append(Truncated(selected) if isinstance(given, Truncated) else selected)
+    return found
 
 
 def describe_call(algebra: Algebra, name: str, arguments: tuple, named: dict[str, Any]) -> Any:

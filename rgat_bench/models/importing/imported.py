@@ -1,6 +1,7 @@
 """Presents a user's module as a model, with a description if its layers were recognised."""
 
 import copy
+import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
@@ -15,12 +16,14 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader, array_reader, with_new_rows
+from rgat_bench.graph.topology import Attribute
 from rgat_bench.models.base import Model, Shape
 from rgat_bench.models.importing.calling import Caller
-from rgat_bench.models.importing.fitting import fit_module
+from rgat_bench.models.importing.categories import X, categories_of, category_fault
+from rgat_bench.models.importing.fitting import Wishes, fit_module
 from rgat_bench.models.importing.loading import weights_digest
 from rgat_bench.models.importing.planning import plan_for
-from rgat_bench.models.importing.probes import Probe
+from rgat_bench.models.importing.propagations import NORMALISING
 from rgat_bench.models.importing.running import (
     ModuleRunner,
     TooLargeError,
@@ -28,6 +31,7 @@ from rgat_bench.models.importing.running import (
     counts_degrees,
 )
 from rgat_bench.network.description import Network
+from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.sampling.subgraph import Subgraph
 
 _PROBE_NODES = 7
@@ -40,15 +44,20 @@ class ImportedModule(Model):
         module: nn.Module,
         dataset: Dataset,
         fanouts: tuple[int, ...] | None,
-        layer: str | None = None,
+        wishes: Wishes,
     ) -> None:
         """Takes a copy that `load_module` made. Without fan-outs, it keeps every edge."""
-        schema, fit = dataset.schema, fit_module(module, dataset, layer)
-        caller, plan = fit.caller, plan_for(fit, dataset, fanouts)
+        schema, fit = dataset.schema, fit_module(module, dataset, wishes)
+        caller, graph = fit.caller, fit.caller.graph_in(dataset)
+        plan = plan_for(fit, dataset, graph, fanouts)
         shape = Shape(schema.widths[schema.seed_type], fit.outputs, 0, 0, len(plan.fanouts))
         super().__init__(schema, shape)
         self.module, self.fanouts, self.drops_edges = caller.module, plan.fanouts, plan.drops_edges
-        self.obstacle, self.weights_digest = plan.obstacle, weights_digest(caller.module)
+        self.obstacle, self.weights_digest = plan.obstacle, _digest(caller, wishes)
+        self.attributes, self.wishes = (
+            graph.attributes,
+            wishes._replace(output_place=caller.output_place),
+        )
         self.depends_only_on_reach, self.whole_graph_reason = (
             not plan.not_local,
             plan.whole_graph_reason,
@@ -57,6 +66,12 @@ class ImportedModule(Model):
         kinds = (type(layer).__name__ for layer in layers if isinstance(layer, MessagePassing))
         self.convolution_names = tuple(dict.fromkeys(kinds))
         self._network = plan.network.map(Tensor.float) if plan.network else None
+        self._categories = categories_of(plan.network, schema.seed_type) if plan.network else {}
+        self.reads_categories = any(key.name == X for key, _ in self._categories)
+        self.runs_its_network = bool(plan.network) and _needs_whole_degrees(
+            caller, self.operations()
+        )
+        """Stands in for a module that would count degrees on a subgraph, which lacks edges."""
         self._runner = ModuleRunner(
             caller,
             {} if plan.network else _exact_rows(caller, dataset),  # a network is exact in fp32
@@ -72,15 +87,19 @@ class ImportedModule(Model):
         self.first_output: Tensor | None = None
         """The pass that showed that the whole graph fits gave this, for every node."""
         if self.whole_graph_reason:
-            self.whole = WholeGraph(dataset, self.whole_graph_reason)
+            self.whole = WholeGraph(dataset, self.whole_graph_reason, caller.attributes)
             self.whole.require_order_not_to_matter(caller.converted())
             self.first_output = _on_whole_graph(self.whole, caller)
 
     def weighs_by_degree(self) -> bool:
-        return self._runner.weighs_by_degree
+        return self._runner.weighs_by_degree or self.runs_its_network
 
     def reads_whole_tables(self) -> bool:
-        return bool(self.whole or self._runner.exact_rows)
+        return bool(
+            self.whole
+            or self._runner.exact_rows
+            or not all(key.is_of_edges for key in self.attributes)
+        )
 
     def use_features(self, features: Mapping[str, FeatureTable]) -> None:
         if self.whole:
@@ -91,6 +110,8 @@ class ImportedModule(Model):
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
         kind = self._runner.caller.examples[node_type].dtype
+        if fault := category_fault(self._categories, Attribute(node_type, X), rows):
+            raise InputError(fault)
         if node_type in self._runner.exact_rows and not kind.is_floating_point:
             given = torch.tensor(rows)
             if not torch.equal(given.to(kind).double(), given.double()):
@@ -98,6 +119,12 @@ class ImportedModule(Model):
                 raise InputError(
                     f"the model takes {node_type}'s features in {name}, and these are not"
                 )
+
+    def require_additions(self, additions: Additions) -> None:
+        super().require_additions(additions)
+        for attribute, rows in additions.attributes.items():
+            if fault := category_fault(self._categories, attribute, rows):
+                raise InputError(fault)
 
     def on_grown(self, additions: Additions) -> "ImportedModule":
         def grown(readers: Mapping[str, RowReader]) -> dict[str, RowReader]:
@@ -133,6 +160,9 @@ class ImportedModule(Model):
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """A module that needs the whole graph takes only the seeds from the subgraph."""
+        if self.runs_its_network:
+            network = self.as_network().map(lambda weights: weights.to(features[seed_type]))
+            return run_on_subgraph(network, subgraph, features, seed_type)
         runner, seeds, device = (
             self._own_runner,
             subgraph.seeds(seed_type),
@@ -153,7 +183,7 @@ class ImportedModule(Model):
         return self._runner.prepared(device, dtype)
 
     def as_oracle(self, dataset: Dataset) -> "ImportedModule":
-        """Is the user's module itself, never our description of it."""
+        """Is the user's module itself, unless only its description has the graph's degrees."""
         oracle, caller = copy.copy(self), _in_float64(self._runner.caller, dataset)
         oracle._whole_graph_caller = caller
         oracle._own_runner = self._runner._replace(caller=caller).prepared(CPU, torch.float32)
@@ -166,9 +196,24 @@ class ImportedModule(Model):
             return _on_whole_graph(self.whole, self._runner.caller, features)
         if not self.drops_edges:
             with suppress(TooLargeError):
-                whole = WholeGraph(dataset, "it is being verified")
+                whole = WholeGraph(dataset, "it is being verified", self._runner.caller.attributes)
                 return _on_whole_graph(whole, self._whole_graph_caller, features)
         return None
+
+
+def _digest(caller: Caller, wishes: Wishes) -> str:
+    """A module that is called in another way is another model."""
+    digest = weights_digest(caller.module)
+    method = vars(caller.module).get("forward")
+    choices = wishes.inputs or None, caller.output_place or None, getattr(method, "method", None)
+    return hashlib.sha256(repr((digest, choices)).encode()).hexdigest() if any(choices) else digest
+
+
+def _needs_whole_degrees(caller: Caller, operations: set[str]) -> bool:
+    """`ModuleRunner` can give them only to a `GCNConv` on an edge index without weights."""
+    has_others = any(type(layer) in NORMALISING for layer in caller.module.modules())
+    is_plain = not (has_others or caller.signature.takes_matrix or "edge_weights" in operations)
+    return "normalised" in operations and not is_plain
 
 
 def _exact_rows(caller: Caller, dataset: Dataset) -> dict[str, RowReader]:
@@ -199,8 +244,8 @@ def _on_whole_graph(
 
 def _spare_edges(caller: Caller, dataset: Dataset) -> Literal["never", "always"]:
     """A module that is not local would notice spare nodes, so it gets them only if it must."""
-    probe = Probe.with_rows_of(dataset, _PROBE_NODES)
-    edgeless = Probe(probe.x, {relation: e[:, :0] for relation, e in probe.edge_index.items()})
+    probe = caller.probe(dataset, _PROBE_NODES)
+    edgeless = probe.with_edges(dict.fromkeys(probe.edge_index, slice(0)))
     with suppress(Exception):
         for each in (probe.with_last_node_isolated(), edgeless):
             caller.converted().on(each)
@@ -213,7 +258,7 @@ def _in_float64(caller: Caller, dataset: Dataset) -> Caller:
     """A module that casts its rows to fp32 itself has to stay in fp32."""
     with suppress(Exception):
         (wide := caller.converted(CPU, torch.float64)).converted().on(
-            Probe.with_rows_of(dataset, _PROBE_NODES)
+            caller.probe(dataset, _PROBE_NODES)
         )
         return wide
     return caller

@@ -13,12 +13,15 @@ from rgat_bench.errors import InputError, explained
 from rgat_bench.files.arrays import load_tensors
 from rgat_bench.imports import load_callable
 from rgat_bench.models.checkpoint import without_wrappers
+from rgat_bench.models.importing.entry_points import set_entry_point
 from rgat_bench.pickling import PickledOption
 
 _STATE_KEYS = ("model_state_dict", "state_dict")
 
 
-def load_module(given: PickledOption | str, state_file: Path | None) -> nn.Module:
+def load_module(
+    given: PickledOption | str, state_file: Path | None, method: str | None = None
+) -> nn.Module:
     """Returns the module on the CPU and in eval mode. The user's object is not touched."""
     module = given.copied_content() if isinstance(given, PickledOption) else _made_by(given)
     if not isinstance(module, nn.Module):
@@ -33,6 +36,7 @@ def load_module(given: PickledOption | str, state_file: Path | None) -> nn.Modul
     for layer in module.modules():
         if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
             _forget_graph(layer)
+    set_entry_point(module, method)
     return module.cpu()._apply(_at_least_fp32).eval()
 
 

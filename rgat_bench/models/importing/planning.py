@@ -10,8 +10,10 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.topology import Graph
 from rgat_bench.models.importing.algebra import UnsupportedError
 from rgat_bench.models.importing.calling import Caller
+from rgat_bench.models.importing.categories import categories_of, require_categories, types_of
 from rgat_bench.models.importing.fitting import Fit
 from rgat_bench.models.importing.locality.finding import Locality, find_locality
 from rgat_bench.models.importing.probes import Probe, agree
@@ -21,6 +23,7 @@ from rgat_bench.network.description import Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
 from rgat_bench.sampling.sampler import NeighbourSampler, drops_edges
+from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
 
 # The sizes differ, so that a constant which came from the number of nodes fails the check.
@@ -44,20 +47,21 @@ class Plan(NamedTuple):
         return None if self.drops_edges else self.not_local
 
 
-def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Plan:
+def plan_for(fit: Fit, dataset: Dataset, graph: Graph, fanouts: tuple[int, ...] | None) -> Plan:
+    """`graph` has the attributes that the module takes."""
     is_sampled = drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
     locality, network, obstacle = Locality(fit.needs_whole_graph), None, None
     if not locality.obstacle:
-        probes = (Probe.with_rows_of(dataset, nodes) for nodes in _WATCHED_NODES)
+        probes = (fit.caller.probe(dataset, nodes) for nodes in _WATCHED_NODES)
         locality = find_locality(fit.caller, probes)
         try:
-            network = _traced_network(fit.caller.converted(), dataset)
+            network = _traced_network(fit.caller.converted(), dataset, graph)
         except UnsupportedError as error:
             obstacle = str(error)
     if locality.depth > MAX_HOPS and not is_sampled:
         locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
     if not locality.obstacle:
-        part = Probe.part_of(dataset, locality.depth + 1)
+        part = Probe.part_of(dataset, graph, locality.depth + 1)
         expected = fit.caller.converted().on(part)
         if _remembers(fit.caller, dataset):
             locality = Locality("it keeps something of the graph from one call to the next")
@@ -81,12 +85,16 @@ def plan_for(fit: Fit, dataset: Dataset, fanouts: tuple[int, ...] | None) -> Pla
     return Plan(fanouts, is_sampled, locality.obstacle, network, obstacle)
 
 
-def _traced_network(caller: Caller, dataset: Dataset) -> Network:
+def _traced_network(caller: Caller, dataset: Dataset, graph: Graph) -> Network:
     """Traces the module on one graph, and compares its network with the module on others."""
     try:
-        network = trace(caller, *caller.prepared(Probe.with_rows_of(dataset, _TRACED_NODES)))
+        network = trace(caller, caller.typed(caller.probe(dataset, _TRACED_NODES)))
+        categories = categories_of(network, dataset.seed_type)
+        require_categories(dataset, graph, categories)
         for nodes in _CHECKED_NODES:
-            probe = caller.prepared(Probe.random(dataset.schema, nodes))
+            probe = caller.probe(dataset, nodes).randomised(
+                categories | types_of(network, dataset.seed_type)
+            )
             expected = caller.on(probe)
             found = _output_of(network, probe, dataset.seed_type, torch.float64)
             if not (expected.isfinite().all() and agree(found, expected)):
@@ -100,13 +108,13 @@ def _traced_network(caller: Caller, dataset: Dataset) -> Network:
 
 def _output_of(network: Network, probe: Probe, seed_type: str, dtype: torch.dtype) -> Tensor:
     features = {name: rows.to(dtype) for name, rows in probe.x.items()}
-    subgraph = probe.as_subgraph(hops_needed(network, seed_type))
+    subgraph = Subgraph.of_whole(probe.as_graph(), hops_needed(network, seed_type))
     return run_on_subgraph(network.map(lambda t: t.to(dtype)), subgraph, features, seed_type)
 
 
 def _remembers(caller: Caller, dataset: Dataset) -> bool:
     """A cache may be renewed only when the sizes change, so these two graphs have equal sizes."""
-    probe, used = Probe.with_rows_of(dataset, _WATCHED_NODES[0]), caller.converted()
+    probe, used = caller.probe(dataset, _WATCHED_NODES[0]), caller.converted()
     used.on(probe.backwards())
     return not agree(used.on(probe), caller.converted().on(probe))
 
@@ -121,7 +129,7 @@ def _subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) 
         x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}
         edges = {r: torch.from_numpy(each.edge_index()) for r, each in subgraph.edges.items()}
         try:
-            found[batch] = runner.on_subgraph(batch, {}, x, edges, None)
+            found[batch] = runner.on_subgraph(batch, {}, x, edges, subgraph)
         except Exception:
             return False
     return agree(found, expected)
@@ -139,11 +147,10 @@ def _require_samplable(
         )
     if not locality.obstacle:
         return
-    probe = Probe.with_rows_of(dataset, _WATCHED_NODES[0])
+    probe = fit.caller.probe(dataset, _WATCHED_NODES[0])
     forwards, backwards = (fit.caller.converted().on(each) for each in (probe, probe.backwards()))
     if not agree(backwards.flip(0), forwards, _RENUMBERING_TOLERANCE):
         raise InputError(
             "the model's output depends on how the nodes are numbered, and sampling renumbers "
-            "them; leave out --fanouts or, if it keeps an embedding for each node, put those rows "
-            "in the graph's `x`"
+            "them; leave out --fanouts"
         )

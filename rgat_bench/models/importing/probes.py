@@ -1,18 +1,18 @@
 """Makes small graphs of a dataset's types, on which a module shows what it does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
-from rgat_bench.graph.topology import Graph, Relation, Schema, compress
+from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, compress, edge_keys
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.sampling.subgraph import Subgraph
 
 _EDGES_PER_NODE, _SELF_LOOPS = 3, 5
 # A part of the user's graph has at most about this many values in its rows, and in its messages.
@@ -24,6 +24,9 @@ class Probe(NamedTuple):
     x: dict[str, Tensor]
     edge_index: dict[Relation, Tensor]
     """Is sorted by target, as a sampled subgraph's is."""
+    attributes: dict[Attribute, Tensor] = {}  # noqa: RUF012
+    matrices: dict[Relation, Any] = {}  # noqa: RUF012
+    """`Caller.typed` makes these, for a module that takes the edges as sparse matrices."""
 
     @classmethod
     def random(cls, schema: Schema, nodes: int) -> "Probe":
@@ -48,59 +51,132 @@ class Probe(NamedTuple):
         return cls(x, edge_index)
 
     @classmethod
-    def with_rows_of(cls, dataset: Dataset, nodes: int) -> "Probe":
+    def with_rows_of(
+        cls, dataset: Dataset, nodes: int, attributes: Mapping[Attribute, np.ndarray]
+    ) -> "Probe":
         """Has the user's own rows, since a module may take them as categories or times."""
-        x, edge_index = cls.random(dataset.schema, nodes)
-        for name, total in dataset.node_counts.items():
-            ids = np.resize(evenly_spaced(total, len(x[name])), len(x[name]))
-            x[name] = dataset.given_rows(name)(ids)
-        return cls(x, edge_index)
+
+        def spread(total: int, count: int) -> np.ndarray:
+            return np.resize(evenly_spaced(total, count), count)
+
+        probe = cls.random(dataset.schema, nodes)
+        counts: dict[str | Relation, int] = {
+            **{t: len(r) for t, r in probe.x.items()},
+            **{r: e.shape[1] for r, e in probe.edge_index.items()},
+        }
+        x = {
+            t: dataset.given_rows(t)(spread(total, counts[t]))
+            for t, total in dataset.node_counts.items()
+        }
+        rows = {}
+        for key, values in attributes.items():
+            some = values if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
+            rows[key] = torch.from_numpy(some[spread(len(some), counts[key.owner])])
+        return cls(x, probe.edge_index, rows)
 
     @classmethod
-    def part_of(cls, dataset: Dataset, hops: int) -> "Probe":
+    def part_of(cls, dataset: Dataset, graph: Graph, hops: int) -> "Probe":
         """Is the user's whole graph if that is small, and otherwise some neighbourhoods of it."""
-        graph, widths = dataset.graph, dataset.schema.widths
         nodes = {name: np.arange(min(n, _PART_VALUES)) for name, n in graph.node_counts.items()}
-        if _values_in(graph, widths) > _PART_VALUES:
-            graph, nodes = _neighbourhoods(dataset, hops)
-        x = {name: dataset.given_rows(name)(ids) for name, ids in nodes.items()}
-        return cls(x, {r: torch.from_numpy(a.edge_index()) for r, a in graph.adjacency.items()})
+        if _values_in(graph, dataset.schema.widths) > _PART_VALUES:
+            graph, nodes = _neighbourhoods(dataset, graph, hops)
+        return cls(
+            {name: dataset.given_rows(name)(ids) for name, ids in nodes.items()},
+            {r: torch.from_numpy(each.edge_index()) for r, each in graph.adjacency.items()},
+            {key: torch.tensor(values) for key, values in graph.attributes.items()},
+        )
+
+    def randomised(self, categories: Mapping[tuple[Attribute, int], int]) -> "Probe":
+        """Has other values, since the user's own may hide a difference, as weights of one would.
+
+        `categories` gives the number of those that a column of an attribute, or of `x`, may have.
+        """
+        rng = np.random.default_rng(len(self.x))
+
+        def like(key: Attribute, given: Tensor) -> Tensor:
+            shape = len(given), given[0].numel()
+            values = 3 * rng.random(shape) if key.is_of_edges else rng.standard_normal(shape)
+            values[::7] *= not key.is_of_edges  # some weights are zero
+            for (attribute, column), limit in categories.items():
+                if attribute == key:
+                    values[:, column] = rng.integers(limit, size=len(given))
+            return (
+                torch.tensor(values > 0 if given.dtype == torch.bool else values)
+                .view(given.shape)
+                .to(given)
+            )
+
+        x = {name: like(Attribute(name, "x"), rows) for name, rows in self.x.items()}
+        return Probe(
+            x, self.edge_index, {key: like(key, rows) for key, rows in self.attributes.items()}
+        )
+
+    def with_edges(self, kept: Mapping[Relation, Tensor | slice]) -> "Probe":
+        """Selects or reorders the edges of some relations, with their attributes."""
+        edges = {relation: self.edge_index[relation][:, each] for relation, each in kept.items()}
+        rows = {
+            key: each[kept[key.owner]]
+            for key, each in self.attributes.items()
+            if isinstance(key.owner, Relation) and key.owner in kept
+        }
+        return Probe(self.x, self.edge_index | edges, self.attributes | rows)
+
+    def without_repeats(self) -> "Probe":
+        firsts = {
+            r: np.unique(edge_keys(*e.numpy()), return_index=True)[1]
+            for r, e in self.edge_index.items()
+        }
+        return self.with_edges(
+            {relation: torch.from_numpy(each) for relation, each in firsts.items()}
+        )
 
     def with_last_node_isolated(self) -> "Probe":
         """Then the largest id in an edge no longer tells the number of nodes."""
         moved = {r: edges.clone() for r, edges in self.edge_index.items()}
         for edges in moved.values():
             edges[1, -1] -= 1
-        return Probe(self.x, moved)
+        return self._replace(edge_index=moved)
 
     def copied(self) -> "Probe":
         """A module may change its arguments in place."""
-        x = {name: rows.clone() for name, rows in self.x.items()}
-        return Probe(x, {relation: edges.clone() for relation, edges in self.edge_index.items()})
+        x, edge_index, attributes = tree_map(Tensor.clone, self[:3])
+        return Probe(x, edge_index, attributes)
 
     def backwards(self) -> "Probe":
-        """Numbers each type's nodes from the other end."""
-        edge_index = {}
-        for relation, (u, v) in self.edge_index.items():
-            u, v = len(self.x[relation.source]) - 1 - u, len(self.x[relation.target]) - 1 - v
-            edge_index[relation] = torch.stack([u, v])[:, v.argsort(stable=True)]
-        x = {name: torch.from_numpy(rows.numpy()[::-1].copy()) for name, rows in self.x.items()}
-        return Probe(x, edge_index)
+        """Returns the same graph, with the nodes of each type numbered from the last."""
+
+        def flipped(rows: Tensor) -> Tensor:
+            return torch.from_numpy(rows.numpy()[::-1].copy())
+
+        edges = {
+            r: torch.stack([len(self.x[r.source]) - 1 - u, len(self.x[r.target]) - 1 - v])
+            for r, (u, v) in self.edge_index.items()
+        }
+        x = {name: flipped(rows) for name, rows in self.x.items()}
+        attributes = {
+            key: rows if key.is_of_edges else flipped(rows) for key, rows in self.attributes.items()
+        }
+        return Probe(x, edges, attributes).with_edges(
+            {r: e[1].argsort(stable=True) for r, e in edges.items()}
+        )
 
     def as_graph(self) -> Graph:
         counts = {name: len(rows) for name, rows in self.x.items()}
-        edges = {
-            relation: compress([(u.numpy(), v.numpy())], counts[relation.target])
-            for relation, (u, v) in self.edge_index.items()
+        keys = {
+            relation: torch.from_numpy(edge_keys(*e.numpy()))
+            for relation, e in self.edge_index.items()
         }
-        return Graph(counts, edges)
-
-    def as_subgraph(self, hops: int) -> Subgraph:
-        """Returns the whole graph, with every node as a seed."""
-        graph = self.as_graph()
-        nodes = {name: np.arange(count) for name, count in graph.node_counts.items()}
-        reached = {name: [count] * (hops + 1) for name, count in graph.node_counts.items()}
-        return Subgraph(graph, nodes, reached, graph.adjacency)
+        ordered = self.with_edges(
+            {relation: each.argsort(stable=True) for relation, each in keys.items()}
+        )
+        edges = {
+            r: compress([tuple(e.numpy())], counts[r.target]) for r, e in ordered.edge_index.items()
+        }
+        return Graph(
+            counts,
+            edges,
+            attributes={key: rows.numpy() for key, rows in ordered.attributes.items()},
+        )
 
 
 def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
@@ -111,11 +187,13 @@ def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
     )
 
 
-def _neighbourhoods(dataset: Dataset, hops: int) -> tuple[Graph, dict[str, np.ndarray]]:
+def _neighbourhoods(
+    dataset: Dataset, graph: Graph, hops: int
+) -> tuple[Graph, dict[str, np.ndarray]]:
     """Samples as many of the hops as stay small. A type that none reaches gets its first node."""
     seeds = evenly_spaced(dataset.node_counts[dataset.seed_type], _PART_SEEDS)
     for depth in range(1, max(1, hops) + 1):
-        deeper = NeighbourSampler(dataset.graph, dataset.seed_type, (_PART_FANOUT,) * depth)
+        deeper = NeighbourSampler(graph, dataset.seed_type, (_PART_FANOUT,) * depth)
         if (
             depth > 1
             and _values_in(deeper.sample(seeds).as_graph(), dataset.schema.widths) > _PART_VALUES

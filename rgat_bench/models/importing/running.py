@@ -15,11 +15,11 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import RowReader
-from rgat_bench.graph.topology import Relation
+from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.machine import require_memory
 from rgat_bench.models.importing.allocations import Allocations
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
-from rgat_bench.models.importing.probes import agree
+from rgat_bench.models.importing.probes import Probe, agree
 from rgat_bench.network.edges import edges_for
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.timeline import LAYER_NAMES
@@ -33,13 +33,17 @@ class TooLargeError(InputError):
 
 
 class WholeGraph:
-    def __init__(self, dataset: Dataset, reason: str) -> None:
+    def __init__(
+        self, dataset: Dataset, reason: str, attributes: Mapping[Attribute, np.ndarray]
+    ) -> None:
         """`reason` names the layer that needs the whole graph, and says why."""
         self.node_counts, self._reason = dataset.node_counts, reason
         self._readers = {name: dataset.given_rows(name) for name in self.node_counts}
         rows = sum(n * self._readers[t](np.arange(1)).nbytes for t, n in self.node_counts.items())
         edges = sum(len(sources) for _, sources in dataset.graph.adjacency.values())
-        self._require_memory(rows + 2 * _EDGE_BYTES * edges, "the graph")  # each pass copies edges
+        copies = _EDGE_BYTES * edges + sum(values.nbytes for values in attributes.values())
+        self._require_memory(rows + 2 * copies, "the graph")  # each pass makes its own copies
+        self.attributes = {key: torch.tensor(values) for key, values in attributes.items()}
         given = dataset.given_edges()
         self._has_lost_order = given is None
         arrays = given or {r: each.edge_index() for r, each in dataset.graph.adjacency.items()}
@@ -53,11 +57,20 @@ class WholeGraph:
             relation: torch.cat([self._edges[relation], torch.tensor(edges)], 1)
             for relation, edges in additions.edges.items()
         }
+        whole.attributes = self.attributes | {
+            key: torch.cat([self.attributes[key], torch.tensor(rows)])
+            for key, rows in additions.attributes.items()
+        }
         return whole
 
     def edge_index(self, device: torch.device | str) -> dict[Relation, Tensor]:
-        """Returns copies, since a module may change its arguments in place."""
         return {relation: edges.to(device, copy=True) for relation, edges in self._edges.items()}
+
+    def with_rows(self, x: Mapping[str, Tensor]) -> Probe:
+        """Copies the rest to the rows' device, since a module may change its arguments in place."""
+        device = next(iter(x.values())).device
+        attributes = {key: rows.to(device, copy=True) for key, rows in self.attributes.items()}
+        return Probe(dict(x), self.edge_index(device), attributes)
 
     def rows(self, readers: Mapping[str, RowReader]) -> dict[str, Tensor]:
         return {name: read(np.arange(self.node_counts[name])) for name, read in readers.items()}
@@ -67,17 +80,18 @@ class WholeGraph:
         caller: Caller,
         stack: CallStack | None = None,
         features: Mapping[str, RowReader] | None = None,
-        edges: dict[Relation, Tensor] | None = None,
+        order: Mapping[Relation, Tensor] | None = None,
     ) -> Tensor:
         """Makes one pass, by default on the graph as given. What would not fit is refused."""
-        calls, x = stack or CallStack(), self.rows(features or self._readers)
-        edges = edges or self.edge_index("cpu")
+        calls = stack or CallStack()
+        given = self.with_rows(self.rows(features or self._readers)).with_edges(order or {})
 
         def check(needed: int) -> None:
             self._require_memory(needed, f"one step of {calls.culprit()}")
 
+        typed = caller.typed(given)
         with calls.watching(caller.module), Allocations(check):
-            return caller(x, edges)
+            return caller.output(typed)
 
     def require_order_not_to_matter(self, caller: Caller) -> None:
         """Where a store has only its own order of edges, any other must give the same output."""
@@ -85,9 +99,11 @@ class WholeGraph:
             return
         stored, other, rng = _Totals(), _Totals(), np.random.default_rng(0)
         expected = self.output(caller, stored)
-        shuffled = {r: e[:, rng.permutation(e.shape[1])] for r, e in self._edges.items()}
+        shuffled = {
+            r: torch.from_numpy(rng.permutation(e.shape[1])) for r, e in self._edges.items()
+        }
         try:
-            if agree(self.output(caller, other, edges=shuffled), expected):
+            if agree(self.output(caller, other, order=shuffled), expected):
                 return
         except TooLargeError:
             raise
@@ -163,40 +179,58 @@ class ModuleRunner(NamedTuple):
         edge_index: Mapping[Relation, Tensor],
         subgraph: Subgraph | None,
     ) -> Tensor:
-        """Runs the module as on a batch of `NeighborLoader`. Only degrees need the `subgraph`."""
+        """Runs the module as on a batch of `NeighborLoader`. Degrees and attributes need the `subgraph`."""
         seed_type, device = self.caller.seed_type, x[self.caller.seed_type].device
         exact = {t: read(nodes[t].cpu().numpy()).to(device) for t, read in self.exact_rows.items()}
-        x, edges = {**x, **exact}, dict(edge_index)
+        attributes = {
+            key: torch.from_numpy(subgraph.read(key)).to(device)
+            for key in self.caller.attributes
+            if subgraph
+        }
+        given = Probe({**x, **exact}, dict(edge_index), attributes)
         _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
         if len(firsts) < len(seeds):
             # The second row of a repeated seed would change degrees, and hide a self-loop.
             is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=device)
             is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
-            edges |= {r: e[:, is_first[e[1]]] for r, e in edges.items() if r.target == seed_type}
-        is_empty, offset = not all(each.numel() for each in edges.values()), 0
+            given = given.with_edges(
+                {r: is_first[e[1]] for r, e in edge_index.items() if r.target == seed_type}
+            )
+        is_empty, offset = not all(each.numel() for each in given.edge_index.values()), 0
         if self.spare_edges == "always" or (is_empty and self.spare_edges == "if empty"):
-            (x, edges), offset = self._with_spare_edges(x, edges), 1
-        token = _BATCH.set(_Batch(subgraph, edges, offset))
+            given, offset = self._with_spare_edges(given), 1
+        token = _BATCH.set(_Batch(subgraph, given.edge_index, offset))
         try:
-            return self.caller(x, edges)[offset + firsts[copies]]
+            return self.caller(given)[offset + firsts[copies]]
         finally:
             _BATCH.reset(token)
 
     def on_whole_graph(self, whole: WholeGraph, x: Mapping[str, Tensor]) -> Tensor:
         device = x[self.caller.seed_type].device
         exact = {name: rows.to(device) for name, rows in whole.rows(self.exact_rows).items()}
-        return self.caller({**x, **exact}, whole.edge_index(device))
+        return self.caller(whole.with_rows({**x, **exact}))
 
-    def _with_spare_edges(
-        self, x: dict[str, Tensor], edges: dict[Relation, Tensor]
-    ) -> tuple[dict[str, Tensor], dict[Relation, Tensor]]:
+    def _with_spare_edges(self, given: Probe) -> Probe:
         """Layers fail on an empty tensor, and PyG's median on a first or last isolated node."""
-        for relation, each in edges.items():
+        x, edges, attributes = given.x, {}, {}
+        for relation, each in given.edge_index.items():
             first = each.new_zeros(2, 1)
             last = each.new_tensor([[len(x[relation.source]) + 1], [len(x[relation.target]) + 2]])
             edges[relation] = torch.cat([first, each + 1, last], 1)
+        for key, rows in given.attributes.items():
+            example = self.caller.attributes[key][:1]
+            row = (
+                torch.tensor(example).to(rows)
+                if len(example)
+                else rows.new_zeros(1, *rows.shape[1:])
+            )
+            attributes[key] = torch.cat(
+                [row, rows, row] if key.is_of_edges else [row, rows, row, row]
+            )
         spares = {name: self.caller.examples[name].to(rows) for name, rows in x.items()}
-        return {name: torch.cat([row, x[name], row, row]) for name, row in spares.items()}, edges
+        return Probe(
+            {t: torch.cat([row, x[t], row, row]) for t, row in spares.items()}, edges, attributes
+        )
 
 
 def counts_degrees(layer: nn.Module) -> bool:

@@ -5,56 +5,81 @@ understood matters only if it reaches the output.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch_geometric.nn import Aggregation, Linear, MessagePassing
+from torch_geometric.nn import Aggregation, HeteroDictLinear, HeteroLinear, Linear, MessagePassing
+from torch_geometric.nn.parameter_dict import ParameterDict
 
-from rgat_bench.graph.topology import Relation
+from rgat_bench.graph.topology import Attribute
 from rgat_bench.models.importing.algebra import Algebra, Rows, UnsupportedError, zeros
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
-from rgat_bench.models.importing.convolutions import CONVOLUTIONS, Ends
-from rgat_bench.models.importing.functions import describe_call, is_unchanged
+from rgat_bench.models.importing.convolutions import LAYERS
+from rgat_bench.models.importing.functions import (
+    MOVES,
+    Truncated,
+    describe_call,
+    describe_move,
+    is_unchanged,
+)
+from rgat_bench.models.importing.messages import Edges
+from rgat_bench.models.importing.probes import Probe
 from rgat_bench.network.description import FEATURES, Network
 
+_MAKE_CONSTANTS = {"new_zeros", "new_ones", "zeros_like", "ones_like"}
 _READ_NO_VALUES = {
     *("get", "size", "dim", "len", "numel"),
     *("is_floating_point", "is_contiguous", "is_inference"),
 }
 
 
-def trace(
-    caller: Caller, x: Mapping[str, Tensor], edge_index: Mapping[Relation, Tensor]
-) -> Network:
+_PARTS_OF_ANY_KIND = ("nn", "act")  # these are traced, as the rest of the module is
+_STOCK_PARTS = (
+    *(Linear, HeteroLinear, HeteroDictLinear, nn.Linear, nn.Embedding, nn.Identity),
+    *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, ParameterDict),
+)
+_REPLAYED_ROWS = 5
+
+
+def trace(caller: Caller, typed: Probe) -> Network:
     """Raises UnsupportedError, which names the layer in the way."""
     tracer = _Tracer()
-    for node_type, rows in x.items():
-        tracer.note(rows, Rows(node_type, zeros(rows.shape[1]), layer=FEATURES))
-    for relation, edges in edge_index.items():
-        tracer.note(edges, relation)
+    for node_type, rows in typed.x.items():
+        tracer.note(rows, Rows(node_type, zeros(rows[0].numel()), layer=FEATURES))
+    for (owner, name), rows in typed.attributes.items():
+        tracer.note(rows, tracer.algebra.attribute(str(owner), name, rows[0].numel()))
+    for relation, edges in typed.edge_index.items():
+        tracer.note(edges, Edges(relation))
+    for relation, matrix in typed.matrices.items():
+        values = typed.attributes.get(Attribute(relation, caller.signature.matrix_values))
+        tracer.note(matrix, Edges(relation, caller.signature.matrix_form, tracer.meaning(values)))
     with tracer.watching(caller.module), _Interception(tracer):
-        returned = caller.returned(x, edge_index)
-    output = caller.logits_in(returned, x)
-    tracer.forget_changed(output)
-    meaning = tracer.meaning(output)
-    if isinstance(meaning, UnsupportedError):
-        raise meaning
-    if not isinstance(meaning, Rows) or meaning.node_type != caller.seed_type:
-        raise UnsupportedError(f"its output is not computed from each {caller.seed_type}'s row")
-    return tracer.algebra.network_for(meaning, list(x))
+        returned = caller.returned(typed)
+    output = tracer.rows_in(caller.logits_in(returned, typed.x), caller.seed_type)
+    return tracer.algebra.network_for(output, list(typed.x))
 
 
 class _Tracer(CallStack):
-    """Maps each tensor to `Rows`, a `Stack`, a `Relation`, or the reason why it is unknown."""
+    """Maps each tensor to `Rows`, a `Stack`, `Edges`, or the reason why it is unknown."""
 
-    def __init__(self) -> None:
+    def __init__(self, algebra: Algebra | None = None) -> None:
         super().__init__()
-        self.algebra = Algebra()
+        self.algebra = algebra or Algebra(self._through)
         self._meanings: dict[int, tuple[Tensor, object]] = {}  # holding a tensor reserves its id
         self._versions: dict[int, int] = {}
+        self._dtype = torch.float32
+
+    def rows_in(self, output: Tensor, node_type: str) -> Rows:
+        self.forget_changed(output)
+        if isinstance(meaning := self.meaning(output), UnsupportedError):
+            raise meaning
+        if not isinstance(meaning, Rows) or meaning.node_type != node_type:
+            raise UnsupportedError(f"its output is not computed from each {node_type}'s row")
+        return meaning
 
     def note(self, tensor: Tensor, meaning: object) -> None:
         self._meanings[id(tensor)] = tensor, meaning
@@ -74,56 +99,91 @@ class _Tracer(CallStack):
             return {name: self.meaning(item) for name, item in value.items()}
         return self._meanings.get(id(value), (None, value))[1]
 
-    def called(self, name: str, arguments: tuple, named: dict[str, Any], result: object) -> None:
+    def called(
+        self, name: str, function: Callable, arguments: tuple, named: dict[str, Any], result: Any
+    ) -> None:
         """Notes a torch function's result, unless a convolution called it."""
         if self._convolution() or not self.calls:
             return
-        if not any(id(tensor) in self._meanings for tensor in tensors_in((arguments, named))):
+        tracked = [each for each in tensors_in((arguments, named)) if id(each) in self._meanings]
+        if not tracked or name in _MAKE_CONSTANTS:
             return
         gives_values = not any(True for _ in tensors_in(result)) and name not in _READ_NO_VALUES
         if gives_values or name == "data":  # torch does not count a change made through `.data`
             raise UnsupportedError(f"{self.calls[-1]} calls {name}")
 
         def describe() -> object:
+            first = self.meaning(next(iter(arguments), None))
+            if name in MOVES and len(tracked) == 1 and tracked[0] is next(iter(arguments), None):
+                return describe_move(
+                    self.algebra,
+                    first,
+                    tracked[0].shape,
+                    lambda places: function(places, *arguments[1:], **named),
+                )
             if is_unchanged(name) and not _is_the_same(result, arguments[0]):
-                raise UnsupportedError(f"changes the shape or type of its rows, with {name}")
+                if isinstance(first, Rows) and result.dtype in (torch.int32, torch.int64):
+                    return Truncated(first)
+                raise UnsupportedError(f"changes the type of its rows, with {name}")
             return describe_call(self.algebra, name, self.meaning(arguments), self.meaning(named))
 
         self._record((arguments, named), result, describe)
 
     def returned(self, call: Call, output: object) -> None:
         if call is self._convolution():
+            self._dtype = next((each.dtype for each in tensors_in(output)), self._dtype)
             self._record((call.arguments, call.named), output, lambda: self._convolve(call))
 
     def _convolution(self) -> Call | None:
-        return next((call for call in self.calls if isinstance(call.layer, MessagePassing)), None)
+        whole = (
+            c for c in self.calls if isinstance(c.layer, MessagePassing) or type(c.layer) in LAYERS
+        )
+        return next(whole, None)
 
-    def _record(self, inputs: object, result: object, describe: Callable[[], object]) -> None:
+    def _record(self, inputs: object, result: Any, describe: Callable[[], Any]) -> None:
+        """A description may have a meaning for each of several results, in a list or a dict."""
         earlier = (self.meaning(tensor) for tensor in tensors_in(inputs))
-        meaning: object = next((m for m in earlier if isinstance(m, UnsupportedError)), None)
+        meaning: Any = next((m for m in earlier if isinstance(m, UnsupportedError)), None)
         try:
             meaning = meaning or describe()
         except UnsupportedError as error:
             meaning = UnsupportedError(f"{self.calls[-1]} {error}")
-        for tensor in tensors_in(result):
-            self.note(tensor, meaning)
+        if isinstance(meaning, dict):
+            meaning = [meaning[key] for key in result]
+        meanings = meaning if type(meaning) is list else repeat(meaning)
+        for tensor, own in zip(tensors_in(result), meanings, strict=False):
+            self.note(tensor, own)
 
-    def _convolve(self, call: Call) -> Rows:
+    def _convolve(self, call: Call) -> object:
         conv: Any = call.layer
-        if type(conv) not in CONVOLUTIONS:
-            raise UnsupportedError(f"is none of {', '.join(c.__name__ for c in CONVOLUTIONS)}")
+        if not (describe := LAYERS.get(type(conv))):
+            raise UnsupportedError("is not one of the layers that fused knows")
         _require_stock_parts(conv)
-        given = inspect.signature(conv.forward).bind(*call.arguments, **call.named).arguments
-        x, relation = self.meaning(given.pop("x")), self.meaning(given.pop("edge_index"))
-        if extra := [name for name, value in given.items() if value is not None]:
-            raise UnsupportedError(f"is given {extra[0]}")
-        if conv.flow != "source_to_target" or not isinstance(relation, Relation):
-            raise UnsupportedError("does not follow the graph's own edges")
-        source, target = x if type(x) in (tuple, list) else (x, x)
-        types = [rows.node_type for rows in (source, target) if isinstance(rows, Rows)]
-        if types != [relation.source, relation.target]:
-            raise UnsupportedError("is not given the rows of both ends of its edges")
-        return CONVOLUTIONS[type(conv)](self.algebra, conv, Ends(source, target, relation))
+        bound = inspect.signature(conv.forward).bind(*call.arguments, **call.named).arguments
+        given = {name: self.meaning(value) for name, value in bound.items() if value is not None}
+        if extra := given.keys() - inspect.signature(describe).parameters.keys():
+            raise UnsupportedError(f"is given {min(extra)}")
+        try:
+            return describe(self.algebra, conv, **given)
+        except (TypeError, AttributeError):
+            raise UnsupportedError("is not given the graph's own rows and edges") from None
+
+    def _through(self, part: Callable[[Tensor], Tensor], rows: Rows) -> Rows:
+        """Traces a part of the convolution that has just run, on rows of its own."""
+        tracer, given = (
+            _Tracer(self.algebra),
+            torch.zeros(_REPLAYED_ROWS, rows.width, dtype=self._dtype),
+        )
+        tracer.note(given, rows)
+        tracer.calls.append(Call("", nn.Sequential(), (), {}))  # so that it takes notes
+        with _Interception(tracer):
+            output = part(given)
+        try:
+            return tracer.rows_in(output, rows.node_type)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                str(error).replace("Sequential.forward", "has a part that")
+            ) from None
 
 
 class _Interception(TorchFunctionMode):
@@ -139,7 +199,7 @@ class _Interception(TorchFunctionMode):
         name = getattr(function, "__name__", str(function)).strip("_")
         if name == "get" and getattr(function, "__self__", None) is Tensor.data:
             name = "data"
-        self._tracer.called(name, args, kwargs or {}, result)
+        self._tracer.called(name, function, args, kwargs or {}, result)
         return result
 
 
@@ -150,8 +210,10 @@ def _require_stock_parts(conv: MessagePassing) -> None:
     hooks = (f"_{step}_forward_{kind}hooks" for step in steps for kind in ("", "pre_"))
     if any(own.get(name) for name in (*hooks, *steps, "forward")):
         raise UnsupportedError("has a hook or a replaced method")
-    for name, part in conv.named_children():
-        if not (type(part) in (Linear, torch.nn.Linear) or isinstance(part, Aggregation)):
+    for name, part in conv.named_modules():
+        if not name or name.partition(".")[0] in _PARTS_OF_ANY_KIND:
+            continue
+        if not (type(part) in _STOCK_PARTS or isinstance(part, Aggregation)):
             raise UnsupportedError(f"has a {name} that is not a plain linear layer")
         has_only_our_hooks = len(part._forward_hooks) == len(part._forward_pre_hooks) == 1
         if not has_only_our_hooks or "forward" in vars(part):
@@ -159,11 +221,11 @@ def _require_stock_parts(conv: MessagePassing) -> None:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if not isinstance(tensor, Tensor) or tensor.is_inference() else tensor._version
 
 
 def _is_the_same(result: Any, argument: Any) -> bool:
-    """A cast to fp32 or wider changes nothing, and nor does squeezing a single column."""
-    shapes = {tensor.shape + (1,) * (tensor.ndim == 1) for tensor in (result, argument)}
+    """A cast to fp32 or wider changes nothing, and nor does one from integers to int64."""
     is_wide = result.dtype in (torch.float32, torch.float64)
-    return len(shapes) == 1 and (is_wide or result.dtype == argument.dtype)
+    keeps_integers = result.dtype == torch.int64 and not argument.is_floating_point()
+    return is_wide or keeps_integers or result.dtype == argument.dtype

@@ -25,7 +25,8 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.features import dtype_name
 from rgat_bench.machine import free_memory
-from rgat_bench.network.planning import planned_updates
+from rgat_bench.network.description import DATA_OPERATIONS
+from rgat_bench.network.planning import attribute_tables, planned_updates
 from rgat_bench.progress import log
 from rgat_bench.records import Optimisation
 from rgat_bench.sampling.reach import reach_of
@@ -55,10 +56,15 @@ class FusedCpuBackend(SubgraphBackend):
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        planned = planned_updates(workload.model.frozen_network(), sampler.seed_type)
-        self._graph = graph = BoundGraph(sampler, workload.stored_features())
+        network = workload.model.frozen_network()
+        planned, attributes = (
+            planned_updates(network, sampler.seed_type),
+            attribute_tables(network, sampler.seed_type),
+        )
+        self._graph = graph = BoundGraph(sampler, workload.stored_features(), attributes)
+        self._takes_additions = not workload.model.operations() & DATA_OPERATIONS
         isas = isa or choose_instruction_set(workload.dtype), choose_instruction_set("fp32")
-        self._program = Program(planned, graph.features, graph.relations, *isas)
+        self._program = Program(planned, graph.inputs, sampler.graph, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
         limits = self._program.limits(graph.max_degree)
@@ -99,6 +105,8 @@ class FusedCpuBackend(SubgraphBackend):
         return None if logits is None else logits[places]
 
     def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray | None:
+        if not self._takes_additions:
+            return None
         sampler = self._sampler
         is_disjoint = sampler.disjoint and not sampler.keeps_every_edge
         groups = np.arange(len(seeds)) if is_disjoint else NO_IDS

@@ -16,7 +16,9 @@ from rgat_bench.backends.fused.cpu.records import (
 )
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Adjacency
+from rgat_bench.graph.topology import Adjacency, Attribute
+from rgat_bench.network.description import FEATURES, Table
+from rgat_bench.network.edges import as_rows
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
@@ -38,32 +40,45 @@ class Bindings:
         self._arrays.append(records(kind, items))
         return address_of(self._arrays[-1])
 
-    def edges(self, adjacency: Adjacency) -> Edges:
-        return Edges(self.array(adjacency.offsets), self.array(adjacency.sources, np.int32))
+    def edges(self, adjacency: Adjacency, places: np.ndarray | None = None) -> Edges:
+        ends = self.array(adjacency.offsets), self.array(adjacency.sources, np.int32)
+        return Edges(*ends, 0 if places is None else self.array(places))
 
 
 class BoundGraph(Bindings):
-    def __init__(self, sampler: NeighbourSampler, features: Mapping[str, FeatureTable]) -> None:
+    def __init__(
+        self,
+        sampler: NeighbourSampler,
+        features: Mapping[str, FeatureTable],
+        attributes: Mapping[Table, Attribute],
+    ) -> None:
         super().__init__()
         self.max_degree = max(*sampler.fanouts, _MIN_DEGREE)
         graph, hops = sampler.graph, range(len(sampler.fanouts))
         self.types, self.relations = list(graph.node_counts), list(graph.adjacency)
         self.node_counts = graph.node_counts
         self.features = {name: _contiguous(features[name]) for name in self.types}
-        self.rows = [_rows_of(table) for table in self.features.values()]
+        self.inputs = {Table(FEATURES, name): table for name, table in self.features.items()}
+        for table, attribute in attributes.items():
+            values = np.ascontiguousarray(as_rows(graph.attributes[attribute]), np.float32)
+            self.inputs[table] = FeatureTable.over(values)
+        self.rows = [_rows_of(table) for table in self.inputs.values()]
         relations = [
             StoredRelation(
-                *self.edges(adjacency),
+                *self.edges(adjacency)[:2],
                 edge_count=len(adjacency.sources),
                 source_type=self.types.index(relation.source),
                 target_type=self.types.index(relation.target),
                 streams=self.array([sampler.stream(relation, hop) for hop in hops]),
+                has_data=relation in graph.relations_with_data,
             )
             for relation, adjacency in graph.adjacency.items()
         ]
         stored = StoredGraph(
             node_counts=self.array(list(graph.node_counts.values())),
-            features=self.records(Rows, self.rows),
+            inputs=self.records(Rows, self.rows),
+            input_types=self.array([self.types.index(table.node_type) for table in self.inputs]),
+            input_count=len(self.inputs),
             type_count=len(self.types),
             relations=self.records(StoredRelation, relations),
             relation_count=len(relations),
@@ -83,7 +98,7 @@ class BoundSubgraph(Bindings):
             for name in graph.types
         ]
         self.node_records = self.records(Nodes, nodes)
-        edges = [self.edges(subgraph.edges[relation]) for relation in graph.relations]
+        edges = [self.edges(subgraph.edges[r], subgraph.places.get(r)) for r in graph.relations]
         self.edge_records = self.records(Edges, edges)
 
 

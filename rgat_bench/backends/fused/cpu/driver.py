@@ -56,11 +56,12 @@ def answer(
 @compiled
 def _bind_features(batch: Any) -> None:
     batch.tables = take(batch.space, Rows, batch.network.table_count)
-    for node_type in range(batch.graph.type_count):
-        batch.tables[node_type] = batch.graph.features[node_type]
-        batch.tables[node_type].ids = batch.nodes[node_type].ids
+    for number in range(batch.graph.input_count):
+        node_type = batch.graph.input_types[number]
+        batch.tables[number] = batch.graph.inputs[number]
+        batch.tables[number].ids = batch.nodes[node_type].ids
         if batch.new_rows:
-            batch.tables[node_type].new = batch.new_rows[node_type]
+            batch.tables[number].new = batch.new_rows[node_type]
 
 
 @kept_kernel(DRIVER_SOURCES)

@@ -53,6 +53,9 @@ class Arena:
         copy[...] = source
         return address_of(copy)
 
+    def store_float(self, value: float) -> int:
+        return self.store(torch.tensor([value], dtype=torch.float32))
+
     def store_records(self, kind: type, items: Sequence[Any]) -> int:
         return self.store(torch.from_numpy(records(kind, items).view(np.uint8)))
 
@@ -132,6 +135,8 @@ class Limits(NamedTuple):
     output_width: int
     sum_bytes: int
     degree: int
+    edge_width: int
+    """Is the width of the edges' features, and at least 1 if any term has rules for its edges."""
 
 
 class RowList(NamedTuple):
@@ -158,6 +163,11 @@ class Scratch(NamedTuple):
     target_rows: RowList
     target_scores: Floats
     weights: Floats
+    log_totals: Floats
+    """Has the logarithm of each head's total so far, where terms share a softmax."""
+    edge_places: Int64s
+    edge_rows: Int64s
+    loop_row: Floats
     max_edges: int
     stage_nanoseconds: Int64s
     thread: int
@@ -188,6 +198,10 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         target_rows=row_list(rows),
         target_scores=new(np.float32, rows * HEAD_GROUP),
         weights=new(np.float32, edges * HEAD_GROUP + LINE),
+        log_totals=new(np.float32, limits.sum_bytes // LINE),
+        edge_places=new(np.int64, edges if limits.edge_width else 1),
+        edge_rows=new(np.int64, edges if limits.edge_width else 1),
+        loop_row=new(np.float32, max(1, limits.edge_width)),
         max_edges=edges,
         stage_nanoseconds=address_of(stage_nanoseconds),
         thread=thread,

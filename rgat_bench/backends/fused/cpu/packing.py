@@ -74,6 +74,11 @@ def pack_product(
     return Product(kernel, arena.store(packed), heads, head_width, stride, rows)
 
 
+def no_product(isa: InstructionSet, outputs: int, heads: int) -> Product:
+    """Has only the sizes, for a term whose rows need no product."""
+    return Product(0, 0, heads, round_up(outputs // heads, isa.panel_columns), LINE, _TILE_ROWS)
+
+
 def pack_vectors(isa: InstructionSet, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
     """Packs each four heads as a line of scales and offsets, then interleaved by register."""
     arithmetic = isa.arithmetic(inputs.row_format)

@@ -13,6 +13,7 @@ from rgat_bench.backends.fused.cpu.records import (
     PADDED_ROWS,
     ROWS,
     SCORES,
+    WHOLE_SHARE,
     BoundTerm,
     Edges,
     Output,
@@ -20,7 +21,7 @@ from rgat_bench.backends.fused.cpu.records import (
     Rows,
 )
 from rgat_bench.backends.fused.cpu.sampling import stored_edges
-from rgat_bench.backends.fused.cpu.tiles import ATTENTION, NORMALISED, OWN
+from rgat_bench.backends.fused.cpu.tiles import ATTENTION, MAX, NORMALISED, OWN
 from rgat_bench.sampling.kernels import edges_into, inverse_root
 
 PHASES_PER_LAYER = 2
@@ -63,7 +64,7 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
         batch.tables[update.table].ids = nodes.places
     output.terms = take_zeroed(batch.space, BoundTerm, update.term_count + 1)
     output.terms.targets = nodes.ids if nodes.places else 0
-    output.terms.source = batch.tables[update.node_type]  # an update that pads has no term
+    output.terms.source = batch.tables[update.padded_table]  # an update that pads has no term
     for number in range(update.term_count if output.length else 0):
         term, bound = update.terms[number], output.terms[output.term_count]
         bound.term, bound.aggregator, bound.targets = term, term.aggregator, output.terms.targets
@@ -71,6 +72,7 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
             batch.tables[term.source_table],
             batch.tables[term.target_table],
         )
+        bound.is_projected = term.is_projected
         cost = term.costs.weights + output.length * (term.costs.row + term.costs.edge)
         if term.relation != NONE:
             cost = _plan_edges(batch, output, bound, projections)
@@ -103,7 +105,7 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     if batch.edges:
         bound.edges, bound.ids = batch.edges[term.relation], batch.nodes[stored.target_type].ids
     else:
-        bound.edges = Edges(stored.offsets, stored.sources)
+        bound.edges = Edges(stored.offsets, stored.sources, 0)
     edges, live_targets = 0, 0
     for target in range(output.length):
         node = bound.targets[target] if bound.targets else target
@@ -111,8 +113,12 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
         edges, live_targets = edges + degree, live_targets + (degree > 0)
     if not edges:
         return 0
+    edges = 1 + edges * term.edges.wanted_share // WHOLE_SHARE
+    live_targets = min(live_targets, edges)
     if term.aggregator == NORMALISED:
         _weigh_by_degree(batch, output, bound, stored)
+    if term.is_projected:
+        return edges * costs.projected_edge
     nodes = batch.nodes[stored.source_type]
     reached = nodes.reached[output.update.hops + 1]
     scoring = costs.scoring * min(edges, _SCORING_AHEAD_COST * reached)
@@ -122,7 +128,9 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
         costs.row + costs.edge + costs.scoring + costs.projected_edge,
     )
     saved = int((1 - _MIN_SAVED_SHARE) * aggregating_first) - adding - _MIN_SAVED_ROWS * costs.row
-    if saved > 0 and _project_first(batch, output, bound, projections, saved // sender_cost):
+    max_senders = reached if term.must_project_first else saved // sender_cost
+    may_project = max_senders > 0 and term.aggregator != MAX
+    if may_project and _project_first(batch, output, bound, projections, max_senders):
         return adding
     if scoring < edges * costs.scoring:
         senders = nodes.ids if nodes.places else at(np.int64, 0)
@@ -137,13 +145,16 @@ def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
     nodes, loops = batch.nodes[stored.target_type], bound.term.self_loops
     count = nodes.reached[output.update.hops + 1]
     size = count if batch.edges else batch.graph.node_counts[stored.target_type]
+    kept = bound.term.edges.inverse_roots
+    if kept and not batch.edges:
+        bound.inverse_roots = kept
+        return
     bound.inverse_roots = roots = take(batch.space, np.float32, size)
     offsets, sources, patch = stored_edges(batch, bound.term.relation)
     for row in range(count):
         node = nodes.ids[row]
-        roots[row if batch.edges else node] = inverse_root(
-            offsets, sources, patch, node, loops != 0
-        )
+        root = kept[node] if kept else inverse_root(offsets, sources, patch, node, loops != 0)
+        roots[row if batch.edges else node] = root
     if batch.edges:
         bound.corrections = take(batch.space, np.float32, output.length)
         for row in range(output.length):
@@ -161,7 +172,7 @@ def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders:
     count, places = nodes.reached[update.hops + 1], nodes.places
     senders = nodes.ids if places else at(np.int64, 0)
     # If there is only one relation, every node that was reached sends, or very nearly.
-    if count > max_senders or batch.graph.relation_count > 1:
+    if count > max_senders or batch.graph.relation_count > 1 or term.edges.types:
         size = count if batch.edges else batch.graph.node_counts[source_type]
         senders = take(batch.space, np.int64, min(count, max_senders) + 1)
         places = take(batch.space, np.int64, size)
@@ -201,10 +212,13 @@ def _add_senders(
 def _list_senders(bound: Any, targets: int, is_listed: Any, senders: Any, max_senders: int) -> int:
     """Counts and lists the distinct sources, and stops as soon as there are too many."""
     offsets, sources, count = bound.edges.offsets, bound.edges.sources, 0
+    types, places, wanted = bound.term.edges.types, bound.edges.places, bound.term.edges.wanted_type
     for target in range(targets):
         node = bound.targets[target] if bound.targets else target
         end = offsets[node + 1]
         for edge in range(offsets[node], end + bound.term.self_loops):
+            if types and types[places[edge] if places else edge] != wanted:
+                continue
             senders[count] = source = sources[edge] if edge < end else node
             count += 1 - is_listed[source]
             is_listed[source] = 1

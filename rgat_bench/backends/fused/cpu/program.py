@@ -1,66 +1,60 @@
 """Compiles a network for one instruction set: the packed weights, and the kernels of each term."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import groupby
 
 import torch
 
+from rgat_bench.backends.fused.cpu.edge_packing import EdgePacker
 from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, VALUE_BYTES, InstructionSet
-from rgat_bench.backends.fused.cpu.kernels import attention, rowwise, sums
+from rgat_bench.backends.fused.cpu.kernels import rowwise
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits, sum_stride
 from rgat_bench.backends.fused.cpu.packing import (
     RowLayout,
-    over_balanced_rows,
-    pack_product,
-    pack_vectors,
 )
 from rgat_bench.backends.fused.cpu.records import (
     NONE,
     CompiledNetwork,
     CompiledTerm,
     CompiledUpdate,
-    Costs,
     Epilogue,
     RowShape,
 )
-from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
-from rgat_bench.backends.widths import round_up, widened
+from rgat_bench.backends.fused.cpu.terms import Operand, TermCompiler
+from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.features import FeatureTable, dtype_name
-from rgat_bench.graph.topology import Relation
-from rgat_bench.network.description import FEATURES, Table, Term, Update
+from rgat_bench.graph.topology import Graph
+from rgat_bench.network.description import Aggregator, Table, Term, Update
 from rgat_bench.network.planning import PlannedUpdate
 from rgat_bench.network.rowwise import RowOperation
 
 _TASK_SUM_BYTES = 400 << 10  # so that a task's sums stay in the L2 cache
 _LOGIT_BLOCK = 384  # a wider classifier is cut up, so that threads can share one seed's product
-_PANELS_AT_ONCE = 4
-_BYTES_PER_CYCLE, _CYCLES_PER_EDGE = 16, 8
 
 
 class Program:
-    """Node types are numbered in the order of `features`, and relations in the order given."""
+    """Node types and relations are numbered in the graph's order, and tables after the inputs."""
 
     def __init__(
         self,
         planned: list[PlannedUpdate],
-        features: Mapping[str, FeatureTable],
-        relations: Sequence[Relation],
+        given: Mapping[Table, FeatureTable],
+        graph: Graph,
         isa: InstructionSet,
         fp32_isa: InstructionSet,
     ) -> None:
         self.isa, self._arena = isa, Arena()
-        self._types, self._relations = list(features), list(relations)
-        given = {Table(FEATURES, name): table for name, table in features.items()}
+        self._types, self._relations = list(graph.node_counts), list(graph.adjacency)
+        self._edges = EdgePacker(graph, self._arena)
         self._columns = {name: table.columns for name, table in given.items()}
         self._numbers = {name: number for number, name in enumerate(given)}
         self._layouts = {
             name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
             for name, table in given.items()
         }
-        self.table_names, self.term_names = list(features), list[str]()
+        self.table_names, self.term_names = [table.node_type for table in given], list[str]()
         self._terms: list[CompiledTerm] = []
         self.layers = [self._padding(planned, given)]
         self.last_readers: dict[int, int] = {}
@@ -69,7 +63,9 @@ class Program:
             layer: list[CompiledUpdate] = []
             for each in group:
                 # What follows the last messages is little work and decides the class: fp32.
-                own = isa if each.hops or each.update.relations else fp32_isa
+                own = (
+                    isa if each.hops or each.update.relations or each.update.heads > 1 else fp32_isa
+                )
                 layer += (
                     self._logits(own, each) if each is planned[-1] else [self._update(own, each)]
                 )
@@ -105,6 +101,9 @@ class Program:
             output_width=max(width for _, width in computed),
             sum_bytes=max(targets * sum_stride.py_func(width) for targets, width in computed),
             degree=degree + 1,  # a self-loop may be added
+            edge_width=max(
+                max(term.edges.is_used, term.edges.feature_width) for term in self._terms
+            ),
         )
 
     def _padding(
@@ -116,11 +115,24 @@ class Program:
             each.widen(hops)
         updates = []
         for table in (each for each in features if each in hops and features[each].width < CHUNK):
-            number = self._new_table(table, f"padding: {table.node_type}")
+            padded, number = (
+                self._numbers[table],
+                self._new_table(table, f"padding: {table.node_type}"),
+            )
             epilogue = Epilogue(_shape_of(self._layouts[table]))
             node_type, targets = self._types.index(table.node_type), _TASK_SUM_BYTES // CHUNK
             updates.append(
-                CompiledUpdate(number, node_type, hops[table], 0, 0, epilogue, epilogue, targets)
+                CompiledUpdate(
+                    number,
+                    node_type,
+                    hops[table],
+                    0,
+                    0,
+                    epilogue,
+                    epilogue,
+                    targets,
+                    padded_table=padded,
+                )
             )
         return updates
 
@@ -131,7 +143,8 @@ class Program:
 
     def _logits(self, isa: InstructionSet, planned: PlannedUpdate) -> list[CompiledUpdate]:
         update, blocks = planned.update, []
-        is_plain = not (update.relations or update.operations) and update.heads == 1
+        is_sum = all(term.aggregator == Aggregator.OWN for term in update.terms)
+        is_plain = is_sum and not update.operations and update.heads == 1
         step = _LOGIT_BLOCK if is_plain else len(update.bias)
         for first in range(0, len(update.bias), step):
             span = slice(first, first + step)
@@ -180,74 +193,28 @@ class Program:
             _shape_of(layout),
             compile_kernel(rowwise.finish, isa, layout.row_format).address,
             self._arena.store(layout.arranged(bias)),
-            self._store_float(update.slope),
+            self._arena.store_float(update.slope),
             self._arena.store(torch.tensor(listed)) if listed else 0,
             len(operations),
         )
 
     def _term(
-        self, isa: InstructionSet, given: Term, output: Table, heads: int, projected: RowLayout
+        self, isa: InstructionSet, term: Term, output: Table, heads: int, projected: RowLayout
     ) -> CompiledTerm:
-        def kernel(write: Callable[..., None], *constants: object) -> int:
-            return compile_kernel(write, isa, *constants).address
-
-        tables = given.tables(output)
-        term, shifts, score_shifts = over_balanced_rows(given, *map(self._columns.get, tables))
-        source, target = (self._layouts[table] for table in tables)
-        numbers = [self._numbers[table] for table in tables]
-        self.last_readers |= dict.fromkeys(numbers, len(self.layers))
-        product = pack_product(isa, term.weights, heads, source, self._arena)
-        panels = math.gcd(product.head_width // isa.panel_columns, _PANELS_AT_ONCE)
-        compiled = CompiledTerm(
-            number=len(self._terms),
-            aggregator=AGGREGATORS[term.aggregator],
-            source_table=numbers[0],
-            target_table=numbers[1],
-            relation=self._relations.index(term.relation) if term.relation else NONE,
-            self_loops=term.self_loops,
-            costs=_costs_of(isa, source, projected, heads if term.attention else 0),
-            product=product,
-            mix_one=kernel(sums.mix, source.row_format, 1, sums.pieces_at_once(isa, source.width)),
-            add_projected=kernel(sums.add_projected, bool(term.attention), panels)
-            if term.relation
-            else 0,
-            shifts=0 if shifts is None else self._arena.store(projected.arranged(shifts)),
+        tables = term.tables(output)
+        source, target = (
+            Operand(self._numbers[t], self._layouts[t], self._columns.get(t)) for t in tables
         )
-        if term.attention:
-            source_vectors, target_vectors = term.score_vectors()
-            compiled = compiled._replace(
-                mix_group=kernel(sums.mix, source.row_format, HEAD_GROUP, 1),
-                source_scorer=pack_vectors(isa, source_vectors, source, self._arena),
-                target_scorer=pack_vectors(isa, target_vectors, target, self._arena),
-                softmax=kernel(attention.softmax),
-                slope=self._store_float(term.attention.slope),
-            )
-        if score_shifts is not None:
-            padded = widened(score_shifts, round_up(heads, HEAD_GROUP))
-            compiled = compiled._replace(score_shifts=self._arena.store(padded))
-        self._terms.append(compiled)
+        self.last_readers |= dict.fromkeys([source.number, target.number], len(self.layers))
+        compiled = TermCompiler(isa, heads, projected, self._arena, self._edges).compile(
+            term, source, target
+        )
+        relation = self._relations.index(term.relation) if term.relation else NONE
+        self._terms.append(compiled._replace(number=len(self._terms), relation=relation))
         self.term_names.append(str(term.relation or "own rows"))
-        return compiled
-
-    def _store_float(self, value: float) -> int:
-        return self._arena.store(torch.tensor([value], dtype=torch.float32))
+        return self._terms[-1]
 
 
 def _shape_of(layout: RowLayout) -> RowShape:
     row_bytes = layout.width * VALUE_BYTES[layout.row_format]
     return RowShape(layout.width, row_bytes, has_scales=layout.row_format == "int8")
-
-
-def _costs_of(isa: InstructionSet, source: RowLayout, out: RowLayout, scored_heads: int) -> Costs:
-    """Only the ratios matter: they choose the order of the products, and the size of the tasks."""
-    weights = source.width * out.width
-    vector_rate = 8 * isa.lanes // VALUE_BYTES[isa.arithmetic(source.row_format)]
-    attending = round_up(scored_heads, HEAD_GROUP) * source.width // vector_rate
-    reading, reading_projected = (_shape_of(e).row_bytes // _BYTES_PER_CYCLE for e in (source, out))
-    return Costs(
-        weights=weights * VALUE_BYTES[isa.operand] // _BYTES_PER_CYCLE,
-        row=weights // isa.products_per_cycle,
-        edge=_CYCLES_PER_EDGE + reading + attending,
-        scoring=attending,
-        projected_edge=_CYCLES_PER_EDGE + reading_projected + out.width // (2 * isa.lanes),
-    )

@@ -9,6 +9,9 @@ from rgat_bench.backends.fused.cpu.pointers import Floats, Int32s, Int64s
 
 NONE = -1
 """Stands in for the number of a relation."""
+WHOLE_SHARE = 1 << 16
+CONSTANT_LOOP, SUMMED_LOOP, MEAN_LOOP = range(3)
+"""These say which features an added self-loop has."""
 ROWS, LOGITS, PADDED_ROWS, SCORES = range(4)
 """These are the kinds of `Output`."""
 
@@ -79,6 +82,47 @@ class Costs(NamedTuple):
     """Scoring one row for attention."""
 
 
+class EdgeData(NamedTuple):
+    """Holds a term's `EdgeRules`, and the graph's arrays that they name. Edges have their places."""
+
+    is_used: int = 0
+    weights: Floats = 0
+    types: Floats = 0
+    wanted_type: int = 0
+    wanted_share: int = WHOLE_SHARE
+    """Is the share of the relation's edges that have the wanted type."""
+    drops_loops: int = 0
+    loop_weight: Floats = 0
+    inverse_roots: Floats = 0
+    loop_weights: Floats = 0
+    """With GCN's weights, these two have the whole graph's factors for each node."""
+    features: int = 0
+    feature_width: int = 0
+    projection: Floats = 0
+    """Has a row for each of the features' columns: the heads' scores, or a padded key."""
+    loop_rule: int = 0
+    loop_fill: Floats = 0
+    joins_messages: int = 0
+
+
+class Matcher(NamedTuple):
+    kernel: int = 0
+    vectors: int = 0
+    slope: int = 0
+    value_bytes: int = 0
+    """A source's values start this far into its row."""
+    shares_softmax: int = 0
+
+
+class Lookup(NamedTuple):
+    """Holds an embedding, whose rows are laid out as the update's sums are."""
+
+    length: int = 0
+    address: int = 0
+    row_bytes: int = 0
+    column: int = 0
+
+
 class CompiledTerm(NamedTuple):
     """Holds a term's kernels and packed weights, and the numbers of what it reads."""
 
@@ -92,9 +136,17 @@ class CompiledTerm(NamedTuple):
     product: Product
     mix_one: int
     add_projected: int
+    scale: Floats
+    """Multiplies every row that the term reads."""
+    edges: EdgeData
+    is_projected: int = 0
+    """Whether the term needs no product, because its source's rows can be added as they are."""
+    must_project_first: int = 0
+    lookup: Lookup = Lookup()
     shifts: Floats = 0
     """Over balanced rows, this has what the columns' centres add to each output."""
     # The rest is for attention.
+    matcher: Matcher = Matcher()
     mix_group: int = 0
     source_scorer: Scorer = Scorer()
     target_scorer: Scorer = Scorer()
@@ -132,10 +184,11 @@ class CompiledUpdate(NamedTuple):
     """The update gives this many of each seed's logits, in place of a table."""
     logit_columns: Int64s = 0
     """Says where those lie in its padded rows, unless they come first."""
+    padded_table: int = 0
 
 
 class CompiledNetwork(NamedTuple):
-    """Tables are numbered with the features of each node type first."""
+    """Tables are numbered with the features of each node type first, and then the attributes."""
 
     updates: Annotated[int, CompiledUpdate]
     layer_starts: Int64s
@@ -156,11 +209,15 @@ class StoredRelation(NamedTuple):
     target_type: int
     streams: Int64s
     """The sampler's random stream for each hop."""
+    has_data: int
 
 
 class StoredGraph(NamedTuple):
     node_counts: Int64s
-    features: Annotated[int, Rows]
+    inputs: Annotated[int, Rows]
+    """Has each type's features, and then the nodes' attributes."""
+    input_types: Int64s
+    input_count: int
     type_count: int
     relations: Annotated[int, StoredRelation]
     relation_count: int
@@ -190,6 +247,8 @@ class Nodes(NamedTuple):
 class Edges(NamedTuple):
     offsets: Int64s
     sources: Int32s
+    places: Int64s
+    """Gives the places in the graph of a subgraph's edges, if their relation has data."""
 
 
 class BoundTerm(NamedTuple):

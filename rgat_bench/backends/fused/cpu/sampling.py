@@ -33,7 +33,7 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
     for node_type in range(graph.type_count):
         batch.nodes[node_type].reached = take_zeroed(space, np.int64, graph.hops + 1)
     for relation in range(graph.relation_count):
-        batch.edges[relation] = Edges(take_zeroed(space, np.int64, 1), 0)
+        batch.edges[relation] = Edges(take_zeroed(space, np.int64, 1), 0, 0)
         if batch.patches and not _patch(batch, relation):
             return max_edges + 1
     first, group_count = batch.nodes[graph.seed_type], 1
@@ -136,6 +136,8 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
             edges, earlier = batch.edges[relation], _drawn_before(batch, relation, hop)
             count = _drawn_at(batch, relation, hop)
             edges.sources = _extended(space, np.int32, edges.sources, earlier, count)
+            if graph.relations[relation].has_data:
+                edges.places = _extended(space, np.int64, edges.places, earlier, count)
 
     lasting = space.free  # what is taken from here on is given back
     drawn = take(space, np.int64, total) if is_numbered else at(np.int64, nodes.ids + 8 * known)
@@ -168,6 +170,9 @@ def _draw_keys(batch: Any, node_type: int, hop: int, spans: Any, salt: int, draw
             where = as_array(at(np.int64, spans[relation]), 2 * len(frontier))
             own = as_array(at(np.int64, drawn + 8 * done), _drawn_at(batch, relation, hop))
             pick_edges(frontier, where, fanout, stored.streams[hop] ^ salt, own)
+            earlier = _drawn_before(batch, relation, hop)
+            for edge in range(len(own) if stored.has_data else 0):
+                batch.edges[relation].places[earlier + edge] = own[edge]
             _, sources, patch = stored_edges(batch, relation)
             read_sources(
                 sources, patch, _node_count(batch, node_type), frontier, where, fanout, own

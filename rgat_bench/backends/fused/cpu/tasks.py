@@ -4,6 +4,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from rgat_bench.backends.fused.cpu.attending import keep_scores
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE
 from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.rowwise import finish, operate
 from rgat_bench.backends.fused.cpu.memory import Scratch, sum_stride
@@ -15,7 +17,6 @@ from rgat_bench.backends.fused.cpu.tiles import (
     add_shifts,
     aggregate,
     collect,
-    keep_scores,
     pad,
     project,
 )
@@ -44,6 +45,9 @@ def run_task(address: Any) -> None:
             first, count = collect(output.terms, scratch, first, end)
             keep_scores(output.terms, scratch, count)
     else:
+        if output.terms.term and output.terms.term.matcher.shares_softmax:
+            for place in range((end - first) * sum_stride(output.epilogue.shape.width) // LINE):
+                scratch.log_totals[place] = -np.inf
         for number in range(output.term_count):
             bound, begun = output.terms[number], nanoseconds()
             projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)

@@ -4,15 +4,20 @@
 place, in the feature store or the layer below, so the gathered input matrix never exists.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from rgat_bench.backends.fused.cpu.attending import (
+    attend,
+    fetch_scores,
+    match_edges,
+    score_targets,
+    weights_from,
+)
+from rgat_bench.backends.fused.cpu.edge_data import list_by_rules
 from rgat_bench.backends.fused.cpu.kernels.attention import (
     HEAD_GROUP,
-    HEAD_GROUP_BYTES,
-    score,
-    softmax,
 )
 from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.products import multiply
@@ -20,25 +25,21 @@ from rgat_bench.backends.fused.cpu.kernels.sums import add_projected, mix
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.network.description import Aggregator
 
-OWN, _SUM, _MEAN, ATTENTION, NORMALISED = range(5)
+OWN, _SUM, _MEAN, ATTENTION, NORMALISED, MAX, MATCHING = range(7)
 AGGREGATORS = {
     Aggregator.OWN: OWN,
     Aggregator.SUM: _SUM,
     Aggregator.MEAN: _MEAN,
     Aggregator.ATTENTION: ATTENTION,
     Aggregator.NORMALISED: NORMALISED,
+    Aggregator.MAX: MAX,
+    Aggregator.MATCHING: MATCHING,
+    # These differ from OWN only in which row they add, and in the kernel that adds it.
+    **dict.fromkeys([Aggregator.LOOKUP, Aggregator.TIMES, Aggregator.AT_LEAST], OWN),
 }
 """Gives the number by which this code knows each aggregator that it computes."""
 
 _Mix, _AddProjected, _Multiply = map(arguments_of, (mix, add_projected, multiply))
-_Score, _Softmax = map(arguments_of, (score, softmax))
-
-
-class _Scores(NamedTuple):
-    """Has the size of four heads' scores, so that they are copied together."""
-
-    first_pair: int
-    second_pair: int
 
 
 @compiled
@@ -49,25 +50,31 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     """
     offsets, listed = bound.edges.offsets, scratch.source_rows.nodes
     count, edges, scored = 0, 0, 0
+    has_rules = bound.term.edges.is_used and bound.aggregator != OWN
     while target < end and count < bound.term.product.tile_rows:
         node = bound.targets[target] if bound.targets else target
         if bound.aggregator == OWN:
             listed[edges], degree = node, 1
-        elif edges + offsets[node + 1] - offsets[node] < scratch.max_edges:
-            degree = _list_sources(bound, node, at(np.int64, listed + 8 * edges))
-        else:
+        elif edges + offsets[node + 1] - offsets[node] >= scratch.max_edges:
             break
-        if degree > 1 and bound.aggregator == ATTENTION:  # one edge needs no score
+        elif has_rules:
+            degree = list_by_rules(bound, scratch, node, edges)
+        else:
+            degree = _list_sources(bound, node, at(np.int64, listed + 8 * edges))
+        is_scored = degree > 1 and bound.aggregator == ATTENTION  # one edge needs no score
+        if is_scored or (degree and bound.aggregator == MATCHING):
             scratch.target_rows.nodes[scored] = node
             scored += 1
         scratch.targets[count], scratch.first_edges[count] = target, edges
-        scratch.total_weights[count] = _weigh(bound, scratch, node, edges, degree)
+        scratch.total_weights[count] = _weigh(bound, scratch, node, edges, degree, has_rules)
         target, count, edges = target + 1, count + (degree > 0), edges + degree
     scratch.first_edges[count] = edges
     for place in range(scored):
         scratch.target_rows.scales[place] = 1
     _locate(bound.target, scratch.target_rows, scored)
     _locate(bound.source, scratch.source_rows, edges)
+    if bound.term.lookup.length:
+        _look_up(bound.term.lookup, scratch.source_rows, edges)
     return target, count
 
 
@@ -90,24 +97,44 @@ def _list_sources(bound: Any, node: int, listed: Any) -> int:
 
 
 @compiled
-def _weigh(bound: Any, scratch: Any, node: int, first: int, degree: int) -> float:
-    """Puts the weights that all heads share in the rows' scales, and returns their sum."""
-    scales = at(np.float32, scratch.source_rows.scales + 4 * first)
-    if bound.aggregator != NORMALISED:
-        weight = 1 / max(1, degree) if bound.aggregator == _MEAN else 1
-        for edge in range(degree):
-            scales[edge] = weight
-        return degree if bound.aggregator == _SUM else 1
-    sources, roots = at(np.int64, scratch.source_rows.nodes + 8 * first), bound.inverse_roots
-    factor = roots[node] * bound.corrections[node] if bound.corrections else roots[node]
+def _weigh(
+    bound: Any, scratch: Any, node: int, first: int, degree: int, has_weights: bool
+) -> float:
+    """Puts the weights that all heads share in the rows' scales, and returns their sum.
+
+    Edges that were listed by rules have their own weights there already.
+    """
+    term, scales = bound.term, at(np.float32, scratch.source_rows.scales + 4 * first)
+    factor = (
+        term.scale[0] / np.float32(max(1, degree)) if bound.aggregator == _MEAN else term.scale[0]
+    )
     for edge in range(degree):
-        scales[edge] = factor * roots[sources[edge]]
-    if bound.term.self_loops:
-        scales[degree - 1] = roots[node] * roots[node]
+        scales[edge] = factor * scales[edge] if has_weights else factor
+    if bound.aggregator == NORMALISED:
+        sources, roots = at(np.int64, scratch.source_rows.nodes + 8 * first), bound.inverse_roots
+        factor = roots[node] * bound.corrections[node] if bound.corrections else roots[node]
+        for edge in range(degree - term.self_loops):
+            scales[edge] *= factor * roots[sources[edge]]
+        if term.self_loops:
+            scales[degree - 1] *= roots[node] * roots[node]
+    if not term.shifts or bound.aggregator in (ATTENTION, MAX):
+        return 1
     total = 0.0
-    for edge in range(degree if bound.term.shifts else 0):
+    for edge in range(degree):
         total += scales[edge]
     return total
+
+
+@compiled
+def _look_up(lookup: Any, listed: Any, count: int) -> None:
+    """Puts the rows of an embedding in place of those that have its categories."""
+    for place in range(count):
+        category = at(np.float32, listed.addresses[place])[lookup.column]
+        is_known = 0 <= category < lookup.length
+        listed.addresses[place] = (
+            lookup.address + (int(category) if is_known else 0) * lookup.row_bytes
+        )
+        listed.scales[place] = 1 if is_known else np.nan
 
 
 @compiled
@@ -169,12 +196,14 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
     for head in range(0, product.heads if is_attention or bound.is_projected else 1, HEAD_GROUP):
         scored = 0
         if is_attention:
-            _score_targets(bound, scratch, count, head)
+            score_targets(bound, scratch, count, head)
         if is_attention and bound.source_scores:
-            _fetch_scores(bound, scratch, scratch.first_edges[count], head)
+            fetch_scores(bound, scratch, scratch.first_edges[count], head)
         for place in range(count):
             if is_attention:
-                scored += _attend(bound, scratch, place, head, scored)
+                scored += attend(bound, scratch, place, head, scored)
+            elif bound.aggregator == MATCHING:
+                match_edges(bound, scratch, place, head)
             if bound.is_projected:
                 _add_projected(bound, scratch, place, head)
             else:
@@ -189,7 +218,7 @@ def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
     arguments = _Mix(
         rows=scratch.source_rows.addresses + 8 * first,
         scales=scratch.source_rows.scales + 4 * first,
-        weights=_weights_from(scratch, first),
+        weights=weights_from(scratch, first),
         count=scratch.first_edges[place + 1] - first,
         width=bound.source.width,
         tile_row=scratch.tile + row * product.tile_stride,
@@ -207,11 +236,12 @@ def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
     arguments = _AddProjected(
         rows=scratch.source_rows.addresses + 8 * first,
         scales=scratch.source_rows.scales + 4 * first,
-        weights=_weights_from(scratch, first),
+        weights=weights_from(scratch, first),
         count=scratch.first_edges[place + 1] - first,
         first_head=head,
         heads=min(HEAD_GROUP, product.heads - head),
         head_width=product.head_width,
+        row_offset=bound.term.matcher.value_bytes,
         out=scratch.sum_rows[place],
     )
     invoke(bound.term.add_projected, arguments)
@@ -225,86 +255,6 @@ def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
         out, total = at(np.float32, scratch.sum_rows[place]), scratch.total_weights[place]
         for column in range(width):
             out[column] += total * shifts[column]
-
-
-@compiled
-def _score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
-    scored = 0
-    for place in range(count):
-        scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
-    term, out = bound.term, scratch.target_scores
-    _score(term.target_scorer, head, bound.target, scratch.target_rows, np.int64(0), scored, out)
-    for entry in range(HEAD_GROUP * scored if term.score_shifts else 0):
-        out[entry] += term.score_shifts[head + entry % HEAD_GROUP]
-
-
-@compiled
-def _attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int:
-    """Writes one target's attention weights, for four heads. Returns 1 if it used its score."""
-    term, first = bound.term, scratch.first_edges[place]
-    degree, weights = scratch.first_edges[place + 1] - first, _weights_from(scratch, first)
-    if degree == 1:
-        for entry in range(HEAD_GROUP):
-            weights[entry] = 1
-        return 0
-    if not bound.source_scores:
-        _score(term.source_scorer, head, bound.source, scratch.source_rows, first, degree, weights)
-    target_scores = scratch.target_scores + HEAD_GROUP_BYTES * scored
-    arguments = _Softmax(scores=weights, count=degree, target=target_scores, slope=term.slope)
-    invoke(term.softmax, arguments)
-    return 1
-
-
-@compiled
-def _weights_from(scratch: Any, edge: int) -> Any:
-    return at(np.float32, scratch.weights + HEAD_GROUP_BYTES * edge)
-
-
-@compiled
-def _fetch_scores(bound: Any, scratch: Any, edges: int, head: int) -> None:
-    """Reads the whole tile's kept scores in one short loop, which overlaps its cache misses."""
-    nodes, places, out = (
-        scratch.source_rows.nodes,
-        bound.sender_places,
-        at(_Scores, scratch.weights),
-    )
-    kept = at(_Scores, _kept_scores(bound, np.int64(0), head))
-    groups = (bound.term.product.heads + HEAD_GROUP - 1) // HEAD_GROUP
-    for edge in range(edges):
-        out[edge] = kept[groups * (places[nodes[edge]] if places else nodes[edge])]
-
-
-@compiled
-def keep_scores(bound: Any, scratch: Any, count: int) -> None:
-    """Scores the listed senders, for the term that will add them up."""
-    for head in range(0, bound.term.product.heads, HEAD_GROUP):
-        scorer, out = bound.term.source_scorer, scratch.weights
-        _score(scorer, head, bound.source, scratch.source_rows, np.int64(0), count, out)
-        for place in range(count):
-            kept = _kept_scores(bound, scratch.targets[place], head)
-            for entry in range(HEAD_GROUP):
-                kept[entry] = out[HEAD_GROUP * place + entry]
-
-
-@compiled
-def _kept_scores(bound: Any, row: int, head: int) -> Any:
-    padded_heads = (bound.term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
-    return at(np.float32, bound.source_scores + 4 * (row * padded_heads + head))
-
-
-@compiled
-def _score(
-    scorer: Any, head: int, rows: Any, listed: Any, first: int, count: int, out: Any
-) -> None:
-    arguments = _Score(
-        rows=listed.addresses + 8 * first,
-        scales=listed.scales + 4 * first,
-        count=count,
-        width=rows.width,
-        vectors=scorer.vectors + head // HEAD_GROUP * scorer.group_bytes,
-        out=out,
-    )
-    invoke(scorer.kernel, arguments)
 
 
 @compiled

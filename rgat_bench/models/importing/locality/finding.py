@@ -41,7 +41,9 @@ def find_locality(caller: Caller, probes: Iterable[Probe]) -> Locality:
     obstacles, histories = [], list[_History]()
     for probe in probes:
         fresh = caller.converted()  # a module may keep something of the first graph that it sees
-        found, history = _watched(fresh, caller.prepared(probe.with_last_node_isolated()))
+        typed = caller.typed(probe.with_last_node_isolated().copied())
+        # A sparse matrix cannot be watched, and PyG's layers take an edge index in its place.
+        found, history = _watched(fresh, typed._replace(matrices=typed.edge_index))
         if found.obstacle:
             obstacles.append(found.obstacle)
         elif history in histories:
@@ -65,7 +67,7 @@ def _watched(caller: Caller, probe: Probe) -> tuple[Locality, _History]:
             OperatorWatch(watch),
             FunctionWatch(watch),
         ):
-            returned = caller.returned(*probe)
+            returned = caller.returned(probe)
         output = caller.logits_in(returned, probe.x)
     except Exception as error:
         watch.stop(f"fails on a part of the graph, with {type(error).__name__}")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch_geometric.nn import HGTConv
+from torch_geometric.nn import FastRGCNConv, HGTConv, RGCNConv
 
 from rgat_bench.models.importing.calling import Call, CallStack, tensors_in
 from rgat_bench.models.importing.locality.origins import NotLocalError, Origin, Origins, Rows
@@ -31,6 +31,13 @@ class Watch(CallStack):
             self.note([rows], self.origins.every_node[node_type]._replace(hops=0))
         for (source, _, target), edges in probe.edge_index.items():
             self.note([edges], Origin(target, edges[1].numpy().copy(), depth=1, source_type=source))
+        for (owner, _), rows in probe.attributes.items():
+            if isinstance(owner, str):
+                self.note([rows], self.origins.every_node[owner]._replace(hops=0))
+            else:
+                self.note(
+                    [rows], Origin(owner.target, probe.edge_index[owner][1].numpy().copy(), 0, 1)
+                )
 
     @property
     def is_passive(self) -> bool:
@@ -77,22 +84,42 @@ class Watch(CallStack):
                 self.origins.spoil(tensor, NotLocalError(f"{self.place} {error}"))
 
     def entered(self, call: Call) -> None:
-        """`HGTConv` joins all types' rows into one table, where the rules cannot follow them."""
-        self._is_paused |= type(call.layer) is HGTConv
+        self._is_paused |= _reads_one_hop(call.layer)
 
     def returned(self, call: Call, output: Any) -> None:
-        if type(call.layer) is not HGTConv:
+        if not _reads_one_hop(call.layer):
             return
         with self.paused():
-            inputs = list(tensors_in((call.arguments, call.named)))
-            nodes = [self.origins.rows(each) for each in inputs if each.is_floating_point()]
-            targets = [
-                self.origins.rows(each[1]) for each in inputs if not each.is_floating_point()
+            inputs = [
+                self._given_to_a_layer(each) for each in tensors_in((call.arguments, call.named))
             ]
-            if not (all(nodes) and all(rows and rows.are_own_ids for rows in targets)):
-                raise NotLocalError("is not given the graph's own rows and edges")
-            first, *others = (rows.origin for rows in nodes if rows)
-            reach = first.joined(*others).one_hop_on().joined(*(r.origin for r in targets if r))
-            for node_type, rows in output.items():
+            edges = [origin for origin in inputs if not self.origins.is_every_node(origin)]
+            first, *others = (origin for origin in inputs if self.origins.is_every_node(origin))
+            reach = first.joined(*others).one_hop_on().joined(*edges)
+            for node_type, rows in (
+                output if isinstance(output, dict) else {edges[0].node_type: output}
+            ).items():
                 self.origins.note(rows, self.origins.every_node[node_type].joined(reach))
         self._is_paused = False
+
+    def _given_to_a_layer(self, tensor: Tensor) -> Origin:
+        rows = self.origins.rows(tensor)
+        if rows and rows.id_type and tensor.ndim == 2:
+            targets = self.origins.rows(tensor[1])
+            rows = rows if targets and targets.are_own_ids else None
+        elif rows and self.origins.is_every_node(rows.origin) and not tensor.is_floating_point():
+            rows = None
+        if not rows:
+            raise NotLocalError("is not given the graph's own rows and edges")
+        return rows.origin
+
+
+def _reads_one_hop(layer: Any) -> bool:
+    """These layers join or count all types' rows in ways that the rules cannot follow."""
+    is_plain = getattr(layer, "flow", None) == "source_to_target" and layer.aggr in (
+        "add",
+        "sum",
+        "mean",
+        "max",
+    )
+    return type(layer) in (HGTConv, RGCNConv, FastRGCNConv) and is_plain

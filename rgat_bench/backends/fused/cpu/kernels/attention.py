@@ -5,12 +5,18 @@ from collections.abc import Callable
 
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.code import F32, I32, I64, Address, Code, Value, Variable
-from rgat_bench.backends.fused.cpu.kernels.formats import padded, read_words, stored_column
+from rgat_bench.backends.fused.cpu.kernels.formats import (
+    padded,
+    read_floats,
+    read_words,
+    stored_column,
+)
 from rgat_bench.backends.fused.cpu.kernels.instructions import dot, interleave
 
 HEAD_GROUP = 4
 HEAD_GROUP_BYTES = 4 * HEAD_GROUP
 _SIGN_BITS = -0x7F7F7F80  # of four bytes; flipping them adds 128 to each
+KEYS_AHEAD = 4
 MIN_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
 
 
@@ -55,6 +61,60 @@ def score(
                 by_head *= vectors.load(F32, HEAD_GROUP) * (scales + 4 * (first + row)).load(F32)
                 (out + HEAD_GROUP_BYTES * (first + row)).store(by_head)
             done.value = first + size
+
+
+def match(
+    code: Code,
+    isa: InstructionSet,
+    key_format: str,
+    query_format: str,
+    is_additive: bool,
+    has_features: bool,
+    rows: Address,
+    scales: Address,
+    count: Value,
+    query: Address,
+    query_scale: Address,
+    first_head: Value,
+    heads: Value,
+    head_width: Value,
+    vectors: Address,
+    slope: Address,
+    features: Address,
+    feature_width: Value,
+    projection: Address,
+    out: Address,
+) -> None:
+    """Writes four heads' scores for each of a target's edges, as `Matching` defines them."""
+    lanes, zeros = isa.lanes, code.constant(0, F32, isa.lanes)
+    size, negative_slope, factor = VALUE_BYTES[key_format], slope.load(F32), query_scale.load(F32)
+
+    def part_of_score(edge: Value, column: Value) -> Value:
+        key = read_floats(key_format, rows.entry(edge) + size * column, lanes)
+        own = read_floats(query_format, query + VALUE_BYTES[query_format] * column, lanes)
+        key = key * (scales + 4 * edge).load(F32) if key_format == "int8" else key
+        own = own * factor if query_format == "int8" else own
+        if has_features:
+            total = Variable(key)
+            with code.loop(feature_width) as number:
+                weights = (projection + 4 * (number * heads * head_width + column)).load(F32, lanes)
+                total.value = total.value.plus_product(
+                    weights, (features.entry(edge) + 4 * number).load(F32)
+                )
+            key = total.value
+        if not is_additive:
+            return key * own
+        return leaky_relu(key + own, negative_slope) * (vectors + 4 * column).load(F32, lanes)
+
+    with code.loop(count) as edge:
+        totals = [Variable(zeros) for _ in range(HEAD_GROUP)]
+        for head, total in enumerate(totals):
+            with code.when(first_head + head < heads), code.loop(head_width, 2 * lanes) as offset:
+                column = (first_head + head) * head_width + offset
+                for at in range(0, 2 * lanes * size, LINE):
+                    (rows.entry(edge + KEYS_AHEAD) + size * column + at).prefetch(level=1)
+                total.value += part_of_score(edge, column) + part_of_score(edge, column + lanes)
+        (out + HEAD_GROUP_BYTES * edge).store(_sum_lanes([total.value for total in totals]))
 
 
 def _sum_lanes(heads: list[Value]) -> Value:

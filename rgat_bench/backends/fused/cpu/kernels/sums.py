@@ -252,9 +252,62 @@ def _pairs(values: list[Value]) -> list[tuple[Value, Value]]:
     return list(zip(values[::2], values[1::2], strict=True))
 
 
+def _larger(a: Value, b: Value) -> Value:
+    """Keeps a NaN of either."""
+    return (b <= a).choose(a, (a <= math.inf).choose(b, a))
+
+
+def largest(
+    code: Code,
+    isa: InstructionSet,
+    row_format: str,
+    rows: Address,
+    scales: Address,
+    weights: Address,
+    count: Value,
+    width: Value,
+    tile_row: Address,
+    tile_scale: Address,
+    tile_stride: Value,
+    plane_rows: Value,
+    scratch: Address,
+) -> None:
+    """Writes each column's largest value to a tile. It is called as `mix` is."""
+    lanes, size = 4 * isa.lanes, VALUE_BYTES[row_format]
+    peak = Variable(code.constant(0, I32, isa.lanes))
+    with code.loop(padded(width), lanes) as column:
+        start, found = (
+            size * stored_column(column, width),
+            Variable(code.constant(-math.inf, F32, lanes)),
+        )
+        with code.loop(count) as edge:
+            for at in range(0, size * lanes, LINE):
+                (rows.entry(edge + ROWS_AHEAD) + start + at).prefetch(level=2)
+            values = read_floats(row_format, rows.entry(edge) + start, lanes) * (
+                scales + 4 * edge
+            ).load(F32)
+            found.value = _larger(found.value, values)
+        if isa.is_integer:
+            (scratch + 4 * column).store(found.value)
+            peak.value = peak.value.at_least(magnitude(found.value).largest())
+        else:
+            write_floats(isa.operand, tile_row + VALUE_BYTES[isa.operand] * column, found.value)
+    if isa.is_integer:
+        tile_scale.store(quantise_row(code, isa.operand, scratch, padded(width), peak, tile_row))
+
+
+_JOINS: dict[str, Callable[[Value, Value, Value], Value]] = {
+    "add": Value.plus_product,
+    "times": lambda total, values, weight: total * (values * weight),
+    "at_least": lambda total, values, weight: _larger(total, values * weight),
+}
+
+
 def add_projected(
     code: Code,
     isa: InstructionSet,
+    row_format: str,
+    join: str,
     has_heads: bool,
     panels: int,
     rows: Address,
@@ -264,19 +317,23 @@ def add_projected(
     first_head: Value,
     heads: Value,
     head_width: Value,
+    row_offset: Value,
     out: Address,
 ) -> None:
-    """Adds rows that are already projected to `out`, for up to four heads."""
-    lanes, size = panels * isa.panel_columns, VALUE_BYTES[isa.hidden_format]
+    """Adds rows that are already projected to `out`, for up to four heads.
+
+    With the `join` "times" or "at_least", it multiplies `out` by them or raises it to them.
+    """
+    lanes, size = panels * isa.panel_columns, VALUE_BYTES[row_format]
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
-        total = Variable((out + 4 * column).load(F32, lanes))
+        start, total = row_offset + size * column, Variable((out + 4 * column).load(F32, lanes))
         with code.loop(count) as edge:
             weight = (scales + 4 * edge).load(F32)
             if has_heads:
                 weight *= (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
             for at in range(0, size * lanes, LINE):
-                (rows.entry(edge + ROWS_AHEAD) + size * column + at).prefetch(level=2)
-            values = read_floats(isa.hidden_format, rows.entry(edge) + size * column, lanes)
-            total.value = total.value.plus_product(values, weight)
+                (rows.entry(edge + ROWS_AHEAD) + start + at).prefetch(level=2)
+            values = read_floats(row_format, rows.entry(edge) + start, lanes)
+            total.value = _JOINS[join](total.value, values, weight)
         (out + 4 * column).store(total.value)

@@ -1,0 +1,70 @@
+"""Computes a task's scores from the answers, as scikit-learn defines them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rgat_bench.graph.tasks import Task
+
+
+def scores_of(task: Task, nodes: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
+    """The answers are classes, or rows of outputs. The keys are fields of `Score`."""
+    if task.values is None:
+        return _of_classes(task, task.dataset.labels_of(nodes), answers)
+    truth, outputs = task.values[nodes], answers.astype(np.float64)
+    is_known = ~np.isnan(truth)
+    if task.kind == "regression":
+        return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
+    said_yes, is_yes = (outputs > 0) & is_known, truth == 1
+    f1 = 2 * (said_yes & is_yes).sum() / max(1, said_yes.sum() + is_yes.sum())
+    return _accuracy((said_yes == is_yes).all(1)) | _rankings(truth, outputs) | {"f1": float(f1)}
+
+
+def _of_classes(task: Task, labels: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
+    classes = answers if answers.ndim == 1 else answers.argmax(1)
+    found = _accuracy(classes == labels)
+    if task.metric == "f1":  # over more than two classes, micro-averaging gives the accuracy
+        hits, said = (classes & labels).sum(), classes.sum() + labels.sum()
+        found["f1"] = (
+            float(2 * hits / max(1, said)) if task.dataset.class_count == 2 else found["accuracy"]
+        )
+    if answers.ndim == 1:
+        return found
+    logits = answers.astype(np.float64)
+    if logits.shape[1] == 2:
+        return found | _rankings(labels[:, None], logits[:, 1:] - logits[:, :1])
+    log_shares = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return found | _rankings(labels[:, None] == np.arange(logits.shape[1]), log_shares)
+
+
+def _accuracy(is_right: np.ndarray) -> dict[str, float | None]:
+    return {"accuracy": float(is_right.mean()), "good": int(is_right.sum())}
+
+
+def _rankings(truth: np.ndarray, scores: np.ndarray) -> dict[str, float | None]:
+    """Averages over the labels that have both values among the samples, as OGB does."""
+    curves = []
+    for column, own in zip(truth.T.astype(np.float64), scores.T, strict=True):
+        is_known = ~np.isnan(column)
+        if 0 < column[is_known].sum() < is_known.sum():
+            curves.append(_counts_above(column[is_known], own[is_known]))
+
+    def mean(measure: Callable[[np.ndarray, np.ndarray], float]) -> float | None:
+        return float(np.mean([measure(*curve) for curve in curves])) if curves else None
+
+    return {"roc_auc": mean(_roc_auc), "average_precision": mean(_average_precision)}
+
+
+def _counts_above(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Counts the positives and the negatives that reach each distinct score, from the highest."""
+    _, ranks = np.unique(-scores, return_inverse=True)
+    return np.bincount(ranks, truth).cumsum(), np.bincount(ranks, 1 - truth).cumsum()
+
+
+def _roc_auc(positives: np.ndarray, negatives: np.ndarray) -> float:
+    heights = positives - np.diff(positives, prepend=0) / 2
+    return heights @ np.diff(negatives, prepend=0) / (positives[-1] * negatives[-1])
+
+
+def _average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
+    return np.diff(positives, prepend=0) @ (positives / (positives + negatives)) / positives[-1]

@@ -1,0 +1,63 @@
+"""Makes a module's `forward` the method that the user means, with the graph as its argument."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch_geometric.data import Data, HeteroData
+
+from rgat_bench.errors import InputError
+
+_IS_INSIDE = ContextVar("is_inside", default=False)
+
+
+def set_entry_point(module: nn.Module, method: str | None) -> None:
+    """Changes the module, so that calling it still runs its hooks."""
+    if method not in (None, "forward"):
+        if not callable(getattr(module, str(method), None)):
+            raise InputError(f"the model has no method {method!r}")
+        module.forward = _Method(module, str(method))
+    elif graph := _global_graph(getattr(module.forward, "__func__", None)):
+        module.forward = _WithGlobalGraph(module, graph)
+
+
+class _Method:
+    def __init__(self, module: nn.Module, method: str) -> None:
+        self._module, self.method = module, method
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        method = getattr(self._module, self.method)
+        return inspect.signature(method.forward if isinstance(method, nn.Module) else method)
+
+    def __call__(self, *arguments: object, **named: object) -> object:
+        if _IS_INSIDE.get():  # the method calls the module's own `forward`
+            return type(self._module).forward(self._module, *arguments, **named)
+        token = _IS_INSIDE.set(True)
+        try:
+            return getattr(self._module, self.method)(*arguments, **named)
+        finally:
+            _IS_INSIDE.reset(token)
+
+
+class _WithGlobalGraph:
+    """Runs a `forward` that takes nothing, with another graph in place of its script's."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module, self._name = module, name
+
+    def __call__(self, data: object) -> object:
+        own: Any = type(self._module).forward
+        variables = own.__globals__ | {self._name: data}
+        return FunctionType(own.__code__, variables, closure=own.__closure__)(self._module)
+
+
+def _global_graph(forward: Callable | None) -> str | None:
+    if not isinstance(forward, FunctionType) or len(inspect.signature(forward).parameters) != 1:
+        return None
+    variables, names = forward.__globals__, forward.__code__.co_names
+    graphs = [name for name in names if isinstance(variables.get(name), Data | HeteroData)]
+    return graphs[0] if len(graphs) == 1 else None
