@@ -1,4 +1,4 @@
-"""Builds the models of `benchmarks/own_models.py`. Each has two hops, and takes the graph itself."""
+"""Builds the models of `benchmarks/own_models.py`. Each has two hops, and takes the graph."""
 
 from collections.abc import Callable
 

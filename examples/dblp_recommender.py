@@ -64,9 +64,7 @@ for _ in range(20):
     nn.functional.softplus(-margins(is_trained)).mean().backward()
     optimiser.step()
 model.eval().requires_grad_(False)
-print(
-    f"Plain PyG ranks {(margins(is_tested) > 0).float().mean():.0%} of unseen links above chance ones"
-)
+print(f"Plain PyG ranks {(margins(is_tested) > 0).float().mean():.0%} of unseen links the higher")
 
 # The rest is rgat-bench, which calls `encode` in place of `forward`.
 for name in ("author", "paper"):

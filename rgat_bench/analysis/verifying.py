@@ -164,7 +164,7 @@ def _failed(name: str, samples: int, problem: str) -> CaseResult:
 
 
 def _could_be_draws(outcome: _Outcome) -> bool:
-    """Says whether the backend drew unseen, and our own other draws are about as far off as it is."""
+    """Says whether the backend drew unseen, and other draws of ours are about as far off."""
     comparer = outcome.comparer
     if comparer.oracle.ignores_draws or all(batch.saw_draws for batch in outcome.batches):
         return False

@@ -115,7 +115,7 @@ class PygDataset(SelectingDataset):
         return found | {Attribute(r, MATRIX): each for r, each in given.items() if each is not None}
 
     def _edge_data(self, relation: Relation, count: int) -> dict[Attribute, np.ndarray]:
-        """Leaves out what is known to be something else, since a graph may have an edge per node."""
+        """Leaves out what is known to be something else, as a graph may have an edge per node."""
         found = {}
         for name, value in self._edges[relation].items():
             if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "mask", "e_id")):

@@ -90,7 +90,7 @@ class EngineSettings(WorkloadSettings):
     backend: BackendSettings
     outputs: OutputSettings
     keeps_outputs: bool = False
-    """Has workers send whole outputs. A run seldom needs more than the classes, which cost less to send."""
+    """Has workers send whole outputs. A run seldom needs more than the classes."""
     memory_limit: PositiveFloat | None = None
     """Limits each process's private memory, in GB."""
     scratch_folder: Path | None = None

@@ -166,7 +166,7 @@ def _rows_like(stored: np.ndarray, given: Any, count: int, where: str) -> np.nda
     rows, shape = _array_of(given, where) if count else stored[:0], (count, *stored.shape[1:])
     if rows.shape != shape or rows.dtype.kind not in "biuf":
         raise InputError(
-            f"{where} must be numbers of the shape {list(shape)}, not {rows.dtype} {list(rows.shape)}"
+            f"{where} must have the shape {list(shape)}, not {rows.dtype} {list(rows.shape)}"
         )
     with np.errstate(all="ignore"):
         converted = rows.astype(stored.dtype)

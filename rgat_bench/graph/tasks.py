@@ -46,7 +46,7 @@ class Task(NamedTuple):
 
     @property
     def takes_classes(self) -> bool:
-        """Says whether classes alone give the first score, as a backend that has no others needs."""
+        """Says whether classes alone give the first score."""
         return self.kind == "classes" and self.metric in ("accuracy", "f1")
 
     def require_labels(self, nodes: np.ndarray, purpose: str) -> None:

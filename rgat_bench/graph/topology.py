@@ -122,7 +122,7 @@ class Graph:
     A patch has the sorted `edge_keys` of all the edges into each target that gained one.
     """
     attributes: dict[Attribute, np.ndarray] = field(default_factory=dict)
-    """The model reads these beside the features. An edge's row has the edge's place in `sources`."""
+    """The model reads these beside the features. An edge's row has its place in `sources`."""
     added_rows: dict[Attribute, np.ndarray] = field(default_factory=dict)
     """In a grown graph these follow `attributes`, for the new nodes or for a patch's edges."""
 

@@ -81,6 +81,13 @@ KNOWN = {
     "RGCNConv with bases": typed(lambda: pyg.RGCNConv(W, W, TYPES + 1, num_bases=2, aggr="sum")),
     "RGCNConv with blocks": typed(lambda: pyg.RGCNConv(W, W, TYPES, num_blocks=3, aggr="max")),
     "FastRGCNConv": typed(lambda: pyg.FastRGCNConv(W, W, TYPES, root_weight=False)),
+    "RGATConv": typed(lambda: pyg.RGATConv(W, 4, TYPES, num_bases=2, heads=3)),
+    "RGATConv within relations": typed(
+        lambda: pyg.RGATConv(
+            W, W, TYPES, attention_mechanism="within-relation", heads=2, concat=False
+        )
+    ),
+    "GroupAddRev": plain(lambda: pyg.GroupAddRev(pyg.SAGEConv(6, 6), num_groups=2, disable=True)),
     "SGConv": plain(lambda: pyg.SGConv(W, W, K=2, cached=True)),
     "SSGConv": weighted(lambda: pyg.SSGConv(W, W, 0.2, K=2)),
     "APPNP": weighted(lambda: pyg.APPNP(3, 0.1, dropout=0.2)),

@@ -201,7 +201,7 @@ def test_a_category_that_the_embedding_lacks_is_refused_in_new_rows():
             "repeat",
         ),
         (
-            lambda: pyg.RGATConv(W, W, TYPES),
+            lambda: pyg.RGATConv(W, W, TYPES, mod="f-scaled"),
             lambda f, x, d: f(x, d.edge_index, d.edge_type),
             "RGATConv",
         ),

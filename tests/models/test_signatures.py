@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric import transforms
-from torch_geometric.utils import to_torch_csr_tensor
+from torch_geometric.utils import to_torch_csr_tensor, trim_to_layer
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.models.registry import ModelSettings
@@ -57,6 +57,14 @@ class Returning(Two):
         return self(x, edge_index)[1] * 2
 
 
+class Trimming(Two):
+    def forward(self, x, edge_index, num_sampled_nodes_per_hop, num_sampled_edges_per_hop):
+        for number, conv in enumerate((self.first, self.second)):
+            counts = num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+            x = conv(*trim_to_layer(number, *counts, x, edge_index)[:2]).relu()
+        return x
+
+
 class OnItsScriptsGraph(Two):
     def forward(self):
         return self.both(data.x, data.edge_index, data.edge_weight)
@@ -71,6 +79,11 @@ def test_arguments_are_filled_by_name_or_as_the_user_says():
     with pytest.raises(InputError, match=r"needs w, .* `model_inputs` can name .* edge_weight"):
         Predictor(dataset=data, model=module)
     assert_exact_on_fused(module, expected, data, model_inputs={"w": "edge_weight"})
+
+
+def test_a_module_that_trims_its_layers_is_told_to_trim_nothing():
+    module = Trimming(pyg.SAGEConv).eval()
+    assert_exact_on_fused(module, module.both(data.x, data.edge_index).relu(), data)
 
 
 def test_a_forward_that_takes_nothing_gets_the_graph_in_place_of_its_scripts():

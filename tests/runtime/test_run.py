@@ -55,14 +55,15 @@ def test_generated_labels_can_be_learnt(small):
 
 @pytest.mark.slow
 def test_reduced_precision_copes_with_skewed_features_of_uneven_scale():
-    folder = generate(output="graph", scale=0.04, features=96, classes=8, validation=1500)
+    """int8 flips 1% of the answers either way, so it takes many samples to see a loss of 1%."""
+    folder = generate(output="graph", scale=0.16, features=96, classes=8, validation=8000)
     rng = np.random.default_rng(0)
     for file in sorted(folder.glob("*/node_feat.npy")):
         rows = np.load(file)
         scales = np.exp(0.7 * rng.standard_normal((len(rows), 1), np.float32))
         np.save(file, np.expm1(rows / 2) * scales)
     options = {"dataset_path": "graph", "num_classes": 19, "device": "cpu"}
-    train(**options, output="skewed.pt", hidden=32, epochs=6, learning_rate=0.01)
+    train(**options, output="skewed.pt", hidden=32, epochs=2, learning_rate=0.01)
     score = run(**options, model_path="skewed.pt", accuracy=True).accuracy_results
     assert 0.35 < score.accuracy < 0.99  # chance is 0.125, and many answers are close calls
     assert_reduced_precision_keeps_99_percent(score, **options, model_path="skewed.pt")

@@ -77,7 +77,7 @@ class GraphBoltDataset(SelectingDataset):
                     labels = np.full(shape, np.nan, np.promote_types(rows.dtype, np.float32))
                 if rows.shape[1] != labels.shape[1]:
                     raise InputError(
-                        f"{self._folder / array.path} has other columns than the task's other labels"
+                        f"{self._folder / array.path} has another width than the other labels"
                     )
                 labels[seeds] = rows
         return labels

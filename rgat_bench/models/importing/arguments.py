@@ -11,6 +11,7 @@ from rgat_bench.graph.dataset import MATRIX, MatrixForm
 from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.models.importing.probes import Probe
 from rgat_bench.models.importing.signatures import Signature, Source
+from rgat_bench.settings import MAX_HOPS
 
 
 def arguments_for(
@@ -26,6 +27,9 @@ def arguments_for(
             }
         if source == Source.FEATURES:
             return x if signature.takes_dicts else given.x
+        if source in (Source.NODES_TO_TRIM, Source.EDGES_TO_TRIM):
+            owners = given.x if source == Source.NODES_TO_TRIM else given.edge_index
+            return {owner: [0] * MAX_HOPS for owner in owners}
         return given.matrices if source == Source.MATRIX else given.edge_index
 
     def graph() -> Data | HeteroData:

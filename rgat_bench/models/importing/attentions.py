@@ -125,6 +125,27 @@ def _agnn(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
     return _matched(messages, Matching(1), algebra.concatenate([unit, messages.source]), queries)
 
 
+def _rgat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Rows:
+    """Each head has one number for each end of an edge, which the first of its columns holds."""
+    if conv.attention_mode != "additive-self-attention" or conv.mod:
+        raise UnsupportedError("has multiplicative or modified attention")
+    messages, heads = Messages.of(algebra, conv, x, edge_index), conv.heads
+    algebra.stored(messages.source)
+    firsts = identity(heads * conv.out_channels)[:, :: conv.out_channels]
+    shares_softmax, parts = conv.attention_mechanism == "across-relation", []
+    matching = Matching(
+        heads, firsts.sum(1).view(heads, -1), float(conv.negative_slope), shares_softmax
+    )
+    bases = (conv.att, conv.basis) if conv.num_bases else None
+    for own, weights in messages.by_type(edge_type, conv, bases):
+        keys, queries = (firsts @ exact(each).T @ weights for each in (conv.k, conv.q))
+        sources = algebra.linear(messages.source, torch.cat([keys, weights]))
+        parts.append(_matched(own, matching, sources, algebra.linear(messages.target, queries)))
+    terms = [term for part in parts for term in part.terms]
+    algebra.stored(out := replace(parts[0], terms=terms))  # no other term may share its softmax
+    return with_bias(algebra, _with_heads_joined(algebra, conv, out), conv.bias)
+
+
 def _hgt(
     algebra: Algebra, conv: Any, x_dict: dict[str, Rows], edge_index_dict: dict
 ) -> dict[str, Rows]:
@@ -171,5 +192,6 @@ LAYERS: dict[type, Callable[..., Any]] = {
     pyg.GATv2Conv: _gat_v2,
     pyg.TransformerConv: _transformer,
     pyg.AGNNConv: _agnn,
+    pyg.RGATConv: _rgat,
     pyg.HGTConv: _hgt,
 }

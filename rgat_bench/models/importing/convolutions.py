@@ -6,7 +6,6 @@ A function takes the algebra, the layer, and then the arguments of the layer's o
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch_geometric import nn as pyg
 
 from rgat_bench.models.importing import attentions, propagations
@@ -53,18 +52,11 @@ def _simple(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: A
 
 
 def _rgcn(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Rows:
-    messages, weights = Messages.of(algebra, conv, x, edge_index), exact(conv.weight)
-    if conv.num_bases:
-        weights = torch.einsum("rb,bio->rio", exact(conv.comp), weights)
-    elif conv.num_blocks:
-        weights = torch.stack([torch.block_diag(*blocks) for blocks in weights])
-    types = messages.column(edge_type)
-    terms = [
-        messages._replace(rules=messages.rules._replace(types=types, wanted_type=number)).term(
-            own.T
-        )
-        for number, own in enumerate(weights)
-    ]
+    messages, bases = (
+        Messages.of(algebra, conv, x, edge_index),
+        (conv.comp, conv.weight) if conv.num_bases else None,
+    )
+    terms = [own.term(weights) for own, weights in messages.by_type(edge_type, conv, bases)]
     out = Rows(messages.target.node_type, zeros(conv.out_channels), terms)
     if conv.root is not None:
         out = algebra.add(out, algebra.linear(messages.target, conv.root.T))

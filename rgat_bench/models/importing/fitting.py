@@ -119,7 +119,7 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
 
 
 def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller]:
-    """Treats a tensor that has a row for each node as an attribute, so that it follows its nodes."""
+    """Treats a tensor with a row for each node as an attribute, so that it follows its nodes."""
     for caller in callers:
         tables = {}
         for name, tensor in [*caller.module.named_parameters(), *caller.module.named_buffers()]:
@@ -184,7 +184,7 @@ def _without_unread_tables(caller: Caller, run: _Run) -> Caller:
 
 
 def _with_output_place(caller: Caller, dataset: Dataset) -> Caller:
-    """Of a tuple's items, it takes the first that has an output for each class, or else the first."""
+    """Takes a tuple's first item that has an output for each class, or else its first."""
     typed = caller.typed(caller.probe(dataset, _PROBE_NODES))
     returned = caller.converted().returned(typed)
     if caller.output_place is not None or not isinstance(returned, tuple | list):

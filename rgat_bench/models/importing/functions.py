@@ -314,10 +314,13 @@ def describe_move(
     algebra: Algebra, given: Any, shape: torch.Size, move: Callable[[Tensor], Any]
 ) -> list[object]:
     """Moves the numbers of the places, to see whether each result has some columns of every row."""
+    places = torch.arange(shape.numel()).view(shape)
+    if isinstance(moved := move(places), Tensor) and torch.equal(moved, places):
+        return [given]
     rows = given.rows if isinstance(given, Truncated) else given
     rows = algebra.concatenate(rows.parts) if isinstance(rows, Stack) and rows.axis == 1 else rows
     _require(isinstance(rows, Rows), "rearranges the edges or a stack of rows")
-    count, moved = shape.numel() // rows.width, move(torch.arange(shape.numel()).view(shape))
+    count = shape.numel() // rows.width
     found: list[object] = []
     for places in map(Tensor.squeeze, [moved] if isinstance(moved, Tensor) else moved):
         _require(places.ndim in (1, 2) and len(places) == count, "changes the shape of its rows")

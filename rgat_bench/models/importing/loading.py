@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import HeteroLinear, Linear, MessagePassing
+from torch_geometric.nn import HeteroLinear, Linear, MessagePassing, RGATConv
+from torch_geometric.nn.models.rev_gnn import InvertibleModule
 
 from rgat_bench.errors import InputError, explained
 from rgat_bench.files.arrays import load_tensors
@@ -29,13 +30,15 @@ def load_module(
     module = _uncompiled(module)
     if state_file:
         _load_state(module, state_file)
-    _zero_unset_biases(module)
+    _zero_unset_memory(module)
     for name, tensor in module.named_parameters():
         if not (is_lazy(tensor) or tensor.isfinite().all()):
             raise InputError(f"the model's {name} is not finite")
     for layer in module.modules():
         if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
             _forget_graph(layer)
+        if isinstance(layer, InvertibleModule):
+            layer.disable = True  # it would free its input's memory, which only training needs
     set_entry_point(module, method)
     return module.cpu()._apply(_at_least_fp32).eval()
 
@@ -91,9 +94,11 @@ def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def _zero_unset_biases(module: nn.Module) -> None:
-    """Until its first call fills it in, a lazy layer's bias holds whatever was in memory."""
+def _zero_unset_memory(module: nn.Module) -> None:
+    """A lazy layer's bias holds whatever was in memory, and so does an unused part of RGATConv."""
     for layer in module.modules():
+        if isinstance(layer, RGATConv) and layer.mod != "scaled":
+            nn.init.zeros_(layer.l2)
         if (
             isinstance(layer, Linear | HeteroLinear)
             and is_lazy(layer.weight)

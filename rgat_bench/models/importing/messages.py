@@ -1,5 +1,6 @@
 """Reads a convolution's arguments, and makes the terms that pass its messages."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -120,6 +121,15 @@ class Messages(NamedTuple):
         )
         features = EdgeFeatures(name, spread, loop, joins_messages)
         return self._replace(rules=self.rules._replace(features=features))
+
+    def by_type(
+        self, edge_type: Any, conv: Any, bases: tuple[Tensor, Tensor] | None
+    ) -> Iterator[tuple["Messages", Tensor]]:
+        """Yields each type's messages and weights. `bases` has the coefficients, and the bases."""
+        weights = torch.einsum("rb,bio->rio", *map(exact, bases)) if bases else exact(conv.weight)
+        for number, own in enumerate(weights):
+            rules = self.rules._replace(types=self.column(edge_type), wanted_type=number)
+            yield self._replace(rules=rules), (torch.block_diag(*own) if conv.num_blocks else own).T
 
     def column(self, given: Any) -> Column:
         name, _, columns = self._columns(given)

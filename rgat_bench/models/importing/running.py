@@ -179,7 +179,7 @@ class ModuleRunner(NamedTuple):
         edge_index: Mapping[Relation, Tensor],
         subgraph: Subgraph | None,
     ) -> Tensor:
-        """Runs the module as on a batch of `NeighborLoader`. Degrees and attributes need the `subgraph`."""
+        """Runs the module as on a batch of `NeighborLoader`. A GPU's sampler has no `subgraph`."""
         seed_type, device = self.caller.seed_type, x[self.caller.seed_type].device
         exact = {t: read(nodes[t].cpu().numpy()).to(device) for t, read in self.exact_rows.items()}
         attributes = {

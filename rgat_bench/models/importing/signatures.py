@@ -27,10 +27,13 @@ class Source(Enum):
     EDGE_INDEX = "edge_index"
     MATRIX = MATRIX
     GRAPH = "data"
+    NODES_TO_TRIM, EDGES_TO_TRIM = "num_sampled_nodes", "num_sampled_edges"
+    """These are all zero, so that `trim_to_layer` keeps the whole of what it is given."""
     NOTHING = None
 
 
 _BY_NAME = {each.value: each for each in (Source.FEATURES, Source.EDGE_INDEX, Source.MATRIX)}
+_COUNTS = (Source.NODES_TO_TRIM.value, Source.EDGES_TO_TRIM.value)
 _EDGES = (Source.EDGE_INDEX, Source.MATRIX)
 
 
@@ -93,6 +96,8 @@ def _assignments(
             found[name] = _BY_NAME[stem]
         elif stem in names and is_required[name]:
             found[name] = stem
+        elif stem.removesuffix("_per_hop") in _COUNTS and is_required[name]:
+            found[name] = Source(stem.removesuffix("_per_hop"))
     free = [name for name in list(is_required)[:2] if name not in found]
 
     def in_order(arguments: dict[str, Source | str]) -> dict[str, Source | str]:

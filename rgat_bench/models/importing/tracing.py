@@ -39,7 +39,7 @@ _READ_NO_VALUES = {
 
 _PARTS_OF_ANY_KIND = ("nn", "act")  # these are traced, as the rest of the module is
 _STOCK_PARTS = (
-    *(Linear, HeteroLinear, HeteroDictLinear, nn.Linear, nn.Embedding, nn.Identity),
+    *(Linear, HeteroLinear, HeteroDictLinear, nn.Linear, nn.Embedding, nn.Identity, nn.ReLU),
     *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, ParameterDict),
 )
 _REPLAYED_ROWS = 5

@@ -83,7 +83,7 @@ class Costs(NamedTuple):
 
 
 class EdgeData(NamedTuple):
-    """Holds a term's `EdgeRules`, and the graph's arrays that they name. Edges have their places."""
+    """Holds a term's `EdgeRules`, and the graph's arrays that they name."""
 
     is_used: int = 0
     weights: Floats = 0
