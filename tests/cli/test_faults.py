@@ -267,7 +267,7 @@ def test_either_name_of_a_size_agrees_with_dataset_size(clean_log):
         ("--max-batchsize=1048577", "1048576"),
         ("--workers=1025", "1024"),
         ("--fanouts=1000001,1,1", "1000000"),
-        ("--fanouts=1" + ",1" * 32, "at most 32"),
+        ("--fanouts=1" + ",1" * 128, "at most 128"),
         ("--count=999999999999", "samples would need"),
         ("--scenario=SingleStream --max-latency=1e-8", "samples would need"),
         ("--user-conf=/dev/zero", "larger than 1 MB"),

@@ -168,6 +168,10 @@ def test_labels_may_be_a_column_of_floats_with_gaps():
         opened(dataset=data).require_labels(dataset.query_nodes, "scoring")
 
 
+def read_all(**options):
+    return (dataset := opened(**options)).query_nodes, dataset.attributes
+
+
 def _set(key, **values):
     return lambda data: data[key].update(values)
 
@@ -181,9 +185,8 @@ TO_USER = "item", "to", "user"
         (_set(TO_USER, edge_index=torch.tensor([[70], [0]])), {}, "item 70, outside 0 to 69"),
         (_set(TO_USER, edge_index=torch.tensor([[0], [-1]])), {}, "user -1, outside"),
         (_set(TO_USER, edge_index=torch.zeros(2, 3)), {}, "edge_index of integers"),
-        (_set(TO_USER, edge_weight=torch.ones(143)), {}, "edge_weight, which would be dropped"),
-        (_set(TO_USER, edge_attr=torch.ones(143, 2)), {}, "edge_attr, which would be dropped"),
-        (_set("item", x=torch.ones(70)), {}, "one row for each item"),
+        (_set(TO_USER, edge_weight=torch.ones(142)), {}, "143 edges, and its edge_weight is not"),
+        (_set("item", x=torch.ones(70, 2, 2)), {}, "one row for each item"),
         (
             _set("item", y=torch.ones(70)),
             {},
@@ -203,15 +206,7 @@ TO_USER = "item", "to", "user"
 def test_a_faulty_graph_is_refused_with_the_cause(spoil, options, message):
     spoil(data := typed_graph())
     with pytest.raises(InputError, match=message):
-        opened(dataset=data, **options).query_nodes.sum()
-
-
-def test_edge_attributes_are_dropped_only_on_request():
-    data = plain_graph()
-    data.edge_attr = torch.ones(data.num_edges, 2)
-    assert_same_dataset(
-        opened(dataset=data, ignore_edge_attributes=True), opened(dataset=plain_graph())
-    )
+        read_all(dataset=data, **options)
 
 
 def test_igbh_keeps_its_own_samples(igbh):
@@ -263,7 +258,7 @@ def _edges(text):
         (_edit(lambda m: m["graph"]["nodes"][1].pop("num")), "graph.nodes.1.num: Field required"),
         (_edit(lambda m: m["graph"]["nodes"].pop()), "uses the node type shop, and does not list"),
         (_edit(lambda m: m["graph"]["edges"][0].update(type="a:b")), "source:name:target"),
-        (_edit(lambda m: m["feature_data"][0].update(domain="edge")), "would be dropped"),
+        (_edit(lambda m: m["feature_data"][0].update(domain="edge")), "the edge type user"),
         (_edit(lambda m: m["tasks"].append(m["tasks"][0])), "2 tasks on user.*--task: classify"),
         (
             _edit(lambda m: m.update(features_data=m.pop("feature_data"))),
@@ -282,7 +277,7 @@ def _edges(text):
 def test_a_faulty_graphbolt_folder_is_refused_with_the_cause(spoil, message):
     spoil(folder := write_graphbolt(typed_graph(), "csv"))
     with pytest.raises(InputError, match=message):
-        opened(dataset_path=folder).query_nodes.sum()
+        read_all(dataset_path=folder)
 
 
 def test_an_empty_csv_file_is_named(caplog):

@@ -223,7 +223,7 @@ def test_verify_judges_by_the_users_module_and_by_the_whole_graph(monkeypatch):
 def test_a_format_that_erases_an_output_far_from_zero_is_refused():
     data = places_and_years()
     data.x = torch.randn(NODES, 12)
-    module = Around(pyg.GraphSAGE(12, 8, 2, 1, aggr="max"), after=lambda out: 10 * out + 2010)
+    module = Around(pyg.GraphSAGE(12, 8, 2, 1, aggr="min"), after=lambda out: 10 * out + 2010)
     with pytest.raises(InputError, match="of how much the outputs differ"):
         Predictor(dataset=data, model=module, device="cpu", dtype="bf16")
 

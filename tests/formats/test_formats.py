@@ -11,6 +11,7 @@ import pytest
 from rgat_bench import IGBH, check, report, run
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.graph.topology import ONLY_RELATION
 from tests.support import assert_same_dataset
 
 
@@ -54,4 +55,23 @@ def test_stores_with_balanced_columns_give_the_features_back_and_stay_unchanged(
     for options in prepared, {"store": "years"}:
         (dataset := open_dataset(DataSettings.of(options), self_loops=False)).verify()
         assert (abs(dataset.features["node"].decoded().numpy() - given) < 0.02 * given.std(0)).all()
+    assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before
+
+
+def test_stores_with_edge_data_give_each_edge_its_own_and_stay_unchanged(monkeypatch):
+    """An edge's weight is 100 times its source plus its target, and a node's label its id + 0.5."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "2", "2"))
+    monkeypatch.setenv("RGAT_BENCH_SHM", "shared")
+    for file in Path("weighted").iterdir():
+        os.utime(file, ns=(0, 0))
+    before = {file: file.stat().st_mtime_ns for file in Path().rglob("*")}
+    for options in (
+        {"dataset_path": "weighted", "prepared": "prepared-weighted"},
+        {"store": "weighted"},
+    ):
+        (dataset := open_dataset(DataSettings.of(options), self_loops=False)).verify()
+        (u, v), (weight,) = dataset.graph.adjacency[ONLY_RELATION].edge_index(), dataset.attributes
+        assert len(u) == 30
+        assert dataset.stored_attribute(weight).tolist() == (100 * u + v).tolist()
+        assert dataset.given_labels().ravel().tolist() == [node + 0.5 for node in range(8)]
     assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before

@@ -163,7 +163,7 @@ def test_what_was_traced_is_checked_on_graphs_of_other_sizes():
         lambda: Written(
             lambda m, x, e: m.second(m.second(x, e).relu(), e), pyg.ChebConv(12, 12, 2)
         ),
-        lambda: Written(lambda m, x, e: m.second(x, e), pyg.APPNP(10, 0.1)),
+        lambda: Written(lambda m, x, e: m.second(x, e), pyg.APPNP(10, 0.1, aggr="min")),
         lambda: torch.jit.script(users.sage()),
     ],
 )
@@ -258,8 +258,8 @@ def _embedding():
         (users.sage, {"fanouts": [5]}, "2 layers that pass messages, so `fanouts` needs 2 numbers"),
         (lambda: pyg.GIN(12, 8, 3), {"fanouts": [5, 5]}, "`fanouts` needs 3 numbers"),
         (lambda: Written(lambda m, x, e: x.mean(0)), {}, "must return a row for each node"),
-        (lambda: Written(lambda m, x, e: (x, x)), {}, "must return logits"),
-        (lambda: nn.Linear(12, 3), {}, r"must take \(x, edge_index\)"),
+        (lambda: Written(lambda m, x, e: (x.long(), None)), {}, "must return logits"),
+        (lambda: nn.Bilinear(12, 12, 3), {}, r"forward was given \(x, edge_index\)"),
         (_embedding, {"fanouts": [2]}, "depends on how the nodes are numbered"),
         (lambda: users.sage().state_dict(), {}, "must be a torch.nn.Module, not OrderedDict"),
         (lambda: users.typed_sage(typed_graph()), {}, "the graph has one node type"),

@@ -204,7 +204,7 @@ def test_fanouts_that_drop_no_edge_change_nothing(fanouts, backend):
 
 
 def test_a_model_deeper_than_the_samplers_limit_runs_on_the_whole_graph():
-    assert_own_answer(pyg.APPNP(40, 0.1), awkward_graph(), WHOLE_GRAPH)
+    assert_own_answer(pyg.APPNP(130, 0.1), awkward_graph(), WHOLE_GRAPH)
 
 
 def test_a_saturated_output_hides_no_hop():
@@ -408,18 +408,21 @@ def test_the_size_that_pyg_gives_to_a_message_is_followed(function, plan):
 class WithEmbeddings(nn.Module):
     def __init__(self):
         super().__init__()
-        self.nodes, self.network = nn.Embedding(300, 12), sage()
+        self.nodes, self.network = nn.Embedding(300, 12), sage(aggr="min")
 
     def forward(self, x, edge_index, return_embedding=False):
         return self.network(x + self.nodes.weight, edge_index)
 
 
-@pytest.mark.parametrize("make", [WithEmbeddings, lambda: pyg.LINKX(300, 12, 8, 5, 1)])
-def test_features_beside_an_embedding_for_each_node_run_on_the_whole_graph(make):
+@pytest.mark.parametrize(
+    ("make", "plan"),
+    [(WithEmbeddings, SUBGRAPH), (lambda: pyg.LINKX(300, 12, 8, 5, 1), WHOLE_GRAPH)],
+)
+def test_a_table_for_the_nodes_follows_them_unless_a_layer_keeps_it(make, plan):
     data = awkward_graph()
     if make is WithEmbeddings:
         data.edge_year = torch.ones(data.num_edges)
-    assert_own_answer(make(), data, WHOLE_GRAPH)
+    assert_own_answer(make(), data, plan)
 
 
 @pytest.mark.parametrize("change", ["pre-hook", "aggregation", "data"])

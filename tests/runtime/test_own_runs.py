@@ -82,7 +82,7 @@ def test_a_log_is_scored_only_against_the_samples_of_its_run(mine):
 
 def test_without_labels_only_an_accuracy_run_is_refused():
     data = plain_graph()
-    unlabelled = {"dataset": Data(data.x, data.edge_index), "model": pyg.GIN(12, 8, 2)}
+    unlabelled = {"dataset": Data(data.x, data.edge_index), "model": pyg.EdgeCNN(12, 8, 2)}
     result = run(**unlabelled, count=300)
     assert (result.runtime, result.sample_count, result.work.operations) == ("pyg", 150, None)
     with pytest.raises(InputError, match="an accuracy run needs labels"):

@@ -65,7 +65,7 @@ def use_detail(file):
 
 def use_answers(file):
     log = AccuracyLog.read(file)
-    assert log.indices.shape == log.classes.shape == (len(log.indices),)
+    assert log.indices.shape == log.answers.shape == (len(log.indices),)
     assert log.indices.tolist() == [entry["qsl_idx"] for entry in json.loads(file.read_bytes())]
 
 

@@ -29,7 +29,7 @@ from rgat_bench.models.importing.taps import tap
 log = logging.getLogger(__name__)
 
 _PROBE_NODES = 19
-_WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase
+_WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.ScriptModule
 _Run = Callable[[Caller, CallStack], Tensor]
 
 
@@ -121,9 +121,9 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
 def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller]:
     """Treats a tensor with a row for each node as an attribute, so that it follows its nodes."""
     for caller in callers:
-        tables = {}
+        tables, layers = {}, dict(caller.module.named_modules())
         for name, tensor in [*caller.module.named_parameters(), *caller.module.named_buffers()]:
-            layer = caller.module.get_submodule(name.rpartition(".")[0])
+            layer = layers[name.rpartition(".")[0]]
             if (
                 is_lazy(tensor)
                 or tensor.ndim != 2
