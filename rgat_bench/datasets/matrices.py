@@ -42,11 +42,16 @@ class Matrix(NamedTuple):
             form, as_array(torch.stack([sources, targets])), None if is_plain else as_array(values)
         )
 
-    def beside(self, edges: np.ndarray) -> "Matrix":
+    @classmethod
+    def beside(cls, given: Any, edges: np.ndarray) -> "Matrix":
         """Puts the values in the order of the graph's edge index."""
-        ours, theirs = edge_keys(*self.edges), edge_keys(*edges)
+        try:
+            matrix = cls.of(given, "the graph")
+        except InputError:
+            return cls("other edges", edges, None)
+        ours, theirs = edge_keys(*matrix.edges), edge_keys(*edges)
         our_order, their_order = ours.argsort(kind="stable"), theirs.argsort(kind="stable")
         if not np.array_equal(ours[our_order], theirs[their_order]):
-            return Matrix("other edges", edges, None)
-        values = None if self.values is None else self.values[our_order[their_order.argsort()]]
-        return Matrix(self.form, edges, values)
+            return cls("other edges", edges, None)
+        values = None if matrix.values is None else matrix.values[our_order[their_order.argsort()]]
+        return cls(matrix.form, edges, values)

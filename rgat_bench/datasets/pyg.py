@@ -15,7 +15,7 @@ from rgat_bench.datasets.matrices import Matrix
 from rgat_bench.datasets.selection import SelectingDataset, Selection
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array, check_range
-from rgat_bench.graph.dataset import MATRIX, MatrixForm
+from rgat_bench.graph.dataset import EDGE_DATA, MATRIX, MatrixForm
 from rgat_bench.graph.edge_order import put_in_stored_order
 from rgat_bench.graph.features import (
     DTYPES,
@@ -31,7 +31,6 @@ from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Graph, Relation, compress
 from rgat_bench.machine import require_memory
 
-_EDGE_ATTRIBUTES = ("edge_attr", "edge_weight", "edge_type")
 _NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
 _NO_NODE_DATA = ("x", MATRIX, "train_idx", "val_idx", "test_idx")
 _SAVE_IT = "; a graph that is saved and given as --dataset-path can stay on disk"
@@ -54,6 +53,7 @@ class PygDataset(SelectingDataset):
         super().__init__(path, preparation, name)
         self._is_borrowed = is_borrowed
         self._nodes, self._edges = _stores_of(data, name)
+        self._names = frozenset(name for store in data.stores for name in store)
         self.featureless = frozenset(t for t, nodes in self._nodes.items() if not _has_x(nodes))
         self.flat_types = frozenset(
             t for t, n in self._nodes.items() if len(np.shape(n.get("x"))) == 1
@@ -118,11 +118,17 @@ class PygDataset(SelectingDataset):
         """Leaves out what is known to be something else, as a graph may have an edge per node."""
         found = {}
         for name, value in self._edges[relation].items():
-            if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "mask", "e_id")):
+            if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "e_id")):
+                continue
+            if (
+                name.endswith("mask")
+                and relation == ONLY_RELATION
+                and count in self._counts.values()
+            ):
                 continue
             if _has_rows(value, count):
                 found[Attribute(relation, name)] = as_array(value)
-            elif name in _EDGE_ATTRIBUTES:
+            elif name in EDGE_DATA:
                 raise InputError(
                     f"{self._where(relation)} has {count:,} edges, and its {name} is not a row of "
                     "numbers for each; --ignore-edge-attributes runs without it"
@@ -132,13 +138,19 @@ class PygDataset(SelectingDataset):
     @cached_property
     def _matrices(self) -> dict[Relation, Matrix]:
         given = {relation: store.get(MATRIX) for relation, store in self._edges.items()}
-        found = {r: Matrix.of(m, self._where(r)) for r, m in given.items() if m is not None}
+        given = {relation: matrix for relation, matrix in given.items() if matrix is not None}
         if not self.has_edge_index:
-            return found
-        return {
-            relation: matrix.beside(self._edge_arrays[relation])
-            for relation, matrix in found.items()
-        }
+            return {r: Matrix.of(matrix, self._where(r)) for r, matrix in given.items()}
+        return {r: Matrix.beside(matrix, self._edge_arrays[r]) for r, matrix in given.items()}
+
+    @property
+    def other_names(self) -> frozenset[str]:  # type: ignore[override]
+        given = {"x", "num_nodes", "edge_index", *(name for _, name in self.attributes)}
+        if self.matrix_form != "other edges":
+            given.add(MATRIX)
+        for relation, edges in self._edge_arrays.items():  # the user may have left these out
+            given |= {n for n, v in self._edges[relation].items() if _has_rows(v, edges.shape[1])}
+        return self._names - given - set(EDGE_DATA)
 
     @property
     def matrix_form(self) -> MatrixForm | None:  # type: ignore[override]
@@ -154,6 +166,8 @@ class PygDataset(SelectingDataset):
         tables = [source.table for source in self._feature_sources.values()]
         arrays = [self.query_nodes, self.labels_of(self.query_nodes), *self._edge_arrays.values()]
         arrays += [values for attribute, values in self.attributes.items() if attribute.is_of_edges]
+        if self._label_fault and _has_rows(labels := self.given_labels(), len(self.labels)):
+            arrays.append(np.asarray(labels)[self.query_nodes])  # they are not classes
         digest = hashlib.sha256(repr(self.schema).encode())
         for array in [*arrays, *(table.rows.numpy() for table in tables if table)]:
             digest.update(repr(array.shape).encode())
@@ -267,12 +281,12 @@ def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any
 def _has_rows(value: Any, count: int) -> bool:
     """Says whether this is a dense array or a list of this many numbers, or rows of them."""
     if isinstance(value, list | tuple):
-        return len(value) == count and all(isinstance(item, Real) for item in value)
+        value = np.array(value) if all(isinstance(item, Real) for item in value) else None
     if isinstance(value, torch.Tensor):
         is_plain = value.layout == torch.strided and not value.is_complex()
     else:
         is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    return is_plain and value.shape[:1] == (count,)
+    return is_plain and value.shape[:1] == (count,) and 0 not in value.shape[1:]
 
 
 def _has_x(nodes: Any) -> bool:

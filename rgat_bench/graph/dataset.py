@@ -15,10 +15,11 @@ from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
 from rgat_bench.machine import require_memory
 
 NO_LABEL = -1
+EDGE_DATA = ("edge_attr", "edge_weight", "edge_type")
 MATRIX = "adj_t"
 """PyG's name for the sparse matrix of a graph. Its values are an attribute of this name."""
 MatrixForm = Literal["csr", "csc", "coo", "SparseTensor", "other edges"]
-"""The last is for a matrix that lies beside an edge index, and does not have the same edges."""
+"""The last is for a matrix beside an edge index, if it is dense or does not have the same edges."""
 _SPOT_CHECKS = 256
 
 
@@ -55,6 +56,8 @@ class Dataset:
     """The user gave these types' features as one number for each node, and not as rows."""
     attributes: Mapping[Attribute, np.ndarray] = {}
     """A module may take these beside the features. Edges are in the order of `given_edges`."""
+    other_names: frozenset[str] = frozenset()
+    """The user's graph also has values of these names, which no module is given."""
     matrix_form: MatrixForm | None = None
     """The user gave the edges as a sparse `adj_t` of this form."""
     has_edge_index: bool = True

@@ -39,6 +39,11 @@ class Task(NamedTuple):
         if metric not in (None, "mae"):
             values[values < 0] = np.nan
         is_yes_or_no = bool(((values == 0) | (values == 1) | np.isnan(values)).all())
+        if not (is_yes_or_no or metric) and np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
+            fault = (
+                "they are only -1, 0 and 1; give --metric mae, or another if -1 marks a missing one"
+            )
+            return cls(dataset, "regression", "mae", True, values, fault)
         if metric == "mae" or not (is_yes_or_no or metric):
             return cls(dataset, "regression", "mae", True, values)
         unfit = None if is_yes_or_no else f"--metric {metric} takes only 0 and 1 for each output"

@@ -106,7 +106,11 @@ def test_the_digest_covers_every_value_and_not_the_form():
     data.x[1001, 3] += 1
     changed = opened(dataset=data).digest()
     data.edge_index[0, 1001] ^= 1
-    assert len({digest, changed, opened(dataset=data).digest()}) == 3
+    digests = {digest, changed, opened(dataset=data).digest()}
+    for _ in range(2):
+        data.y = torch.rand(2000)
+        digests.add(opened(dataset=data).digest())
+    assert len(digests) == 5
 
 
 @needs_safe_globals

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric import transforms
+from torch_geometric.data import Data
 from torch_geometric.utils import to_torch_csr_tensor, trim_to_layer
 
 from rgat_bench import InputError, Predictor
@@ -165,12 +166,105 @@ def test_a_matrix_is_made_for_a_module_that_needs_one():
         assert_near(predictor.predict(), expected)
 
 
-def test_a_matrix_that_differs_from_the_edge_index_is_refused_only_if_it_is_taken():
+@pytest.mark.parametrize("layout", [torch.Tensor.to_sparse_csr, torch.Tensor.to_dense])
+def test_a_matrix_that_differs_from_the_edge_index_is_refused_only_if_it_is_taken(layout):
     own = data.clone()
-    own.adj_t = torch.eye(300).to_sparse_csr()
-    with pytest.raises(InputError, match="whose edges differ"):
+    own.adj_t = layout(torch.eye(300))
+    with pytest.raises(InputError, match="is dense or has other edges"):
         Predictor(dataset=own, model=OnAMatrix())
     assert_exact_on_fused(*trained(pyg.GraphSAGE(W, 8, 1), own.x, own.edge_index), own)
+
+
+def with_forward(forward, kind=pyg.GCNConv):
+    return type("Own", (Two,), {"forward": forward})(kind).eval()
+
+
+def graph_with(**values):
+    return Data(x=data.x, edge_index=data.edge_index, y=data.y, **values)
+
+
+OFFSETS, EDGE_MASK = torch.randn(300, W), torch.rand(data.num_edges) > 0.5
+READERS = {
+    "get": lambda m, g: m.both(g.x, g.edge_index, g.get("edge_weight")),
+    "to_dict": lambda m, g: m.both(g.x + g.to_dict().get("pe", 0), g.edge_index),
+    "presence": lambda m, g: m.both(g.x * (1 + ("pe" in g)), g.edge_index),
+    "edge mask": lambda m, g: m.both(g.x, g.edge_index[:, g.get("edge_mask", slice(None))]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", READERS)
+def test_a_module_gets_what_it_looks_for_in_the_graph(way):
+    own = graph_with(
+        edge_weight=data.edge_weight, pe=OFFSETS, edge_mask=EDGE_MASK, big=[2**70] * 300
+    )
+    module = with_forward(READERS[way])
+    with Predictor(dataset=own, model=module, device="cpu") as predictor:
+        assert_near(predictor.predict(), module(own).detach())
+
+
+def _scaled_by_the_graph(module, graph):
+    return module.both(graph.x, graph.edge_index) / getattr(graph, "temperature", 1)
+
+
+def _scripts_edges():
+    return data.edge_index
+
+
+@pytest.mark.parametrize(
+    ("forward", "values", "message"),
+    [
+        (_scaled_by_the_graph, {"temperature": 4}, "reads the graph's temperature"),
+        (lambda m: m.both(data.x, _scripts_edges()), {}, "_scripts_edges reads the script's data"),
+        (lambda m, h, e: m.both(h, e), {"h": OFFSETS}, "could take the graph's x or its h"),
+        (
+            lambda m, x, adj: m.both(x, adj),
+            {"adj_t": to_torch_csr_tensor(data.edge_index.flip(0), data.edge_weight, 300)},
+            "could take the graph's edge_index or its adj_t",
+        ),
+    ],
+)
+def test_what_would_be_a_guess_is_refused(forward, values, message):
+    own = graph_with(**values)
+    if "adj_t" in own:
+        own.edge_index = own.adj_t.to_sparse_coo().indices().flip(0)
+    with pytest.raises(InputError, match=message):
+        Predictor(dataset=own, model=with_forward(forward))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "pairs"),
+    [
+        (lambda m, x, e, pe=0: m.both(x + pe, e), {"pe": "pe"}),
+        (lambda m, *args: m.both(*args), {"args": "edge_weight"}),
+        (
+            lambda m, x, e, pe=None, edge_weight=None: m.both(
+                x if pe is None else x + pe * edge_weight[0], e
+            ),
+            {"pe": "pe", "edge_weight": "edge_weight"},
+        ),
+    ],
+)
+def test_any_kind_of_optional_argument_is_the_users_choice(forward, pairs):
+    own, module = graph_with(pe=OFFSETS, edge_weight=data.edge_weight + 1), with_forward(forward)
+    with pytest.raises(InputError, match=f"optional {next(iter(pairs))}"):
+        Predictor(dataset=own, model=module)
+    with Predictor(dataset=own, model=module, model_inputs=pairs, device="cpu") as predictor:
+        expected = module(own.x, own.edge_index, *(own[name] for name in pairs.values()))
+        assert_near(predictor.predict(), expected.detach())
+
+
+def test_a_first_argument_gets_the_features_before_an_attribute_of_its_name():
+    module = with_forward(lambda m, y, edge_index: m.both(y, edge_index))
+    assert_exact_on_fused(module, module(data.x, data.edge_index), graph_with())
+
+
+def test_a_dict_of_outputs_gives_the_one_that_has_a_logit_for_each_label():
+    own = graph_with()
+    own.y = own.y % 2
+    module = with_forward(lambda m, x, e: {"hidden": m.first(x, e), "logit": m.both(x, e)[:, :1]})
+    assert_exact_on_fused(module, module(own.x, own.edge_index)["logit"], own)
 
 
 class ByRelation(nn.Module):

@@ -73,6 +73,7 @@ class _Manifest(BaseModel):
     given_types: list[str] = []
     flat_types: list[str] = []
     attributes: list[Attribute] = []
+    other_names: list[str] = []
     matrix_form: MatrixForm | None = None
     has_edge_index: bool = True
     has_given_labels: bool = False
@@ -134,6 +135,7 @@ class SharedDataset(Dataset):
         self.is_igbh = not manifest.is_users if manifest.is_igbh is None else manifest.is_igbh
         self.flat_types, self.features = frozenset(manifest.flat_types), {}
         self.matrix_form, self.has_edge_index = manifest.matrix_form, manifest.has_edge_index
+        self.other_names = frozenset(manifest.other_names)
         self._given: dict[str, np.ndarray] = {}
         for number, node_type in enumerate(manifest.node_types):
             place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
@@ -217,6 +219,7 @@ def publish(name: str, dataset: Dataset) -> None:
             given_types=list(given),
             flat_types=sorted(dataset.flat_types),
             attributes=attributes,
+            other_names=sorted(dataset.other_names),
             matrix_form=dataset.matrix_form,
             has_edge_index=dataset.has_edge_index,
             has_given_labels=_GIVEN_LABELS in arrays,

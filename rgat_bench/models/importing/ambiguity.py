@@ -1,8 +1,9 @@
-"""Refuses an optional argument that an attribute of the edges could fill, until the user chooses.
+"""Refuses an optional argument that an attribute could fill, until the user chooses.
 
 Nothing tells whether the module was trained with it, and a guess would be a wrong answer.
 """
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -11,45 +12,75 @@ from torch import Tensor
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.models.importing.calling import Caller
-from rgat_bench.models.importing.probes import Probe, agree
-from rgat_bench.models.importing.signatures import ModelInputs, parameters_of
+from rgat_bench.models.importing.probes import agree
+from rgat_bench.models.importing.signatures import ModelInputs, extended, parameters_of
+
+_Form = Callable[[Tensor], Tensor]
+_PROBE_NODES = 19
+_RANDOM_FORMS: tuple[_Form, ...] = (
+    Tensor.float,
+    Tensor.double,
+    lambda values: values.squeeze(1).float(),
+    lambda values: values.squeeze(1).double(),
+    lambda values: values.squeeze(1).long() % 2,
+)
 
 
 def require_no_ambiguity(
-    caller: Caller, dataset: Dataset, inputs: ModelInputs, probe: Probe | None
+    caller: Caller, dataset: Dataset, inputs: ModelInputs, can_probe: bool
 ) -> None:
-    """Without a probe to try an argument on, any argument counts."""
-    parameters = parameters_of(caller.module)
-    free = [
-        p
-        for p in parameters
-        if p.kind != p.VAR_POSITIONAL and not isinstance(p.default, int | float | str)
-    ]
-    takes_any = any(each.kind == each.VAR_KEYWORD for each in free)
+    """If the module cannot be tried on a small graph, any argument counts."""
+    of_edges = {key.name for key in dataset.attributes if key.is_of_edges}
+    for pairs in _possible_pairs(caller, dataset, inputs):
+        if not can_probe or _changes_output(caller, dataset, pairs):
+            argument, name = next(iter(pairs.items()))
+            otherwise = (
+                "give --ignore-edge-attributes" if name in of_edges else "pair it with nothing"
+            )
+            raise InputError(
+                f"the graph has the attribute {name}, which would change the output as the "
+                f"model's optional {argument}. If the model was trained with it, pair {argument} "
+                f"with {name} in --model-inputs, and otherwise {otherwise}"
+            )
+
+
+def _possible_pairs(
+    caller: Caller, dataset: Dataset, inputs: ModelInputs
+) -> Iterator[dict[str, str]]:
+    """Any attribute may fill an argument of its own name, and one of the edges may fill any."""
     settled = {*caller.signature.arguments, *inputs, *(f"{name}_dict" for name in inputs)}
-    for attribute, values in dataset.attributes.items():
-        if not attribute.is_of_edges or attribute.name in caller.signature.attribute_names:
-            continue
-        names = [each.name for each in free if each.kind != each.VAR_KEYWORD]
-        names += [attribute.name, "edge_weight", "edge_attr"] if takes_any else []
-        for name in (name for name in names if name not in settled):
-            if not probe or _changes_output(caller, probe, name, values[:1].size or 1):
-                raise InputError(
-                    f"the graph has the edge attribute {attribute.name}, which would change the "
-                    f"output as the model's optional {name}. If the model was trained with it, "
-                    f"pair {name} with {attribute.name} in --model-inputs, and otherwise give "
-                    "--ignore-edge-attributes"
-                )
+    parameters = [each for each in parameters_of(caller.module) if each.name not in settled]
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    parameters = [each for each in parameters if each.kind != each.VAR_KEYWORD]
+    unread = [key for key in dataset.attributes if key.name not in caller.signature.attribute_names]
+    names = {key.name for key in unread}
+    stems = {each.name: each.name.removesuffix("_dict") for each in parameters}
+    by_name = {argument: stem for argument, stem in stems.items() if stem in names}
+    yield from ({argument: name} for argument, name in by_name.items())
+    if len(by_name) > 1:
+        yield by_name
+    for name in dict.fromkeys(key.name for key in unread if key.is_of_edges):
+        arguments = [p.name for p in parameters if not isinstance(p.default, int | float | str)]
+        for stem in (name, "edge_weight", "edge_attr") if takes_any else ():
+            arguments += [stem, f"{stem}_dict"] if caller.signature.takes_dicts else [stem]
+        if not name.endswith("mask"):  # these are mostly the splits of a task on the edges
+            yield from ({each: name} for each in arguments if each not in settled)
 
 
-def _changes_output(caller: Caller, probe: Probe, argument: str, width: int) -> bool:
-    expected = caller.on(probe)
-    values = {r: 3 * torch.rand(e.shape[1], width) for r, e in probe.edge_index.items()}
-    forms = Tensor.float, lambda v: v.squeeze(1).float(), lambda v: v.squeeze(1).long() % 2
-    for form in (*forms, Tensor.double, lambda v: v.squeeze(1).double()):
-        by_relation = {tuple(relation): form(each) for relation, each in values.items()}
-        value = by_relation if caller.signature.takes_dicts else next(iter(by_relation.values()))
+def _changes_output(caller: Caller, dataset: Dataset, pairs: dict[str, str]) -> bool:
+    """Also tries random rows, since the user's own may hide it, as weights of one would."""
+    expected = caller.on(caller.probe(dataset, _PROBE_NODES))
+    added = {key: rows for key, rows in dataset.attributes.items() if key.name in pairs.values()}
+    trial = caller._replace(
+        signature=extended(caller.signature, caller.module, pairs),
+        attributes=caller.attributes | added,
+    )
+    probe = trial.probe(dataset, _PROBE_NODES)
+    rows = {key: probe.attributes[key] for key in added}
+    random = {key: 3 * torch.rand(len(own), own[0].numel()) for key, own in rows.items()}
+    forms = ({key: form(values) for key, values in random.items()} for form in _RANDOM_FORMS)
+    for each in (rows, *forms):
         with suppress(Exception):  # then the argument is for something else
-            if not agree(caller.on(probe, **{argument: value}), expected):
+            if not agree(trial.on(probe._replace(attributes=probe.attributes | each)), expected):
                 return True
     return False

@@ -97,17 +97,3 @@ def _matrix(
 
 def _plain(owner: str | Relation) -> str | tuple:
     return owner if isinstance(owner, str) else tuple(owner)
-
-
-def keys_read(data: Data | HeteroData) -> set[str]:
-    """Returns a set that gains the name of each attribute that is read from now on."""
-    read: set[str] = set()
-
-    class Noting(dict):
-        def __getitem__(self, key: str) -> object:
-            read.add(key)
-            return super().__getitem__(key)
-
-    for store in data.stores:
-        vars(store)["_mapping"] = Noting(store._mapping)
-    return read

@@ -1,6 +1,6 @@
 """Calls a user's module in the form that it takes, and tracks which of its layers is running."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -47,12 +47,12 @@ class Caller(NamedTuple):
     output_place: int | None = None
     """Says which item of a tuple is the output. None takes the first that could be."""
 
-    def __call__(self, given: Probe, **more: object) -> Tensor:
+    def __call__(self, given: Probe) -> Tensor:
         """Returns a row of outputs for every node of the seed type."""
-        return self.output(self.typed(given), **more)
+        return self.output(self.typed(given))
 
-    def output(self, typed: Probe, **more: object) -> Tensor:
-        output = self.logits_in(self.returned(typed, **more), typed.x)
+    def output(self, typed: Probe) -> Tensor:
+        output = self.logits_in(self.returned(typed), typed.x)
         return output if output.ndim == 2 else output[:, None]
 
     @property
@@ -73,8 +73,8 @@ class Caller(NamedTuple):
         }
         return replace(dataset.graph, attributes=attributes) if attributes else dataset.graph
 
-    def on(self, probe: Probe, **more: object) -> Tensor:
-        return self(probe.copied(), **more)
+    def on(self, probe: Probe) -> Tensor:
+        return self(probe.copied())
 
     def typed(self, given: Probe) -> Probe:
         """Returns the tensors in the shapes and the types of number that the module is given."""
@@ -103,18 +103,21 @@ class Caller(NamedTuple):
         examples = {name: row.to(dtype) for name, row in self.examples.items()}
         return self._replace(examples=examples).converted(CPU, dtype)
 
-    def returned(self, typed: Probe, **more: object) -> Any:
-        forward = partial(self._forward, typed, more)
-        return tapped_output(self.layer, forward) if self.layer else forward()
+    def returned(self, typed: Probe) -> Any:
+        """A dict that is not by node type, as of logits and embeddings, becomes a tuple."""
+        forward = partial(self._forward, typed)
+        value = tapped_output(self.layer, forward) if self.layer else forward()
+        is_by_role = isinstance(value, Mapping) and value and not value.keys() & typed.x.keys()
+        return tuple(value.values()) if is_by_role else value
 
-    def _forward(self, typed: Probe, more: dict[str, object]) -> Any:
+    def _forward(self, typed: Probe) -> Any:
         named = arguments_for(self.signature, typed, self.featureless)
         first = tuple(map(named.pop, list(named)[: self.signature.positional]))
         if not self.own_tables:
-            return self.module(*first, **named | more)
+            return self.module(*first, **named)
         tables = {key.name: typed.attributes[key] for key in self.own_tables}
         with _SWAPPING:
-            return functional_call(self.module, tables, first, named | more)
+            return functional_call(self.module, tables, first, named)
 
     def outputs_in(self, returned: Sequence[Any], x: Mapping[str, Tensor]) -> dict[int, Tensor]:
         """Returns the items of a tuple that could be the output, by their places."""
@@ -205,6 +208,10 @@ class CallStack:
 
     def returned(self, call: Call, output: object) -> None:
         """A subclass may take note of each layer's output."""
+
+
+Run = Callable[[Caller, CallStack], Tensor]
+"""Gives a module's output on some graph, while the stack watches."""
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:

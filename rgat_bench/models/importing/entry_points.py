@@ -1,9 +1,10 @@
 """Makes a module's `forward` the method that the user means, with the graph as its argument."""
 
+import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,11 @@ def set_entry_point(module: nn.Module, method: str | None) -> None:
             raise InputError(f"the model has no method {method!r}")
         module.forward = _Method(module, str(method))
     elif graph := _global_graph(getattr(module.forward, "__func__", None)):
+        if helper := _other_reader(module, graph):
+            raise InputError(
+                f"the model's {helper} reads the script's {graph}, and so would not see the graph "
+                f"that is measured; make {graph} an argument of forward, and pass it on"
+            )
         module.forward = _WithGlobalGraph(module, graph)
 
 
@@ -61,3 +67,29 @@ def _global_graph(forward: Callable | None) -> str | None:
     variables, names = forward.__globals__, forward.__code__.co_names
     graphs = [name for name in names if isinstance(variables.get(name), Data | HeteroData)]
     return graphs[0] if len(graphs) == 1 else None
+
+
+def _other_reader(module: nn.Module, graph: str) -> str | None:
+    """Names a method, or a function that one calls, which reads this global beside `forward`."""
+    forward: Any = type(module).forward
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    members = (getattr(each, "fget", each) for kind in kinds for each in vars(kind).values())
+    waiting: list[Any] = [inspect.unwrap(each) for each in members if callable(each)]
+    seen = set()
+    while waiting:
+        function = waiting.pop()
+        if getattr(function, "__globals__", None) is forward.__globals__ and function not in seen:
+            seen.add(function)
+            names = set(_globals_read(function.__code__))
+            if graph in names and function is not forward:
+                return function.__name__
+            waiting += [forward.__globals__.get(name) for name in names]
+    return None
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            yield step.argval
+        elif isinstance(step.argval, CodeType):
+            yield from _globals_read(step.argval)

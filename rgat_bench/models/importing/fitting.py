@@ -1,7 +1,8 @@
 """Finds how a module is called and with which types of number, or says why it cannot be."""
 
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 
 from rgat_bench.devices import CPU
@@ -18,8 +18,8 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
 from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Schema
 from rgat_bench.models.importing.ambiguity import require_no_ambiguity
-from rgat_bench.models.importing.arguments import keys_read
-from rgat_bench.models.importing.calling import Call, Caller, CallStack
+from rgat_bench.models.importing.calling import Call, Caller, CallStack, Run
+from rgat_bench.models.importing.graph_reads import with_only_what_it_reads
 from rgat_bench.models.importing.loading import lazy_parameters
 from rgat_bench.models.importing.probes import Probe, agree
 from rgat_bench.models.importing.running import TooLargeError, WholeGraph
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _PROBE_NODES = 19
 _WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.ScriptModule
-_Run = Callable[[Caller, CallStack], Tensor]
 
 
 class Fit(NamedTuple):
@@ -67,7 +66,7 @@ def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
     def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
         return WholeGraph(dataset, str(reason), caller.attributes).output(caller, stack)
 
-    run: _Run = on_probe
+    run: Run = on_probe
     if isinstance(
         found := _first_that_runs([*_with_own_tables(callers, dataset), *callers], run), _Failure
     ):
@@ -79,12 +78,13 @@ def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
         )
         if isinstance(found := _first_that_runs(callers, run), _Failure):
             raise _plain_misfit(found, dataset) or _failure(found, dataset)
-    caller = _without_unread_tables(_with_only_what_it_reads(found, run), run)
+    if found.signature.graph_keys:
+        _one_answer(found.converted(), run)  # what it reads is found by comparing its outputs
+    caller = _without_unread_tables(with_only_what_it_reads(found, dataset, run), run)
     if not reason:
         caller = _precise_enough(_with_output_place(caller, dataset), dataset)
     outputs = _one_answer(caller.converted(), run).shape[1]
-    probe = None if reason else caller.probe(dataset, _PROBE_NODES)
-    require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, probe)
+    require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, can_probe=not reason)
     return Fit(caller, outputs, reason)
 
 
@@ -140,37 +140,7 @@ def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller
             )
 
 
-class _Reads(CallStack):
-    """Notes the attributes that a module reads of a graph that it is given."""
-
-    names: set[str] | None = None
-
-    def entered(self, call: Call) -> None:
-        if len(self.calls) == 1:
-            (graph,) = (
-                a
-                for a in (*call.arguments, *call.named.values())
-                if isinstance(a, Data | HeteroData)
-            )
-            self.names = keys_read(graph)
-
-
-def _with_only_what_it_reads(caller: Caller, run: _Run) -> Caller:
-    if not caller.signature.graph_keys:
-        return caller
-    run(caller.converted(), reads := _Reads())
-    signature = caller.signature._replace(
-        graph_keys=caller.signature.graph_keys & (reads.names or set())
-    )
-    kept = {
-        k: v
-        for k, v in caller.attributes.items()
-        if k.name in signature.attribute_names or k in caller.own_tables
-    }
-    return caller._replace(signature=signature, attributes=kept)
-
-
-def _without_unread_tables(caller: Caller, run: _Run) -> Caller:
+def _without_unread_tables(caller: Caller, run: Run) -> Caller:
     """A table that the output does not need must not be asked of each new node."""
     for table in sorted(caller.own_tables):
         kept = {key: values for key, values in caller.attributes.items() if key != table}
@@ -184,24 +154,26 @@ def _without_unread_tables(caller: Caller, run: _Run) -> Caller:
 
 
 def _with_output_place(caller: Caller, dataset: Dataset) -> Caller:
-    """Takes a tuple's first item that has an output for each class, or else its first."""
+    """Takes a tuple's first item with an output for each class, or else for each label."""
     typed = caller.typed(caller.probe(dataset, _PROBE_NODES))
     returned = caller.converted().returned(typed)
     if caller.output_place is not None or not isinstance(returned, tuple | list):
         return caller
-    outputs, classes = (
-        caller.outputs_in(returned, typed.x),
-        dataset.class_count if dataset.labels.max() >= 0 else 0,
-    )
-    place = max(outputs, key=lambda place: outputs[place].shape[1:] == (classes,))
-    if len(outputs) > 1:
-        log.info(
-            "Item %d of the model's tuple is its output; --model-output chooses another.", place
+    widths = {
+        place: rows[0].numel() for place, rows in caller.outputs_in(returned, typed.x).items()
+    }
+    classes = dataset.class_count if dataset.labels.max() >= 0 else 0
+    labels = 0 if (given := dataset.given_labels()) is None else math.prod(given.shape[1:])
+    place = max(widths, key=lambda place: (widths[place] == classes, widths[place] == labels))
+    if len(widths) > 1:
+        log.warning(
+            "Item %d of what the model returns is its output; --model-output chooses another.",
+            place,
         )
     return caller._replace(output_place=place)
 
 
-def _first_that_runs(callers: list[Caller], run: _Run) -> Caller | _Failure:
+def _first_that_runs(callers: list[Caller], run: Run) -> Caller | _Failure:
     """Runs copies, since a module may keep something of the first graph that it sees."""
     failures = []
     for caller in callers:
@@ -215,8 +187,11 @@ def _first_that_runs(callers: list[Caller], run: _Run) -> Caller | _Failure:
         else:
             has_filled = lazy_parameters(trial.module) != lazy_parameters(caller.module)
             return trial if has_filled else caller
-    # Of equals this takes the last, whose error is not about a type of number.
-    return max(reversed(failures), key=_progress)
+    # Of equals this takes the likeliest signature's last, which had the right type of number.
+    order = [caller.signature for caller in callers].index
+    return max(
+        reversed(failures), key=lambda each: (_progress(each), -order(each.caller.signature))
+    )
 
 
 def _progress(failure: _Failure) -> tuple[bool, bool, int]:
@@ -266,7 +241,7 @@ class _RandomDraws(CallStack):
             self.first = str(call)
 
 
-def _one_answer(caller: Caller, run: _Run) -> Tensor:
+def _one_answer(caller: Caller, run: Run) -> Tensor:
     draws = _RandomDraws()
     first, second = run(caller, draws), run(caller, CallStack())
     if not agree(second, first, 0 if draws.first else 1e-4):

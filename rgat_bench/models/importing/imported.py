@@ -112,7 +112,7 @@ class ImportedModule(Model):
         kind = self._runner.caller.examples[node_type].dtype
         if fault := category_fault(self._categories, Attribute(node_type, X), rows):
             raise InputError(fault)
-        if node_type in self._runner.exact_rows and not kind.is_floating_point:
+        if not kind.is_floating_point:
             given = torch.tensor(rows)
             if not torch.equal(given.to(kind).double(), given.double()):
                 name = str(kind).removeprefix("torch.")
@@ -202,11 +202,20 @@ class ImportedModule(Model):
 
 
 def _digest(caller: Caller, wishes: Wishes) -> str:
-    """A module that is called in another way is another model."""
+    """It is another model if it is called in another way, or with other attributes of nodes."""
     digest = weights_digest(caller.module)
     method = vars(caller.module).get("forward")
-    choices = wishes.inputs or None, caller.output_place or None, getattr(method, "method", None)
-    return hashlib.sha256(repr((digest, choices)).encode()).hexdigest() if any(choices) else digest
+    read = [
+        hashlib.sha256(np.ascontiguousarray(rows).reshape(-1).data).hexdigest()
+        for key, rows in caller.attributes.items()
+        if not (key.is_of_edges or key in caller.own_tables)
+    ]
+    choices = wishes.inputs, caller.output_place, getattr(method, "method", None), read
+    return (
+        hashlib.sha256(repr((digest, [c or None for c in choices])).encode()).hexdigest()
+        if any(choices)
+        else digest
+    )
 
 
 def _needs_whole_degrees(caller: Caller, operations: set[str]) -> bool:

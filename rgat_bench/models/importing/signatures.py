@@ -9,7 +9,7 @@ from torch import nn
 from torch_geometric.typing import WITH_TORCH_SPARSE
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import MATRIX, Dataset, MatrixForm
+from rgat_bench.graph.dataset import EDGE_DATA, MATRIX, Dataset, MatrixForm
 from rgat_bench.graph.topology import ONLY_TYPE
 
 Parameter = inspect.Parameter
@@ -32,13 +32,14 @@ class Source(Enum):
     NOTHING = None
 
 
+_Arguments = dict[str, Source | str]
 _BY_NAME = {each.value: each for each in (Source.FEATURES, Source.EDGE_INDEX, Source.MATRIX)}
 _COUNTS = (Source.NODES_TO_TRIM.value, Source.EDGES_TO_TRIM.value)
 _EDGES = (Source.EDGE_INDEX, Source.MATRIX)
 
 
 class Signature(NamedTuple):
-    arguments: dict[str, Source | str]
+    arguments: _Arguments
     positional: int
     """This many of the first arguments are given by their places."""
     takes_dicts: bool
@@ -59,14 +60,29 @@ class Signature(NamedTuple):
 
 
 def parameters_of(module: nn.Module) -> list[Parameter]:
-    """A `forward` that does not name its arguments is taken to have the usual two."""
+    """Unnamed arguments are taken to begin with the usual two. `*args` is one optional more."""
     try:
         listed = list(inspect.signature(module.forward).parameters.values())
     except ValueError:  # TorchScript
         return _USUAL
-    if not any(each.kind == each.VAR_POSITIONAL for each in listed[:2]):
-        return listed
-    return _USUAL + [each for each in listed if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    if any(each.kind == each.VAR_POSITIONAL for each in listed[:2]):
+        listed = _USUAL + [each for each in listed if each.kind >= each.VAR_POSITIONAL]
+    return [
+        Parameter(p.name, p.POSITIONAL_ONLY, default=None) if p.kind == p.VAR_POSITIONAL else p
+        for p in listed
+    ]
+
+
+def _in_order(parameters: list[Parameter], arguments: _Arguments) -> tuple[_Arguments, int]:
+    """Also returns how many of them can be given by their places."""
+    names = [each.name for each in parameters if each.name in arguments]
+    places = (each.name in arguments and each.kind != each.KEYWORD_ONLY for each in parameters)
+    return {name: arguments[name] for name in [*names, *arguments]}, [*places, False].index(False)
+
+
+def extended(signature: Signature, module: nn.Module, more: Mapping[str, str]) -> Signature:
+    arguments, positional = _in_order(parameters_of(module), {**signature.arguments, **more})
+    return signature._replace(arguments=arguments, positional=positional)
 
 
 def signatures_for(module: nn.Module, dataset: Dataset, inputs: ModelInputs) -> Iterator[Signature]:
@@ -75,19 +91,46 @@ def signatures_for(module: nn.Module, dataset: Dataset, inputs: ModelInputs) -> 
     if len(schema.widths) == len(schema.relations) == 1:
         forms = [False, True] if schema.seed_type == ONLY_TYPE else [True, False]
     for arguments in _assignments(parameters, dataset, inputs):
-        places = (each.name in arguments and each.kind != each.KEYWORD_ONLY for each in parameters)
-        positional = [*places, False].index(False)
         for takes_dicts in forms:
-            yield from _with_edges(Signature(arguments, positional, takes_dicts), dataset)
+            signature = Signature(*_in_order(parameters, arguments), takes_dicts)
+            yield from _with_edges(signature, dataset)
 
 
 def _assignments(
     given: list[Parameter], dataset: Dataset, inputs: ModelInputs
-) -> Iterator[dict[str, Source | str]]:
+) -> Iterator[_Arguments]:
+    """A first argument gets the features before it gets an attribute of its name, such as `h`."""
     names = {attribute.name for attribute in dataset.attributes}
-    parameters = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    found = _requested(given, inputs, names)
-    is_required = {p.name: p.default is p.empty for p in parameters}
+    requested = _requested(given, inputs, names)
+    stems = [each.name.removesuffix("_dict") for each in given]
+    has_features = "x" in stems or Source.FEATURES in requested.values()
+    rivals = [key for key in dataset.attributes if [key.name] == stems[:1] and not key.is_of_edges]
+    if rivals and not has_features and given[0].name not in requested:
+        owner, name = rivals[0]
+        is_featureless, shape = (
+            str(owner) in dataset.featureless,
+            dataset.attributes[rivals[0]].shape,
+        )
+        if (
+            len(given) > 1
+            and not is_featureless
+            and shape[1:] == (dataset.schema.widths[str(owner)],)
+        ):
+            raise InputError(
+                f"the model's {given[0].name} could take the graph's x or its {name}; pair it "
+                "with one of them in --model-inputs"
+            )
+        for arguments in _filled(given, dataset, requested, names - {name}):
+            if not (is_featureless and Source.FEATURES in arguments.values()):
+                yield arguments
+    yield from _filled(given, dataset, requested, names)
+
+
+def _filled(
+    given: list[Parameter], dataset: Dataset, requested: _Arguments, names: set[str]
+) -> Iterator[_Arguments]:
+    is_required = {p.name: p.default is p.empty for p in given if p.kind != p.VAR_KEYWORD}
+    found = dict(requested)
     stems = {name: name.removesuffix("_dict") for name in is_required if name not in found}
     for name, stem in stems.items():
         if stem in _BY_NAME and not set(found.values()) & set(
@@ -98,35 +141,38 @@ def _assignments(
             found[name] = stem
         elif stem.removesuffix("_per_hop") in _COUNTS and is_required[name]:
             found[name] = Source(stem.removesuffix("_per_hop"))
-    free = [name for name in list(is_required)[:2] if name not in found]
+    free = [n for n in list(is_required)[:2] if n not in found and stems[n] not in EDGE_DATA]
 
-    def in_order(arguments: dict[str, Source | str]) -> dict[str, Source | str]:
+    def complete(arguments: _Arguments) -> _Arguments:
         if missing := [n for n in is_required if is_required[n] and n not in arguments]:
             known = ", ".join(sorted(names)) or "none"
             raise InputError(
                 f"the model's forward needs {missing[0]}, and the graph has no attribute of that "
                 f"name; --model-inputs can name one of those that it has: {known}"
             )
-        kept = {n: s for n, s in arguments.items() if s != Source.NOTHING or is_required.get(n)}
-        return {name: kept[name] for name in [*is_required, *kept] if name in kept}
+        return {n: s for n, s in arguments.items() if s != Source.NOTHING or is_required.get(n)}
 
-    if not found.keys() - inputs.keys() and free and not any(is_required[n] for n in free[1:]):
-        yield in_order(found | {free[0]: Source.GRAPH})
-    for sources in ([Source.FEATURES], _EDGES):
-        if free and not set(sources) & set(found.values()):
-            found[free.pop(0)] = sources[0]
-    yield in_order(found)
+    if found == requested and free and not any(is_required[n] for n in free[1:]):
+        yield complete(found | {free[0]: Source.GRAPH})
+    if free and Source.FEATURES not in found.values():
+        found[free.pop(0)] = Source.FEATURES
+    if free and not set(_EDGES) & set(found.values()):
+        if dataset.has_edge_index and MATRIX in names:
+            raise InputError(
+                f"the model's {free[0]} could take the graph's edge_index or its {MATRIX}, which "
+                "has weights; pair it with one of them in --model-inputs"
+            )
+        found[free[0]] = Source.EDGE_INDEX
+    yield complete(found)
     # An optional argument is not ambiguous if the module cannot run without it.
     if more := {n: stem for n, stem in stems.items() if stem in names and n not in found}:
-        yield in_order(found | more)
+        yield complete(found | more)
 
 
-def _requested(
-    parameters: list[Parameter], inputs: ModelInputs, names: set[str]
-) -> dict[str, Source | str]:
+def _requested(parameters: list[Parameter], inputs: ModelInputs, names: set[str]) -> _Arguments:
     known = [each.name for each in parameters]
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    found: dict[str, Source | str] = {}
+    found: _Arguments = {}
     for argument, name in inputs.items():
         argument = (
             f"{argument}_dict"
@@ -163,8 +209,8 @@ def _with_edges(signature: Signature, dataset: Dataset) -> Iterator[Signature]:
         )
     elif Source.MATRIX in sources and form == "other edges":
         raise InputError(
-            f"the graph has an edge_index and an {MATRIX}, whose edges differ; delete the one "
-            "that the model does not take"
+            f"the graph has an edge_index and an {MATRIX} that is dense or has other edges; delete "
+            "the one that the model does not take"
         )
     elif form and (Source.MATRIX in sources or not dataset.has_edge_index):
         yield taking(Source.MATRIX, form)

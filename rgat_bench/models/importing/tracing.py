@@ -221,7 +221,9 @@ def _require_stock_parts(conv: MessagePassing) -> None:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if not isinstance(tensor, Tensor) or tensor.is_inference() else tensor._version
+    """A sparse matrix's version rises even when it is only marked as coalesced."""
+    is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+    return tensor._version if is_dense and not tensor.is_inference() else 0
 
 
 def _is_the_same(result: Any, argument: Any) -> bool:

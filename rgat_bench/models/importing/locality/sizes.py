@@ -21,7 +21,7 @@ READS_A_SIZE = "reads the number of nodes or edges"
 _LIBRARIES = ("torch", "torch_geometric", "torch_scatter", "torch_sparse")
 _GENERATED_BY_PYG = ("_propagate", "_edge_updater")
 _GIVEN_SIZES_BY_PYG = ("message", "aggregate", "update", "edge_update")
-_DISPATCHERS = ("torch.overrides", "torch._tensor")
+_DISPATCHERS = ("torch.overrides", "torch._tensor", "torch.utils._device")
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
