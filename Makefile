@@ -44,7 +44,7 @@ test-lowest: .envs/lowest/ready
 		tests/harness tests/padding/test_batches.py tests/models/test_plans.py \
 		tests/runtime/test_own_runs.py::test_the_records_name_what_ran \
 		tests/cli/test_main.py::test_generate_train_run_and_score \
-		"tests/backends/test_fused_cuda.py::test_every_kernel_compiles_ahead_of_time[90]"
+		$(foreach sm,80 90,"tests/backends/test_fused_cuda.py::test_every_kernel_compiles_ahead_of_time[$(sm)]")
 
 test-ipu: $(READY) .envs/ipu/ready
 	IPU_TEST_PYTHON=$(CURDIR)/.envs/ipu/bin/python $(PY) -m pytest tests/backends/test_fixed.py -k ipu

@@ -9,6 +9,10 @@ class InputError(Exception):
     """A setting or file cannot be used. Nothing has been run."""
 
 
+class KernelError(InputError):
+    """A backend's kernels cannot be used on this GPU, where `pyg` may still run."""
+
+
 class RunError(Exception):
     """A run started and could not finish. It has left no result in its output folder."""
 

@@ -105,11 +105,19 @@ def copied(value: object) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Moves a module's or a graph's tensors to the host, since a run may not see their GPU."""
+
+    def dump(self, value: object) -> None:
+        self._moves_to_host = _is_a(value, "torch.nn", "Module") or not callable(value)
+        super().dump(value)
+
     def reducer_override(self, value: Any) -> Any:
+        if self._moves_to_host and _is_plain_tensor(value) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if _is_a(value, "torch.fx", "GraphModule"):
             return _as_plain_module(value)
         if _is_a(value, "torch.jit", "ScriptModule"):
-            return sys.modules["torch.jit"].load, (io.BytesIO(value.save_to_buffer()),)
+            return sys.modules["torch.jit"].load, (io.BytesIO(value.save_to_buffer()), "cpu")
         if _is_a(value, "torch_geometric.nn", "Sequential"):
             # On loading, it would import the script that made it, and so run that script again.
             return object.__new__, (type(value),), vars(value) | {"_caller_module": "torch.nn"}
@@ -124,6 +132,11 @@ def _as_plain_module(traced: Any) -> tuple:
         vars(base()),
     )
     return plain, (), {name: v for name, v in vars(traced).items() if name in own or name[0] != "_"}
+
+
+def _is_plain_tensor(value: object) -> bool:
+    """A parameter is pickled as a plain tensor in a wrapper."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

@@ -10,6 +10,7 @@ import tempfile
 from multiprocessing.connection import Connection
 
 from rgat_bench.host.isolation import _serve
+from tests import stand_in_card
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -31,6 +32,7 @@ def started(function, *arguments):
 
 def _call(environment, function, *arguments):
     os.environ.update(environment)
+    stand_in_card.install_if_asked()
     function(*arguments)
 
 
@@ -57,4 +59,5 @@ def _become(connection, path, environment):
     from rgat_bench.runtime import measure
 
     measure._PEAK_SECONDS, measure._PEAK_BYTES = 0.001, 1 << 22  # or they take half of a short run
+    stand_in_card.install_if_asked()
     _serve(connection.fileno())

@@ -97,7 +97,7 @@ def rounds(sides: Sequence[Side]) -> Iterator[list[tuple[float, ...]]]:
 def verified(
     given: RunSettings, tolerance: float | None = None, only_full_batch: bool = False
 ) -> VerifyResult:
-    settings = with_tuned(given).for_engine()
+    settings = with_tuned(given).for_engine(may_fall_back=True)
     settings.require_inputs()
     job = "rgat_bench.analysis.verifying:verify_engine"  # only the child process needs torch
     return call_isolated(job, settings, tolerance, only_full_batch)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.pinning import pinned_in_place
 from rgat_bench.backends.widths import round_up
 from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError
@@ -25,8 +26,6 @@ from rgat_bench.machine import require_memory
 _Value = TypeVar("_Value")
 _Name = TypeVar("_Name")
 _ALIGNMENT = 256
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
-_REGISTERED: list[Tensor] = []  # CUDA would keep using a block's addresses after they were freed
 
 
 class Member(NamedTuple):
@@ -90,14 +89,7 @@ class Peers:
             path = self.gather(f"/proc/{os.getpid()}/fd/{file.fileno()}")[0]
             block = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
             self.wait_for_all()
-        if is_gpu(self._device):
-            runtime = torch.cuda.cudart()
-            if int(
-                status := runtime.cudaHostRegister(block.data_ptr(), size, _PORTABLE_AND_MAPPED)
-            ):
-                raise InputError(f"{what} cannot be pinned: {runtime.cudaGetErrorString(status)}")
-            _REGISTERED.append(block)
-        return block
+        return pinned_in_place(block, what) if is_gpu(self._device) else block
 
     def _receive(self, key: str) -> Any:
         return pickle.loads(self._store.get(key))

@@ -57,7 +57,8 @@ def copy_rows(
 
 
 def memory_budget(workload: Workload) -> int:
-    on_gpu = is_gpu(workload.device)
+    if on_gpu := is_gpu(workload.device):
+        torch.cuda.empty_cache()  # CUDA counts the blocks that torch keeps as used
     free = torch.cuda.mem_get_info()[0] if on_gpu else free_memory()
     return int(_USABLE_SHARE * min(free, workload.gpu_memory or free))
 

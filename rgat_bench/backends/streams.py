@@ -62,7 +62,8 @@ class BatchStream:
             work()  # compiles the kernels
         gc.collect()  # freeing an old graph would spoil the capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
+        # In the default mode, another thread's use of CUDA would fail, or spoil the capture.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 

@@ -48,6 +48,8 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "", f"{graph}; {result.sample_count:,} {graph.node_type} samples"
     if result.model and result.model.digest:
         yield "Model", str(result.model)
+    if result.fallback_reason:
+        yield "Backend", f"{result.runtime}, because {result.fallback_reason}"
     if result.plan_reason:
         yield "Plan", f"the whole graph for each batch, because {result.plan_reason}"
     if result.performance:

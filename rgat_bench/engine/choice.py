@@ -2,17 +2,17 @@
 
 import logging
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from rgat_bench.backends.capabilities import Request
 from rgat_bench.backends.declarations import Declaration, built_in_options
-from rgat_bench.backends.fused.backend import gpu_fanout_obstacle
+from rgat_bench.backends.fused.backend import gpu_fanout_obstacle, triton_obstacle
 from rgat_bench.backends.registry import DEFAULT_BACKENDS, SAMPLER_BACKENDS
 from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of
 from rgat_bench.engine.inputs import Inputs
 from rgat_bench.engine.settings import EngineSettings
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, KernelError
+from rgat_bench.host.isolation import restart_cause
 from rgat_bench.machine import usable_cores
 from rgat_bench.models.base import Model, example_model
 from rgat_bench.models.registry import MODELS, find_model
@@ -20,12 +20,15 @@ from rgat_bench.pickling import PickledOption
 from rgat_bench.progress import log
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
 
+REMEDY = "; --backend pyg with its usual sampler runs without these kernels"
+
 
 class BackendChoice(NamedTuple):
     backend_name: str | PickledOption
     device: str
     """The device as the user would name it, including any GPU number."""
     request: Request
+    fallback_reason: str | None = None
 
 
 def choose_backend(settings: EngineSettings, own: Inputs | None = None) -> BackendChoice:
@@ -33,8 +36,36 @@ def choose_backend(settings: EngineSettings, own: Inputs | None = None) -> Backe
 
     `own` holds a user's module, whose layers are known only once it has met the graph's types.
     """
+    if (cause := restart_cause()) and may_fall_back(settings):
+        return fall_back(settings, own, cause)
+    try:
+        return _choose(settings, own, _named_backend(settings))
+    except KernelError as error:
+        return fall_back(settings, own, str(error))
+
+
+def may_fall_back(settings: EngineSettings) -> bool:
+    return settings.may_fall_back and not _named_backend(settings)
+
+
+def fall_back(settings: EngineSettings, own: Inputs | None, cause: str) -> BackendChoice:
+    """Chooses `pyg` because the GPU's kernels cannot be used, or else refuses with that cause."""
+    cause, name = cause.removesuffix(REMEDY), DEFAULT_BACKENDS[-1]  # a worker has refused already
+    if not may_fall_back(settings):
+        raise KernelError(cause + REMEDY) from None
+    try:
+        choice = _choose(settings, own, name)
+    except InputError as error:
+        raise InputError(f"{cause}, and {name} cannot take over: {error}") from None
+    log.warning("%s. The model runs on %s instead.", cause, name)
+    return choice._replace(fallback_reason=cause)
+
+
+def _choose(
+    settings: EngineSettings, own: Inputs | None, name: str | PickledOption | None
+) -> BackendChoice:
     model = own.model if own else example_model(find_model(settings.model.model_name))
-    name, is_local = _named_backend(settings), not settings.scale.ray_address
+    is_local = not settings.scale.ray_address
     backend = Declaration.of(name) if name and is_local else _if_loadable(name)
     device = settings.machine.device
     if is_local or not device:
@@ -122,8 +153,8 @@ def _option_values(settings: EngineSettings, backend: Declaration) -> dict[str, 
 def _check_gpu_sampler(device: str, model: Model, fanouts: tuple[int, ...]) -> None:
     if not is_gpu(device):
         raise InputError("--sampler gpu needs --device cuda")
-    if not find_spec("triton"):
-        raise InputError("--sampler gpu needs Triton: pip install triton")
+    if obstacle := triton_obstacle():
+        raise InputError(f"--sampler gpu {obstacle}")
     if model.weighs_by_degree():
         raise InputError("--sampler gpu cannot serve a model that weighs by degree, as GCN does")
     if obstacle := gpu_fanout_obstacle(fanouts):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from functools import partial
 from threading import Thread, current_thread, get_ident
 from typing import Any
@@ -17,17 +16,13 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.answers import Output, on_the_host
 from rgat_bench.engine.batching import Batch, Batcher, Client, is_small
 from rgat_bench.engine.calls import Call, Job, Piece, Pieces
-from rgat_bench.engine.checking.opening import check_answers
-from rgat_bench.engine.loading import Description, LocalBackend, load_workload
+from rgat_bench.engine.loading import Description
 from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.engine.starting import start_backend
 from rgat_bench.engine.waking import Line, Server, Sleeper
-from rgat_bench.engine.workers.cluster import ray_pool
-from rgat_bench.engine.workers.local import local_pool
-from rgat_bench.engine.workers.pool import WorkerPool
 from rgat_bench.errors import RunError
 from rgat_bench.graph.additions import Additions
-from rgat_bench.progress import log
 from rgat_bench.sampling.sampler import BATCH_NUMBER, drops_edges
 
 
@@ -43,8 +38,8 @@ class Engine:
         self, choices: Choices, is_checked: bool = True, workload: Workload | None = None
     ) -> None:
         """Loads the graph, unless a `workload` has it already, and starts the backend."""
-        self.choices, self.stopwatch = choices, Stopwatch()
-        self.backend = _start_backend(choices, self.stopwatch, workload)
+        self.stopwatch = Stopwatch()
+        self.choices, self.backend = start_backend(choices, self.stopwatch, workload, is_checked)
         self.concurrency = self.backend.concurrency
         self.max_batchsize = choices.request.max_batchsize
         self.workers = self.backend.worker_count
@@ -63,12 +58,6 @@ class Engine:
         ]
         for thread in self._threads:
             thread.start()
-        try:
-            if is_checked:
-                self.call(check_answers)
-        except BaseException:
-            self.close()
-            raise
 
     @classmethod
     def open(cls, settings: EngineSettings, owns_process: bool = False) -> "Engine":
@@ -307,14 +296,3 @@ def _rows_of(output: Output, ids: np.ndarray) -> np.ndarray:
     if (rows := on_the_host(output)).shape[:1] != ids.shape:
         raise RunError(f"the backend answered {len(ids)} ids with {list(rows.shape)}")
     return rows
-
-
-def _start_backend(
-    choices: Choices, stopwatch: Stopwatch, workload: Workload | None
-) -> LocalBackend | WorkerPool:
-    if workload:
-        return LocalBackend(choices, replace(workload, stopwatch=stopwatch))
-    if not choices.given.scale.has_workers:
-        return LocalBackend(choices, load_workload(choices, stopwatch))
-    log.info("Starting the workers.")
-    return (ray_pool if choices.given.scale.ray_address else local_pool)(choices, stopwatch)

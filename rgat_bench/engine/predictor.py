@@ -44,6 +44,8 @@ class Predictor:
 
     backend: str
     """The name of the backend that was chosen, such as "fused" or "pyg"."""
+    fallback_reason: str | None
+    """Says why the GPU's kernels could not be used, if `pyg` has taken over from them."""
     plan: str
     """Is "subgraph", or "whole graph" if the model is not known to be local."""
     plan_reason: str | None
@@ -58,7 +60,9 @@ class Predictor:
                 f"a Predictor uses the first GPU; set CUDA_VISIBLE_DEVICES for {device}"
             )
         given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
-        self._first = first = Target(choices := resolve(given))
+        with torch.inference_mode(False):  # other threads could not write to buffers made in it
+            self._first = first = Target(resolve(given))
+        choices, self.fallback_reason = first.choices, first.choices.fallback_reason
         self.backend, self._shape = (
             str(choices.backend_name),
             GraphShape(choices.dataset, choices.model.attributes),

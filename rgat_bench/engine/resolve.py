@@ -11,7 +11,7 @@ from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.devices import hide_other_gpus, is_gpu, kind_of
-from rgat_bench.engine.choice import BackendChoice, choose_backend
+from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
 from rgat_bench.engine.inputs import Inputs, open_inputs
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
@@ -38,6 +38,11 @@ class Choices:
     inputs: Inputs
     owns_process: bool
     """The process exists for this engine, which may then take over its threads, GPU and memory."""
+    fallback_reason: str | None = None
+
+    def fallen_back(self, cause: str) -> "Choices":
+        choice = fall_back(self.given, self.inputs if self.given.model.module else None, cause)
+        return combined(self.given, choice, self.inputs, self.owns_process)
 
     @property
     def dataset(self) -> Dataset:
@@ -51,6 +56,10 @@ class Choices:
     def capabilities(self) -> Capabilities:
         """A backend that declares nothing has the defaults."""
         return Declaration.of(self.backend_name).on(self.request.device) or Capabilities()
+
+    @property
+    def compiles_for_the_device(self) -> bool:
+        return self.capabilities.is_checked_when_opened or self.given.backend.sampler == "gpu"
 
     def task(self) -> Task:
         """An endpoint's number of outputs is known only once its backend has started."""
@@ -116,7 +125,15 @@ def combined(
     # A batch larger than the dataset would hold a sample twice, and so overstate the throughput.
     size = settings.max_batchsize or min(settings.usual_batchsize, len(inputs.dataset.query_nodes))
     request = replace(choice.request, max_batchsize=size)
-    return Choices(settings, choice.backend_name, choice.device, request, inputs, owns_process)
+    return Choices(
+        settings,
+        choice.backend_name,
+        choice.device,
+        request,
+        inputs,
+        owns_process,
+        choice.fallback_reason,
+    )
 
 
 def _claim_gpu(settings: EngineSettings) -> None:

@@ -91,6 +91,8 @@ class EngineSettings(WorkloadSettings):
     outputs: OutputSettings
     keeps_outputs: bool = False
     """Has workers send whole outputs. A run seldom needs more than the classes."""
+    may_fall_back: bool = True
+    """Lets `pyg` take over if no backend is named, and the GPU's kernels cannot be used."""
     memory_limit: PositiveFloat | None = None
     """Limits each process's private memory, in GB."""
     scratch_folder: Path | None = None

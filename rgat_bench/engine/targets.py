@@ -18,11 +18,11 @@ from rgat_bench.graph.additions import Additions
 
 class Target:
     def __init__(self, choices: Choices, workload: Workload | None = None) -> None:
-        self.choices, self.node_type = choices, choices.dataset.seed_type
+        engine = Engine(choices, workload=workload)
+        self.choices = choices = engine.choices
+        self.node_type = choices.dataset.seed_type
         self.node_count = choices.dataset.node_counts[self.node_type]
-        self._engines = {
-            os.getpid(): Engine(choices, workload=workload)
-        }  # no thread survives a fork
+        self._engines = {os.getpid(): engine}  # no thread survives a fork
         self._locks: dict[int, Lock] = {}
         self.keeps_output = bool(choices.model.whole_graph_reason) and choices.backend_name == "pyg"
         self._kept = [] if (output := _first_output(choices)) is None else [output]

@@ -152,8 +152,17 @@ class Graph:
         return relation_labels(self.adjacency)
 
     @cached_property
+    def hubs(self) -> dict[Relation, int]:
+        """Names the target that has the most edges of each relation."""
+        return {
+            r: int(np.diff(a.offsets).argmax()) if len(a.sources) else 0
+            for r, a in self.adjacency.items()
+        }
+
+    @cached_property
     def largest_degrees(self) -> dict[Relation, int]:
-        return {r: int(np.diff(a.offsets).max(initial=0)) for r, a in self.adjacency.items()}
+        ends = {r: self.adjacency[r].offsets[hub : hub + 2] for r, hub in self.hubs.items()}
+        return {relation: int(each[-1] - each[0]) for relation, each in ends.items()}
 
     def require_sound(self) -> None:
         """Checks all edges for code that trusts them. Our CPU sampler checks those it draws."""

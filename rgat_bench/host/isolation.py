@@ -12,14 +12,14 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from threading import Event, Lock, Thread
+from threading import Lock, Thread
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.files.folders import scratch_folder
@@ -27,11 +27,23 @@ from rgat_bench.progress import log
 
 # Faulting in large temporary tensors a small page at a time can halve a stock backend's speed.
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
-_IS_CHILD = Event()
+_TO_PARENT: list[Callable[[object], None]] = []
+"""Only in a child process does this hold the function that sends a message."""
+_RESTART_CAUSE = "RGAT_BENCH_RESTART_CAUSE"
 _BOOT = (
     "import sys; descriptor, *sys.path[:] = sys.argv[1:];"
     f"from {__name__} import _serve; _serve(int(descriptor))"
 )
+
+
+class RestartError(RunError):
+    """This process is spoilt. A new one can go on, since `restart_cause` tells it what to avoid."""
+
+
+class _OnCrash(NamedTuple):
+    kind: type[Exception] = RunError
+    opening: str = ""
+    remedy: str = ""
 
 
 class Isolated:
@@ -54,13 +66,17 @@ class Isolated:
 
     def call(self, function: str, *arguments: object) -> Any:
         """Calls `module:name`, and ends the process."""
+        on_crash = _OnCrash()
         try:
             self._connection.send((function, arguments))
-            while isinstance(message := self._connection.recv(), logging.LogRecord):
-                if log.isEnabledFor(message.levelno):
+            while isinstance(message := self._connection.recv(), logging.LogRecord | _OnCrash):
+                if isinstance(message, _OnCrash):
+                    on_crash = message
+                elif log.isEnabledFor(message.levelno):
                     log.handle(message)
         except (EOFError, ConnectionError):
-            raise RunError(_describe_exit(self._child.wait())) from None
+            kind, opening, remedy = on_crash
+            raise kind(opening + _describe_exit(self._child.wait()) + remedy) from None
         finally:
             self.kill()
             self._connection.close()
@@ -76,7 +92,7 @@ class Isolated:
 
 def refuse_nesting() -> None:
     """Stops a script that a run imports, for its model or backend, from starting runs for ever."""
-    if _IS_CHILD.is_set():
+    if _TO_PARENT:
         raise InputError(
             "a module that the run imports starts a run itself; put that call under "
             '`if __name__ == "__main__":`'
@@ -86,7 +102,36 @@ def refuse_nesting() -> None:
 def call_isolated(function: str, *arguments: object) -> Any:
     refuse_nesting()
     with scratch_folder() as scratch:
+        return call_in(scratch, function, *arguments)
+
+
+def call_in(scratch: Path, function: str, *arguments: object) -> Any:
+    """Makes the call once more, in a new process, if the first one asks for that."""
+    try:
         return Isolated(scratch).call(function, *arguments)
+    except RestartError as error:
+        second = Isolated(scratch, environment={_RESTART_CAUSE: str(error)})
+        return second.call(function, *arguments)
+
+
+def can_restart() -> bool:
+    return bool(_TO_PARENT)
+
+
+def restart_cause() -> str | None:
+    return os.environ.get(_RESTART_CAUSE) if _TO_PARENT else None
+
+
+@contextmanager
+def on_crash(kind: type[Exception], opening: str, remedy: str) -> Iterator[None]:
+    """If the process dies within the block, its parent raises this kind of error."""
+    for send in _TO_PARENT:
+        send(_OnCrash(kind, opening, remedy))
+    try:
+        yield
+    finally:
+        for send in _TO_PARENT:
+            send(_OnCrash())
 
 
 def _describe_exit(status: int) -> str:
@@ -97,7 +142,6 @@ def _describe_exit(status: int) -> str:
 
 
 def _serve(descriptor: int) -> None:
-    _IS_CHILD.set()
     os.set_inheritable(descriptor, False)
     parent, lock = Connection(descriptor), Lock()
 
@@ -105,6 +149,7 @@ def _serve(descriptor: int) -> None:
         with lock:
             parent.send(message)
 
+    _TO_PARENT.append(send)
     log.addHandler(QueueHandler(SimpleNamespace(put_nowait=send)))
     log.setLevel(logging.DEBUG)
     log.propagate = False

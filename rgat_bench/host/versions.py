@@ -6,7 +6,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
@@ -41,8 +40,7 @@ def _fault(requirement: Requirement, is_extra: bool) -> Check | None:
         return None if is_extra else Check(name, False, f"not installed; run {remedy}")
     except InvalidVersion:
         return Check(name, None, f"cannot compare {installed} with {requirement.specifier}")
-    # An old extra stops only the runs that use it. With a GPU, the default backend uses Triton.
-    if is_extra and not (name == "triton" and torch.cuda.is_available()):
+    if is_extra:  # an old one stops only the runs that ask for it
         return Check(name, None, f"{installed} is too old; before using it, run {remedy}")
     return Check(name, False, f"{installed} is too old; run {remedy}")
 

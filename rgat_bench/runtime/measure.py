@@ -32,20 +32,26 @@ _PEAK_SECONDS, _PEAK_BYTES = 0.05, 1 << 28  # small, since a finished run is at 
 
 
 def measure(
-    settings: RunSettings, folder: Path, finished: Path, command: str, is_trial: bool
+    settings: RunSettings,
+    folder: Path,
+    finished: Path,
+    command: str,
+    is_trial: bool,
+    may_fall_back: bool,
 ) -> RunResult:
     """Writes the logs and `results.json` into `folder`. Creates `finished` once the test ends."""
     memory = PeakMemory()
 
     # Resolve: make every choice, and refuse what cannot work, before the graph is loaded.
     confs = read_confs(settings)
-    choices = resolve(settings.for_engine(), owns_process=True)
+    choices = resolve(settings.for_engine(may_fall_back), owns_process=True)
     rules, dataset = rules_for(settings, confs, choices.dataset), choices.dataset
     if rules.is_accuracy_run() and not choices.given.has_remote_model:
         choices.task().require_labels(dataset.query_nodes, "an accuracy run")
 
     # Start: load the graph and make the backend, here or in workers.
     with closing(Engine(choices)) as engine:
+        choices = engine.choices  # it may have fallen back
         if rules.is_accuracy_run() and choices.given.has_remote_model:  # now its outputs are known
             choices.task().require_labels(dataset.query_nodes, "an accuracy run")
         clear_output(settings.output)
@@ -80,6 +86,7 @@ def measure(
         demo=settings.is_demo,
         graph=graph_facts(dataset),
         model=model_facts(settings.model, choices.model),
+        fallback_reason=choices.fallback_reason,
         plan=choices.model.plan,
         plan_reason=choices.model.whole_graph_reason,
         sample_count=len(runner.qsl),

@@ -102,6 +102,8 @@ class RunResult(Record):
     demo: bool
     graph: GraphFacts | None = None
     model: ModelFacts | None = None
+    fallback_reason: str | None = None
+    """Says why a run that named no backend could not use the GPU's kernels."""
     plan: str = "subgraph"
     plan_reason: str | None = None
     """Names the layer for which each batch ran on the whole graph."""

@@ -8,7 +8,7 @@ import sys
 
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.folders import scratch_folder
-from rgat_bench.host.isolation import Isolated, refuse_nesting
+from rgat_bench.host.isolation import call_in, refuse_nesting
 from rgat_bench.progress import log
 from rgat_bench.runtime.output import publish, rescue
 from rgat_bench.runtime.result import RunResult
@@ -16,7 +16,7 @@ from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
 
 
-def make_run(given: RunSettings, is_trial: bool = False) -> RunResult:
+def make_run(given: RunSettings, is_trial: bool = False, may_fall_back: bool = False) -> RunResult:
     """The logs reach the output folder only if the run finishes. A trial skips the ceilings."""
     refuse_nesting()
     settings = with_tuned(given)
@@ -24,9 +24,9 @@ def make_run(given: RunSettings, is_trial: bool = False) -> RunResult:
     with scratch_folder() as scratch:
         (staging := scratch / "logs").mkdir()
         finished = scratch / "finished"
-        arguments = settings, staging, finished, shlex.join(sys.argv), is_trial
+        arguments = settings, staging, finished, shlex.join(sys.argv), is_trial, may_fall_back
         try:
-            result = Isolated(scratch).call("rgat_bench.runtime.measure:measure", *arguments)
+            result = call_in(scratch, "rgat_bench.runtime.measure:measure", *arguments)
         except (InputError, RunError) as error:
             if finished.exists():
                 raise RunError(f"{error}. {rescue(staging)}") from error

@@ -53,7 +53,7 @@ class RunSettings(WorkloadSettings):
     def is_demo(self) -> bool:
         return not (self.data.names_data or self.presets.profile)
 
-    def for_engine(self) -> EngineSettings:
+    def for_engine(self, may_fall_back: bool = False) -> EngineSettings:
         """Applies the profile and the scenario, of which the engine knows nothing."""
         own = self.options().keys() - system_options()
         options = {name: value for name, value in self.given().items() if name not in own}
@@ -69,7 +69,7 @@ class RunSettings(WorkloadSettings):
             usual = 1  # even while warming up, and for the capacity of a load curve
         options["usual_batchsize"] = min(usual, DEFAULT_BATCH_SIZE)
         options |= {"max_batchsize": self.load.max_batchsize, "clients_options": own}
-        return EngineSettings.of(options)
+        return EngineSettings.of(options | {"may_fall_back": may_fall_back})
 
     @model_validator(mode="after")
     def _check_mode(self) -> "RunSettings":

@@ -20,7 +20,7 @@ from rgat_bench.analysis.bench_settings import BenchSettings, Configuration
 from rgat_bench.analysis.trials import Side, Trial, quietly, rounds, verified
 from rgat_bench.backends.registry import DEFAULT_BACKENDS, HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.engine.settings import EngineSettings
-from rgat_bench.errors import InputError, RunError
+from rgat_bench.errors import InputError, KernelError, RunError
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
 from rgat_bench.progress import log, timed_progress
@@ -114,7 +114,7 @@ def _where_possible(
         try:
             outcomes[config] = attempt(config)
         except InputError as error:
-            if config.dtype is None:
+            if config.dtype is None or isinstance(error, KernelError):
                 raise
             refusals.append(error)
             batch = f" at batch {config.max_batchsize}" if config.max_batchsize else ""

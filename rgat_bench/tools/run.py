@@ -11,4 +11,4 @@ from rgat_bench.runtime.settings import RunSettings
 @takes_options(RunSettings, "dataset_path")
 def run(**options: Any) -> RunResult:
     """Runs the benchmark in a fresh process. The logs reach `output` only if the run finishes."""
-    return make_run(RunSettings.of(options))
+    return make_run(RunSettings.of(options), may_fall_back=True)

@@ -91,7 +91,7 @@ def test_a_backend_that_is_checked_when_it_opens_must_agree_with_the_plain_model
     if factor == 1:
         Engine.open(settings).close()
     else:
-        with pytest.raises(InputError, match="differs from the plain model for 16 of 16"):
+        with pytest.raises(InputError, match="differs from the plain model for paper"):
             Engine.open(settings)
 
 

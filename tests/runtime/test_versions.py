@@ -3,7 +3,6 @@ from pathlib import Path
 
 import mlperf_loadgen as lg
 import pytest
-import torch
 
 from rgat_bench.host import versions
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
@@ -13,14 +12,13 @@ from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 def checks_with(monkeypatch):
     """Gives the checks' outcomes when these versions are installed. None is for a missing one."""
 
-    def checks(installed, gpu=False):
+    def checks(installed):
         def version(name):
             if (found := installed.get(name, "999")) is None:
                 raise metadata.PackageNotFoundError(name)
             return found
 
         monkeypatch.setattr(metadata, "version", version)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
         return {check.name: check.passed for check in versions.version_checks()}
 
     return checks
@@ -39,19 +37,18 @@ def test_this_loadgen_has_what_a_submission_needs():
 
 
 @pytest.mark.parametrize(
-    ("installed", "gpu", "outcomes"),
+    ("installed", "outcomes"),
     [
-        ({"mlcommons-loadgen": "6.0.5"}, False, {"mlcommons-loadgen": False}),
-        ({"mlcommons-loadgen": "6.0.15"}, False, {"mlcommons-loadgen": False}),
-        ({"numba": None, "rich": "12.6"}, False, {"numba": False, "rich": False}),
-        ({"triton": "2.3.1"}, True, {"triton": False}),
-        ({"triton": "2.3.1", "ray": "2.9"}, False, {"triton": None, "ray": None}),
-        ({"triton": None, "ray": None, "torch": "2.3.0a0+git1"}, True, {"versions": True}),
-        ({"numpy": "unknown"}, False, {"numpy": None}),
+        ({"mlcommons-loadgen": "6.0.5"}, {"mlcommons-loadgen": False}),
+        ({"mlcommons-loadgen": "6.0.15"}, {"mlcommons-loadgen": False}),
+        ({"numba": None, "rich": "12.6"}, {"numba": False, "rich": False}),
+        ({"triton": "2.3.1", "ray": "2.9"}, {"triton": None, "ray": None}),
+        ({"triton": None, "ray": None, "torch": "2.3.0a0+git1"}, {"versions": True}),
+        ({"numpy": "unknown"}, {"numpy": None}),
     ],
 )
-def test_an_old_library_fails_if_a_run_would_use_it(checks_with, installed, gpu, outcomes):
-    assert checks_with(installed, gpu) == outcomes
+def test_an_old_library_fails_if_a_run_would_use_it(checks_with, installed, outcomes):
+    assert checks_with(installed) == outcomes
 
 
 def test_an_installed_copy_takes_its_bounds_from_its_metadata(checks_with, monkeypatch):

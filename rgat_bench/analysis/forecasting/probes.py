@@ -96,7 +96,7 @@ class ProbeGraph:
         shape = RGAT.recipe.shape(dataset.schema, dataset.class_count)
         model = random_model(RGAT, dataset.schema, shape, seed=0)
         inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
-        given = settings.for_engine()
+        given = settings.for_engine(may_fall_back=True)
         with closing(Engine(combined(given, choose_backend(given), inputs, True))) as engine:
             runner, rules = Runner(engine), rules_for(settings, read_confs(settings), dataset)
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))

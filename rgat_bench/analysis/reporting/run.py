@@ -134,7 +134,8 @@ class Run:
         yield "Dataset", self.dataset
         yield "Model", str(own.model or "") if own else ""
         yield "Plan", f"whole graph, since {own.plan_reason}" if own and own.plan_reason else ""
-        yield "Backend", self.backend
+        fallback = f", because {own.fallback_reason}" if own and own.fallback_reason else ""
+        yield "Backend", self.backend + fallback
         if summary := self.summary:
             yield "Scenario", summary.scenario
             yield "Result", self.headline()

@@ -1,8 +1,7 @@
 """Declares what `fused` can do on each device, and makes that device's backend."""
 
-from importlib.util import find_spec
-
 import torch
+from packaging.version import Version
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
@@ -11,12 +10,13 @@ from rgat_bench.backends.fused.cpu.instruction_sets import cpu_formats
 from rgat_bench.backends.fused.cpu.kernels.rowwise import ROW_KERNELS
 from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, KernelError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.machine import allowed_cpus
 from rgat_bench.network.description import DATA_OPERATIONS, NO_ACTIVATION, WIRINGS, Network, Update
 from rgat_bench.settings import EVERY_EDGE, Settings, option
 
+OLDEST_TRITON = "3.4"
 _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out
 _CPU_OPERATIONS = {
     *(each.name.lower() for each in AGGREGATORS),
@@ -40,11 +40,24 @@ def _check_cpu(request: Request) -> None:
         raise InputError("--autotune needs --device cuda; on a CPU, `tune` finds the best settings")
 
 
+def triton_obstacle() -> str | None:
+    """Says what the Triton kernels need, and this machine lacks."""
+    if torch.version.hip:
+        return "needs an NVIDIA GPU, and this torch is for ROCm"
+    try:
+        import triton
+    except ImportError:
+        return "needs Triton, which CUDA builds of torch bring on Linux"
+    if Version(triton.__version__).release < Version(OLDEST_TRITON).release:
+        return f"needs Triton {OLDEST_TRITON} or later, and finds {triton.__version__}"
+    return None
+
+
 def _check_gpu(request: Request) -> None:
-    if not find_spec("triton"):
-        raise InputError("fused on cuda needs Triton: pip install triton")
+    if obstacle := triton_obstacle():
+        raise KernelError(f"fused on cuda {obstacle}")
     if (capability := torch.cuda.get_device_capability()) < (8, 0):
-        raise InputError("fused needs an Ampere or later GPU; --backend pyg runs on any")
+        raise KernelError("fused on cuda needs an Ampere or later GPU")
     if request.dtype == "fp8" and capability < FP8_CAPABILITY:
         raise InputError("--dtype fp8 needs an Ada, Hopper or later GPU; int8 runs on this one")
     check_gpu_formats(request)
@@ -101,6 +114,8 @@ ON_GPU = Capabilities(
 def create(workload: Workload) -> Backend:
     """Imports only one device's kernels, since the GPU's need Triton."""
     if is_gpu(workload.device):
+        if obstacle := gpu_fanout_obstacle(workload.sampler.fanouts):  # a checkpoint may have them
+            raise KernelError(obstacle)
         from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 
         return FusedCudaBackend(workload)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
+from rgat_bench.backends.fused.backend import gpu_fanout_obstacle
 from rgat_bench.backends.fused.cuda.buffers import Buffers, Capacity
 from rgat_bench.backends.fused.cuda.graphs import graph_bytes, place_graph
 from rgat_bench.backends.fused.cuda.sampler import GpuSampler, SampledEdges
@@ -23,6 +24,8 @@ class GpuSamplers(Pool[Callable[[np.ndarray], PygBatch]]):
     def __init__(self, workload: Workload, count: int) -> None:
         """The samplers and the graph may take half of the GPU's memory."""
         sampler, device, batch = workload.sampler, workload.device, workload.max_batchsize
+        if obstacle := gpu_fanout_obstacle(sampler.fanouts):  # a checkpoint may have them
+            raise InputError(f"{obstacle}; leave out --sampler gpu")
         capacity, counter = Capacity.of(sampler, batch), Buffers("meta")
         GpuSampler(sampler, {}, capacity, counter)
         if (room := memory_budget(workload) // 2 - count * counter.bytes) < 0:

@@ -16,6 +16,7 @@ from rgat_bench.engine.checking.comparing import (
     relative_errors,
     typical_logit,
 )
+from rgat_bench.engine.checking.kernels import require_agreement
 from rgat_bench.engine.checking.oracle import Oracle, given_rows, oracle_for, stored_rows
 from rgat_bench.engine.loading import LocalBackend
 from rgat_bench.engine.resolve import Choices
@@ -28,7 +29,6 @@ from rgat_bench.models.base import Model
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _SAMPLES, _MAX_BATCHES = 1024, 64
-_DEVICE_SAMPLES, _MAX_SHARE_WRONG_ON_DEVICE = 16, 0.25
 _MAX_SHARE_BEYOND_TOLERANCE = 0.01
 _MAX_SHARE_OF_SPREAD = 0.3
 _KEPT_ACCURACY = 0.99  # as MLPerf asks of R-GAT
@@ -44,26 +44,10 @@ def check_answers(local: LocalBackend) -> None:
     choices = local.choices
     if choices.given.has_remote_model:
         return
+    if choices.compiles_for_the_device:
+        require_agreement(choices, local.workload, local.backend, tolerance_for(choices))
     if fault := format_fault(choices, local.workload, local.backend):
         raise InputError(fault)
-    if choices.capabilities.is_checked_when_opened or choices.given.backend.sampler == "gpu":
-        _require_agreement(choices, local.workload, local.backend)
-
-
-def _require_agreement(choices: Choices, workload: Workload, backend: Backend) -> None:
-    """Kernels that are compiled for the card at hand may go wrong on it. `verify` looks closer."""
-    dataset, tolerance = choices.dataset, tolerance_for(choices)
-    count = min(_DEVICE_SAMPLES, workload.max_batchsize)
-    oracle = oracle_for(choices.model.as_oracle(dataset), dataset, given_rows(dataset))
-    seeds = evenly_spaced(dataset.node_counts[dataset.seed_type], count)
-    (batch,) = comparer_for(backend, workload, oracle, tolerance).compare([seeds], at_once=False)
-    is_wrong = relative_errors(batch, typical_logit([batch])) > tolerance
-    if is_wrong.double().mean() > _MAX_SHARE_WRONG_ON_DEVICE:
-        raise InputError(
-            f"{choices.backend_name} on {workload.device} differs from the plain model for "
-            f"{int(is_wrong.sum())} of {len(is_wrong)} samples; `verify` shows more, and "
-            "--backend pyg with its usual sampler runs without these kernels"
-        )
 
 
 def format_fault(

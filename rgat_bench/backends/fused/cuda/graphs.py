@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from rgat_bench.backends.peers import Peers, block_size, divided
-from rgat_bench.backends.streams import pinned
+from rgat_bench.backends.pinning import pinned_copy
+from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import tensor_over
 from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.machine import require_memory
@@ -32,7 +33,10 @@ def place_graph(graph: Graph, device: str, on_gpu: bool, peers: Peers | None = N
         placed = _pinned_once({key: tensor_over(array) for key, array in arrays.items()}, peers)
     else:
         require_memory(graph_bytes(graph), _WHAT)
-        placed = {key: pinned(array, device) for key, array in arrays.items()}
+        placed = {
+            key: pinned_copy(array, _WHAT) if is_gpu(device) else tensor_over(array)
+            for key, array in arrays.items()
+        }
     return {relation: (placed[relation, 0], placed[relation, 1]) for relation in graph.adjacency}
 
 

@@ -69,7 +69,8 @@ def project(
         live = items[:, None] < count
         places = (first + items).to(tl.int64)[:, None]
         if attention is not None:
-            span: tl.constexpr = min(HEAD_WIDTH, COLUMNS)
+            # Before 3.6, Triton's `min` of two constants is no constant.
+            span: tl.constexpr = HEAD_WIDTH if HEAD_WIDTH < COLUMNS else COLUMNS
             terms = sums * tl.load(attention + columns)[None, :]
             parts = tl.sum(tl.reshape(terms, (ROWS, COLUMNS // span, span)), 2)
             part = left // span + tl.arange(0, COLUMNS // span)[None, :]
