@@ -84,13 +84,13 @@ def python(program, **variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
-def test_an_emptied_kernel_cache_is_compiled_again(damaged):
+def test_an_emptied_kernel_cache_is_compiled_again():
     assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
-    for file in (files := list(Path("kernels").rglob(damaged))):
-        file.write_bytes(b"")
-    assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
-    assert all(file.stat().st_size for file in files)
+    for damaged in "*.nbi", "*.nbc":
+        for file in (files := list(Path("kernels").rglob(damaged))):
+            file.write_bytes(b"")
+        assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
+        assert min(file.stat().st_size for file in files)
 
 
 @pytest.mark.slow

@@ -108,6 +108,16 @@ def inverse_root(
     return 1 / np.sqrt(degree) if degree else 0
 
 
+@kept_kernel()
+def all_inverse_roots(
+    offsets: np.ndarray, sources: np.ndarray, patch: np.ndarray, has_one_loop: bool
+) -> np.ndarray:
+    roots = np.empty(len(offsets) - 1, np.float32)
+    for node in range(len(roots)):
+        roots[node] = inverse_root(offsets, sources, patch, node, has_one_loop)
+    return roots
+
+
 @njit
 def find_edges(
     offsets: np.ndarray, edge_count: int, patch: np.ndarray, frontier: np.ndarray, spans: np.ndarray

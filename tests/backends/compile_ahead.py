@@ -67,8 +67,11 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     tilings.autotuned = EachOf
-    for dtype, feature_dtype in FORMATS + [("fp8", "fp8")] * (capability >= 89):
-        for way in WAYS:
+    for number, (dtype, feature_dtype) in enumerate(
+        FORMATS + [("fp8", "fp8")] * (capability >= 89)
+    ):
+        # The way of one kernel also compiles the other way that aggregates first.
+        for way in WAYS if EVERY_TILING or number % 3 == 0 else WAYS[2:]:
             answer("rgat", way, dtype, feature_dtype)
     for model, way in zip(("sage", "gcn", "sage"), WAYS, strict=True):
         answer(model, way, "int8", "int8", is_sharded=True)

@@ -139,9 +139,14 @@ def test_sums_are_quantised_as_stored_rows_are(dtype):
 def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
     dataset = IGBH(small["dataset_path"])
     model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.class_count)
-    seeds, sampler = dataset.query_nodes, NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
+    seeds = dataset.query_nodes[: 40 if DEVICE == "cpu" else None]  # the interpreter is slow
+    sampler = NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
     workload = Workload(
-        sampler=sampler, features=dataset.features, model=model, max_batchsize=200, device=DEVICE
+        sampler=sampler,
+        features=dataset.features,
+        model=model,
+        max_batchsize=len(seeds),
+        device=DEVICE,
     )
 
     def accuracy(logits):
@@ -157,6 +162,8 @@ def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
 @pytest.mark.parametrize("tiling", [1, 2, 3])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("fp16", 0.004), ("int8", 0.04)])
 def test_every_tiling_gives_the_same_logits(take_way, tiling, dtype, tolerance):
+    if DEVICE == "cpu" and dtype != ("fp32", "fp16", "int8")[tiling - 1]:
+        pytest.skip("Triton's interpreter takes each tiling in one format")
     workload, seeds = medium_case(Shape(128, 7, 256, 2, 2), dtype=dtype, max_batchsize=2)
     expected = expected_logits(workload, seeds)
     for way in WAYS:

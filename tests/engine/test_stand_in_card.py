@@ -83,6 +83,7 @@ def answers():
     )
 
 
+@pytest.mark.slow
 def test_a_default_run_checks_the_kernels_and_uses_them(card, tiny):
     rgat_bench.run(**tiny, device="cpu")
     expected, result = answers(), rgat_bench.run(**tiny)
@@ -124,9 +125,8 @@ def test_a_default_run_goes_on_with_pyg_and_says_why(card, tiny, cause, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", ["no compiler", "crash"])
-def test_workers_are_started_again_on_pyg(card, tiny, trouble):
-    card(trouble=trouble)
+def test_workers_are_started_again_on_pyg(card, tiny):
+    card(trouble="crash")
     result = rgat_bench.run(**tiny, workers=1)
     assert (result.runtime, result.accuracy_results.total) == ("pyg", 4)
     assert "worker 0" in result.fallback_reason

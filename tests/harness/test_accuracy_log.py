@@ -115,7 +115,7 @@ def peak():
 
 before = peak()
 assert any("has the hash" in found.detail for found in check(path="."))
-assert len(AccuracyLog.read(Path("{log}")).classes) == {count}
+assert len(AccuracyLog.read(Path("{log}")).answers) == {count}
 print(peak() - before)
 """
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

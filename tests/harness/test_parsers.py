@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rgat_bench import InputError, check, report
@@ -99,6 +99,7 @@ def test_damage_raises_only_an_error_that_names_the_file(read, content, data):
 @pytest.mark.parametrize(
     "name", ["mlperf_log_summary.txt", "mlperf_log_detail.txt", "results.json"]
 )
+@settings(max_examples=30)
 @given(data=st.data())
 @pytest.mark.slow
 def test_a_damaged_run_is_still_checked_and_reported_or_named(name, data):

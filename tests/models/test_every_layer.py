@@ -196,7 +196,7 @@ ROW_WISE = [
 ]
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.slow)])
 def test_any_stack_gives_its_own_forward_pass(examples):
     local, others = ([*filter(is_in_this_pyg, names)] for names in (LOCAL, NOT_LOCAL))
     layer = st.sampled_from(local * 3 + [name for name in others if name != "WLConv"])

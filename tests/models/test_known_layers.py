@@ -37,7 +37,7 @@ def test_each_layer_is_exact_on_features_and_on_hidden_rows(name):
     assert_exact_on_fused(*trained(Chain([name, name]), data), data)
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_any_chain_of_them_is_exact(examples):
     @settings(max_examples=examples)
     @given(

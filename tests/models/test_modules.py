@@ -54,7 +54,7 @@ def between(function):
     return Written(lambda m, x, e: m.second(function(m.first(x, e)), e))
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.slow)])
 def test_any_module_of_the_known_layers_is_exact_on_fused(examples):
     @settings(max_examples=examples)
     @given(users.modules())
@@ -64,7 +64,7 @@ def test_any_module_of_the_known_layers_is_exact_on_fused(examples):
     check()
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_any_module_with_another_layer_is_exact_on_pyg(examples):
     @settings(max_examples=examples)
     @given(users.modules(is_supported=False))

@@ -328,7 +328,7 @@ def test_an_edge_attribute_is_refused_by_name_if_the_module_could_take_it(make, 
     data = plain_graph()
     data.weight = values(data.num_edges)
     with pytest.raises(
-        InputError, match="the edge attribute weight, which would change the output"
+        InputError, match="the attribute weight, which would change the output"
     ):
         Predictor(dataset=data, model=make())
     assert_own_answer(make(), data, ignore_edge_attributes=True)

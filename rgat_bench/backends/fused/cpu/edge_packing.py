@@ -18,6 +18,7 @@ from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation
 from rgat_bench.network.description import Aggregator, Column, Term
 from rgat_bench.network.edges import as_rows, degree_factors
+from rgat_bench.sampling.kernels import all_inverse_roots
 
 _PIECE_EDGES, _COUNTED_EDGES = 1 << 22, 4096
 _LOOP_RULES: dict[object, int] = {"sum": SUMMED_LOOP, "mean": MEAN_LOOP}
@@ -33,6 +34,9 @@ class EdgePacker:
     def pack(self, term: Term, arranged: Callable[[Tensor], Tensor]) -> EdgeData:
         """`arranged` pads the last dimension of the features' weights."""
         rules, relation = term.edges, term.relation
+        if relation and term.aggregator == Aggregator.NORMALISED and not rules.operations():
+            roots = self._kept((relation, term.self_loops), lambda: self._roots(term, relation))
+            return EdgeData(inverse_roots=address_of(roots))
         if not (relation and rules.operations()):
             return EdgeData()
         data = EdgeData(
@@ -78,6 +82,11 @@ class EdgePacker:
     def _column(self, relation: Relation, column: Column) -> np.ndarray:
         values = self._graph.attributes[Attribute(relation, column.attribute)]
         return self._kept((relation, *column), lambda: as_rows(values)[:, column.number])
+
+    def _roots(self, term: Term, relation: Relation) -> np.ndarray:
+        """Finding a node's stored self-loops during a batch would cost more than its sum does."""
+        self._graph.require_sound()
+        return all_inverse_roots(*self._graph.edges_of(relation), term.self_loops)
 
     def _factors(self, term: Term, relation: Relation) -> np.ndarray:
         self._graph.require_sound()

@@ -145,15 +145,15 @@ def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
     nodes, loops = batch.nodes[stored.target_type], bound.term.self_loops
     count = nodes.reached[output.update.hops + 1]
     size = count if batch.edges else batch.graph.node_counts[stored.target_type]
-    kept = bound.term.edges.inverse_roots
-    if kept and not batch.edges:
+    kept, is_kept = bound.term.edges.inverse_roots, not batch.patches  # new edges change degrees
+    if is_kept and not batch.edges:
         bound.inverse_roots = kept
         return
     bound.inverse_roots = roots = take(batch.space, np.float32, size)
     offsets, sources, patch = stored_edges(batch, bound.term.relation)
     for row in range(count):
         node = nodes.ids[row]
-        root = kept[node] if kept else inverse_root(offsets, sources, patch, node, loops != 0)
+        root = kept[node] if is_kept else inverse_root(offsets, sources, patch, node, loops != 0)
         roots[row if batch.edges else node] = root
     if batch.edges:
         bound.corrections = take(batch.space, np.float32, output.length)

@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from cProfile import Profile
 from functools import partial
 from itertools import product
 from types import FrameType, FunctionType
@@ -142,6 +143,8 @@ def sizes_from_libraries(
         yield
     finally:
         sys.setprofile(earlier if callable(earlier) else None)
+        if isinstance(earlier, Profile):
+            earlier.enable()
 
 
 def _length(value: Any) -> int:
