@@ -12,34 +12,40 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-long test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
 
 # Tests run side by side, where OpenMP's spinning threads would starve each other.
-PYTEST = OMP_WAIT_POLICY=passive $(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal
+ALONGSIDE = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+PROCESSES ?= auto
+SPREAD = -n $(PROCESSES) --maxprocesses 4 --dist worksteal
+PYTEST = $(ALONGSIDE) $(PY) -m pytest $(SPREAD)
 
 test: $(READY)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 test-kernels: $(READY)
-	$(PYTEST) -m "not slow" tests/backends/test_fused_cpu.py tests/backends/test_fused_cuda.py \
-		tests/backends/test_cuda_layers.py tests/network
+	$(PYTEST) -m "not slow and not long" tests/backends/test_fused_cpu.py \
+		tests/backends/test_fused_cuda.py tests/backends/test_cuda_layers.py tests/network
 
 test-slow: $(READY)
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
 
-test-all: test test-slow test-dgl test-lowest test-ipu
+test-long: $(READY)
+	$(PYTEST) -m long
+
+test-all: test test-slow test-long test-dgl test-lowest test-ipu
 
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"
-	OMP_WAIT_POLICY=passive .envs/dgl/bin/python -m pytest -n auto --maxprocesses 4 -k "dgl or fused-cpu"
+	$(ALONGSIDE) .envs/dgl/bin/python -m pytest $(SPREAD) -k "dgl or fused-cpu"
 
 # Triton's interpreter accepts kernels that the same version cannot compile, so this compiles them.
 test-lowest: .envs/lowest/ready
-	OMP_WAIT_POLICY=passive PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		.envs/dgl/bin/python -m pytest -p pytest_timeout -p xdist.plugin -n auto --maxprocesses 4 --dist worksteal \
+	$(ALONGSIDE) PYTHONPATH=$(CURDIR)/.envs/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.envs/dgl/bin/python -m pytest -p pytest_timeout -p xdist.plugin $(SPREAD) \
 		tests/runtime/test_versions.py tests/datasets/test_download.py tests/analysis/test_report.py \
 		tests/harness tests/padding/test_batches.py tests/models/test_plans.py \
 		tests/runtime/test_own_runs.py::test_the_records_name_what_ran \

@@ -241,7 +241,8 @@ def install(capability=(9, 0), trouble=None, triton=None, rocm=None):
     from rgat_bench.models.importing.locality import sizes
 
     _install_kernels(trouble)
-    sizes._DISPATCHERS += (__name__,)  # or a user's module would seem to make this mode's calls
+    sizes._DISPATCHERS += (__name__,)  # the stand-in counts as torch, and not as a user's code
+    sizes._GENERATED_BY_PYG += (__name__,)
     isolation._BOOT = isolation._BOOT.replace(  # workers start Python afresh
         "_serve(int", f"import {__name__} as card; card.install_if_asked(); _serve(int"
     )

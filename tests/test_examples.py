@@ -9,7 +9,11 @@ from tests.support import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("script", "data"), [("dblp_graphsage", "dblp"), ("tolokers_gat", "tolokers/tolokers.npz")]
+    ("script", "data"),
+    [
+        pytest.param("dblp_graphsage", "dblp", marks=pytest.mark.long),
+        ("tolokers_gat", "tolokers/tolokers.npz"),
+    ],
 )
 def test_an_example_scores_through_loadgen_as_in_plain_pyg(shared, script, data):
     command = [sys.executable, ROOT / "examples" / f"{script}.py", shared / "data" / data]
@@ -35,7 +39,7 @@ def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
     assert max(differences) < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_recommenders_files_give_its_own_top_ten(shared):
     command = [sys.executable, ROOT / "examples" / "dblp_recommender.py", shared / "data" / "dblp"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

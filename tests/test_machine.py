@@ -83,7 +83,7 @@ def python(program, **variables):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_emptied_kernel_cache_is_compiled_again():
     assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
     for damaged in "*.nbi", "*.nbc":
@@ -93,8 +93,8 @@ def test_an_emptied_kernel_cache_is_compiled_again():
         assert min(file.stat().st_size for file in files)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("writable", ["ours", "nowhere"])
+@pytest.mark.long
 def test_kernels_run_where_numba_can_write_nothing(writable):
     read_only = """
 from numba.core import caching

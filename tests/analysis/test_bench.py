@@ -20,10 +20,12 @@ from rgat_bench.submission.inputs import checked_inputs
 from tests.plugins import GivesZeros
 from tests.support import flags, rules_of, save_as_tuned
 
+pytestmark = pytest.mark.slow
+
 MAIN = Path(__file__).parents[2] / "main.py"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sets_backends_against_an_outside_command(small, caplog):
     Path("user.conf").write_text("this file is not for bench")
     program = [sys.executable, MAIN, "--backend", "tests.plugins:Sleepy", "--dataset-path"]
@@ -46,7 +48,6 @@ def test_sets_backends_against_an_outside_command(small, caplog):
     )
 
 
-@pytest.mark.slow
 def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     command = shlex.join([sys.executable, "-c", "exit('no such dataset')"])
     options = {"backends": "null", "batch_sizes": 4, "command": command, "device": "cpu"}
@@ -54,7 +55,6 @@ def test_a_failing_outside_command_shows_its_last_words(small, capsys):
     assert "no such dataset" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_tune_finds_the_best_batch_and_later_runs_use_it(small, capsys):
     options = {"backend": "tests.plugins:Sleepy", "budget": 40, "threads": 1, "output": "tuned"}
     assert main(["tune", *flags(small | options)]) == 0
@@ -97,7 +97,7 @@ def test_a_table_is_plain_text_within_100_columns(terminal, monkeypatch):
     assert 95 < max(map(len, wrapped)) <= 100
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sweeps_threads_and_feature_formats_and_shows_agreement(small, capsys):
     options = {"backends": "fused", "threads": "1,2", "feature_dtype": "fp32,int8", "repeats": 1}
     assert main(["bench", *flags(small | options | {"batch_sizes": 50, "time": 0.05})]) == 0
@@ -107,7 +107,6 @@ def test_sweeps_threads_and_feature_formats_and_shows_agreement(small, capsys):
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
 
 
-@pytest.mark.slow
 def test_a_backend_with_wrong_answers_is_marked_and_not_ranked(small):
     result = bench(**small, backends=[GivesZeros, "fused"], batch_sizes=50, repeats=2, time=0.05)
     wrong, right = result.rows
@@ -118,7 +117,7 @@ def test_a_backend_with_wrong_answers_is_marked_and_not_ranked(small):
     assert wrong.speedup is None
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_load_curve_comes_from_one_start_of_the_backend(small, caplog):
     """Four samples each 10 ms make 400 samples/s."""
     caplog.set_level("INFO", "rgat_bench")
@@ -154,7 +153,6 @@ def test_the_search_for_the_highest_rate_narrows_down_on_a_modelled_queue(monkey
     )
 
 
-@pytest.mark.slow
 def test_bench_gives_a_backends_own_option_to_those_that_declare_it(small):
     options = {
         "backends": "tests.plugins:Declared,null",

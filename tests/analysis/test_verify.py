@@ -14,6 +14,8 @@ from rgat_bench.engine.checking import oracle
 from tests.support import cpu_and_gpu, expected_logits, flags, medium_case
 from tests.users import as_if_trained, plain_graph
 
+pytestmark = pytest.mark.slow
+
 CASES = ["full", "ragged", "single", "repeated seeds", "isolated nodes", "hubs"]
 
 
@@ -50,7 +52,6 @@ def test_our_backends_pass(small, options, device):
 
 @pytest.mark.parametrize("fanouts", [[2, 2], [-1, -1]])
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
-@pytest.mark.slow
 def test_a_users_module_passes_with_either_way_of_counting_degrees(backend, fanouts):
     module = as_if_trained(pyg.GCN(12, 8, 2, 5), data := plain_graph())
     result = verify(dataset=data, model=module, backend=backend, fanouts=fanouts, device="cpu")

@@ -136,16 +136,16 @@ def test_sums_are_quantised_as_stored_rows_are(dtype):
     assert_allclose(found.decoded().cpu(), expected.decoded(), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
     dataset = IGBH(small["dataset_path"])
     model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.class_count)
-    seeds = dataset.query_nodes[: 40 if DEVICE == "cpu" else None]  # the interpreter is slow
-    sampler = NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
+    seeds, sampler = dataset.query_nodes, NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
     workload = Workload(
         sampler=sampler,
         features=dataset.features,
         model=model,
-        max_batchsize=len(seeds),
+        max_batchsize=200,
         device=DEVICE,
     )
 

@@ -96,7 +96,7 @@ def test_a_numbered_gpu_becomes_the_only_one(three_gpus):
 )
 def test_the_default_backend_and_device_follow_the_declarations(three_gpus, options, chosen):
     pytest.importorskip("triton")
-    name, device, request = choose_backend(EngineSettings.of(options))
+    name, device, request, _ = choose_backend(EngineSettings.of(options))
     assert (name, device, request.device) == chosen
 
 

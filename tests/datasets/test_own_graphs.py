@@ -189,7 +189,7 @@ TO_USER = "item", "to", "user"
         (_set(TO_USER, edge_index=torch.tensor([[70], [0]])), {}, "item 70, outside 0 to 69"),
         (_set(TO_USER, edge_index=torch.tensor([[0], [-1]])), {}, "user -1, outside"),
         (_set(TO_USER, edge_index=torch.zeros(2, 3)), {}, "edge_index of integers"),
-        (_set(TO_USER, edge_weight=torch.ones(142)), {}, "143 edges, and its edge_weight is not"),
+        (_set(TO_USER, edge_weight=torch.ones(242)), {}, "243 edges, and its edge_weight is not"),
         (_set("item", x=torch.ones(70, 2, 2)), {}, "one row for each item"),
         (
             _set("item", y=torch.ones(70)),

@@ -20,6 +20,8 @@ from rgat_bench.submission.measurements import declarations
 from tests.plugins import Plain
 from tests.users import Around, as_if_trained, sage, whole_graph_output, write_graphbolt
 
+pytestmark = pytest.mark.slow
+
 NODES = 1200
 
 

@@ -327,9 +327,7 @@ def test_dropout_that_to_hetero_froze_is_refused():
 def test_an_edge_attribute_is_refused_by_name_if_the_module_could_take_it(make, values):
     data = plain_graph()
     data.weight = values(data.num_edges)
-    with pytest.raises(
-        InputError, match="the attribute weight, which would change the output"
-    ):
+    with pytest.raises(InputError, match="the attribute weight, which would change the output"):
         Predictor(dataset=data, model=make())
     assert_own_answer(make(), data, ignore_edge_attributes=True)
     assert_own_answer(sage(), data)

@@ -157,9 +157,9 @@ class SharedDataset(Dataset):
             for number, attribute in enumerate(manifest.attributes)
         }
         lengths: dict[str | Relation, int] = {
-            **counts,
-            **{r: len(edges.sources) for r, edges in adjacency.items()},
+            r: len(edges.sources) for r, edges in adjacency.items()
         }
+        lengths.update(counts.items())
         for attribute, values in self.attributes.items():
             if values.shape[:1] != (lengths.get(attribute.owner),):
                 raise InputError(f"{folder} has the wrong number of rows for {attribute}")

@@ -72,18 +72,20 @@ def _global_graph(forward: Callable | None) -> str | None:
 def _other_reader(module: nn.Module, graph: str) -> str | None:
     """Names a method, or a function that one calls, which reads this global beside `forward`."""
     forward: Any = type(module).forward
+    variables = forward.__globals__
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
     members = (getattr(each, "fget", each) for kind in kinds for each in vars(kind).values())
     waiting: list[Any] = [inspect.unwrap(each) for each in members if callable(each)]
     seen = set()
     while waiting:
         function = waiting.pop()
-        if getattr(function, "__globals__", None) is forward.__globals__ and function not in seen:
+        is_in_script = isinstance(function, FunctionType) and function.__globals__ is variables
+        if is_in_script and function not in seen:
             seen.add(function)
             names = set(_globals_read(function.__code__))
             if graph in names and function is not forward:
                 return function.__name__
-            waiting += [forward.__globals__.get(name) for name in names]
+            waiting += [variables.get(name) for name in names]
     return None
 
 

@@ -191,10 +191,16 @@ class ModuleRunner(NamedTuple):
         _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
         if len(firsts) < len(seeds):
             # The second row of a repeated seed would change degrees, and hide a self-loop.
-            is_first = torch.ones(len(x[seed_type]), dtype=torch.bool, device=device)
-            is_first[np.setdiff1d(np.arange(len(seeds)), firsts)] = False
+            first = torch.arange(len(x[seed_type]), device=device)
+            first[: len(seeds)] = torch.from_numpy(firsts[copies]).to(device)
+            if not subgraph:  # a GPU's sampler lets any of the rows send
+                given.edge_index.update(
+                    (r, torch.stack([first[e[0]], e[1]]))
+                    for r, e in edge_index.items()
+                    if r.source == seed_type
+                )
             given = given.with_edges(
-                {r: is_first[e[1]] for r, e in edge_index.items() if r.target == seed_type}
+                {r: first[e[1]] == e[1] for r, e in edge_index.items() if r.target == seed_type}
             )
         is_empty, offset = not all(each.numel() for each in given.edge_index.values()), 0
         if self.spare_edges == "always" or (is_empty and self.spare_edges == "if empty"):
