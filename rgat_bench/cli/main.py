@@ -7,6 +7,7 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TextIO
 
 from rgat_bench import __version__
@@ -49,6 +50,7 @@ def _dispatch(arguments: list[str]) -> tuple[str, bool]:
     if not (passes_debug := "debug" in command.settings.options()):
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
     options = parser.options(arguments)
+    sys.path.append(str(Path.cwd()))  # `serve` imports `module:factory` in this process
     from rgat_bench.cli.display import showing_progress  # --help does not need rich
 
     with showing_progress(

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,10 +17,19 @@ from torch_geometric.data import Data
 
 import rgat_bench
 from rgat_bench import InputError, RunError, protocol
+from rgat_bench.cli.main import main
 from tests.plugins import Plain
 from tests.serving.servers import INFER, asking, serving, tensor
 from tests.support import wait_until
-from tests.users import RELATIONS, plain_graph, sage, typed_graph, typed_sage, whole_graph_output
+from tests.users import (
+    RELATIONS,
+    plain_graph,
+    sage,
+    typed_graph,
+    typed_sage,
+    whole_graph_output,
+    write_graphbolt,
+)
 
 pytest.importorskip("prometheus_client")
 TOKEN = {"RGAT_BENCH_TOKEN": "secret"}
@@ -348,3 +358,12 @@ def test_a_token_an_error_or_a_timeout_ends_the_run(mine, monkeypatch):
             server.metric('requests_total{status="500"}', {"Authorization": "Bearer secret"}) == 1
         )
     assert not Path("output/results.json").exists()
+
+
+def test_the_command_finds_a_models_module_in_the_working_directory(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    Path("served_here.py").write_text("from tests.users import sage as make")
+    graph = str(write_graphbolt(plain_graph(), "numpy"))
+    flags = ["--dataset-path", graph, "--model-name", "served_here:make", "--random-weights"]
+    assert main(["serve", *flags, "--layer", "nowhere"]) == 2
+    assert "convs" in capsys.readouterr().err  # it lists the loaded model's layers
