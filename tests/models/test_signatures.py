@@ -67,6 +67,10 @@ class Trimming(Two):
 
 
 class OnItsScriptsGraph(Two):
+    def __init__(self):
+        super().__init__()
+        self.width = data.num_features
+
     def forward(self):
         return self.both(data.x, data.edge_index, data.edge_weight)
 

@@ -74,7 +74,8 @@ def _other_reader(module: nn.Module, graph: str) -> str | None:
     forward: Any = type(module).forward
     variables = forward.__globals__
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    members = (getattr(each, "fget", each) for kind in kinds for each in vars(kind).values())
+    own = (each for kind in kinds for name, each in vars(kind).items() if name != "__init__")
+    members = (getattr(each, "fget", each) for each in own)
     waiting: list[Any] = [inspect.unwrap(each) for each in members if callable(each)]
     seen = set()
     while waiting:
