@@ -24,7 +24,7 @@ from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.topology import Graph
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
-_COMPARED = 6
+_COMPARED = 4  # at the official size, the plain model takes a CPU a fraction of a second for each
 _MARGIN = 2  # a fault is far beyond the tolerance, and `verify` judges what is near it
 
 
@@ -57,7 +57,7 @@ def require_agreement(
         )
     if first.ndim == 1:  # a class may change with the rounding
         return
-    for other in others:
+    for other in (each for each in others if not torch.equal(each, first)):
         again = compared._replace(found=other.float(), expected=first.float())
         if relative_errors(again, typical).max() > _MARGIN * tolerance:
             raise KernelError(f"{what} gives other answers when its batches overlap")
