@@ -12,11 +12,10 @@ from torch import Tensor
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.models.importing.calling import Caller
-from rgat_bench.models.importing.probes import agree
+from rgat_bench.models.importing.probes import FITTING_NODES, agree
 from rgat_bench.models.importing.signatures import ModelInputs, extended, parameters_of
 
 _Form = Callable[[Tensor], Tensor]
-_PROBE_NODES = 19
 _RANDOM_FORMS: tuple[_Form, ...] = (
     Tensor.float,
     Tensor.double,
@@ -69,13 +68,13 @@ def _possible_pairs(
 
 def _changes_output(caller: Caller, dataset: Dataset, pairs: dict[str, str]) -> bool:
     """Also tries random rows, since the user's own may hide it, as weights of one would."""
-    expected = caller.on(caller.probe(dataset, _PROBE_NODES))
+    expected = caller.on(caller.probe(dataset, FITTING_NODES))
     added = {key: rows for key, rows in dataset.attributes.items() if key.name in pairs.values()}
     trial = caller._replace(
         signature=extended(caller.signature, caller.module, pairs),
         attributes=caller.attributes | added,
     )
-    probe = trial.probe(dataset, _PROBE_NODES)
+    probe = trial.probe(dataset, FITTING_NODES)
     rows = {key: probe.attributes[key] for key in added}
     random = {key: 3 * torch.rand(len(own), own[0].numel()) for key, own in rows.items()}
     forms = ({key: form(values) for key, values in random.items()} for form in _RANDOM_FORMS)

@@ -21,14 +21,13 @@ from rgat_bench.models.importing.ambiguity import require_no_ambiguity
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, Run
 from rgat_bench.models.importing.graph_reads import with_only_what_it_reads
 from rgat_bench.models.importing.loading import lazy_parameters
-from rgat_bench.models.importing.probes import Probe, agree
+from rgat_bench.models.importing.probes import FITTING_NODES, Probe, agree
 from rgat_bench.models.importing.running import TooLargeError, WholeGraph
 from rgat_bench.models.importing.signatures import ModelInputs, Signature, Source, signatures_for
 from rgat_bench.models.importing.taps import tap
 
 log = logging.getLogger(__name__)
 
-_PROBE_NODES = 19
 _WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.ScriptModule
 
 
@@ -61,7 +60,7 @@ def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
 
     def on_probe(caller: Caller, stack: CallStack) -> Tensor:
         with stack.watching(caller.module):
-            return caller.on(caller.probe(dataset, _PROBE_NODES))
+            return caller.on(caller.probe(dataset, FITTING_NODES))
 
     def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
         return WholeGraph(dataset, str(reason), caller.attributes).output(caller, stack)
@@ -96,15 +95,13 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
             k: v for k, v in dataset.attributes.items() if k.name in signature.attribute_names
         }
         as_given = Caller(
-            *(
-                module,
-                dataset.seed_type,
-                signature,
-                dataset.featureless,
-                examples,
-                dataset.flat_types,
-                attributes,
-            ),
+            module,
+            dataset.seed_type,
+            signature,
+            dataset.featureless,
+            examples,
+            dataset.flat_types,
+            attributes,
             layer=wishes.layer,
             output_place=wishes.output_place,
         )
@@ -155,7 +152,7 @@ def _without_unread_tables(caller: Caller, run: Run) -> Caller:
 
 def _with_output_place(caller: Caller, dataset: Dataset) -> Caller:
     """Takes a tuple's first item with an output for each class, or else for each label."""
-    typed = caller.typed(caller.probe(dataset, _PROBE_NODES))
+    typed = caller.typed(caller.probe(dataset, FITTING_NODES))
     returned = caller.converted().returned(typed)
     if caller.output_place is not None or not isinstance(returned, tuple | list):
         return caller

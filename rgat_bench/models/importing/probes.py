@@ -14,6 +14,8 @@ from rgat_bench.graph.dataset import Dataset, evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, compress, edge_keys
 from rgat_bench.sampling.sampler import NeighbourSampler
 
+FITTING_NODES = 19
+"""A probe of this size is used to find how a module is called."""
 _EDGES_PER_NODE, _SELF_LOOPS = 3, 5
 # A part of the user's graph has at most about this many values in its rows, and in its messages.
 _PART_VALUES, _MIN_MESSAGE_WIDTH = 20_000_000, 128
