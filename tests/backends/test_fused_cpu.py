@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from torch_geometric.data import Data
 from torch_geometric.nn import GraphConv, SAGEConv
 
-from rgat_bench import Workload
+from rgat_bench import Predictor, Workload
 from rgat_bench.backends.fused.cpu import instruction_sets, selection
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
 from rgat_bench.backends.fused.cpu.instruction_sets import INSTRUCTION_SETS, cpu_features
@@ -86,7 +87,7 @@ def test_each_instruction_set_is_right_where_hubs_are_projected_first(isa):
 @pytest.mark.slow
 def test_each_instruction_set_multiplies_the_largest_operands(isa):
     """Two products of 255 and 127 would saturate the 16 bits in which AVX2 adds them."""
-    rows = torch.tensor([[127], [-127], [1]]).expand(3, 128)
+    rows = torch.tensor([[127], [-127], [1]]).repeat(5, 128)  # a whole block, and a part of one
     weights = torch.tensor([[127.0], [-127.0]]).expand(2, 128)
     product = PlainProduct(isa, rows, weights)
     product.run()
@@ -143,6 +144,43 @@ def test_a_network_described_as_data_gives_pygs_logits(kind, aggregator, parts, 
     workload.model.as_network = lambda: network
     logits = logits_of(FusedCpuBackend(workload), np.arange(150))
     assert_allclose(logits, expected, atol=TOLERANCES[dtype] * expected.abs().max().item())
+
+
+class Perceptrons(torch.nn.Module):
+    """Has linear layers before and after its messages. With `skips`, two layers read one's rows."""
+
+    def __init__(self, classes, skips):
+        super().__init__()
+        sizes = (70, 100), (100, 40), (40, 24), (24, 24), (24, classes)
+        self.linears = torch.nn.ModuleList(torch.nn.Linear(*each) for each in sizes)
+        self.conv, self.skip = SAGEConv(24, 24), torch.nn.Linear(100, classes) if skips else None
+
+    def forward(self, x, edge_index):
+        a, b, c, d, e = self.linears
+        first = a(x).relu()
+        out = e(d(self.conv(c(b(first).tanh()).relu(), edge_index).relu()).relu())
+        return out + self.skip(first) if self.skip else out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "classes", "skips"), [("fp32", 5, False), ("fp32", 400, True), ("int8", 400, False)]
+)
+@torch.no_grad()
+def test_linear_layers_in_a_row_give_the_modules_output_over_many_tasks(dtype, classes, skips):
+    torch.manual_seed(0)
+    scales = torch.rand(4000, 1) + 0.2  # so that a row with another's scale would be wrong
+    data = Data(scales * torch.randn(4000, 70), torch.randint(4000, (2, 120_000)))
+    model = Perceptrons(classes, skips).eval()
+    for weights in model.parameters():
+        weights *= 3 if weights.ndim == 2 else 0.1
+    expected = model(data.x, data.edge_index)
+    settings = {"backend": "fused", "device": "cpu", "dtype": dtype, "threads": THREADS}
+    with Predictor(dataset=data, model=model, **settings) as predictor:
+        # These are one subgraph, some of the nodes layer by layer, and all of them.
+        for count in (100, 3000, 4000):
+            ids = torch.randperm(4000)[:count]
+            error = (predictor.predict(ids) - expected[ids]).abs().max()
+            assert error < TOLERANCES[dtype] * expected.abs().max()
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int8"])

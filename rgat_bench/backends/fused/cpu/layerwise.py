@@ -107,7 +107,7 @@ class LayerwisePass:
         return nodes._replace(places=self._bindings.array(places))
 
     def _planned(self, program: Program, batch: Batch, number: int) -> _Layer:
-        updates = [update for update in program.layers[number] if not update.logit_count]
+        updates = [u for u in program.layers[number] if not (u.logit_count or u.is_passed_on)]
         sizes = (
             self._reached[update.node_type][update.hops] * (update.epilogue.shape.row_bytes + 4)
             for update in updates

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from rgat_bench.backends.fused.cpu.pointers import (
     address_of,
     at,
     compiled,
+    layout_of,
     records,
     size_of,
 )
-from rgat_bench.backends.fused.cpu.records import Space
+from rgat_bench.backends.fused.cpu.records import BoundTerm, Space
 from rgat_bench.backends.widths import round_up
 
 _HUGE_PAGE = 2 << 20
@@ -153,6 +154,10 @@ class Scratch(NamedTuple):
     unscaled: int
     sums: int
     """The sums of a task's targets, which are zero between tasks."""
+    passed_rows: int
+    passed_scales: Floats
+    follower: Annotated[int, BoundTerm]
+    """Within a chain, an update leaves a task's rows here, and this term reads them."""
     spare_row: Floats
     """Receives the products of the padding rows in a tile's last block, and a row of logits."""
     sum_rows: Int64s
@@ -189,6 +194,9 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         tile_scales=new(np.float32, round_up(limits.heads, HEAD_GROUP) * rows),
         unscaled=new(np.float32, HEAD_GROUP * limits.input_width),
         sums=new(np.uint8, limits.sum_bytes),
+        passed_rows=new(np.uint8, limits.sum_bytes),
+        passed_scales=new(np.float32, limits.sum_bytes // LINE),
+        follower=new(np.uint8, layout_of(BoundTerm).itemsize),
         spare_row=new(np.float32, limits.output_width),
         sum_rows=new(np.int64, rows),
         targets=new(np.int64, rows),

@@ -71,12 +71,15 @@ def pack_product(
     stride = inputs.width * VALUE_BYTES[isa.operand] + LINE
     kernel = compile_kernel(products.multiply, isa, stride).address
     rows = isa.block_rows if isa.has_tiles else round_up(_TILE_ROWS, isa.block_rows)
-    return Product(kernel, arena.store(packed), heads, head_width, stride, rows)
+    return Product(
+        kernel, arena.store(packed), heads, head_width, len(weights) // heads, stride, rows
+    )
 
 
 def no_product(isa: InstructionSet, outputs: int, heads: int) -> Product:
     """Has only the sizes, for a term whose rows need no product."""
-    return Product(0, 0, heads, round_up(outputs // heads, isa.panel_columns), LINE, _TILE_ROWS)
+    width = outputs // heads
+    return Product(0, 0, heads, round_up(width, isa.panel_columns), width, LINE, _TILE_ROWS)
 
 
 def pack_vectors(isa: InstructionSet, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:

@@ -11,6 +11,7 @@ from rgat_bench.backends.fused.cpu.records import (
     LOGITS,
     NONE,
     PADDED_ROWS,
+    PASSED_ROWS,
     ROWS,
     SCORES,
     WHOLE_SHARE,
@@ -57,6 +58,9 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     if update.logit_count:
         first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
         output.rows, output.kind = Rows(first, update.logit_count, row_bytes, 0, 0, 0), LOGITS
+    elif update.is_passed_on:
+        shape, output.kind = update.epilogue.shape, PASSED_ROWS
+        batch.tables[update.table] = output.rows = Rows(0, shape.width, shape.row_bytes, 0, 0, 0)
     else:
         _take_rows(batch.table_space, output)
         output.kind = ROWS if update.epilogue.kernel else PADDED_ROWS
@@ -236,9 +240,12 @@ def _cut_into_tasks(batch: Any, phase: Any) -> None:
     block = batch.network.block_rows
     for number in range(phase.output_count):
         output = phase.outputs[number]
-        blocks = output.length // max(1, output.cost // task_cost) // block + 1
-        output.task_size = min(blocks * block, output.update.max_task_targets)
-        phase.task_count += -(-output.length // output.task_size)
+        if output.kind == PASSED_ROWS:  # the tasks of its chain's last output run it
+            output[1].cost += output.cost
+        else:
+            blocks = output.length // max(1, output.cost // task_cost) // block + 1
+            output.task_size = min(blocks * block, output.update.max_task_targets)
+            phase.task_count += -(-output.length // output.task_size)
         output.end_task = phase.task_count
 
 

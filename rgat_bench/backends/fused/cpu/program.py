@@ -5,15 +5,14 @@ from itertools import groupby
 
 import torch
 
+from rgat_bench.backends.fused.cpu.chains import Chain, chains_of
 from rgat_bench.backends.fused.cpu.edge_packing import EdgePacker
 from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels import rowwise
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits, sum_stride
-from rgat_bench.backends.fused.cpu.packing import (
-    RowLayout,
-)
+from rgat_bench.backends.fused.cpu.packing import RowLayout
 from rgat_bench.backends.fused.cpu.records import (
     NONE,
     CompiledNetwork,
@@ -45,7 +44,7 @@ class Program:
         isa: InstructionSet,
         fp32_isa: InstructionSet,
     ) -> None:
-        self.isa, self._arena = isa, Arena()
+        self.isa, self._fp32_isa, self._arena = isa, fp32_isa, Arena()
         self._types, self._relations = list(graph.node_counts), list(graph.adjacency)
         self._edges = EdgePacker(graph, self._arena)
         self._columns = {name: table.columns for name, table in given.items()}
@@ -59,17 +58,10 @@ class Program:
         self.layers = [self._padding(planned, given)]
         self.last_readers: dict[int, int] = {}
         """Gives the number of the last layer that reads each table."""
-        for _, group in groupby(planned, lambda each: each.output.layer):
-            layer: list[CompiledUpdate] = []
-            for each in group:
-                # What follows the last messages is little work and decides the class: fp32.
-                own = (
-                    isa if each.hops or each.update.relations or each.update.heads > 1 else fp32_isa
-                )
-                layer += (
-                    self._logits(own, each) if each is planned[-1] else [self._update(own, each)]
-                )
-            self.layers.append(layer)
+        self._logits = planned[-1]
+        chains = chains_of(planned, splits_logits=len(_logit_spans(self._logits.update)) > 1)
+        for _, group in groupby(chains, lambda chain: chain[0].output.layer):
+            self.layers.append([update for chain in group for update in self._chain(chain)])
         self.classes = len(planned[-1].update.bias)
         network = CompiledNetwork(
             updates=self._arena.store_records(CompiledUpdate, self.updates),
@@ -141,25 +133,36 @@ class Program:
         self.table_names.append(name)
         return self._numbers[table]
 
-    def _logits(self, isa: InstructionSet, planned: PlannedUpdate) -> list[CompiledUpdate]:
+    def _chain(self, chain: Chain) -> list[CompiledUpdate]:
+        *leaders, last = chain
+        passing = [self._update(each)._replace(is_passed_on=1) for each in leaders]
+        ends = self._logit_blocks(last) if last is self._logits else [self._update(last)]
+        if not passing:
+            return ends
+        # The passed rows need as much of the cache as the sums do.
+        fitting = min(update.max_task_targets for update in passing + ends)
+        targets = min(fitting, round_up(fitting // 2, self.isa.block_rows))
+        return [*passing, ends[0]._replace(leaders=len(passing), max_task_targets=targets)]
+
+    def _logit_blocks(self, planned: PlannedUpdate) -> list[CompiledUpdate]:
         update, blocks = planned.update, []
-        is_sum = all(term.aggregator == Aggregator.OWN for term in update.terms)
-        is_plain = is_sum and not update.operations and update.heads == 1
-        step = _LOGIT_BLOCK if is_plain else len(update.bias)
-        for first in range(0, len(update.bias), step):
-            span = slice(first, first + step)
+        for span in _logit_spans(update):
             terms = [term._replace(weights=term.weights[span]) for term in update.terms]
             part = update._replace(terms=terms, bias=update.bias[span])
-            block = self._update(isa, planned._replace(update=part))
+            block = self._update(planned._replace(update=part))
             columns = (self._layouts[planned.output].columns >= 0).nonzero()[:, 0]
             listed = 0 if columns[-1] == len(columns) - 1 else self._arena.store(columns)
             blocks.append(
-                block._replace(first_logit=first, logit_count=len(columns), logit_columns=listed)
+                block._replace(
+                    first_logit=span.start, logit_count=len(columns), logit_columns=listed
+                )
             )
         return blocks
 
-    def _update(self, isa: InstructionSet, planned: PlannedUpdate) -> CompiledUpdate:
+    def _update(self, planned: PlannedUpdate) -> CompiledUpdate:
         output, hops, update = planned
+        # What follows the last messages is little work and decides the class, so it is in fp32.
+        isa = self.isa if hops or update.relations or update.heads > 1 else self._fp32_isa
         row_format = isa.hidden_format if hops else "fp32"
         layout = RowLayout.of_outputs(row_format, len(update.bias), update.heads, isa)
         plain = layout._replace(row_format=isa.hidden_format)
@@ -213,6 +216,13 @@ class Program:
         self._terms.append(compiled._replace(number=len(self._terms), relation=relation))
         self.term_names.append(str(term.relation or "own rows"))
         return self._terms[-1]
+
+
+def _logit_spans(update: Update) -> list[slice]:
+    is_sum = all(term.aggregator == Aggregator.OWN for term in update.terms)
+    is_plain = is_sum and not update.operations and update.heads == 1
+    step = _LOGIT_BLOCK if is_plain else len(update.bias)
+    return [slice(first, first + step) for first in range(0, len(update.bias), step)]
 
 
 def _shape_of(layout: RowLayout) -> RowShape:

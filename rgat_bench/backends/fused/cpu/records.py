@@ -12,7 +12,7 @@ NONE = -1
 WHOLE_SHARE = 1 << 16
 CONSTANT_LOOP, SUMMED_LOOP, MEAN_LOOP = range(3)
 """These say which features an added self-loop has."""
-ROWS, LOGITS, PADDED_ROWS, SCORES = range(4)
+ROWS, LOGITS, PADDED_ROWS, SCORES, PASSED_ROWS = range(5)
 """These are the kinds of `Output`."""
 
 
@@ -56,6 +56,8 @@ class Product(NamedTuple):
     panels: int
     heads: int
     head_width: int
+    used_width: int
+    """The rest of each head's columns are padding."""
     tile_stride: int
     tile_rows: int
     """This many targets are aggregated before they are projected."""
@@ -185,6 +187,10 @@ class CompiledUpdate(NamedTuple):
     logit_columns: Int64s = 0
     """Says where those lie in its padded rows, unless they come first."""
     padded_table: int = 0
+    is_passed_on: int = 0
+    """Whether the rows go to the next update, within a task, in place of a table."""
+    leaders: int = 0
+    """A task first runs this many of the updates before this one, which pass their rows on."""
 
 
 class CompiledNetwork(NamedTuple):
@@ -192,7 +198,7 @@ class CompiledNetwork(NamedTuple):
 
     updates: Annotated[int, CompiledUpdate]
     layer_starts: Int64s
-    """Layer `n` is the updates from `layer_starts[n]` on, which read only earlier layers."""
+    """Layer `n` is the updates from `layer_starts[n]` on, whose chains read only earlier layers."""
     layer_count: int
     table_count: int
     classes: int

@@ -77,6 +77,7 @@ class PlainProduct:
             panels=product.panels,
             heads=1,
             head_width=product.head_width,
+            used_width=product.used_width,
             sums=sum_rows,
         )
 

@@ -11,7 +11,14 @@ from rgat_bench.backends.fused.cpu.kernels.rowwise import finish, operate
 from rgat_bench.backends.fused.cpu.memory import Scratch, sum_stride
 from rgat_bench.backends.fused.cpu.native import nanoseconds
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
-from rgat_bench.backends.fused.cpu.records import NONE, PADDED_ROWS, ROWS, SCORES, Phase
+from rgat_bench.backends.fused.cpu.records import (
+    LOGITS,
+    NONE,
+    PADDED_ROWS,
+    PASSED_ROWS,
+    SCORES,
+    Phase,
+)
 from rgat_bench.backends.fused.cpu.tiles import (
     OWN,
     add_shifts,
@@ -37,25 +44,47 @@ def run_task(address: Any) -> None:
     while task.number >= output.end_task:
         output, first_task = output[1], output.end_task
     first = (task.number - first_task) * output.task_size
-    end, start, projecting = min(first + output.task_size, output.length), nanoseconds(), 0
+    end = min(first + output.task_size, output.length)
+    for step in range(-output.update.leaders, 1):
+        is_follower = step > -output.update.leaders
+        terms = (
+            _over_passed_rows(output[step], scratch, first) if is_follower else output[step].terms
+        )
+        _run_output(output[step], terms, scratch, first, end, task.phase.trace)
+
+
+@compiled
+def _over_passed_rows(output: Any, scratch: Any, first: int) -> Any:
+    """Returns this thread's copy of the output's only term, which reads the leader's rows."""
+    bound = scratch.follower
+    bound[0] = output.terms[0]
+    bound.targets, bound.source.address = 0, scratch.passed_rows - first * bound.source.row_bytes
+    if output[-1].epilogue.shape.has_scales:
+        bound.source.scales = scratch.passed_scales - 4 * first
+    return bound
+
+
+@compiled
+def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, trace: Any) -> None:
+    start, projecting = nanoseconds(), 0
     if output.kind == PADDED_ROWS:
-        pad(output.terms, output.rows, first, end)
+        pad(terms, output.rows, first, end)
     elif output.kind == SCORES:
         while first < end:
-            first, count = collect(output.terms, scratch, first, end)
-            keep_scores(output.terms, scratch, count)
+            first, count = collect(terms, scratch, first, end)
+            keep_scores(terms, scratch, count)
     else:
-        if output.terms.term and output.terms.term.matcher.shares_softmax:
+        if terms.term and terms.term.matcher.shares_softmax:
             for place in range((end - first) * sum_stride(output.epilogue.shape.width) // LINE):
                 scratch.log_totals[place] = -np.inf
         for number in range(output.term_count):
-            bound, begun = output.terms[number], nanoseconds()
+            bound, begun = terms[number], nanoseconds()
             projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)
             is_projection = bound.aggregator == OWN and bound.term.relation != NONE
             kind = PROJECTION if is_projection else TERM
-            note(task.phase.trace, kind, bound.term.number, scratch.thread, begun)
+            note(trace, kind, bound.term.number, scratch.thread, begun)
         _finish(output, scratch, first, end - first)
-    note(task.phase.trace, np.int64(UPDATE), output.update.table, scratch.thread, start)
+    note(trace, np.int64(UPDATE), output.update.table, scratch.thread, start)
     scratch.stage_nanoseconds[PROJECT] += projecting
     scratch.stage_nanoseconds[AGGREGATE] += nanoseconds() - start - projecting
 
@@ -88,8 +117,10 @@ def _finish(output: Any, scratch: Any, first: int, count: int) -> None:
     for number in range(epilogue.operation_count):
         kernel, constants = epilogue.operations[2 * number], epilogue.operations[2 * number + 1]
         invoke(kernel, _Operate(sums, stride, count, width, constants))
-    if output.kind == ROWS:
+    if output.kind != LOGITS:
         rows, scales = out.address + first * out.row_bytes, out.scales + 4 * first
+        if output.kind == PASSED_ROWS:
+            rows, scales = scratch.passed_rows, scratch.passed_scales + 0
         invoke(epilogue.kernel, _Finish(sums, stride, count, width, bias, slope, rows, scales))
         return
     padded, columns = scratch.spare_row, output.update.logit_columns

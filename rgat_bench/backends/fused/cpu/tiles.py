@@ -269,6 +269,7 @@ def project(bound: Any, scratch: Any, count: int) -> None:
         panels=product.panels,
         heads=product.heads,
         head_width=product.head_width,
+        used_width=product.used_width,
         sums=scratch.sum_rows,
     )
     invoke(product.kernel, arguments)

@@ -4,6 +4,7 @@ The weights are packed in panels two vectors wide, and the tile is taken in bloc
 product of one block and one panel stays in registers.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE, InstructionSet
@@ -41,6 +42,7 @@ def multiply(
     panels: Address,
     heads: Value,
     head_width: Value,
+    used_width: Value,
     sums: Address,
 ) -> None:
     """Adds head h's product with tile row `h * plane_rows + i` to the row at `sums[i]`.
@@ -64,7 +66,8 @@ def multiply(
             if unit:
                 _multiply_tiles(code, isa, unit, block, count - first, outputs)
             else:
-                _multiply_vectors(code, isa, block, count - first, outputs)
+                for shape in _shapes(code, isa, count - first, used_width - offset):
+                    _multiply_vectors(code, isa, block, shape, outputs)
     if unit:
         unit.release()
 
@@ -94,33 +97,43 @@ class _Outputs(NamedTuple):
                 (sums + at).store(total + product)
 
 
+def _shapes(
+    code: Code, isa: InstructionSet, rows: Value, columns: Value
+) -> Iterator[tuple[int, int]]:
+    """Emits the caller's loop body for each number of rows and vectors. Only one of them runs."""
+    step = isa.block_rows // 3
+    is_narrow = (columns <= isa.lanes) & (rows > step)
+    with code.when(is_narrow):
+        yield isa.block_rows, 1
+    with code.when(is_narrow ^ 1):
+        for size in code.smallest_that_holds(rows, (step, 2 * step, isa.block_rows)):
+            yield size, 2
+
+
 def _multiply_vectors(
-    code: Code, isa: InstructionSet, block: _Block, rows_left: Value, outputs: _Outputs
+    code: Code, isa: InstructionSet, block: _Block, shape: tuple[int, int], outputs: _Outputs
 ) -> None:
-    lanes, max_rows = isa.lanes, isa.block_rows
+    lanes, (size, vectors) = isa.lanes, shape
     unrolled = 1 if isa.lowered or isa.saturates_pairs else 2
     zeros = code.constant(0, I32 if isa.is_integer else F32, lanes)
-    for size in code.smallest_that_holds(
-        rows_left, range(max_rows // 3, max_rows + 1, max_rows // 3)
-    ):
-        totals = [[Variable(zeros), Variable(zeros)] for _ in range(size)]
-        rows = [block.rows + row * block.stride for row in range(size)]
-        for row in range(size):
-            outputs.prefetch(row)
-        with code.loop(block.row_lines * _WORDS_PER_LINE, unrolled) as first:
-            for at in range(0, 2 * lanes * unrolled, LINE):
-                (block.later_weights + first * (2 * lanes) + at).prefetch(level=2)
-            for word in (first + step for step in range(unrolled)):
-                packed = block.weights + word * (8 * lanes)
-                for at in range(0, 8 * lanes, LINE):
-                    (packed + _WEIGHTS_AHEAD + at).prefetch(level=1)
-                weights = [packed.load(I32, lanes), (packed + 4 * lanes).load(I32, lanes)]
-                for values, sums in zip(rows, totals, strict=True):
-                    repeated = (values + 4 * word).load(I32).repeated(lanes)
-                    for total, vector in zip(sums, weights, strict=True):
-                        total.value = dot(isa, isa.operand, total.value, repeated, vector)
-        for row, sums in enumerate(totals):
-            outputs.add(row, [total.value for total in sums])
+    totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(size)]
+    rows = [block.rows + row * block.stride for row in range(size)]
+    for row in range(size):
+        outputs.prefetch(row)
+    with code.loop(block.row_lines * _WORDS_PER_LINE, unrolled) as first:
+        for at in range(0, 2 * lanes * unrolled, LINE):
+            (block.later_weights + first * (2 * lanes) + at).prefetch(level=2)
+        for word in (first + step for step in range(unrolled)):
+            packed = block.weights + word * (8 * lanes)
+            for at in range(0, 4 * lanes * vectors, LINE):
+                (packed + _WEIGHTS_AHEAD + at).prefetch(level=1)
+            weights = [(packed + 4 * lanes * part).load(I32, lanes) for part in range(vectors)]
+            for values, sums in zip(rows, totals, strict=True):
+                repeated = (values + 4 * word).load(I32).repeated(lanes)
+                for total, vector in zip(sums, weights, strict=True):
+                    total.value = dot(isa, isa.operand, total.value, repeated, vector)
+    for row, sums in enumerate(totals):
+        outputs.add(row, [total.value for total in sums])
 
 
 def _multiply_tiles(
