@@ -30,8 +30,10 @@ def require_no_ambiguity(
 ) -> None:
     """If the module cannot be tried on a small graph, any argument counts."""
     of_edges = {key.name for key in dataset.attributes if key.is_of_edges}
-    for pairs in _possible_pairs(caller, dataset, inputs):
-        if not can_probe or _changes_output(caller, dataset, pairs):
+    possible = list(_possible_pairs(caller, dataset, inputs))
+    expected = caller.on(caller.probe(dataset, FITTING_NODES)) if possible and can_probe else None
+    for pairs in possible:
+        if expected is None or _changes_output(caller, dataset, pairs, expected):
             argument, name = next(iter(pairs.items()))
             otherwise = (
                 "give --ignore-edge-attributes" if name in of_edges else "pair it with nothing"
@@ -63,12 +65,14 @@ def _possible_pairs(
         for stem in (name, "edge_weight", "edge_attr") if takes_any else ():
             arguments += [stem, f"{stem}_dict"] if caller.signature.takes_dicts else [stem]
         if not name.endswith("mask"):  # these are mostly the splits of a task on the edges
-            yield from ({each: name} for each in arguments if each not in settled)
+            untried = (a for a in arguments if a not in settled and by_name.get(a) != name)
+            yield from ({each: name} for each in dict.fromkeys(untried))
 
 
-def _changes_output(caller: Caller, dataset: Dataset, pairs: dict[str, str]) -> bool:
+def _changes_output(
+    caller: Caller, dataset: Dataset, pairs: dict[str, str], expected: Tensor
+) -> bool:
     """Also tries random rows, since the user's own may hide it, as weights of one would."""
-    expected = caller.on(caller.probe(dataset, FITTING_NODES))
     added = {key: rows for key, rows in dataset.attributes.items() if key.name in pairs.values()}
     trial = caller._replace(
         signature=extended(caller.signature, caller.module, pairs),

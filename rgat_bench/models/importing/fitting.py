@@ -139,13 +139,14 @@ def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller
 
 def _without_unread_tables(caller: Caller, run: Run) -> Caller:
     """A table that the output does not need must not be asked of each new node."""
+    if not caller.own_tables:
+        return caller
+    expected = run(caller.converted(), CallStack())
     for table in sorted(caller.own_tables):
         kept = {key: values for key, values in caller.attributes.items() if key != table}
         without = caller._replace(attributes=kept, own_tables=caller.own_tables - {table})
         with suppress(Exception):
-            if torch.equal(
-                run(without.converted(), CallStack()), run(caller.converted(), CallStack())
-            ):
+            if torch.equal(run(without.converted(), CallStack()), expected):
                 caller = without
     return caller
 
