@@ -1,5 +1,6 @@
 """With every edge kept, any module gives its own forward pass, by the cheapest plan that does."""
 
+import ctypes
 import math
 from pathlib import Path
 
@@ -104,6 +105,18 @@ def _keeps_degrees_by_shape(module, h, edge_index):
     return h * module.kept[:, None]
 
 
+def _by_an_extension(allocate):
+    """Gives one node another's row through a pointer, as compiled code can."""
+
+    def function(module, h, edge_index):
+        out, size = allocate(h), h.stride(0) * h.itemsize
+        with torch._C.DisableTorchFunction():
+            ctypes.memmove(out.data_ptr() + size, h.data_ptr(), size)
+        return out
+
+    return function
+
+
 class GivenTheSize(pyg.MessagePassing):
     def __init__(self, function):
         super().__init__()
@@ -161,6 +174,8 @@ NOT_LOCAL = {
     "a shifted size": (lambda m, h, e: h if h.size(0) - 200 > 0 else -h, "reads the number"),
     "PyG's count": (lambda m, h, e: h if Data(h, e).num_nodes > 200 else -h, "reads the number"),
     "membership": (lambda m, h, e: h * torch.isin(h, h + 9), "different nodes"),
+    "an extension": (_by_an_extension(torch.zeros_like), "cannot be watched"),
+    "an extension in place": (_by_an_extension(torch.clone), "cannot be watched"),
     "a cache": (_keeps_its_first_degrees, ""),
 }
 
@@ -178,6 +193,28 @@ def test_any_other_is_answered_from_the_whole_graph(name):
         assert_close(predictor.predict(range(300)), whole_graph_output(module, data))
     assert predictor.plan == WHOLE_GRAPH
     assert reason in predictor.plan_reason
+
+
+def test_an_extension_may_write_the_output_itself():
+    module = Around(sage(), after=lambda h: _by_an_extension(torch.clone)(None, h, None))
+    assert_own_answer(module, awkward_graph(), WHOLE_GRAPH)
+
+
+@pytest.mark.skipif(not pyg.conv.spline_conv.spline_basis, reason="needs PyG's compiled splines")
+@pytest.mark.filterwarnings("ignore:We do not recommend")
+def test_splines_are_local_and_each_counts_as_a_hop():
+    data = awkward_graph()
+    data.edge_attr = torch.rand(data.num_edges, 2)
+    layers = [
+        (pyg.SplineConv(*sizes, 2, 3), "x, edge_index, edge_attr -> x")
+        for sizes in [(12, 8), (8, 5)]
+    ]
+    module = pyg.Sequential("x, edge_index, edge_attr", layers)
+    with Predictor(dataset=data, model=module, device="cpu") as predictor:
+        assert_close(predictor.predict([7]), module(data.x, data.edge_index, data.edge_attr)[[7]])
+    assert predictor.plan == SUBGRAPH
+    with pytest.raises(InputError, match="needs 2 numbers"):
+        Predictor(dataset=data, model=module, device="cpu", fanouts=[2])
 
 
 def test_what_the_watch_cannot_see_is_found_on_the_users_own_graph():

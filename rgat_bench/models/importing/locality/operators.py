@@ -44,6 +44,7 @@ class OperatorWatch(TorchDispatchMode):
         defaults = {each.name: each.default_value for each in operator._schema.arguments}
         given = defaults | dict(zip(defaults, arguments, strict=False)) | named
         inputs = [] if name in rules.FILLS else list(tensors_in(given))
+        self._watch.spoil_unseen_writes(inputs)
         # An operator may overwrite its argument, so its rule comes first.
         origin = (
             self._origin_of(name, operator, given) if any(map(self._origins.has, inputs)) else None

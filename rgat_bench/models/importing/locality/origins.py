@@ -4,6 +4,7 @@ A value belongs to a node if it is in that node's row, or in the row of an edge 
 The notes are kept for each element of memory, so a view of a tensor needs no rule of its own.
 """
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ class _Memory(NamedTuple):
     """Keeps the memory from being used again."""
     origin: Origin | NotLocalError
     owners: np.ndarray | None = None
+    contents: bytes | None = None
 
 
 class Origins:
@@ -77,6 +79,11 @@ class Origins:
         origin = self._memories[_address(tensor)].origin if self.has(tensor) else None
         return origin if isinstance(origin, NotLocalError) else None
 
+    def has_changed(self, tensor: Tensor) -> bool:
+        """Says whether the tensor's memory has been written since its note was made."""
+        noted = self._memories[_address(tensor)].contents if self.has(tensor) else None
+        return noted is not None and noted != _contents(tensor)
+
     def is_every_node(self, origin: Origin) -> bool:
         return origin.has_rows_of(self.every_node[origin.node_type])
 
@@ -88,7 +95,7 @@ class Origins:
     def rows(self, tensor: Tensor) -> Rows | None:
         if not self.has(tensor):
             return None
-        _, origin, memory = self._memories[_address(tensor)]
+        _, origin, memory, _ = self._memories[_address(tensor)]
         if isinstance(origin, NotLocalError):
             raise origin
         owners = _view(memory, tensor)
@@ -116,7 +123,7 @@ class Origins:
         else:
             memory, merged = np.empty(size, np.int32), origin
         np.moveaxis(_view(memory, tensor), axes[0], -1)[...] = origin.owners
-        self._memories[_address(tensor)] = _Memory(tensor, merged, memory)
+        self._memories[_address(tensor)] = _Memory(tensor, merged, memory, _contents(tensor))
         self._by_length[len(origin.owners)] = Origin(*origin[:2], depth=origin.depth)
 
     def spoil(self, tensor: Tensor, fault: NotLocalError) -> None:
@@ -132,6 +139,11 @@ def _address(tensor: Tensor) -> int:
         return tensor.untyped_storage()._cdata
     except (NotImplementedError, RuntimeError):  # a sparse tensor has no memory of its own
         return id(tensor)
+
+
+def _contents(tensor: Tensor) -> bytes:
+    storage = tensor.untyped_storage()
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
 
 
 def _view(memory: np.ndarray | None, tensor: Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch_geometric.nn import FastRGCNConv, HGTConv, RGCNConv
+from torch_geometric.nn import FastRGCNConv, HGTConv, RGCNConv, SplineConv
 
 from rgat_bench.models.importing.calling import Call, CallStack, tensors_in
 from rgat_bench.models.importing.locality.origins import NotLocalError, Origin, Origins, Rows
@@ -83,10 +83,19 @@ class Watch(CallStack):
             except NotLocalError as error:
                 self.origins.spoil(tensor, NotLocalError(f"{self.place} {error}"))
 
+    def spoil_unseen_writes(self, values: object) -> None:
+        """An extension shows only that it allocates a tensor, and fills that through a pointer."""
+        with self.paused():
+            for tensor in filter(self.origins.has_changed, tensors_in(values)):
+                cause = f"{self.place} has rows from compiled code that cannot be watched"
+                self.origins.spoil(tensor, NotLocalError(cause))
+
     def entered(self, call: Call) -> None:
+        self.spoil_unseen_writes((call.arguments, call.named))
         self._is_paused |= _reads_one_hop(call.layer)
 
     def returned(self, call: Call, output: Any) -> None:
+        self.spoil_unseen_writes(output)
         if not _reads_one_hop(call.layer):
             return
         with self.paused():
@@ -115,11 +124,11 @@ class Watch(CallStack):
 
 
 def _reads_one_hop(layer: Any) -> bool:
-    """These layers join or count all types' rows in ways that the rules cannot follow."""
+    """These layers join all types' rows, or call extensions, in ways that no rule can follow."""
     is_plain = getattr(layer, "flow", None) == "source_to_target" and layer.aggr in (
         "add",
         "sum",
         "mean",
         "max",
     )
-    return type(layer) in (HGTConv, RGCNConv, FastRGCNConv) and is_plain
+    return type(layer) in (HGTConv, RGCNConv, FastRGCNConv, SplineConv) and is_plain
