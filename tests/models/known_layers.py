@@ -76,6 +76,7 @@ KNOWN = {
     "TransformerConv with features": with_features(
         lambda: pyg.TransformerConv(W, 2, 6, edge_dim=3, root_weight=False)
     ),
+    "lazy TransformerConv": plain(lambda: pyg.TransformerConv(-1, W, root_weight=False)),
     "AGNNConv": plain(pyg.AGNNConv),
     "RGCNConv": typed(lambda: pyg.RGCNConv(W, W, TYPES)),
     "RGCNConv with bases": typed(lambda: pyg.RGCNConv(W, W, TYPES + 1, num_bases=2, aggr="sum")),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import Aggregation, HeteroDictLinear, HeteroLinear, Linear, MessagePassing
 from torch_geometric.nn.parameter_dict import ParameterDict
@@ -215,6 +216,8 @@ def _require_stock_parts(conv: MessagePassing) -> None:
             continue
         if not (type(part) in _STOCK_PARTS or isinstance(part, Aggregation)):
             raise UnsupportedError(f"has a {name} that is not a plain linear layer")
+        if any(map(is_lazy, part.parameters())):  # it is unused, so it keeps its initialising hook
+            continue
         has_only_our_hooks = len(part._forward_hooks) == len(part._forward_pre_hooks) == 1
         if not has_only_our_hooks or "forward" in vars(part):
             raise UnsupportedError(f"has a hook or a replaced method in its {name}")
