@@ -89,6 +89,10 @@ class Matching(NamedTuple):
     slope: float = NO_ACTIVATION
     shares_softmax: bool = False
     """One softmax covers the edges of all of an update's terms that say so, as in `HGTConv`."""
+    value_bias: Tensor | None = None
+    """Is added to each message. Only `folding.py` sets it, and every head's key is then the
+    source's whole row.
+    """
 
 
 class Column(NamedTuple):
@@ -154,6 +158,10 @@ class Term(NamedTuple):
     @property
     def reads_targets(self) -> bool:
         return bool(self.attention or self.matching)
+
+    @property
+    def has_folded_keys(self) -> bool:
+        return self.matching is not None and self.matching.value_bias is not None
 
     def tables(self, output: Table) -> tuple[Table, Table]:
         """Returns the sources' table and the targets'. Without attention, the first is repeated."""

@@ -71,9 +71,10 @@ def _matched(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each edge's scores, its message and its target."""
     assert term.matching
-    (u, v), (heads, vectors, slope, _) = edges.ends, term.matching
-    added, messages = _of_edge_features(term, edges), linear(sources, term.weights)[u]
-    keys, queries = sources[:, : len(term.weights)][u] + added, targets[v]
+    (u, v), (heads, vectors, slope, _, bias) = edges.ends, term.matching
+    added, messages = _of_edge_features(term, edges), linear(sources, term.weights, bias)[u]
+    keys = sources.repeat(1, heads) if term.has_folded_keys else sources[:, : len(term.weights)]
+    keys, queries = keys[u] + added, targets[v]
     if term.edges.features and term.edges.features.joins_messages:
         messages = messages + added
     parts = (

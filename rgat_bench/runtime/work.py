@@ -7,12 +7,13 @@ import numpy as np
 
 from rgat_bench.devices import CPU
 from rgat_bench.engine.inputs import Inputs
-from rgat_bench.graph.topology import Graph
+from rgat_bench.graph.topology import Graph, Schema
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
-from rgat_bench.network.description import Aggregator, copied_scale
+from rgat_bench.network.description import Aggregator, Network, copied_scale
 from rgat_bench.network.edges import term_edges
-from rgat_bench.network.planning import PlannedUpdate, planned_updates
+from rgat_bench.network.folding import with_folded_keys
+from rgat_bench.network.planning import planned_updates
 from rgat_bench.runtime.result import Work
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.settings import SamplingSettings
@@ -31,12 +32,12 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
     seeds, model = np.concatenate(batches), inputs.model
     if model.whole_graph_reason:
         return _whole_graph_work(sampler.graph, model.schema.widths, len(batches) / len(seeds))
-    planned = [] if model.obstacle else planned_updates(model.frozen_network(), sampler.seed_type)
-    counts = (_count(planned, model.schema.widths, sampler.sample(batch)) for batch in batches)
+    network = None if model.obstacle else model.frozen_network()
+    counts = (_count(network, model.schema, sampler.sample(batch)) for batch in batches)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
     alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
     return Work(
-        operations=operations if planned else None,
+        operations=operations if network else None,
         feature_values=values,
         rows=rows,
         edges=edges,
@@ -67,24 +68,25 @@ def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray) -> float:
 
 
 def _count(
-    planned: list[PlannedUpdate], widths: dict[str, int], subgraph: Subgraph
+    network: Network | None, schema: Schema, subgraph: Subgraph
 ) -> tuple[int, int, int, int]:
     """Counts the distinct rows, the values in them, the edges and the operations."""
     rows = {name: len(np.unique(ids)) for name, ids in subgraph.nodes.items()}
     edges = sum(len(sources) for _, sources in subgraph.edges.values())
-    values = sum(count * widths[name] for name, count in rows.items())
-    return sum(rows.values()), values, edges, _operations(planned, subgraph)
+    values = sum(count * schema.widths[name] for name, count in rows.items())
+    operations = _operations(network, schema.seed_type, subgraph) if network else 0
+    return sum(rows.values()), values, edges, operations
 
 
-def _operations(planned: list[PlannedUpdate], subgraph: Subgraph) -> int:
+def _operations(network: Network, seed_type: str, subgraph: Subgraph) -> int:
     """Counts the operations in the matrix products, with the cheaper order for every relation."""
-    total = 0
-    for output, hops, update in planned:
+    total, network = 0, with_folded_keys(network, seed_type, lambda: subgraph, edge_cost=0)
+    for output, hops, update in planned_updates(network, seed_type):
         for term in update.terms:
             rows = subgraph.reached[output.node_type][hops]
             if (
                 term.aggregator == Aggregator.LOOKUP
-                or term.matching
+                or (term.matching and not term.has_folded_keys)
                 or copied_scale(term) is not None
             ):
                 continue
@@ -93,7 +95,7 @@ def _operations(planned: list[PlannedUpdate], subgraph: Subgraph) -> int:
                 targets = len(np.unique(v))
                 rows = (
                     targets
-                    if term.aggregator == Aggregator.MAX
+                    if term.aggregator in (Aggregator.MAX, Aggregator.MATCHING)
                     else min(len(np.unique(u)), targets)
                 )
             total += 2 * rows * term.weights.numel()

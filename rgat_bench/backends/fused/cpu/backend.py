@@ -26,6 +26,7 @@ from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.features import dtype_name
 from rgat_bench.machine import free_memory
 from rgat_bench.network.description import DATA_OPERATIONS
+from rgat_bench.network.folding import with_folded_keys
 from rgat_bench.network.planning import attribute_tables, planned_updates
 from rgat_bench.progress import log
 from rgat_bench.records import Optimisation
@@ -57,13 +58,14 @@ class FusedCpuBackend(SubgraphBackend):
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
         network = workload.model.frozen_network()
-        planned, attributes = (
-            planned_updates(network, sampler.seed_type),
-            attribute_tables(network, sampler.seed_type),
-        )
+        attributes = attribute_tables(network, sampler.seed_type)
         self._graph = graph = BoundGraph(sampler, workload.stored_features(), attributes)
         self._takes_additions = not workload.model.operations() & DATA_OPERATIONS
         isas = isa or choose_instruction_set(workload.dtype), choose_instruction_set("fp32")
+        if not sampler.keeps_every_edge:  # a pass over the layers has as many targets as sources
+            edge_cost = isas[0].products_per_cycle / isas[0].lanes
+            network = with_folded_keys(network, sampler.seed_type, self._trial_batch, edge_cost)
+        planned = planned_updates(network, sampler.seed_type)
         self._program = Program(planned, graph.inputs, sampler.graph, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
@@ -144,6 +146,12 @@ class FusedCpuBackend(SubgraphBackend):
 
     def close(self) -> None:
         self._pool.close()
+
+    def _trial_batch(self) -> Subgraph:
+        graph, seed_type = self._sampler.graph, self._sampler.seed_type
+        sampler = NeighbourSampler(graph, seed_type, self._sampler.fanouts, self._sampler.disjoint)
+        seeds = evenly_spaced(graph.node_counts[seed_type], self._workload.max_batchsize)
+        return sampler.sample(seeds)
 
     def _batch(self, given: np.ndarray, groups: np.ndarray) -> np.ndarray:
         if self._samples_in_python:

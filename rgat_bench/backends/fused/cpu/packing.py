@@ -13,7 +13,7 @@ from rgat_bench.backends.fused.cpu.memory import Arena
 from rgat_bench.backends.fused.cpu.records import Product, Scorer
 from rgat_bench.backends.widths import round_up, widened
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable
-from rgat_bench.network.description import Term, map_tensors
+from rgat_bench.network.description import Term, Update, map_tensors
 
 _TILE_ROWS = 48  # enough to amortise reading the weights, and few enough to stay in cache
 _PADDING = -1
@@ -138,10 +138,13 @@ class BalancedTerm(NamedTuple):
 
 def over_balanced_rows(term: Term, source: Columns | None, target: Columns | None) -> BalancedTerm:
     """The centres stay out of the weights, where a narrow number format would round them."""
+    bias = term.matching.value_bias if term.matching else None
     if not (source or target):
-        return BalancedTerm(term)
+        return BalancedTerm(term, bias)
     exact: Term = map_tensors(term, Tensor.double)
     shifts = exact.weights @ source.centres.double() if source else None
+    if bias is not None:
+        shifts = bias if shifts is None else shifts + bias
     balanced = exact._replace(weights=_spread(exact.weights, source))
     score_shifts = None
     if attention := exact.attention:
@@ -150,6 +153,17 @@ def over_balanced_rows(term: Term, source: Columns | None, target: Columns | Non
         attention = attention._replace(target_weights=_spread(exact.target_weights, target))
         balanced = balanced._replace(attention=attention)
     return BalancedTerm(*map_tensors((balanced, shifts, score_shifts), Tensor.float))
+
+
+def folded_queries(update: Update, keys: RowLayout, columns: Columns | None) -> Update:
+    """Lays out each head's query as the keys are stored. The softmax cancels their centres."""
+
+    def arranged(values: Tensor) -> Tensor:
+        by_head = _spread(values.unflatten(-1, (update.heads, -1)), columns)
+        return keys.arranged(by_head).flatten(-2)
+
+    terms = [term._replace(weights=arranged(term.weights.T).T) for term in update.terms]
+    return update._replace(terms=terms, bias=arranged(update.bias))
 
 
 def _spread(weights: Tensor, columns: Columns | None) -> Tensor:

@@ -22,7 +22,7 @@ from rgat_bench.backends.fused.cpu.records import (
     Rows,
 )
 from rgat_bench.backends.fused.cpu.sampling import stored_edges
-from rgat_bench.backends.fused.cpu.tiles import ATTENTION, MAX, NORMALISED, OWN
+from rgat_bench.backends.fused.cpu.tiles import ATTENTION, MATCHING, MAX, NORMALISED, OWN
 from rgat_bench.sampling.kernels import edges_into, inverse_root
 
 PHASES_PER_LAYER = 2
@@ -133,7 +133,7 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     )
     saved = int((1 - _MIN_SAVED_SHARE) * aggregating_first) - adding - _MIN_SAVED_ROWS * costs.row
     max_senders = reached if term.must_project_first else saved // sender_cost
-    may_project = max_senders > 0 and term.aggregator != MAX
+    may_project = max_senders > 0 and term.aggregator not in (MAX, MATCHING)
     if may_project and _project_first(batch, output, bound, projections, max_senders):
         return adding
     if scoring < edges * costs.scoring:

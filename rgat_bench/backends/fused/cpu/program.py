@@ -12,7 +12,7 @@ from rgat_bench.backends.fused.cpu.kernels import rowwise
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits, sum_stride
-from rgat_bench.backends.fused.cpu.packing import RowLayout
+from rgat_bench.backends.fused.cpu.packing import RowLayout, folded_queries
 from rgat_bench.backends.fused.cpu.records import (
     NONE,
     CompiledNetwork,
@@ -53,6 +53,7 @@ class Program:
             name: RowLayout.of_features(dtype_name(table.rows.dtype), table.width)
             for name, table in given.items()
         }
+        planned = self._with_queries_arranged(planned)
         self.table_names, self.term_names = [table.node_type for table in given], list[str]()
         self._terms: list[CompiledTerm] = []
         self.layers = [self._padding(planned, given)]
@@ -97,6 +98,16 @@ class Program:
                 max(term.edges.is_used, term.edges.feature_width) for term in self._terms
             ),
         )
+
+    def _with_queries_arranged(self, planned: list[PlannedUpdate]) -> list[PlannedUpdate]:
+        updates = {each.output: each.update for each in planned}
+        for output, _, update in planned:
+            for keys, queries in (t.tables(output) for t in update.terms if t.has_folded_keys):
+                layout = self._layouts.get(keys) or RowLayout.of_outputs(
+                    self.isa.hidden_format, len(updates[keys].bias), updates[keys].heads, self.isa
+                )
+                updates[queries] = folded_queries(updates[queries], layout, self._columns.get(keys))
+        return [each._replace(update=updates[each.output]) for each in planned]
 
     def _padding(
         self, planned: list[PlannedUpdate], features: Mapping[Table, FeatureTable]

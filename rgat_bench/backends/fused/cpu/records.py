@@ -109,6 +109,8 @@ class EdgeData(NamedTuple):
 
 class Matcher(NamedTuple):
     kernel: int = 0
+    key_width: int = 0
+    """Is the padded width of one head's key."""
     vectors: int = 0
     slope: int = 0
     value_bytes: int = 0
@@ -146,7 +148,7 @@ class CompiledTerm(NamedTuple):
     must_project_first: int = 0
     lookup: Lookup = Lookup()
     shifts: Floats = 0
-    """Over balanced rows, this has what the columns' centres add to each output."""
+    """Has what a message's bias, and the centres of balanced rows, add to each output."""
     # The rest is for attention.
     matcher: Matcher = Matcher()
     mix_group: int = 0

@@ -54,7 +54,7 @@ class TermCompiler(NamedTuple):
         is_alike = not source.columns and torch.equal(source.layout.columns, self.projected.columns)
         scale = copied_scale(term) if is_alike else None
         is_lookup = term.aggregator == Aggregator.LOOKUP
-        is_projected = bool(scale or term.matching or is_lookup)
+        is_projected = bool(scale or is_lookup or (term.matching and not term.has_folded_keys))
         assert is_projected or term.aggregator not in _JOINS
         if is_projected:
             product = no_product(self.isa, len(term.weights), self.heads)
@@ -75,6 +75,9 @@ class TermCompiler(NamedTuple):
             costs=self._costs(term, source.layout, is_projected),
             product=product,
             mix_one=0 if is_projected else self._mixing(term, source.layout),
+            mix_group=self._kernel(sums.mix, source.layout.row_format, HEAD_GROUP, 1)
+            if term.reads_targets and not is_projected
+            else 0,
             add_projected=self._kernel(sums.add_projected, *adding)
             if term.relation or is_projected
             else 0,
@@ -105,7 +108,6 @@ class TermCompiler(NamedTuple):
             return compiled
         source_vectors, target_vectors = term.score_vectors()
         return compiled._replace(
-            mix_group=self._kernel(sums.mix, source.layout.row_format, HEAD_GROUP, 1),
             source_scorer=pack_vectors(self.isa, source_vectors, source.layout, self.arena),
             target_scorer=pack_vectors(self.isa, target_vectors, target.layout, self.arena),
             softmax=self._kernel(attention.softmax),
@@ -122,13 +124,16 @@ class TermCompiler(NamedTuple):
     ) -> CompiledTerm:
         """The softmax gets finished scores, so it adds zeros to them and has a slope of one."""
         outputs, inputs = term.weights.shape
-        key_bytes = self.heads * compiled.product.head_width * VALUE_BYTES[keys.row_format]
+        key_width = keys.width if term.has_folded_keys else compiled.product.head_width
+        key_bytes = self.heads * key_width * VALUE_BYTES[keys.row_format]
         is_additive, has_features = matching.vectors is not None, bool(term.edges.features)
         vectors = torch.zeros(outputs) if matching.vectors is None else matching.vectors.flatten()
+        formats = keys.row_format, queries.row_format
         matcher = Matcher(
             kernel=self._kernel(
-                attention.match, keys.row_format, queries.row_format, is_additive, has_features
+                attention.match, *formats, is_additive, has_features, term.has_folded_keys
             ),
+            key_width=key_width,
             vectors=self.arena.store(self.projected.arranged(vectors)),
             slope=self.arena.store_float(matching.slope),
             value_bytes=key_bytes if inputs > outputs else 0,
@@ -159,9 +164,8 @@ class TermCompiler(NamedTuple):
         isa, out = self.isa, self.projected
         weights = 0 if is_projected else source.width * out.width
         vector_rate = 8 * isa.lanes // VALUE_BYTES[isa.arithmetic(source.row_format)]
-        attending = (
-            round_up(self.heads, HEAD_GROUP) * source.width // vector_rate if term.attention else 0
-        )
+        by_heads = round_up(self.heads, HEAD_GROUP) * source.width // vector_rate
+        attending = by_heads if term.attention else 0
         reading, reading_projected = (
             e.width * VALUE_BYTES[e.row_format] // _BYTES_PER_CYCLE for e in (source, out)
         )
@@ -169,7 +173,7 @@ class TermCompiler(NamedTuple):
         return Costs(
             weights=weights * VALUE_BYTES[isa.operand] // _BYTES_PER_CYCLE,
             row=weights // isa.products_per_cycle,
-            edge=_CYCLES_PER_EDGE + reading + attending,
+            edge=_CYCLES_PER_EDGE + reading + (3 * by_heads if term.has_folded_keys else attending),
             scoring=attending,
             projected_edge=_CYCLES_PER_EDGE
             + reading_projected

@@ -117,7 +117,7 @@ def _weigh(
             scales[edge] *= factor * roots[sources[edge]]
         if term.self_loops:
             scales[degree - 1] *= roots[node] * roots[node]
-    if not term.shifts or bound.aggregator in (ATTENTION, MAX):
+    if not term.shifts or bound.aggregator in (ATTENTION, MAX, MATCHING):
         return 1
     total = 0.0
     for edge in range(degree):
@@ -193,7 +193,9 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
         scratch.sum_rows[place] = sums + scratch.targets[place] * sum_stride
     for place in range(count, product.tile_rows):
         scratch.sum_rows[place] = scratch.spare_row
-    for head in range(0, product.heads if is_attention or bound.is_projected else 1, HEAD_GROUP):
+    for head in range(
+        0, product.heads if _has_heads(bound) or bound.is_projected else 1, HEAD_GROUP
+    ):
         scored = 0
         if is_attention:
             score_targets(bound, scratch, count, head)
@@ -208,6 +210,11 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
                 _add_projected(bound, scratch, place, head)
             else:
                 _mix(bound, scratch, place, head)
+
+
+@compiled
+def _has_heads(bound: Any) -> bool:
+    return bound.aggregator in (ATTENTION, MATCHING)
 
 
 @compiled
@@ -227,7 +234,7 @@ def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
         plane_rows=product.tile_rows,
         scratch=scratch.unscaled,
     )
-    invoke(term.mix_group if bound.aggregator == ATTENTION else term.mix_one, arguments)
+    invoke(term.mix_group if _has_heads(bound) else term.mix_one, arguments)
 
 
 @compiled
@@ -249,7 +256,7 @@ def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
 
 @compiled
 def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
-    """Adds, in fp32, what the centres of balanced rows give the listed targets."""
+    """Adds, in fp32, what the term's shifts give the listed targets."""
     shifts = bound.term.shifts
     for place in range(count):
         out, total = at(np.float32, scratch.sum_rows[place]), scratch.total_weights[place]
@@ -264,7 +271,7 @@ def project(bound: Any, scratch: Any, count: int) -> None:
     arguments = _Multiply(
         tile=scratch.tile,
         tile_scales=scratch.tile_scales,
-        plane_rows=product.tile_rows if bound.aggregator == ATTENTION else 0,
+        plane_rows=product.tile_rows if _has_heads(bound) else 0,
         count=count,
         panels=product.panels,
         heads=product.heads,

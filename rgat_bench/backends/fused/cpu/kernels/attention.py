@@ -70,6 +70,7 @@ def match(
     query_format: str,
     is_additive: bool,
     has_features: bool,
+    has_folded_keys: bool,
     rows: Address,
     scales: Address,
     count: Value,
@@ -78,6 +79,7 @@ def match(
     first_head: Value,
     heads: Value,
     head_width: Value,
+    row_width: Value,
     vectors: Address,
     slope: Address,
     features: Address,
@@ -89,8 +91,8 @@ def match(
     lanes, zeros = isa.lanes, code.constant(0, F32, isa.lanes)
     size, negative_slope, factor = VALUE_BYTES[key_format], slope.load(F32), query_scale.load(F32)
 
-    def part_of_score(edge: Value, column: Value) -> Value:
-        key = read_floats(key_format, rows.entry(edge) + size * column, lanes)
+    def part_of_score(edge: Value, column: Value, key_column: Value) -> Value:
+        key = read_floats(key_format, rows.entry(edge) + size * key_column, lanes)
         own = read_floats(query_format, query + VALUE_BYTES[query_format] * column, lanes)
         key = key * (scales + 4 * edge).load(F32) if key_format == "int8" else key
         own = own * factor if query_format == "int8" else own
@@ -111,9 +113,11 @@ def match(
         for head, total in enumerate(totals):
             with code.when(first_head + head < heads), code.loop(head_width, 2 * lanes) as offset:
                 column = (first_head + head) * head_width + offset
+                stored = stored_column(offset, row_width) if has_folded_keys else column
                 for at in range(0, 2 * lanes * size, LINE):
-                    (rows.entry(edge + KEYS_AHEAD) + size * column + at).prefetch(level=1)
-                total.value += part_of_score(edge, column) + part_of_score(edge, column + lanes)
+                    (rows.entry(edge + KEYS_AHEAD) + size * stored + at).prefetch(level=1)
+                low, high = (part_of_score(edge, column + at, stored + at) for at in (0, lanes))
+                total.value += low + high
         (out + HEAD_GROUP_BYTES * edge).store(_sum_lanes([total.value for total in totals]))
 
 
