@@ -13,6 +13,7 @@ from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.network.description import Aggregator, Network, copied_scale
 from rgat_bench.network.edges import term_edges
 from rgat_bench.network.folding import with_folded_keys
+from rgat_bench.network.own_rows import with_own_rows_in_sums
 from rgat_bench.network.planning import planned_updates
 from rgat_bench.runtime.result import Work
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -32,7 +33,7 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
     seeds, model = np.concatenate(batches), inputs.model
     if model.whole_graph_reason:
         return _whole_graph_work(sampler.graph, model.schema.widths, len(batches) / len(seeds))
-    network = None if model.obstacle else model.frozen_network()
+    network = None if model.obstacle else with_own_rows_in_sums(model.frozen_network())
     counts = (_count(network, model.schema, sampler.sample(batch)) for batch in batches)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
     alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])

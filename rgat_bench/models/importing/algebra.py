@@ -139,7 +139,8 @@ class Algebra:
     def linear(self, rows: Rows, weights: Tensor, bias: Tensor | None = None) -> Rows:
         """Multiplies the matrices of linear layers that follow one another."""
         weights, bias = exact(weights), zeros(len(weights)) if bias is None else exact(bias)
-        if rows.layer is not None or rows.operations or not all(map(_takes_a_product, rows.terms)):
+        can_absorb = all(_takes_a_product(term, len(weights)) for term in rows.terms)
+        if rows.layer is not None or rows.operations or not can_absorb:
             own = Term(Aggregator.OWN, weights, source_layer=self.stored(rows))
             return Rows(rows.node_type, bias, [own])
         terms = [term._replace(weights=weights @ term.weights) for term in rows.terms]
@@ -224,14 +225,13 @@ def identity(width: int) -> Tensor:
     return torch.eye(width, dtype=torch.float64)
 
 
-def _takes_a_product(term: Term) -> bool:
+def _takes_a_product(term: Term, outputs: int) -> bool:
     """Says whether a linear layer that follows is best multiplied into the term's weights."""
-    if term.relation:  # only inputs that are merely summed, as in `GINConv`, would pay twice
-        return (
-            term.source_layer is not None
-            and term.source_layer <= FEATURES
-            and copied_scale(term) is not None
-        )
+    if term.relation:
+        # Rows that are merely summed, as in `GINConv`, gain if they are inputs, whose copy may cost
+        # a product, or if the layer narrows them, since narrow rows can then be summed instead.
+        is_input = term.source_layer is not None and term.source_layer <= FEATURES
+        return copied_scale(term) is not None and (is_input or 2 * outputs <= len(term.weights))
     return term.aggregator == Aggregator.OWN or term.weights.shape[1] <= _MAX_WIDTH
 
 

@@ -27,6 +27,7 @@ from rgat_bench.graph.features import dtype_name
 from rgat_bench.machine import free_memory
 from rgat_bench.network.description import DATA_OPERATIONS
 from rgat_bench.network.folding import with_folded_keys
+from rgat_bench.network.own_rows import with_own_rows_in_sums
 from rgat_bench.network.planning import attribute_tables, planned_updates
 from rgat_bench.progress import log
 from rgat_bench.records import Optimisation
@@ -57,7 +58,7 @@ class FusedCpuBackend(SubgraphBackend):
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        network = workload.model.frozen_network()
+        network = with_own_rows_in_sums(workload.model.frozen_network())
         attributes = attribute_tables(network, sampler.seed_type)
         self._graph = graph = BoundGraph(sampler, workload.stored_features(), attributes)
         self._takes_additions = not workload.model.operations() & DATA_OPERATIONS

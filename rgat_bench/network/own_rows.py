@@ -1,0 +1,52 @@
+"""Makes a node's own row one more edge of a sum that has the same weights, as in `GINConv`.
+
+`W sum(x_u) + c W x_v` is `W (sum(x_u) + c x_v)`, which takes one product in place of two.
+"""
+
+from itertools import permutations
+
+import torch
+
+from rgat_bench.network.description import (
+    Aggregator,
+    EdgeRules,
+    Network,
+    Table,
+    Term,
+    Update,
+    copied_scale,
+)
+
+_MAX_RATIO = 4  # a sum of 8-bit rows has 8-bit weights, so they must be of like size
+_ROUNDING = 1e-6
+
+
+def with_own_rows_in_sums(network: Network) -> Network:
+    layers = [
+        {name: _joined(update, Table(number, name)) for name, update in layer.items()}
+        for number, layer in enumerate(network.layers)
+    ]
+    return network._replace(layers=layers)
+
+
+def _joined(update: Update, output: Table) -> Update:
+    for (first, total), (second, own) in permutations(enumerate(update.terms), 2):
+        if _are_alike(total, own, output) and (weight := _loop_weight(total, own)):
+            rules = EdgeRules(loop_weight=weight, stored_loops="kept")
+            others = [term for n, term in enumerate(update.terms) if n not in (first, second)]
+            return update._replace(terms=[total._replace(self_loops=True, edges=rules), *others])
+    return update
+
+
+def _are_alike(total: Term, own: Term, output: Table) -> bool:
+    return (
+        (total.aggregator, own.aggregator) == (Aggregator.SUM, Aggregator.OWN)
+        and total.tables(output) == own.tables(output)
+        and not (total.self_loops or total.edges.operations() or copied_scale(total))
+    )
+
+
+def _loop_weight(total: Term, own: Term) -> float | None:
+    ratio = float(own.weights.double().norm() / total.weights.double().norm())
+    is_multiple = torch.allclose(own.weights, ratio * total.weights, rtol=_ROUNDING, atol=0)
+    return ratio if is_multiple and 1 / _MAX_RATIO <= ratio <= _MAX_RATIO else None
