@@ -114,6 +114,18 @@ def test_hgt_shares_one_softmax_between_relations():
     assert_exact_on_fused(*trained(Transforming(data), data.x_dict, data.edge_index_dict), data)
 
 
+@pytest.mark.slow
+def test_a_hook_counts_on_a_part_that_has_an_unused_lazy_layer():
+    data = typed_graph()
+    types, relations = data.metadata()
+    module = Transforming(data)
+    module.convs[0] = pyg.HGTConv(-1, 15, ([*types, "absent"], relations), heads=5)
+    trained(module, data.x_dict, data.edge_index_dict)
+    module.convs[0].kqv_lin.register_forward_hook(lambda *_: None)
+    with pytest.raises(InputError, match="has a hook or a replaced method in its kqv_lin"):
+        Predictor(dataset=data, model=module, backend="fused", device="cpu")
+
+
 class Embedding(nn.Module):
     def __init__(self, embed):
         super().__init__()

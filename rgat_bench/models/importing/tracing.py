@@ -216,8 +216,8 @@ def _require_stock_parts(conv: MessagePassing) -> None:
             continue
         if not (type(part) in _STOCK_PARTS or isinstance(part, Aggregation)):
             raise UnsupportedError(f"has a {name} that is not a plain linear layer")
-        if any(map(is_lazy, part.parameters())):  # it is unused, so it keeps its initialising hook
-            continue
+        if any(map(is_lazy, part.parameters(recurse=False))):
+            continue  # it has never run, so it still has the hook that would initialise it
         has_only_our_hooks = len(part._forward_hooks) == len(part._forward_pre_hooks) == 1
         if not has_only_our_hooks or "forward" in vars(part):
             raise UnsupportedError(f"has a hook or a replaced method in its {name}")
