@@ -17,7 +17,6 @@ from rgat_bench.network.description import (
     copied_scale,
 )
 
-_MAX_RATIO = 4  # a sum of 8-bit rows has 8-bit weights, so they must be of like size
 _ROUNDING = 1e-6
 
 
@@ -47,6 +46,7 @@ def _are_alike(total: Term, own: Term, output: Table) -> bool:
 
 
 def _loop_weight(total: Term, own: Term) -> float | None:
+    """Finds only a positive factor, because sums in integers take no negative weight."""
     ratio = float(own.weights.double().norm() / total.weights.double().norm())
     is_multiple = torch.allclose(own.weights, ratio * total.weights, rtol=_ROUNDING, atol=0)
-    return ratio if is_multiple and 1 / _MAX_RATIO <= ratio <= _MAX_RATIO else None
+    return ratio if is_multiple else None

@@ -80,7 +80,7 @@ def _count(
 
 
 def _operations(network: Network, seed_type: str, subgraph: Subgraph) -> int:
-    """Counts the operations in the matrix products, with the cheaper order for every relation."""
+    """Counts the operations in the matrix products, with each term in its cheapest form."""
     total, network = 0, with_folded_keys(network, seed_type, lambda: subgraph, edge_cost=0)
     for output, hops, update in planned_updates(network, seed_type):
         for term in update.terms:

@@ -16,7 +16,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphConv, SAGEConv
+from torch_geometric.nn import GATConv, GraphConv, SAGEConv
 
 from rgat_bench import Predictor, Workload
 from rgat_bench.backends.fused.cpu import instruction_sets, selection
@@ -181,6 +181,29 @@ def test_linear_layers_in_a_row_give_the_modules_output_over_many_tasks(dtype, c
             ids = torch.randperm(4000)[:count]
             error = (predictor.predict(ids) - expected[ids]).abs().max()
             assert error < TOLERANCES[dtype] * expected.abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attends", [False, True])
+@torch.no_grad()
+def test_in_int8_one_heavy_edge_does_not_drown_many_light_ones(attends):
+    """Rounded to bytes beside the first edge's, the other weights would be zeros."""
+    torch.manual_seed(0)
+    weights, sources = torch.ones(3000), torch.arange(1, 3001)
+    weights[0] = 2000
+    data = Data(torch.rand(3001, 64), torch.stack([sources, 0 * sources]))
+    if attends:
+        model, name = GATConv(64, 16, 2, edge_dim=1).eval(), "edge_attr"
+        model.lin_edge.weight[:], model.att_edge[:] = 1, 1 / 16
+        data[name] = weights.log()[:, None]
+    else:
+        model, name = GraphConv(64, 16).eval(), "edge_weight"
+        data[name] = weights
+    expected = model(data.x, data.edge_index, data[name])[[0]]
+    settings = {"device": "cpu", "dtype": "int8", "feature_dtype": "int8"}
+    with Predictor(dataset=data, model=model, model_inputs={name: name}, **settings) as predictor:
+        error = (predictor.predict([0]) - expected).abs().max()
+    assert error < TOLERANCES["int8"] * expected.abs().max()
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int8"])

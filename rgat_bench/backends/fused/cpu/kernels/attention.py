@@ -46,7 +46,9 @@ def score(
             totals = [[Variable(zeros) for _ in range(HEAD_GROUP)] for _ in group]
             with code.loop(padded(width), step) as column:
                 stored = stored_column(column, width)
-                words = [read_words(isa, row_format, row, stored) for row in group]
+                words = [
+                    read_words(arithmetic, row_format, row, stored, isa.lanes) for row in group
+                ]
                 if arithmetic == "uint8":
                     words = [word ^ _SIGN_BITS for word in words]
                 line = vectors + LINE + column * (HEAD_GROUP * VALUE_BYTES[arithmetic])

@@ -2,7 +2,7 @@
 
 import math
 
-from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, VALUE_BYTES, InstructionSet
+from rgat_bench.backends.fused.cpu.instruction_sets import CHUNK, VALUE_BYTES
 from rgat_bench.backends.fused.cpu.kernels.code import (
     F16,
     F32,
@@ -33,10 +33,9 @@ def stored_column(column: Value, width: Value) -> Value:
     return (column < (width & -CHUNK)).choose(column, column - (padded(width) - width))
 
 
-def read_words(isa: InstructionSet, row_format: str, row: Address, column: Value) -> Value:
-    """Loads one register of the row's values, in the arithmetic that suits their format."""
-    address, lanes = row + column * VALUE_BYTES[row_format], isa.lanes
-    arithmetic = isa.arithmetic(row_format)
+def read_words(arithmetic: str, row_format: str, row: Address, column: Value, lanes: int) -> Value:
+    """Loads one register of the row's values, as operands of that arithmetic."""
+    address = row + column * VALUE_BYTES[row_format]
     if arithmetic == "fp32":
         return read_floats(row_format, address, lanes)
     if arithmetic == "int16":

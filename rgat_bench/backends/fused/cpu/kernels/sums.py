@@ -38,7 +38,9 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import (
 
 ROWS_AHEAD = 10
 """The prefetch distance: while a row is summed, the row this many entries later is fetched."""
-_MAX_TOTAL_WEIGHT = 2.0**22  # 127 times this fits int32, with room for rounding
+# Weights are rounded to bytes only if that changes their total by at most 3%, and if the total
+# leaves the sums enough digits in int16. Otherwise, as among a hub's edges, floats are summed.
+_MIN_MEAN_WEIGHT, _MAX_TOTAL_WEIGHT = 16, 2.0**20
 
 
 class _Edges(NamedTuple):
@@ -48,6 +50,7 @@ class _Edges(NamedTuple):
     degree: Value
     has_heads: bool
     pieces: int
+    arithmetic: str
 
     def weight(self, edge: Value) -> Value:
         """Returns the edge's four weights, multiplied by its row's scale."""
@@ -94,8 +97,7 @@ def mix(
     memory holds four rows of floats. It sums this many `pieces` of a row at once, each a quarter as
     many registers as a register has lanes.
     """
-    edges = _Edges(rows, scales, weights, count, head_count > 1, pieces)
-    arithmetic = isa.arithmetic(row_format)
+    edges = _Edges(rows, scales, weights, count, head_count > 1, pieces, isa.arithmetic(row_format))
     heads = [
         _Head(
             tile_row + head * plane_rows * tile_stride,
@@ -104,8 +106,16 @@ def mix(
         )
         for head in range(head_count)
     ]
-    write = _mix_integers if "int" in arithmetic else _mix_floats
-    write(code, isa, row_format, edges, width, heads)
+    if "int" not in edges.arithmetic:
+        _mix_floats(code, isa, row_format, edges, width, heads)
+        return
+    factor, total = _byte_factor(code, edges)
+    fits = (total > count.to(F32) * _MIN_MEAN_WEIGHT) & (total < _MAX_TOTAL_WEIGHT)  # NaN does not
+    misfits = fits.choose(code.constant(0, I32, HEAD_GROUP), 1).total()
+    with code.when(misfits < 1):
+        _mix_integers(code, isa, row_format, edges, width, heads, factor, total)
+    with code.when(misfits > 0):
+        _mix_floats(code, isa, row_format, edges._replace(arithmetic="fp32"), width, heads)
 
 
 def _mix_floats(
@@ -116,7 +126,7 @@ def _mix_floats(
     width: Value,
     heads: list[_Head],
 ) -> None:
-    size, is_bf16 = VALUE_BYTES[isa.operand], isa.arithmetic(row_format) == "bf16"
+    size, is_bf16 = VALUE_BYTES[isa.operand], edges.arithmetic == "bf16"
     if is_bf16 or edges.has_heads:
         _pack_weights(code, edges, 2 if is_bf16 else 1, lambda w: bf16_bits(w) if is_bf16 else w)
     largest = [Variable(code.constant(0, I32, isa.lanes)) for _ in heads]
@@ -151,13 +161,14 @@ def _mix_integers(
     edges: _Edges,
     width: Value,
     heads: list[_Head],
+    factor: Value,
+    total_weight: Value,
 ) -> None:
     """Rounds weights to bytes, narrows the sums to int16, and scales them to int8's range."""
-    per_word = 4 // VALUE_BYTES[isa.arithmetic(row_format)]
-    factor, total_weight = _byte_factor(code, edges)
+    per_word = 4 // VALUE_BYTES[edges.arithmetic]
     _pack_weights(code, edges, per_word, lambda weight: (weight * factor + 0.5).to(I32))
     # The float's exponent gives the minimum shift that fits 127 times the total weight in int16.
-    shifts = (((total_weight * (1 / 256)).view(I32) >> 23) - 126).at_least(0).at_most(30)
+    shifts = (((total_weight * (1 / 256)).view(I32) >> 23) - 126).at_least(0)
     largest = [Variable(code.constant(0, I16, 2 * isa.lanes)) for _ in heads]
     for column, totals in _weighted_sums(code, isa, row_format, edges, width, len(heads)):
         for number, (head, sums, peak) in enumerate(zip(heads, totals, largest, strict=True)):
@@ -183,9 +194,7 @@ def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
     with code.loop(edges.degree) as edge:
         largest.value = largest.value.at_least(edges.weight(edge))
         total.value += edges.weight(edge)
-    # In this order, a NaN in the total reaches the factor.
-    bound = (total.value * (255 / _MAX_TOTAL_WEIGHT)).at_least(largest.value)
-    factor = bound.like(255) / bound
+    factor = largest.value.like(255) / largest.value
     return factor, total.value * factor + edges.degree.to(F32) * 0.5
 
 
@@ -220,7 +229,7 @@ def _weighted_sums(
     code: Code, isa: InstructionSet, row_format: str, edges: _Edges, width: Value, heads: int
 ) -> Iterator[tuple[Value, list[list[Value]]]]:
     """Writes the loop over columns. The caller's loop body gets each head's vectors of sums."""
-    arithmetic, size = isa.arithmetic(row_format), VALUE_BYTES[row_format]
+    arithmetic, size = edges.arithmetic, VALUE_BYTES[row_format]
     per_word, piece = 4 // VALUE_BYTES[arithmetic], isa.lanes**2 // 4
     vectors, is_packed = edges.pieces * isa.lanes // 4, per_word > 1 or edges.has_heads
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
@@ -236,7 +245,10 @@ def _weighted_sums(
                 words
                 for start, at in product(starts, range(0, piece, per_word * isa.lanes))
                 for words in transpose(
-                    [read_words(isa, row_format, row, start + at) for row in group]
+                    [
+                        read_words(arithmetic, row_format, row, start + at, isa.lanes)
+                        for row in group
+                    ]
                 )
             ]
             for head, sums in enumerate(totals):
