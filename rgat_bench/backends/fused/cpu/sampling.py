@@ -19,6 +19,8 @@ from rgat_bench.sampling.kernels import (
     table_bits,
 )
 
+_FEW_DRAWS = 2
+
 
 @compiled
 def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
@@ -119,16 +121,20 @@ def _find_edges(batch: Any, relation: int, hop: int) -> Any:
 @compiled
 def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, groups: int) -> None:
     """Draws the edges of every relation from this type, and numbers their sources."""
-    graph, space, nodes, total = batch.graph, batch.subgraph_space, batch.nodes[node_type], 0
+    graph, space, nodes = batch.graph, batch.subgraph_space, batch.nodes[node_type]
+    total, targets = 0, 0
     for relation in range(graph.relation_count):
         if graph.relations[relation].source_type == node_type:
-            total += _drawn_at(batch, relation, hop)
+            start, end = _frontier(batch, relation, hop)
+            total, targets = total + _drawn_at(batch, relation, hop), targets + end - start
     nodes.reached[hop + 1] = known = nodes.reached[hop]
     if not total:
         return
     # Where nothing is computed for a node and few are drawn twice, it is cheaper to list it twice.
+    # But where each target draws few, as of journals, a few repeats make projecting first pay.
     possible = groups * _node_count(batch, node_type)
-    is_numbered = hop < batch.network.computed_hops or hop + 1 < graph.hops or possible < total
+    is_computed = hop < batch.network.computed_hops or hop + 1 < graph.hops
+    is_numbered = is_computed or possible < total or total < _FEW_DRAWS * targets
     room = min(total, possible)
     nodes.ids = _extended(space, np.int64, nodes.ids, known, room)
     for relation in range(graph.relation_count):
