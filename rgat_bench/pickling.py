@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Annotated, Any
 
 import cloudpickle
@@ -120,8 +120,21 @@ class _Pickler(cloudpickle.Pickler):
             return sys.modules["torch.jit"].load, (io.BytesIO(value.save_to_buffer()), "cpu")
         if _is_a(value, "torch_geometric.nn", "Sequential"):
             # On loading, it would import the script that made it, and so run that script again.
-            return object.__new__, (type(value),), vars(value) | {"_caller_module": "torch.nn"}
+            compiler = MethodType(_compile_for_itself, value)
+            changes = {"_caller_module": "torch.nn", "_set_jittable_template": compiler}
+            return object.__new__, (type(value),), vars(value) | changes
         return super().reducer_override(value)
+
+
+def _compile_for_itself(sequential: Any) -> None:
+    """PyG would also give the class this copy's `forward`, which the user's other models read."""
+    kind = type(sequential)
+    shared = vars(kind).get("forward")
+    kind._set_jittable_template(sequential)
+    if shared:
+        kind.forward = shared
+    elif "forward" in vars(kind):
+        del kind.forward
 
 
 def _as_plain_module(traced: Any) -> tuple:

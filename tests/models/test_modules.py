@@ -95,6 +95,13 @@ def test_modules_as_people_write_them(make, backend):
     assert_exact(as_if_trained(make(), data), data, backend, backend=backend)
 
 
+def test_copying_one_of_pygs_sequentials_leaves_the_others_as_they_were():
+    other = pyg.Sequential("x, e", [(torch.neg, "x -> x"), (torch.add, "x, e -> x")])
+    data, module = plain_graph(), pyg.Sequential("x, e", [(pyg.SAGEConv(12, 5), "x, e -> x")])
+    assert_exact(module.eval(), data, "fused")
+    assert other(torch.tensor(1), torch.tensor(5)) == 4
+
+
 def _changes_an_alias(module, x, edge_index):
     h = module.first(x, edge_index)
     h.view(-1, 12).relu_()
