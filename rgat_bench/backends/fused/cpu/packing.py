@@ -138,13 +138,10 @@ class BalancedTerm(NamedTuple):
 
 def over_balanced_rows(term: Term, source: Columns | None, target: Columns | None) -> BalancedTerm:
     """The centres stay out of the weights, where a narrow number format would round them."""
-    bias = term.matching.value_bias if term.matching else None
     if not (source or target):
-        return BalancedTerm(term, bias)
+        return BalancedTerm(term)
     exact: Term = map_tensors(term, Tensor.double)
     shifts = exact.weights @ source.centres.double() if source else None
-    if bias is not None:
-        shifts = bias if shifts is None else shifts + bias
     balanced = exact._replace(weights=_spread(exact.weights, source))
     score_shifts = None
     if attention := exact.attention:
@@ -155,7 +152,7 @@ def over_balanced_rows(term: Term, source: Columns | None, target: Columns | Non
     return BalancedTerm(*map_tensors((balanced, shifts, score_shifts), Tensor.float))
 
 
-def folded_queries(update: Update, keys: RowLayout, columns: Columns | None) -> Update:
+def arranged_queries(update: Update, keys: RowLayout, columns: Columns | None) -> Update:
     """Lays out each head's query as the keys are stored. The softmax cancels their centres."""
 
     def arranged(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from rgat_bench.backends.fused.cpu.kernels import rowwise
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits, sum_stride
-from rgat_bench.backends.fused.cpu.packing import RowLayout, folded_queries
+from rgat_bench.backends.fused.cpu.packing import RowLayout, arranged_queries
 from rgat_bench.backends.fused.cpu.records import (
     NONE,
     CompiledNetwork,
@@ -106,7 +106,9 @@ class Program:
                 layout = self._layouts.get(keys) or RowLayout.of_outputs(
                     self.isa.hidden_format, len(updates[keys].bias), updates[keys].heads, self.isa
                 )
-                updates[queries] = folded_queries(updates[queries], layout, self._columns.get(keys))
+                updates[queries] = arranged_queries(
+                    updates[queries], layout, self._columns.get(keys)
+                )
         return [each._replace(update=updates[each.output]) for each in planned]
 
     def _padding(

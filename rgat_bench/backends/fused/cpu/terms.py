@@ -51,6 +51,8 @@ class TermCompiler(NamedTuple):
     def compile(self, given: Term, source: Operand, target: Operand) -> CompiledTerm:
         """The caller numbers the term and its relation."""
         term, shifts, score_shifts = over_balanced_rows(given, source.columns, target.columns)
+        if term.matching and (bias := term.matching.value_bias) is not None:
+            shifts = bias if shifts is None else shifts + bias
         is_alike = not source.columns and torch.equal(source.layout.columns, self.projected.columns)
         scale = copied_scale(term) if is_alike else None
         is_lookup = term.aggregator == Aggregator.LOOKUP
