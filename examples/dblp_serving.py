@@ -2,7 +2,7 @@
 
 Usage: python examples/dblp_serving.py FOLDER, where FOLDER is `data/dblp` of the repository
 liun-online/HeCo (Wang et al., KDD 2021). It writes its files to the working directory, and needs
-`pip install 'rgat-bench[predict,serve]' 'tritonclient[http]'`.
+`pip install '.[predict,serve]' 'tritonclient[http]'`.
 """
 
 import os

@@ -15,7 +15,7 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def _device_name(name: str) -> str:
-    if not re.fullmatch(r"cpu|ipu|(cuda|gpu)(:[0-9]{1,3})?", name):
+    if not re.fullmatch(r"cpu|ipu|(cuda|gpu)(:[0-9]{1,3})?", name := name.lower()):
         raise ValueError("give cpu, cuda, cuda:N or ipu")
     return name.replace("gpu", GPU)  # as MLCommons' reference spells it
 

@@ -1,5 +1,6 @@
 """Finds the cores and the memory that this process may use, within a container's limits."""
 
+import ctypes
 import math
 import os
 import sys
@@ -16,6 +17,7 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _PRIVATE_LIMITS: list[int] = []
+_RUSAGE_VERSION, _RUSAGE_WORDS, _FOOTPRINT_WORD = 0, 12, 9  # of macOS's `rusage_info_v0`
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
@@ -47,10 +49,19 @@ def limit_private_memory(size: int) -> None:
 
 
 def private_memory() -> int:
+    if sys.platform == "darwin":
+        return _physical_footprint()
     import psutil
 
     memory = psutil.Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+    return memory.rss - memory.shared
+
+
+def _physical_footprint() -> int:
+    """Reads macOS's own count, which leaves out mapped files. psutil does not give it."""
+    usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+    ctypes.CDLL(None).proc_pid_rusage(os.getpid(), _RUSAGE_VERSION, usage)
+    return usage[_FOOTPRINT_WORD]
 
 
 def has_private_limit() -> bool:

@@ -111,10 +111,17 @@ def read_response(body: bytes, json_length: str | None) -> dict[str, np.ndarray]
     return _read(_Response, "outputs", body, json_length)[1]
 
 
-def write_request(name: str, values: np.ndarray, output: str, wants_binary: bool) -> Body:
-    wanted = {"name": output} | ({"parameters": {"binary_data": True}} if wants_binary else {})
-    tensor = _described(name, values) | {"data": values.ravel().tolist()}
-    return json_body({"inputs": [tensor], "outputs": [wanted]})
+def write_request(name: str, values: np.ndarray, output: str | None, wants_binary: bool) -> Body:
+    """Without the name of an output, it asks for all that the model has."""
+    request: dict[str, Any] = {
+        "inputs": [_described(name, values) | {"data": values.ravel().tolist()}]
+    }
+    if output:
+        binary = {"parameters": {"binary_data": True}} if wants_binary else {}
+        request["outputs"] = [{"name": output} | binary]
+    elif wants_binary:
+        request["parameters"] = {"binary_data_output": True}
+    return json_body(request)
 
 
 def write_response(model_name: str, request: Request, rows: np.ndarray) -> Body:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -114,7 +114,11 @@ class Settings(BaseModel):
         groups = {
             name: g.of(share(g, g.options().keys() - taken)) for name, g in cls.groups().items()
         }
-        own = {name: options[name] for name in cls.own_options() if name in options}
+        own = {
+            name: _respelt(options[name], choices_of(field))
+            for name, field in cls.own_options().items()
+            if name in options
+        }
         if cls.model_config.get("extra") == "allow":
             own |= share(cls, ())
         return validated(cls, own | groups)
@@ -139,6 +143,33 @@ class Settings(BaseModel):
         for name in names:
             if values[name] != fields[name].default:
                 raise InputError(f"{flag(name)} does not apply to {what}")
+
+
+def choices_of(field: FieldInfo) -> list[str]:
+    """Lists the words that the option, or each of its items, may be."""
+
+    def within(kind: object) -> list[str]:
+        if isinstance(kind, OneOf):
+            return list(kind.names)
+        if get_origin(kind) is Literal:
+            return list(map(str, get_args(kind)))
+        return [choice for inner in get_args(kind) for choice in within(inner)]
+
+    return [choice for kind in (field.annotation, *field.metadata) for choice in within(kind)]
+
+
+def _respelt(value: Any, choices: list[str]) -> Any:
+    """Takes a choice in any case, and with or without hyphens, as `single-stream`."""
+
+    def folded(word: str) -> str:
+        return word.lower().replace("-", "").replace("_", "")
+
+    if choices and isinstance(value, list | tuple):
+        return [_respelt(item, choices) for item in value]
+    if not (choices and isinstance(value, str)):
+        return value
+    known = {folded(choice): choice for choice in choices}
+    return ",".join(known.get(folded(word), word) for word in value.split(","))
 
 
 def validated(kind: type[_Model], options: Mapping[str, Any]) -> _Model:

@@ -20,6 +20,7 @@ from rgat_bench.host.hardware import describe_system
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.facts import graph_facts, model_facts
 from rgat_bench.runtime.peaks import Peaks
+from rgat_bench.runtime.result import GENERATED_CAUTION
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.work import needed_work
 
@@ -43,6 +44,7 @@ def measure_ceilings(
     system = describe_system(request.device)
     return ceilings, {
         "system": system,
+        "cautions": [GENERATED_CAUTION] if inputs.dataset.generated else [],
         "graph": graph_facts(inputs.dataset),
         "model": model_facts(settings.model, inputs.model),
     }
@@ -66,4 +68,5 @@ def measure_curve(
         bound=bound,
         capacity=sweep.capacity,
         points=points,
+        client_limit=sweep.client_limit,
     )

@@ -136,6 +136,8 @@ class LoadCurve(Measured):
     capacity: float
     """This is the throughput of full batches, with no bound."""
     points: list[LoadPoint]
+    client_limit: str | None = None
+    """Says how our own client, and not the endpoint, ended the curve."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -149,13 +151,14 @@ class LoadCurve(Measured):
 
     def headline(self) -> str:
         bound = f"a 99th percentile latency of {1e3 * self.bound:g} ms"
-        wrong = f" The answers of {self.backend} are WRONG." if self.verified is False else ""
+        notes = f" The answers of {self.backend} are WRONG." if self.verified is False else ""
+        if self.client_limit:
+            notes += f" {self.client_limit}"
         if self.highest_rate is None:
-            return f"{self.label}, holds {bound} at no rate that was tried.{wrong}"
+            return f"{self.label}, holds {bound} at no rate that was tried.{notes}"
+        rate = f"{'at least ' if self.client_limit else ''}{self.highest_rate:,.1f} samples/s"
         more = ", the highest rate tried" if self.points[-1].holds else ""
-        return (
-            f"{self.label}, holds {self.highest_rate:,.1f} samples/s{more} within {bound}.{wrong}"
-        )
+        return f"{self.label}, holds {rate}{more} within {bound}.{notes}"
 
 
 class BenchResult(Record):
@@ -171,6 +174,7 @@ class BenchResult(Record):
     """Server has these in place of rows."""
     every_node: list[EveryNode] = Field(default_factory=list)
     """A user's module that keeps every edge has these too."""
+    cautions: list[str] = Field(default_factory=list)
 
     def describe_every_node(self) -> list[str]:
         caution = (

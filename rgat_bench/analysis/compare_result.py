@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 from typing import Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from rgat_bench.analysis.intervals import MIN_PAIRS, Change, Verdict
 from rgat_bench.records import Record
@@ -26,6 +26,7 @@ class CompareResult(Record):
     tolerance: float
     verdict: Verdict
     demo: bool
+    cautions: list[str] = Field(default_factory=list)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -55,10 +56,6 @@ class CompareResult(Record):
         if all(speed < 1 - self.tolerance for speed in speeds):
             return f"every pair lost by more than {100 * self.tolerance:g}%"
         return None
-
-    def cautions(self) -> list[str]:
-        demo = "This is the DEMO, whose figures say nothing about IGBH; give --dataset-path."
-        return [demo] if self.demo else []
 
     def rows(self) -> list[dict[str, str]]:
         sides = zip(

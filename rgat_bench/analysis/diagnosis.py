@@ -114,14 +114,7 @@ def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
 
 def _full_run(settings: DataSettings) -> Iterator[Check]:
     full = Footprint()
-    data_free = _free_disk(settings.dataset_path or Path.cwd())
-    store_free = _free_disk(settings.prepared or cache_folder())
-    yield Check(
-        "disk for IGBH-full",
-        None,
-        f"{decimal(published_bytes('full'))} for the files ({decimal(data_free)} free), and "
-        f"{decimal(full.preparing_bytes)} to prepare ({decimal(store_free)} free)",
-    )
+    yield Check("disk for IGBH-full", None, _disk_needs(settings, full))
     memory = total_memory()
     needs = {name: full.memory_bytes(name) for name in ("fp32", "bf16", "int8")}
     fitting = next((name for name, needed in needs.items() if needed < memory), None)
@@ -132,5 +125,26 @@ def _full_run(settings: DataSettings) -> Iterator[Check]:
     yield Check("a full run", None, f"{SAMPLES:,} samples and {SECONDS} s at least; {slowest}")
 
 
+def _disk_needs(settings: DataSettings, full: Footprint) -> str:
+    data = _nearest_existing(settings.dataset_path or Path.cwd())
+    store = _nearest_existing(settings.prepared or cache_folder())
+    files, prepared = published_bytes("full"), full.preparing_bytes + full.split_bytes
+    if settings.feature_dtype not in (None, "fp32"):
+        prepared += full.feature_bytes(settings.feature_dtype)
+    for_files = f"{decimal(files)} for the files"
+    for_store = f"{prepared / 1e9:.0f} GB to prepare"
+    if data.stat().st_dev == store.stat().st_dev:
+        total = f"{decimal(files + prepared)} in all, on one disk"
+        return f"{for_files} and {for_store}: {total} ({decimal(_free_disk(data))} free)"
+    return (
+        f"{for_files} ({decimal(_free_disk(data))} free in {data}), and "
+        f"{for_store} ({decimal(_free_disk(store))} free in {store})"
+    )
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def _free_disk(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
+    return shutil.disk_usage(_nearest_existing(path)).free

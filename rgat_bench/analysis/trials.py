@@ -5,7 +5,7 @@ import math
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from rgat_bench.harness.result import Performance
 from rgat_bench.harness.rules import MIN_QUERIES
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.progress import log
-from rgat_bench.runtime.result import RunResult, own_result
+from rgat_bench.runtime.result import RunResult, cautions_about, own_result
 from rgat_bench.runtime.run import make_run
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
@@ -92,6 +92,10 @@ def rounds(sides: Sequence[Side]) -> Iterator[list[tuple[float, ...]]]:
         order = -1 if len(speeds) % 2 else 1  # so that a drift cancels
         speeds.append(tuple([side.speed() for side in sides[::order]][::order]))
         yield speeds
+
+
+def cautions_for(trials: Iterable[Trial]) -> list[str]:
+    return cautions_about([trial.result for trial in trials if trial.result])
 
 
 def verified(

@@ -1,6 +1,7 @@
 """Asks an endpoint of the Open Inference Protocol, so that LoadGen can measure and score it."""
 
 import json
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
@@ -10,6 +11,7 @@ from pydantic import Field, PositiveFloat
 from rgat_bench import protocol
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.client_load import ClientLoad
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.settings import Settings, option
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
 _OK, _UNAUTHORISED, _MAX_QUOTED = 200, 401, 300
+_USUAL_INPUT = {"name": protocol.IDS, "datatype": "INT64", "shape": [-1]}
 
 
 class HttpOptions(Settings):
@@ -61,40 +64,54 @@ class HttpBackend(Backend):
             "/v2"
         ) + "/v2"
         self._model_path = f"{root}/models/{quote(options['name'], safe='')}"
+        self._load = ClientLoad(self.concurrency)
         try:
             self._server, model = (self._metadata(path) for path in (root, self._model_path))
-            self._wants_binary = protocol.BINARY_EXTENSION in self._server.get("extensions", ())
-            self._input = _tensor(model["inputs"], protocol.IDS, "input")
-            self._output = _tensor(model["outputs"], protocol.OUTPUT, "output")
+            self._wants_binary = protocol.BINARY_EXTENSION in (self._server.get("extensions") or ())
+            # KServe and MLServer list no tensors unless the model's author has described them.
+            self._input = _tensor(model.get("inputs") or [_USUAL_INPUT], protocol.IDS, "input")
+            listed = model.get("outputs")
+            self._output_name = (
+                _tensor(listed, protocol.OUTPUT, "output")["name"] if listed else None
+            )
             self._id_type = protocol.DATATYPES[self._input["datatype"]]
             self._id_shape = (-1, *[1] * (len(self._input["shape"]) - 1))
-            width = int(self._output["shape"][-1]) if len(self._output["shape"]) == 2 else -1
+            if self._id_type.kind not in "iu":
+                raise InputError(
+                    f"{self._url} takes ids as {self._input['datatype']}, and a run sends the "
+                    "nodes' numbers; serve it without --id-attribute"
+                )
+            first = self.predict(np.zeros(1, np.int64))
         except RunError as error:
             raise InputError(str(error)) from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"{self._url} does not give the protocol's metadata: {error!r}"
             ) from None
-        if self._id_type.kind not in "iu":
-            raise InputError(
-                f"{self._url} takes ids as {self._input['datatype']}, and a run sends the nodes' "
-                "numbers; serve it without --id-attribute"
-            )
-        gives_logits = width > 0 and str(self._output.get("datatype")).startswith("FP")
-        self.outputs = width if gives_logits else None
+        self.outputs = first.shape[1] if first.ndim == 2 else None
+        """The width of the endpoint's logits. It is None if the endpoint gives classes."""
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
-        ids, name = seeds.astype(self._id_type).reshape(self._id_shape), self._output["name"]
+        ids, name = seeds.astype(self._id_type).reshape(self._id_shape), self._output_name
         body = protocol.write_request(self._input["name"], ids, name, self._wants_binary)
+        start = time.monotonic()
         with self._stopwatch("wait for the endpoint"):
             response = self._send("POST", f"{self._model_path}/infer", body)
+        self._load.add_request(len(seeds), time.monotonic() - start)
         try:
-            output = protocol.read_response(
+            tensors = protocol.read_response(
                 response.data, response.headers.get(protocol.JSON_LENGTH)
-            )[name]
+            )
+            listed = [{"name": each} for each in tensors]
+            output = tensors[name or _tensor(listed, protocol.OUTPUT, "output")["name"]]
         except (InputError, KeyError) as error:
             raise RunError(f"{self._url} gave an answer that cannot be read: {error}") from None
-        return output if output.dtype.kind == "f" else output.reshape(-1)
+        if output.dtype.kind != "f":
+            return output.reshape(-1)
+        return output[:, None] if output.ndim == 1 else output
+
+    def take_client_limit(self) -> str | None:
+        return self._load.take_limit()
 
     def describe(self) -> dict[str, str]:
         return {"endpoint": f"{self._server.get('name')} {self._server.get('version')}"}

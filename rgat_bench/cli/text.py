@@ -15,7 +15,6 @@ from rgat_bench.records import as_percentages, shares_of
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.tuned import TuneResult
 
-_BUSY_CPU_SHARE = 0.1
 COLUMNS = 100
 _BAR_WIDTH = 30
 
@@ -54,6 +53,8 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "Plan", f"the whole graph for each batch, because {result.plan_reason}"
     if result.performance:
         yield "Result", _headline(result, result.performance)
+    if result.client_limit:
+        yield "", result.client_limit
     if work := result.work:
         yield "A sample needed", str(work)
         if work.caution:
@@ -73,7 +74,7 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     }.items():
         if shares := shares_of(seconds):
             yield label, as_percentages(shares)
-    if (result.other_load or 0) > _BUSY_CPU_SHARE:
+    if result.was_disturbed:
         yield "Busy machine", f"other work took {result.other_load:.0%} of the cores' time"
     if workers := result.backend.get("workers"):
         yield "Workers", workers + (f", on {len(result.nodes)} Ray nodes" if result.nodes else "")
@@ -110,14 +111,16 @@ def bench_table(result: BenchResult) -> str:
     if result.curves:
         method = f"Server, for about {args['time']:g} s at each rate"
     body = map(_curve, result.curves) if result.curves else _bench_rows(result)
-    heading = _wrapped(f"{machine}; {method}", *result.describe_inputs())
+    heading = _wrapped(f"{machine}; {method}", *result.describe_inputs(), *result.cautions)
     every_node = [_wrapped(*lines)] if (lines := result.describe_every_node()) else []
     return "\n\n".join([heading, *every_node, *body, f"Saved in {args['output']}"])
 
 
 def tune_table(result: TuneResult) -> str:
     best = f"Best: {result.best()}. Run with --tuned {shlex.quote(str(result.folder))}"
-    return f"{_table([trial.cells() for trial in result.trials])}\n{_wrapped(best)}"
+    return (
+        f"{_table([trial.cells() for trial in result.trials])}\n{_wrapped(*result.cautions, best)}"
+    )
 
 
 def verify_table(result: VerifyResult) -> str:
@@ -126,7 +129,9 @@ def verify_table(result: VerifyResult) -> str:
 
 
 def compare_table(result: CompareResult) -> str:
-    return f"{_table(result.rows())}\n\n{_wrapped(*result.cautions(), result.headline())}"
+    demo = ["This is the DEMO, whose figures say nothing about IGBH; give --dataset-path."]
+    cautions = (demo if result.demo else []) + result.cautions
+    return f"{_table(result.rows())}\n\n{_wrapped(*cautions, result.headline())}"
 
 
 def forecast_table(result: ForecastResult) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from rgat_bench.datasets.generated.demo import DEMO_CLASSES, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.registry import (
@@ -41,6 +42,8 @@ def open_dataset(
     """
     if settings.store:
         return _open_store(settings, settings.store, self_loops)
+    if not settings.names_data:
+        settings, likely_classes = or_the_demo(settings), likely_classes or DEMO_CLASSES
     preparation = Preparation(
         folder=settings.prepared,
         feature_dtype=settings.feature_dtype,

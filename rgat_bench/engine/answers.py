@@ -7,6 +7,7 @@ import torch
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.errors import RunError
+from rgat_bench.files.arrays import as_array
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.tasks import Task
 
@@ -25,19 +26,19 @@ FindCause = Callable[[np.ndarray], str | None]
 def on_the_host(output: Output) -> np.ndarray:
     if isinstance(output, np.ndarray) and output.dtype == np.float32:
         return output
-    tensor = torch.as_tensor(output).detach().cpu()
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    rows = as_array(output)
+    return rows.astype(np.float32, copy=False) if rows.dtype.kind == "f" else rows
 
 
 def responses_of(
     output: Output, seeds: np.ndarray, task: Task, find_cause: FindCause
 ) -> np.ndarray:
     """Checks an output, and returns the seeds' classes or, if the task takes them, the outputs."""
-    output = torch.as_tensor(output)
     classes = classes_of(output, seeds, task.dataset, find_cause)
-    if not task.takes_outputs or (output.ndim == 1 and task.takes_classes):
+    has_only_classes = np.ndim(output) == 1
+    if not task.takes_outputs or (has_only_classes and task.takes_classes):
         return classes
-    if output.ndim == 1:
+    if has_only_classes:
         raise RunError(f"the backend gives only classes, and {task.metric} needs its outputs")
     return on_the_host(output)
 
@@ -48,13 +49,12 @@ def classes_of(
     """Checks an output, which holds either logits or classes, and returns the seeds' classes."""
     output, count, class_count = torch.as_tensor(output), len(seeds), dataset.class_count
     if output.shape == (count, class_count) and output.is_floating_point():
-        largest, classes = output.max(dim=1)
-        is_finite = largest.isfinite()  # a NaN reaches the maximum, and -inf may mask a class
-        if not is_finite.all():
-            seed = seeds[~is_finite.cpu().numpy()][0]
+        classes = _places_of_largest(output)
+        if (is_spoilt := classes < 0).any():
+            seed = seeds[is_spoilt][0]
             cause = find_cause(seeds) or "a value may have overflowed; a wider --dtype may help"
             raise RunError(f"{dataset.seed_type} {seed}'s logits are not finite: {cause}")
-        return classes.cpu().numpy()
+        return classes
     if output.shape != (count,) or output.dtype not in _INTEGERS:
         raise RunError(
             f"the backend answered {count} seeds with {output.dtype} {list(output.shape)}, "
@@ -64,6 +64,19 @@ def classes_of(
     if not 0 <= answers.min() <= answers.max() < class_count:
         raise RunError(f"the backend answered with a class outside 0 to {class_count - 1}")
     return answers
+
+
+def _places_of_largest(logits: torch.Tensor) -> np.ndarray:
+    """Gives -1 where the largest is not finite. A NaN counts as largest, and -inf may mask a class.
+
+    NumPy does this on the host, since torch would start a team of threads for each calling thread.
+    """
+    if logits.device.type != "cpu":
+        largest, places = logits.max(dim=1)
+        return places.where(largest.isfinite(), -1).cpu().numpy()
+    rows = as_array(logits)
+    classes = rows.argmax(1)
+    return np.where(np.isfinite(rows[np.arange(len(rows)), classes]), classes, -1)
 
 
 def not_finite_feature(workload: Workload, seeds: np.ndarray) -> str | None:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
-from rgat_bench.datasets.generated.writer import write_graph
+from rgat_bench.datasets.generated.demo import DEMO_CLASSES, built_in_graph, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings, dataset_at
@@ -35,7 +34,6 @@ from rgat_bench.sampling.settings import SamplingSettings
 from rgat_bench.settings import as_typed
 
 _Opener = Callable[..., Dataset]
-_RECIPE_VERSION = 1
 
 
 class Inputs(NamedTuple):
@@ -157,7 +155,7 @@ def _with_module(
 def _data_settings(settings: EngineSettings) -> DataSettings:
     data = settings.data
     if settings.is_demo:
-        return data.model_copy(update={"dataset_path": built_in_graph("demo")})
+        return or_the_demo(data)
     recognised = None if data.store else dataset_at(data.dataset_path)
     return data.model_copy(update={"dataset": data.dataset or recognised})
 
@@ -171,20 +169,12 @@ def _checkpoint_path(settings: EngineSettings) -> Path | None:
     )
 
 
-def built_in_graph(preset: str) -> Path:
-    with locked_cache(f"{preset}-{_RECIPE_VERSION}") as folder:
-        if not (folder / "tiny" / "processed").exists():
-            log.info("Generating the %s graph, once, in %s.", preset, folder)
-            write_graph(folder, GraphRecipe.of(PRESETS[preset]))
-    return folder
-
-
 def demo_checkpoint(model_name: str) -> Path:
     folder, kind = built_in_graph("demo"), find_model(model_name)
     with locked_cache(folder.name):
         if not (checkpoint := folder / f"{model_name.upper()}.pt").exists():
             log.info("Training the demo's model, once.")
-            dataset = IGBH(folder, num_classes=19, self_loops=kind.needs_self_loops)
+            dataset = IGBH(folder, num_classes=DEMO_CLASSES, self_loops=kind.needs_self_loops)
             recipe = kind.recipe._replace(hidden=32, epochs=8, learning_rate=0.01)
             trainer = Trainer(kind, recipe, dataset)
             trainer.train()

@@ -23,7 +23,7 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
-from rgat_bench.graph.paging import use_huge_pages
+from rgat_bench.graph.paging import load_into_memory
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.machine import room_for_files
 from rgat_bench.progress import log, timed_progress
@@ -199,7 +199,8 @@ def _features(
         return {name: table.on_disk() for name, table in tables.items()}
     fit = choices.inputs.data.store or not exceed_memory
     if fit and choices.request.device == CPU and not is_sharded:  # a shard copies its own part
-        use_huge_pages([table.rows for table in tables.values()])
+        arrays = (array for table in tables.values() for array in (table.rows, table.scales))
+        load_into_memory([array for array in arrays if array is not None])
     return tables
 
 

@@ -1,12 +1,13 @@
 """Keeps Numba's compiled code on disk. A cache that is damaged or unwritable costs only time."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from numba import config, njit, types
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 from rgat_bench.errors import InputError
 from rgat_bench.files.folders import cache_folder
@@ -44,6 +45,11 @@ def with_cache(compiler: Any, function: Callable[..., Any], *dependencies: bytes
 
 
 class _ForgivingCache(FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, stamp)
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             return super().load_overload(signature, context)
@@ -55,3 +61,23 @@ class _ForgivingCache(FunctionCache):
     def save_overload(self, signature: Any, result: Any) -> None:
         with suppress(Exception):  # saving also reads the index, which may still be damaged
             super().save_overload(signature, result)
+
+
+class _CheckedFiles(IndexDataCacheFile):
+    """Adds a checksum of the code and of its key, which names the CPU that the code is for.
+
+    Two hosts that compile at once can choose the same file, so the index alone cannot be trusted.
+    """
+
+    def save(self, key: object, data: object) -> None:
+        pickled = self._dump(data)
+        super().save(key, (self._checksum(key, pickled), pickled))
+
+    def load(self, key: object) -> Any:
+        match super().load(key):
+            case (bytes(checksum), bytes(pickled)) if checksum == self._checksum(key, pickled):
+                return pickle.loads(pickled)
+        return None
+
+    def _checksum(self, key: object, pickled: bytes) -> bytes:
+        return hashlib.sha256(repr((key, self._source_stamp)).encode() + pickled).digest()

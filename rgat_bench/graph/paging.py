@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numba import types
 from torch import Tensor
 
@@ -17,19 +18,18 @@ _HUGE_PAGE, _COLLAPSE = 14, 25  # Linux's numbers, of which Python has only the 
 _STEP_BYTES = 1 << 30
 
 
-def use_huge_pages(tables: Sequence[Tensor]) -> None:
-    """Reads the rows into huge pages, so that random reads seldom miss the TLB."""
-    if sys.platform != "linux":
-        return
+def load_into_memory(tables: Sequence[Tensor]) -> None:
+    """Reads the rows now. Where it can, it uses huge pages, so that reads seldom miss the TLB."""
     steps = [
-        (rows.data_ptr() + start, min(_STEP_BYTES, rows.nbytes - start))
+        rows.reshape(-1).view(torch.uint8)[start : start + _STEP_BYTES]
         for rows in tables
         for start in range(0, rows.nbytes, _STEP_BYTES)
     ]
     report = timed_progress("Loading features")
-    for done, (address, size) in enumerate(steps, start=1):
-        for advice in (_HUGE_PAGE, _COLLAPSE):
-            _advise(address, size, np.zeros(1, np.int64), advice)
+    for done, step in enumerate(steps, start=1):
+        for advice in (_HUGE_PAGE, _COLLAPSE) if sys.platform == "linux" else ():
+            _advise(step.data_ptr(), len(step), np.zeros(1, np.int64), advice)
+        step.numpy()[::_PAGE].max()  # the advice reads nothing where huge pages are off
         if len(steps) > len(tables):
             report(done / len(steps))
 

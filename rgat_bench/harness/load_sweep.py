@@ -30,6 +30,13 @@ class LoadSweep:
         self._runner, self._rules, self._bound, self._seconds = runner, rules, bound, seconds
         self.capacity = offline_rate(runner, rules, seconds)
         self._points: list[LoadPoint] = []
+        self._client_limits = {math.inf: runner.client_limit}
+
+    @property
+    def client_limit(self) -> str | None:
+        """Says whether the client was the limit at the lowest rate that failed, or at capacity."""
+        failed = (p.rate for p in self._points if not p.holds and p.rate < self.capacity)
+        return self._client_limits[min(failed, default=math.inf)]
 
     def points(self, rates: Sequence[float] | None) -> list[LoadPoint]:
         """Measures the given rates, or else searches for the highest that holds."""
@@ -66,6 +73,7 @@ class LoadSweep:
         set_rate(test, rate)
         check_memory(test, self._rules.sample_count)
         detail = self._runner.trial(test, f"Serving {rate:,.0f} samples/s")
+        self._client_limits[rate] = self._runner.client_limit
         latencies = detail.latencies
         point = LoadPoint(
             rate=rate,

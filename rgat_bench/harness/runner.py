@@ -17,9 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rgat_bench.backends.http import HttpBackend
+from rgat_bench.backends.registry import HTTP_BACKEND
 from rgat_bench.engine.answers import Output
 from rgat_bench.engine.batching import Batch, Client
 from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.loading import LocalBackend
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
@@ -47,6 +50,8 @@ class Runner:
         self.post_process = PostProcessIGBH(engine.choices.task(), engine.backend.find_cause)
         self.first_batches: list[np.ndarray] = []
         """These are the seeds of the latest test's first batches."""
+        self.client_limit: str | None = None
+        """Says how our own client limited the latest test of an endpoint, if it did."""
         self._warm_up_numbers = itertools.count(-1, -1)  # so that a test's fresh draws are new
         is_deferred = engine.choices.given.scale.response_thread
         self._response_thread = ThreadPoolExecutor(1, "responding") if is_deferred else None
@@ -118,6 +123,9 @@ class Runner:
             sut.client.end()
 
         self.engine.stopwatch.take()
+        is_client = self.engine.choices.backend_name == HTTP_BACKEND
+        if is_client:
+            self.engine.call(_client_limit)  # starts its measurement afresh
         with TemporaryDirectory() as scratch:
             # Given no name, LoadGen would look for audit.config in the working directory.
             audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
@@ -126,6 +134,7 @@ class Runner:
             for thread in threads:
                 thread.start()
             self.engine.wait(sut.client)
+        self.client_limit = self.engine.call(_client_limit) if is_client else None
         for thread in threads:
             thread.join()
         self.first_batches = sut.finish()
@@ -160,6 +169,11 @@ class Runner:
         lg.StartTestWithLogSettings(sut_handle, qsl_handle, test, logging, audit_file)
         lg.DestroyFastSUT(sut_handle)
         lg.DestroyQSL(qsl_handle)
+
+
+def _client_limit(local: LocalBackend) -> str | None:
+    assert isinstance(local.backend, HttpBackend)
+    return local.backend.take_client_limit()
 
 
 def _show_progress(task: str, test: lg.TestSettings, sample_count: int, sut: SUT) -> None:

@@ -8,12 +8,9 @@ from rgat_bench.errors import InputError, reading
 from rgat_bench.harness.logs import MAX_NUMBER
 
 SUMMARY_LOG = "mlperf_log_summary.txt"
-_RESULT_LINES = {
-    "Offline": "Samples per second",
-    "Server": "Completed samples per second",
-    "SingleStream": r"\* Early stopping [\d.]+th percentile estimate",
-    "MultiStream": r"\* Early stopping [\d.]+th percentile estimate",
-}
+_RATE_LINES = {"Offline": "Samples per second", "Server": "Completed samples per second"}
+_STREAMS = "SingleStream", "MultiStream"
+_ESTIMATE_LINE = re.compile(r"\* Early stopping (\d+\.?\d*)th percentile estimate")
 _LATENCY_LINE = re.compile(r"(Min|Max|Mean|\d+\.?\d*)(?: percentile)? latency \(ns\)")
 
 
@@ -30,9 +27,11 @@ class SummaryLog:
     def read(cls, folder: Path) -> "SummaryLog":
         with reading(file := folder / SUMMARY_LOG, "UTF-8 text"):
             text = file.read_text(encoding="utf-8-sig")
-        lines = (line.partition(":") for line in reversed(text.splitlines()))
-        summary = cls(file, text, {" ".join(name.split()): v.strip() for name, _, v in lines})
-        if summary.values.get("Scenario") not in _RESULT_LINES:
+        values: dict[str, str] = {}
+        for name, _, value in (line.partition(":") for line in text.splitlines()):
+            values.setdefault(" ".join(name.split()), value.strip())
+        summary = cls(file, text, values)
+        if values.get("Scenario") not in (*_RATE_LINES, *_STREAMS):
             raise InputError(f"{file} is not the summary of a finished performance run")
         return summary
 
@@ -57,20 +56,33 @@ class SummaryLog:
 
     @property
     def is_rate(self) -> bool:
-        return self.scenario in ("Offline", "Server")
+        return self.scenario in _RATE_LINES
+
+    @property
+    def _estimate(self) -> re.Match[str] | None:
+        """The first is the result. SingleStream's second is only for inferring MultiStream's."""
+        return next(filter(None, map(_ESTIMATE_LINE.fullmatch, self.values)), None)
+
+    @property
+    def score_name(self) -> str:
+        if self.is_rate:
+            return "throughput"
+        return f"{float(self._estimate[1]):g}th percentile latency" if self._estimate else "latency"
 
     @property
     def score(self) -> float | None:
         """Returns samples/s, or a stream's latency in ns, or None if it had too few queries."""
-        names = (name for name in self.values if re.fullmatch(_RESULT_LINES[self.scenario], name))
-        name = next(names, _RESULT_LINES[self.scenario] if self.is_rate else None)
-        return self.number(name) if name else None
+        if self.is_rate:
+            return self.number(_RATE_LINES[self.scenario])
+        return self.number(self._estimate[0]) if self._estimate else None
 
     @property
     def headline(self) -> str:
         if (score := self.score) is None:
             return "too few queries to estimate the latency"
-        return f"{score:,.10g} samples/s" if self.is_rate else f"{score / 1e6:,.3f} ms"
+        if self.is_rate:
+            return f"{score:,.10g} samples/s"
+        return f"{score / 1e6:,.3f} ms of {self.score_name}"
 
     @property
     def latencies(self) -> dict[str, float]:

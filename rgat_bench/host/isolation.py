@@ -85,7 +85,7 @@ class Isolated:
         return message
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS's error if all have exited
             os.killpg(self.pid, signal.SIGKILL)
         self._child.wait()
 

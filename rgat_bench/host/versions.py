@@ -1,7 +1,9 @@
 """Compares the installed libraries with the bounds that rgat-bench declares."""
 
+import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,17 @@ def version_checks() -> Iterator[Check]:
     yield from faults or [Check("versions", True, f"every library is as new as {_NAME} needs")]
 
 
+def install_command(*names: str) -> str:
+    """Names the libraries themselves, since rgat-bench and so its extras are not on PyPI."""
+    bounds = {}
+    with suppress(metadata.PackageNotFoundError):
+        bounds = {requirement.name: requirement.specifier for requirement, _ in _requirements()}
+    packages = (name.replace("_", "-") for name in names)
+    return shlex.join(["pip", "install", *(f"{name}{bounds.get(name, '')}" for name in packages)])
+
+
 def _fault(requirement: Requirement, is_extra: bool) -> Check | None:
-    name, remedy = requirement.name, f"`pip install '{requirement.name}{requirement.specifier}'`"
+    name, remedy = requirement.name, f"`{install_command(requirement.name)}`"
     try:
         installed = metadata.version(name)
         # A vendor's build, such as torch 2.3.0a0+git, counts as its release.

@@ -13,7 +13,7 @@ from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECOND
 from rgat_bench.models.base import Model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelSettings
 from rgat_bench.models.remote import RemoteModel
-from rgat_bench.runtime.result import GraphFacts, ModelFacts
+from rgat_bench.runtime.result import GENERATED, GraphFacts, ModelFacts
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import OFFICIAL_FANOUTS
 
@@ -56,7 +56,7 @@ def obstacles(choices: Choices, checkpoint_md5: str | None, test: lg.TestSetting
     """Yields each reason why the run could not be submitted in the closed division."""
     dataset, model = choices.dataset, choices.given.model
     if dataset.generated:
-        yield "the graph is generated"
+        yield GENERATED
     elif not is_official(dataset):
         yield f"the dataset is not IGBH-full with {CLASSES:,} classes and {SAMPLES:,} samples"
     if choices.backend_name == HTTP_BACKEND:

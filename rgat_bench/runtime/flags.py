@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import OneOf, Settings, as_typed, flag, has_flag, is_operand
+from rgat_bench.settings import Settings, as_typed, choices_of, flag, has_flag, is_operand
 
 _TAKE_FLAGS = ("--base", "--new")
 
@@ -120,18 +120,8 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
         text += " (required)"
     elif field.default is not None:
         text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
-    choices = [choice for kind in (field.annotation, *field.metadata) for choice in _choices(kind)]
+    choices = choices_of(field)
     return {
         "help": text,
         "metavar": "|".join(dict.fromkeys(choices)) or name.rpartition("_")[2].upper(),
     }
-
-
-def _choices(kind: object) -> list[str]:
-    if isinstance(kind, OneOf):
-        return list(kind.names)
-    if get_origin(kind) is Literal:
-        return list(map(str, get_args(kind)))
-    if get_origin(kind) is tuple:
-        return []
-    return [choice for inner in get_args(kind) for choice in _choices(inner)]

@@ -104,6 +104,7 @@ def measure(
         stage_seconds=stages.host,
         gpu_stage_seconds=stages.gpu,
         other_load=None if is_on_ray else other_load,  # Ray's workers would count as other load
+        client_limit=None if score else runner.client_limit,
         peak_memory_bytes=own_memory + report.workers_memory_bytes,
         peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,

@@ -1,5 +1,6 @@
 """Defines the result that a run returns and writes as `results.json`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,10 @@ from rgat_bench.harness.result import Mode, Performance, Score
 from rgat_bench.records import Optimisation, Record, roughly
 
 RESULTS_FILE = "results.json"
+GENERATED = "the graph is generated"
+GENERATED_CAUTION = "The graph is generated, so its figures say nothing about IGBH."
 _SHOWN_DIGITS = 12
+_BUSY_CPU_SHARE = 0.1
 
 
 class Work(Record):
@@ -125,6 +129,8 @@ class RunResult(Record):
     """These are by the GPU's clock, and overlap the host's."""
     other_load: float | None = None
     """The share of the run's cores that other processes used, where that can be measured."""
+    client_limit: str | None = None
+    """Says how our own client held an endpoint back, so that the figure is not the endpoint's."""
     peak_memory_bytes: int
     """Private memory, which leaves out the mapped dataset."""
     peak_gpu_memory_bytes: int | None
@@ -147,6 +153,14 @@ class RunResult(Record):
     def departures(self) -> list[str]:
         """Lists `not_submittable`, except for a user's own graph, which nobody means to submit."""
         return [] if self.graph and self.graph.is_users else self.not_submittable
+
+    @property
+    def is_generated(self) -> bool:
+        return GENERATED in self.not_submittable
+
+    @property
+    def was_disturbed(self) -> bool:
+        return (self.other_load or 0) > _BUSY_CPU_SHARE
 
     @property
     def logged_outputs(self) -> int | None:
@@ -192,6 +206,18 @@ class RunResult(Record):
             if missing := set(needed.split()) - getattr(self, field).keys():
                 raise ValueError(f"{field} lacks {', '.join(sorted(missing))}")
         return self
+
+
+def cautions_about(results: Sequence[RunResult]) -> list[str]:
+    """Lists what a reader must know before trusting the speed of these runs."""
+    cautions = []
+    if any(result.is_generated and not result.demo for result in results):
+        cautions.append(GENERATED_CAUTION)
+    if loads := [result.other_load or 0 for result in results if result.was_disturbed]:
+        cautions.append(
+            f"The machine was busy: other work took {max(loads):.0%} of its cores' time."
+        )
+    return cautions + [result.client_limit for result in results if result.client_limit][:1]
 
 
 def own_result(folder: Path | None) -> RunResult | None:

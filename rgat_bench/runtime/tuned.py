@@ -59,6 +59,7 @@ class TuneResult(Record):
     trials: list[TuneTrial]
     backend: str | None = None
     demo: bool = False
+    cautions: list[str] = Field(default_factory=list)
 
     def best(self) -> str:
         flags = " ".join(

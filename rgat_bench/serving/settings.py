@@ -64,6 +64,8 @@ class ServeSettings(AnswerSettings):
     )
 
 
-def require_extra(extra: str, what: str, *modules: str) -> None:
+def require_libraries(what: str, *modules: str) -> None:
     if missing := [name for name in modules if not find_spec(name)]:
-        raise InputError(f"{what} needs {missing[0]}: pip install 'rgat-bench[{extra}]'")
+        from rgat_bench.host.versions import install_command  # --help does not need it
+
+        raise InputError(f"{what} needs {' and '.join(missing)}: {install_command(*missing)}")

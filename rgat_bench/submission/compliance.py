@@ -24,19 +24,26 @@ from rgat_bench.submission.inputs import checked_inputs
 from rgat_bench.submission.rounds import CURRENT
 from rgat_bench.submission.steps import Steps, steps_in
 
+REQUIRED_TESTS, OPTIONAL_TESTS = ("TEST01",), ("TEST04",)
 _TEST04_REMEDY = "TEST04 is not required of R-GAT, and only --sampling disjoint can expect to pass"
 _FIXED_REMEDY = "with --sampling disjoint an answer does not depend on its batch"
 _FRESH_REMEDY = "fresh draws can differ that much by chance, and only another --seed changes them"
 
 
-def run_tests(run: RunSettings, tests: Sequence[str], folder: Path) -> list[Check]:
+def run_tests(run: RunSettings, wanted: Sequence[str] | None, folder: Path) -> list[Check]:
+    """Unless the user names the tests, one that R-GAT does not need gives only a note."""
+    deciding, noted = (wanted, ()) if wanted else (REQUIRED_TESTS, OPTIONAL_TESTS)
     with steps_in(folder, checked_inputs(with_tuned(run))) as steps:
         plain = steps.performance()
         if not plain.valid:
             steps.redo_next_time(PERFORMANCE)
             reasons = " ".join(plain.invalid_reasons)
             return [Check("performance", False, f"INVALID, so no test can pass: {reasons}")]
-        return [check for test in dict.fromkeys(tests) for check in run_test(test, steps, plain)]
+        checks = [
+            check for test in dict.fromkeys(deciding) for check in run_test(test, steps, plain)
+        ]
+        notes = (check for test in noted for check in run_test(test, steps, plain))
+        return checks + [note._replace(passed=note.passed or None) for note in notes]
 
 
 def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
@@ -115,7 +122,8 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
             for n, f in LabelSettings.options().items()
         }
     )
-    dataset, answers = open_dataset(labels), [expected[indices], found]
+    dataset = open_dataset(labels, plain.graph.classes if plain.graph else None)
+    answers = [expected[indices], found]
     if outputs:
         dataset.fit_to(outputs)
     task = Task.of(dataset, labels.metric)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS
@@ -105,7 +106,8 @@ def _of_kind(result: RunResult, *kinds: str) -> list[Optimisation]:
 
 def measurements(result: RunResult) -> dict[str, str]:
     args, md5 = result.args, result.checkpoint_md5
-    weights = f"{Path(args['model_path']).name} (md5 {md5})" if md5 else "none: random weights"
+    name = Path(args["model_path"]).name if args["model_path"] else "the demo's checkpoint"
+    weights = f"{name} (md5 {md5})" if md5 else "none: random weights"
     return {
         "input_data_types": result.feature_dtype,
         "retraining": "yes" if md5 and md5 != CHECKPOINT_MD5 else "no",
@@ -139,6 +141,17 @@ def rules_conf() -> Conf:
     return Conf({("rgat", "Offline", key): value for key, value in rules.items()})
 
 
+def _scoring(result: RunResult) -> str:
+    """MLCommons' scorer reads one byte of each response unless it is told their type."""
+    size = IGBH_SIZES.get(result.args["dataset"], "full" if result.args["store"] else "tiny")
+    return (
+        "Each response is a class in int64. To score the untruncated accuracy log with MLCommons' "
+        "own script, run this in `graph/R-GAT` of mlcommons/inference:\n\n"
+        "    python tools/accuracy_igbh.py --mlperf-accuracy-file mlperf_log_accuracy.json "
+        f"--dataset-path igbh --dataset-size {size} --dtype int64 --output-file accuracy.txt\n"
+    )
+
+
 def readme(result: RunResult, command: str) -> str:
     lists = {
         "Departures from the closed division": result.not_submittable,
@@ -146,7 +159,7 @@ def readme(result: RunResult, command: str) -> str:
     }
     return (
         f"# R-GAT, Offline\n\nMeasured with rgat-bench {result.version}, whose source is in "
-        f"`{CURRENT.source}/rgat/rgat-bench`.\n\n    {command}\n"
+        f"`{CURRENT.source}/rgat/rgat-bench`.\n\n    {command}\n\n{_scoring(result)}"
     ) + "".join(
         f"\n## {heading}\n\n" + "".join(f"- {item}\n" for item in items)
         for heading, items in lists.items()

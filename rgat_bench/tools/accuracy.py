@@ -46,6 +46,8 @@ def accuracy(**options: Any) -> Score:
     if text_file.resolve() == log_file.resolve():
         raise InputError(f"--output-file would overwrite the log, {log_file}")
     run = own_result(log_file.parent)
+    if not (data.names_data or (run and run.demo)):
+        raise InputError("give the dataset that the log answers for, with --dataset-path")
     graph = run.graph if run and run.graph and run.graph.is_users else None
     classes = graph.classes if graph else run.args["num_classes"] if run else None
     if graph and run and not data.task:

@@ -17,7 +17,7 @@ from rgat_bench.analysis.bench_result import (
     LoadCurve,
 )
 from rgat_bench.analysis.bench_settings import BenchSettings, Configuration
-from rgat_bench.analysis.trials import Side, Trial, quietly, rounds, verified
+from rgat_bench.analysis.trials import Side, Trial, cautions_for, quietly, rounds, verified
 from rgat_bench.backends.registry import DEFAULT_BACKENDS, HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, KernelError, RunError
@@ -73,6 +73,7 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
             if any(each.get("verified") is False for each in checked):
                 row = row.model_copy(update={"speedup": None})
             rows.append(row.model_copy(update=checked[0]))
+        facts["cautions"] = cautions_for(trial for runs in trials.values() for trial in runs)
         facts["system"] = next(runs[0].result for runs in trials.values() if runs[0].result).system
     ran = found if settings.scenario == "Server" else trials
     facts["every_node"] = _every_node(settings, options_of, ran, agreement)
@@ -85,7 +86,7 @@ def _workload_options(settings: BenchSettings) -> dict[str, Any]:
     options = {name: value for name, value in settings.given_to_groups().items() if name not in own}
     if settings.data.names_data or settings.model.module or HTTP_BACKEND in settings.backends:
         return options
-    from rgat_bench.engine.inputs import built_in_graph
+    from rgat_bench.datasets.generated.demo import built_in_graph
 
     weights = {"random_weights": not settings.model.model_path}
     return options | weights | {"dataset_path": built_in_graph("benchmark")}

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat
 
 from rgat_bench.analysis.compare_result import COMPARE_FILE, CompareResult
 from rgat_bench.analysis.intervals import Change
-from rgat_bench.analysis.trials import Side, rounds
+from rgat_bench.analysis.trials import Side, cautions_for, rounds
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.errors import InputError
@@ -91,6 +91,7 @@ def _compare_sides(settings: CompareSettings) -> CompareResult:
         tolerance=settings.tolerance,
         verdict=change.verdict(settings.tolerance),
         demo=bool(own and own.demo),
+        cautions=cautions_for(trial for side in sides for trial in side.trials),
     )
 
 

@@ -16,8 +16,8 @@ class ComplianceSettings(WorkloadSettings):
     backend: BackendSettings
     presets: PresetSettings
     load: LoadSettings
-    tests: Listed[Literal["TEST01", "TEST04"]] = option(
-        ("TEST01", "TEST04"), "the tests to run; MLPerf requires only TEST01 of R-GAT"
+    tests: Listed[Literal["TEST01", "TEST04"]] | None = option(
+        None, "the tests that must pass (default: TEST01, with TEST04 as a note)"
     )
     output: Path = option(Path("output/compliance"), "the folder for the runs and their verdicts")
 

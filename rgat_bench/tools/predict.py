@@ -7,7 +7,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_writable
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
-from rgat_bench.serving.settings import NPY, PredictSettings, require_extra
+from rgat_bench.serving.settings import NPY, PredictSettings, require_libraries
 
 
 @takes_options(PredictSettings, "dataset_path")
@@ -16,7 +16,7 @@ def predict(**options: Any) -> Path:
     settings = PredictSettings.of(options)
     settings.for_engine().require_inputs()
     if settings.suffix != NPY:
-        require_extra("predict", f"a {settings.suffix} file", "pyarrow")
+        require_libraries(f"a {settings.suffix} file", "pyarrow")
     file = settings.output.resolve()
     inputs = settings.data.dataset_path, settings.data.nodes, settings.model.model_path
     if file.is_dir() or any(isinstance(each, Path) and each.resolve() == file for each in inputs):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rgat_bench.keywords import takes_options
-from rgat_bench.serving.settings import ServeSettings, require_extra
+from rgat_bench.serving.settings import ServeSettings, require_libraries
 
 
 @takes_options(ServeSettings, "dataset_path")
@@ -12,7 +12,7 @@ def serve(**options: Any) -> None:
     settings = ServeSettings.of(options)
     settings.refuse(["nodes"], "serve, which answers for any node")
     settings.for_engine().require_inputs()
-    require_extra("serve", "serve", "aiohttp", "prometheus_client")
+    require_libraries("serve", "aiohttp", "prometheus_client")
     from rgat_bench.serving.listening import run_server
 
     run_server(settings)

@@ -21,7 +21,7 @@ from rgat_bench.machine import free_memory
 from rgat_bench.pickling import objects_among
 from rgat_bench.progress import log, report_progress
 from rgat_bench.runtime.output import publish_texts
-from rgat_bench.runtime.result import RunResult
+from rgat_bench.runtime.result import RunResult, cautions_about
 from rgat_bench.runtime.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, option
 
@@ -74,6 +74,7 @@ def _find_fastest(settings: TuneSettings) -> TuneResult:
         trials=search.trials,
         backend=first.runtime,
         demo=first.demo,
+        cautions=cautions_about([first]),
     )
 
 

@@ -40,6 +40,8 @@ class Finding(NamedTuple):
     dates: list[str]
     machines: list[str]
     is_demo: bool = False
+    cautions: Sequence[str] = ()
+    """A reader must know these before the verdicts."""
 
 
 def machine_of(system: dict[str, str]) -> list[str]:
@@ -60,6 +62,7 @@ def as_html(findings: Sequence[Finding]) -> str:
         title=_TITLE,
         findings=findings,
         context=_context(findings),
+        cautions=_cautions(findings),
         headline=next((finding.chart for finding in findings if finding.chart), None),
         colours=COLOURS,
     )
@@ -67,12 +70,17 @@ def as_html(findings: Sequence[Finding]) -> str:
 
 def as_markdown(findings: Sequence[Finding]) -> str:
     verdicts = (f"- {_literal(text)}" for finding in findings for text in finding.verdicts)
-    blocks = [f"# {_TITLE}", _literal(_context(findings)), "\n".join(verdicts)]
+    opening = map(_literal, [_context(findings), *_cautions(findings)])
+    blocks = [f"# {_TITLE}", *opening, "\n".join(verdicts)]
     for section in (section for finding in findings for section in finding.sections):
         header, *rows = ([*map(_literal, row)] for row in [section.header, *section.rows])
         table = (f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
         blocks += [f"## {_literal(section.title)}", "\n".join(table), *map(_literal, section.notes)]
     return "\n\n".join(blocks) + "\n"
+
+
+def _cautions(findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(caution for finding in findings for caution in finding.cautions))
 
 
 def _context(findings: Sequence[Finding]) -> str:

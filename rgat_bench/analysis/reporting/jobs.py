@@ -25,8 +25,8 @@ def compare_finding(name: str, result: CompareResult) -> Finding:
         band=100 * result.tolerance,
     )
     verdict = f"{result.headline()} New is {result.new}, and base is {result.base}."
-    section = Section.of(f"Base against new, in {name}", result.rows(), None, *result.cautions())
-    return Finding([verdict], chart, [section], *_context(result), result.demo)
+    section = Section.of(f"Base against new, in {name}", result.rows())
+    return Finding([verdict], chart, [section], *_context(result), result.demo, result.cautions)
 
 
 def bench_finding(name: str, result: BenchResult) -> Finding:
@@ -45,7 +45,7 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
         ranked = sorted(curves, key=lambda c: (c.verified is False, -(c.highest_rate or 0)))
         chart = LoadChart(series, 1e3 * curves[0].bound)
         verdicts = [*(curve.headline() for curve in ranked), *result.describe_every_node()]
-        return Finding(verdicts, chart, sections, *context)
+        return Finding(verdicts, chart, sections, *context, cautions=result.cautions)
     is_rate = not result.rows[0].latency_90
     unit = "samples/s" if is_rate else "ms of 90th percentile latency"
     estimates = {_label(row): _estimate(row) for row in result.rows if row.verified is not False}
@@ -67,7 +67,7 @@ def bench_finding(name: str, result: BenchResult) -> Finding:
         ),
         Section.of(f"Memory, share of the ceilings and time, in {name}", costs),
     ]
-    return Finding(verdicts, bars, sections, *context)
+    return Finding(verdicts, bars, sections, *context, cautions=result.cautions)
 
 
 def tune_finding(name: str, result: TuneResult) -> Finding:
@@ -88,7 +88,7 @@ def tune_finding(name: str, result: TuneResult) -> Finding:
     verdict = (
         f"In {name}, the best settings for {result.backend or 'the backend'} are {result.best()}."
     )
-    return Finding([verdict], chart, [section], *_context(result), result.demo)
+    return Finding([verdict], chart, [section], *_context(result), result.demo, result.cautions)
 
 
 def forecast_finding(name: str, result: ForecastResult) -> Finding:

@@ -13,7 +13,7 @@ from rgat_bench.harness.official import SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
 from rgat_bench.records import as_percentages, shares_of
 from rgat_bench.runtime.folders import PERFORMANCE, ResultFolder, read_fields
-from rgat_bench.runtime.result import RunResult, own_result
+from rgat_bench.runtime.result import RunResult, cautions_about, own_result
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.settings import as_typed
 
@@ -64,15 +64,20 @@ class Run:
         return bool(self.summary and self.summary.is_valid and (not self.own or self.own.valid))
 
     @property
+    def is_client_limited(self) -> bool:
+        return bool(self.own and self.own.client_limit)
+
+    @property
     def figure(self) -> float:
         """Returns the result in `unit`, or 0 if the run cannot be ranked."""
-        if not (self.summary and self.is_valid):
+        if not (self.summary and self.is_valid) or self.is_client_limited:
             return 0
         return self.peak or (self.summary.score or 0) / (1 if self.summary.is_rate else 1e6)
 
     @property
     def unit(self) -> str:
-        return "samples/s" if self.summary and self.summary.is_rate else "ms"
+        assert self.summary
+        return "samples/s" if self.summary.is_rate else f"ms of {self.summary.score_name}"
 
     @property
     def machine(self) -> str:
@@ -90,7 +95,7 @@ class Run:
     @property
     def dataset(self) -> str:
         if own := self.own:
-            generated = " (generated)" if "the graph is generated" in own.not_submittable else ""
+            generated = " (generated)" if own.is_generated else ""
             name = "the demo" if own.demo else own.args["dataset"] or f"store {own.args['store']}"
             if own.graph and own.graph.is_users:
                 name = f"your own, {own.graph}"
@@ -106,7 +111,7 @@ class Run:
 
     def is_comparable_with(self, other: "Run") -> bool:
         assert self.summary and other.summary  # noqa: PT018
-        loads = [(each.scenario, _bound(each)) for each in (self.summary, other.summary)]
+        loads = [_load_of(each) for each in (self.summary, other.summary)]
         # Any other Server run only serves the rate that it was offered.
         shows_speed = self.summary.scenario != "Server" or bool(self.peak and other.peak)
         return shows_speed and loads[0] == loads[1] and self.did_the_work_of(other)
@@ -120,7 +125,14 @@ class Run:
             text = f"an offered {text} (not its capacity)"
         if (bound := _bound(self.summary)) and (tail := self.summary.latencies.get("99")):
             text += f", with p99 {1e3 * tail:,.2f} ms against a bound of {bound:g} ms"
-        return text
+        return f"{text}, limited by our client" if self.is_client_limited else text
+
+    def cautions(self) -> list[str]:
+        if not self.own:
+            return []
+        reasons = "; ".join(self.own.departures)
+        unsubmittable = [f"It cannot be submitted: {reasons}."] if reasons else []
+        return cautions_about([self.own]) + unsubmittable
 
     def accuracy(self) -> str:
         if not (score := self.score):
@@ -202,6 +214,13 @@ def _full_logs_of(result: ResultFolder) -> Path | None:
     kept = result.submitter.resolve().parent.parent / "runs" / result.system / PERFORMANCE
     ours, theirs = kept / SUMMARY_LOG, result.performance / SUMMARY_LOG
     return kept if ours.exists() and theirs.exists() and filecmp.cmp(ours, theirs, False) else None
+
+
+def _load_of(summary: SummaryLog) -> tuple[object, ...]:
+    """Results can be ranked together only if LoadGen measured the same thing for each."""
+    is_multi_stream = summary.scenario == "MultiStream"
+    query_size = summary.values.get("samples_per_query") if is_multi_stream else None
+    return summary.scenario, summary.score_name, _bound(summary), query_size
 
 
 def _peak(own: RunResult | None, folder: Path | None) -> float | None:

@@ -1,6 +1,7 @@
 """Sets runs side by side. Only VALID runs that did the same work are ranked."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
@@ -15,6 +16,10 @@ _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
 _NOT_COMPARABLE = (
     "Runs that differ in their graph, model or fan-outs, or do not record them, are not comparable."
 )
+_OTHER_LOADS = (
+    "Runs that differ in their scenario or load are not comparable, and nor are Server's offered "
+    "rates."
+)
 
 
 def runs_finding(runs: dict[str, Run]) -> Finding:
@@ -28,7 +33,7 @@ def runs_finding(runs: dict[str, Run]) -> Finding:
     some = next(iter(runs.values()))
     are_alike = all(run is some or run.did_the_work_of(some) for run in runs.values())
     sections = [
-        Section("Results", *_columns(overviews), notes=[] if are_alike else [_NOT_COMPARABLE]),
+        Section("Results", *_columns(overviews)),
         *(
             _latency(scenario, {n: s for n, s in summaries.items() if s.scenario == scenario})
             for scenario in dict.fromkeys(summary.scenario for summary in summaries.values())
@@ -38,14 +43,31 @@ def runs_finding(runs: dict[str, Run]) -> Finding:
         _settings(runs),
     ]
     charts = [_bars(group) for group in groups]
+    cautions = list(_cautions(runs))
+    if not are_alike or len(groups) > 1:
+        listed = " | ".join(", ".join(group) for group in groups)
+        apart = f" These stand apart: {listed}." if len(groups) > 1 else ""
+        cautions.insert(0, (_OTHER_LOADS if are_alike else _NOT_COMPARABLE) + apart)
+    # A lone bar would be read against the figures beside it, which are of other work.
+    shown = [chart for chart in charts if len(chart.values) > 1 or len(groups) == 1]
     return Finding(
-        list(_verdicts(runs, groups, charts)),
-        max(charts, key=lambda chart: len(chart.values), default=None),
+        list(_verdicts(runs, groups, charts, names_datasets=not are_alike)),
+        max(shown, key=lambda chart: len(chart.values), default=None),
         [section for section in sections if section.rows],
         [day for run in runs.values() for day in run.dates or [""]],
         [run.machine for run in runs.values()],
         any(run.own and run.own.demo for run in runs.values()),
+        cautions,
     )
+
+
+def _cautions(runs: dict[str, Run]) -> Iterator[str]:
+    """Gives each caution once, with the names of the runs that it applies to."""
+    names = defaultdict(list)
+    for name, run in runs.items():
+        for caution in run.cautions():
+            names[caution].append(name)
+    return (f"{', '.join(listed)}: {caution}" for caution, listed in names.items())
 
 
 def _comparable_groups(runs: dict[str, Run]) -> list[dict[str, Run]]:
@@ -97,16 +119,19 @@ def _bars(group: dict[str, Run]) -> Bars:
 
 
 def _verdicts(
-    runs: dict[str, Run], groups: list[dict[str, Run]], charts: list[Bars]
+    runs: dict[str, Run], groups: list[dict[str, Run]], charts: list[Bars], names_datasets: bool
 ) -> Iterator[str]:
     for group, chart in zip(groups, charts, strict=True):
         name, run = next(iter(group.items()))
         is_rate = bool(run.summary and run.summary.is_rate)
         alone = f"{_with_backend(name, run)} is VALID, at {run.headline()}."
-        yield chart.verdict(is_rate) if len(group) > 1 else alone
+        verdict = chart.verdict(is_rate) if len(group) > 1 else alone
+        yield f"{verdict} Dataset: {run.dataset}." if names_datasets else verdict
     for name, run in runs.items():
         if run.summary and not run.figure:
             state = "without a result" if run.is_valid else "INVALID"
+            if run.is_valid and run.is_client_limited:
+                state = f"VALID, at {run.headline()}"
             yield f"{_with_backend(name, run)} is {state}, and is not ranked."
         elif run.accuracy() and not run.summary:
             yield f"{_with_backend(name, run)} scores {run.accuracy()}."

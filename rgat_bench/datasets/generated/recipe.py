@@ -137,6 +137,11 @@ class Footprint(NamedTuple):
         """Adds the scratch file of the largest sort, that of the citations."""
         return self.graph_bytes + 8 * (2 * self._recipe.edges(CITES.name).total + self.papers)
 
+    @property
+    def split_bytes(self) -> int:
+        """Bounds the ids of the training and validation papers, as the store does."""
+        return 5 * self.papers
+
     def feature_bytes(self, dtype: str) -> int:
         scale = 4 if FORMATS[dtype].scaled_to else 0
         return sum(self.node_counts.values()) * (

@@ -17,6 +17,7 @@ from rgat_bench.engine.sharding import Ids, Piece, RaySharding
 from rgat_bench.engine.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.engine.workers.worker import MAX_BATCHES, Worker
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.host.versions import install_command
 from rgat_bench.machine import usable_cores
 
 _PLACEMENT_SECONDS = 20
@@ -73,7 +74,7 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise InputError("--ray-address needs Ray: pip install 'rgat-bench[ray]'") from None
+        raise InputError(f"--ray-address needs Ray: {install_command('ray')}") from None
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **embedded)
     except (OSError, ValueError, RuntimeError) as error:

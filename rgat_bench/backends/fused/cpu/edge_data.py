@@ -49,13 +49,12 @@ def locate_features(bound: Any, scratch: Any, first: int, degree: int) -> None:
         rows[edge] = data.features + 4 * width * scratch.edge_places[first + edge]
     if not bound.term.self_loops:
         return
-    rows[stored], share = loop, np.float32(1 / max(1, stored) if data.loop_rule == MEAN_LOOP else 1)
+    rows[stored], share = loop, 1 / max(1, stored) if data.loop_rule == MEAN_LOOP else 1.0
     for column in range(width):
-        loop[column] = data.loop_fill[0]
-    for edge in range(0 if data.loop_rule == CONSTANT_LOOP else stored):
-        features = at(np.float32, rows[edge])
-        for column in range(width):
-            loop[column] += share * features[column]
+        total = 0.0  # in float64, since a hub has many edges
+        for edge in range(0 if data.loop_rule == CONSTANT_LOOP else stored):
+            total += at(np.float32, rows[edge])[column]
+        loop[column] = data.loop_fill[0] + share * total
 
 
 @compiled
@@ -82,10 +81,10 @@ def add_to_sums(
     for head in range(first_head, min(first_head + HEAD_GROUP, product.heads)):
         out = at(np.float32, sums + 4 * head * product.head_width)
         for column in range(data.feature_width):
-            total, row = np.float32(0), column * product.heads + head
+            total, row = 0.0, column * product.heads + head
             for edge in range(degree):
                 value = at(np.float32, scratch.edge_rows[edge])[column]
                 total += value * weights[HEAD_GROUP * edge + head - first_head]
             projection = at(np.float32, data.projection + 4 * row * product.head_width)
             for place in range(product.head_width):
-                out[place] += total * projection[place]
+                out[place] += np.float32(total) * projection[place]

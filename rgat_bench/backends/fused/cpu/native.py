@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 from rgat_bench.backends.fused.cpu.kernels.code import I32, I64, call
 
+PYTHONS_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+"""The clock that `time.monotonic` reads. On macOS, CLOCK_MONOTONIC also counts time asleep."""
 yield_core = types.ExternalFunction("sched_yield", types.intc())
 read_file, write_file = (
     types.ExternalFunction(name, types.int64(types.intc, types.int64, types.int64))
@@ -52,7 +54,7 @@ def atomic_read(typing_context: Any, address: Any) -> Any:
 def nanoseconds(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         slot = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
-        call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), slot)
+        call(builder, "clock_gettime", I32, I32(PYTHONS_CLOCK), slot)
         seconds, rest = cgutils.unpack_tuple(builder, builder.load(slot), 2)
         return builder.add(builder.mul(seconds, I64(10**9)), rest)
 

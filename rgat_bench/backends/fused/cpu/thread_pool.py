@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from threading import Lock, Thread, current_thread
+from functools import partial
+from threading import Lock, get_native_id
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from rgat_bench.backends.fused.cpu.team import Seat, Team, help_callers
 from rgat_bench.backends.fused.cpu.timing import STAGES
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.files.compiled import compile_now
+from rgat_bench.host.threads import NativeThread
 
 _LINE_WORDS = 8
 
@@ -61,15 +63,11 @@ class ThreadPool:
         )
         self.team = shared.arena.store_records(Team, [team])
         compile_now(help_callers)
+        self._stop = weakref.finalize(self, shared.stop, threads - 1)
         self._helpers = [
-            Thread(
-                target=_help, args=[shared, self.team, limits, own, n], name="fused", daemon=True
-            )
-            for n, own in enumerate(nanoseconds[callers:])
+            NativeThread(partial(_help, shared, self.team, limits, own, number))
+            for number, own in enumerate(nanoseconds[callers:])
         ]
-        self._stop = weakref.finalize(self, shared.stop, len(self._helpers))
-        for helper in self._helpers:
-            helper.start()
 
     def free_place(self) -> Place:
         """If there are more callers than seats, they wait for the first."""
@@ -80,7 +78,7 @@ class ThreadPool:
 
     def close(self) -> None:
         self._stop()
-        for helper in set(self._helpers) - {current_thread()}:
+        for helper in self._helpers:
             helper.join()
 
 
@@ -106,5 +104,5 @@ class _Shared:
 
 def _help(shared: _Shared, team: int, limits: Limits, nanoseconds: np.ndarray, home: int) -> None:
     arena = Arena()  # allocated here, on this thread's NUMA node
-    scratch = new_scratch(limits, arena, nanoseconds, current_thread().native_id or 0)
+    scratch = new_scratch(limits, arena, nanoseconds, get_native_id())
     help_callers(team, scratch, home)

@@ -17,7 +17,7 @@ HEAD_GROUP = 4
 HEAD_GROUP_BYTES = 4 * HEAD_GROUP
 _SIGN_BITS = -0x7F7F7F80  # of four bytes; flipping them adds 128 to each
 KEYS_AHEAD = 4
-MIN_EXPONENT = -50.0  # a smaller weight would change no sum, and denormals are slow
+MIN_EXPONENT = -85.0  # a smaller power counts as zero, since denormals are slow
 
 
 def score(
@@ -156,15 +156,19 @@ def softmax(
         return leaky_relu(given + targets, slope.load(F32))
 
     targets = for_each_edge(target.load(F32, HEAD_GROUP))
-    largest, total = (Variable(code.constant(first, F32, lanes)) for first in (-math.inf, 0))
+    largest = Variable(code.constant(-math.inf, F32, lanes))
+    total, excess = (Variable(code.constant(0, F32, lanes)) for _ in range(2))
     with code.loop(size, 4 * lanes) as at:
         is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
         largest.value = is_own.choose(largest.value.at_least(activated(given)), largest.value)
     peak = over_the_edges(largest.value, Value.at_least)
     with code.loop(size, 4 * lanes) as at:
         is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
-        power = exp(is_own.choose(activated(given) - peak, 0).at_least(MIN_EXPONENT))
-        total.value += is_own.choose(power, 0)
+        power = exp(is_own.choose(activated(given) - peak, 0))
+        # This is Kahan's summation, since a plain sum over a hub's edges would drift.
+        term, earlier = is_own.choose(power, 0) - excess.value, total.value
+        total.value = earlier + term
+        excess.value = (total.value - earlier) - term
         (scores + at).store(is_own.choose(power, given))
     inverse = total.value.like(1) / over_the_edges(total.value, Value.__add__)
     with code.loop(size, 4 * lanes) as at:
@@ -178,10 +182,12 @@ def leaky_relu(values: Value, slope: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """Splits off a power of two, and sums Taylor's series for the rest to fp32's precision."""
+    is_negligible = x < MIN_EXPONENT
+    x = x.at_least(MIN_EXPONENT)
     rounder = 1.5 * 2**23
     shifted = x * (1 / math.log(2)) + rounder
     rest = x.plus_product(shifted - rounder, x.like(-math.log(2)))
     series = x.like(1 / math.factorial(7))
     for power in reversed(range(7)):
         series = x.like(1 / math.factorial(power)).plus_product(series, rest)
-    return series * (shifted.view(I32) + 127 << 23).view(F32)
+    return is_negligible.choose(x.like(0), series * (shifted.view(I32) + 127 << 23).view(F32))

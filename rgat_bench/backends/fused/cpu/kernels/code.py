@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
-_BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4}
+F16, F32, F64 = _FLOATS = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4, F64: 8}
 Vector = ir.VectorType
 
 
@@ -40,7 +40,7 @@ class Value:
         self.builder, self.ir, self.type = builder, value, value.type
         self.element = getattr(self.type, "element", self.type)
         self.lanes = getattr(self.type, "count", 0)
-        self.is_float = self.element in (F16, F32)
+        self.is_float = self.element in _FLOATS
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
@@ -80,7 +80,7 @@ class Value:
         """Converts the values to another type. Integers are signed, and floats are truncated."""
         if element == self.element:
             return self
-        is_wider, to_float = _BYTES[element] > _BYTES[self.element], element in (F16, F32)
+        is_wider, to_float = _BYTES[element] > _BYTES[self.element], element in _FLOATS
         if self.is_float != to_float:
             name = "sitofp" if to_float else "fptosi"
         else:

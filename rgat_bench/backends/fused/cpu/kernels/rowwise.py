@@ -72,7 +72,7 @@ class _Row:
 
 
 def _power(x: Value) -> Value:
-    return exp(x.at_least(MIN_EXPONENT).at_most(-MIN_EXPONENT))
+    return exp(x.at_most(-MIN_EXPONENT))
 
 
 def _power_minus_one(x: Value) -> Value:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE, VALUE_BYTES, InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP, HEAD_GROUP_BYTES
 from rgat_bench.backends.fused.cpu.kernels.code import (
     F32,
+    F64,
     I8,
     I16,
     I32,
@@ -41,6 +42,7 @@ ROWS_AHEAD = 10
 # Weights are rounded to bytes only if that changes their total by at most 3%, and if the total
 # leaves the sums enough digits in int16. Otherwise, as among a hub's edges, floats are summed.
 _MIN_MEAN_WEIGHT, _MAX_TOTAL_WEIGHT = 16, 2.0**20
+_BLOCK_EDGES = 512
 
 
 class _Edges(NamedTuple):
@@ -236,7 +238,7 @@ def _weighted_sums(
     with code.loop(padded(width), vectors * isa.lanes) as column:
         starts = [stored_column(column + n * piece, width) for n in range(edges.pieces)]
         totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(heads)]
-        with code.loop(edges.degree, per_word) as first:
+        for first in _summing_loop(code, edges.degree, per_word, list(chain(*totals))):
             places = [(first + n).at_most(edges.degree - 1) for n in range(per_word)]
             group = [edges.rows.entry(place) for place in places]
             for place, at in product(places, range(0, vectors * isa.lanes * size, LINE)):
@@ -258,6 +260,30 @@ def _weighted_sums(
                 for total, words in zip(sums, columns, strict=True):
                     total.value = dot(isa, arithmetic, total.value, weights, words)
         yield column, [[total.value for total in sums] for sums in totals]
+
+
+def _summing_loop(code: Code, count: Value, step: int, totals: list[Variable]) -> Iterator[Value]:
+    """Writes a loop over edges, whose body adds to these totals. They must start at zero.
+
+    A running sum of floats drifts as it grows. So a hub's edges are summed in blocks, and the
+    blocks' sums are kept in float64.
+    """
+    if not any(total.value.is_float for total in totals):
+        with code.loop(count, step) as edge:
+            yield edge
+        return
+    lanes = totals[0].value.lanes
+    kept = code.memory(8 * lanes * len(totals))
+    with code.loop(count, _BLOCK_EDGES) as start:
+        with code.loop((count - start).at_most(_BLOCK_EDGES), step) as offset:
+            yield start + offset
+        with code.when(count > _BLOCK_EDGES):
+            has_more = start + _BLOCK_EDGES < count
+            for number, total in enumerate(totals):
+                place, block = kept + 8 * lanes * number, total.value.to(F64)
+                so_far = (start > 0).choose(place.load(F64, lanes) + block, block)
+                place.store(so_far)
+                total.value = has_more.choose(total.value.like(0), so_far.to(F32))
 
 
 def _pairs(values: list[Value]) -> list[tuple[Value, Value]]:
@@ -337,10 +363,12 @@ def add_projected(
     With the `join` "times" or "at_least", it multiplies `out` by them or raises it to them.
     """
     lanes, size = panels * isa.panel_columns, VALUE_BYTES[row_format]
+    is_sum = join == "add"
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
-        start, total = row_offset + size * column, Variable((out + 4 * column).load(F32, lanes))
-        with code.loop(count) as edge:
+        start, earlier = row_offset + size * column, (out + 4 * column).load(F32, lanes)
+        total = Variable(earlier.like(0) if is_sum else earlier)
+        for edge in _summing_loop(code, count, 1, [total] if is_sum else []):
             weight = (scales + 4 * edge).load(F32)
             if has_heads:
                 weight *= (weights + HEAD_GROUP_BYTES * edge + 4 * head).load(F32)
@@ -348,4 +376,4 @@ def add_projected(
                 (rows.entry(edge + ROWS_AHEAD) + start + at).prefetch(level=2)
             values = read_floats(row_format, rows.entry(edge) + start, lanes)
             total.value = _JOINS[join](total.value, values, weight)
-        (out + 4 * column).store(total.value)
+        (out + 4 * column).store(earlier + total.value if is_sum else total.value)
