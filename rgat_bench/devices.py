@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -63,6 +64,13 @@ def hide_other_gpus(device: str | None) -> None:
     if device and (number := device.partition(":")[2]):
         require_numbered_gpu(device)
         os.environ.update(environment_for_gpu(int(number)))
+
+
+def on_the_first_gpu() -> AbstractContextManager[object]:
+    """An engine's own threads use that GPU, whichever the calling thread has selected."""
+    import torch
+
+    return torch.cuda.device(0) if torch.cuda.is_initialized() else nullcontext()
 
 
 def environment_for_gpu(number: int) -> dict[str, str]:

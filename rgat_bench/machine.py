@@ -17,6 +17,7 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _PRIVATE_LIMITS: list[int] = []
+_BYTES_PER_CHECKED_VALUE = 64
 _RUSAGE_VERSION, _RUSAGE_WORDS, _FOOTPRINT_WORD = 0, 12, 9  # of macOS's `rusage_info_v0`
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
@@ -72,6 +73,11 @@ def free_memory() -> int:
     """Returns what this process may still allocate."""
     own = (max(0, limit - private_memory()) for limit in _PRIVATE_LIMITS)
     return min([room_for_files(), *own])
+
+
+def affordable_values(wanted: int) -> int:
+    """Bounds the values in one tensor of a check, which holds several such tensors in float64."""
+    return max(1, min(wanted, free_memory() // _BYTES_PER_CHECKED_VALUE))
 
 
 def room_for_files() -> int:

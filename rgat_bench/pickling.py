@@ -123,6 +123,8 @@ class _Pickler(cloudpickle.Pickler):
             compiler = MethodType(_compile_for_itself, value)
             changes = {"_caller_module": "torch.nn", "_set_jittable_template": compiler}
             return object.__new__, (type(value),), vars(value) | changes
+        if _is_a(value, "torch.nn", "Module") and "parametrizations" in value._modules:
+            return object.__new__, (type(value),), vars(value)  # its own `__getstate__` refuses
         return super().reducer_override(value)
 
 

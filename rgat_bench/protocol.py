@@ -6,13 +6,13 @@ gives its length.
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from rgat_bench.errors import InputError
 
@@ -37,13 +37,31 @@ _JSON_TYPES: dict[str, set[type]] = {
     "O": {str},
 }
 _LENGTH_BYTES, _MAX_QUOTED = 4, 80
+_MAX_DIMENSIONS, _MAX_TENSORS = 8, 4096
+# Parsed, each of these takes dozens of times its one byte, so they are counted first.
+_MAX_MARKS = {b"{": 4 * _MAX_TENSORS, b":": 16 * _MAX_TENSORS, b"[": 1 << 18}
+_PIECE_VALUES = 1 << 14
+_IGNORED_PARAMETERS = {
+    # Triton's clients send these, for its scheduler.
+    *("priority", "timeout", "sequence_id", "sequence_start", "sequence_end"),
+    "triton_enable_empty_final_response",
+    # MLServer's send these.
+    *("content_type", "headers"),
+}
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
+class TooManyError(InputError):
+    pass
 
 
-class _Parameters(_Strict):
+class _Part(BaseModel):
+    """Keeps the keys that it does not know, which a request may not have."""
+
+    model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
+
+
+class _Parameters(_Part):
     binary_data_size: Annotated[int, Field(ge=0)] | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
@@ -51,27 +69,30 @@ class _Parameters(_Strict):
     shared_memory_region: str | None = None
 
 
-class _Tensor(_Strict):
+class _Tensor(_Part):
     name: str
-    shape: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=2)]
+    shape: Annotated[list[_Count], Field(max_length=_MAX_DIMENSIONS)]
     datatype: str
     parameters: _Parameters | None = None
     data: list[Any] | None = None
 
 
-class _Wanted(_Strict):
+class _Wanted(_Part):
     name: str
     parameters: _Parameters | None = None
 
 
-class _Request(_Strict):
+class _Request(_Part):
     id: str | None = None
+    model_name: str | None = None
+    model_version: str | None = None
+    """KServe's client repeats these two from the URL."""
     parameters: _Parameters | None = None
-    inputs: list[_Tensor]
-    outputs: list[_Wanted] | None = None
+    inputs: Annotated[list[_Tensor], Field(max_length=_MAX_TENSORS)]
+    outputs: Annotated[list[_Wanted], Field(max_length=_MAX_TENSORS)] | None = None
 
 
-class _Response(_Strict):
+class _Response(_Part):
     outputs: list[_Tensor]
 
 
@@ -86,6 +107,13 @@ class Body(NamedTuple):
     headers: dict[str, str]
 
 
+class LongBody(NamedTuple):
+    """Is written a piece at a time, since its text would take many times the answer's memory."""
+
+    pieces: Iterator[bytes]
+    headers: dict[str, str]
+
+
 def token_from_environment() -> str | None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not (token.isascii() and token.isprintable()):
@@ -95,16 +123,39 @@ def token_from_environment() -> str | None:
 
 def read_request(body: bytes, json_length: str | None) -> Request:
     """Raises InputError, and nothing else, for any body that is not a valid request."""
+    if len(body) > min(_MAX_MARKS.values()):
+        _require_few_marks(body[: _json_end(body, json_length)])
     request, tensors = _read(_Request, "inputs", body, json_length)
+    for part in (request, *request.inputs, *(request.outputs or ())):
+        _require_known_keys(part)
     wants_binary = bool(request.parameters and request.parameters.binary_data_output)
     for wanted in request.outputs or ():
         if wanted.name != OUTPUT:
             raise InputError(f"there is no output {quoted(wanted.name)}, only {OUTPUT}")
         if given := wanted.parameters:
-            if given.classification or given.shared_memory_region:
-                raise InputError("the extensions for classes and shared memory are not supported")
             wants_binary = wants_binary if given.binary_data is None else given.binary_data
     return Request(request.id, tensors, wants_binary)
+
+
+def _require_few_marks(text: bytes) -> None:
+    if all(text.count(mark) <= limit for mark, limit in _MAX_MARKS.items()):
+        return
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    if any(outside_strings.count(mark) > limit for mark, limit in _MAX_MARKS.items()):
+        raise InputError("the body has too many objects or lists; give a large tensor's data flat")
+
+
+def _require_known_keys(part: Any) -> None:
+    """A request that was answered without what it asked for, such as `top_k`, would mislead."""
+    if part.model_extra:
+        raise InputError(f"the protocol has no field {quoted(min(part.model_extra))}")
+    if not (given := part.parameters):
+        return
+    if given.classification or given.shared_memory_region:
+        raise InputError("the extensions for classes and shared memory are not supported")
+    if unknown := given.model_extra.keys() - _IGNORED_PARAMETERS:
+        raise InputError(f"there is no parameter {quoted(min(unknown))}")
 
 
 def read_response(body: bytes, json_length: str | None) -> dict[str, np.ndarray]:
@@ -124,19 +175,32 @@ def write_request(name: str, values: np.ndarray, output: str | None, wants_binar
     return json_body(request)
 
 
-def write_response(model_name: str, request: Request, rows: np.ndarray) -> Body:
+def write_response(model_name: str, request: Request, rows: np.ndarray) -> Body | LongBody:
     tensor = _described(OUTPUT, rows)
     response: dict[str, Any] = {"model_name": model_name}
     if request.id is not None:
         response["id"] = request.id
-    if not request.wants_binary:
-        if not np.isfinite(rows).all():
-            raise InputError("an output is not finite, which JSON cannot hold; ask for binary data")
-        return json_body(response | {"outputs": [tensor | {"data": rows.ravel().tolist()}]})
-    tensor["parameters"] = {"binary_data_size": rows.nbytes}
-    text = to_json(response | {"outputs": [tensor]})
-    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
-    return Body(text + rows.tobytes(), headers)
+    values, is_long = rows.ravel(), rows.size > _PIECE_VALUES
+    pieces = (values[start : start + _PIECE_VALUES] for start in range(0, rows.size, _PIECE_VALUES))
+    if request.wants_binary:
+        tensor["parameters"] = {"binary_data_size": rows.nbytes}
+        text = to_json(response | {"outputs": [tensor]})
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
+        if not is_long:
+            return Body(text + rows.tobytes(), headers)
+        headers["Content-Length"] = str(len(text) + rows.nbytes)
+        return LongBody(chain([text], map(np.ndarray.tobytes, pieces)), headers)
+    if not np.isfinite(rows).all():
+        raise InputError("an output is not finite, which JSON cannot hold; ask for binary data")
+    body = json_body(
+        response | {"outputs": [tensor | {"data": [] if is_long else values.tolist()}]}
+    )
+    if not is_long:
+        return body
+    opening, _, closing = body.content.rpartition(b"[]")
+    numbers = (to_json(piece.tolist())[1:-1] for piece in pieces)
+    lists = ((b"," if place else b"[") + text for place, text in enumerate(numbers))
+    return LongBody(chain([opening], lists, [b"]" + closing]), body.headers)
 
 
 def json_body(value: Mapping[str, Any]) -> Body:
@@ -152,20 +216,28 @@ def _described(name: str, values: np.ndarray) -> dict[str, Any]:
     return {"name": name, "shape": values.shape, "datatype": _NAMES[values.dtype]}
 
 
+def _json_end(body: bytes, json_length: str | None) -> int:
+    if json_length is None:
+        return len(body)
+    is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 19
+    if not is_number or int(json_length) > len(body):
+        raise InputError(f"{JSON_LENGTH} must be a number of bytes within the body")
+    return int(json_length)
+
+
 def _read(
     kind: Any, key: str, body: bytes, json_length: str | None
 ) -> tuple[Any, dict[str, np.ndarray]]:
-    start = len(body)
-    if json_length is not None:
-        is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 19
-        if not is_number or (start := int(json_length)) > len(body):
-            raise InputError(f"{JSON_LENGTH} must be a number of bytes within the body")
+    start = _json_end(body, json_length)
     try:
-        message = kind.model_validate_json(body[:start])
+        message = kind.model_validate(from_json(body[:start]))
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         where = ".".join(map(str, first["loc"])) or "the body"
-        raise InputError(f"{where}: {first['msg']}") from None
+        cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        raise InputError(f"{where}: {cause}") from None
+    except ValueError as error:
+        raise InputError(f"the body: Invalid JSON: {error}") from None
     tensors = {}
     for tensor in getattr(message, key):
         if tensor.name in tensors:
@@ -198,8 +270,9 @@ def _values_of(tensor: _Tensor, binary: bytes | None) -> np.ndarray:
 
 
 def _from_json(data: list[Any], shape: list[int], dtype: np.dtype) -> np.ndarray:
-    if data and len(shape) == 2 and all(type(row) is list and len(row) == shape[1] for row in data):
-        data = list(chain.from_iterable(data))
+    for size in shape[1:]:
+        if data and all(type(row) is list and len(row) == size for row in data):
+            data = list(chain.from_iterable(data))
     if not set(map(type, data)) <= _JSON_TYPES[dtype.kind]:
         raise ValueError("its data does not have its datatype and shape")
     if dtype.kind == "f":

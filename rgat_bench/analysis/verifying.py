@@ -22,7 +22,12 @@ from rgat_bench.engine.checking.comparing import (
     typical_logit,
 )
 from rgat_bench.engine.checking.opening import format_fault, tolerance_for
-from rgat_bench.engine.checking.oracle import Oracle, given_rows, oracle_for, stored_rows
+from rgat_bench.engine.checking.oracle import (
+    Oracle,
+    oracle_for,
+    stored_rows,
+    thorough_oracle,
+)
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import open_inputs
 from rgat_bench.engine.loading import LocalBackend
@@ -31,6 +36,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import TOLERANCES
 from rgat_bench.graph.tasks import Kind
+from rgat_bench.graph.telling import telling_seeds
 from rgat_bench.graph.topology import Graph
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.progress import log, timed_progress
@@ -113,14 +119,10 @@ def _verify_backend(
         model.as_oracle(dataset),
         _Trial(backend, workload, dataset.query_nodes, kind, only_full_batch),
     )
-    outcome = trial.run(
-        oracle_for(plain, dataset, given_rows(dataset), is_thorough=True), tolerance
-    )
+    outcome = trial.run(thorough_oracle(plain, dataset), tolerance)
     if model.weights_digest and not outcome.passed:
         # A module's own rounding may exceed the tolerance, and its own answer is right too.
-        second = trial.run(
-            oracle_for(model, dataset, given_rows(dataset), is_thorough=True), tolerance
-        )
+        second = trial.run(thorough_oracle(model, dataset), tolerance)
         outcome = second if second.passed else outcome
     if own_tolerance < tolerance and outcome.batches:
         # The rounding of the rows would hide a smaller fault in the backend's own arithmetic.
@@ -222,6 +224,7 @@ def batches_by_case(
     # Taking the top nodes of each relation in turn also brings in the rare relations.
     hubs = np.stack([np.argsort(-each, kind="stable")[:small] for each in degrees[1:] or degrees])
     overlapping = [some(small) for _ in range(min(concurrency, _MAX_OVERLAPPING))]
+    telling = nodes[:small] if only_samples else telling_seeds(graph, seed_type)
     return {
         FULL: [some(max_batchsize)],
         "ragged": [some(max(1, min(max_batchsize - 1, 5 * max_batchsize // 8 | 1)))],
@@ -229,6 +232,7 @@ def batches_by_case(
         "repeated seeds": [np.resize(some(_REPEATED_NODES), small)],
         "isolated nodes": [nodes[np.argsort(sum(degrees), kind="stable")[:small]]],
         "hubs": [nodes[hubs.T.reshape(-1)[:small]]],
+        "every relation": np.split(telling, range(small, len(telling), small)),
     } | ({OVERLAPPING: overlapping} if concurrency > 1 else {})
 
 

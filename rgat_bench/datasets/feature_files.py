@@ -28,7 +28,10 @@ class FeatureFile(NamedTuple):
         origin = {"files": fingerprint(self.file)}
         given = self.encoded.reader() if self.encoded else array_reader(values)
         return FeatureSource(
-            len(values), values.shape[1], dtype, self._between, table, origin, given
+            *(len(values), values.shape[1], dtype, self._between, table, origin, given),
+            is_borrowed=True,
+            file=self.file,
+            may_be_huge=True,
         )
 
     def _between(self, start: int, end: int) -> FeatureTable:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rgat_bench.datasets.pyg_objects import require_sound
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array
 from rgat_bench.graph.dataset import MATRIX, MatrixForm
@@ -30,6 +31,7 @@ class Matrix(NamedTuple):
             form: MatrixForm = "SparseTensor"
             targets, sources, values = given.coo()
         elif getattr(given, "layout", None) in _FORMS:
+            require_sound(given, f"{where}'s {MATRIX}")
             form, entries = _FORMS[given.layout], given.to_sparse_coo()
             entries = entries.coalesce() if form == "coo" else entries
             (targets, sources), values = entries._indices(), entries._values()

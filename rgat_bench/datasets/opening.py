@@ -33,6 +33,7 @@ def open_dataset(
     self_loops: bool | None = None,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     copies_borrowed: bool = False,
+    keeps_sparse: bool = False,
 ) -> Dataset:
     """Reads the labels. The graph and the features are loaded on first use.
 
@@ -51,6 +52,7 @@ def open_dataset(
         in_memory=settings.in_memory,
         memory_limit=memory_limit,
         copies_borrowed=copies_borrowed,
+        keeps_sparse=keeps_sparse,
     )
     name, path = settings.dataset or dataset_at(settings.dataset_path), settings.dataset_path
     if isinstance(name, PickledOption):
@@ -81,7 +83,7 @@ def _open_igbh(
         count = 19 if classes == 19 else 2983
     storage = asdict(preparation)
     storage["prepared"] = storage.pop("folder")
-    del storage["copies_borrowed"]  # a dataset's folder stays mapped
+    del storage["keeps_sparse"]
     return IGBH(path, size, num_classes=count, layout=settings.layout, **storage)
 
 

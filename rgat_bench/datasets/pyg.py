@@ -1,8 +1,8 @@
 """Serves PyG's `HeteroData` or `Data`, whether from a reader, a saved file or a program."""
 
+import copy
 import hashlib
 from functools import cached_property
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,24 @@ from torch_geometric.data import Data, HeteroData
 
 from rgat_bench.datasets.feature_files import constant_features
 from rgat_bench.datasets.matrices import Matrix
+from rgat_bench.datasets.pyg_objects import (
+    as_graph_object,
+    has_features,
+    has_rows,
+    node_count,
+    outline_of,
+    require_sound,
+    stores_of,
+)
 from rgat_bench.datasets.selection import SelectingDataset, Selection
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array, check_range
+from rgat_bench.files.disk import is_within
 from rgat_bench.graph.dataset import EDGE_DATA, MATRIX, MatrixForm
 from rgat_bench.graph.edge_order import put_in_stored_order
 from rgat_bench.graph.features import (
     DTYPES,
     FeatureTable,
-    RowReader,
     array_reader,
     differs_from_fp32,
     row_bytes,
@@ -28,13 +37,16 @@ from rgat_bench.graph.features import (
 from rgat_bench.graph.prepared_dataset import Preparation, origin_of
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
-from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Graph, Relation, compress
-from rgat_bench.machine import require_memory
+from rgat_bench.graph.topology import ONLY_RELATION, Attribute, Graph, Relation, compress
+from rgat_bench.machine import free_memory, require_memory
 
 _NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
 _NO_NODE_DATA = ("x", MATRIX, "train_idx", "val_idx", "test_idx")
+_KEEP_SPARSE = "; they stay sparse for a module of your own, if you give no --fanouts"
 _SAVE_IT = "; a graph that is saved and given as --dataset-path can stay on disk"
 _PIECE_EDGES = 1 << 24
+_MAX_DENSE_BYTES = 1 << 30  # larger sparse features stay sparse, for a module that can take them
+_RAW_SUFFIXES = ".dat", ".test", ".zip"  # of HGB's files
 
 
 class PygDataset(SelectingDataset):
@@ -51,16 +63,49 @@ class PygDataset(SelectingDataset):
     ) -> None:
         """`is_borrowed` says that the user may change the tensors, or the file behind them."""
         super().__init__(path, preparation, name)
-        self._is_borrowed = is_borrowed
-        self._nodes, self._edges = _stores_of(data, name)
-        self._names = frozenset(name for store in data.stores for name in store)
-        self.featureless = frozenset(t for t, nodes in self._nodes.items() if not _has_x(nodes))
+        self._is_borrowed, self._data = is_borrowed, as_graph_object(data, name)
+        self._nodes, self._edges = stores_of(self._data)
+        self._names = frozenset(name for store in self._data.stores for name in store)
+        self.outline = outline_of(self._data)
+        sparse = {t: x for t, nodes in self._nodes.items() if _is_sparse(x := nodes.get("x"))}
+        for node_type, x in sparse.items():
+            require_sound(x, f"{name}'s x of {node_type}")
+        self.wide_features = {
+            node_type: x.detach().to("cpu", copy=True)
+            for node_type, x in sparse.items()
+            if preparation.keeps_sparse and 4 * x.numel() > min(_MAX_DENSE_BYTES, free_memory() / 4)
+        }
+        self.sparse_layouts = {
+            t: x.layout for t, x in sparse.items() if t not in self.wide_features
+        }
+        self.featureless = frozenset(
+            t
+            for t, nodes in self._nodes.items()
+            if t in self.wide_features or not has_features(nodes)
+        )
         self.flat_types = frozenset(
             t for t, n in self._nodes.items() if len(np.shape(n.get("x"))) == 1
         )
-        counts = {t: _node_count(nodes, name, t) for t, nodes in self._nodes.items()}
+        counts = {t: node_count(nodes, name, t) for t, nodes in self._nodes.items()}
         labelled = [t for t, nodes in self._nodes.items() if nodes.get("y") is not None]
         self.select(name, counts, labelled, selection)
+
+    def given_object(self) -> Data | HeteroData:
+        if not self._selection.ignore_edge_attributes:
+            return self._data
+        data, kept = copy.copy(self._data), {key.name for key in self.attributes}
+        for relation, store in stores_of(data)[1].items():
+            count = self._edge_arrays[relation].shape[1]
+            for name in {*store} - kept - {"x", "edge_index"}:
+                if name in EDGE_DATA or has_rows(store[name], count):
+                    del store[name]
+        return data
+
+    def has_file(self, file: Path) -> bool:
+        if self._path.is_file():
+            return file.samefile(self._path) or super().has_file(file)
+        is_raw = file.name.startswith("ind.") or file.suffix in _RAW_SUFFIXES
+        return (is_raw and is_within(file, self._path)) or super().has_file(file)
 
     def given_labels(self) -> np.ndarray | None:
         labels = self._nodes[self.seed_type].get("y")
@@ -91,13 +136,6 @@ class PygDataset(SelectingDataset):
             for name, count in self._counts.items()
         }
 
-    def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
-        if not (lasting and self._is_borrowed and self._preparation.copies_borrowed):
-            return super().given_rows(node_type)
-        read, ids = super().given_rows(node_type), np.arange(self._counts[node_type])
-        require_memory(len(ids) * read(ids[:1]).nbytes, f"a copy of {node_type}'s features")
-        return array_reader(read(ids).numpy())
-
     @cached_property
     def attributes(self) -> dict[Attribute, np.ndarray]:  # type: ignore[override]
         found: dict[Attribute, np.ndarray] = {}
@@ -107,7 +145,7 @@ class PygDataset(SelectingDataset):
         for node_type, nodes in self._nodes.items():
             for name, value in nodes.items():
                 is_taken = name in _NO_NODE_DATA or Attribute(ONLY_RELATION, name) in found
-                if not (is_taken or name.startswith("edge_")) and _has_rows(
+                if not (is_taken or name.startswith("edge_")) and has_rows(
                     value, self._counts[node_type]
                 ):
                     found[Attribute(node_type, name)] = as_array(value)
@@ -126,7 +164,7 @@ class PygDataset(SelectingDataset):
                 and count in self._counts.values()
             ):
                 continue
-            if _has_rows(value, count):
+            if has_rows(value, count):
                 found[Attribute(relation, name)] = as_array(value)
             elif name in EDGE_DATA:
                 raise InputError(
@@ -149,7 +187,7 @@ class PygDataset(SelectingDataset):
         if self.matrix_form != "other edges":
             given.add(MATRIX)
         for relation, edges in self._edge_arrays.items():  # the user may have left these out
-            given |= {n for n, v in self._edges[relation].items() if _has_rows(v, edges.shape[1])}
+            given |= {n for n, v in self._edges[relation].items() if has_rows(v, edges.shape[1])}
         return self._names - given - set(EDGE_DATA)
 
     @property
@@ -166,9 +204,11 @@ class PygDataset(SelectingDataset):
         tables = [source.table for source in self._feature_sources.values()]
         arrays = [self.query_nodes, self.labels_of(self.query_nodes), *self._edge_arrays.values()]
         arrays += [values for attribute, values in self.attributes.items() if attribute.is_of_edges]
-        if self._label_fault and _has_rows(labels := self.given_labels(), len(self.labels)):
+        if self._label_fault and has_rows(labels := self.given_labels(), len(self.labels)):
             arrays.append(np.asarray(labels)[self.query_nodes])  # they are not classes
         digest = hashlib.sha256(repr(self.schema).encode())
+        for entries in (x.to_sparse_coo().coalesce() for x in self.wide_features.values()):
+            arrays += [as_array(entries.indices()), as_array(entries.values())]
         for array in [*arrays, *(table.rows.numpy() for table in tables if table)]:
             digest.update(repr(array.shape).encode())
             digest.update(array.reshape(-1).data)
@@ -208,13 +248,15 @@ class PygDataset(SelectingDataset):
             )
         is_in_place = rows.dtype == torch.float32 and rows.is_cpu and rows.layout == torch.strided
         if not (is_in_place := is_in_place and rows.is_contiguous()):
-            require_memory(4 * rows.numel(), f"converting {node_type}'s features to fp32")
+            remedy = _KEEP_SPARSE if _is_sparse(rows) else ""
+            require_memory(4 * rows.numel(), f"converting {node_type}'s features to fp32", remedy)
         rows = rows.detach().cpu().to_dense()
         table = FeatureTable(rows.float().contiguous())
         return FeatureSource(
             *(len(table), table.width, "fp32", table.between, table, origin_of(table.rows.numpy())),
             given=array_reader(rows.numpy()) if differs_from_fp32(rows.dtype) else table.reader(),
             is_borrowed=self._is_borrowed and is_in_place,
+            file=self._path if self._path.is_file() else None,
         )
 
 
@@ -245,6 +287,9 @@ class PygObject(PygDataset):
         sum(put_in_stored_order(self.graph.adjacency[relation], pieces, given, stored, repeats))
         return stored
 
+    def has_file(self, file: Path) -> bool:
+        return False
+
     def parts(self) -> list[StorePart]:
         return []
 
@@ -266,38 +311,5 @@ class PygObject(PygDataset):
         return tables
 
 
-def _stores_of(data: Any, name: str) -> tuple[dict[str, Any], dict[Relation, Any]]:
-    """Returns the attributes of each node type and of each relation."""
-    if isinstance(data, Data):
-        return {ONLY_TYPE: data.stores[0]}, {ONLY_RELATION: data.stores[0]}
-    if not isinstance(data, HeteroData):
-        hint = "; give one graph of it, such as dataset[0]" * hasattr(data, "num_node_features")
-        raise InputError(f"{name} is {type(data).__name__}, not PyG's Data or HeteroData{hint}")
-    # Merely looking up a missing type in a HeteroData adds an empty store for it.
-    nodes = {node_type: store for node_type, store in data.node_items() if len(store)}
-    return nodes, {Relation(*key): store for key, store in data.edge_items() if len(store)}
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    """Says whether this is a dense array or a list of this many numbers, or rows of them."""
-    if isinstance(value, list | tuple):
-        value = np.array(value) if all(isinstance(item, Real) for item in value) else None
-    if isinstance(value, torch.Tensor):
-        is_plain = value.layout == torch.strided and not value.is_complex()
-    else:
-        is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    return is_plain and value.shape[:1] == (count,) and 0 not in value.shape[1:]
-
-
-def _has_x(nodes: Any) -> bool:
-    return nodes.get("x") is not None and 0 not in np.shape(nodes["x"])[1:]
-
-
-def _node_count(nodes: Any, name: str, node_type: str) -> int:
-    """Does not guess from the largest id in an edge, as PyG would."""
-    if nodes.get("num_nodes") is not None:
-        return int(nodes["num_nodes"])
-    for attribute in ("x", "y"):
-        if shape := np.shape(nodes.get(attribute)):
-            return shape[0]
-    raise InputError(f"{name} needs `x` or `num_nodes` for the type {node_type}")
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout != torch.strided

@@ -5,6 +5,7 @@ Each is checked only when it is used: timing needs no labels, and `Predictor` ne
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class SelectingDataset(PreparedDataset):
     ) -> None:
         """A reader calls this once it knows its node types, and which of them have labels."""
         for node_type, count in counts.items():
-            if not 0 < count <= MAX_NODES:
+            if not 0 <= count <= MAX_NODES:
                 raise InputError(f"{name} has {count:,} nodes of the type {node_type}")
         self.name, self._counts, self._selection = name, counts, selection
         candidates = [selection.node_type] if selection.node_type else list(labelled or counts)
@@ -64,6 +65,8 @@ class SelectingDataset(PreparedDataset):
             raise InputError(
                 f"{name} has no node type {self.seed_type!r}, only {', '.join(counts)}"
             )
+        if not counts[self.seed_type]:
+            raise InputError(f"{name} has 0 nodes of the type {self.seed_type}")
         self._read_labels(selection.min_classes)
 
     def _read_labels(self, min_classes: int | None) -> None:
@@ -91,7 +94,7 @@ class SelectingDataset(PreparedDataset):
         wanted = self._selection.nodes
         if wanted is None:
             wanted = _EVERY_NODE if self.given_split("test") is None else "test"
-        nodes = nodes_named(wanted, len(self.labels), self.seed_type, self._split)
+        nodes = nodes_named(wanted, self._counts[self.seed_type], self.seed_type, self._split)
         if not len(nodes):
             chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
             raise InputError(
@@ -106,7 +109,14 @@ class SelectingDataset(PreparedDataset):
 
     def _split(self, split: str) -> np.ndarray:
         given, where = self.given_split(split), f"{self.name}'s {split} split"
-        return node_ids([] if given is None else given, len(self.labels), where, self.seed_type)
+        count = self._counts[self.seed_type]
+        return node_ids([] if given is None else given, count, where, self.seed_type)
+
+    def _holds_for_the_samples(self, by_node: np.ndarray) -> bool:
+        """Other nodes may have any value for "unknown"."""
+        with suppress(InputError):
+            return bool(by_node[self.query_nodes].all())
+        return False
 
     def _usable_labels(self, given: np.ndarray | None) -> tuple[np.ndarray, str | None]:
         """Accepts a column, and whole floats with NaN for unlabelled nodes, as OGB stores them."""
@@ -117,10 +127,15 @@ class SelectingDataset(PreparedDataset):
             fault = f"has {given.dtype} {list(given.shape)}, not a class for each {self.seed_type}"
         else:
             values = np.where(given >= 0, given, np.int64(NO_LABEL)).reshape(-1)
-            if values.max() < _MAX_CLASSES and (values == values.round()).all():
-                return values.astype(np.int64), None
+            is_class = (values < _MAX_CLASSES) & (values == values.round())
+            if is_class.all() or self._holds_for_the_samples(is_class):
+                return np.where(is_class, values, NO_LABEL).astype(np.int64), None
             fault = f"has values that are not classes, from 0 to {_MAX_CLASSES:,}"
         return np.broadcast_to(NO_LABEL, count), fault
+
+
+def read_ids(file: Path) -> Any:
+    return map_array(file, kinds="biufSU") if file.suffix == ".npy" else load_tensors(file)
 
 
 def nodes_named(
@@ -128,8 +143,7 @@ def nodes_named(
 ) -> np.ndarray:
     """Reads the value of `--nodes`."""
     if isinstance(wanted, Path):
-        given = map_array(wanted, kinds="biuf") if wanted.suffix == ".npy" else load_tensors(wanted)
-        return node_ids(given, count, str(wanted), node_type)
+        return node_ids(read_ids(wanted), count, str(wanted), node_type)
     if not isinstance(wanted, str):
         return node_ids(wanted, count, "--nodes", node_type)
     if wanted == _EVERY_NODE:

@@ -19,11 +19,13 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
+from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.machine import free_memory
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
 from rgat_bench.models.registry import find_model
 from rgat_bench.models.remote import RemoteModel
+from rgat_bench.models.seeding import model_making_lock, seeded
 from rgat_bench.models.training import Trainer
 from rgat_bench.models.truncated import Truncated
 from rgat_bench.pickling import PickledOption
@@ -132,20 +134,30 @@ def _with_module(
     # These import PyG, which takes seconds.
     from rgat_bench.models.importing.fitting import Wishes
     from rgat_bench.models.importing.imported import ImportedModule
-    from rgat_bench.models.importing.loading import lazy_parameters, load_module
+    from rgat_bench.models.importing.loading import lazy_parameters, load_module, may_draw_weights
 
-    dataset, file = open_data(self_loops=False), settings.model.model_path
-    # The seed makes every worker's random weights the same.
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        torch.default_generator.manual_seed(settings.sampling.seed)
+    file, sampling = settings.model.model_path, settings.sampling
+    dataset = open_data(self_loops=False, keeps_sparse=not sampling.fanouts)
+    # The seed makes every worker's random weights the same. A trained module draws none, and
+    # then torch's generator is left to the user's other threads.
+    guard = seeded(sampling.seed) if may_draw_weights(given) else model_making_lock()
+    with guard, torch.inference_mode(False), TRUE_FP32:
         module = load_module(given, file, settings.model.method)
         unset = lazy_parameters(module)
         wishes = Wishes(
             settings.outputs.layer, settings.model.model_inputs, settings.model.model_output
         )
-        model = ImportedModule(module, dataset, settings.sampling.fanouts, wishes)
-    if (filled := unset - lazy_parameters(model.module)) and not settings.model.random_weights:
-        log.warning("The model has never been called, so %s is random.", min(filled))
+        model = ImportedModule(module, dataset, sampling.fanouts, wishes)
+    filled = unset - lazy_parameters(model.module)
+    if filled and not settings.model.random_weights:
+        raise InputError(
+            f"the model's {min(filled)} is lazy and has never been called, so it would be random; "
+            "give the trained model, or --random-weights to time only"
+        )
+    if settings.model.model and settings.model.random_weights and not filled:
+        raise InputError(
+            "--random-weights does not apply to a model given as an object, with weights"
+        )
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
         dataset = open_data(likely_classes=19, self_loops=False)
     dataset.fit_to(model.shape.classes)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
 from rgat_bench.graph.paging import load_into_memory
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
+from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.machine import room_for_files
 from rgat_bench.progress import log, timed_progress
 from rgat_bench.records import Optimisation
@@ -55,6 +57,9 @@ class LocalBackend:
         self, choices: Choices, workload: Workload, sharding: Sharding | None = None
     ) -> None:
         self.choices, self.workload = choices, workload
+        self._unchanged_files = choices.dataset.mapped_files
+        uses_torch = (choices.backend_name, workload.device) != ("fused", CPU)
+        self._true_fp32 = TRUE_FP32 if uses_torch else nullcontext()
         log.info(
             "Preparing the %s backend; its first use may compile kernels.", choices.backend_name
         )
@@ -91,25 +96,31 @@ class LocalBackend:
         """The backend may change its own dict of features, and sees only what it can read."""
         model = workload.model.for_backend(self.choices.capabilities.operations)
         own = replace(workload, features=dict(workload.features), model=model)
-        return find_backend(self.choices.backend_name)(own)
+        with TRUE_FP32:
+            return find_backend(self.choices.backend_name)(own)
 
     def predict(self, ids: np.ndarray) -> Output:
-        return self.backend.predict(ids)
+        with self._unchanged_files, self._true_fp32:
+            return self.backend.predict(ids)
 
     def predict_apart(self, ids: np.ndarray, calls: np.ndarray) -> Output:
-        return self.backend.predict_apart(ids, calls)
+        with self._unchanged_files, self._true_fp32:
+            return self.backend.predict_apart(ids, calls)
 
     def predict_at_once(self, ids: np.ndarray, run: Callable[[Step], None]) -> Output | None:
-        return self.backend.predict_at_once(ids, run)
+        with self._unchanged_files, self._true_fp32:
+            return self.backend.predict_at_once(ids, run)
 
     def predict_share(self, ids: np.ndarray) -> Output | None:
         """Is `predict_at_once` in a worker, which has no other callers to give way to."""
-        return self.backend.predict_at_once(ids, lambda step: step.run())
+        return self.predict_at_once(ids, lambda step: step.run())
 
     def predict_grown(self, ids: np.ndarray, additions: Additions) -> Output:
-        if (output := self.backend.predict_grown(ids, additions)) is not None:
-            return output
-        return on_grown_graph(self.workload, ids, additions)
+        with self._unchanged_files, self._true_fp32:
+            if (output := self.backend.predict_grown(ids, additions)) is not None:
+                return output
+            with TRUE_FP32:
+                return on_grown_graph(self.workload, ids, additions)
 
     def follow_features(self, were_moved: bool) -> None:
         """Lets the backend see rows that have been replaced. No batch may be running."""
@@ -122,7 +133,8 @@ class LocalBackend:
         return not_finite_feature(self.workload, ids)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        return function(self, *arguments)
+        with self._unchanged_files, TRUE_FP32:
+            return function(self, *arguments)
 
     def describe(self) -> Description:
         facts = {str(name): str(fact) for name, fact in self.backend.describe().items()}

@@ -10,11 +10,14 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.engine.choice import choose_backend
 from rgat_bench.engine.resolve import combined
 from rgat_bench.engine.targets import Target
+from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import NO_LABEL, Dataset
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.topology import Attribute, Relation
+from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.importing.imported import ImportedModule
 from rgat_bench.models.importing.taps import without_taps
+from rgat_bench.models.seeding import model_making_lock
 
 
 def target_for(node_type: str, first: Target) -> Target:
@@ -22,7 +25,7 @@ def target_for(node_type: str, first: Target) -> Target:
     assert isinstance(opened, ImportedModule)
     workload = first.engine.call(attrgetter("workload"))
     dataset = _AsLoaded(first.choices.dataset, workload, opened, node_type)
-    with torch.inference_mode(False):
+    with model_making_lock(), torch.inference_mode(False), TRUE_FP32:
         module = without_taps(opened.module)
         model = ImportedModule(module, dataset, given.sampling.fanouts, opened.wishes)
     dataset.fit_to(model.shape.classes)
@@ -39,6 +42,8 @@ class _AsLoaded(Dataset):
     def __init__(
         self, given: Dataset, workload: Workload, model: ImportedModule, node_type: str
     ) -> None:
+        if not given.node_counts[node_type]:
+            raise InputError(f"the graph has no nodes of the type {node_type}")
         self.seed_type, self._model, self._given = node_type, model, given
         self.graph, self.features = (
             replace(workload.sampler.graph, attributes={}),
@@ -47,12 +52,14 @@ class _AsLoaded(Dataset):
         self.featureless, self.has_self_loops = given.featureless, given.has_self_loops
         self.is_igbh, self.flat_types = given.is_igbh, given.flat_types
         self.matrix_form, self.has_edge_index = given.matrix_form, given.has_edge_index
+        self.sparse_layouts, self.wide_features = given.sparse_layouts, given.wide_features
+        self.outline, self.mapped_files = given.outline, given.mapped_files
         read = (
             {key: rows.numpy() for key, rows in model.whole.attributes.items()}
             if model.whole
             else model.attributes
         )
-        self.attributes = {key: read.get(key, values) for key, values in given.attributes.items()}
+        self.attributes = {key: read[key] for key in given.attributes if key in read}
         self.labels = np.broadcast_to(NO_LABEL, self.graph.node_counts[node_type])
 
     @property
@@ -63,8 +70,7 @@ class _AsLoaded(Dataset):
         return self._model.exact_reader(node_type) or super().given_rows(node_type)
 
     def stored_attribute(self, attribute: Attribute) -> np.ndarray:
-        stored = self._model.attributes.get(attribute)
-        return self._given.stored_attribute(attribute) if stored is None else stored
+        return self._model.attributes[attribute]
 
     def given_edges(self) -> dict[Relation, np.ndarray] | None:
         if not (whole := self._model.whole):

@@ -15,7 +15,7 @@ import torch
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.datasets.selection import node_ids
-from rgat_bench.devices import GPU, is_gpu
+from rgat_bench.devices import GPU, is_gpu, on_the_first_gpu
 from rgat_bench.engine.changes import prepared_update
 from rgat_bench.engine.loading import LocalBackend
 from rgat_bench.engine.resolve import resolve
@@ -60,7 +60,8 @@ class Predictor:
                 f"a Predictor uses the first GPU; set CUDA_VISIBLE_DEVICES for {device}"
             )
         given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
-        with torch.inference_mode(False):  # other threads could not write to buffers made in it
+        # Other threads could not write to buffers that were made in inference mode.
+        with torch.inference_mode(False), on_the_first_gpu():
             self._first = first = Target(resolve(given))
         choices, self.fallback_reason = first.choices, first.choices.fallback_reason
         self.backend, self._shape = (
@@ -102,7 +103,7 @@ class Predictor:
         """Replaces these nodes' features for later calls. A call sees all of an update or none."""
         self._require_open()
         node_type = node_type or self._first.node_type
-        if node_type in self._shape.featureless:
+        if node_type in self._shape.featureless - self._first.choices.dataset.wide_features.keys():
             raise InputError(f"{node_type} has no features to replace")
         values = self._shape.rows_of(node_type, rows, "rows")
         nodes = node_ids(ids, self._shape.node_counts[node_type], "ids", node_type)

@@ -90,6 +90,9 @@ def _blaming_the_kernels(choices: Choices) -> Iterator[None]:
 def _described(error: Exception) -> str:
     if isinstance(error, CalledProcessError):
         return "Triton could not build its launcher, which needs a C compiler and Python.h"
+    # For a kernel that another called, Triton quotes only the call, and chains the real error.
+    while str(error).strip().endswith("^") and isinstance(error.__cause__, Exception):
+        error = error.__cause__
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if lines[0].startswith("at ") else lines[0]  # Triton first quotes the source
     return line if isinstance(error, RunError) else f"{type(error).__name__}: {line}"

@@ -9,14 +9,21 @@ import numpy as np
 import torch
 
 from rgat_bench.errors import InputError, reading
+from rgat_bench.files.unpickling import Builders, load_safely
+
+_ZIP_START = b"PK\x03\x04"
 
 
-def load_tensors(file: Path, mapped: bool = False) -> Any:
-    """Loads a `torch.save` file, refusing anything but tensors and plain values."""
+def load_tensors(file: Path, mapped: bool = False, builders: Builders | None = None) -> Any:
+    """Loads a `torch.save` file of tensors and harmless values, or of what `builders` can make."""
     with reading(file, "a file written by torch.save"):
+        with file.open("rb") as stream:
+            is_zip = stream.read(len(_ZIP_START)) == _ZIP_START  # as torch itself decides
         try:
-            return torch.load(str(file), map_location="cpu", weights_only=True, mmap=mapped)
+            return torch.load(str(file), "cpu", weights_only=True, mmap=mapped and is_zip)
         except pickle.UnpicklingError as error:
+            if is_zip:
+                return load_safely(file, mapped, builders or {})
             named = "".join(f" ({name})" for name in re.findall(r"GLOBAL ([\w.]+)", str(error))[:1])
             raise InputError(
                 f"{file} holds something other than tensors and plain values{named}, so it was "
@@ -51,6 +58,8 @@ def map_array(
         needed = stream.tell() + int(np.prod(shape)) * dtype.itemsize
         if size < needed:
             raise InputError(f"{file} is truncated: it has {size:,} bytes and needs {needed:,}")
+        if needed == stream.tell():
+            return np.empty(shape, dtype)  # there is nothing to map
         return np.memmap(file, dtype, "r", stream.tell(), shape, "F" if fortran else "C")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 from rgat_bench.errors import InputError, writing
 from rgat_bench.files.folders import scratch_folder
@@ -35,6 +35,25 @@ def unused_name(file: Path) -> Path:
     """Returns the first unused name among name-2.ext, name-3.ext and so on."""
     names = (file.with_stem(f"{file.stem}-{number}") for number in itertools.count(2))
     return next(name for name in names if not os.path.lexists(name))
+
+
+def is_within(file: Path, folder: Path) -> bool:
+    return folder.resolve() in file.resolve().parents
+
+
+def require_no_input(output: Path, option: str, *inputs: object, dataset: Any = None) -> None:
+    """Refuses to write over a file that the command reads, under any of that file's names."""
+    if not output.exists():
+        return
+    paths = (each for each in inputs if isinstance(each, Path) and each.exists())
+    if (
+        output.is_dir()
+        or any(map(output.samefile, paths))
+        or (dataset and dataset.has_file(output))
+    ):
+        raise InputError(
+            f"{option} {output} is a folder, or one of the inputs, which it would overwrite"
+        )
 
 
 def bytes_in(folder: Path) -> int:

@@ -22,9 +22,9 @@ def cache_folder() -> Path:
     """Where the home folder is read-only, as in many containers, a temporary folder stands in."""
     if given := os.environ.get("RGAT_BENCH_CACHE"):
         return Path(given)
-    if _is_writable(usual := user_cache_path("rgat-bench")):
+    if is_writable(usual := user_cache_path("rgat-bench")):
         return usual
-    for parent in filter(_is_writable, _LASTING_TEMPORARY_FOLDERS):
+    for parent in filter(is_writable, _LASTING_TEMPORARY_FOLDERS):
         return private_folder(parent / f"rgat-bench-cache-{os.getuid()}", "RGAT_BENCH_CACHE")
     return usual
 
@@ -55,7 +55,7 @@ def locked_cache(name: str) -> Iterator[Path]:
             yield folder
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     """Says whether the folder can be written or made, without making it."""
     with suppress(OSError):
         TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()

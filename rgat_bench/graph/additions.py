@@ -31,6 +31,12 @@ class Additions(NamedTuple):
     attributes: dict[Attribute, np.ndarray]
     """Has rows for the new nodes and edges, of each attribute that the model reads."""
 
+    @property
+    def parts(self) -> set[str | Relation]:
+        """Names the types that gain nodes, and the relations that gain edges."""
+        types = (name for name, rows in self.rows.items() if len(rows))
+        return {*types, *(relation for relation, edges in self.edges.items() if edges.size)}
+
     def applied_to(self, graph: Graph) -> Graph:
         patches = {}
         for relation, edges in self.edges.items():
@@ -65,6 +71,7 @@ class GraphShape:
     def __init__(self, dataset: Dataset, attributes: Mapping[Attribute, np.ndarray]) -> None:
         """The model reads these `attributes`."""
         self.attributes, self._flat_types = attributes, dataset.flat_types
+        self._wide_types = set(dataset.wide_features)
         self.node_counts, self.schema = dict(dataset.node_counts), dataset.schema
         self.featureless, self._has_self_loops = dataset.featureless, dataset.has_self_loops
 
@@ -76,6 +83,11 @@ class GraphShape:
     def rows_of(self, node_type: str, given: Any, where: str) -> np.ndarray:
         """A type without features takes a number of nodes, or rows with no columns."""
         self.require_type(node_type)
+        if node_type in self._wide_types:
+            raise InputError(
+                f"{node_type} has wide sparse features, which cannot be changed or added to; open "
+                "another Predictor on the new graph"
+            )
         rows, width = _array_of(given, where), self.schema.widths[node_type]
         if node_type in self.featureless:
             is_count = rows.shape == () and rows.dtype.kind in "iu" and rows >= 0

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from rgat_bench.errors import InputError
+from rgat_bench.files.stamps import MappedFiles
 from rgat_bench.graph.balancing import columns_for
 from rgat_bench.graph.features import Columns, FeatureTable, RowReader, dtype_name
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
@@ -61,6 +63,17 @@ class Dataset:
     matrix_form: MatrixForm | None = None
     """The user gave the edges as a sparse `adj_t` of this form."""
     has_edge_index: bool = True
+    sparse_layouts: Mapping[str, torch.layout] = {}
+    """The user gave these types' features as sparse matrices."""
+    wide_features: Mapping[str, torch.Tensor] = {}
+    """These sparse features are too large to make dense, so their types count as `featureless`.
+
+    Only a user's module reads them, on the whole graph.
+    """
+    outline: Any = None
+    """Is the user's `Data` or `HeteroData` with its keys alone, which shows the order of all."""
+    mapped_files = MappedFiles()
+    """Answers are read from these files of the user's, so they must not be written meanwhile."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -74,6 +87,28 @@ class Dataset:
     @property
     def node_counts(self) -> dict[str, int]:
         return self.graph.node_counts
+
+    @property
+    def empty_parts(self) -> frozenset[str | Relation]:
+        """Names the types that have no nodes, and the relations that have no edges."""
+        if self.is_igbh:  # it has none, and its graph is slow to prepare
+            return frozenset()
+        relations = (r for r, edges in self.graph.adjacency.items() if not len(edges.sources))
+        return frozenset([*(t for t, count in self.node_counts.items() if not count), *relations])
+
+    def example_rows(self, node_type: str, count: int = 1) -> torch.Tensor:
+        """Returns evenly spaced rows as they were given, or zeros for a type without nodes."""
+        ids = evenly_spaced(self.node_counts[node_type], count)
+        rows = self.given_rows(node_type)(np.resize(ids, count) if len(ids) else ids)
+        return rows if len(ids) else rows.new_zeros(count, rows.shape[1])
+
+    def given_object(self) -> Any:
+        """Returns the user's own `Data` or `HeteroData`, if the graph came as one."""
+        return None
+
+    def has_file(self, file: Path) -> bool:
+        """Says whether this file, which exists, is one that the dataset is read from."""
+        return False
 
     def fit_to(self, classes: int) -> None:
         """Takes the number of a user's module's outputs."""
@@ -151,6 +186,10 @@ class Dataset:
 
     def origins(self) -> list[Any]:
         """Returns JSON that changes with any edge or row, which the digest may not."""
+        return []
+
+    def stamps(self) -> list[list[int]]:
+        """Changes also when a file is written with the size and time that it had."""
         return []
 
     def samples_digest(self) -> str:

@@ -195,7 +195,10 @@ def with_new_rows(read: RowReader, stored: int, new: np.ndarray) -> RowReader:
     """Reads the ids from `stored` on in `new`."""
 
     def read_either(ids: np.ndarray) -> torch.Tensor:
-        rows, is_new = read(np.minimum(ids, stored - 1)), ids >= stored
+        is_new = ids >= stored
+        old = read(ids[~is_new])
+        rows = old.new_empty(len(ids), old.shape[1])
+        rows[torch.from_numpy(~is_new)] = old
         rows[torch.from_numpy(is_new)] = torch.tensor(new[ids[is_new] - stored]).to(rows.dtype)
         return rows
 

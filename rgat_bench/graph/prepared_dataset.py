@@ -13,8 +13,9 @@ import numpy as np
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import map_array
 from rgat_bench.files.folders import prepared_folder
+from rgat_bench.files.stamps import MappedFiles, stamps_of
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
+from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader, array_reader
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table
 from rgat_bench.graph.stores.parts import (
@@ -47,15 +48,21 @@ class Preparation:
     memory_limit: int = DEFAULT_MEMORY_LIMIT
     copies_borrowed: bool = False
     """Keeps the features as they are now, whatever the user later does to a tensor or file."""
+    keeps_sparse: bool = False
+    """Lets very wide sparse features stay sparse, for a module that runs on the whole graph."""
 
 
 class PreparedDataset(Dataset, ABC):
     """A reader supplies the sources. The first use of `graph` or `features` prepares them."""
 
+    _is_borrowed = True
+    """Says that the user may change the tensors, or the files behind them."""
+
     def __init__(self, path: Path, preparation: Preparation, name: str = "") -> None:
         """`name` tells apart the datasets that can be read from one `path`."""
         self._preparation, self.has_self_loops = preparation, preparation.self_loops
-        source = path.resolve()
+        self._path = source = path.resolve()
+        self.mapped_files = MappedFiles()
         digest = hashlib.sha256(bytes(source) + name.encode()).hexdigest()[:16]
         folder = preparation.folder or prepared_folder(digest)
         self.store = PreparedStore(folder, source)
@@ -98,7 +105,19 @@ class PreparedDataset(Dataset, ABC):
         return self.features if self.is_igbh or dtype == "fp32" else self._tables(dtype)
 
     def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
-        return self._feature_sources[node_type].given
+        source = self._feature_sources[node_type]
+        if not (lasting and self._is_borrowed):
+            return source.given
+        size = source.node_count * self.example_rows(node_type).nbytes
+        if source.file and not (self._preparation.copies_borrowed and _fits(size)):
+            self.mapped_files.add(source.file)
+        elif self._preparation.copies_borrowed:
+            require_memory(size, f"a copy of {node_type}'s features")
+            return array_reader(source.given(np.arange(source.node_count)).numpy())
+        return source.given
+
+    def has_file(self, file: Path) -> bool:
+        return self.store.has_file(file)
 
     def given_edges(self) -> dict[Relation, np.ndarray]:
         none = np.empty((2, 0), np.int64)
@@ -112,7 +131,12 @@ class PreparedDataset(Dataset, ABC):
     def stored_attribute(self, attribute: Attribute) -> np.ndarray:
         values, relation = self.attributes[attribute], attribute.owner
         if not isinstance(relation, Relation):
-            return values.copy() if self._preparation.copies_borrowed else values
+            files = self.attribute_files(attribute)
+            if self._preparation.copies_borrowed and (_fits(values.nbytes) or not files):
+                return values.copy()
+            for file in files:
+                self.mapped_files.add(file)
+            return values
         if len(values) != (count := len(self.graph.adjacency[relation].sources)):
             raise InputError(f"{attribute} has {len(values):,} rows, for {count:,} edges")
         return self._in_stored_order(relation, attribute) if count else values
@@ -121,6 +145,10 @@ class PreparedDataset(Dataset, ABC):
         """Returns JSON that changes whenever the attribute's values do."""
         return origin_of(self.attributes[attribute])
 
+    def attribute_files(self, attribute: Attribute) -> list[Path]:
+        """Lists the file that the attribute is mapped from, if there is one."""
+        return [self._path] if self._path.is_file() else []
+
     def _in_stored_order(self, relation: Relation, attribute: Attribute) -> np.ndarray:
         part = edge_data_part(
             self.edge_sources()[relation],
@@ -128,6 +156,7 @@ class PreparedDataset(Dataset, ABC):
             f"{self.graph.labels[relation]}-{attribute.name}",
             self.attributes[attribute],
             self.attribute_origin(attribute),
+            self.attribute_files(attribute),
         )
         (folder,) = self.store.ensure([part])
         return np.asarray(map_array(folder / EDGE_VALUES, kinds="biuf"))
@@ -136,6 +165,11 @@ class PreparedDataset(Dataset, ABC):
         edges = [source.origin for source in self.edge_sources().values()]
         edges += [self.attribute_origin(each) for each in self.attributes if each.is_of_edges]
         return edges + [source.origin for source in self._feature_sources.values()]
+
+    def stamps(self) -> list[list[int]]:
+        files = [file for source in self.edge_sources().values() for file in source.files]
+        files += [file for each in self.attributes for file in self.attribute_files(each)]
+        return stamps_of(files + [s.file for s in self._feature_sources.values() if s.file])
 
     def parts(self) -> list[StorePart]:
         """Lists all that the prepared store must hold."""
@@ -162,17 +196,21 @@ class PreparedDataset(Dataset, ABC):
         }
 
     def _tables(self, products: str) -> dict[str, FeatureTable]:
-        parts, tables = self._feature_parts(products), {}
+        parts, tables, copies_fit = self._feature_parts(products), {}, self._copies_fit
         folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
         for name, source in self._feature_sources.items():
             if source.table is None or name in folders:
                 shape = source.node_count, source.width
                 is_balanced = parts[name].name.startswith(BALANCED)
                 tables[name] = map_table(folders[name], DTYPES[self._dtype], shape, is_balanced)
-            elif self._must_copy(source) and not self._preparation.in_memory:
+            elif self._preparation.in_memory:
+                tables[name] = source.table
+            elif self._must_copy(source) and copies_fit:
                 tables[name] = source.table.copied()
             else:
                 tables[name] = source.table
+                if source.file and source.is_borrowed:
+                    self.mapped_files.add(source.file)
         if not self._preparation.in_memory:
             return tables
         require_memory(sum(table.bytes for table in tables.values()), "--in-memory")
@@ -180,15 +218,19 @@ class PreparedDataset(Dataset, ABC):
 
     def _feature_parts(self, products: str) -> dict[str, StorePart]:
         """Lists the tables to store. Rows that kernels can read in place need no part."""
-        sources, parts = self._feature_sources, {}
-        copies = sum(s.table.bytes for s in sources.values() if s.table and self._must_copy(s))
-        copies_fit = not copies or copies <= free_memory()
-        for name, source in sources.items():
+        parts = {}
+        for name, source in self._feature_sources.items():
             columns = self._columns(name, products)
             is_in_place = source.table is not None and source.dtype == self._dtype and not columns
-            if not is_in_place or (self._must_copy(source) and not copies_fit):
+            is_cached = self._must_copy(source) and not (self._copies_fit or source.may_be_huge)
+            if is_cached or not is_in_place:
                 parts[name] = feature_part(source, name, self._dtype, columns)
         return parts
+
+    @cached_property
+    def _copies_fit(self) -> bool:
+        sources = self._feature_sources.values()
+        return _fits(sum(s.table.bytes for s in sources if s.table and self._must_copy(s)))
 
     def _columns(self, node_type: str, products: str) -> Columns | None:
         has_row_scales = FORMATS[self._dtype].scaled_to
@@ -198,6 +240,11 @@ class PreparedDataset(Dataset, ABC):
 
     def _must_copy(self, source: FeatureSource) -> bool:
         return source.is_borrowed and self._preparation.copies_borrowed
+
+
+def _fits(size: int) -> bool:
+    """A copy that is only a precaution must leave room for the work itself."""
+    return 2 * size <= free_memory()
 
 
 def origin_of(values: np.ndarray) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from rgat_bench.graph.dataset import NO_LABEL, Dataset
 from rgat_bench.settings import Metric
 
 Kind = Literal["classes", "yes or no", "regression"]
-"""Under "yes or no", each output is the logit of a label of its own."""
+"""Under "yes or no", each output is the logit, or the probability, of a label of its own."""
 
 
 class Task(NamedTuple):
@@ -38,8 +38,10 @@ class Task(NamedTuple):
         values = given.astype(np.float64)
         if metric not in (None, "mae"):
             values[values < 0] = np.nan
-        is_yes_or_no = bool(((values == 0) | (values == 1) | np.isnan(values)).all())
-        if not (is_yes_or_no or metric) and np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
+        # The samples' labels choose the task, since other nodes may have a value for "unknown".
+        known = (scored := values[dataset.query_nodes])[~np.isnan(scored)]
+        is_yes_or_no = bool(np.isin(known, (0, 1)).all())
+        if not (is_yes_or_no or metric) and np.isin(known, (-1, 0, 1)).all():
             fault = (
                 "they are only -1, 0 and 1; give --metric mae, or another if -1 marks a missing one"
             )

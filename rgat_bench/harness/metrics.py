@@ -15,9 +15,15 @@ def scores_of(task: Task, nodes: np.ndarray, answers: np.ndarray) -> dict[str, f
     is_known = ~np.isnan(truth)
     if task.kind == "regression":
         return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
-    said_yes, is_yes = (outputs > 0) & is_known, truth == 1
+    threshold = 0.5 if are_probabilities(outputs) else 0
+    said_yes, is_yes = (outputs > threshold) & is_known, truth == 1
     f1 = 2 * (said_yes & is_yes).sum() / max(1, said_yes.sum() + is_yes.sum())
     return _accuracy((said_yes == is_yes).all(1)) | _rankings(truth, outputs) | {"f1": float(f1)}
+
+
+def are_probabilities(outputs: np.ndarray) -> bool:
+    """Logits that all lay between 0 and 1 would say yes to everything, and barely."""
+    return bool(outputs.min(initial=0) >= 0 and outputs.max(initial=0) <= 1)
 
 
 def _of_classes(task: Task, labels: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
@@ -30,11 +36,13 @@ def _of_classes(task: Task, labels: np.ndarray, answers: np.ndarray) -> dict[str
         )
     if answers.ndim == 1:
         return found
-    logits = answers.astype(np.float64)
-    if logits.shape[1] == 2:
-        return found | _rankings(labels[:, None], logits[:, 1:] - logits[:, :1])
-    log_shares = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    return found | _rankings(labels[:, None] == np.arange(logits.shape[1]), log_shares)
+    scores = answers.astype(np.float64)
+    if scores.shape[1] == 2:
+        of_first = 0 if are_probabilities(scores) else scores[:, :1]
+        return found | _rankings(labels[:, None], scores[:, 1:] - of_first)
+    if not are_probabilities(scores):
+        scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    return found | _rankings(labels[:, None] == np.arange(scores.shape[1]), scores)
 
 
 def _accuracy(is_right: np.ndarray) -> dict[str, float | None]:

@@ -47,7 +47,8 @@ class PostProcessIGBH:
         dataset, (file, indices, answers, hash_line) = self._dataset, logged
         check_range(indices, len(dataset.query_nodes), f"{file}, for this dataset,", "qsl_idx")
         if answers.ndim == 2:
-            self._check_outputs(file, answers)
+            if np.isnan(answers).any():
+                raise InputError(f"{file} has an output that is NaN")
         elif not self.task.takes_classes:
             raise InputError(f"{file} has only classes, which do not give {self.task.metric}")
         else:
@@ -58,12 +59,3 @@ class PostProcessIGBH:
         with writing(text_file):
             text_file.write_text(f"{score}\n{hash_line}\n")
         return score
-
-    def _check_outputs(self, file: Path, outputs: np.ndarray) -> None:
-        if np.isnan(outputs).any():
-            raise InputError(f"{file} has an output that is NaN")
-        if self.task.kind == "yes or no" and outputs.min() >= 0 and outputs.max() <= 1:
-            log.warning(
-                "The outputs all lie between 0 and 1. They are taken as logits, so if they are "
-                "probabilities, only ROC-AUC and average precision are right."
-            )

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from rgat_bench.errors import InputError
@@ -14,6 +13,7 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
+from rgat_bench.models.seeding import seeded
 from rgat_bench.network.description import ALL_OPERATIONS, Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
@@ -66,6 +66,8 @@ class Model(nn.Module, ABC):
     """A user's module reads these beside the features. They become `Graph.attributes`."""
     reads_categories: bool = False
     """Says whether a column of the features numbers the rows of an embedding."""
+    widest_row: int = 0
+    """A user's module computes up to this many values for one node or edge."""
     convolution_names: tuple[str, ...] = ()
     weights_digest: str | None = None
     """This and `convolution_names` identify a user's module, which may have no checkpoint."""
@@ -153,6 +155,10 @@ class Model(nn.Module, ABC):
         """Returns every node's logits, where a user's module defines them and memory allows."""
         return None
 
+    def output_as_given(self, dataset: Dataset) -> Tensor | None:
+        """Is `whole_graph_output` on the user's own object, where there is one that it takes."""
+        return None
+
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""
         network, rate = self.as_network(), self.dropout if self.training else 0.0
@@ -174,8 +180,7 @@ def module_key(name: str) -> str:
 
 
 def random_model(kind: type[Model], schema: Schema, shape: Shape, seed: int) -> Model:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         model = kind(schema, shape).float()  # whatever torch's default type is
     model.check_network()
     return model.eval()

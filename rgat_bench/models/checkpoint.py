@@ -15,10 +15,12 @@ from rgat_bench.files.folders import scratch_folder
 from rgat_bench.graph.topology import Schema
 from rgat_bench.models.base import Model, Shape, random_model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, find_model
+from rgat_bench.models.state_dicts import state_dict_in, without_wrappers
 from rgat_bench.settings import Fanouts
 
 _PYG_NAMES = {"lin.weight": "fc.weight", "att_src": "attn_l", "att_dst": "attn_r"}
 _PYG_KEY = re.compile(r"convs\.(\d+)\.convs\.<?.+?_{2,3}(?P<name>[^_].*?)_{2,3}[^_].*?>?\.(.+)")
+_WRAPPERS = re.compile(r"^(module\.|model\.)+")  # of DataParallel, Lightning and the reference
 _LAYER_KEY = re.compile(r"layers\.(\d+)\.mods\.([^.]+)\.attn_l")
 
 
@@ -52,7 +54,8 @@ def checkpoint_file(path: Path) -> Path:
 
 def load_checkpoint(file: Path) -> Checkpoint:
     saved = load_tensors(file)
-    if not isinstance(saved, dict) or not isinstance(saved.get("model_state_dict"), dict):
+    weights = state_dict_in(saved)
+    if not (isinstance(weights, dict) and all(isinstance(v, Tensor) for v in weights.values())):
         raise InputError(f"{file} is not a checkpoint: it has no model_state_dict")
     header = saved.get("rgat_bench")
     with reading(file, "a checkpoint that rgat-bench can run"):
@@ -60,8 +63,8 @@ def load_checkpoint(file: Path) -> Checkpoint:
             raise ValueError(f"it is of the unknown model {header['model_name']!r}")
         is_renamed = not header or header["model_name"] == OFFICIAL_MODEL
         state: dict[str, Tensor] = {}
-        for saved_key, tensor in saved["model_state_dict"].items():
-            key = without_wrappers(saved_key)
+        for saved_key, tensor in weights.items():
+            key = _WRAPPERS.sub("", without_wrappers(saved_key))
             if not tensor.isfinite().all():
                 raise ValueError(f"{key} is not finite")
             if not torch.equal(
@@ -74,11 +77,6 @@ def load_checkpoint(file: Path) -> Checkpoint:
         recorded = header.get("fanouts") if header else None
         fanouts = TypeAdapter(Fanouts).validate_python(recorded) if recorded else None
     return Checkpoint(file, name, shape, state, fanouts)
-
-
-def without_wrappers(key: str) -> str:
-    """`torch.compile` puts its wrapper's name into the keys of what it compiled."""
-    return key.replace("_orig_mod.", "")
 
 
 def checkpoint_bytes(model: Model, model_name: str, fanouts: tuple[int, ...] | None) -> bytes:
@@ -115,7 +113,7 @@ def own_key(key: str) -> str:
         layer, relation, parameter = match.groups()
         parameter = re.sub(r"^lin_(src|dst)", "lin", parameter)  # PyG 2.4 and older
         return f"layers.{layer}.mods.{relation}.{_PYG_NAMES.get(parameter, parameter)}"
-    return re.sub(r"^lin\.", "linear.", key.removeprefix("model."))
+    return re.sub(r"^lin\.", "linear.", key)
 
 
 def recognise(state: dict[str, Tensor]) -> tuple[str, Shape]:

@@ -77,8 +77,8 @@ class ModelSettings(Settings):
     method: str | None = option(None, "the method of your model to call (default: forward)")
     model_output: Annotated[int, Field(ge=0)] | None = option(
         None,
-        "the place of the output in a tuple that your model returns (default: the one that fits "
-        "the labels, or else the first with a row for each node)",
+        "the place of the output in a tuple that your model returns (default: the only one that "
+        "fits the graph and its labels)",
     )
 
     @property
@@ -108,6 +108,4 @@ class ModelSettings(Settings):
             raise InputError("give --model-path or --random-weights, not both")
         if not self.module:
             self.refuse(["model_inputs", "method", "model_output"], "our own models")
-        if self.model and self.random_weights:
-            raise InputError("--random-weights does not apply to a model given as an object")
         return self

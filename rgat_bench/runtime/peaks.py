@@ -13,6 +13,7 @@ from rgat_bench.backends.fused.cpu.instruction_sets import CPU_FORMATS, cpu_feat
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
 from rgat_bench.devices import FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.machine import free_memory
 
 
@@ -36,7 +37,8 @@ class Peaks(NamedTuple):
         size = 8192 if is_gpu(self.device) else 1024
         a, b = (torch.randn(size, size, device=self.device).mul(20).to(DTYPES[dtype]) for _ in "ab")
         multiply = _gpu_product(dtype) if is_gpu(self.device) else _cpu_product(dtype)
-        rate = 2 * size**3 / self._best_seconds(lambda: multiply(a, b.T))
+        with TRUE_FP32:
+            rate = 2 * size**3 / self._best_seconds(lambda: multiply(a, b.T))
         if not is_gpu(self.device):
             return max(rate, self._cpu_kernel_rate(dtype)) if dtype in CPU_FORMATS else rate
         if dtype == "fp32":  # `fused` multiplies fp32 as three TF32 products

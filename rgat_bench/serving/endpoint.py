@@ -17,16 +17,18 @@ from rgat_bench import __version__, protocol
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.progress import log
+from rgat_bench.protocol import TooManyError
 from rgat_bench.serving.answering import Answerer
 from rgat_bench.serving.metrics import Metrics
-from rgat_bench.serving.questions import QuestionReader, TooManyError
+from rgat_bench.serving.questions import QuestionReader
 from rgat_bench.serving.settings import ServeSettings
 
 RETRY_SOON = {"Retry-After": "1"}
+TOO_MANY_CONNECTIONS = "there are too many connections"
 _PROBES = "/v2/health/live", "/v2/health/ready"
 _LARGE_BODIES = 16  # the requests in the queue may have this many times --max-body between them
 _QUEUED_OUTPUT_BYTES = 1 << 30
-_BUFFERED_BYTES = 1 << 16  # a socket takes a smaller answer at once
+_MAX_ANSWER_BYTES = 1 << 27  # in float32
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
 
@@ -79,7 +81,11 @@ class Endpoint:
     def close(self) -> None:
         self._answerer.close()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    def count_refused_connection(self) -> None:
+        self._metrics.refused_connections.inc()
+
+    async def handle(self, request: web.BaseRequest, is_spare: bool) -> web.StreamResponse:
+        """A spare connection is beyond the limit, and gets one answer that needs no model."""
         is_inference = request.path == self._infer_path
         try:
             self._admit(request)
@@ -87,13 +93,16 @@ class Endpoint:
             if request.method not in (methods := ["GET", "HEAD"] if page else ["POST"]):
                 allowed = {"Allow": ", ".join(methods)}
                 raise RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", allowed)
+            if is_spare and is_inference:
+                self.count_refused_connection()
+                raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, TOO_MANY_CONNECTIONS, RETRY_SOON)
             response = _response(page) if page else await self._infer(request)
         except Exception as error:
             refusal = self._refusal_for(error)
             response = _response(refusal.body, refusal.status)
         if is_inference:
             self._metrics.requests_with(response.status).inc()
-        if self.stopped.done():
+        if is_spare or self.stopped.done():
             response.force_close()
         return response
 
@@ -124,73 +133,92 @@ class Endpoint:
 
     async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
         start, settings, output_bytes = time.monotonic(), self._settings, 0
-        if (
-            size := self._max_body if request.content_length is None else request.content_length
-        ) > self._max_body:
+        if (request.content_length or 0) > self._max_body:
             raise self._too_large()
-        if (
-            self.queued >= settings.max_queue
-            or self._body_bytes + size > _LARGE_BODIES * self._max_body
-        ):
+        if self.queued >= settings.max_queue:
             raise _busy()
-        self.queued, self._body_bytes = self.queued + 1, self._body_bytes + size
+        self.queued += 1
+        body = bytearray()
         try:
-            asked = protocol.read_request(
-                await self._body(request), request.headers.get(protocol.JSON_LENGTH)
-            )
+            await self._receive(request, body)
+            asked = protocol.read_request(bytes(body), request.headers.get(protocol.JSON_LENGTH))
             question = self._questions.read(asked.inputs)
-            # As JSON, and while it is being written, a value takes many times its four bytes.
-            needed = len(question.ids) * self._row_bytes * (2 if asked.wants_binary else 8)
-            if self._output_bytes and self._output_bytes + needed > _QUEUED_OUTPUT_BYTES:
-                raise _busy()
-            self._output_bytes += (output_bytes := needed)
+            self._output_bytes += (output_bytes := self._room_for_answer(len(question.ids)))
             rows = await self._answerer.answer(question)
             if rows.dtype != "float32" or rows.ndim != 2:
                 raise RunError("the backend gives classes, and not outputs")
-            response = _response(body := protocol.write_response(settings.name, asked, rows))
-            if len(body.content) > _BUFFERED_BYTES:
-                await self._send_in_time(request, response)
+            answer = protocol.write_response(settings.name, asked, rows)
+            if isinstance(answer, protocol.LongBody):
+                response = await self._send_in_time(request, answer)
+            else:
+                response = _response(answer)
         finally:
-            self.queued, self._body_bytes = self.queued - 1, self._body_bytes - size
+            self.queued -= 1
+            self._body_bytes -= len(body)
             self._output_bytes -= output_bytes
         self._metrics.ids.inc(len(rows))
         self._metrics.seconds.observe(time.monotonic() - start)
         return response
 
-    async def _body(self, request: web.BaseRequest) -> bytes:
+    def _room_for_answer(self, count: int) -> int:
+        if count > (most := max(1, _MAX_ANSWER_BYTES // self._row_bytes)):
+            raise TooManyError(
+                f"the outputs are so wide that a request may have at most {most:,} ids"
+            )
+        needed = 2 * count * self._row_bytes  # the batches' outputs, and then the whole
+        if self._output_bytes and self._output_bytes + needed > _QUEUED_OUTPUT_BYTES:
+            raise _busy()
+        return needed
+
+    async def _receive(self, request: web.BaseRequest, body: bytearray) -> None:
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise InputError("a compressed body is not supported")
         try:
             if request.content.is_eof():
-                body = request.content.read_nowait()
+                self._take(request.content.read_nowait(), body)
             else:
-                body = await asyncio.wait_for(self._rest_of(request), self._settings.idle_timeout)
+                await asyncio.wait_for(self._rest_of(request, body), self._settings.idle_timeout)
         except asyncio.TimeoutError:
             raise RefusalError(
                 HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time"
             ) from None
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise InputError("the body is cut short or malformed") from None
-        if len(body) > self._max_body:
-            raise self._too_large()
-        return body
 
-    async def _rest_of(self, request: web.BaseRequest) -> bytes:
+    async def _rest_of(self, request: web.BaseRequest, body: bytearray) -> None:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = bytearray()
-        while len(body) <= self._max_body and (piece := await request.content.readany()):
-            body += piece
-        return bytes(body)
+        while piece := await request.content.readany():
+            self._take(piece, body)
 
-    async def _send_in_time(self, request: web.BaseRequest, response: web.Response) -> None:
+    def _take(self, piece: bytes, body: bytearray) -> None:
+        """A request is charged for the bytes that have arrived, whatever it has announced."""
+        if len(body) + len(piece) > self._max_body:
+            raise self._too_large()
+        if self._body_bytes + len(piece) > _LARGE_BODIES * self._max_body:
+            raise _busy()
+        body += piece
+        self._body_bytes += len(piece)
+
+    async def _send_in_time(
+        self, request: web.BaseRequest, answer: protocol.LongBody
+    ) -> web.StreamResponse:
         """A large answer keeps its place in the queue until the client has taken it."""
-        try:
+        response = web.StreamResponse(headers=answer.headers)
+
+        async def send() -> None:
             await response.prepare(request)
-            await asyncio.wait_for(response.write_eof(), self._settings.idle_timeout)
+            for piece in answer.pieces:
+                await response.write(piece)
+                await asyncio.sleep(0)  # other connections go on meanwhile
+            await response.write_eof()
+
+        try:
+            await asyncio.wait_for(send(), self._settings.idle_timeout)
         except (asyncio.TimeoutError, ConnectionError):
             if request.transport:
                 request.transport.abort()
+        return response
 
     def _too_large(self) -> TooManyError:
         return TooManyError(f"a request may have at most {self._settings.max_body:g} MB")

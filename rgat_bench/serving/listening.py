@@ -16,17 +16,20 @@ import numpy as np
 from aiohttp import web
 
 from rgat_bench import protocol
+from rgat_bench.devices import on_the_first_gpu
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
 from rgat_bench.progress import log
-from rgat_bench.serving.endpoint import Endpoint
+from rgat_bench.serving.endpoint import TOO_MANY_CONNECTIONS, Endpoint
 from rgat_bench.serving.questions import QuestionReader
 from rgat_bench.serving.settings import ServeSettings
 
-_BACKLOG, _SPARE_FILES, _LINGER_SECONDS = 1024, 256, 0.5
-_FULL = b'{"error":"there are too many connections"}'
+_BACKLOG, _SPARE_FILES = 1024, 256
+# Beyond the limit, this many connections may take this long to say what they want.
+_SPARE_CONNECTIONS, _SPARE_SECONDS = 128, 1.0
+_FULL = protocol.json_body({"error": TOO_MANY_CONNECTIONS}).content
 _TOO_MANY_CONNECTIONS = (
     b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(_FULL), _FULL)
@@ -40,7 +43,9 @@ def run_server(settings: ServeSettings) -> None:
         choices = resolve(settings.for_engine(), owns_process=True, is_lasting=True)
         questions = QuestionReader(choices, settings.id_attribute, settings.max_ids)
         # This thread runs the event loop, so the engine needs all of its own.
-        with closing(Target(replace(choices, owns_process=False))) as target:
+        with on_the_first_gpu():
+            target = Target(replace(choices, owns_process=False))
+        with closing(target):
             _warm_up(target)
             _allow_files(2 * settings.max_connections + _SPARE_FILES)
             gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
@@ -73,13 +78,28 @@ def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:
                 f"other machines can reach --host {host}, so it needs a bearer token in the "
                 f"variable {protocol.TOKEN_VARIABLE}"
             )
-        bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        return _reserved(family, address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from None
+
+
+def _reserved(family: socket.AddressFamily, address: tuple) -> socket.socket:
+    """Binds so that no other server can, although this one does not listen until it is ready."""
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        bound.bind(address)
+    except OSError:
+        # Listening succeeds only if nothing but an earlier server's closed connections is there.
+        socket.create_server(address, family=family).close()
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return bound
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+    return InputError(f"cannot listen on {host}, port {port}: {cause}")
 
 
 def _allow_files(count: int) -> None:
@@ -93,26 +113,23 @@ def _allow_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class _Refusing(asyncio.Protocol):
-    def connection_made(self, transport: Any) -> None:
-        transport.write(_TOO_MANY_CONNECTIONS)
-        # Closing with a request unread would reset the connection, and lose the refusal.
-        asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.close)
-
-
 class _Listener:
     def __init__(self, settings: ServeSettings) -> None:
         self._settings = settings
         self._idle_since: dict[Any, float | None] = {}
         """Has each open connection, with None while one of its requests is being handled."""
+        self._spare: set[Any] = set()
+        """These are beyond the limit. They are accepted so that probes are still answered."""
+        self._silent: dict[Any, None] = {}
+        """Those of them that have sent no request yet, oldest first."""
 
     async def run(
         self, bound: socket.socket, target: Target, questions: QuestionReader, token: str | None
     ) -> None:
         loop, (host, port, *_) = asyncio.get_running_loop(), bound.getsockname()
-        is_loopback, connections = ip_address(host).is_loopback, self._idle_since.__len__
+        is_loopback = ip_address(host).is_loopback
         self._endpoint = endpoint = Endpoint(
-            self._settings, target, questions, token, is_loopback, connections
+            self._settings, target, questions, token, is_loopback, self._connections
         )
         (quiet := logging.Logger("http")).disabled = True  # a client's garbage is not our error
         self._http = _Http(
@@ -126,7 +143,11 @@ class _Listener:
         if current_thread() is main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 loop.add_signal_handler(number, endpoint.stop)
-        server = await loop.create_server(self._accept, sock=bound, backlog=_BACKLOG)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server's sake
+        try:
+            server = await loop.create_server(self._accept, sock=bound, backlog=_BACKLOG)
+        except OSError as error:
+            raise _cannot_listen(host, port, error) from None
         log.info(
             "Serving %s on http://%s:%d",
             self._settings.name,
@@ -142,24 +163,43 @@ class _Listener:
             self._close_idle(0)
             await asyncio.sleep(0.02)
         endpoint.close()
-        if error := endpoint.stopped.result():
-            raise error
+        if failure := endpoint.stopped.result():
+            raise failure
+
+    def _connections(self) -> int:
+        return len(self._idle_since) - len(self._spare)
 
     def _accept(self) -> asyncio.BaseProtocol:
-        if len(self._idle_since) >= self._settings.max_connections:
-            return _Refusing()
-        self._idle_since[connection := self._http()] = time.monotonic()
+        connection = self._http()
+        if self._connections() >= self._settings.max_connections:
+            if len(self._silent) >= _SPARE_CONNECTIONS:
+                self._refuse(next(iter(self._silent)))
+            self._spare.add(connection)
+            self._silent[connection] = None
+            asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._refuse, connection)
+        self._idle_since[connection] = time.monotonic()
         return connection
+
+    def _refuse(self, connection: Any) -> None:
+        if connection in self._silent and (transport := connection.transport):
+            del self._silent[connection]
+            self._endpoint.count_refused_connection()
+            transport.write(_TOO_MANY_CONNECTIONS)
+            transport.close()
 
     def _forget(self, connection: Any) -> None:
         self._idle_since.pop(connection, None)
+        self._spare.discard(connection)
+        self._silent.pop(connection, None)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection, idle_since = request.protocol, self._idle_since
         if connection in idle_since:
             idle_since[connection] = None
+        if is_spare := connection in self._spare:
+            self._silent.pop(connection, None)
         try:
-            return await self._endpoint.handle(request)
+            return await self._endpoint.handle(request, is_spare)
         finally:
             if connection in idle_since:
                 idle_since[connection] = time.monotonic()

@@ -26,6 +26,9 @@ class Metrics:
         common: dict[str, Any] = {"namespace": "rgat_bench", "registry": registry}
         requests = Counter("requests", "Requests for inference, by status.", ["status"], **common)
         self.requests_with = cache(requests.labels)
+        self.refused_connections = Counter(
+            "refused_connections", "Connections that were refused at the limit.", **common
+        )
         self.ids = Counter("ids", "Ids that were answered.", **common)
         self.seconds = Histogram(
             "request_seconds", "The time of each answered request.", buckets=_SECONDS, **common

@@ -9,17 +9,17 @@ import numpy as np
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.registry import dataset_at
-from rgat_bench.datasets.selection import nodes_named
+from rgat_bench.datasets.selection import nodes_named, read_ids
 from rgat_bench.engine.answers import classes_of
-from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError, writing
-from rgat_bench.files.disk import replacing, require_space
+from rgat_bench.files.disk import replacing, require_no_input, require_space
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.machine import require_memory
 from rgat_bench.pickling import PickledOption
 from rgat_bench.progress import timed_progress
-from rgat_bench.serving.own_ids import required_ids
+from rgat_bench.serving.own_ids import nodes_by_own_ids, own_ids
 from rgat_bench.serving.settings import CSV, NPY, PredictSettings
 from rgat_bench.serving.writing import Answers, write_csv, write_npy, write_parquet
 
@@ -30,18 +30,34 @@ _BYTES_PER_NODE = 64  # for the lists of the nodes that each layer needs
 def write_answers(settings: PredictSettings, file: Path) -> None:
     data = settings.data
     has_own_samples = data.store or (data.dataset or dataset_at(data.dataset_path)) in IGBH_SIZES
+    wanted = data.nodes.content if isinstance(data.nodes, PickledOption) else data.nodes
+    has_own_ids = bool(settings.id_attribute) and not isinstance(wanted, str | None)
     more = {"memory_limit": settings.memory_limit, "scratch_folder": file.parent}
-    given = settings.for_engine(**more, nodes=None if has_own_samples else data.nodes)
+    given = settings.for_engine(
+        **more, nodes=None if has_own_samples or has_own_ids else data.nodes
+    )
     choices = resolve(given, owns_process=True)
     dataset, width = choices.dataset, choices.model.shape.classes
+    require_no_input(settings.output, "--output", dataset=dataset)
     if settings.memory_limit:
         nodes = sum(dataset.node_counts.values())
         require_memory(_BYTES_PER_NODE * nodes, "listing the nodes", "; raise --memory-limit")
-    ids = _chosen_nodes(dataset, data.nodes, bool(has_own_samples))
-    names = required_ids(dataset, settings.id_attribute) if settings.id_attribute else None
-    has_classes = settings.outputs.layer is None and width > 1 and settings.suffix != NPY
-    if settings.top_k and not has_classes:
-        raise InputError("--top-k needs a model with two or more outputs")
+    names = None
+    if settings.id_attribute:
+        names = own_ids(dataset, dataset.seed_type, settings.id_attribute)
+    if has_own_ids and names is not None:
+        listed = read_ids(wanted) if isinstance(wanted, Path) else wanted
+        ids = nodes_by_own_ids(listed, names, dataset.seed_type)
+    else:
+        ids = _chosen_nodes(dataset, wanted, bool(has_own_samples) or has_own_ids)
+    if not len(ids):
+        raise InputError("--nodes names no node")
+    why_no_classes = _why_no_classes(choices)
+    has_classes = not why_no_classes and settings.suffix != NPY
+    if settings.top_k and why_no_classes:
+        raise InputError(
+            f"--top-k needs two or more outputs that are classes, and {why_no_classes}"
+        )
     require_space(file.parent, 4 * len(ids) * min(width, settings.top_k or width), str(file))
 
     def answers(target: Target) -> Generator[Answers, None, None]:
@@ -73,6 +89,22 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
             write(stream, pieces, settings.top_k)
 
 
+def _why_no_classes(choices: Choices) -> str | None:
+    """What a module's `forward` gives is taken for classes, unless the labels say otherwise."""
+    given, dataset, width = choices.given, choices.dataset, choices.model.shape.classes
+    if given.outputs.layer is not None or width == 1:
+        return "there is one" if width == 1 else "these are a layer's"
+    if not given.model.module or given.data.metric not in (None, "mae"):
+        return None if choices.task().kind == "classes" else "there is one for each label"
+    labels, classes = dataset.given_labels(), 1 + int(dataset.labels.max())
+    if given.data.metric == "mae" or (labels is not None and not classes):
+        return "the graph's labels are not classes"
+    is_other_method = given.model.method not in (None, "forward")
+    if (is_other_method or (given.model.model_output is not None and classes)) and width != classes:
+        return "these are not one for each of the graph's classes; --metric accuracy says they are"
+    return None
+
+
 def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np.ndarray:
     """IGBH and a shared store prescribe a run's samples, so their readers take no `--nodes`."""
     count = dataset.node_counts[dataset.seed_type]
@@ -86,7 +118,4 @@ def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np
             raise InputError("this dataset keeps no test split; give --nodes train, val or ids")
         return dataset.train_nodes if name == "train" else dataset.validation_nodes
 
-    given = wanted.content if isinstance(wanted, PickledOption) else wanted
-    if not len(nodes := nodes_named(given, count, dataset.seed_type, split)):
-        raise InputError("--nodes names no node")
-    return np.array(nodes, np.int64)
+    return np.array(nodes_named(wanted, count, dataset.seed_type, split), np.int64)

@@ -9,15 +9,12 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions, GraphShape
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Relation
-from rgat_bench.protocol import IDS, OUTPUT, TEXT, quoted
-from rgat_bench.serving.own_ids import own_ids, required_ids
+from rgat_bench.protocol import IDS, OUTPUT, TEXT, TooManyError, quoted
+from rgat_bench.serving.own_ids import Names, own_ids
+from rgat_bench.serving.settings import IdAttributes
 
 _NODES, _IDS, _EDGES = "new_nodes", "new_ids", "new_edges"
 _ATTRIBUTES = "new_attributes"
-
-
-class TooManyError(InputError):
-    pass
 
 
 class Question(NamedTuple):
@@ -25,23 +22,15 @@ class Question(NamedTuple):
     additions: Additions | None
 
 
-class _Names(NamedTuple):
-    """Maps the user's ids of one node type, as text, to the nodes' numbers."""
-
-    numbers: dict[str, int]
-    are_integers: bool
-
-
 class QuestionReader:
-    def __init__(self, choices: Choices, id_attribute: str | None, max_ids: int) -> None:
+    def __init__(self, choices: Choices, id_attributes: IdAttributes | None, max_ids: int) -> None:
         dataset, self._model, self._max_ids = choices.dataset, choices.model, max_ids
         self._shape, self._type = GraphShape(dataset, self._model.attributes), dataset.seed_type
         self._formats = {dataset.feature_dtype, choices.request.dtype}
-        self._names: dict[str, _Names] = {}
-        if id_attribute:
-            required_ids(dataset, id_attribute)
-            given = {name: own_ids(dataset, name, id_attribute) for name in dataset.node_counts}
-            self._names = {t: _names_of(t, ids) for t, ids in given.items() if ids is not None}
+        self._names: dict[str, Names] = {}
+        if id_attributes:
+            given = {name: own_ids(dataset, name, id_attributes) for name in dataset.node_counts}
+            self._names = {t: Names.of(t, ids) for t, ids in given.items() if ids is not None}
         relations, is_typed = dataset.schema.relations, len(dataset.node_counts) > 1
         self._inputs: dict[str, tuple[str, Any]] = {}
         for name in dataset.node_counts:
@@ -112,7 +101,7 @@ class QuestionReader:
                     known = ", ".join([IDS, *self._inputs])
                     raise InputError(f"there is no input {quoted(name)}; the model has {known}")
                 kind, key = self._inputs[name]
-                given[kind][key] = values
+                given[kind][key] = self._in_its_shape(kind, key, values)
         rows = {name: self._rows(name, values) for name, values in given[_NODES].items()}
         self._require_few(sum(map(len, rows.values())), "new nodes")
         names = {
@@ -125,6 +114,15 @@ class QuestionReader:
         additions = self._shape.additions(rows, edges, self._type, attributes)
         self._model.require_additions(additions)
         return additions, names
+
+    def _in_its_shape(self, kind: str, key: Any, values: np.ndarray) -> np.ndarray:
+        """Takes a vector as [n] or as [n, 1], since MLServer's codecs send the second."""
+        if kind == _NODES:
+            is_column = self._shape.schema.widths[key] == 1 and key not in self._shape.featureless
+            return values[:, None] if is_column and values.ndim == 1 else values
+        row = self._model.attributes[key].shape[1:] if kind == _ATTRIBUTES else ()
+        is_vector = kind != _EDGES and values.ndim > 0 and {row, values.shape[1:]} <= {(), (1,)}
+        return values.reshape(len(values), *row) if is_vector else values
 
     def _rows(self, node_type: str, values: np.ndarray) -> np.ndarray:
         if values.ndim != 2:
@@ -183,11 +181,3 @@ class QuestionReader:
                 raise InputError(f"there is no {node_type} with the id {quoted(text)}")
             numbers.append(number)
         return numbers
-
-
-def _names_of(node_type: str, ids: np.ndarray) -> _Names:
-    numbers: dict[str, int] = {}
-    for number, name in enumerate(map(str, ids.tolist())):
-        if numbers.setdefault(name, number) != number:
-            raise InputError(f"two nodes of the type {node_type} have the id {quoted(name)}")
-    return _Names(numbers, ids.dtype.kind in "iu")

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.engine.settings import EngineSettings, OutputSettings, WorkloadSettings
@@ -14,11 +14,28 @@ from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, option
 SUFFIXES = PARQUET, CSV, NPY = ".parquet", ".csv", ".npy"
 
 
+EVERY_TYPE = ""
+IdAttributes = dict[str, str | None]
+"""Names each type's attribute. None means the nodes' numbers, and `EVERY_TYPE` is the default."""
+
+
+def _by_type(given: object) -> object:
+    """Reads `key`, `user=user_id,tag=`, or both together."""
+    if not isinstance(given, str):
+        return given
+    pairs = (item.rpartition("=") for item in given.split(","))
+    return {node_type.strip(): name.strip() or None for node_type, _, name in pairs}
+
+
 class AnswerSettings(WorkloadSettings):
     backend: BackendSettings
     outputs: OutputSettings
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
-    id_attribute: str | None = option(None, "the attribute of the nodes that holds your own ids")
+    id_attribute: Annotated[IdAttributes, BeforeValidator(_by_type)] | None = option(
+        None,
+        "the attribute of the nodes that holds your own ids, or one for each type, as in "
+        "user=user_id,tag= (an empty name means the nodes' numbers)",
+    )
 
     def for_engine(self, **more: object) -> EngineSettings:
         if self.backend.backend in (NULL_BACKEND, HTTP_BACKEND):

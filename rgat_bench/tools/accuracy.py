@@ -9,11 +9,12 @@ from pydantic import PositiveInt
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
 from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import InputError
+from rgat_bench.files.disk import require_no_input
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
-from rgat_bench.runtime.result import own_result
+from rgat_bench.runtime.result import RESULTS_FILE, own_result
 from rgat_bench.settings import Settings, option
 
 
@@ -43,7 +44,7 @@ def accuracy(**options: Any) -> Score:
         data = data.model_copy(update={"dataset": name})
     log_file = settings.mlperf_accuracy_file
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
-    if text_file.resolve() == log_file.resolve():
+    if text_file.exists() and log_file.exists() and text_file.samefile(log_file):
         raise InputError(f"--output-file would overwrite the log, {log_file}")
     run = own_result(log_file.parent)
     if not (data.names_data or (run and run.demo)):
@@ -64,6 +65,8 @@ def accuracy(**options: Any) -> Score:
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
         dataset = open_dataset(data, classes)
+    results = log_file.with_name(RESULTS_FILE) if run else None
+    require_no_input(text_file, "--output-file", data.nodes, results, dataset=dataset)
     if graph and graph.samples_digest != dataset.samples_digest():
         raise InputError(
             f"{log_file} answers other samples; give the --node-type and --nodes of its run"

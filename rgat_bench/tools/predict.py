@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rgat_bench.errors import InputError
-from rgat_bench.files.disk import require_writable
+from rgat_bench.files.disk import require_no_input, require_writable
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.keywords import takes_options
 from rgat_bench.serving.settings import NPY, PredictSettings, require_libraries
@@ -19,8 +18,7 @@ def predict(**options: Any) -> Path:
         require_libraries(f"a {settings.suffix} file", "pyarrow")
     file = settings.output.resolve()
     inputs = settings.data.dataset_path, settings.data.nodes, settings.model.model_path
-    if file.is_dir() or any(isinstance(each, Path) and each.resolve() == file for each in inputs):
-        raise InputError(f"--output {settings.output} is a folder, or one of the inputs")
+    require_no_input(settings.output, "--output", *inputs)
     require_writable(file.parent)
     call_isolated("rgat_bench.serving.predicting:write_answers", settings, file)
     return settings.output

@@ -108,7 +108,19 @@ class GraphBoltDataset(SelectingDataset):
         return found
 
     def attribute_origin(self, attribute: Attribute) -> dict[str, Any]:
-        return fingerprint(self._folder / self._listed_attributes[attribute].path)
+        return fingerprint(*self.attribute_files(attribute))
+
+    def attribute_files(self, attribute: Attribute) -> list[Path]:
+        return [self._folder / self._listed_attributes[attribute].path]
+
+    def has_file(self, file: Path) -> bool:
+        metadata = self._metadata
+        sets = (s for task in metadata.tasks for split in task.sets().values() for s in split)
+        features = metadata.feature_data + metadata.graph.feature_data
+        paths = [each.path for each in features] + [each.path for each in metadata.graph.edges]
+        paths += [array.path for nodes in sets for array in nodes.data]
+        own = [self._file, *(self._folder / path for path in paths)]
+        return any(each.exists() and file.samefile(each) for each in own) or super().has_file(file)
 
     @cached_property
     def _listed_attributes(self) -> dict[Attribute, Feature]:
@@ -187,9 +199,9 @@ class GraphBoltDataset(SelectingDataset):
     def _feature_source(self, feature: Feature) -> FeatureSource:
         file, values = self._folder / feature.path, self._read(feature)
         count = self._counts[feature.type]
-        if values.shape[:1] != (count,) or values.ndim > 2 or not values.size:
+        if values.shape[:1] != (count,) or values.ndim > 2 or 0 in values.shape[1:]:
             raise InputError(f"{file} has shape {values.shape}, not ({count}, features)")
-        return FeatureFile(file, values.reshape(count, -1)).source()
+        return FeatureFile(file, values if values.ndim == 2 else values[:, None]).source()
 
     def _node_sets(self, task: Task, types: Collection[str]) -> list[NodeSet]:
         """Leaves out the sets of a task that predicts links, whose seeds are pairs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import Relation
 from rgat_bench.progress import log
+
+_FILE_PATTERNS = "*_idx.pt", GENERATED_MARKER, "*/node_*", "*/edge_index.npy", "CS[CR]/*/*.pt"
 
 
 def processed_folder(path: Path, size: str) -> Path:
@@ -82,6 +85,7 @@ class IGBH(PreparedDataset):
         prepared: str | Path | None = None,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         self_loops: bool = True,
+        copies_borrowed: bool = False,
     ) -> None:
         self._folder = processed_folder(Path(path), size)
         self._layout = layout
@@ -91,6 +95,7 @@ class IGBH(PreparedDataset):
             self_loops=self_loops,
             in_memory=in_memory,
             memory_limit=memory_limit,
+            copies_borrowed=copies_borrowed,
         )
         super().__init__(self._folder, preparation)
         self.class_count = self.label_set = num_classes
@@ -110,6 +115,12 @@ class IGBH(PreparedDataset):
         files = feature_files(self._folder, self._preparation.feature_dtype)
         _one_for_each_paper(self.labels, self._label_file, files["paper"])
         return {node_type: file.source() for node_type, file in files.items()}
+
+    def has_file(self, file: Path) -> bool:
+        """Its files may be links to another disk."""
+        listed = (self._folder.glob(pattern) for pattern in _FILE_PATTERNS)
+        own = (each for each in chain(*listed) if each.exists())
+        return any(map(file.samefile, own)) or super().has_file(file)
 
     def parts(self) -> list[StorePart]:
         split = [] if (self._folder / "val_idx.pt").exists() else [self._split_part()]

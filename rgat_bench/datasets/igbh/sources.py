@@ -103,7 +103,7 @@ def _source(stored: _EdgeFiles, relation: Relation) -> EdgeSource:
                 yield targets, sources
 
     origin = {"files": fingerprint(*stored.files)}
-    return EdgeSource(len(stored) * (1 + both_ways), pieces, origin, stored.layout)
+    return EdgeSource(len(stored) * (1 + both_ways), pieces, origin, stored.layout, stored.files)
 
 
 def feature_files(folder: Path, dtype: str | None) -> dict[str, FeatureFile]:

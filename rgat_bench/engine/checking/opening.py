@@ -68,7 +68,7 @@ def format_fault(
         damage = f"the model fails, with {str(error).partition(chr(10))[0]}"
     if not damage:
         return None
-    given = {dataset.given_rows(name)(np.arange(1)).dtype for name in dataset.schema.widths}
+    given = {dataset.example_rows(name).dtype for name in dataset.schema.widths}
     kinds = [str(each).removeprefix("torch.") for each in given if differs_from_fp32(each)]
     formats = " and ".join(dict.fromkeys(f for f in (dataset.feature_dtype, dtype) if f != "fp32"))
     features = f"{' and '.join(sorted(kinds))} features" if kinds else "features"

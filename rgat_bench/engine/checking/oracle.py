@@ -10,6 +10,7 @@ from torch import Tensor
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
+from rgat_bench.machine import affordable_values
 from rgat_bench.models.base import Model
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
@@ -28,6 +29,7 @@ class Oracle:
         """`every_node` has the logits of a pass over the whole graph, which need no subgraph."""
         self._model, self._schema, self._features = model, model.schema, dict(features)
         self.classes, self._every_node = model.shape.classes, every_node
+        self._values_at_once = affordable_values(_VALUES_AT_ONCE)
 
     @property
     def ignores_draws(self) -> bool:
@@ -42,7 +44,7 @@ class Oracle:
     def logits(self, subgraph: Subgraph, places: np.ndarray) -> Tensor:
         if self._every_node is not None:
             return self._every_node[subgraph.seeds(self._schema.seed_type)[places]].double()
-        size = max(1, _VALUES_AT_ONCE // self._cost_of_a_seed(subgraph))
+        size = max(1, self._values_at_once // self._cost_of_a_seed(subgraph))
         if size >= subgraph.reached[self._schema.seed_type][0]:
             return self._whole(subgraph)[places]
         pieces = (places[start : start + size] for start in range(0, len(places), size))
@@ -56,14 +58,15 @@ class Oracle:
     def _cost_of_a_seed(self, subgraph: Subgraph) -> int:
         """Is next to nothing if the whole subgraph can or must be computed at once."""
         is_at_once = self.ignores_draws or not self._model.depends_only_on_reach
-        if is_at_once or self._values(subgraph) <= _VALUES_AT_ONCE:
+        if is_at_once or self._values(subgraph) <= self._values_at_once:
             return 1
         some = np.arange(min(_MIN_COMPARED, subgraph.reached[self._schema.seed_type][0]))
         return self._values(self._reached_from(subgraph, some)) // len(some)
 
     def _values(self, subgraph: Subgraph) -> int:
         edges = sum(len(sources) for _, sources in subgraph.edges.values())
-        rows = (len(ids) * self._schema.widths[name] for name, ids in subgraph.nodes.items())
+        widths, widest = self._schema.widths, self._model.widest_row
+        rows = (len(ids) * max(widths[name], widest) for name, ids in subgraph.nodes.items())
         return sum(rows) + _VALUES_PER_EDGE * edges
 
     def _reached_from(self, subgraph: Subgraph, places: np.ndarray) -> Subgraph:
@@ -78,14 +81,18 @@ class Oracle:
         return replace(part, graph=subgraph.graph, nodes=nodes, places=placed)
 
 
-def oracle_for(
-    plain: Model, dataset: Dataset, features: Mapping[str, RowReader], is_thorough: bool = False
-) -> Oracle:
-    """`plain` comes from `Model.as_oracle`. A thorough oracle avoids subgraphs if it can."""
-    uses_whole_graph = is_thorough or plain.whole_graph_reason
-    return Oracle(
-        plain, features, plain.whole_graph_output(dataset, features) if uses_whole_graph else None
-    )
+def oracle_for(plain: Model, dataset: Dataset, features: Mapping[str, RowReader]) -> Oracle:
+    """`plain` comes from `Model.as_oracle`."""
+    every_node = plain.whole_graph_output(dataset, features) if plain.whole_graph_reason else None
+    return Oracle(plain, features, every_node)
+
+
+def thorough_oracle(plain: Model, dataset: Dataset) -> Oracle:
+    """Avoids subgraphs if it can, and prefers the user's own object to our tables."""
+    features = given_rows(dataset)
+    if (every_node := plain.output_as_given(dataset)) is None:
+        every_node = plain.whole_graph_output(dataset, features)
+    return Oracle(plain, features, every_node)
 
 
 def given_rows(dataset: Dataset) -> dict[str, RowReader]:

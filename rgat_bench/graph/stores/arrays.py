@@ -43,8 +43,8 @@ def write_array(file: Path, values: np.ndarray) -> None:
 
 def write_rows(file: Path, read: RowReader, ids: np.ndarray) -> None:
     first = read(ids[:1]).numpy()
-    with array_file(file, first.dtype, [len(ids), first.size]) as append:
-        for piece in np.array_split(ids, 1 + len(ids) * first.size // _PIECE_VALUES):
+    with array_file(file, first.dtype, [len(ids), first.shape[1]]) as append:
+        for piece in np.array_split(ids, 1 + len(ids) * first.shape[1] // _PIECE_VALUES):
             append(read(piece).numpy())
 
 

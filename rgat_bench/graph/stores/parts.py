@@ -1,6 +1,6 @@
 """Defines what a reader supplies, and turns that into the parts of a prepared store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,12 +20,13 @@ from rgat_bench.graph.features import (
     row_bytes,
 )
 from rgat_bench.graph.stores.arrays import array_file, map_adjacency, map_table, write_table
+from rgat_bench.graph.stores.freshness import edge_digest, holds_rows
 from rgat_bench.graph.stores.prepared import BALANCED, StorePart
 from rgat_bench.graph.stores.sorting import KEY_BYTES, piece_size, write_adjacency
 from rgat_bench.graph.topology import Adjacency, EdgeList, Relation, without_loops
 
 EDGE_VALUES = "values.npy"
-_PIECE_BYTES = 1 << 26
+_PIECE_BYTES, _PIECE_EDGES = 1 << 26, 1 << 20
 
 
 class EdgeSource(NamedTuple):
@@ -36,6 +37,8 @@ class EdgeSource(NamedTuple):
     """JSON that changes whenever the edges do, so that the store is rebuilt."""
     layout: str = "COO"
     """Keeps edges that were read from different forms of one dataset apart in the store."""
+    files: Sequence[Path] = ()
+    """`origin` has only the size and time of these."""
 
 
 def pieces_of(sources: np.ndarray, targets: np.ndarray) -> Callable[[int], Iterator[EdgeList]]:
@@ -60,7 +63,10 @@ class FeatureSource(NamedTuple):
     given: RowReader
     """Reads rows as the user gave them, in their own type."""
     is_borrowed: bool = False
-    """Says whether `table` is memory that the user may change: a tensor or a saved graph."""
+    """Says whether `table` is memory that the user may change: a tensor or a mapped file."""
+    file: Path | None = None
+    may_be_huge: bool = False
+    """A dataset's own file is too large for a checksum at each start, or a copy in the cache."""
 
 
 def edge_part(
@@ -89,6 +95,9 @@ def edge_part(
         adjacency = map_adjacency(folder, targets)
         return not reads_values or adjacency.is_sound(sources)
 
+    def matches_source(folder: Path) -> bool:
+        return edge_digest(pieces()) == edge_digest(_stored_pieces(map_adjacency(folder, targets)))
+
     kind = "plain-edges" if is_within_type and not self_loops else "edges"
     return StorePart(
         name=f"{kind}-{source.layout}-{quote(label, safe='')}",
@@ -97,11 +106,18 @@ def edge_part(
         write=write,
         check=check,
         scratch=KEY_BYTES * max_edges,
+        files=source.files,
+        matches_source=matches_source,
     )
 
 
 def edge_data_part(
-    source: EdgeSource, adjacency: Adjacency, label: str, values: np.ndarray, origin: dict[str, Any]
+    source: EdgeSource,
+    adjacency: Adjacency,
+    label: str,
+    values: np.ndarray,
+    origin: dict[str, Any],
+    files: Sequence[Path],
 ) -> StorePart:
     """Stores an attribute of the edges in the adjacency's order. `origin` is that of the values."""
 
@@ -121,6 +137,12 @@ def edge_data_part(
         stored = map_array(folder / EDGE_VALUES, kinds="biuf")
         return (stored.shape, stored.dtype) == (values.shape, values.dtype)
 
+    def matches_source(folder: Path) -> bool:
+        stored = map_array(folder / EDGE_VALUES, kinds="biuf")
+        size = max(1, min(_PIECE_EDGES, _PIECE_BYTES * len(values) // (8 * values.nbytes)))
+        given = edge_digest(source.pieces(size), values)
+        return given == edge_digest(_stored_pieces(adjacency, size), stored)
+
     return StorePart(
         name=f"edge-data-{quote(label, safe='')}",
         origin={"edges": source.origin, "values": origin},
@@ -128,7 +150,16 @@ def edge_data_part(
         write=write,
         check=check,
         scratch=4 * len(values),
+        files=[*source.files, *files] if source.files else (),  # or else the origin has a checksum
+        matches_source=matches_source,
     )
+
+
+def _stored_pieces(adjacency: Adjacency, size: int = _PIECE_EDGES) -> Iterator[EdgeList]:
+    offsets, sources = adjacency
+    for start in range(0, len(sources), size):
+        places = np.arange(start, min(start + size, len(sources)))
+        yield sources[start : start + size], offsets.searchsorted(places, "right") - 1
 
 
 def with_self_loops(pieces: Iterator[EdgeList], node_count: int, size: int) -> Iterator[EdgeList]:
@@ -148,6 +179,10 @@ def feature_part(
         map_table(folder, DTYPES[dtype], shape, is_balanced=bool(columns))
         return True  # any value is possible
 
+    def matches_source(folder: Path) -> bool:
+        stored = map_table(folder, DTYPES[dtype], shape, is_balanced=bool(columns))
+        return holds_rows(stored, source.between)
+
     return StorePart(
         name=f"{BALANCED if columns else 'features'}-{dtype}-{quote(node_type, safe='')}",
         origin=source.origin | {"width": source.width},
@@ -156,4 +191,6 @@ def feature_part(
             write_table, shape=shape, between=source.between, dtype=DTYPES[dtype], columns=columns
         ),
         check=check,
+        files=[source.file] if source.file and source.may_be_huge else (),
+        matches_source=matches_source,
     )

@@ -18,9 +18,11 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 from rgat_bench.errors import InputError, reading, writing
-from rgat_bench.files.disk import bytes_in, require_space, unused_name
+from rgat_bench.files.disk import bytes_in, is_within, require_space, unused_name, write_atomically
+from rgat_bench.files.stamps import stamps_of
 from rgat_bench.graph.stores.arrays import SAFE_POINT
 from rgat_bench.graph.stores.checksums import RUN_SECONDS, SUFFIX, damaged_files, write_checksums
+from rgat_bench.graph.stores.freshness import STAMPS, has_its_stamps, renew_stamps
 from rgat_bench.graph.stores.manifests import (
     MANIFEST,
     DamagedManifestError,
@@ -49,6 +51,10 @@ class StorePart:
     """Checks the arrays' types and shapes and, if its second argument is true, their values."""
     scratch: int = 0
     """The bytes of temporary files that writing the part needs."""
+    files: Sequence[Path] = ()
+    """The part comes from these, of which `origin` has only the size and time."""
+    matches_source: Callable[[Path], bool] = lambda folder: True
+    """Reads all of the part and of those files, and says whether they agree."""
 
     @property
     def folder_name(self) -> str:
@@ -101,12 +107,19 @@ class PreparedStore:
         for part in (part for part in parts if self._is_complete(part, listed.get(part.name))):
             entry, folder = listed[part.name], self.folder / part.folder_name
             has_time = part.size < _STRUCTURE_BYTES_PER_SECOND * (deadline - time.monotonic())
-            if not _passes_check(part, folder, has_time and not entry.has_checksums):
+            is_sound = _passes_check(part, folder, has_time and not entry.has_checksums)
+            if not (is_sound and _is_fresh(part, folder)):
                 damaged.append(part)
             elif entry.has_checksums:
                 arrays |= {folder / name: part for name in entry.files if name.endswith(".npy")}
         damaged += [arrays[file] for file in damaged_files(arrays, deadline - time.monotonic())]
         return [part for part in parts if part in damaged]
+
+    def has_file(self, file: Path) -> bool:
+        own = [self.folder / entry.folder for entry in self._listed().values()]
+        return file.resolve() == (self.folder / MANIFEST).resolve() or any(
+            is_within(file, folder) for folder in own
+        )
 
     def lacks_checksums(self, parts: Sequence[StorePart]) -> str | None:
         """Returns a warning for the user if some of the parts have no checksums."""
@@ -168,10 +181,15 @@ class PreparedStore:
         report = timed_progress("Preparing")
         for part in parts:
             (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
+            stamps = json.dumps(stamps_of(part.files))
+            if part.files and not (folder / STAMPS).exists():
+                write_atomically(folder / STAMPS, stamps)
             for step in part.write(folder):
                 report(min((done := done + step) / total, 0.99))
             write_checksums(folder)
-            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+            sizes = {
+                file.name: file.stat().st_size for file in folder.iterdir() if file.name != STAMPS
+            }
             listed[part.name] = _Entry(
                 folder=folder.name, origin=part.origin, files=sizes, source=self._source
             )
@@ -186,7 +204,8 @@ class PreparedStore:
         """Removes other versions of the part. Returns the bytes of an attempt that may resume."""
         own = self.folder / part.folder_name
         for folder in self.folder.glob(f"{part.name}.{'[0-9a-f]' * 12}"):
-            if folder != own or not (folder / SAFE_POINT).exists():
+            may_resume = folder == own and (folder / SAFE_POINT).exists()
+            if not (may_resume and has_its_stamps(folder, part.files)):
                 shutil.rmtree(folder)  # a process that has its files mapped keeps them
         return bytes_in(own)
 
@@ -206,6 +225,16 @@ class PreparedStore:
                 kept = file.rename(unused_name(file))
                 log.warning("%s, so it is kept as %s and the store is rebuilt.", error, kept.name)
             return {}
+
+
+def _is_fresh(part: StorePart, folder: Path) -> bool:
+    if has_its_stamps(folder, part.files):
+        return True
+    log.info("%s may have changed, so it is compared with the store, once.", part.files[-1])
+    stamps = stamps_of(part.files)
+    if is_fresh := part.matches_source(folder):
+        renew_stamps(folder, stamps)
+    return is_fresh
 
 
 def _passes_check(part: StorePart, folder: Path, reads_values: bool) -> bool:

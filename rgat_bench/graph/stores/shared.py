@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
-from rgat_bench.files.disk import bytes_in, require_space
+from rgat_bench.files.disk import bytes_in, is_within, require_space
 from rgat_bench.files.folders import private_folder
 from rgat_bench.graph.dataset import Dataset, MatrixForm, evenly_spaced
 from rgat_bench.graph.features import (
@@ -105,6 +105,9 @@ class SharedDataset(Dataset):
             self.graph.require_sound()
             log.warning("%s has no checksums, so only its structure was verified.", self._folder)
 
+    def has_file(self, file: Path) -> bool:
+        return is_within(file, self._folder)
+
     def origins(self) -> list[Any]:
         return [fingerprint(self._folder / MANIFEST)]
 
@@ -189,7 +192,7 @@ def publish(name: str, dataset: Dataset) -> None:
         done = sum(array.nbytes for array in arrays.values())
         given = _rows_to_keep_as_given(dataset)
         total = done + sum(table.bytes for table in tables)
-        total += sum(len(ids) * dataset.given_rows(t)(ids[:1]).nbytes for t, ids in given.items())
+        total += sum(len(ids) * dataset.example_rows(t).nbytes for t, ids in given.items())
         require_space(partial, total, f"store {name!r}", "; a smaller --feature-dtype needs less")
         for file, array in arrays.items():
             (partial / file).parent.mkdir(exist_ok=True)
@@ -246,7 +249,7 @@ def _rows_to_keep_as_given(dataset: Dataset) -> dict[str, np.ndarray]:
     counts = {} if dataset.is_igbh else dataset.node_counts
     if dataset.is_converted:
         return {name: evenly_spaced(count, _WITNESSES) for name, count in counts.items()}
-    dtypes = {name: dataset.given_rows(name)(np.arange(1)).dtype for name in counts}
+    dtypes = {name: dataset.example_rows(name).dtype for name in counts}
     return {name: np.arange(counts[name]) for name in counts if differs_from_fp32(dtypes[name])}
 
 

@@ -3,6 +3,7 @@
 Nothing tells whether the module was trained with it, and a guess would be a wrong answer.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -80,7 +81,11 @@ def _changes_output(
     )
     probe = trial.probe(dataset, FITTING_NODES)
     rows = {key: probe.attributes[key] for key in added}
-    random = {key: 3 * torch.rand(len(own), own[0].numel()) for key, own in rows.items()}
+    generator = torch.Generator().manual_seed(0)
+    random = {
+        key: 3 * torch.rand(len(own), math.prod(own.shape[1:]), generator=generator)
+        for key, own in rows.items()
+    }
     forms = ({key: form(values) for key, values in random.items()} for form in _RANDOM_FORMS)
     for each in (rows, *forms):
         with suppress(Exception):  # then the argument is for something else

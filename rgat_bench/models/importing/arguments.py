@@ -1,57 +1,92 @@
 """Puts a graph's tensors into the objects that a module takes: dicts, matrices or a `Data`."""
 
-from typing import Any
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor
 
-from rgat_bench.graph.dataset import MATRIX, MatrixForm
-from rgat_bench.graph.topology import Attribute, Relation
+from rgat_bench.graph.dataset import MATRIX, Dataset, MatrixForm
+from rgat_bench.graph.topology import Attribute, Relation, Schema
 from rgat_bench.models.importing.probes import Probe
 from rgat_bench.models.importing.signatures import Signature, Source
 from rgat_bench.settings import MAX_HOPS
 
 
-def arguments_for(
-    signature: Signature, given: Probe, featureless: frozenset[str]
-) -> dict[str, Any]:
-    """As in PyG's `x_dict`, a type without features is left out of a dict."""
-    x = {name: rows for name, rows in given.x.items() if name not in featureless}
+class Form(NamedTuple):
+    """Holds what a module could notice of the user's graph, other than its values."""
 
-    def by_owner(source: Source | str) -> dict[Any, Any]:
-        if isinstance(source, str):
-            return {
-                owner: rows for (owner, name), rows in given.attributes.items() if name == source
-            }
-        if source == Source.FEATURES:
-            return x if signature.takes_dicts else given.x
-        if source in (Source.NODES_TO_TRIM, Source.EDGES_TO_TRIM):
-            owners = given.x if source == Source.NODES_TO_TRIM else given.edge_index
-            return {owner: [0] * MAX_HOPS for owner in owners}
-        return given.matrices if source == Source.MATRIX else given.edge_index
+    schema: Schema
+    """Has the types and the relations in the user's order."""
+    featureless: frozenset[str]
+    empty_parts: frozenset[str | Relation]
+    outline: Data | HeteroData | None
 
-    def graph() -> Data | HeteroData:
-        data = HeteroData() if signature.takes_dicts else Data()
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Form":
+        featureless = dataset.featureless - dataset.wide_features.keys()
+        return cls(dataset.schema, featureless, dataset.empty_parts, dataset.outline)
 
-        def put(key: str, values: dict[Any, Any]) -> None:
-            for owner, value in values.items():
-                (data[_plain(owner)] if signature.takes_dicts else data)[key] = value
+    @property
+    def owners(self) -> list[str | Relation]:
+        return [*self.schema.widths, *self.schema.relations]
 
-        put("x", x)
-        put("num_nodes", {name: rows.size(0) for name, rows in given.x.items()})
-        for key in sorted(signature.graph_keys):
-            put(key, by_owner(Source(key) if key in ("edge_index", MATRIX) else key))
-        return data
+
+def arguments_for(signature: Signature, given: Probe, form: Form) -> dict[str, Any]:
+    """As in PyG, a value that the graph lacks is None, or is left out of a dict."""
 
     def value_of(source: Source | str) -> object:
-        if source in (Source.GRAPH, Source.NOTHING):
-            return graph() if source == Source.GRAPH else None
-        values = {_plain(owner): value for owner, value in by_owner(source).items()}
-        return values if signature.takes_dicts else next(iter(values.values()))
+        if source == Source.NOTHING:
+            return None
+        if source == Source.GRAPH:
+            return _graph_object(signature, given, form)
+        values = _by_owner(source, given, form)
+        if not signature.takes_dicts:
+            return next(iter(values.values()), None)
+        return {_plain(owner): values[owner] for owner in form.owners if owner in values}
 
     return {name: value_of(source) for name, source in signature.arguments.items()}
+
+
+def _by_owner(source: Source | str, given: Probe, form: Form) -> dict[Any, Any]:
+    if isinstance(source, str):
+        return {owner: rows for (owner, name), rows in given.attributes.items() if name == source}
+    if source == Source.FEATURES:
+        return {name: rows for name, rows in given.x.items() if name not in form.featureless}
+    if source in (Source.NODES_TO_TRIM, Source.EDGES_TO_TRIM):
+        owners = given.x if source == Source.NODES_TO_TRIM else given.edge_index
+        return {owner: [0] * MAX_HOPS for owner in owners}
+    return given.matrices if source == Source.MATRIX else given.edge_index
+
+
+def _graph_object(signature: Signature, given: Probe, form: Form) -> Data | HeteroData:
+    """Fills in the outline of the user's own object, so that all its parts keep their order."""
+    kind = HeteroData if signature.takes_dicts else Data
+    data = copy.copy(form.outline) if isinstance(form.outline, kind) else kind()
+    stores = {
+        owner: data[_plain(owner)] if signature.takes_dicts else data.stores[0]
+        for owner in form.owners
+    }
+    unfilled = {(id(store), key) for store in data.stores for key in store}
+    for owner, key, value in _entries(signature, given, form):
+        store = stores[owner]
+        if key != "num_nodes" or key in store or owner in form.featureless:
+            store[key] = value
+            unfilled.discard((id(store), key))
+    for store in data.stores:
+        for key in [key for key in store if (id(store), key) in unfilled]:
+            del store[key]
+    return data
+
+
+def _entries(signature: Signature, given: Probe, form: Form) -> Iterator[tuple[Any, str, Any]]:
+    for key in ["x", *sorted(signature.graph_keys)]:
+        source = Source(key) if key in ("x", "edge_index", MATRIX) else key
+        yield from ((owner, key, value) for owner, value in _by_owner(source, given, form).items())
+    yield from ((name, "num_nodes", rows.size(0)) for name, rows in given.x.items())
 
 
 def matrices_for(signature: Signature, given: Probe, dtype: torch.dtype) -> dict[Relation, Any]:

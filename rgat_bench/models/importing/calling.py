@@ -1,9 +1,10 @@
 """Calls a user's module in the form that it takes, and tracks which of its layers is running."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, jit, nn
 from torch.func import functional_call
+from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
 from rgat_bench.devices import CPU
@@ -18,7 +20,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
 from rgat_bench.graph.topology import Attribute, Graph
-from rgat_bench.models.importing.arguments import arguments_for, matrices_for
+from rgat_bench.models.importing.arguments import Form, arguments_for, matrices_for
 from rgat_bench.models.importing.probes import Probe
 from rgat_bench.models.importing.signatures import Signature
 from rgat_bench.models.importing.taps import tapped_output
@@ -31,7 +33,7 @@ class Caller(NamedTuple):
     module: nn.Module
     seed_type: str
     signature: Signature
-    featureless: frozenset[str]
+    form: Form
     examples: dict[str, Tensor]
     """Has one of each type's rows, in the type of number that the module is given."""
     flat_types: frozenset[str] = frozenset()
@@ -46,13 +48,21 @@ class Caller(NamedTuple):
     """The module has a tap on this layer, whose output stands for its own."""
     output_place: int | None = None
     """Says which item of a tuple is the output. None takes the first that could be."""
+    wide_features: Mapping[str, Tensor] = {}
+    """These sparse features are given whole, so the module runs only on the whole graph."""
+    sparse_layouts: Mapping[str, torch.layout] = {}
+    """The module insists on these types' rows as a sparse matrix."""
 
     def __call__(self, given: Probe) -> Tensor:
         """Returns a row of outputs for every node of the seed type."""
         return self.output(self.typed(given))
 
     def output(self, typed: Probe) -> Tensor:
-        output = self.logits_in(self.returned(typed), typed.x)
+        return self.output_of(partial(self._forward, typed), typed.x)
+
+    def output_of(self, forward: Callable[[], object], x: Mapping[str, Sized]) -> Tensor:
+        """Makes any call of the module, and finds the seed type's rows in what it gives."""
+        output = self.logits_in(self._returned_by(forward, x), x)
         return output if output.ndim == 2 else output[:, None]
 
     @property
@@ -61,7 +71,16 @@ class Caller(NamedTuple):
         return [name for name, row in self.examples.items() if differs_from_fp32(row.dtype)]
 
     def probe(self, dataset: Dataset, nodes: int) -> Probe:
-        probe = Probe.with_rows_of(dataset, nodes, self.attributes)
+        """Is empty where the user's graph is."""
+        return self.full_probe(dataset, nodes).without(self.form.empty_parts)
+
+    def full_probe(self, dataset: Dataset, nodes: int) -> Probe:
+        """Has nodes of every type and edges of every relation, as a call's additions could."""
+        tables = {key.name for key in self.own_tables}
+        named = [*self.module.named_parameters(), *self.module.named_buffers()]
+        shapes = [tuple(t.shape) for name, t in named if not (is_lazy(t) or name in tables)]
+        shapes += [rows.shape[1:] for rows in self.attributes.values()]
+        probe = Probe.with_rows_of(dataset, nodes, self.attributes, set(chain(*shapes)))
         is_coalesced = self.signature.takes_matrix and self.signature.matrix_form == "coo"
         return probe.without_repeats() if is_coalesced else probe
 
@@ -80,6 +99,8 @@ class Caller(NamedTuple):
         """Returns the tensors in the shapes and the types of number that the module is given."""
         x = {name: given.x[name].to(row.dtype) for name, row in self.examples.items()}
         x |= {name: x[name][:, 0] for name in self.flat_types}
+        x |= {name: x[name].to_sparse(layout=each) for name, each in self.sparse_layouts.items()}
+        x |= {name: rows.to(x[name], copy=True) for name, rows in self.wide_features.items()}
         attributes = {
             key: rows.to(self.float_type or rows.dtype) if rows.is_floating_point() else rows
             for key, rows in given.attributes.items()
@@ -95,7 +116,11 @@ class Caller(NamedTuple):
             name: row.to(dtype) if dtype and row.is_floating_point() else row
             for name, row in self.examples.items()
         }
-        module = copied(self.module).to(device, dtype)
+        module = copied(self.module)
+        if device != CPU:
+            module.to(device)  # an overridden `to` may move more, and may return nothing
+        if dtype:
+            nn.Module.to(module, dtype)
         return self._replace(module=module, examples=examples, float_type=dtype or self.float_type)
 
     def all_in(self, dtype: torch.dtype) -> "Caller":
@@ -104,14 +129,17 @@ class Caller(NamedTuple):
         return self._replace(examples=examples).converted(CPU, dtype)
 
     def returned(self, typed: Probe) -> Any:
+        return self._returned_by(partial(self._forward, typed), typed.x)
+
+    def _returned_by(self, forward: Callable[[], object], x: Mapping[str, Sized]) -> Any:
         """A dict that is not by node type, as of logits and embeddings, becomes a tuple."""
-        forward = partial(self._forward, typed)
         value = tapped_output(self.layer, forward) if self.layer else forward()
-        is_by_role = isinstance(value, Mapping) and value and not value.keys() & typed.x.keys()
-        return tuple(value.values()) if is_by_role else value
+        if isinstance(value, Mapping) and value and not value.keys() & x.keys():
+            return tuple(value.values())
+        return value
 
     def _forward(self, typed: Probe) -> Any:
-        named = arguments_for(self.signature, typed, self.featureless)
+        named = arguments_for(self.signature, typed, self.form)
         first = tuple(map(named.pop, list(named)[: self.signature.positional]))
         if not self.own_tables:
             return self.module(*first, **named)
@@ -119,7 +147,7 @@ class Caller(NamedTuple):
         with _SWAPPING:
             return functional_call(self.module, tables, first, named)
 
-    def outputs_in(self, returned: Sequence[Any], x: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    def outputs_in(self, returned: Sequence[Any], x: Mapping[str, Sized]) -> dict[int, Tensor]:
         """Returns the items of a tuple that could be the output, by their places."""
         found = {}
         for place, item in enumerate(returned):
@@ -127,7 +155,7 @@ class Caller(NamedTuple):
                 found[place] = self._rows_in(item, x)
         return found
 
-    def logits_in(self, returned: Any, x: Mapping[str, Tensor]) -> Tensor:
+    def logits_in(self, returned: Any, x: Mapping[str, Sized]) -> Tensor:
         if not isinstance(returned, tuple | list) or not returned:
             return self._rows_in(returned, x)
         if self.output_place is None:
@@ -138,7 +166,7 @@ class Caller(NamedTuple):
             )
         return self._rows_in(returned[self.output_place], x)
 
-    def _rows_in(self, output: Any, x: Mapping[str, Tensor]) -> Tensor:
+    def _rows_in(self, output: Any, x: Mapping[str, Sized]) -> Tensor:
         what = f"the model's {self.layer}" if self.layer else "the model"
         if isinstance(output, Mapping):
             if output.get(self.seed_type) is None:

@@ -1,7 +1,5 @@
 """Finds how a module is called and with which types of number, or says why it cannot be."""
 
-import logging
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,16 +16,19 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
 from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Schema
 from rgat_bench.models.importing.ambiguity import require_no_ambiguity
+from rgat_bench.models.importing.arguments import Form
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, Run
 from rgat_bench.models.importing.graph_reads import with_only_what_it_reads
-from rgat_bench.models.importing.loading import lazy_parameters
-from rgat_bench.models.importing.probes import FITTING_NODES, Probe, agree
+from rgat_bench.models.importing.loading import is_in_half_precision, lazy_parameters, widened
+from rgat_bench.models.importing.outputs import with_output_place
+from rgat_bench.models.importing.parts import Part, widest_row
+from rgat_bench.models.importing.probes import FITTING_NODES, agree
+from rgat_bench.models.importing.relational import settle_aggregations
 from rgat_bench.models.importing.running import TooLargeError, WholeGraph
 from rgat_bench.models.importing.signatures import ModelInputs, Signature, Source, signatures_for
 from rgat_bench.models.importing.taps import tap
 
-log = logging.getLogger(__name__)
-
+_LARGER_NODES = 200
 _WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.ScriptModule
 
 
@@ -65,31 +66,47 @@ def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
     def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
         return WholeGraph(dataset, str(reason), caller.attributes).output(caller, stack)
 
-    run: Run = on_probe
-    if isinstance(
-        found := _first_that_runs([*_with_own_tables(callers, dataset), *callers], run), _Failure
+    found: Caller | _Failure
+    if dataset.wide_features:
+        reason = f"features of {min(dataset.wide_features)} are sparse, and too wide to make dense"
+    elif isinstance(
+        found := _first_that_runs([*_with_own_tables(callers, dataset), *callers], on_probe),
+        _Failure,
     ):
         if refusal := _plain_misfit(found, dataset):
             raise refusal
-        reason, run = (
-            f"{found.stack.culprit() or 'forward'} runs only on the whole graph",
-            on_whole_graph,
-        )
-        if isinstance(found := _first_that_runs(callers, run), _Failure):
-            raise _plain_misfit(found, dataset) or _failure(found, dataset)
+        reason = f"{found.stack.culprit() or 'forward'} runs only on the whole graph"
+    run: Run = on_whole_graph if reason else on_probe
+    if reason and isinstance(found := _first_that_runs(callers, run), _Failure):
+        raise _plain_misfit(found, dataset) or _failure(found, dataset)
+    assert isinstance(found, Caller)
     if found.signature.graph_keys:
         _one_answer(found.converted(), run)  # what it reads is found by comparing its outputs
-    caller = _without_unread_tables(with_only_what_it_reads(found, dataset, run), run)
+    caller = with_output_place(found, dataset, run)
+    caller = _without_unread_tables(with_only_what_it_reads(caller, dataset, run), run)
     if not reason:
-        caller = _precise_enough(_with_output_place(caller, dataset), dataset)
+        caller = _precise_enough(caller, dataset)
+        if reason := _dependence_on_size(caller, dataset):
+            run = on_whole_graph
     outputs = _one_answer(caller.converted(), run).shape[1]
     require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, can_probe=not reason)
     return Fit(caller, outputs, reason)
 
 
+def _dependence_on_size(caller: Caller, dataset: Dataset) -> str | None:
+    """Scores for every item, as in `z_user @ z_item.T`, have as many columns as there are items."""
+    with suppress(Exception):  # such a failure shows again when locality is judged
+        probes = (caller.probe(dataset, nodes) for nodes in (FITTING_NODES, _LARGER_NODES))
+        if len({caller.converted().on(probe).shape[1] for probe in probes}) > 1:
+            return "forward gives a number of outputs that depends on the graph"
+    return settle_aggregations(caller, dataset)
+
+
 def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Caller]:
     """Tries the features in their own types first, as PyG would give them, and then in fp32."""
-    examples = {name: dataset.given_rows(name)(np.arange(1)) for name in dataset.schema.widths}
+    examples = {name: dataset.example_rows(name) for name in dataset.schema.widths}
+    half = module if is_in_half_precision(module) else None
+    module, form = widened(half) if half else module, Form.of(dataset)
     for signature in signatures_for(module, dataset, wishes.inputs or {}):
         attributes = {
             k: v for k, v in dataset.attributes.items() if k.name in signature.attribute_names
@@ -98,12 +115,13 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
             module,
             dataset.seed_type,
             signature,
-            dataset.featureless,
+            form,
             examples,
             dataset.flat_types,
             attributes,
             layer=wishes.layer,
             output_place=wishes.output_place,
+            wide_features=dataset.wide_features,
         )
         yield as_given
         if any(values.dtype in (np.float16, np.float64) for values in attributes.values()):
@@ -113,6 +131,10 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
             tensor.dtype == torch.float64 for tensor in tensors
         ):
             yield as_given.all_in(torch.float32)
+        if half:  # it may cast its own input
+            yield as_given._replace(module=half)
+        if dataset.sparse_layouts:
+            yield as_given._replace(sparse_layouts=dataset.sparse_layouts)
 
 
 def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller]:
@@ -151,26 +173,6 @@ def _without_unread_tables(caller: Caller, run: Run) -> Caller:
     return caller
 
 
-def _with_output_place(caller: Caller, dataset: Dataset) -> Caller:
-    """Takes a tuple's first item with an output for each class, or else for each label."""
-    typed = caller.typed(caller.probe(dataset, FITTING_NODES))
-    returned = caller.converted().returned(typed)
-    if caller.output_place is not None or not isinstance(returned, tuple | list):
-        return caller
-    widths = {
-        place: rows[0].numel() for place, rows in caller.outputs_in(returned, typed.x).items()
-    }
-    classes = dataset.class_count if dataset.labels.max() >= 0 else 0
-    labels = 0 if (given := dataset.given_labels()) is None else math.prod(given.shape[1:])
-    place = max(widths, key=lambda place: (widths[place] == classes, widths[place] == labels))
-    if len(widths) > 1:
-        log.warning(
-            "Item %d of what the model returns is its output; --model-output chooses another.",
-            place,
-        )
-    return caller._replace(output_place=place)
-
-
 def _first_that_runs(callers: list[Caller], run: Run) -> Caller | _Failure:
     """Runs copies, since a module may keep something of the first graph that it sees."""
     failures = []
@@ -200,10 +202,11 @@ def _progress(failure: _Failure) -> tuple[bool, bool, int]:
 
 def _precise_enough(caller: Caller, dataset: Dataset) -> Caller:
     """Uses float64 where the module takes no wider type itself, and rounding would change it."""
-    given = (dataset.given_rows(name)(torch.arange(1).numpy()) for name in caller.examples)
+    given = map(dataset.example_rows, caller.examples)
     if caller.exact_types or not any(differs_from_fp32(rows.dtype) for rows in given):
         return caller
-    part, wide = Probe.part_of(dataset, caller.graph_in(dataset), 2), caller.all_in(torch.float64)
+    part = Part.of(dataset, caller.graph_in(dataset), 2, widest_row(caller, dataset)).probe
+    wide = caller.all_in(torch.float64)
     with suppress(Exception):
         return caller if agree(caller.converted().on(part), wide.converted().on(part)) else wide
     return caller
@@ -259,7 +262,9 @@ def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
     graph, cause, calls = _describe(dataset.schema, dataset.featureless), _cause(error), stack.calls
     if isinstance(error, KeyError):
         return InputError(f"the model needs the type {cause}; {graph}")
-    has_types = len(dataset.schema.widths) > 1 or dataset.featureless
+    has_types = len(dataset.schema.widths) > 1
+    if not has_types and failure.caller.form.featureless:
+        return None  # it may take None on the whole graph, as `RGCNConv` does
     for call in calls[1:]:
         ends = call.arguments[0] if call.arguments and type(call.arguments[0]) is tuple else ()
         if has_types and any(a is None for a in (*ends, *call.arguments[:2])):
@@ -308,7 +313,8 @@ def _cause(error: Exception) -> str:
 def _describe(schema: Schema, featureless: frozenset[str]) -> str:
     if list(schema.widths) == [ONLY_TYPE]:
         width = "no" if featureless else f"{schema.widths[ONLY_TYPE]:,}"
-        return f"the graph has one node type, with {width} features"
+        remedy = ", so x is None; PyG's transform Constant gives it one" if featureless else ""
+        return f"the graph has one node type, with {width} features{remedy}"
     types = (
         f"{name} ({'no' if name in featureless else f'{width:,}'} features)"
         for name, width in schema.widths.items()

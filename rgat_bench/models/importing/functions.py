@@ -14,6 +14,7 @@ from rgat_bench.models.importing.algebra import Algebra, Rows, UnsupportedError,
 from rgat_bench.network.description import RELU, Aggregator
 from rgat_bench.network.rowwise import Constant, RowOperation
 
+_FAR_FROM_ZERO = 30  # standard deviations
 _SELU_HEIGHT, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -126,8 +127,12 @@ def _batch_norm(
 ) -> Rows:
     _require(not training, "normalises with the statistics of each batch")
     scale = (exact(running_var) + eps).rsqrt() * (1 if weight is None else exact(weight))
-    shift = (0 if bias is None else exact(bias)) - scale * exact(running_mean)
-    return algebra.affine(rows, scale, shift)
+    mean, shift = exact(running_mean), 0 if bias is None else exact(bias)
+    if (mean.square() > _FAR_FROM_ZERO**2 * (exact(running_var) + eps)).any():
+        # Scaling first would round away the digits in which the rows differ.
+        centred = algebra.apply(rows, RowOperation("affine", 1.0, -mean))
+        return algebra.affine(centred, scale, shift)
+    return algebra.affine(rows, scale, shift - scale * mean)
 
 
 def _dropout(

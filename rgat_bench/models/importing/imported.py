@@ -4,7 +4,6 @@ import copy
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Literal
 
 import numpy as np
 import torch
@@ -22,10 +21,12 @@ from rgat_bench.models.importing.calling import Caller
 from rgat_bench.models.importing.categories import X, categories_of, category_fault
 from rgat_bench.models.importing.fitting import Wishes, fit_module
 from rgat_bench.models.importing.loading import weights_digest
+from rgat_bench.models.importing.own_pass import own_output
 from rgat_bench.models.importing.planning import plan_for
 from rgat_bench.models.importing.propagations import NORMALISING
 from rgat_bench.models.importing.running import (
     ModuleRunner,
+    SpareEdges,
     TooLargeError,
     WholeGraph,
     counts_degrees,
@@ -72,10 +73,12 @@ class ImportedModule(Model):
             caller, self.operations()
         )
         """Stands in for a module that would count degrees on a subgraph, which lacks edges."""
-        self._runner = ModuleRunner(
+        self.widest_row = plan.widest_row
+        self._runner = ModuleRunner.of(
             caller,
-            {} if plan.network else _exact_rows(caller, dataset),  # a network is exact in fp32
-            spare_edges=_spare_edges(caller, dataset) if plan.not_local else "if empty",
+            # A network is exact in fp32.
+            exact_rows={} if plan.network else _exact_rows(caller, dataset),
+            spare_edges=_spare_edges(caller, dataset) if plan.not_local else "if few",
             weighs_by_degree=bool(plan.network or plan.drops_edges)
             and any(map(counts_degrees, layers)),
         )
@@ -135,10 +138,14 @@ class ImportedModule(Model):
             }
 
         model, runner = copy.copy(self), self._own_runner
-        model._own_runner = runner._replace(exact_rows=grown(runner.exact_rows))
+        form = runner.caller.form._replace(
+            empty_parts=runner.caller.form.empty_parts - additions.parts
+        )
+        caller = runner.caller._replace(form=form)
+        model._own_runner = runner._replace(caller=caller, exact_rows=grown(runner.exact_rows))
         if self.whole:
             # A copy of the module, since one that is not local may keep something of the graph.
-            model._own_runner = model._own_runner._replace(caller=runner.caller.converted())
+            model._own_runner = model._own_runner._replace(caller=caller.converted())
             model._features, model.whole = grown(self._features), self.whole.grown(additions)
         return model
 
@@ -200,6 +207,15 @@ class ImportedModule(Model):
                 return _on_whole_graph(whole, self._whole_graph_caller, features)
         return None
 
+    @torch.no_grad()
+    def output_as_given(self, dataset: Dataset) -> Tensor | None:
+        if self.drops_edges or (given := dataset.given_object()) is None:
+            return None
+        caller = self._runner.caller if self.whole else self._whole_graph_caller
+        with suppress(TooLargeError):
+            return own_output(caller, given, "it is being verified")
+        return None
+
 
 def _digest(caller: Caller, wishes: Wishes) -> str:
     """It is another model if it is called in another way, or with other attributes of nodes."""
@@ -251,14 +267,14 @@ def _on_whole_graph(
         ) from error
 
 
-def _spare_edges(caller: Caller, dataset: Dataset) -> Literal["never", "always"]:
+def _spare_edges(caller: Caller, dataset: Dataset) -> SpareEdges:
     """A module that is not local would notice spare nodes, so it gets them only if it must."""
     probe = caller.probe(dataset, _PROBE_NODES)
     edgeless = probe.with_edges(dict.fromkeys(probe.edge_index, slice(0)))
     with suppress(Exception):
         for each in (probe.with_last_node_isolated(), edgeless):
             caller.converted().on(each)
-        return "never"
+        return "if it fails"
     return "always"
 
 

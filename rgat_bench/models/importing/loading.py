@@ -1,7 +1,7 @@
 """Makes our own copy of a user's module, from the object or from a factory and a state dict."""
 
 import hashlib
-from collections import OrderedDict
+import inspect
 from pathlib import Path
 
 import torch
@@ -11,13 +11,18 @@ from torch_geometric.nn import HeteroLinear, Linear, MessagePassing, RGATConv
 from torch_geometric.nn.models.rev_gnn import InvertibleModule
 
 from rgat_bench.errors import InputError, explained
-from rgat_bench.files.arrays import load_tensors
+from rgat_bench.files.arrays import as_array, load_tensors
 from rgat_bench.imports import load_callable
-from rgat_bench.models.checkpoint import without_wrappers
 from rgat_bench.models.importing.entry_points import set_entry_point
-from rgat_bench.pickling import PickledOption
+from rgat_bench.models.state_dicts import state_dict_in, under_one_prefix
+from rgat_bench.pickling import PickledOption, copied
 
-_STATE_KEYS = ("model_state_dict", "state_dict")
+
+def may_draw_weights(given: PickledOption | str) -> bool:
+    """A factory draws random weights, and so does a lazy layer when it is first called."""
+    if isinstance(given, str):
+        return True
+    return isinstance(given.content, nn.Module) and bool(lazy_parameters(given.content))
 
 
 def load_module(
@@ -27,7 +32,7 @@ def load_module(
     module = given.copied_content() if isinstance(given, PickledOption) else _made_by(given)
     if not isinstance(module, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
-    module = _uncompiled(module)
+    module = _unwrapped(module)
     if state_file:
         _load_state(module, state_file)
     _zero_unset_memory(module)
@@ -40,7 +45,17 @@ def load_module(
         if isinstance(layer, InvertibleModule):
             layer.disable = True  # it would free its input's memory, which only training needs
     set_entry_point(module, method)
-    return module.cpu()._apply(_at_least_fp32).eval()
+    _set_eval_mode(nn.Module.cpu(module))
+    return module
+
+
+def is_in_half_precision(module: nn.Module) -> bool:
+    return any(map(_is_half, [*module.parameters(), *module.buffers()]))
+
+
+def widened(module: nn.Module) -> nn.Module:
+    """Returns a copy whose half-precision tensors are in fp32."""
+    return copied(module)._apply(lambda tensor: tensor.float() if _is_half(tensor) else tensor)
 
 
 def lazy_parameters(module: nn.Module) -> set[str]:
@@ -51,16 +66,36 @@ def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict(keep_vars=True).items()):
         if isinstance(tensor, Tensor) and not is_lazy(tensor):
-            digest.update(name.encode() + tensor.detach().to_dense().numpy().tobytes())
+            digest.update(name.encode() + as_array(tensor.to_dense()).tobytes())
     return digest.hexdigest()
 
 
-def _uncompiled(module: nn.Module) -> nn.Module:
-    """Takes `torch.compile`'s wrappers off the module and its layers, so they can be watched."""
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Takes the wrappers of `torch.compile` and `DataParallel` off the module and its layers."""
+    if isinstance(module, nn.DataParallel):
+        return _unwrapped(module.module)
     module = getattr(module, "_orig_mod", module)
     if not isinstance(module, torch.jit.ScriptModule):
-        module._modules.update({name: _uncompiled(each) for name, each in module.named_children()})
+        module._modules.update({name: _unwrapped(each) for name, each in module.named_children()})
     return module
+
+
+def _set_eval_mode(module: nn.Module) -> None:
+    """Honours a `train` that was overridden, unless that is really the user's training loop."""
+    if all(map(_has_usual_train, module.modules())):
+        module.eval()
+        return
+    for layer in module.modules():
+        layer.training = False
+
+
+def _has_usual_train(layer: nn.Module) -> bool:
+    parameters = list(inspect.signature(layer.train).parameters.values())
+    if not parameters:
+        return False
+    first = parameters[0]
+    takes_a_flag = first.name in ("mode", "training", "train") or isinstance(first.default, bool)
+    return takes_a_flag or first.kind == first.VAR_POSITIONAL
 
 
 def _made_by(path: str) -> object:
@@ -72,11 +107,9 @@ def _made_by(path: str) -> object:
 
 
 def _load_state(module: nn.Module, file: Path) -> None:
-    state = load_tensors(file)
-    if isinstance(state, dict):
-        state = next((state[key] for key in _STATE_KEYS if key in state), state)
+    saved = state_dict_in(load_tensors(file))
     try:
-        module.load_state_dict(_with_plain_keys(state))
+        module.load_state_dict(under_one_prefix(saved, module.state_dict(keep_vars=True), file))
     except (RuntimeError, TypeError, AttributeError) as error:
         causes = [line.strip() for line in str(error).splitlines()]
         raise InputError(
@@ -84,14 +117,8 @@ def _load_state(module: nn.Module, file: Path) -> None:
         ) from error
 
 
-def _with_plain_keys(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    renamed = OrderedDict((without_wrappers(key), value) for key, value in state.items())
-    vars(renamed).update(getattr(state, "__dict__", {}))  # the layers' versions
-    return renamed
-
-
-def _at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def _zero_unset_memory(module: nn.Module) -> None:

@@ -3,33 +3,35 @@
 With every edge kept, each of these gives the module's own forward pass over the whole graph.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.topology import Graph
 from rgat_bench.models.importing.algebra import UnsupportedError
 from rgat_bench.models.importing.calling import Caller
 from rgat_bench.models.importing.categories import categories_of, require_categories, types_of
+from rgat_bench.models.importing.confirming import require_own_answer, subgraphs_agree
 from rgat_bench.models.importing.fitting import Fit
 from rgat_bench.models.importing.locality.finding import Locality, find_locality
+from rgat_bench.models.importing.parts import Part, widest_row
 from rgat_bench.models.importing.probes import Probe, agree
-from rgat_bench.models.importing.running import ModuleRunner
 from rgat_bench.models.importing.tracing import trace
 from rgat_bench.network.description import Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
-from rgat_bench.sampling.sampler import NeighbourSampler, drops_edges
+from rgat_bench.sampling.sampler import drops_edges
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
 
 # The sizes differ, so that a constant which came from the number of nodes fails the check.
 _TRACED_NODES, _CHECKED_NODES, _WATCHED_NODES = 11, (7, 60), (37, 53, 71, 89)
-_CONFIRMED_SEEDS = 6
-_RENUMBERING_TOLERANCE = 1e-2  # only rounding may differ, and a true dependence is far larger
+_ROUNDING_TOLERANCE = 1e-2  # only rounding may differ, and a true dependence is far larger
 
 
 class Plan(NamedTuple):
@@ -41,6 +43,7 @@ class Plan(NamedTuple):
     """Is None if there is an `obstacle`."""
     obstacle: str | None
     """Says why the module has no description."""
+    widest_row: int
 
     @property
     def whole_graph_reason(self) -> str | None:
@@ -51,8 +54,9 @@ def plan_for(fit: Fit, dataset: Dataset, graph: Graph, fanouts: tuple[int, ...] 
     """`graph` has the attributes that the module takes."""
     is_sampled = drops_edges(dataset.graph, dataset.seed_type, fanouts or ())
     locality, network, obstacle = Locality(fit.needs_whole_graph), None, None
+    row_width = fit.outputs if fit.needs_whole_graph else widest_row(fit.caller, dataset)
     if not locality.obstacle:
-        probes = (fit.caller.probe(dataset, nodes) for nodes in _WATCHED_NODES)
+        probes = (fit.caller.full_probe(dataset, nodes) for nodes in _WATCHED_NODES)
         locality = find_locality(fit.caller, probes)
         try:
             network = _traced_network(fit.caller.converted(), dataset, graph)
@@ -60,16 +64,15 @@ def plan_for(fit: Fit, dataset: Dataset, graph: Graph, fanouts: tuple[int, ...] 
             obstacle = str(error)
     if locality.depth > MAX_HOPS and not is_sampled:
         locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
-    if not locality.obstacle:
-        part = Probe.part_of(dataset, graph, locality.depth + 1)
-        expected = fit.caller.converted().on(part)
+    part = None if fit.needs_whole_graph else Part.of(dataset, graph, locality.depth + 1, row_width)
+    require_own_answer(fit.caller, dataset, part)
+    if part and not locality.obstacle:
+        expected = fit.caller.converted().on(part.probe)
         if _remembers(fit.caller, dataset):
             locality = Locality("it keeps something of the graph from one call to the next")
-        elif not _subgraphs_agree(fit.caller.converted(), part, expected, locality.depth):
+        elif not subgraphs_agree(fit.caller.converted(), part.probe, expected, locality.depth):
             locality = Locality("its output on a subgraph differs from that on a larger graph")
-        elif network and not agree(
-            _output_of(network, part, dataset.seed_type, torch.float32), expected
-        ):
+        elif network and not _is_right_in_fp32(network, fit.caller, part.probe, expected):
             obstacle = "in fp32, its layers would not give its own output on the graph's rows"
     if obstacle := obstacle or locality.obstacle:
         network = None
@@ -82,28 +85,44 @@ def plan_for(fit: Fit, dataset: Dataset, graph: Graph, fanouts: tuple[int, ...] 
         hops = hops_needed(network, dataset.seed_type) if network else locality.depth
         missing = max(1, hops) - len(fanouts or ())
         fanouts = (fanouts or ()) + (EVERY_EDGE,) * missing
-    return Plan(fanouts, is_sampled, locality.obstacle, network, obstacle)
+    return Plan(fanouts, is_sampled, locality.obstacle, network, obstacle, row_width)
 
 
 def _traced_network(caller: Caller, dataset: Dataset, graph: Graph) -> Network:
     """Traces the module on one graph, and compares its network with the module on others."""
     try:
-        network = trace(caller, caller.typed(caller.probe(dataset, _TRACED_NODES)))
+        network = trace(caller, caller.typed(caller.full_probe(dataset, _TRACED_NODES)))
         categories = categories_of(network, dataset.seed_type)
         require_categories(dataset, graph, categories)
-        for nodes in _CHECKED_NODES:
-            probe = caller.probe(dataset, nodes).randomised(
-                categories | types_of(network, dataset.seed_type)
-            )
-            expected = caller.on(probe)
-            found = _output_of(network, probe, dataset.seed_type, torch.float64)
-            if not (expected.isfinite().all() and agree(found, expected)):
-                raise UnsupportedError("its output differs from what its layers seem to compute")
+        limits = categories | types_of(network, dataset.seed_type)
+        probes = [caller.full_probe(dataset, nodes).randomised(limits) for nodes in _CHECKED_NODES]
+        if not all(_describes(network, caller, probe) for probe in probes):
+            raise UnsupportedError("its output differs from what its layers seem to compute")
+        empty = caller.form.empty_parts
+        if empty and not _describes(network, caller, probes[-1].without(empty)):
+            raise UnsupportedError("it takes other steps where a type or a relation is empty")
     except UnsupportedError:
         raise
     except Exception as error:
         raise UnsupportedError(f"it fails on a small graph, with {type(error).__name__}") from error
     return network
+
+
+def _describes(network: Network, caller: Caller, probe: Probe) -> bool:
+    expected = caller.on(probe)
+    found = _output_of(network, probe, caller.seed_type, torch.float64)
+    return bool(expected.isfinite().all()) and agree(found, expected)
+
+
+def _is_right_in_fp32(network: Network, caller: Caller, part: Probe, expected: Tensor) -> bool:
+    """The module's own rounding may be the larger, as that of batch norm far from zero is."""
+    found = _output_of(network, part, caller.seed_type, torch.float32)
+    if agree(found, expected):
+        return True
+    with suppress(Exception):  # a module may insist on its own types of number
+        exact = caller.converted(CPU, torch.float64).on(part)
+        return agree(found, exact) and agree(expected, exact, _ROUNDING_TOLERANCE)
+    return False
 
 
 def _output_of(network: Network, probe: Probe, seed_type: str, dtype: torch.dtype) -> Tensor:
@@ -117,22 +136,6 @@ def _remembers(caller: Caller, dataset: Dataset) -> bool:
     probe, used = caller.probe(dataset, _WATCHED_NODES[0]), caller.converted()
     used.on(probe.backwards())
     return not agree(used.on(probe), caller.converted().on(probe))
-
-
-def _subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -> bool:
-    """Confirms on the user's own rows and edges what the probes have shown."""
-    sampler = NeighbourSampler(part.as_graph(), caller.seed_type, (EVERY_EDGE,) * max(1, depth))
-    seeds = evenly_spaced(len(expected), _CONFIRMED_SEEDS)
-    found, runner = expected.clone(), ModuleRunner(caller)
-    for batch in (seeds[:1], seeds[1:]):
-        subgraph = sampler.sample(batch)
-        x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}
-        edges = {r: torch.from_numpy(each.edge_index()) for r, each in subgraph.edges.items()}
-        try:
-            found[batch] = runner.on_subgraph(batch, {}, x, edges, subgraph)
-        except Exception:
-            return False
-    return agree(found, expected)
 
 
 def _require_samplable(
@@ -149,7 +152,7 @@ def _require_samplable(
         return
     probe = fit.caller.probe(dataset, _WATCHED_NODES[0])
     forwards, backwards = (fit.caller.converted().on(each) for each in (probe, probe.backwards()))
-    if not agree(backwards.flip(0), forwards, _RENUMBERING_TOLERANCE):
+    if not agree(backwards.flip(0), forwards, _ROUNDING_TOLERANCE):
         raise InputError(
             "the model's output depends on how the nodes are numbered, and sampling renumbers "
             "them; leave out --fanouts"

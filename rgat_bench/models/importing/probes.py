@@ -1,7 +1,7 @@
 """Makes small graphs of a dataset's types, on which a module shows what it does."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,14 +12,10 @@ from torch.utils._pytree import tree_map
 
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, compress, edge_keys
-from rgat_bench.sampling.sampler import NeighbourSampler
 
 FITTING_NODES = 19
 """A probe of this size is used to find how a module is called."""
 _EDGES_PER_NODE, _SELF_LOOPS = 3, 5
-# A part of the user's graph has at most about this many values in its rows, and in its messages.
-_PART_VALUES, _MIN_MESSAGE_WIDTH = 20_000_000, 128
-_PART_SEEDS, _PART_FANOUT = 32, 4
 
 
 class Probe(NamedTuple):
@@ -31,18 +27,19 @@ class Probe(NamedTuple):
     """`Caller.typed` makes these, for a module that takes the edges as sparse matrices."""
 
     @classmethod
-    def random(cls, schema: Schema, nodes: int) -> "Probe":
+    def random(cls, schema: Schema, nodes: int, widths: Collection[int] = ()) -> "Probe":
         """Has hubs, repeated edges, self-loops and nodes without edges. The last node has one.
 
-        Each type has at least `nodes`. All counts are different primes, which widths seldom are.
+        Each type has at least `nodes`. So that a count shows which axis has the rows, all are
+        different primes, and none is a width of the features or one of the other `widths`.
         """
-        rng = np.random.default_rng(nodes)
-        counts = dict(zip(schema.widths, _primes_from(nodes), strict=False))
+        rng, taken = np.random.default_rng(nodes), {*widths, *schema.widths.values()}
+        counts = dict(zip(schema.widths, _primes_from(nodes, taken), strict=False))
         x = {
-            name: torch.from_numpy(rng.standard_normal((counts[name], width), np.float32))
+            name: torch.zeros(1, 1).expand(counts[name], width)
             for name, width in schema.widths.items()
         }
-        edge_index, sizes = {}, _primes_from(_EDGES_PER_NODE * max(counts.values()))
+        edge_index, sizes = {}, _primes_from(_EDGES_PER_NODE * max(counts.values()), taken)
         for relation, size in zip(schema.relations, sizes, strict=False):
             u = rng.integers(counts[relation.source] - 1, size=size)
             v = ((counts[relation.target] - 1) * rng.random(size) ** 3).astype(int)
@@ -54,38 +51,38 @@ class Probe(NamedTuple):
 
     @classmethod
     def with_rows_of(
-        cls, dataset: Dataset, nodes: int, attributes: Mapping[Attribute, np.ndarray]
+        cls,
+        dataset: Dataset,
+        nodes: int,
+        attributes: Mapping[Attribute, np.ndarray],
+        widths: Collection[int] = (),
     ) -> "Probe":
         """Has the user's own rows, since a module may take them as categories or times."""
 
         def spread(total: int, count: int) -> np.ndarray:
             return np.resize(evenly_spaced(total, count), count)
 
-        probe = cls.random(dataset.schema, nodes)
-        counts: dict[str | Relation, int] = {
-            **{t: len(r) for t, r in probe.x.items()},
-            **{r: e.shape[1] for r, e in probe.edge_index.items()},
-        }
-        x = {
-            t: dataset.given_rows(t)(spread(total, counts[t]))
-            for t, total in dataset.node_counts.items()
-        }
+        probe = cls.random(dataset.schema, nodes, widths)
+        counts = probe.counts
+        x = {name: dataset.example_rows(name, counts[name]) for name in dataset.node_counts}
         rows = {}
         for key, values in attributes.items():
             some = values if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
             rows[key] = torch.from_numpy(some[spread(len(some), counts[key.owner])])
         return cls(x, probe.edge_index, rows)
 
-    @classmethod
-    def part_of(cls, dataset: Dataset, graph: Graph, hops: int) -> "Probe":
-        """Is the user's whole graph if that is small, and otherwise some neighbourhoods of it."""
-        nodes = {name: np.arange(min(n, _PART_VALUES)) for name, n in graph.node_counts.items()}
-        if _values_in(graph, dataset.schema.widths) > _PART_VALUES:
-            graph, nodes = _neighbourhoods(dataset, graph, hops)
-        return cls(
-            {name: dataset.given_rows(name)(ids) for name, ids in nodes.items()},
-            {r: torch.from_numpy(each.edge_index()) for r, each in graph.adjacency.items()},
-            {key: torch.tensor(values) for key, values in graph.attributes.items()},
+    @property
+    def counts(self) -> dict[str | Relation, int]:
+        """Gives the number of each type's nodes, and of each relation's edges."""
+        edges = ((relation, each.shape[1]) for relation, each in self.edge_index.items())
+        return dict([*((name, len(rows)) for name, rows in self.x.items()), *edges])
+
+    def without(self, parts: Collection[str | Relation]) -> "Probe":
+        """Empties these types and relations. The relations of such a type must be among them."""
+        return Probe(
+            {name: rows[:0] if name in parts else rows for name, rows in self.x.items()},
+            {r: edges[:, :0] if r in parts else edges for r, edges in self.edge_index.items()},
+            {key: r[:0] if key.owner in parts else r for key, r in self.attributes.items()},
         )
 
     def randomised(self, categories: Mapping[tuple[Attribute, int], int]) -> "Probe":
@@ -96,7 +93,7 @@ class Probe(NamedTuple):
         rng = np.random.default_rng(len(self.x))
 
         def like(key: Attribute, given: Tensor) -> Tensor:
-            shape = len(given), given[0].numel()
+            shape = len(given), math.prod(given.shape[1:])
             values = 3 * rng.random(shape) if key.is_of_edges else rng.standard_normal(shape)
             values[::7] *= not key.is_of_edges  # some weights are zero
             for (attribute, column), limit in categories.items():
@@ -136,7 +133,7 @@ class Probe(NamedTuple):
         """Then the largest id in an edge no longer tells the number of nodes."""
         moved = {r: edges.clone() for r, edges in self.edge_index.items()}
         for edges in moved.values():
-            edges[1, -1] -= 1
+            edges[1, -1:] -= 1
         return self._replace(edge_index=moved)
 
     def copied(self) -> "Probe":
@@ -181,36 +178,17 @@ class Probe(NamedTuple):
         )
 
 
-def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
+def agree(
+    found: Tensor, expected: Tensor, tolerance: float = 1e-4, largest: float | None = None
+) -> bool:
     """Compares relative to the largest value, since a sum that cancels keeps its terms' error."""
-    bound = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
+    bound = tolerance * (largest or float(expected.nan_to_num(0, 0, 0).abs().max()))
+    wider = torch.promote_types(torch.promote_types(found.dtype, expected.dtype), torch.float32)
     return found.shape == expected.shape and torch.allclose(
-        found.double(), expected.double(), rtol=0, atol=bound, equal_nan=True
+        found.to(wider), expected.to(wider), rtol=0, atol=bound, equal_nan=True
     )
 
 
-def _neighbourhoods(
-    dataset: Dataset, graph: Graph, hops: int
-) -> tuple[Graph, dict[str, np.ndarray]]:
-    """Samples as many of the hops as stay small. A type that none reaches gets its first node."""
-    seeds = evenly_spaced(dataset.node_counts[dataset.seed_type], _PART_SEEDS)
-    for depth in range(1, max(1, hops) + 1):
-        deeper = NeighbourSampler(graph, dataset.seed_type, (_PART_FANOUT,) * depth)
-        if (
-            depth > 1
-            and _values_in(deeper.sample(seeds).as_graph(), dataset.schema.widths) > _PART_VALUES
-        ):
-            break
-        part = deeper.sample(seeds)
-    nodes = {name: ids if len(ids) else np.arange(1) for name, ids in part.nodes.items()}
-    return part.as_graph(), nodes
-
-
-def _values_in(graph: Graph, widths: dict[str, int]) -> int:
-    widths = {name: max(width, _MIN_MESSAGE_WIDTH) for name, width in widths.items()}
-    rows = sum(count * widths[name] for name, count in graph.node_counts.items())
-    return max(rows, sum(len(a.sources) * widths[r.source] for r, a in graph.adjacency.items()))
-
-
-def _primes_from(first: int) -> Iterator[int]:
-    return (n for n in count(first) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+def _primes_from(first: int, taken: Collection[int]) -> Iterator[int]:
+    free = (n for n in count(first) if n not in taken)
+    return (n for n in free if all(n % d for d in range(2, math.isqrt(n) + 1)))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -25,6 +26,7 @@ from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.timeline import LAYER_NAMES
 
 APPROXIMATE = "--fanouts gives an approximate answer, from sampled subgraphs"
+SpareEdges = Literal["if it fails", "if few", "always"]
 _EDGE_BYTES = 16
 
 
@@ -39,10 +41,10 @@ class WholeGraph:
         """`reason` names the layer that needs the whole graph, and says why."""
         self.node_counts, self._reason = dataset.node_counts, reason
         self._readers = {name: dataset.given_rows(name) for name in self.node_counts}
-        rows = sum(n * self._readers[t](np.arange(1)).nbytes for t, n in self.node_counts.items())
+        rows = sum(n * dataset.example_rows(t).nbytes for t, n in self.node_counts.items())
         edges = sum(len(sources) for _, sources in dataset.graph.adjacency.values())
         copies = _EDGE_BYTES * edges + sum(values.nbytes for values in attributes.values())
-        self._require_memory(rows + 2 * copies, "the graph")  # each pass makes its own copies
+        require_room(rows + 2 * copies, "the graph", reason)  # each pass makes its own copies
         self.attributes = {key: torch.tensor(values) for key, values in attributes.items()}
         given = dataset.given_edges()
         self._has_lost_order = given is None
@@ -87,7 +89,7 @@ class WholeGraph:
         given = self.with_rows(self.rows(features or self._readers)).with_edges(order or {})
 
         def check(needed: int) -> None:
-            self._require_memory(needed, f"one step of {calls.culprit()}")
+            require_room(needed, f"one step of {calls.culprit()}", self._reason)
 
         typed = caller.typed(given)
         with calls.watching(caller.module), Allocations(check):
@@ -117,14 +119,15 @@ class WholeGraph:
             f"not keep; give the graph itself, or else {APPROXIMATE}"
         )
 
-    def _require_memory(self, needed: int, what: str) -> None:
-        try:
-            require_memory(needed, what)
-        except InputError as error:
-            raise TooLargeError(
-                f"the model must run on the whole graph, because {self._reason}, and {error}; "
-                f"{APPROXIMATE}"
-            ) from None
+
+def require_room(needed: int, what: str, reason: str) -> None:
+    """`reason` says why the model runs on the whole graph."""
+    try:
+        require_memory(needed, what)
+    except InputError as error:
+        raise TooLargeError(
+            f"the model must run on the whole graph, because {reason}, and {error}; {APPROXIMATE}"
+        ) from None
 
 
 class _Totals(CallStack):
@@ -154,10 +157,27 @@ class ModuleRunner(NamedTuple):
     caller: Caller
     exact_rows: dict[str, RowReader] = {}  # noqa: RUF012
     """These types' rows are read as the user gave them, in place of their fp32 form."""
-    spare_edges: Literal["never", "if empty", "always"] = "if empty"
-    """Says when each relation gets a first and a last edge, between nodes that are added."""
+    spare_edges: SpareEdges = "if few"
+    """Says when each relation gets a first and a last edge, between nodes that are added.
+
+    A module may fail on a subgraph that has one node or edge of some kind, or none. What is empty
+    in the whole graph stays empty, since the module may skip that.
+    """
     weighs_by_degree: bool = False
     """Each `GCNConv` gets the whole graph's degrees."""
+    spare_rows: dict[Attribute, Tensor] = {}  # noqa: RUF012
+    """Has the row of each attribute that a spare node or edge gets."""
+
+    @classmethod
+    def of(cls, caller: Caller, **fields: Any) -> "ModuleRunner":
+        """Copies the spare rows, since the user may change the attributes or their file."""
+        rows = {
+            key: torch.tensor(
+                values[:1] if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
+            )
+            for key, values in caller.attributes.items()
+        }
+        return cls(caller, spare_rows=rows, **fields)
 
     def prepared(self, device: str, dtype: torch.dtype) -> "ModuleRunner":
         """Returns a runner with its own copy of the module. In fp32, that keeps its own types."""
@@ -202,12 +222,21 @@ class ModuleRunner(NamedTuple):
             given = given.with_edges(
                 {r: first[e[1]] == e[1] for r, e in edge_index.items() if r.target == seed_type}
             )
-        is_empty, offset = not all(each.numel() for each in given.edge_index.values()), 0
-        if self.spare_edges == "always" or (is_empty and self.spare_edges == "if empty"):
-            given, offset = self._with_spare_edges(given), 1
+        empty = self.caller.form.empty_parts
+        has_few = any(count < 2 for part, count in given.counts.items() if part not in empty)
+        places = firsts[copies]
+        if self.spare_edges == "always" or (has_few and self.spare_edges == "if few"):
+            return self._output(self._with_spare_edges(given), subgraph, 1)[places]
+        if has_few:
+            with suppress(IndexError, RuntimeError, ValueError, InputError):
+                return self._output(given.copied(), subgraph, 0)[places]
+            return self._output(self._with_spare_edges(given), subgraph, 1)[places]
+        return self._output(given, subgraph, 0)[places]
+
+    def _output(self, given: Probe, subgraph: Subgraph | None, offset: int) -> Tensor:
         token = _BATCH.set(_Batch(subgraph, given.edge_index, offset))
         try:
-            return self.caller(given)[offset + firsts[copies]]
+            return self.caller(given)[offset:]
         finally:
             _BATCH.reset(token)
 
@@ -218,25 +247,21 @@ class ModuleRunner(NamedTuple):
 
     def _with_spare_edges(self, given: Probe) -> Probe:
         """Layers fail on an empty tensor, and PyG's median on a first or last isolated node."""
-        x, edges, attributes = given.x, {}, {}
-        for relation, each in given.edge_index.items():
-            first = each.new_zeros(2, 1)
-            last = each.new_tensor([[len(x[relation.source]) + 1], [len(x[relation.target]) + 2]])
-            edges[relation] = torch.cat([first, each + 1, last], 1)
-        for key, rows in given.attributes.items():
-            example = self.caller.attributes[key][:1]
-            row = (
-                torch.tensor(example).to(rows)
-                if len(example)
-                else rows.new_zeros(1, *rows.shape[1:])
-            )
+        x, edges, attributes = dict(given.x), dict(given.edge_index), dict(given.attributes)
+        empty = self.caller.form.empty_parts
+        for relation in edges.keys() - empty:
+            each, counts = edges[relation], (len(x[relation.source]), len(x[relation.target]))
+            last = each.new_tensor([[counts[0] + 1], [counts[1] + 2]])
+            edges[relation] = torch.cat([each.new_zeros(2, 1), each + 1, last], 1)
+        for key in (key for key in given.attributes if key.owner not in empty):
+            row = self.spare_rows[key].to(rows := attributes[key])
             attributes[key] = torch.cat(
                 [row, rows, row] if key.is_of_edges else [row, rows, row, row]
             )
-        spares = {name: self.caller.examples[name].to(rows) for name, rows in x.items()}
-        return Probe(
-            {t: torch.cat([row, x[t], row, row]) for t, row in spares.items()}, edges, attributes
-        )
+        for name in x.keys() - empty:
+            row = self.caller.examples[name].to(x[name])
+            x[name] = torch.cat([row, x[name], row, row])
+        return Probe(x, edges, attributes)
 
 
 def counts_degrees(layer: nn.Module) -> bool:

@@ -50,6 +50,10 @@ class Signature(NamedTuple):
     """A module that takes the whole graph reads these of its attributes."""
 
     @property
+    def takes_graph(self) -> bool:
+        return Source.GRAPH in self.arguments.values()
+
+    @property
     def takes_matrix(self) -> bool:
         return Source.MATRIX in self.arguments.values() or MATRIX in self.graph_keys
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, jit, nn
 from torch.utils._pytree import tree_map_only
+from torch_geometric.nn.to_hetero_transformer import key2str
 
 from rgat_bench.errors import InputError
 from rgat_bench.pickling import copied
@@ -21,7 +22,8 @@ def tap(module: nn.Module, name: str, node_type: str) -> None:
         raise InputError(f"the model has no layer {name!r}; it has {known}")
     layer = layers[name]
     if isinstance(layer, nn.ModuleDict):  # `to_hetero` has a copy for each type or relation
-        copies = [key for key in layer if key == node_type or key.endswith(f"__{node_type}")]
+        spelt = key2str(node_type)
+        copies = [key for key in layer if key in (node_type, spelt) or key.endswith(f"__{spelt}")]
         if len(copies) != 1:
             listed = ", ".join(f"{name}.{key}" for key in copies or layer)
             raise InputError(

@@ -85,7 +85,7 @@ def fastest(device: str, work: str, ways: Mapping[str, Callable[[], None]]) -> s
     card = torch.cuda.get_device_name() if is_gpu(device) else device
     name = hashlib.sha256(f"{card} {__version__} {triton.__version__} {work}".encode()).hexdigest()
     with locked_cache("gpu-tuning") as folder:
-        if not (folder / name).exists():
+        if not (folder / name).exists() or (folder / name).read_text(errors="replace") not in ways:
             write_atomically(folder / name, min(ways, key=lambda way: _replay_time(ways[way])))
         return (folder / name).read_text()
 

@@ -1,0 +1,119 @@
+"""Reads columns of numbers from a CSV file as people save it, by their names or their places."""
+
+import csv
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rgat_bench.errors import InputError, reading
+
+_SEPARATORS = "\t;, "  # the first that a line has is the one, since cells may hold the later ones
+_MAX_LINES = 1 << 18  # a line takes far more memory as text than as numbers
+_ID_WORDS = {"id", "idx", "index", "nid", "node"}
+
+
+class Column(NamedTuple):
+    role: str
+    names: Sequence[str]
+    """A header may call it any of these, alone or beside a word such as `id`."""
+    qualifiers: Sequence[str] = ()
+    """These may stand beside a name too, as `user` does in `source_user`."""
+    dtype: type = np.int64
+
+
+@dataclass(frozen=True)
+class Table:
+    file: Path
+    columns: Sequence[Column]
+    separator: str
+    first_row: list[str]
+    has_header: bool
+    places: list[int]
+    """Says which cell of a row each of the columns is."""
+
+    @classmethod
+    def open(cls, file: Path, columns: Sequence[Column]) -> "Table":
+        """Reads only the first row. Without a header, the file must have just these columns."""
+        with _rows_of(file, columns) as lines:
+            if not (first := next(lines, "")):
+                roles = ",".join(column.role for column in columns)
+                raise InputError(
+                    f"{file} is empty, as a failed export is; if there are no rows, give it the "
+                    f"header {roles}"
+                )
+            unquoted = re.sub(r'"[^"]*"', "", first.strip("\r\n"))
+            separator = next((each for each in _SEPARATORS if each in unquoted), ",")
+            cells = [cell.strip() for cell in next(csv.reader([first], delimiter=separator))]
+            has_index = not cells[0]  # pandas leaves that column's name empty
+            has_header = has_index or not any(
+                cell[:1].isdigit() or cell[:1] == "-" for cell in cells
+            )
+            has_header = has_header or any(_matching(cells, column) for column in columns)
+            places = _places_in(cells, columns, has_header)
+        return cls(file, columns, separator, cells, has_header, places)
+
+    def pieces(self, size: int) -> Iterator[list[np.ndarray]]:
+        """Yields the columns of at most this many rows at a time."""
+        kinds = {
+            place: column.dtype for place, column in zip(self.places, self.columns, strict=True)
+        }
+        row = np.dtype([(str(n), kinds.get(n, "U1")) for n in range(len(self.first_row))])
+        with _rows_of(self.file, self.columns) as every_line:
+            lines = islice(every_line, self.has_header, None)
+            while first := next(lines, ""):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("error", DeprecationWarning)  # NumPy 1 would round 1.5
+                    rows = np.loadtxt(
+                        chain([first], lines), row, None, self.separator,
+                        quotechar='"', ndmin=1, max_rows=min(size, _MAX_LINES),
+                    )  # fmt: skip
+                yield [rows[str(place)] for place in self.places]
+
+
+@contextmanager
+def _rows_of(file: Path, columns: Sequence[Column]) -> Iterator[Iterator[str]]:
+    """Yields the lines that have more than separators."""
+    expected = f"lines of `{','.join(column.role for column in columns)}` in UTF-8"
+    with reading(file, expected), file.open(encoding="utf-8-sig") as text:
+        yield (line for line in text if line.strip(f'{_SEPARATORS}"\r\n'))
+
+
+def _places_in(cells: list[str], columns: Sequence[Column], has_header: bool) -> list[int]:
+    named = [place for place, cell in enumerate(cells) if cell]
+    is_settled_by_place = len(named) == len(columns)
+    matches = [_matching(cells, column, is_loose=is_settled_by_place) for column in columns]
+    found = [own[0] for own in matches if len(own) == 1]
+    if len(set(found)) == len(columns):
+        return found
+    if not is_settled_by_place:
+        if not has_header:
+            raise ValueError(f"a line has {len(named)} columns, and no header names them")
+        roles = " and one ".join(column.role for column in columns)
+        raise ValueError(f"its header has {len(named)} columns, so it must name one {roles}")
+    # The columns that no name settles take the other places, in order.
+    settled = {
+        n: own[0] for n, own in enumerate(matches) if len(own) == 1 and found.count(own[0]) == 1
+    }
+    others = (place for place in named if place not in settled.values())
+    return [settled[n] if n in settled else next(others) for n in range(len(columns))]
+
+
+def _matching(cells: list[str], column: Column, is_loose: bool = False) -> list[int]:
+    """Lists the cells that name the column. `source_type` counts only loosely, as a last resort."""
+    names = [own for name in column.names if (own := set(_words_in(name)) - _ID_WORDS)]
+    known = _ID_WORDS.union(*names, *map(_words_in, column.qualifiers))
+    words = [set(_words_in(cell)) for cell in cells]
+    found = [place for place, own in enumerate(words) if any(name <= own for name in names)]
+    return [place for place in found if words[place] <= known] or (found if is_loose else [])
+
+
+def _words_in(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-z]{3})(?=id$)", " ", name)
+    return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", spaced.lower())]
