@@ -116,7 +116,8 @@ def main(folder):
     for relation, edges in ((WRITTEN_BY, new), (WRITES, new.flip(0))):
         data[relation].edge_index = torch.cat([data[relation].edge_index, edges], 1)
     flags = "--dataset-path dblp.pt --model-name dblp_serving:Classifier --model-path state.pt"
-    command = [sys.executable, "-m", "rgat_bench", "serve", *flags.split(), "--id-attribute", "key"]
+    flags += " --id-attribute author=key,paper="
+    command = [sys.executable, "-m", "rgat_bench", "serve", *flags.split()]
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     with subprocess.Popen(
         [*command, "--port", "0"],

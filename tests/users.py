@@ -34,6 +34,10 @@ def _edges(sources, targets, count):
     return torch.cat([edges, torch.tensor([[0, 3, 3], [0, 3, 3]])], dim=1)
 
 
+def random_edges(sources, targets, count):
+    return (torch.rand(2, count) * torch.tensor([[sources], [targets]])).long()
+
+
 def _label(nodes):
     count = len(nodes.x)
     nodes.y = nodes.x[:, :CLASSES].argmax(1)
@@ -118,6 +122,24 @@ def assert_own_answer(module, data, plan=None, **options):
             bound = 1e-4 * float(expected.abs().max())
             assert_close(predictor.predict(ids), expected[ids].float(), rtol=0, atol=bound)
     assert predictor.plan == (plan or predictor.plan), predictor.plan_reason
+    return predictor
+
+
+@torch.no_grad()
+def own_output(module, *arguments):
+    module.eval()
+    output = module(*arguments)
+    return output["user"] if isinstance(output, dict) else output
+
+
+def assert_gives(expected, share=1e-4, **options):
+    """Asks for all nodes, and for each of the first alone. Returns the closed Predictor."""
+    expected = expected.float().reshape(len(expected), -1)
+    bound = share * float(expected.abs().max())
+    with Predictor(**{"device": "cpu"} | options) as predictor:
+        alone = torch.cat([predictor.predict([node]) for node in range(min(32, len(expected)))])
+        assert_close(alone, expected[: len(alone)], rtol=0, atol=bound)
+        assert_close(predictor.predict(), expected, rtol=0, atol=bound)
     return predictor
 
 

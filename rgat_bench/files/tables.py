@@ -55,7 +55,7 @@ class Table:
             has_header = has_index or not any(
                 cell[:1].isdigit() or cell[:1] == "-" for cell in cells
             )
-            has_header = has_header or any(_matching(cells, column) for column in columns)
+            has_header = has_header or all(_matching(cells, column) for column in columns)
             places = _places_in(cells, columns, has_header)
         return cls(file, columns, separator, cells, has_header, places)
 

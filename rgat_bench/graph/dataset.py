@@ -188,9 +188,9 @@ class Dataset:
         """Returns JSON that changes with any edge or row, which the digest may not."""
         return []
 
-    def stamps(self) -> list[list[int]]:
-        """Changes also when a file is written with the size and time that it had."""
-        return []
+    def stored_checksum(self) -> int:
+        """Changes also when a stored part's source is written with the size and time it had."""
+        return 0
 
     def samples_digest(self) -> str:
         return hashlib.sha256(self.seed_type.encode() + self.query_nodes.tobytes()).hexdigest()

@@ -13,11 +13,12 @@ import numpy as np
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import map_array
 from rgat_bench.files.folders import prepared_folder
-from rgat_bench.files.stamps import MappedFiles, stamps_of
+from rgat_bench.files.stamps import MappedFiles
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader, array_reader
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.stores.arrays import map_adjacency, map_table
+from rgat_bench.graph.stores.checksums import checksum_of_folders
 from rgat_bench.graph.stores.parts import (
     EDGE_VALUES,
     EdgeSource,
@@ -166,10 +167,8 @@ class PreparedDataset(Dataset, ABC):
         edges += [self.attribute_origin(each) for each in self.attributes if each.is_of_edges]
         return edges + [source.origin for source in self._feature_sources.values()]
 
-    def stamps(self) -> list[list[int]]:
-        files = [file for source in self.edge_sources().values() for file in source.files]
-        files += [file for each in self.attributes for file in self.attribute_files(each)]
-        return stamps_of(files + [s.file for s in self._feature_sources.values() if s.file])
+    def stored_checksum(self) -> int:
+        return checksum_of_folders(self.store.ensure(self.parts()))
 
     def parts(self) -> list[StorePart]:
         """Lists all that the prepared store must hold."""

@@ -76,13 +76,14 @@ class SummaryLog:
             return self.number(_RATE_LINES[self.scenario])
         return self.number(self._estimate[0]) if self._estimate else None
 
+    def with_unit(self, score: float) -> str:
+        return f"{score:,.10g} samples/s" if self.is_rate else f"{score / 1e6:,.3f} ms"
+
     @property
     def headline(self) -> str:
         if (score := self.score) is None:
             return "too few queries to estimate the latency"
-        if self.is_rate:
-            return f"{score:,.10g} samples/s"
-        return f"{score / 1e6:,.3f} ms of {self.score_name}"
+        return self.with_unit(score) + ("" if self.is_rate else f" of {self.score_name}")
 
     @property
     def latencies(self) -> dict[str, float]:

@@ -47,7 +47,8 @@ def compare_speed(test: str, plain: SummaryLog, audited: SummaryLog) -> tuple[bo
     else:
         speed_up = ratio if plain.is_rate else 1 / ratio
         passed, limit = speed_up < 1 + slack, f"at most {slack:.0%} faster"
-    return passed, f"{audited.headline} against {plain.headline} ({ratio - 1:+.1%}; {limit} passes)"
+    figures = f"{audited.with_unit(audited.score)} against {plain.headline}"
+    return passed, f"{figures} ({ratio - 1:+.1%}; {limit} passes)"
 
 
 def accuracies_agree(baseline: float, compliance: float) -> bool:

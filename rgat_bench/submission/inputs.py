@@ -56,7 +56,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PATH_OPTIONS
     identity = {name: value for name, value in run_args(given, run).items() if name in chosen} | {
         **run.identity(),
-        "files": [dataset.origins(), dataset.stamps()],
+        "files": [dataset.origins(), dataset.stored_checksum()],
         "code": code_digest([find_backend(run.backend_name)]),
         "system": {name: fact for name, fact in system.items() if name != "network_links"},
     }

@@ -143,7 +143,8 @@ def test_the_search_for_the_highest_rate_narrows_down_on_a_modelled_queue(monkey
 
     monkeypatch.setattr(load_sweep, "offline_rate", lambda *_: 400)
     rules = rules_of({"scenario": "Server"}, Conf(), Conf(), 200)
-    points = load_sweep.LoadSweep(SimpleNamespace(trial=Detail), rules, 0.1, 1).points(None)
+    runner = SimpleNamespace(trial=Detail, client_limit=None)
+    points = load_sweep.LoadSweep(runner, rules, 0.1, 1).points(None)
     assert (
         350
         < max(p.rate for p in points if p.holds)

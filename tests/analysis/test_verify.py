@@ -16,7 +16,7 @@ from tests.users import as_if_trained, plain_graph
 
 pytestmark = pytest.mark.slow
 
-CASES = ["full", "ragged", "single", "repeated seeds", "isolated nodes", "hubs"]
+CASES = ["full", "ragged", "single", "repeated seeds", "isolated nodes", "hubs", "every relation"]
 
 
 def verified(small, plugin):

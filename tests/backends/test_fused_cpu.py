@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -36,6 +37,7 @@ from tests.support import (
     medium_case,
     random_graph,
     random_workload,
+    wait_until,
 )
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 0.004, "bf16": 0.02, "int8": 0.04}
@@ -230,12 +232,10 @@ def test_closing_or_dropping_the_backend_stops_its_threads():
     workload, _ = medium_case(threads=3)
     for stop in (FusedCpuBackend.close, id):
         fused = FusedCpuBackend(workload)
-        helpers = fused._pool._helpers
+        threads = (process := psutil.Process()).num_threads()
         stop(fused)
         del fused
-        for helper in helpers:
-            helper.join(30)
-        assert [helper.is_alive() for helper in helpers] == [False, False]
+        wait_until(lambda: process.num_threads() <= threads - 2)  # noqa: B023
 
 
 def test_a_subgraph_and_features_may_be_strided_and_a_batch_empty():

@@ -252,8 +252,11 @@ def _edges(text):
     ("spoil", "message"),
     [
         (_edges("5,dst\n0,1\n"), "edges-0.csv is not lines of `source,target`"),
-        (_edges("dst,src\n0,1\n"), "its header puts dst before src"),
-        (_edges("src,dst,weight\n0,1,2\n"), "its header has 3 columns"),
+        (_edges("a,b,weight\n0,1,2\n"), "its header has 3 columns, so it must name one source"),
+        (_edges("src,from,dst\n0,1,2\n"), "its header has 3 columns"),
+        (_edges("note,src,dst\na,0,1\nb,3,4,5\n"), "requires 3 columns but 4 were found"),
+        (_edges(""), "edges-0.csv is empty"),
+        (_edges("\n,\n"), "edges-0.csv is empty"),
         (_edges("0,1,2\n"), "a line has 3 columns"),
         (_edges("0,120\n"), "edges-0.csv has user 120, outside 0 to 119"),
         (lambda folder: (folder / "x-item.npy").unlink(), "cannot read .*x-item.npy"),
@@ -284,10 +287,33 @@ def test_a_faulty_graphbolt_folder_is_refused_with_the_cause(spoil, message):
         read_all(dataset_path=folder)
 
 
-def test_an_empty_csv_file_is_named(caplog):
-    _edges("\n")(folder := write_graphbolt(typed_graph(), "csv"))
+def test_a_csv_file_with_only_a_header_has_no_edges():
+    _edges("source,target\n")(folder := write_graphbolt(typed_graph(), "csv"))
     assert not len(next(iter(opened(dataset_path=folder).graph.adjacency.values())).sources)
-    assert "edges-0.csv is empty" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("", "{u}\t{v}"),
+        ("", "{u};{v}"),
+        ("", "{u} {v}"),
+        ("", "{u},{v},"),
+        ("", "{u}, {v}\n,\n"),
+        ("Source;Target", "{u};{v}\r\n;"),
+        ("dst,src", "{v},{u}"),
+        ("user_id,item_id", "{v},{u}"),
+        ("userId\titemId\trating", "{v}\t{u}\t4,5"),
+        ("weight,to,note,from", '0.5,{v},"a, ""b""\nc",{u}'),
+        ("source_type,source_id,target_type,target_id", "item,{u},user,{v}"),
+        (",dst_user,total,src_item", "7,{v},3,{u}"),
+    ],
+)
+def test_a_csv_file_as_people_save_it_gives_the_same_edges(header, line):
+    folder = write_graphbolt(data := typed_graph(), "csv")
+    lines = (line.format(u=u, v=v) for u, v in data["item", "to", "user"].edge_index.T.tolist())
+    (folder / "edges-1.csv").write_text("\n".join([header, *lines]), "utf-8-sig")
+    assert_same_dataset(opened(dataset_path=folder), opened(dataset=data))
 
 
 @pytest.mark.parametrize("header", ["src,dst", '"Source ID","Target ID"', ",0,1", ",src,dst"])
@@ -367,7 +393,7 @@ def test_a_processed_file_as_ogb_writes_it(slices):
 
 
 def test_a_csv_file_is_read_in_pieces(monkeypatch):
-    monkeypatch.setattr("rgat_bench.datasets.graphbolt.edges._MAX_LINES", 7)
+    monkeypatch.setattr("rgat_bench.files.tables._MAX_LINES", 7)
     folder = write_graphbolt(plain_graph(), "csv")
     dataset = opened(dataset_path=folder / "metadata.yaml")
     (source,) = dataset.edge_sources().values()

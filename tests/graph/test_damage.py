@@ -166,6 +166,7 @@ def test_any_bytes_in_an_array_header_give_an_array_or_an_input_error():
         with suppress(InputError):
             assert np.array(map_array(Path("array.npy"), headerless_row)).nbytes <= len(content)
 
+    assert map_array(Path("whole.npy")).tolist() == [[0, 0]] * 3
     check()
 
 
@@ -175,6 +176,8 @@ def test_any_bytes_in_a_shared_manifest_give_a_dataset_or_an_input_error(
 ):
     if not has_checksums:
         strip_checksums(in_shared_memory)
+
+    assert_same_dataset(SharedDataset("a"), IGBH(igbh, feature_dtype="int8"))
 
     @given(mutations((file := in_shared_memory / "manifest.json").read_bytes()))
     def check(content):
@@ -192,6 +195,7 @@ def test_any_bytes_in_a_prepared_manifest_give_a_list_of_parts_or_an_input_error
     strip_checksums(prepare(**OPTIONS))  # which would catch nearly every change
     dataset, file = opened(), Path("store/manifest.json")
     parts = dataset.parts()
+    assert (dataset.store.missing(parts), dataset.store.damaged(parts)) == ([], [])
 
     @given(mutations(file.read_bytes()))
     def check(content):

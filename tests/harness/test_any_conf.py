@@ -29,6 +29,14 @@ def test_any_bytes_give_loadgens_settings_or_an_input_error(content, scenario):
         assert planned_seconds(rules.test_settings(), 99) >= 0
 
 
+def test_the_bytes_that_are_mutated_give_their_settings():
+    Path("user.conf").write_bytes(SOUND)
+    rules = rules_of({"scenario": "Offline"}, read_conf(Path("user.conf"), "rgat"), Conf(), 99)
+    rules.check()
+    test = rules.test_settings()
+    assert (test.offline_expected_qps, test.min_duration_ms) == (24000.5, 600_000)
+
+
 def test_a_latency_that_loadgen_cannot_hold_is_refused():
     Path("user.conf").write_text("*.*.target_latency = 1e15")
     with pytest.raises(InputError, match="line 1: target_latency cannot be 1e15"):

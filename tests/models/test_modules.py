@@ -308,13 +308,14 @@ def test_an_unused_lazy_layer_changes_neither_the_answers_nor_the_digest(spare):
     assert len(digests) == 1
 
 
-def test_a_lazy_module_that_was_never_called_gets_its_weights_from_the_seed(caplog):
+def test_a_lazy_module_that_was_never_called_needs_random_weights_and_gets_them_from_the_seed():
+    with pytest.raises(InputError, match=r"lin_l\.weight is lazy and has never been called"):
+        served(users.sage(-1), plain_graph())
     first, second = (
-        served(_with_leftover_memory(users.sage(-1), value), plain_graph())[1]
+        served(_with_leftover_memory(users.sage(-1), value), plain_graph(), random_weights=True)[1]
         for value in (1.0, torch.nan)
     )
     assert torch.equal(first, second)
-    assert "has never been called" in caplog.text
 
 
 def test_a_trained_bias_that_is_not_finite_is_refused():

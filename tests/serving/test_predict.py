@@ -18,7 +18,7 @@ from rgat_bench.cli.main import main
 from rgat_bench.files.disk import replacing
 from rgat_bench.serving import predicting
 from rgat_bench.serving.settings import PredictSettings
-from tests.users import plain_graph, sage, whole_graph_output
+from tests.users import plain_graph, sage, whole_graph_output, write_graphbolt
 
 parquet = pytest.importorskip("pyarrow.parquet")
 AWKWARD = ["=1+1", "+x", "-2", "@a", " =b", "\tc", "'=d", "'e", 'a,"b"\nc', "007", "é", ""]
@@ -68,7 +68,8 @@ def test_chosen_nodes_keep_their_order_and_top_k_has_the_best_first(
 ):
     monkeypatch.setattr(fused, "_PASS_EDGES", -299)
     ids = np.random.default_rng(0).integers(150, size=200)
-    options = {"nodes": ids, "top_k": 2, "id_attribute": "number", "backend": backend}
+    own_ids = mine["dataset"].number[ids]
+    options = {"nodes": own_ids, "top_k": 2, "id_attribute": "number", "backend": backend}
     table = parquet.read_table(written("best.parquet", **mine, **options)).to_pydict()
     best = torch.from_numpy(expected_of(mine)[ids]).topk(2)
     assert list(table) == ["id", "class", "classes", "scores"]
@@ -88,6 +89,88 @@ def test_csv_keeps_ids_as_text_and_every_digit(mine, written):
     exact = np.load(written("all.npy", **mine))
     assert (np.array([row[2:] for row in rows], np.float32) == exact).all()
     assert_allclose(exact, expected_of(mine), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        (torch.arange(1, 151), [5, 9, 150]),
+        (np.arange(150, 0, -1).astype(str), [5, 9, 150]),
+        ([f"n{number}" for number in range(150, 0, -1)], ["n5", "n9", "n150"]),
+    ],
+    ids=["integers", "digits", "text"],
+)
+@pytest.mark.parametrize("is_file", [False, True])
+def test_nodes_are_the_users_own_ids(mine, written, keys, wanted, is_file):
+    mine["dataset"].key = keys
+    np.save("ids.npy", wanted)
+    options = mine | {"id_attribute": "key", "nodes": "ids.npy" if is_file else wanted}
+    table = parquet.read_table(written("some.parquet", **options)).to_pydict()
+    rows = [np.asarray(keys).astype(str).tolist().index(str(each)) for each in wanted]
+    assert list(map(str, table["id"])) == list(map(str, wanted))
+    assert_allclose(table["output"], expected_of(mine)[rows], atol=1e-5)
+
+
+def test_a_mask_and_a_split_need_no_ids_and_an_unknown_id_is_refused(mine, written):
+    options, mask = mine | {"id_attribute": "number"}, mine["dataset"].val_mask
+    for nodes in (mask, mask.tolist(), "val"):
+        table = parquet.read_table(written("some.parquet", **options, nodes=nodes))
+        assert table["id"].to_pylist() == mine["dataset"].number[mask].tolist()
+    with pytest.raises(InputError, match="has the id '3', and no node has that"):
+        written("some.parquet", **options, nodes=[0, 3])
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = pyg.SAGEConv(12, 16), torch.nn.Linear(16, 5)
+
+    def encode(self, x, edge_index):
+        return self.conv(x, edge_index)
+
+    def classify(self, x, edge_index):
+        return self.head(self.encode(x, edge_index))
+
+    def forward(self, x, edge_index):
+        return self.classify(x, edge_index), self.encode(x, edge_index)
+
+
+@pytest.mark.parametrize(
+    ("options", "labels", "has_classes"),
+    [
+        ({}, None, True),
+        ({"method": "classify"}, None, True),
+        ({"method": "encode"}, None, False),
+        ({"method": "encode", "metric": "accuracy"}, None, True),
+        ({"model_output": 1}, None, False),
+        ({}, torch.rand(150, 5).round(), False),
+        ({"model_output": 0}, torch.rand(150), False),
+    ],
+)
+def test_only_classes_have_a_class_and_a_top_k(mine, written, options, labels, has_classes):
+    mine["dataset"].y = mine["dataset"].y if labels is None else labels
+    options = mine | options | {"model": Encoder()}
+    assert (
+        "class" in parquet.read_table(written("a.parquet", **options)).column_names
+    ) == has_classes
+    if not has_classes:
+        with pytest.raises(InputError, match="top-k needs two or more outputs that are classes"):
+            written("a.parquet", **options, top_k=2)
+
+
+def test_no_file_of_the_dataset_is_written_over(mine, written, igbh_copy):
+    folder = write_graphbolt(mine.pop("dataset"), "csv")
+    (folder / "edges-0.npy").unlink()  # the dataset has the CSV in its place
+    Path("link.npy").symlink_to(folder / "x-None.npy")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    for output in [*folder.glob("*.npy"), folder / "edges-0.csv", "link.npy"]:
+        with pytest.raises(InputError, match="one of the inputs"):
+            written(output, **mine, dataset_path=folder)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    for _ in range(2):  # an earlier output beside them is no input
+        written(folder / "answers.npy", **mine, dataset_path=folder)
+    with pytest.raises(InputError, match="one of the inputs"):
+        written(igbh_copy / "paper/node_feat.npy", dataset_path=igbh_copy, random_weights=True)
 
 
 def test_a_layer_has_no_class_and_sampled_answers_are_the_predictors(mine, written):
@@ -127,7 +210,7 @@ def test_what_cannot_be_written_is_refused(mine, written, options, message):
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setattr("rgat_bench.serving.settings.find_spec", lambda name: None)
     for call in (lambda: rgat_bench.predict(output="a.csv"), rgat_bench.serve):
-        with pytest.raises(InputError, match=r"pip install 'rgat-bench\[(predict|serve)\]'"):
+        with pytest.raises(InputError, match=r"pip install '(pyarrow|aiohttp)>=[\d.]+'"):
             call()
 
 

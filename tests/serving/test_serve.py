@@ -105,14 +105,17 @@ def test_the_users_own_ids_name_old_and_new_nodes(are_integers):
     data["user"].key, larger, row = names, data.clone(), torch.randn(1, 12)
     larger["user"].x = torch.cat([data["user"].x, row])
     larger[relation].edge_index = torch.cat(
-        [data[relation].edge_index, torch.tensor([[4], [120]])], 1
+        [data[relation].edge_index, torch.tensor([[5], [120]])], 1
     )
-    expected = whole_graph_output(module, larger).numpy()
 
     def texts(values):
         return np.array(values, str).astype(object)
 
-    with serving(dataset=data, model=module, id_attribute="key") as server:
+    with pytest.raises(InputError, match="item have no attribute 'key'; name its own with item="):
+        rgat_bench.serve(dataset=data, model=module, id_attribute="key", port=0, device="cpu")
+    data["item"].code = torch.arange(data["item"].num_nodes).roll(1)  # item 5 has the id 4
+    expected = whole_graph_output(module, larger).numpy()
+    with serving(dataset=data, model=module, id_attribute="user=key,item=code,shop=") as server:
         new = {"new_nodes.user": row.numpy(), "new_ids.user": texts(["5"])}
         new[f"new_edges.{'__'.join(relation)}"] = texts([["4"], ["5"]])
         found = triton_answer(server, True, ids=texts(["5", names[3]]), **new)

@@ -112,6 +112,7 @@ def test_a_tree_with_one_file_changed_is_checked_or_refused(division, version):
     put(tree.test01 / "accuracy", {LOG: ANSWERS})
     put(tree.result / "performance/run_1", {"results.json": (RUN / "results.json").read_text()})
     files = sorted(file for file in Path("tree").rglob("*") if file.suffix in (".txt", ".json"))
+    assert any(finding.passed for finding in check(path="tree", round=version))
 
     @settings(max_examples=40)
     @given(st.sampled_from(files), st.data())

@@ -32,6 +32,12 @@ def write_checksums(folder: Path) -> None:
             file.with_suffix(SUFFIX).write_bytes(sums.tobytes())
 
 
+def checksum_of_folders(folders: Iterable[Path]) -> int:
+    """Stands for all the arrays in the folders, and reads only their checksums."""
+    files = [file for folder in folders for file in sorted(folder.glob(f"*{SUFFIX}"))]
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
+
+
 def damaged_files(files: Iterable[Path], seconds: float = math.inf) -> set[Path]:
     """Returns the files that differ from their checksums, as far as `seconds` allows checking."""
     deadline, damaged, blocks = time.monotonic() + seconds, set(), []

@@ -52,7 +52,7 @@ def require_own_answer(caller: Caller, dataset: Dataset, part: Part | None) -> N
 
     A part of the object is enough if the module runs on that, and gives the same output.
     """
-    if (given := dataset.given_object()) is None:
+    if not _may_notice_the_form(caller) or (given := dataset.given_object()) is None:
         return
     if part and not (part.is_whole or caller.own_tables):
         with suppress(Exception):  # PyG cannot cut every graph, and not every module takes a part
@@ -60,29 +60,36 @@ def require_own_answer(caller: Caller, dataset: Dataset, part: Part | None) -> N
             selection = Selection(dataset.seed_type)
             rebuilt = PygObject(cut, "a part", Preparation(self_loops=False), selection)
             attributes = {key: rebuilt.attributes[key] for key in caller.attributes}
-            if _gives_own_answer(caller._replace(attributes=attributes), rebuilt, cut):
+            if _gives_own_answer(caller._replace(attributes=attributes), rebuilt, cut) is not False:
                 return
-    if not ((part and part.is_whole) or _may_notice_the_form(caller)):
-        return
     with suppress(TooLargeError):
-        if not _gives_own_answer(caller, dataset, given):
+        if _gives_own_answer(caller, dataset, given) is False:
             raise InputError(
                 "the model gives another output on your own graph than on its tensors, so it reads "
                 "more than the nodes' and edges' attributes; keep any other value in the module"
             )
 
 
-def _gives_own_answer(caller: Caller, dataset: Dataset, given: Any) -> bool:
+def is_own_answer(caller: Caller, dataset: Dataset) -> bool:
+    """Says whether the module is seen to give the same on our whole graph as on the user's."""
+    with suppress(TooLargeError):
+        given = dataset.given_object()
+        return given is not None and bool(_gives_own_answer(caller, dataset, given))
+    return False
+
+
+def _gives_own_answer(caller: Caller, dataset: Dataset, given: Any) -> bool | None:
+    """Returns None if the module cannot be called on the user's object."""
     if (expected := own_output(caller, given, _CHECKING)) is None:
-        return True
+        return None
     whole = WholeGraph(dataset, _CHECKING, caller.attributes)
     return agree(whole.output(caller.converted()), expected)
 
 
 def _may_notice_the_form(caller: Caller) -> bool:
-    """Plain tensors are the same on both sides, and a whole pass takes long."""
+    """A module that takes only dense tensors is given the same ones on both sides."""
     signature = caller.signature
-    return signature.takes_dicts or signature.takes_graph
+    return signature.takes_dicts or signature.takes_graph or signature.takes_matrix
 
 
 def _cut(given: Any, part: Part) -> Any:

@@ -86,7 +86,9 @@ def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
     caller = _without_unread_tables(with_only_what_it_reads(caller, dataset, run), run)
     if not reason:
         caller = _precise_enough(caller, dataset)
-        if reason := _dependence_on_size(caller, dataset):
+        if caller.sparse_layouts:
+            reason = "forward takes sparse features, whose rows cannot be followed"
+        if reason := reason or _dependence_on_size(caller, dataset):
             run = on_whole_graph
     outputs = _one_answer(caller.converted(), run).shape[1]
     require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, can_probe=not reason)

@@ -12,6 +12,7 @@ from torch_geometric.data.storage import BaseStorage
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, Run
+from rgat_bench.models.importing.confirming import is_own_answer
 from rgat_bench.models.importing.probes import agree
 
 
@@ -23,6 +24,8 @@ def with_only_what_it_reads(caller: Caller, dataset: Dataset, run: Run) -> Calle
     expected = run(caller.converted(), _Changing(partial(_note_reads, read=read)))
     for name in sorted(dataset.other_names):
         if not _gives(expected, caller, _Changing(partial(_add_placeholder, name=name)), run):
+            if is_own_answer(caller, dataset):  # `to_homogeneous` joins values that no layer reads
+                break
             raise InputError(
                 f"the model reads the graph's {name}, which is not a row for each node or edge; "
                 "keep that value in the module instead"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
-from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, compress, edge_keys
+from rgat_bench.graph.topology import Attribute, Graph, Relation, compress, edge_keys
 
 FITTING_NODES = 19
 """A probe of this size is used to find how a module is called."""
@@ -27,49 +27,30 @@ class Probe(NamedTuple):
     """`Caller.typed` makes these, for a module that takes the edges as sparse matrices."""
 
     @classmethod
-    def random(cls, schema: Schema, nodes: int, widths: Collection[int] = ()) -> "Probe":
-        """Has hubs, repeated edges, self-loops and nodes without edges. The last node has one.
-
-        Each type has at least `nodes`. So that a count shows which axis has the rows, all are
-        different primes, and none is a width of the features or one of the other `widths`.
-        """
-        rng, taken = np.random.default_rng(nodes), {*widths, *schema.widths.values()}
-        counts = dict(zip(schema.widths, _primes_from(nodes, taken), strict=False))
-        x = {
-            name: torch.zeros(1, 1).expand(counts[name], width)
-            for name, width in schema.widths.items()
-        }
-        edge_index, sizes = {}, _primes_from(_EDGES_PER_NODE * max(counts.values()), taken)
-        for relation, size in zip(schema.relations, sizes, strict=False):
-            u = rng.integers(counts[relation.source] - 1, size=size)
-            v = ((counts[relation.target] - 1) * rng.random(size) ** 3).astype(int)
-            u[u == v] = (u[u == v] + 1) % (counts[relation.source] - 1)
-            u[:_SELF_LOOPS] = v[:_SELF_LOOPS] = range(_SELF_LOOPS)
-            u[-2:], v[-2:] = (u[-3], 0), (v[-3], counts[relation.target] - 1)
-            edge_index[relation] = torch.tensor(compress([(u, v)], v.max() + 1).edge_index())
-        return cls(x, edge_index)
-
-    @classmethod
     def with_rows_of(
         cls,
         dataset: Dataset,
         nodes: int,
         attributes: Mapping[Attribute, np.ndarray],
-        widths: Collection[int] = (),
+        widths: Collection[int],
     ) -> "Probe":
-        """Has the user's own rows, since a module may take them as categories or times."""
+        """Has the user's own rows, since a module may take them as categories or times.
 
-        def spread(total: int, count: int) -> np.ndarray:
-            return np.resize(evenly_spaced(total, count), count)
-
-        probe = cls.random(dataset.schema, nodes, widths)
-        counts = probe.counts
-        x = {name: dataset.example_rows(name, counts[name]) for name in dataset.node_counts}
-        rows = {}
-        for key, values in attributes.items():
-            some = values if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
-            rows[key] = torch.from_numpy(some[spread(len(some), counts[key.owner])])
-        return cls(x, probe.edge_index, rows)
+        Each type has at least `nodes`. So that a count shows which axis has the rows, all are
+        different primes, and none is a width of the features or one of the other `widths`.
+        """
+        schema, rng = dataset.schema, np.random.default_rng(nodes)
+        taken = {*widths, *schema.widths.values()}
+        counts: dict[Any, int] = dict(zip(schema.widths, _primes_from(nodes, taken), strict=False))
+        edge_counts = _primes_from(_EDGES_PER_NODE * max(counts.values()), taken)
+        counts |= zip(schema.relations, edge_counts, strict=False)
+        x = {name: dataset.example_rows(name, counts[name]) for name in schema.widths}
+        edge_index = {
+            r: _random_edges(rng, counts[r.source], counts[r.target], counts[r])
+            for r in schema.relations
+        }
+        rows = {key: spread_rows(values, counts[key.owner]) for key, values in attributes.items()}
+        return cls(x, edge_index, rows)
 
     @property
     def counts(self) -> dict[str | Relation, int]:
@@ -187,6 +168,22 @@ def agree(
     return found.shape == expected.shape and torch.allclose(
         found.to(wider), expected.to(wider), rtol=0, atol=bound, equal_nan=True
     )
+
+
+def spread_rows(values: np.ndarray, count: int) -> Tensor:
+    """Copies this many evenly spaced rows, with repeats if need be, or zeros if there are none."""
+    some = values if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
+    return torch.from_numpy(some[np.resize(evenly_spaced(len(some), count), count)])
+
+
+def _random_edges(rng: np.random.Generator, sources: int, targets: int, count: int) -> Tensor:
+    """Has hubs, repeated edges, self-loops and nodes without edges. The last target has one."""
+    u = rng.integers(sources - 1, size=count)
+    v = ((targets - 1) * rng.random(count) ** 3).astype(int)
+    u[u == v] = (u[u == v] + 1) % (sources - 1)
+    u[:_SELF_LOOPS] = v[:_SELF_LOOPS] = range(_SELF_LOOPS)
+    u[-2:], v[-2:] = (u[-3], 0), (v[-3], targets - 1)
+    return torch.tensor(compress([(u, v)], targets).edge_index())
 
 
 def _primes_from(first: int, taken: Collection[int]) -> Iterator[int]:

@@ -20,7 +20,7 @@ from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.machine import require_memory
 from rgat_bench.models.importing.allocations import Allocations
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
-from rgat_bench.models.importing.probes import Probe, agree
+from rgat_bench.models.importing.probes import Probe, agree, spread_rows
 from rgat_bench.network.edges import edges_for
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.timeline import LAYER_NAMES
@@ -171,12 +171,7 @@ class ModuleRunner(NamedTuple):
     @classmethod
     def of(cls, caller: Caller, **fields: Any) -> "ModuleRunner":
         """Copies the spare rows, since the user may change the attributes or their file."""
-        rows = {
-            key: torch.tensor(
-                values[:1] if len(values) else np.zeros((1, *values.shape[1:]), values.dtype)
-            )
-            for key, values in caller.attributes.items()
-        }
+        rows = {key: spread_rows(values, 1) for key, values in caller.attributes.items()}
         return cls(caller, spare_rows=rows, **fields)
 
     def prepared(self, device: str, dtype: torch.dtype) -> "ModuleRunner":
