@@ -12,7 +12,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-kernels test-slow test-long test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -24,19 +24,16 @@ SPREAD = -n $(PROCESSES) --maxprocesses 4 --dist worksteal
 PYTEST = $(ALONGSIDE) $(PY) -m pytest $(SPREAD)
 
 test: $(READY)
-	$(PYTEST) -m "not slow and not long"
+	$(PYTEST) -m "not slow"
 
 test-kernels: $(READY)
-	$(PYTEST) -m "not slow and not long" tests/backends/test_fused_cpu.py \
+	$(PYTEST) -m "not slow" tests/backends/test_fused_cpu.py \
 		tests/backends/test_fused_cuda.py tests/backends/test_cuda_layers.py tests/network
 
 test-slow: $(READY)
-	$(PYTEST) -m "slow and not long"
+	$(PYTEST) -m slow
 
-test-long: $(READY)
-	$(PYTEST) -m long
-
-test-all: test test-slow test-long test-dgl test-lowest test-ipu
+test-all: test test-slow test-dgl test-lowest test-ipu
 
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"

@@ -157,6 +157,11 @@ class Steady(Backend):
         return seeds % 4
 
 
+class SteadyUnlessRepeated(Steady):
+    def predict(self, seeds):
+        return super().predict(seeds) if len(set(seeds)) > 1 else seeds % 4
+
+
 class DisturbedAtFirst(Steady):
     """Half as fast in the first run that it makes in a folder."""
 

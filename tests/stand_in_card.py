@@ -221,6 +221,11 @@ def _fail_to_compile():
     raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
 
+def _fail_in_a_nested_kernel():
+    quoted = "at 12:8:\n        row = row_of(chosen, ids)\n              ^"  # as Triton words it
+    raise RuntimeError(quoted) from TypeError("the inner kernel's own error")
+
+
 def _fault():
     state.has_faulted = True
 
@@ -228,6 +233,7 @@ def _fault():
 _TROUBLES = {
     **dict.fromkeys([None, "wrong answers"], lambda: None),
     "no compiler": _fail_to_compile,
+    "nested error": _fail_in_a_nested_kernel,
     "fault": _fault,
     "crash": os.abort,
 }

@@ -11,7 +11,7 @@ from tests.support import ROOT
 @pytest.mark.parametrize(
     ("script", "data"),
     [
-        pytest.param("dblp_graphsage", "dblp", marks=pytest.mark.long),
+        pytest.param("dblp_graphsage", "dblp", marks=pytest.mark.slow),
         ("tolokers_gat", "tolokers/tolokers.npz"),
     ],
 )
@@ -39,7 +39,7 @@ def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
     assert max(differences) < 1e-4
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_recommenders_files_give_its_own_top_ten(shared):
     command = [sys.executable, ROOT / "examples" / "dblp_recommender.py", shared / "data" / "dblp"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

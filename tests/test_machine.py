@@ -1,20 +1,26 @@
 """The product starts on other people's machines, within their limits, or says at once why not."""
 
+import ctypes
 import os
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from rgat_bench import Backend, InputError, doctor, machine, run
+from rgat_bench import Backend, InputError, doctor, generate, machine, run
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.cli.main import main
+from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.workers import local
 from rgat_bench.files import folders
+from rgat_bench.graph import paging
 from rgat_bench.host import hardware
 from tests.support import ROOT
 
@@ -83,7 +89,7 @@ def python(program, **variables):
     )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_emptied_kernel_cache_is_compiled_again():
     assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
     for damaged in "*.nbi", "*.nbc":
@@ -93,8 +99,117 @@ def test_an_emptied_kernel_cache_is_compiled_again():
         assert min(file.stat().st_size for file in files)
 
 
+CONSTANT = 0x1122334455667788
+KERNEL = f"""
+from rgat_bench.files.compiled import kept_kernel
+
+@kept_kernel()
+def add(number):
+    return number + {CONSTANT}
+"""
+
+
+def added(**variables):
+    """Calls a kept kernel in a new process."""
+    if not Path("own.py").exists():
+        Path("own.py").write_text(KERNEL)
+    done = python("import own; print(own.add(0))", NUMBA_CACHE_DIR="kernels", **variables)
+    return int(done.stdout or 0)
+
+
+@pytest.mark.slow
+def test_a_kernel_with_a_flipped_bit_is_compiled_again():
+    assert added() == CONSTANT
+    (file,) = Path("kernels").rglob("*.nbc")
+    right, wrong = (each.to_bytes(8, "little") for each in (CONSTANT, CONSTANT ^ 1))
+    assert right in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(right, wrong))
+    assert added() == CONSTANT
+
+
+@pytest.mark.slow
+def test_another_cpus_kernel_under_our_name_is_compiled_again():
+    """Two hosts that share a cache and compile at once both take the first free name."""
+    assert added() == added(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == CONSTANT
+    ours, theirs = sorted(Path("kernels").rglob("*.nbc"))
+    ours.write_bytes(theirs.read_bytes())
+    assert added() == CONSTANT
+    assert ours.read_bytes() != theirs.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_predictor_works_under_gevent():
+    pytest.importorskip("gevent")
+    program = """
+from gevent import monkey; monkey.patch_all()
+import faulthandler; faulthandler.dump_traceback_later(200, exit=True)
+import gevent, torch, rgat_bench
+from tests.users import plain_graph, sage, whole_graph_output
+data, module = plain_graph(), sage()
+with rgat_bench.Predictor(dataset=data, model=module, backend="fused", device="cpu") as predictor:
+    calls = gevent.joinall([gevent.spawn(predictor.predict, range(150)) for _ in range(4)])
+for call in calls:
+    torch.testing.assert_close(call.get(), whole_graph_output(module, data))
+"""
+    done = python(program)
+    assert not done.returncode, done.stderr
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it reads the process's mappings")
+def test_rows_are_read_ahead_where_huge_pages_are_off(monkeypatch):
+    class NotesWhatIsInMemory(Backend):
+        def __init__(self, workload):
+            maps = psutil.Process().memory_maps()
+            (own,) = (each for each in maps if each.path == str(features.resolve()))
+            shares.append(own.rss / features.stat().st_size)
+
+        def predict(self, seeds):
+            return seeds
+
+    shares, folder = [], generate("wide", scale=0.05, features=2048)
+    features = folder / "paper/node_feat.npy"
+    monkeypatch.setattr(paging, "_advise", lambda *_: 0)
+    options = {"random_weights": True, "backend": NotesWhatIsInMemory, "device": "cpu"}
+    Engine(
+        resolve(EngineSettings.of({"dataset_path": folder} | options), owns_process=True)
+    ).close()
+    assert shares[0] > 0.99
+
+
+def test_macos_leaves_mapped_files_out_of_private_memory(monkeypatch):
+    def proc_pid_rusage(pid, version, usage):
+        usage[8], usage[9] = 900 * MB, 5 * MB  # ri_resident_size and ri_phys_footprint
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    assert machine.private_memory() == 5 * MB
+
+
+def test_macos_may_refuse_to_signal_a_group_that_has_exited(monkeypatch, golden):
+    def killpg(group, number, real=os.killpg):
+        with suppress(ProcessLookupError):
+            real(group, number)
+        raise PermissionError
+
+    monkeypatch.setattr(os, "killpg", killpg)
+    assert run(**golden.options, accuracy=True, device="cpu").accuracy_results.good == 48
+
+
+@pytest.mark.slow
+def test_compiled_code_reads_the_clock_that_python_does_on_macos():
+    program = """
+import time
+time.CLOCK_UPTIME_RAW = time.CLOCK_REALTIME  # stands in for a clock that is far from the monotonic
+from numba import njit
+from rgat_bench.backends.fused.cpu.native import nanoseconds
+assert abs(njit(lambda: nanoseconds())() - time.time_ns()) < 1e12
+"""
+    done = python(program, NUMBA_CACHE_DIR="kernels")
+    assert not done.returncode, done.stderr
+
+
 @pytest.mark.parametrize("writable", ["ours", "nowhere"])
-@pytest.mark.long
+@pytest.mark.slow
 def test_kernels_run_where_numba_can_write_nothing(writable):
     read_only = """
 from numba.core import caching
@@ -138,6 +253,11 @@ def test_a_missing_loadgen_is_named_with_the_way_to_get_it():
     program = "import sys; sys.modules['mlperf_loadgen'] = None; from rgat_bench.cli.main import *"
     done = python(f"{program}; sys.exit(main(['bench']))")
     assert (done.returncode, "pip install mlcommons-loadgen" in done.stderr) == (2, True)
+
+
+def test_nothing_tells_users_to_install_this_package_from_an_index():
+    files = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("rgat_bench/**/*.py")]
+    assert not [file for file in files if re.search(r"install '?rgat.bench", file.read_text())]
 
 
 def test_an_arm_cpu_is_named_by_lscpu(monkeypatch, tmp_path):

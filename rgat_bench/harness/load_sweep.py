@@ -36,7 +36,9 @@ class LoadSweep:
     def client_limit(self) -> str | None:
         """Says whether the client was the limit at the lowest rate that failed, or at capacity."""
         failed = (p.rate for p in self._points if not p.holds and p.rate < self.capacity)
-        return self._client_limits[min(failed, default=math.inf)]
+        # Bursts reach a limit of the client at rates well below the one that it sets.
+        at_capacity = self._client_limits[math.inf] if any(p.holds for p in self._points) else None
+        return self._client_limits[min(failed, default=math.inf)] or at_capacity
 
     def points(self, rates: Sequence[float] | None) -> list[LoadPoint]:
         """Measures the given rates, or else searches for the highest that holds."""

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 MAIN = Path(__file__).parents[2] / "main.py"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_sets_backends_against_an_outside_command(small, caplog):
     Path("user.conf").write_text("this file is not for bench")
     program = [sys.executable, MAIN, "--backend", "tests.plugins:Sleepy", "--dataset-path"]
@@ -97,7 +97,7 @@ def test_a_table_is_plain_text_within_100_columns(terminal, monkeypatch):
     assert 95 < max(map(len, wrapped)) <= 100
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_sweeps_threads_and_feature_formats_and_shows_agreement(small, capsys):
     options = {"backends": "fused", "threads": "1,2", "feature_dtype": "fp32,int8", "repeats": 1}
     assert main(["bench", *flags(small | options | {"batch_sizes": 50, "time": 0.05})]) == 0
@@ -117,7 +117,7 @@ def test_a_backend_with_wrong_answers_is_marked_and_not_ranked(small):
     assert wrong.speedup is None
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_load_curve_comes_from_one_start_of_the_backend(small, caplog):
     """Four samples each 10 ms make 400 samples/s."""
     caplog.set_level("INFO", "rgat_bench")

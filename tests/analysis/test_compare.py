@@ -116,7 +116,7 @@ def test_a_slowdown_within_the_tolerance_passes(modelled, small):
     assert (result.verdict, result.passed) == ("the same", True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_commands_are_compared_until_the_budget_is_spent(small):
     base, new = (shlex.join([*PROGRAM, "--seconds", seconds]) for seconds in ("0.1", "0.05"))
     result = compare(base, new, **small, **TIMED, budget=1)

@@ -1,5 +1,8 @@
 import os
+import re
 from pathlib import Path
+
+import pytest
 
 from rgat_bench import doctor, prepare
 from rgat_bench.cli.main import main
@@ -25,3 +28,13 @@ def test_reports_every_fault_at_once_and_exits_with_3(igbh_copy, capsys):
     checkpoint, dataset = (line for line in capsys.readouterr().out.split("\n") if "FAIL" in line)
     assert "missing.pt" in checkpoint
     assert "author/node_feat.npy is truncated" in dataset
+
+
+def test_the_disk_for_igbh_full_counts_the_converted_features_where_they_go(small):
+    def gigabytes(**options):
+        detail = findings(**small, **options)["disk for IGBH-full"].detail
+        return int(re.search(r"(\d+) GB to prepare", detail)[1])
+
+    rows = 547_306_935  # in IGBH-full, each of 1,024 bytes and a scale
+    assert gigabytes(feature_dtype="int8") - gigabytes() == pytest.approx(rows * 1028e-9, abs=2)
+    assert "in all, on one disk" in findings(**small, prepared="here")["disk for IGBH-full"].detail

@@ -60,7 +60,7 @@ def test_the_rows_of_a_sample_are_foreseen_from_a_graph_ten_times_smaller():
     assert small.reads(256).rows < fewest.rows < large.reads(256).rows < 1.05 * most.rows
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_command_gives_a_range_for_each_format(monkeypatch, capsys):
     monkeypatch.setattr("rgat_bench.tools.forecast.EFFORT", Effort(5000, 5000, 32, 1 << 25, 0.01))
     arguments = ["--device", "cpu", "--dtype", "int8", "--max-batchsize", "16", "--memory", "700"]

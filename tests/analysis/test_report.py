@@ -145,3 +145,26 @@ def test_a_cut_off_summary_is_named(small, capsys):
     Path("cut/mlperf_log_summary.txt").write_text("Scenario : Offline\n")
     assert main(["report", "run", "cut"]) == 2
     assert "cut/mlperf_log_summary.txt is incomplete" in capsys.readouterr().err
+
+
+def first_screen(*paths):
+    return report(paths=paths).with_suffix(".md").read_text().split("\n## ")[0]
+
+
+@pytest.mark.parametrize(("scenario", "percentile"), [("SingleStream", 90), ("MultiStream", 99)])
+def test_a_streams_result_is_loadgens_own_figure(golden, scenario, percentile):
+    run(**golden.options, scenario=scenario, count=700, device="cpu")
+    line = rf"Early stopping {percentile}\S* percentile estimate: (\d+)"
+    estimate = int(re.search(line, Path("output/mlperf_log_summary.txt").read_text())[1]) / 1e6
+    assert f"{estimate:,.3f} ms of {percentile}th percentile latency" in first_screen("output")
+
+
+def test_a_toy_run_is_not_set_beside_a_published_result(small, shared):
+    run(**small, count=200, output="toy", device="cpu")
+    results = json.loads(Path("toy/results.json").read_text())
+    Path("toy/results.json").write_text(json.dumps(results | {"other_load": 0.5}))
+    text = first_screen("toy", shared / "data/logs/intel_v5.1")
+    cautions = text.partition("samples/s")[0]
+    for caution in "not comparable", "generated", "cannot be submitted", "other work took 50%":
+        assert caution in cautions
+    assert "<svg" not in Path("output/report/report.html").read_text().partition("<table")[0]

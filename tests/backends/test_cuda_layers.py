@@ -136,7 +136,7 @@ def test_sums_are_quantised_as_stored_rows_are(dtype):
     assert_allclose(found.decoded().cpu(), expected.decoded(), rtol=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
     dataset = IGBH(small["dataset_path"])
     model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.class_count)

@@ -84,7 +84,7 @@ def test_a_pinned_copy_that_memory_cannot_hold_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_sharded_run_gives_the_answers_of_one_worker(small, monkeypatch):
     monkeypatch.setenv("CARD_BYTES", str(5 * 10**6))
     options = small | {"accuracy": True, "count": 16, "max_batchsize": 4, "fanouts": "3,2,1"}

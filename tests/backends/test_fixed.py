@@ -80,7 +80,7 @@ def test_static_gives_the_golden_logits_when_it_has_to_split(golden, disjoint):
     assert_allclose(logits_of(backend, seeds), golden.logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_static_compiles_once_over_100_varied_batches():
     workload, _ = medium_case(Shape(16, 3, 8, 2, 2), disjoint=True, max_batchsize=20)
     backend = find_backend("static")(replace(workload, options={"pack_seeds": 4, "compile": "on"}))
@@ -111,7 +111,7 @@ def test_the_summary_shows_how_much_was_real(small):
         ({"ipu_cache": "c"}, {"cache": "c"}),
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given):
     with on_ipu(golden_workload(golden), **options) as backend:
         logits = logits_of(backend, golden.dataset.query_nodes)

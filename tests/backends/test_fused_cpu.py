@@ -336,7 +336,7 @@ def python_for(cpu, features, *arguments):
 @only_x86
 @pytest.mark.parametrize(
     ("cpu", "features"),
-    [pytest.param("x86-64", "+sse2", marks=pytest.mark.long), ("haswell", "+avx2,+fma,+f16c")],
+    [pytest.param("x86-64", "+sse2", marks=pytest.mark.slow), ("haswell", "+avx2,+fma,+f16c")],
     ids=["SSE2", "AVX2"],
 )
 @pytest.mark.slow

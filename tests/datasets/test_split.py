@@ -12,7 +12,7 @@ def labels_only(size, papers):
     sparse_file(Path(f"igbh/{size}/processed/paper/node_label_2K.npy"), 4 * papers)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_full_split_is_mlperfs(shared):
     labels_only("full", 269_346_174)
     folder = split(path="igbh", calibration=True)

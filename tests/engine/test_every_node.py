@@ -203,7 +203,7 @@ def test_under_loadgen_twice_the_samples_take_twice_the_work(sampling):
         assert int(facts["passes"]) == (batches if sampling == "shared" else 0)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_bench_and_its_report_put_the_modules_own_forward_pass_first():
     mine = {"dataset": plain_graph(), "model": sage(), "device": "cpu", "batch_sizes": 16}
     result = bench(**mine, time=0.05, repeats=2, output="bench")

@@ -120,7 +120,7 @@ def test_every_way_of_scaling_gives_the_same_answers(small, address):
     ],
     ids=["workers", "ray", "sharded", "sharded-pyg"],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_golden_case(golden, way, request):
     result, classes = answers(**golden.options, **on_the_cluster(way, request))
     assert result.accuracy_results.good == 48
@@ -128,7 +128,7 @@ def test_the_golden_case(golden, way, request):
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])
-@pytest.mark.long
+@pytest.mark.slow
 def test_workers_serve_every_scenario(small, scenario):
     options = {"backend": "tests.plugins:Overlapping", "scenario": scenario, "device": "cpu"}
     run(**small, **options, workers=2, accuracy=True, max_batchsize=64)
@@ -140,7 +140,7 @@ def test_workers_serve_every_scenario(small, scenario):
         assert [len(batch.split()) for batch in batches[-4:]] == [50] * 4
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_bench_measures_the_workers_together(small):
     options = {"backends": "tests.plugins:Steady", "batch_sizes": [4], "repeats": 1, "time": 1}
     (row,) = bench(**small, **options, workers=2, device="cpu").rows
@@ -165,7 +165,7 @@ def test_a_killed_worker_or_an_interrupt_ends_the_run_and_every_worker(small, vi
         )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_killed_ray_node_ends_the_run(small):
     with (
         two_nodes() as (address, raylet),
@@ -178,7 +178,7 @@ def test_a_killed_ray_node_ends_the_run(small):
         assert re.search(r"failed: worker \d \(node 127.0.0.1, \w+\): \w", program.stderr.read())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_killed_shard_ends_the_run_without_colour_in_a_pipe(small):
     pytest.importorskip("ray")
     sharded = "--ray-address=local", "--workers=2", "--shard-features", "--device=cpu"

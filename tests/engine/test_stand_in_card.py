@@ -2,8 +2,12 @@
 
 import gc
 import json
+import os
 import pickle
+import subprocess
+import sys
 import traceback
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +27,7 @@ from rgat_bench.graph.topology import Graph, Relation, compress
 from rgat_bench.pickling import pickled
 from tests import forked, stand_in_card
 from tests.models.known_layers import Chain, assert_near, graph_with_data, trained
+from tests.support import ROOT
 from tests.users import Around, plain_graph, sage, whole_graph_output
 
 pytestmark = pytest.mark.skipif(
@@ -102,6 +107,7 @@ FAILURES = {
     "needs Triton, which": {"triton": "absent"},
     "or later, and finds 3.1.0": {"triton": "3.1.0"},
     "Failed to find C compiler": {"trouble": "no compiler"},
+    "the inner kernel's own error": {"trouble": "nested error"},
     "differs from the plain model for node": {"trouble": "wrong answers"},
     "an illegal memory access": {"trouble": "fault"},
     "killed by SIGABRT": {"trouble": "crash"},
@@ -122,6 +128,42 @@ def test_a_default_run_goes_on_with_pyg_and_says_why(card, tiny, cause, caplog):
     assert answers() == expected
     with pytest.raises(InputError, match=f"{cause}.*; `backend` pyg"):
         rgat_bench.run(**tiny, backend="fused")
+
+
+def test_a_predictor_opens_on_the_first_gpu_whichever_the_caller_has_selected(card, tiny):
+    def script():
+        selected, seen = [1], []
+
+        @contextmanager
+        def device(number):
+            selected.append(number)
+            yield
+            selected.pop()
+
+        class Notes(rgat_bench.Backend):
+            def __init__(self, workload):
+                seen.append(selected[-1])
+
+            def predict(self, seeds):
+                return seeds % 2
+
+        vars(torch.cuda).update(is_initialized=lambda: True, device=device)
+        Predictor(dataset=tiny["dataset"], model_path=tiny["model_path"], backend=Notes).close()
+        assert (seen, selected) == ([0], [1])
+
+    in_a_users_process(script)
+
+
+@pytest.mark.slow
+def test_triton_gets_a_cache_where_the_home_is_read_only():
+    Path("home").touch()
+    program = (
+        "import rgat_bench.backends.fused.cuda.kernels; from triton.runtime import cache;"
+        "cache.get_cache_manager('00').put('text', 'kernel.ptx', binary=False)"
+    )
+    variables = os.environ | {"HOME": str(Path("home").absolute()), "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", program], env=variables, check=True)
+    assert list(Path(os.environ["RGAT_BENCH_CACHE"]).rglob("kernel.ptx"))
 
 
 @pytest.mark.slow

@@ -121,3 +121,12 @@ print(peak() - before)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     kilobytes = int(subprocess.check_output([sys.executable, "-c", script], env=environment))
     assert kilobytes < 80_000
+
+
+@pytest.mark.parametrize("target", ["copy/tiny/processed/paper/node_label_2K.npy", "log.json"])
+def test_the_score_is_never_written_over_the_log_or_the_dataset(igbh_copy, target):
+    LOG.write_text('[{"seq_id": 0, "qsl_idx": 0, "data": "0100000000000000"}]')
+    before = Path(target).read_bytes()
+    with pytest.raises(InputError, match=r"one of the inputs|overwrite the log"):
+        accuracy(LOG, dataset_path=igbh_copy, output_file=target)
+    assert Path(target).read_bytes() == before

@@ -16,7 +16,7 @@ from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.graph.tasks import Task
 from rgat_bench.harness.metrics import scores_of
-from tests.users import plain_graph, whole_graph_output
+from tests.users import Around, plain_graph, whole_graph_output
 
 NAN = float("nan")
 
@@ -124,6 +124,43 @@ def test_one_logit_or_two_classes_get_rankings_beside_accuracy(outputs):
     assert score.good == ((margins > 0) == truth).sum()
     assert score.roc_auc == pytest.approx(pairwise_auc(truth, margins))
     assert score.average_precision == pytest.approx(mean_precision(truth, margins))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "ending"),
+    [(1, torch.nn.Sigmoid()), (3, torch.nn.Sigmoid()), (2, torch.nn.Softmax(1)), (2, None)],
+    ids=["one probability", "three labels", "two classes", "two logits"],
+)
+def test_the_scores_are_scikit_learns(outputs, ending):
+    metrics = pytest.importorskip("sklearn.metrics")
+    mine, truth, _ = case(outputs, lambda x: (x[:, : 3 if outputs == 3 else 1] > 0).long())
+    data, module = mine["dataset"], Around(mine["model"], after=ending)
+    given = whole_graph_output(module, data)[data.test_mask]
+    given = (given if ending else given.softmax(1))[:, 1 if outputs == 2 else 0 :].numpy()
+    score = rgat_bench.run(**mine | {"model": module}, accuracy=True).accuracy_results
+    assert score.accuracy == pytest.approx(metrics.accuracy_score(truth, given > 0.5))
+    assert score.roc_auc == pytest.approx(metrics.roc_auc_score(truth, given))
+    assert score.average_precision == pytest.approx(metrics.average_precision_score(truth, given))
+    if outputs != 2:
+        average = "micro" if outputs == 3 else "binary"
+        assert score.f1 == pytest.approx(metrics.f1_score(truth, given > 0.5, average=average))
+
+
+def test_probabilities_of_several_classes_are_ranked_as_they_are():
+    metrics = pytest.importorskip("sklearn.metrics")
+    mine, truth, logits = case(3, lambda x: x[:, :3].argmax(1))
+    mine["model"] = Around(mine["model"], after=torch.nn.Softmax(1))
+    score = rgat_bench.run(**mine, accuracy=True, metric="roc-auc").accuracy_results
+    expected = metrics.roc_auc_score(truth, torch.tensor(logits).softmax(1), multi_class="ovr")
+    assert score.roc_auc == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("unknown", [2, -1])
+def test_a_label_for_unknown_outside_the_samples_does_not_choose_the_task(unknown):
+    mine, truth, logits = case(1, lambda x: (x[:, 0] > 0).long())
+    mine["dataset"].y[mine["dataset"].train_mask] = unknown
+    score = rgat_bench.run(**mine, accuracy=True).accuracy_results
+    assert (score.mae, score.roc_auc) == (None, pytest.approx(pairwise_auc(truth, logits[:, 0])))
 
 
 class GivesClasses(rgat_bench.Backend):

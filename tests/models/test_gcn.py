@@ -66,7 +66,7 @@ def test_sampled_weights_are_right_on_average(graph):
 @pytest.mark.parametrize(
     ("backend", "sampler"), [("fused", "builtin"), pytest.param("dgl", "graphbolt", marks=ON_DGL)]
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_scores_78_percent_on_cora_over_five_seeds(shared, backend, sampler):
     cora = {"dataset": "cora", "dataset_path": shared / "data/planetoid", "device": "cpu"}
     cora |= {"model_name": "gcn", "sampler": sampler}

@@ -42,7 +42,7 @@ def answers(folder="output"):
         pytest.param({"workers": 2}, marks=pytest.mark.slow),
         pytest.param({"ray_address": "local"}, marks=pytest.mark.slow),
         pytest.param(
-            {"ray_address": "local", "workers": 2, "shard_features": True}, marks=pytest.mark.long
+            {"ray_address": "local", "workers": 2, "shard_features": True}, marks=pytest.mark.slow
         ),
     ],
     ids=str,

@@ -36,7 +36,7 @@ def test_the_golden_case_scores_48_of_64(golden, backend, device):
     assert json.loads((OUTPUT / "results.json").read_text())["accuracy_results"]["accuracy"] == 0.75
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_rgat_trained_on_acm_scores_88_percent(shared):
     acm = {"dataset": "acm", "dataset_path": shared / "data/acm", "device": "cpu"}
     train(**acm, output="acm.pt", hidden=64)
@@ -53,7 +53,7 @@ def test_generated_labels_can_be_learnt(small):
     assert_reduced_precision_keeps_99_percent(score, **small, device="cpu")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_reduced_precision_copes_with_skewed_features_of_uneven_scale():
     """int8 flips 1% of the answers either way, so it takes many samples to see a loss of 1%."""
     folder = generate(output="graph", scale=0.16, features=96, classes=8, validation=8000)
@@ -144,7 +144,7 @@ def test_server_warms_up_on_what_arrives_within_its_bound(small):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first_rate", [100, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("first_rate", [100, pytest.param(3000, marks=pytest.mark.slow)])
 def test_find_peak_ends_with_a_valid_run_from_above_or_below(small, first_rate):
     Path("user.conf").write_text("*.*.min_duration = 400\n*.*.sample_concatenate_permutation = 0")
     options = {"scenario": "Server", "find_peak_performance": True, "max_latency": 0.2}
@@ -205,9 +205,9 @@ def test_an_earlier_run_is_kept_apart_whether_the_next_one_ends_or_fails(small):
     "options",
     [
         {"dtype": "int8", "scenario": "SingleStream"},
-        pytest.param({"workers": min(2, usable_cores())}, marks=pytest.mark.long),
+        pytest.param({"workers": min(2, usable_cores())}, marks=pytest.mark.slow),
         pytest.param({"backend": "static", "pack_seeds": 4}, marks=pytest.mark.slow),
-        pytest.param({"dataset_path": None, "model_path": None}, marks=pytest.mark.long, id="demo"),
+        pytest.param({"dataset_path": None, "model_path": None}, marks=pytest.mark.slow, id="demo"),
     ],
 )
 def test_a_results_args_repeat_its_run(small, options):

@@ -1,9 +1,14 @@
 """Which threads predict and respond, and that none of them starts cold in a timed run."""
 
 import math
+import os
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from rgat_bench import IGBH, RunError, run
@@ -11,6 +16,7 @@ from rgat_bench.analysis.bench_settings import BenchSettings
 from rgat_bench.analysis.trials import Trial
 from rgat_bench.harness.accuracy_log import read_answers
 from rgat_bench.tools.bench import _run_rounds
+from tests.support import PROGRAM, flags
 
 
 @pytest.fixture
@@ -54,3 +60,19 @@ def test_bench_repeats_a_run_that_was_too_short_to_show_the_rate(monkeypatch):
     (trials,) = _run_rounds(settings, lambda _: {}, settings.configurations()).values()
     assert len(trials) == 2 < len(counts) - 1
     assert all(trial.performance.samples_per_second > 0.85 * 8_000 for trial in trials)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_threads_grow_as_the_cores_do(golden, backend):
+    Path("sitecustomize.py").write_text("import os; os.sched_getaffinity = lambda _: range(32)")
+    variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    variables["PYTHONPATH"] = os.pathsep.join([str(Path.cwd()), *sys.path])
+    options = golden.options | {"backend": backend, "device": "cpu", "count": 4096}
+    program, most = psutil.Popen([*PROGRAM, *flags(options)], env=variables), 0
+    while program.poll() is None:
+        with suppress(psutil.Error):
+            most = max([most, *(each.num_threads() for each in program.children(recursive=True))])
+        time.sleep(0.02)
+    assert program.returncode == 0
+    assert 32 <= most <= 4 * 32

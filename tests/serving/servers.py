@@ -7,6 +7,8 @@ import pickle
 import socket
 from contextlib import contextmanager
 
+import numpy as np
+
 import rgat_bench
 from rgat_bench.pickling import pickled
 from tests import forked
@@ -51,6 +53,14 @@ def tensor(name, data, datatype="INT64", shape=None):
 
 def asking(*ids):
     return {"inputs": [tensor("ids", list(ids))]}
+
+
+def outputs(reply):
+    status, _, body = reply
+    assert status == 200, body
+    (output,) = body["outputs"]
+    assert (output["name"], output["datatype"]) == ("output", "FP32")
+    return np.reshape(output["data"], output["shape"])
 
 
 @contextmanager

@@ -258,7 +258,7 @@ def test_layers_that_exceed_memory_go_through_scratch_files(mine, written, monke
     assert [file.name for file in Path().iterdir()] == ["all.npy"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_under_a_limit_a_local_module_takes_smaller_batches_and_another_is_refused(mine):
     """A layer of all the nodes' messages would take 0.8 GB."""
     data, ids = plain_graph(nodes=17_000), np.arange(0, 17_000, 4)
@@ -276,7 +276,7 @@ def test_under_a_limit_a_local_module_takes_smaller_batches_and_another_is_refus
     [{"workers": 1}, {"workers": 1, "ray_address": "local", "fanouts": [2, 2]}],
     ids=["local", "ray"],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_workers_give_the_same_outputs(mine, options):
     options = mine | options | {"layer": "convs.0", "max_batchsize": 16}
     found = np.load(rgat_bench.predict(**options, output="a.npy"))

@@ -13,13 +13,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import rgat_bench
 from rgat_bench import InputError, RunError, protocol
 from rgat_bench.cli.main import main
 from tests.plugins import Plain
-from tests.serving.servers import INFER, asking, serving, tensor
+from tests.serving.servers import INFER, asking, outputs, serving, tensor
 from tests.support import wait_until
 from tests.users import (
     RELATIONS,
@@ -49,14 +50,6 @@ def expected(mine):
 def server(mine):
     with serving(**mine, max_batchsize=64, max_ids=200, max_body=0.1) as started:
         yield started
-
-
-def outputs(reply):
-    status, _, body = reply
-    assert status == 200, body
-    (output,) = body["outputs"]
-    assert (output["name"], output["datatype"]) == ("output", "FP32")
-    return np.reshape(output["data"], output["shape"])
 
 
 def triton_answer(server, binary, **arrays):
@@ -126,6 +119,54 @@ def test_the_users_own_ids_name_old_and_new_nodes(are_integers):
         assert (status, body) == (400, {"error": "there is no user with the id '5'"})
 
 
+class Shaped(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.GCNConv(12 + 6, 4)
+
+    def forward(self, x, edge_index, edge_weight, patch):
+        return self.conv(torch.cat([x, patch.flatten(1)], 1), edge_index, edge_weight)
+
+
+def test_vectors_may_be_columns_and_an_attribute_may_have_three_dimensions():
+    data, module = plain_graph(), Shaped()
+    data.edge_weight, data.patch = torch.rand(data.num_edges), torch.randn(150, 2, 3)
+    row, patch, weights = torch.randn(1, 12), torch.randn(1, 2, 3), torch.tensor([0.5, 2.0])
+    edges = torch.tensor([[3, 4], [150, 150]])
+    expected = module(
+        torch.cat([data.x, row]),
+        torch.cat([data.edge_index, edges], 1),
+        torch.cat([data.edge_weight, weights]),
+        torch.cat([data.patch, patch]),
+    )
+    inputs = [
+        tensor("ids", [150, 3], shape=[2, 1]),
+        tensor("new_nodes", row.tolist(), "FP32", [1, 12]),
+        tensor("new_edges", edges.tolist(), shape=[2, 2]),
+        tensor("new_attributes.edge_weight", weights.tolist(), "FP32", [2, 1]),
+        tensor("new_attributes.patch", patch.tolist(), "FP32", [1, 2, 3]),
+    ]
+    of_clients = {"content_type": "np", "priority": 1}
+    with serving(dataset=data, model=module) as server:
+        found = outputs(server.ask(body={"inputs": inputs, "parameters": of_clients}))
+    assert_allclose(found, expected[[150, 3]].detach(), atol=1e-5)
+
+
+class Similarities(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = sage()
+
+    def forward(self, x, edge_index):
+        return (rows := self.body(x, edge_index)) @ rows.T
+
+
+def test_the_metadata_gives_the_width_that_the_outputs_have_on_this_graph():
+    with serving(dataset=plain_graph(), model=Similarities()) as server:
+        assert server.ask("/v2/models/model")[2]["outputs"][0]["shape"] == [-1, 150]
+        assert outputs(server.ask(body=asking(7))).shape == (1, 150)
+
+
 @pytest.mark.parametrize(
     ("request_", "status", "message"),
     [
@@ -142,6 +183,8 @@ def test_the_users_own_ids_name_old_and_new_nodes(are_integers):
         ({"body": asking(1) | {"outputs": [{"name": "y"}]}}, 400, "no output 'y'"),
         ({"body": asking(1), "headers": {protocol.JSON_LENGTH: "999"}}, 400, "within the body"),
         ({"body": asking(1), "headers": {"Content-Encoding": "gzip"}}, 400, "compressed"),
+        ({"body": asking(1) | {"parameters": {"top_k": 3}}}, 400, "no parameter 'top_k'"),
+        ({"body": asking(1) | {"top_k": 3}}, 400, "no field 'top_k'"),
         ({"body": asking(*[1] * 201)}, 413, "at most 200 ids"),
         ({"body": " " * 100_001}, 413, "at most 0.1 MB"),
         ({"body": iter([b" " * 60_000] * 2)}, 413, "at most 0.1 MB"),

@@ -110,3 +110,12 @@ def test_mlcommons_scripts_give_the_same_verdicts(mlcommons, small, options):
         assert ours[-1] in done.stdout
         # Their script counts a sample that differs again and again only once.
         assert all(line in done.stdout for line in ours[1:] if "perf_log_data" not in line)
+
+
+@pytest.mark.slow
+def test_only_the_required_test_decides_unless_others_are_named(small):
+    options = small | {"backend": "tests.plugins:SteadyUnlessRepeated", "max_batchsize": 20}
+    command = ["compliance", *flags(options), "--count=200", "--scenario=offline"]
+    assert main(command) == 0
+    assert text("TEST04/verify_performance.txt").endswith("\nTEST FAIL\n")
+    assert main([*command, "--tests=test04"]) == 3

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -208,6 +209,24 @@ def test_bad_input_is_refused_first(options, fields, message):
     assert not Path("output").exists()
 
 
+def scorers_command(page):
+    """Flags that follow it replace its own."""
+    text = page.read_text().replace("\\\n", "")
+    return re.search(r"python (tools/accuracy_igbh.py .*)", text)[1].split()
+
+
+def test_the_tree_and_the_docs_tell_mlcommons_scorer_the_responses_type(rehearsal):
+    for page in rehearsal / RESULT / "README.md", ROOT / "docs/running.md":
+        assert "--dtype int64" in " ".join(scorers_command(page))
+
+
+@pytest.mark.slow
+def test_the_demo_can_be_rehearsed_and_gets_test01s_fallback():
+    submission = submit(**OPEN, quick=True, draws="fresh", count=2000, device="cpu")
+    assert submission.is_rehearsal
+    assert Path("out", RESULT, "TEST01/accuracy/baseline_accuracy.txt").exists()
+
+
 def test_mlcommons_checker_and_scorer_accept_the_golden_rehearsal(mlcommons, golden, tmp_path):
     submission = submit(**golden.options, **OPEN, quick=True)
     checker = "-m", "submission_checker.main", "--version=v6.1", "--skip-dataset-size-check"
@@ -218,7 +237,7 @@ def test_mlcommons_checker_and_scorer_accept_the_golden_rehearsal(mlcommons, gol
     assert "Results=1, NoResults=0" in done.stderr
 
     log = submission.runs.resolve() / "accuracy/mlperf_log_accuracy.json"
-    scorer = "tools/accuracy_igbh.py", "--dtype=int64", "--dataset-size=tiny"
+    scorer = scorers_command(Path("out", RESULT, "README.md"))
     inputs = "--mlperf-accuracy-file", log, "--dataset-path", golden.options["dataset_path"]
     done = mlcommons("graph/R-GAT", *scorer, *inputs, "--output-file", tmp_path / "theirs.txt")
     assert done.returncode == 0, done.stderr

@@ -43,6 +43,8 @@ def require_agreement(
 
     with ThreadPoolExecutor(count := backend.concurrency) as threads:
         first, *others = threads.map(answer, [number * size // count for number in range(count)])
+    if first.ndim == 2:  # a few samples would miss a fault that spoils only some rows
+        places = np.union1d(places, first.isnan().any(1).nonzero()[:1, 0].numpy())
     oracle = oracle_for(choices.model.as_oracle(dataset), dataset, given_rows(dataset))
     BATCH_NUMBER.set(0)
     expected = oracle.logits(

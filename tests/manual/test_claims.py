@@ -1,4 +1,4 @@
-"""The commands and code that the docs show."""
+"""The docs' examples do what the text around them says, and their links lead somewhere."""
 
 import os
 import re
@@ -9,23 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from torch_geometric.data import Data
 
 import rgat_bench
 from rgat_bench.datasets.pyg import PygDataset
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.models.training import Trainer
+from tests.manual.reading import blocks_of, first_block
+from tests.manual.workspace import names_for
 from tests.support import ROOT
-from tests.users import typed_graph, typed_sage
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def first_block(page, language):
-    return blocks(page, language)[0]
+    return [block.text for block in blocks_of(page) if block.language == language]
 
 
 @pytest.mark.slow
@@ -88,16 +83,12 @@ def test_the_example_model_learns_the_example_readers_graph():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/own-models.md"])
 def test_the_lines_for_your_own_graph_and_model(page):
-    data, ids = typed_graph(), [3, 4]
-    names = {"data": data, "module": typed_sage(data), "ids": ids, "test_ids": ids}
-    code = first_block(page, "python").replace("author", "user").replace("time=10", "time=0.5")
-    exec(code, names)
+    exec(first_block(page, "python").replace("time=10", "time=0.5"), names := names_for(page))
     assert (names["predictor"].backend, names["logits"].shape) == ("fused", (2, 5))
 
 
 def test_the_fixed_shapes_example():
-    graph = Data(x=torch.ones(30, 2), edge_index=torch.zeros(2, 50, dtype=torch.long))
-    names = {"dataset": [graph] * 15, "model": lambda x, edge_index: x}
+    names = names_for("docs/fixed-shapes.md")
     exec(first_block("docs/fixed-shapes.md", "python"), names)
     assert names["out"].shape == (60, 2)  # 13 graphs fill the first batch
 
