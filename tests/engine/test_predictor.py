@@ -10,9 +10,12 @@ from torch.testing import assert_close
 
 from rgat_bench import Backend, InputError, Predictor, train
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.engine.checking.kernels import require_agreement
+from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.loading import load_workload
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.errors import KernelError
 from tests.plugins import Plain
 from tests.support import cpu_and_gpu
 from tests.users import assert_own_answer, hashed_ids, plain_graph, sage, whole_graph_output
@@ -183,3 +186,14 @@ def test_torchs_default_type_changes_no_answer(golden, options):
         assert_own_answer(sage(), plain_graph(), **{"backend": options.get("backend")})
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_the_check_of_a_devices_kernels_notices_one_spoilt_row_in_a_full_batch(golden):
+    class SpoilsARow(Plain):
+        def predict(self, seeds):
+            return super().predict(seeds).index_fill(0, torch.tensor(9), torch.nan)
+
+    settings = EngineSettings.of(golden.options | {"backend": SpoilsARow, "device": "cpu"})
+    local = Engine(resolve(settings)).backend
+    with pytest.raises(KernelError, match="differs from the plain model"):
+        require_agreement(local.choices, local.workload, local.backend, 1e-4)
