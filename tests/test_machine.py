@@ -148,6 +148,7 @@ from tests.users import plain_graph, sage, whole_graph_output
 data, module = plain_graph(), sage()
 with rgat_bench.Predictor(dataset=data, model=module, backend="fused", device="cpu") as predictor:
     calls = gevent.joinall([gevent.spawn(predictor.predict, range(150)) for _ in range(4)])
+rgat_bench.predict(dataset=data, model=module, output="logits.npy", device="cpu")
 for call in calls:
     torch.testing.assert_close(call.get(), whole_graph_output(module, data))
 """

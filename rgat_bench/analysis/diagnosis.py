@@ -13,7 +13,7 @@ from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import published_bytes
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.devices import choose_device
+from rgat_bench.devices import choose_device, require_numbered_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.files.folders import cache_folder
@@ -29,11 +29,15 @@ from rgat_bench.models.registry import find_model
 from rgat_bench.records import Check
 
 
-def diagnose(data: DataSettings, model_path: Path | None) -> list[Check]:
-    return [*_machine(), *_backends(), *_inputs(data, model_path), *_full_run(data)]
+def diagnose(data: DataSettings, model_path: Path | None, device: str | None) -> list[Check]:
+    return [*_machine(device), *_backends(), *_inputs(data, model_path), *_full_run(data)]
 
 
-def _machine() -> Iterator[Check]:
+def _machine(device: str | None) -> Iterator[Check]:
+    try:
+        require_numbered_gpu(choose_device(device))
+    except InputError as error:
+        yield Check("device", False, str(error))
     facts = describe_system(choose_device(None))
     yield Check(
         "CPU", True, f"{facts['cpu']}, {facts['cores']} cores; fast in {', '.join(fast_dtypes())}"

@@ -83,6 +83,9 @@ class PygDataset(SelectingDataset):
             for t, nodes in self._nodes.items()
             if t in self.wide_features or not has_features(nodes)
         )
+        self.zero_width_types = frozenset(
+            t for t, n in self._nodes.items() if n.get("x") is not None and not has_features(n)
+        )
         self.flat_types = frozenset(
             t for t, n in self._nodes.items() if len(np.shape(n.get("x"))) == 1
         )

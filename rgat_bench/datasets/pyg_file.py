@@ -21,6 +21,8 @@ def read_pyg_file(path: Path, name: str) -> Any:
             return (HeteroData if is_typed else Data).from_dict(attributes)
         case (Data() | HeteroData() as graph, slices) if _is_one_graph(slices):
             return graph  # as OGB and older versions of PyG write it
+        case (dict(attributes), slices) if _is_one_graph(slices):  # as PyG 2.4 writes it
+            return (HeteroData if "_global_store" in attributes else Data).from_dict(attributes)
     return saved
 
 

@@ -50,6 +50,7 @@ class _AsLoaded(Dataset):
             workload.features,
         )
         self.featureless, self.has_self_loops = given.featureless, given.has_self_loops
+        self.zero_width_types = given.zero_width_types
         self.is_igbh, self.flat_types = given.is_igbh, given.flat_types
         self.matrix_form, self.has_edge_index = given.matrix_form, given.has_edge_index
         self.sparse_layouts, self.wide_features = given.sparse_layouts, given.wide_features

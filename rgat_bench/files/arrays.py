@@ -27,7 +27,7 @@ def load_tensors(file: Path, mapped: bool = False, builders: Builders | None = N
             named = "".join(f" ({name})" for name in re.findall(r"GLOBAL ([\w.]+)", str(error))[:1])
             raise InputError(
                 f"{file} holds something other than tensors and plain values{named}, so it was "
-                "not loaded"
+                "not loaded; save it again in torch's default format, in which more is accepted"
             ) from error
 
 

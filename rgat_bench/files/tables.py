@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,8 +22,8 @@ _ID_WORDS = {"id", "idx", "index", "nid", "node"}
 
 class Column(NamedTuple):
     role: str
-    names: Sequence[str]
-    """A header may call it any of these, alone or beside a word such as `id`."""
+    names: Sequence[Sequence[str]]
+    """A header may use any of these, alone or beside a word such as `id`. Earlier groups win."""
     qualifiers: Sequence[str] = ()
     """These may stand beside a name too, as `user` does in `source_user`."""
     dtype: type = np.int64
@@ -32,7 +33,8 @@ class Column(NamedTuple):
 class Table:
     file: Path
     columns: Sequence[Column]
-    separator: str
+    separator: str | None
+    """None stands for any run of spaces."""
     first_row: list[str]
     has_header: bool
     places: list[int]
@@ -48,14 +50,12 @@ class Table:
                     f"{file} is empty, as a failed export is; if there are no rows, give it the "
                     f"header {roles}"
                 )
-            unquoted = re.sub(r'"[^"]*"', "", first.strip("\r\n"))
-            separator = next((each for each in _SEPARATORS if each in unquoted), ",")
-            cells = [cell.strip() for cell in next(csv.reader([first], delimiter=separator))]
+            separator, cells = _split(first)
             has_index = not cells[0]  # pandas leaves that column's name empty
             has_header = has_index or not any(
                 cell[:1].isdigit() or cell[:1] == "-" for cell in cells
             )
-            has_header = has_header or all(_matching(cells, column) for column in columns)
+            has_header = has_header or _named_places(cells, columns) is not None
             places = _places_in(cells, columns, has_header)
         return cls(file, columns, separator, cells, has_header, places)
 
@@ -85,33 +85,63 @@ def _rows_of(file: Path, columns: Sequence[Column]) -> Iterator[Iterator[str]]:
         yield (line for line in text if line.strip(f'{_SEPARATORS}"\r\n'))
 
 
+def _split(line: str) -> tuple[str | None, list[str]]:
+    """Returns the first line's separator and its cells. NumPy puts a `#` before a header."""
+    line = re.sub(r"^# *", "", line.rstrip("\r\n"))
+    unquoted = re.sub(r"\s*([,;])\s*", r"\1", re.sub(r'"[^"]*"', "", line.rstrip()))
+    separator = next((each for each in _SEPARATORS if each in unquoted), ",")
+    if separator == " ":
+        has_index = re.match(r" [^\s\d]", line)
+        return None, [""] * bool(has_index) + shlex.split(line)
+    return separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
+
+
 def _places_in(cells: list[str], columns: Sequence[Column], has_header: bool) -> list[int]:
-    named = [place for place, cell in enumerate(cells) if cell]
-    is_settled_by_place = len(named) == len(columns)
-    matches = [_matching(cells, column, is_loose=is_settled_by_place) for column in columns]
-    found = [own[0] for own in matches if len(own) == 1]
-    if len(set(found)) == len(columns):
-        return found
-    if not is_settled_by_place:
+    filled = [place for place, cell in enumerate(cells) if cell]
+    if places := _named_places(cells, columns):
+        return places
+    if len(filled) != len(columns):
         if not has_header:
-            raise ValueError(f"a line has {len(named)} columns, and no header names them")
+            raise ValueError(f"a line has {len(filled)} columns, and no header names them")
         roles = " and one ".join(column.role for column in columns)
-        raise ValueError(f"its header has {len(named)} columns, so it must name one {roles}")
+        raise ValueError(f"its header has {len(filled)} columns, so it must name one {roles}")
+    # A name among other words, as in `reply_to`, counts only if every column has one.
+    if places := _named_places(cells, columns, is_loose=True):
+        return places
     # The columns that no name settles take the other places, in order.
+    matches = [_matching(cells, column, [*chain(*column.names)]) for column in columns]
+    found = [own[0] for own in matches if len(own) == 1]
     settled = {
         n: own[0] for n, own in enumerate(matches) if len(own) == 1 and found.count(own[0]) == 1
     }
-    others = (place for place in named if place not in settled.values())
+    others = (place for place in filled if place not in settled.values())
     return [settled[n] if n in settled else next(others) for n in range(len(columns))]
 
 
-def _matching(cells: list[str], column: Column, is_loose: bool = False) -> list[int]:
-    """Lists the cells that name the column. `source_type` counts only loosely, as a last resort."""
-    names = [own for name in column.names if (own := set(_words_in(name)) - _ID_WORDS)]
-    known = _ID_WORDS.union(*names, *map(_words_in, column.qualifiers))
-    words = [set(_words_in(cell)) for cell in cells]
-    found = [place for place, own in enumerate(words) if any(name <= own for name in names)]
-    return [place for place in found if words[place] <= known] or (found if is_loose else [])
+def _named_places(
+    cells: list[str], columns: Sequence[Column], is_loose: bool = False
+) -> list[int] | None:
+    """Takes the first group of names that gives each column a cell of its own, or else all."""
+    groups = zip(*([*column.names, [*chain(*column.names)]] for column in columns), strict=True)
+    for group in groups:
+        named = zip(columns, group, strict=True)
+        matches = [_matching(cells, column, names, is_loose) for column, names in named]
+        if len({own[0] for own in matches if len(own) == 1}) == len(columns):
+            return [own[0] for own in matches]
+    return None
+
+
+def _matching(
+    cells: list[str], column: Column, names: Sequence[str], is_loose: bool = False
+) -> list[int]:
+    """Lists the cells that have one of the names and, unless it is loose, no other word."""
+    wanted = [own for name in names if (own := set(_words_in(name)) - _ID_WORDS)]
+    known = _ID_WORDS.union(*wanted, *map(_words_in, column.qualifiers))
+    return [
+        place
+        for place, words in enumerate(set(_words_in(cell)) for cell in cells)
+        if any(name <= words for name in wanted) and (is_loose or words <= known)
+    ]
 
 
 def _words_in(name: str) -> list[str]:

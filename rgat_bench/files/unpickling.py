@@ -34,6 +34,10 @@ class Record:
     def __setstate__(self, state: object) -> None:
         self.state = state
 
+    def __call__(self, *arguments: object) -> "Record":
+        """What it would make, as PyG does a `Batch`, is refused under this record's name."""
+        return self
+
     def __setitem__(self, key: object, value: object) -> None:
         self.items[key] = value
 
@@ -165,13 +169,23 @@ def _array(record: Record, build: Build) -> np.ndarray:
     return values.reshape(shape, order="F" if is_fortran else "C").copy()
 
 
+def _array_in_a_buffer(record: Record, build: Build) -> np.ndarray:
+    """Pickle's protocol 5 writes a contiguous array in this way."""
+    content, kind, shape, order = record.arguments
+    return np.frombuffer(content, _dtype_of(kind)).reshape(shape, order=order).copy()
+
+
 def _scalar(record: Record, build: Build) -> Any:
     kind, content = record.arguments
     return np.frombuffer(content, _dtype_of(kind))[0] if content else ""
 
 
 _BUILDERS: Builders = {
-    f"numpy.{core}.multiarray.{name}": builder
+    f"numpy.{core}.{name}": builder
     for core in ("core", "_core")
-    for name, builder in (("_reconstruct", _array), ("scalar", _scalar))
+    for name, builder in {
+        "multiarray._reconstruct": _array,
+        "multiarray.scalar": _scalar,
+        "numeric._frombuffer": _array_in_a_buffer,
+    }.items()
 }

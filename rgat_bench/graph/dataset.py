@@ -47,6 +47,8 @@ class Dataset:
     """Whether each relation within one node type was given exactly one loop for each node."""
     featureless: frozenset[str] = frozenset()
     """These node types came without features, and each of their nodes has one constant instead."""
+    zero_width_types: frozenset[str] = frozenset()
+    """These of them came with an `x` of no columns, which a user's module still gets."""
     generated: bool = False
     is_users: bool = False
     """Is true for a user's own graph, which only its digest identifies."""

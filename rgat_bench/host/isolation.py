@@ -53,6 +53,8 @@ class Isolated:
         self, scratch: Path, inherited: Sequence[int] = (), environment: Mapping[str, str] = {}
     ) -> None:
         self._connection, theirs = Pipe()
+        for end in (self._connection, theirs):
+            os.set_blocking(end.fileno(), True)  # gevent makes every socket non-blocking
         # The working directory comes last, for `--backend module:factory`.
         command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path, str(Path.cwd())]
         with theirs:

@@ -83,7 +83,9 @@ def own_ids(dataset: Dataset, node_type: str, attributes: IdAttributes) -> np.nd
 
 def _as_ids(given: Any) -> np.ndarray:
     """Keeps each value as it is: text stays text, and a large integer does not become a float."""
-    ids = np.array(given, object) if isinstance(given, list | tuple) else as_array(given)
+    if isinstance(given, list | tuple):  # `list` of a tensor gives a tensor for each id
+        given = np.array([e.tolist() if hasattr(e, "tolist") else e for e in given], object)
+    ids = as_array(given)
     if ids.dtype.kind == "S":
         return np.char.decode(ids)
     if ids.dtype == object and ids.size and all(isinstance(e, bool | np.bool_) for e in ids.flat):

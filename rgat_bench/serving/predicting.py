@@ -11,7 +11,7 @@ from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.registry import dataset_at
 from rgat_bench.datasets.selection import nodes_named, read_ids
 from rgat_bench.engine.answers import classes_of
-from rgat_bench.engine.resolve import Choices, resolve
+from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import replacing, require_no_input, require_space
@@ -19,6 +19,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.machine import require_memory
 from rgat_bench.pickling import PickledOption
 from rgat_bench.progress import timed_progress
+from rgat_bench.serving.classes import why_no_classes
 from rgat_bench.serving.own_ids import nodes_by_own_ids, own_ids
 from rgat_bench.serving.settings import CSV, NPY, PredictSettings
 from rgat_bench.serving.writing import Answers, write_csv, write_npy, write_parquet
@@ -52,12 +53,10 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         ids = _chosen_nodes(dataset, wanted, bool(has_own_samples) or has_own_ids)
     if not len(ids):
         raise InputError("--nodes names no node")
-    why_no_classes = _why_no_classes(choices)
-    has_classes = not why_no_classes and settings.suffix != NPY
-    if settings.top_k and why_no_classes:
-        raise InputError(
-            f"--top-k needs two or more outputs that are classes, and {why_no_classes}"
-        )
+    obstacle = why_no_classes(choices)
+    has_classes = not obstacle and settings.suffix != NPY
+    if settings.top_k and obstacle:
+        raise InputError(f"--top-k needs two or more outputs that are classes, and {obstacle}")
     require_space(file.parent, 4 * len(ids) * min(width, settings.top_k or width), str(file))
 
     def answers(target: Target) -> Generator[Answers, None, None]:
@@ -87,22 +86,6 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         else:
             write = write_csv if settings.suffix == CSV else write_parquet
             write(stream, pieces, settings.top_k)
-
-
-def _why_no_classes(choices: Choices) -> str | None:
-    """What a module's `forward` gives is taken for classes, unless the labels say otherwise."""
-    given, dataset, width = choices.given, choices.dataset, choices.model.shape.classes
-    if given.outputs.layer is not None or width == 1:
-        return "there is one" if width == 1 else "these are a layer's"
-    if not given.model.module or given.data.metric not in (None, "mae"):
-        return None if choices.task().kind == "classes" else "there is one for each label"
-    labels, classes = dataset.given_labels(), 1 + int(dataset.labels.max())
-    if given.data.metric == "mae" or (labels is not None and not classes):
-        return "the graph's labels are not classes"
-    is_other_method = given.model.method not in (None, "forward")
-    if (is_other_method or (given.model.model_output is not None and classes)) and width != classes:
-        return "these are not one for each of the graph's classes; --metric accuracy says they are"
-    return None
 
 
 def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np.ndarray:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.devices import Device
 from rgat_bench.keywords import takes_options
 from rgat_bench.records import Check
 from rgat_bench.settings import Settings, option
@@ -14,6 +15,7 @@ class DoctorSettings(Settings):
     model_path: Path | None = option(
         None, "a checkpoint to check, whose model also decides about self-loops"
     )
+    device: Device | None = option(None, "a device to check (default: a GPU if there is one)")
 
 
 @takes_options(DoctorSettings, "dataset_path")
@@ -22,4 +24,4 @@ def doctor(**options: Any) -> list[Check]:
     settings = DoctorSettings.of(options)
     from rgat_bench.analysis.diagnosis import diagnose
 
-    return diagnose(settings.data, settings.model_path)
+    return diagnose(settings.data, settings.model_path, settings.device)

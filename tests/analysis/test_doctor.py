@@ -38,3 +38,8 @@ def test_the_disk_for_igbh_full_counts_the_converted_features_where_they_go(smal
     rows = 547_306_935  # in IGBH-full, each of 1,024 bytes and a scale
     assert gigabytes(feature_dtype="int8") - gigabytes() == pytest.approx(rows * 1028e-9, abs=2)
     assert "in all, on one disk" in findings(**small, prepared="here")["disk for IGBH-full"].detail
+
+
+def test_it_takes_a_runs_device():
+    assert main(["doctor", "--device", "cpu"]) == 0
+    assert findings(device="cuda:99")["device"].passed is False

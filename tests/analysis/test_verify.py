@@ -40,7 +40,7 @@ def verified(small, plugin):
 def test_our_backends_pass(small, options, device):
     result = verify(**small, **options, max_batchsize=40, device=device)
     assert result.passed
-    assert [case.name for case in result.cases][:6] == CASES
+    assert [case.name for case in result.cases][: len(CASES)] == CASES
     assert result.agreement > 0.95
     assert (
         0

@@ -1,7 +1,8 @@
 """Compiles every launch that `fused` makes on CUDA, for a GPU that need not be present.
 
 Run as `python compile_ahead.py CAPABILITY`; prints each kernel's name, its shared memory, and the
-formats that it multiplies on tensor cores. With `all` after that, it compiles every tiling.
+formats that it multiplies on tensor cores. With `all` after that, it compiles every tiling. It
+fails if a product may still be reading registers when they are filled again.
 """
 
 import json
@@ -27,7 +28,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import model_for
 
 FORMATS = [(name, name) for name in ("fp32", "fp16", "bf16", "int8")]
-FORMATS += [("fp16", "int8"), ("fp16", "fp8")]
+FORMATS += [("fp16", "int8"), ("fp16", "fp8"), ("bf16", "fp32")]
 WAYS = "project first", layers.TWO_KERNELS, layers.ONE_KERNEL
 EVERY_TILING = "all" in sys.argv
 
@@ -62,6 +63,9 @@ def main(capability):
         assert compiled.asm["cubin"]
         facts = found.setdefault(compiled.name, {"shared": 0, "tensor cores": []})
         facts["shared"] = max(facts["shared"], compiled.metadata.shared)
+        if re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", compiled.asm["ptx"]):
+            pending = re.findall(r"wgmma\.wait_group\S+\s+(\d+)", compiled.asm["ptx"])
+            assert set(pending) == {"0"}, f"{compiled.name} leaves a product in flight"
         products = re.findall(r"mma\S+\.[fs]32\.(\w+)\.\1", compiled.asm["ptx"])
         facts["tensor cores"] = sorted({*facts["tensor cores"], *products})
 

@@ -222,7 +222,8 @@ def test_a_value_that_is_not_finite_spoils_its_answers(kind, dtype, feature_dtyp
 def test_a_value_beyond_fp16_is_right_or_noticed(kind, dtype, feature_dtype, threads):
     workload, seeds = supported(kind, dtype, feature_dtype, threads)
     heard_row(workload, seeds)[3] = 7e4
-    if feature_dtype == "fp16" and kind.device == "cpu" and kind.backend != INTERPRETED:
+    converts_on_the_host = kind.device == "cpu" or kind.backend == "static"
+    if feature_dtype == "fp16" and converts_on_the_host and kind.backend != INTERPRETED:
         with pytest.raises(InputError, match="bf16 and fp32 hold them"):
             make(kind, workload)
         return

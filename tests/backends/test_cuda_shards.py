@@ -62,9 +62,8 @@ def test_three_workers_answer_as_one_does(
     members = [Member(number, 3, tmp_path / "meeting", 0.05) for number in range(3)]
     work = partial(as_a_worker, edges_a_node, feature_dtype, megabytes * 10**6)
     monkeypatch.syspath_prepend(ROOT)
-    with multiprocessing.get_context("forkserver").Pool(
-        3
-    ) as pool:  # the first failure ends them all
+    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
+    with context.Pool(3) as pool:  # the first failure ends them all
         answers = list(pool.imap_unordered(work, members))
     workload, seeds = large_case(edges_a_node, feature_dtype=feature_dtype)
     alone = FusedCudaBackend(workload)

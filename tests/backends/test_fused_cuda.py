@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 pytest.importorskip("triton")
 
-from rgat_bench import InputError, RunError
+from rgat_bench import IGBH, InputError, RunError, Workload, generate
 from rgat_bench.backends.fused.cuda import layers, memory
 from rgat_bench.backends.fused.cuda.backend import FusedCudaBackend
 from rgat_bench.backends.fused.cuda.buffers import Buffers, Capacity
@@ -32,6 +32,7 @@ from tests.support import (
     logits_of,
     medium_case,
     mixed_case,
+    model_for,
     plain_logits,
     random_graph,
 )
@@ -155,6 +156,27 @@ def test_too_large_a_batch_is_refused_with_one_that_fits():
     assert_allclose(logits_of(backend, seeds), expected_logits(workload, seeds), atol=1e-4)
     with pytest.raises(InputError):
         FusedCudaBackend(replace(workload, max_batchsize=2 * fitting))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_full_batches_that_overlap_give_what_they_give_alone():
+    """A race within a kernel shows only while other streams' kernels disturb its timing."""
+    folder = generate("graph", shape="full", papers=400_000, feature_dtype="int8", parallel=True)
+    dataset = IGBH(folder, feature_dtype="int8")
+    workload = Workload(
+        sampler=NeighbourSampler(dataset.graph, "paper", (15, 10, 5)),
+        features=dataset.features,
+        model=model_for(dataset.graph, Shape(1024, 19, 512, 4, 3)),
+        device="cuda",
+        dtype="fp16",
+        feature_dtype="int8",
+        max_batchsize=4096,
+    )
+    backend, seeds = FusedCudaBackend(workload), dataset.query_nodes[:4096]
+    alone = backend.predict(seeds)
+    with ThreadPoolExecutor(backend.concurrency) as threads:
+        assert all(threads.map(lambda _: torch.equal(backend.predict(seeds), alone), range(300)))
 
 
 @pytest.mark.gpu

@@ -21,7 +21,6 @@ from rgat_bench.graph.stores.shared import SharedDataset
 from tests.support import assert_same_dataset, mutations
 from tests.users import plain_graph, sage, typed_graph, whole_graph_output, write_graphbolt
 
-needs_safe_globals = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs torch 2.4")
 GRAPHS = pytest.mark.parametrize("make", [plain_graph, typed_graph])
 
 
@@ -40,7 +39,7 @@ FORMS = pytest.mark.parametrize(
     "form",
     [
         pytest.param(lambda data: {"dataset": data}, id="object"),
-        pytest.param(saved, id="file", marks=needs_safe_globals),
+        pytest.param(saved, id="file"),
         pytest.param(lambda data: {"dataset_path": write_graphbolt(data, "csv")}, id="csv"),
         pytest.param(lambda data: {"dataset_path": write_graphbolt(data, "numpy")}, id="numpy"),
     ],
@@ -98,7 +97,6 @@ def test_an_object_leaves_nothing_in_the_cache_and_gets_the_self_loops_that_a_fi
         prepare(dataset=data)
 
 
-@needs_safe_globals
 def test_the_digest_covers_every_value_and_not_the_form():
     data = plain_graph(nodes=2000)
     digest = opened(dataset=data).digest()
@@ -113,7 +111,6 @@ def test_the_digest_covers_every_value_and_not_the_form():
     assert len(digests) == 5
 
 
-@needs_safe_globals
 def test_the_processed_file_of_a_pyg_dataset_is_read():
     InMemoryDataset.save([typed_graph()], "data.pt")
     assert_same_dataset(opened(dataset_path="data.pt"), opened(dataset=typed_graph()))
@@ -124,7 +121,6 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
-@needs_safe_globals
 def test_a_saved_graph_cannot_run_code():
     data = plain_graph()
     data.note = Trap()
@@ -300,6 +296,15 @@ def test_a_csv_file_with_only_a_header_has_no_edges():
         ("", "{u} {v}"),
         ("", "{u},{v},"),
         ("", "{u}, {v}\n,\n"),
+        ("", "{u},\t{v}"),
+        ("", "{u},{v}\t"),
+        ("", "{u:4} {v:4}"),
+        ("# dst src", "{v} {u}"),
+        ("reply_to,author", "{u},{v}"),
+        ("page,referred_from", "{u},{v}"),
+        ("cited_to,cited_from", "{v},{u}"),
+        (":END_ID,:START_ID", "{v},{u}"),
+        ("end,src,start,dst", "9,{u},3,{v}"),
         ("Source;Target", "{u};{v}\r\n;"),
         ("dst,src", "{v},{u}"),
         ("user_id,item_id", "{v},{u}"),
@@ -384,12 +389,16 @@ def test_a_sole_feature_that_holds_the_labels_is_no_input():
     assert not opened(dataset_path=folder, node_features="label").featureless
 
 
-@needs_safe_globals
 @pytest.mark.parametrize("slices", [None, {"x": torch.tensor([0, 150])}])
 def test_a_processed_file_as_ogb_writes_it(slices):
     assert_same_dataset(opened(**saved((plain_graph(), slices))), opened(dataset=plain_graph()))
     with pytest.raises(InputError, match="not PyG's Data"):
         opened(**saved(InMemoryDataset.collate([plain_graph(), plain_graph()])))
+
+
+@pytest.mark.parametrize("make", [plain_graph, typed_graph])
+def test_a_processed_file_as_pyg_2_4_writes_it(make):
+    assert_same_dataset(opened(**saved((make().to_dict(), None))), opened(dataset=make()))
 
 
 def test_a_csv_file_is_read_in_pieces(monkeypatch):

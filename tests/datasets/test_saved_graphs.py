@@ -12,7 +12,7 @@ import torch
 import torch_geometric.transforms as T
 from hypothesis import given, settings
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data import Batch, Data, InMemoryDataset
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.datasets.pyg_file import read_pyg_file
@@ -151,3 +151,14 @@ def test_a_damaged_sparse_matrix_is_refused():
     torch.save(data, "graph.pt")
     with pytest.raises(InputError, match=r"damaged sparse matrix|found index 1000000000"):
         Predictor(dataset_path="graph.pt", model=sage())
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_an_array_in_pickles_protocol_5():
+    torch.save({"ids": (ids := np.arange(12).reshape(3, 4).T)}, "ids.pt", pickle_protocol=5)
+    assert np.array_equal(load_tensors(Path("ids.pt"))["ids"], ids)
+
+
+def test_a_batch_is_refused_with_the_cure():
+    with pytest.raises(InputError, match=r"batch\..*save a state_dict\(\), or a plain Data"):
+        reloaded(Batch.from_data_list([plain_graph()]))

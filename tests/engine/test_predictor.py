@@ -115,7 +115,6 @@ def test_integer_features_and_the_whole_graph_are_kept_as_they_were_too(backend)
             assert_close(predictor.predict(range(150)), expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs torch 2.4")
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_file_may_be_saved_again(monkeypatch, fits):
     expected = whole_graph_output(module := sage(), data := plain_graph())

@@ -215,6 +215,32 @@ def test_a_graph_without_features_gives_none():
         Predictor(dataset=data, model=sage(1), device="cpu")
 
 
+class Padding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = sage(2)
+
+    def forward(self, x, edge_index):
+        return self.body(torch.cat([x, x.new_ones(x.size(0), 2)], 1), edge_index)
+
+
+def test_features_of_no_columns_stay_so(monkeypatch):
+    data, module = Data(torch.empty(150, 0), plain_graph().edge_index), Padding()
+    expected = own_output(module, data.x, data.edge_index)
+    assert_gives(expected, dataset=data, model=module)
+    monkeypatch.setenv("RGAT_BENCH_SHM", "shared")
+    rgat_bench.store("publish", "mine", dataset=data, model_name="sage")
+    assert_gives(expected, store="mine", model=module)
+
+
+def test_a_placeholder_of_no_columns_keeps_a_module_on_the_kernels():
+    data = featureless_first()
+    data["user"].x, data["user"].node_id = torch.empty(40, 0), torch.arange(40)
+    module = Recommender(data, "node_id")
+    mine = {"dataset": data, "model": module, "node_type": "user", "method": "embed"}
+    assert assert_gives(module.embed(data)["user"].detach(), **mine).backend == "fused"
+
+
 class SkippingDicts(nn.Module):
     def __init__(self, data):
         super().__init__()

@@ -69,6 +69,35 @@ def test_train_and_to_may_be_overridden():
     assert_gives(expected, dataset=data, model=module)
 
 
+class FlagByAnotherName(Scaled):
+    def train(self, flag):
+        self.scale = 1 if flag else 3
+        return super().train(flag)
+
+
+class WithBothLoops(WithALoop):
+    def eval(self, data):
+        raise AssertionError("this would score the model")
+
+
+def test_an_override_is_honoured_beside_loops_of_the_same_names():
+    data, module = plain_graph(), WithBothLoops(sage(dropout=0.5), after=FlagByAnotherName())
+    expected = 3 * own_output(copy.deepcopy(module.network), data.x, data.edge_index)
+    assert_gives(expected, dataset=data, model=module)
+
+
+def with_a_parallel_head():
+    return Around(sage(), after=nn.DataParallel(nn.Linear(5, 3)))
+
+
+def test_a_layer_under_data_parallel_keeps_the_names_of_its_weights(monkeypatch):
+    data, module = plain_graph(), with_a_parallel_head()
+    torch.save(module.state_dict(), "state.pt")
+    monkeypatch.setitem(sys.modules, "parallel", SimpleNamespace(make=with_a_parallel_head))
+    options = {"dataset": data, "model_name": "parallel:make", "model_path": "state.pt"}
+    assert assert_gives(own_output(module, data.x, data.edge_index), **options).backend == "fused"
+
+
 class Casting(Around):
     def forward(self, x, edge_index):
         return super().forward(x.to(torch.bfloat16), edge_index).float()
@@ -290,3 +319,12 @@ def test_opening_a_trained_module_does_not_rewind_the_generator():
     module.register_forward_pre_hook(lambda *_: draws.append(torch.randint(2**62, [1]).numpy()[0]))
     Predictor(dataset=data, model=module, device="cpu").close()
     assert int(torch.randint(2**62, [1])) not in draws
+
+
+def test_counts_as_labels_do_not_make_an_embedding_of_their_range_the_output():
+    data = plain_graph()
+    data.y = torch.arange(150.0) % 5
+    module = Pair(5)
+    module.second = pyg.SAGEConv(5, 1)
+    with pytest.raises(InputError, match="each could be its output"):
+        Predictor(dataset=data, model=module, device="cpu")

@@ -145,6 +145,11 @@ class Encoder(torch.nn.Module):
         ({"model_output": 1}, None, False),
         ({}, torch.rand(150, 5).round(), False),
         ({"model_output": 0}, torch.rand(150), False),
+        ({"model_output": 0}, torch.full([150], -1), True),
+        ({"model_output": 0}, torch.full([150], torch.nan), True),
+        ({"model_output": 0}, torch.tensor([1]), True),
+        ({"model_output": 0}, torch.eye(5).repeat(30, 1), True),
+        ({"method": "classify"}, torch.tensor([5, *range(1, 5), *[*range(5)] * 29]), True),
     ],
 )
 def test_only_classes_have_a_class_and_a_top_k(mine, written, options, labels, has_classes):

@@ -53,9 +53,10 @@ def _mapped_edges(file: Path) -> np.ndarray:
 def _columns_for(relation: Relation) -> list[Column]:
     """Between two types, a header may also name the types, as `user_id,movie_id` does."""
     source, _, target = relation
+    sources, targets = ([source], [target]) if source != target else ([], [])
     return [
-        Column("source", [*_SOURCE_NAMES, *[source] * (source != target)], [source]),
-        Column("target", [*_TARGET_NAMES, *[target] * (source != target)], [target]),
+        Column("source", [_SOURCE_NAMES, sources, ["start", "sender"]], [source]),
+        Column("target", [_TARGET_NAMES, targets, ["end", "receiver"]], [target]),
     ]
 
 

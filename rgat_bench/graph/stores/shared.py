@@ -62,6 +62,7 @@ class _Manifest(BaseModel):
     relations: list[Relation]
     has_self_loops: bool = True
     featureless: list[str] = []
+    zero_width_types: list[str] = []
     is_users: bool = False
     has_checksums: bool = False
     """The first release wrote none."""
@@ -133,6 +134,7 @@ class SharedDataset(Dataset):
         self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
         self.generated, self.has_self_loops = manifest.generated, manifest.has_self_loops
         self.featureless, self.is_users = frozenset(manifest.featureless), manifest.is_users
+        self.zero_width_types = frozenset(manifest.zero_width_types)
         for array in _ARRAYS:
             setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
         self.is_igbh = not manifest.is_users if manifest.is_igbh is None else manifest.is_igbh
@@ -214,6 +216,7 @@ def publish(name: str, dataset: Dataset) -> None:
             relations=list(dataset.graph.adjacency),
             has_self_loops=dataset.has_self_loops,
             featureless=sorted(dataset.featureless),
+            zero_width_types=sorted(dataset.zero_width_types),
             is_users=dataset.is_users,
             has_checksums=True,
             is_igbh=dataset.is_igbh,

@@ -22,13 +22,16 @@ class Form(NamedTuple):
     schema: Schema
     """Has the types and the relations in the user's order."""
     featureless: frozenset[str]
+    """These types have no `x`."""
+    zero_width_types: frozenset[str]
     empty_parts: frozenset[str | Relation]
     outline: Data | HeteroData | None
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Form":
-        featureless = dataset.featureless - dataset.wide_features.keys()
-        return cls(dataset.schema, featureless, dataset.empty_parts, dataset.outline)
+        zero_width = dataset.zero_width_types
+        featureless = dataset.featureless - dataset.wide_features.keys() - zero_width
+        return cls(dataset.schema, featureless, zero_width, dataset.empty_parts, dataset.outline)
 
     @property
     def owners(self) -> list[str | Relation]:

@@ -99,6 +99,7 @@ class Caller(NamedTuple):
         """Returns the tensors in the shapes and the types of number that the module is given."""
         x = {name: given.x[name].to(row.dtype) for name, row in self.examples.items()}
         x |= {name: x[name][:, 0] for name in self.flat_types}
+        x |= {name: x[name].new_empty(len(x[name]), 0) for name in self.form.zero_width_types}
         x |= {name: x[name].to_sparse(layout=each) for name, each in self.sparse_layouts.items()}
         x |= {name: rows.to(x[name], copy=True) for name, rows in self.wide_features.items()}
         attributes = {

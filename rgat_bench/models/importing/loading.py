@@ -1,7 +1,6 @@
 """Makes our own copy of a user's module, from the object or from a factory and a state dict."""
 
 import hashlib
-import inspect
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from rgat_bench.errors import InputError, explained
 from rgat_bench.files.arrays import as_array, load_tensors
 from rgat_bench.imports import load_callable
 from rgat_bench.models.importing.entry_points import set_entry_point
+from rgat_bench.models.importing.eval_mode import set_eval_mode
 from rgat_bench.models.state_dicts import state_dict_in, under_one_prefix
 from rgat_bench.pickling import PickledOption, copied
 
@@ -45,7 +45,7 @@ def load_module(
         if isinstance(layer, InvertibleModule):
             layer.disable = True  # it would free its input's memory, which only training needs
     set_entry_point(module, method)
-    _set_eval_mode(nn.Module.cpu(module))
+    set_eval_mode(nn.Module.cpu(module))
     return module
 
 
@@ -70,32 +70,27 @@ def weights_digest(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+class _OnOneDevice(nn.Module):
+    """Takes the place of a layer's `DataParallel`, and keeps the names of its weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *arguments: object, **named: object) -> object:
+        return self.module(*arguments, **named)
+
+
+def _unwrapped(module: nn.Module, is_a_layer: bool = False) -> nn.Module:
     """Takes the wrappers of `torch.compile` and `DataParallel` off the module and its layers."""
-    if isinstance(module, nn.DataParallel):
-        return _unwrapped(module.module)
     module = getattr(module, "_orig_mod", module)
+    if isinstance(module, nn.DataParallel):
+        inner = _unwrapped(module.module, is_a_layer)
+        return _OnOneDevice(inner) if is_a_layer else inner
     if not isinstance(module, torch.jit.ScriptModule):
-        module._modules.update({name: _unwrapped(each) for name, each in module.named_children()})
+        layers = module.named_children()
+        module._modules.update({name: _unwrapped(each, True) for name, each in layers})
     return module
-
-
-def _set_eval_mode(module: nn.Module) -> None:
-    """Honours a `train` that was overridden, unless that is really the user's training loop."""
-    if all(map(_has_usual_train, module.modules())):
-        module.eval()
-        return
-    for layer in module.modules():
-        layer.training = False
-
-
-def _has_usual_train(layer: nn.Module) -> bool:
-    parameters = list(inspect.signature(layer.train).parameters.values())
-    if not parameters:
-        return False
-    first = parameters[0]
-    takes_a_flag = first.name in ("mode", "training", "train") or isinstance(first.default, bool)
-    return takes_a_flag or first.kind == first.VAR_POSITIONAL
 
 
 def _made_by(path: str) -> object:

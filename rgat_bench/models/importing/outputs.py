@@ -41,7 +41,7 @@ def _candidates(caller: Caller, run: Run) -> dict[int, Tensor]:
 
 
 def _widths_that_fit_the_labels(dataset: Dataset, widths: set[int]) -> set[int]:
-    """An output for each class fits. So does one for each label, unless there are many classes."""
+    """An output for each class fits. So does one for each label, unless those are many integers."""
     given = dataset.given_labels()
     per_label = set() if given is None else {math.prod(given.shape[1:])}
     if dataset.labels.max() < 0:
@@ -49,4 +49,5 @@ def _widths_that_fit_the_labels(dataset: Dataset, widths: set[int]) -> set[int]:
     per_class = {dataset.class_count}
     with suppress(InputError):  # other nodes may have a label for "unknown"
         per_class.add(max(2, 1 + int(dataset.labels_of(dataset.query_nodes).max())))
-    return per_class if per_class & widths and 2 not in per_class else per_class | per_label
+    may_be_values = 2 in per_class or (given is not None and given.dtype.kind == "f")
+    return per_class if per_class & widths and not may_be_values else per_class | per_label

@@ -16,7 +16,7 @@ from rgat_bench.backends.fused.cuda.kernels import products, sums
 from rgat_bench.backends.fused.cuda.packing import PackedTerm, PackedUpdate, Weights
 from rgat_bench.backends.fused.cuda.sampler import SampledEdges
 
-_ATTEND_PROGRAMS, _AGGREGATE_PROGRAMS, _ROWS_IN_FLIGHT = 128, 8, 5
+_ATTEND_PROGRAMS, _AGGREGATE_PROGRAMS, _ROWS_IN_FLIGHT = 128, 8, 3
 
 
 class DeviceRows(NamedTuple):

@@ -41,6 +41,8 @@ _PROJECT = {
     2: [(128, 128, 64, 4, 3), (128, 128, 64, 8, 4), (256, 128, 64, 8, 3), (128, 256, 64, 8, 3)],
     4: [(64, 64, 32, 4, 3), (128, 64, 32, 4, 3), (128, 128, 32, 8, 3)],
 }
+# Each tile of columns converts 8-bit rows again, so those take wide tiles first.
+_PROJECT_CONVERTED = (64, 256, 64, 4, 2)
 _AGGREGATE_AND_PROJECT = [(64, 128, 64, 4, 2), (64, 128, 128, 8, 2), (128, 128, 64, 8, 2)]
 _ATTEND_VALUES, _AGGREGATE_VALUES_PER_WARP, _MAX_WARPS = 512, 1024, 16
 
@@ -54,7 +56,8 @@ def for_project(
     dtype: torch.dtype, row_dtype: torch.dtype, columns: int, inputs: int
 ) -> list[Config]:
     ratio = max(1, row_dtype.itemsize // dtype.itemsize)
-    return [_Tile(*tile).fitted(columns, inputs, ratio) for tile in _PROJECT[dtype.itemsize]]
+    wide = [_PROJECT_CONVERTED] if (row_dtype.itemsize, dtype.itemsize) == (1, 2) else []
+    return [_Tile(*tile).fitted(columns, inputs, ratio) for tile in wide + _PROJECT[dtype.itemsize]]
 
 
 def for_aggregate_and_project(columns: int, inputs: int) -> list[Config]:

@@ -98,6 +98,8 @@ class Origins:
         _, origin, memory, _ = self._memories[_address(tensor)]
         if isinstance(origin, NotLocalError):
             raise origin
+        if tensor.shape == (len(origin.owners), 0):  # features of no columns have no memory
+            return Rows(origin, 0, False)
         owners = _view(memory, tensor)
         axes = [axis for axis in range(owners.ndim) if np.diff(owners, axis=axis).any()]
         if len(axes) != 1:

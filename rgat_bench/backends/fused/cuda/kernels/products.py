@@ -5,6 +5,7 @@ import triton.language as tl
 
 from rgat_bench.backends.fused.cuda.kernels.rows import (
     START_UNIT,
+    convert,
     decode,
     quantise,
     row_of,
@@ -58,9 +59,13 @@ def project(
         panel = weights + columns[None, :] * INPUTS + tl.arange(0, DEPTH)[:, None]
         sums = tl.zeros((ROWS, COLUMNS), sum_type)
         for depth in range(0, INPUTS, DEPTH):
-            x = decode(tl.load(inputs + depth)).to(weights.dtype.element_ty)
+            x = convert(tl.load(inputs + depth), weights.dtype.element_ty)
             # Three TF32 products carry fp32's precision; one would not.
             sums = tl.dot(x, tl.load(panel + depth), sums, "tf32x3", out_dtype=sum_type)
+            if rows.dtype != weights.dtype:
+                # Converted rows lie in registers, which Triton would fill again while Hopper's
+                # tensor cores still read them. Any use of the sums makes it wait for the product.
+                sums = tl.fma(sums, 1.0, -0.0)
         if weight_scales is not None:
             sums = sums.to(tl.float32) * tl.load(weight_scales + columns)[None, :]
         if scales is not None:

@@ -29,6 +29,17 @@ def decode(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def convert(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The GPU converts integers slowly, so a byte goes into the mantissa of fp16's 1,024."""
+    if stored.dtype == tl.int8 and dtype == tl.float16:
+        bits = stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480
+        values = bits.to(tl.float16, bitcast=True) - 1152.0
+    else:
+        values = decode(stored)
+    return values.to(dtype)
+
+
+@triton.jit
 def quantise(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """Returns the rows in an 8-bit format, and a column of their scales."""
     # A maximum would skip a NaN. An infinite scale spoils the row's products, as it should.
