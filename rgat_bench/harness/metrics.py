@@ -15,8 +15,11 @@ def scores_of(task: Task, nodes: np.ndarray, answers: np.ndarray) -> dict[str, f
     is_known = ~np.isnan(truth)
     if task.kind == "regression":
         return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
-    threshold = 0.5 if are_probabilities(outputs) else 0
-    said_yes, is_yes = (outputs > threshold) & is_known, truth == 1
+    is_yes = truth == 1
+    if truth.shape[1] > 1 and is_known.all() and (is_yes.sum(1) == 1).all():  # one-hot classes
+        said_yes = outputs.argmax(1)[:, None] == np.arange(truth.shape[1])
+    else:
+        said_yes = (outputs > (0.5 if are_probabilities(outputs) else 0)) & is_known
     f1 = 2 * (said_yes & is_yes).sum() / max(1, said_yes.sum() + is_yes.sum())
     return _accuracy((said_yes == is_yes).all(1)) | _rankings(truth, outputs) | {"f1": float(f1)}
 

@@ -155,6 +155,12 @@ def test_probabilities_of_several_classes_are_ranked_as_they_are():
     assert score.roc_auc == pytest.approx(expected)
 
 
+def test_one_hot_labels_are_scored_by_the_largest_output():
+    mine, truth, logits = case(3, lambda x: torch.eye(3)[x[:, :3].argmax(1)])
+    score = rgat_bench.run(**mine, accuracy=True).accuracy_results
+    assert score.good == (logits.argmax(1) == truth.argmax(1)).sum()
+
+
 @pytest.mark.parametrize("unknown", [2, -1])
 def test_a_label_for_unknown_outside_the_samples_does_not_choose_the_task(unknown):
     mine, truth, logits = case(1, lambda x: (x[:, 0] > 0).long())
