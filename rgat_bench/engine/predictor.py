@@ -25,6 +25,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
 from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import ModelSettings
+from rgat_bench.network.printer import network_as_text
 from rgat_bench.sampling.settings import SamplingSettings
 from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 
@@ -72,6 +73,14 @@ class Predictor:
         self._targets = {first.node_type: first}
         self._locks: dict[int, Lock] = {}  # by process, since a fork may find one held
         self._closer = weakref.finalize(self, _close, self._targets)
+
+    @property
+    def network(self) -> str:
+        """Shows the layers that the model became, or names the one that was not recognised."""
+        model = self._first.choices.model
+        if model.obstacle:
+            return f"The model runs as it is, because {model.obstacle}."
+        return network_as_text(model.as_network(), self._first.node_type)
 
     def predict(
         self,

@@ -14,9 +14,10 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
 from rgat_bench.models.seeding import seeded
-from rgat_bench.network.description import ALL_OPERATIONS, Network
+from rgat_bench.network.description import ALL_OPERATIONS, IMPORTED_OPERATIONS, Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
+from rgat_bench.network.verifier import verify_network
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -113,9 +114,16 @@ class Model(nn.Module, ABC):
     def check_network(self) -> None:
         if not isinstance(network := self.as_network(), Network):
             raise InputError(f"{type(self).__name__}.as_network must return a Network")
-        network.check(self.schema, self.shape.classes)
+        self.verify(network)
+        if imported := sorted(self.operations() & IMPORTED_OPERATIONS):
+            raise InputError(f"only a user's own module may have the operation {imported[0]}")
         if (hops := hops_needed(network, self.schema.seed_type)) > self.shape.layers:
             raise InputError(f"the model reads {hops} hops, and has {self.shape.layers} fan-outs")
+
+    def verify(self, network: Network) -> Network:
+        """Returns the model's description, or a rewriting of it, if that fits the graph."""
+        verify_network(network, self.schema, self.attributes, self.shape.classes)
+        return network
 
     @property
     def plan(self) -> str:

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Attribute, Relation, Schema
+from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.network.rowwise import ROW_OPERATIONS, RowOperation
 
 NO_ACTIVATION, RELU = 1.0, 0.0
@@ -55,7 +54,8 @@ class Aggregator(IntEnum):
         return self not in (self.OWN, self.LOOKUP, self.TIMES, self.AT_LEAST)
 
 
-_ONLY_IMPORTED = Aggregator.MATCHING, Aggregator.LOOKUP, Aggregator.TIMES, Aggregator.AT_LEAST
+IMPORTED_OPERATIONS = DATA_OPERATIONS | {"matching", "lookup", "times", "at_least"}
+"""Only the description of a user's module may have these."""
 ALL_OPERATIONS = frozenset(
     {*(each.name.lower() for each in Aggregator), *WIRINGS, *DATA_OPERATIONS, *ROW_OPERATIONS}
 )
@@ -254,28 +254,6 @@ class Network(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
         return map_tensors(self, change)
 
-    def check(self, schema: Schema, classes: int) -> None:
-        """Refuses a description whose sizes do not fit, since kernels rely on them unchecked."""
-        if not self.layers:
-            raise InputError("the model describes no layer")
-        for number, layer in enumerate(self.layers):
-            if odd := ", ".join(sorted(map(str, layer.keys() ^ schema.widths.keys()))):
-                raise InputError(
-                    f"layer {number} of the model and the graph differ in the node types {odd}"
-                )
-        widths = {Table(FEATURES, node_type): width for node_type, width in schema.widths.items()}
-        for output, update in self.updates(schema.seed_type).items():
-            if output.layer == len(self.layers):
-                where, relations = "the model's classifier", []
-            else:
-                where = f"layer {output.layer} of the model, for {output.node_type}"
-                relations = [r for r in schema.relations if r.target == output.node_type]
-            if fault := _fault(update, output, widths, relations):
-                raise InputError(f"{where}: {fault}")
-            widths[output] = len(update.bias)
-        if (outputs := widths[self.logits(schema.seed_type)]) != classes:
-            raise InputError(f"the model has {outputs:,} outputs for {classes:,} classes")
-
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Applies `change` to every tensor in a description."""
@@ -304,58 +282,3 @@ def copied_scale(term: Term) -> float | None:
 
 def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:
     return {t.relation: t for update in layer.values() for t in update.terms if t.relation}
-
-
-def _fault(
-    update: Update, output: Table, widths: dict[Table, int], relations: list[Relation]
-) -> str | None:
-    if not (isinstance(update.bias, Tensor) and update.bias.ndim == 1):
-        return "the bias must be a tensor with one value for each output"
-    if update.heads < 1 or len(update.bias) % update.heads:
-        return f"{len(update.bias)} outputs do not divide into {update.heads} heads"
-    for name, *constants in update.operations:
-        if name not in ROW_OPERATIONS:
-            return f"the row operation {name!r} is none of {', '.join(ROW_OPERATIONS)}"
-        if any(
-            torch.as_tensor(each).shape not in ((), (1,), update.bias.shape) for each in constants
-        ):
-            return f"a constant of {name} must be one number, or one for each output"
-    for term in update.terms:
-        aggregator, relation = term.aggregator, term.relation
-        if not (isinstance(aggregator, Aggregator) and isinstance(relation, Relation | None)):
-            return "a term takes an `Aggregator`, weights, and one of `schema.relations`"
-        if aggregator in _ONLY_IMPORTED or term.matching or term.edges.operations():
-            return "matching, lookups, joins and the edges' data are only for a user's own module"
-        if aggregator.reads_edges != bool(relation):
-            return "every aggregator but OWN needs a relation, and OWN takes none"
-        if relation and relation not in relations:
-            return f"{tuple(relation)} is not a relation into this type"
-        is_within_type = relation and relation.source == relation.target
-        if (aggregator == Aggregator.NORMALISED or term.self_loops) and not is_within_type:
-            return "NORMALISED and self-loops need a relation within one node type"
-        if (aggregator == Aggregator.ATTENTION) != bool(term.attention):
-            return "ATTENTION needs attention vectors, and no other aggregator takes them"
-        if not all(FEATURES <= table.layer < output.layer for table in term.tables(output)):
-            return "a term can read only an earlier layer, or the features"
-        source, target = (widths[table] for table in term.tables(output))
-        for name, tensor, shape in _expected_shapes(term, update, source, target):
-            if (found := list(getattr(tensor, "shape", ()))) != shape:
-                where = tuple(relation) if relation else "the node's own row"
-                return f"for {where}, {name} has the shape {found}, not {shape}"
-    return None
-
-
-def _expected_shapes(
-    term: Term, update: Update, source_width: int, target_width: int
-) -> Iterator[tuple[str, Tensor, list[int]]]:
-    outputs = len(update.bias)
-    yield "`weights`", term.weights, [outputs, source_width]
-    if attention := term.attention:
-        by_head = [update.heads, outputs // update.heads]
-        for vectors in (attention.source, attention.target):
-            yield f"an attention vector of an update with heads={update.heads}", vectors, by_head
-        yield (
-            "`target_weights` (by default `weights`)",
-            term.target_weights,
-            [outputs, target_width],
-        )

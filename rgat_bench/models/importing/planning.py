@@ -25,6 +25,7 @@ from rgat_bench.models.importing.tracing import trace
 from rgat_bench.network.description import Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
+from rgat_bench.network.verifier import MalformedNetworkError, verify_network
 from rgat_bench.sampling.sampler import drops_edges
 from rgat_bench.sampling.subgraph import Subgraph
 from rgat_bench.settings import EVERY_EDGE, MAX_HOPS
@@ -60,8 +61,9 @@ def plan_for(fit: Fit, dataset: Dataset, graph: Graph, fanouts: tuple[int, ...] 
         locality = find_locality(fit.caller, probes)
         try:
             network = _traced_network(fit.caller.converted(), dataset, graph)
-        except UnsupportedError as error:
-            obstacle = str(error)
+            verify_network(network, dataset.schema, graph.attributes, fit.outputs)
+        except (UnsupportedError, MalformedNetworkError) as error:
+            network, obstacle = None, str(error)
     if locality.depth > MAX_HOPS and not is_sampled:
         locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
     part = None if fit.needs_whole_graph else Part.of(dataset, graph, locality.depth + 1, row_width)

@@ -58,7 +58,7 @@ class FusedCpuBackend(SubgraphBackend):
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
-        network = with_own_rows_in_sums(workload.model.frozen_network())
+        network = workload.model.verify(with_own_rows_in_sums(workload.model.frozen_network()))
         attributes = attribute_tables(network, sampler.seed_type)
         self._graph = graph = BoundGraph(sampler, workload.stored_features(), attributes)
         self._takes_additions = not workload.model.operations() & DATA_OPERATIONS
@@ -66,6 +66,7 @@ class FusedCpuBackend(SubgraphBackend):
         if not sampler.keeps_every_edge:  # a pass over the layers has as many targets as sources
             edge_cost = isas[0].products_per_cycle / isas[0].lanes
             network = with_folded_keys(network, sampler.seed_type, self._trial_batch, edge_cost)
+            workload.model.verify(network)
         planned = planned_updates(network, sampler.seed_type)
         self._program = Program(planned, graph.inputs, sampler.graph, *isas)
         threads = workload.threads
