@@ -49,7 +49,7 @@ def _heading(network: Network, output: Table, hops: int, update: Update) -> str:
 
 
 def _term_line(network: Network, output: Table, term: Term) -> str:
-    text = _AGGREGATORS[term.aggregator]
+    text = _AGGREGATORS.get(term.aggregator, f"+ {term.aggregator.name.lower()}")
     if term.relation:
         is_only = term.relation == ONLY_RELATION
         text += " over the edges" if is_only else f" over ({', '.join(term.relation)})"

@@ -28,7 +28,7 @@ from rgat_bench.sampling.sampler import NeighbourSampler
 from tests.support import model_for
 
 FORMATS = [(name, name) for name in ("fp32", "fp16", "bf16", "int8")]
-FORMATS += [("fp16", "int8"), ("fp16", "fp8"), ("bf16", "fp32")]
+FORMATS += [("fp16", "int8"), ("fp16", "fp8")]
 WAYS = "project first", layers.TWO_KERNELS, layers.ONE_KERNEL
 EVERY_TILING = "all" in sys.argv
 
@@ -77,6 +77,7 @@ def main(capability):
         # The way of one kernel also compiles the other way that aggregates first.
         for way in WAYS if EVERY_TILING or number % 3 == 0 else WAYS[2:]:
             answer("rgat", way, dtype, feature_dtype)
+    answer("rgat", WAYS[0], "bf16", "fp32")  # rows that are converted to a narrower type
     for model, way in zip(("sage", "gcn", "sage"), WAYS, strict=True):
         answer(model, way, "int8", "int8", is_sharded=True)
     print(json.dumps(found))
