@@ -97,6 +97,7 @@ def modelled(monkeypatch, small):
     monkeypatch.setattr("rgat_bench.analysis.trials.own_trial", trial)
 
 
+@pytest.mark.slow
 def test_a_slowdown_of_four_percent_exits_with_3(modelled, small, capsys):
     sides = ["--base=--seconds 0.1", "--new", "--seconds=0.10417"]
     assert main(["compare", *sides, *flags(small | TIMED), "--output", "guard"]) == 3

@@ -152,6 +152,7 @@ def first_screen(*paths):
 
 
 @pytest.mark.parametrize(("scenario", "percentile"), [("SingleStream", 90), ("MultiStream", 99)])
+@pytest.mark.slow
 def test_a_streams_result_is_loadgens_own_figure(golden, scenario, percentile):
     run(**golden.options, scenario=scenario, count=700, device="cpu")
     line = rf"Early stopping {percentile}\S* percentile estimate: (\d+)"

@@ -71,6 +71,7 @@ def test_numpy_arrays_load_exactly(ids):
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.slow
 def test_a_graph_with_types_as_ogb_keeps_it(is_saved):
     module = typed_sage(data := typed_graph())
     counts = {name: data[name].num_nodes for name in sorted(data.node_types)}

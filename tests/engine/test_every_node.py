@@ -193,6 +193,7 @@ class Counting(fused.FusedCpuBackend):
 
 
 @pytest.mark.parametrize("sampling", ["shared", "disjoint"])
+@pytest.mark.slow
 def test_under_loadgen_twice_the_samples_take_twice_the_work(sampling):
     """Each batch reaches the whole graph, and must compute it again."""
     mine = {"dataset": ring(400, 200), "model": pyg.GraphSAGE(12, 8, 2, 5), "backend": Counting}

@@ -131,6 +131,7 @@ def test_one_logit_or_two_classes_get_rankings_beside_accuracy(outputs):
     [(1, torch.nn.Sigmoid()), (3, torch.nn.Sigmoid()), (2, torch.nn.Softmax(1)), (2, None)],
     ids=["one probability", "three labels", "two classes", "two logits"],
 )
+@pytest.mark.slow
 def test_the_scores_are_scikit_learns(outputs, ending):
     metrics = pytest.importorskip("sklearn.metrics")
     mine, truth, _ = case(outputs, lambda x: (x[:, : 3 if outputs == 3 else 1] > 0).long())

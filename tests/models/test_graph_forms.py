@@ -316,6 +316,7 @@ def test_a_bare_squeeze_survives_a_subgraph_of_one_node():
 
 @pytest.mark.parametrize("options", [{}, {"backend": "pyg"}, {"dtype": "int8"}], ids=str)
 @pytest.mark.parametrize("form", ["object", "file", "store"])
+@pytest.mark.slow
 def test_a_type_without_nodes_can_gain_some(options, form, monkeypatch):
     data, relation = typed_graph(), ("coupon", "given_to", "user")
     data["coupon"].x = torch.empty(0, 4)
@@ -355,6 +356,7 @@ class Recommender(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["node_id", "n_id"])
+@pytest.mark.slow
 def test_a_type_may_have_only_ids_and_the_outputs_may_be_one_for_each_item(name):
     data = featureless_first()
     del data["user"].num_nodes
@@ -369,6 +371,7 @@ def test_a_type_may_have_only_ids_and_the_outputs_may_be_one_for_each_item(name)
         Predictor(**mine, fanouts=[1, 1], device="cpu")
 
 
+@pytest.mark.slow
 def test_thirty_types_of_unlike_widths_are_local():
     data = HeteroData()
     for number in range(30):

@@ -43,6 +43,7 @@ def growth_during(server, action):
 
 @on_linux
 @pytest.mark.parametrize("item", ["{}", "[]"])
+@pytest.mark.slow
 def test_a_body_of_empty_inputs_is_refused_cheaply(mine, item):
     body = '{"inputs": [' + ",".join([item] * 350_000) + "]}"
     with serving(**mine) as server:

@@ -227,6 +227,7 @@ def test_the_demo_can_be_rehearsed_and_gets_test01s_fallback():
     assert Path("out", RESULT, "TEST01/accuracy/baseline_accuracy.txt").exists()
 
 
+@pytest.mark.slow
 def test_mlcommons_checker_and_scorer_accept_the_golden_rehearsal(mlcommons, golden, tmp_path):
     submission = submit(**golden.options, **OPEN, quick=True)
     checker = "-m", "submission_checker.main", "--version=v6.1", "--skip-dataset-size-check"
