@@ -373,12 +373,14 @@ def test_a_type_may_have_only_ids_and_the_outputs_may_be_one_for_each_item(name)
 
 @pytest.mark.slow
 def test_thirty_types_of_unlike_widths_are_local():
-    data = HeteroData()
+    data, rng = HeteroData(), np.random.default_rng(0)
     for number in range(30):
-        data[f"t{number}"].x = torch.randn(9, 1 + 3 * number)
-        data[f"t{(number + 7) % 30}", "to", f"t{number}"].edge_index = random_edges(9, 9, 20)
+        data[f"t{number}"].x = torch.randn(40, 1 + 3 * number)
+    for number in range(100):
+        relation = f"t{rng.integers(30)}", f"r{number}", f"t{number % 30}"
+        data[relation].edge_index = random_edges(40, 40, 100)
     layers = {
-        r: pyg.SAGEConv((data[r[0]].x.shape[1], data[r[2]].x.shape[1]), 37) for r in data.edge_types
+        r: pyg.SAGEConv((data[r[0]].x.shape[1], data[r[2]].x.shape[1]), 9) for r in data.edge_types
     }
     module = pyg.Sequential("x, edge_index", [(pyg.HeteroConv(layers), "x, edge_index -> x")])
     with Predictor(dataset=data, model=module, node_type="t0", device="cpu") as predictor:
