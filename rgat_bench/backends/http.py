@@ -102,8 +102,10 @@ class HttpBackend(Backend):
             tensors = protocol.read_response(
                 response.data, response.headers.get(protocol.JSON_LENGTH)
             )
-            listed = [{"name": each} for each in tensors]
-            output = tensors[name or _tensor(listed, protocol.OUTPUT, "output")["name"]]
+            if not name:
+                listed = [{"name": each} for each in tensors]
+                name = _tensor(listed, protocol.OUTPUT, "output")["name"]
+            output = tensors[name]
         except (InputError, KeyError) as error:
             raise RunError(f"{self._url} gave an answer that cannot be read: {error}") from None
         if output.dtype.kind != "f":

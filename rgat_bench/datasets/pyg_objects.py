@@ -88,10 +88,9 @@ def node_count(nodes: Any, name: str, node_type: str) -> int:
 
 def require_sound(matrix: torch.Tensor, where: str) -> None:
     """Checks a sparse matrix's indices, which torch trusts when it loads or reads them."""
-    entries = matrix if matrix.layout == torch.sparse_coo else None
     try:
-        if entries is not None:
-            parts = entries._indices(), entries._values()
+        if matrix.layout == torch.sparse_coo:
+            parts = matrix._indices(), matrix._values()
             torch.sparse_coo_tensor(*parts, matrix.shape, check_invariants=True)
             return
         is_by_row = matrix.layout in (torch.sparse_csr, torch.sparse_bsr)

@@ -24,11 +24,10 @@ class Record:
     name: str
     arguments: tuple
     state: Any
-    items: dict
 
     def __new__(cls, *arguments: object, **named: object) -> "Record":
         record = super().__new__(cls)
-        record.arguments, record.state, record.items = arguments, None, {}
+        record.arguments, record.state = arguments, None
         return record
 
     def __setstate__(self, state: object) -> None:
@@ -39,10 +38,10 @@ class Record:
         return self
 
     def __setitem__(self, key: object, value: object) -> None:
-        self.items[key] = value
+        """Pickle fills a container in this way or by `append`, and no builder reads its items."""
 
     def append(self, item: object) -> None:
-        self[len(self.items)] = item
+        pass
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

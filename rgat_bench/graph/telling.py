@@ -20,12 +20,17 @@ Places = dict[Relation, np.ndarray]
 def telling_seeds(graph: Graph, seed_type: str) -> np.ndarray:
     """Returns seeds with no edge and with one, and one from which each relation is reached."""
     seeds, _ = paths_to_every_relation(graph, seed_type)
+    lonely = lonely_seeds(graph, seed_type)
+    return np.array(list(dict.fromkeys([*lonely[:2], *seeds, *lonely[2:]])), np.int64)
+
+
+def lonely_seeds(graph: Graph, seed_type: str) -> list[int]:
+    """Returns a seed with no edge and one with one edge, overall and then for each relation."""
     nodes = evenly_spaced(graph.node_counts[seed_type], _SEARCHED)
     into_seeds = (edges for r, edges in graph.adjacency.items() if r.target == seed_type)
     degrees = [offsets[nodes + 1] - offsets[nodes] for offsets, _ in into_seeds]
     degrees.insert(0, sum(degrees, np.zeros_like(nodes)))
-    lonely = [node for each in degrees for count in (0, 1) for node in nodes[each == count][:1]]
-    return np.array(list(dict.fromkeys([*lonely[:2], *seeds, *lonely[2:]])), np.int64)
+    return [node for each in degrees for count in (0, 1) for node in nodes[each == count][:1]]
 
 
 class _Way(NamedTuple):

@@ -15,7 +15,7 @@ def set_eval_mode(module: nn.Module) -> None:
     loops = [
         (layer, name)
         for layer in module.modules()
-        for name, sets_the_mode in (("train", _is_usual_train), ("eval", _is_usual_eval))
+        for name, sets_the_mode in (("train", _is_usual_train), ("eval", _takes))
         if not sets_the_mode(getattr(layer, name))
     ]
     for layer, name in loops:
@@ -36,10 +36,6 @@ def _is_usual_train(method: Callable) -> bool:
     first = next(iter(inspect.signature(method).parameters.values()))
     takes_a_flag = first.name in _FLAGS or isinstance(first.default, bool)
     return takes_a_flag or bool(_names_in(method) & {"train", "training"})
-
-
-def _is_usual_eval(method: Callable) -> bool:
-    return _takes(method)
 
 
 def _takes(method: Callable, *arguments: object) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rgat_bench.graph.dataset import Dataset, evenly_spaced
-from rgat_bench.graph.telling import Places, ends_of, paths_to_every_relation, telling_seeds
+from rgat_bench.graph.telling import Places, ends_of, lonely_seeds, paths_to_every_relation
 from rgat_bench.graph.topology import Adjacency, Graph, Relation
 from rgat_bench.machine import affordable_values
 from rgat_bench.models.importing.calling import Call, Caller, CallStack, tensors_in
@@ -72,16 +72,15 @@ def _neighbourhoods(
     graph: Graph, seed_type: str, hops: int, max_rows: int
 ) -> tuple[dict[str, np.ndarray], Places]:
     """Follows a few edges of each node, for as many of the hops as stay small."""
-    _, places = paths_to_every_relation(graph, seed_type)
+    reaching, places = paths_to_every_relation(graph, seed_type)
     # A type or a relation that no seed reaches must still not look empty.
     places = {
         r: np.union1d(own, evenly_spaced(len(graph.adjacency[r].sources), 2))
         for r, own in places.items()
     }
     spaced = min(_SPACED_SEEDS, max_rows // (_FANOUT + 1))
-    seeds = np.union1d(
-        telling_seeds(graph, seed_type), evenly_spaced(graph.node_counts[seed_type], spaced)
-    )
+    telling = np.array([*reaching, *lonely_seeds(graph, seed_type)], np.int64)
+    seeds = np.union1d(telling, evenly_spaced(graph.node_counts[seed_type], spaced))
     first_nodes = {name: evenly_spaced(count, 2) for name, count in graph.node_counts.items()}
     first_nodes[seed_type] = np.union1d(first_nodes[seed_type], seeds)
     nodes = _with_ends(graph, first_nodes, places)
