@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import rgat_bench
-from rgat_bench.records import as_range
+from rgat_bench.records.results import as_range
 from rgat_bench.tools import forecast as command
 
 _SECONDS = 25

@@ -10,7 +10,7 @@ from .padding.collater import combine as combine
 from .padding.loader import FixedSizeNeighbourLoader as FixedSizeNeighbourLoader
 from .padding.size import FixedSize as FixedSize
 from .padding.size import StreamPackingSampler as StreamPackingSampler
-from .records import Optimisation as Optimisation
+from .records.results import Optimisation as Optimisation
 from .tools.accuracy import accuracy as accuracy
 from .tools.bench import bench as bench
 from .tools.check import check as check

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, create_model
 from rgat_bench import Backend, Capabilities
 from rgat_bench.backends.fused.backend import create
 from rgat_bench.harness import monitors
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 
 class Echo(Backend):

@@ -244,7 +244,7 @@ def install(capability=(9, 0), trouble=None, triton=None, rocm=None):
     import torch_geometric  # noqa: F401  # it must not see a GPU as it loads
     import triton as real_triton
 
-    from rgat_bench.models.importing.locality import sizes
+    from rgat_bench.importing.locality import sizes
 
     _install_kernels(trouble)
     sizes._DISPATCHERS += (__name__,)  # the stand-in counts as torch, and not as a user's code

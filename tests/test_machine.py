@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rgat_bench import Backend, InputError, doctor, generate, machine, run
+from rgat_bench import Backend, InputError, doctor, generate, run
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.cli.main import main
 from rgat_bench.engine.engine import Engine
@@ -21,7 +21,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.workers import local
 from rgat_bench.files import folders
 from rgat_bench.graph import paging
-from rgat_bench.host import hardware
+from rgat_bench.host import hardware, machine
 from tests.support import ROOT
 
 MB = 10**6
@@ -101,7 +101,7 @@ def test_an_emptied_kernel_cache_is_compiled_again():
 
 CONSTANT = 0x1122334455667788
 KERNEL = f"""
-from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.host.compiled import kept_kernel
 
 @kept_kernel()
 def add(number):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from rgat_bench.analysis.bench_result import Ceilings, LoadCurve
-from rgat_bench.devices import choose_device, hide_other_gpus
 from rgat_bench.engine.choice import request_for
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import open_inputs
@@ -16,6 +15,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.harness.load_sweep import LoadSweep
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.sut import SAMPLES_KEPT
+from rgat_bench.host.devices import choose_device, hide_other_gpus
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.facts import graph_facts, model_facts

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, computed_field
 
 from rgat_bench.harness.result import LoadPoint
-from rgat_bench.records import Record, as_percentages, as_ratio, counted, gigabytes
+from rgat_bench.records.results import Record, as_percentages, as_ratio, counted, gigabytes
 from rgat_bench.runtime.result import GraphFacts, ModelFacts, Work
 
 BENCH_FILE = "bench.json"

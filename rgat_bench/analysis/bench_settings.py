@@ -10,8 +10,8 @@ from rgat_bench.backends.registry import DEFAULT_BACKENDS
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.graph.formats import FORMATS, Dtype
 from rgat_bench.harness.settings import Amount
-from rgat_bench.pickling import NameOrObject, PickledOption
-from rgat_bench.settings import BatchSize, Listed, SmallCount, option
+from rgat_bench.options.pickling import NameOrObject, PickledOption
+from rgat_bench.options.settings import BatchSize, Listed, SmallCount, option
 
 
 class Configuration(NamedTuple):

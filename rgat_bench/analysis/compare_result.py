@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, computed_field
 
 from rgat_bench.analysis.intervals import MIN_PAIRS, Change, Verdict
-from rgat_bench.records import Record
+from rgat_bench.records.results import Record
 
 COMPARE_FILE = "compare.json"
 

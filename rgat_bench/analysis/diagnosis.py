@@ -13,7 +13,6 @@ from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import published_bytes
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.devices import choose_device, require_numbered_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.files.folders import cache_folder
@@ -21,12 +20,13 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
+from rgat_bench.host.devices import choose_device, require_numbered_gpu
 from rgat_bench.host.hardware import describe_system, ecc_check
+from rgat_bench.host.machine import total_memory
 from rgat_bench.host.versions import version_checks
-from rgat_bench.machine import total_memory
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.models.registry import find_model
-from rgat_bench.records import Check
+from rgat_bench.records.results import Check
 
 
 def diagnose(data: DataSettings, model_path: Path | None, device: str | None) -> list[Check]:

@@ -14,10 +14,10 @@ from torch_geometric.utils import to_torch_csr_tensor
 from rgat_bench.analysis.bench_result import EveryNode
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.resolve import Choices, resolve
-from rgat_bench.models.importing.imported import ImportedModule
-from rgat_bench.models.importing.probes import agree
-from rgat_bench.models.importing.running import TooLargeError, WholeGraph
-from rgat_bench.progress import log
+from rgat_bench.importing.imported import ImportedModule
+from rgat_bench.importing.probes import agree
+from rgat_bench.importing.running import TooLargeError, WholeGraph
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.settings import RunSettings
 
 

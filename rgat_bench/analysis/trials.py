@@ -18,12 +18,12 @@ from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.result import Performance
 from rgat_bench.harness.rules import MIN_QUERIES
 from rgat_bench.host.isolation import call_isolated
-from rgat_bench.progress import log
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.result import RunResult, cautions_about, own_result
 from rgat_bench.runtime.run import make_run
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
-from rgat_bench.settings import DEFAULT_BATCH_SIZE
 
 
 class Trial(NamedTuple):

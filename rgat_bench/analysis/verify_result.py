@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import computed_field
 
 from rgat_bench.graph.formats import TOLERANCES
-from rgat_bench.records import Check, Record
+from rgat_bench.records.results import Check, Record
 
 VERIFY_FILE = "verify.json"
 _ANSWERS = {"classes": "classes", "yes or no": "labels", "regression": "values"}

@@ -39,7 +39,7 @@ from rgat_bench.graph.tasks import Kind
 from rgat_bench.graph.telling import telling_seeds
 from rgat_bench.graph.topology import Graph
 from rgat_bench.host.hardware import describe_system
-from rgat_bench.progress import log, timed_progress
+from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _ON_STORED_ROWS = "on the stored rows"

@@ -15,7 +15,7 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.topology import Ranking
 from rgat_bench.models.base import Model
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 

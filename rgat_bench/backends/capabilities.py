@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError
+from rgat_bench.host.devices import CPU
 from rgat_bench.models.base import Model
 from rgat_bench.network.description import BASIC_OPERATIONS, Network
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.registry import BUILT_IN, Factory, find_backend
 from rgat_bench.errors import InputError
-from rgat_bench.pickling import PickledOption
-from rgat_bench.settings import flag, validated
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.options.settings import flag, validated
 
 _PARSERS_OWN = ("help", "version")
 UNKNOWN_DTYPE = "unknown"

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
-from rgat_bench.devices import GPU
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
+from rgat_bench.host.devices import GPU
 from rgat_bench.network.description import BASIC_OPERATIONS, WIRINGS, Aggregator, Network, Term
 from rgat_bench.network.edges import TermEdges
 from rgat_bench.network.interpreter import RowsByType, run_on_subgraph
 from rgat_bench.network.rowwise import ROW_OPERATIONS
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.subgraph import Subgraph
 

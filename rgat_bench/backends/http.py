@@ -8,12 +8,12 @@ from urllib.parse import quote
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from rgat_bench import protocol
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.client_load import ClientLoad
+from rgat_bench.endpoints import protocol
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.settings import Settings, option
+from rgat_bench.options.settings import Settings, option
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse

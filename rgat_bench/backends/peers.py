@@ -17,11 +17,11 @@ from torch import Tensor
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.pinning import pinned_in_place
 from rgat_bench.backends.widths import round_up
-from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_space
 from rgat_bench.graph.stores.shared import shared_memory_folder
-from rgat_bench.machine import require_memory
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import require_memory
 
 _Value = TypeVar("_Value")
 _Name = TypeVar("_Name")

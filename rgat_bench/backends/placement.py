@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.widths import widened
-from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.topology import Graph
-from rgat_bench.machine import free_memory
-from rgat_bench.progress import report_progress
-from rgat_bench.records import Optimisation
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import free_memory
+from rgat_bench.records.progress import report_progress
+from rgat_bench.records.results import Optimisation
 
 _PIECE_ROWS = 16_384
 _USABLE_SHARE = 0.9  # the rest is for CUDA's libraries, logits and pieces in transit

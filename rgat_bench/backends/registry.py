@@ -8,9 +8,9 @@ from pydantic import ConfigDict
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import Dtype
-from rgat_bench.imports import load_callable
-from rgat_bench.pickling import NameOrObject, PickledOption
-from rgat_bench.settings import Settings, option
+from rgat_bench.options.imports import load_callable
+from rgat_bench.options.pickling import NameOrObject, PickledOption
+from rgat_bench.options.settings import Settings, option
 
 if TYPE_CHECKING:
     from rgat_bench.backends.base import Backend, Workload

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from threading import Lock, local
 from typing import Any, NamedTuple
 
-from rgat_bench.timeline import add_span
+from rgat_bench.records.timeline import add_span
 
 OTHER = "other"
 _ON_GPU, _IN_BACKEND = "\0gpu ", "\0backend"  # no stage's own name starts like these

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import is_gpu
+from rgat_bench.host.devices import is_gpu
 
 _Item = TypeVar("_Item")
 

@@ -10,9 +10,9 @@ import rgat_bench
 from rgat_bench.cli import text
 from rgat_bench.cli.text import describe_target, summarise
 from rgat_bench.harness.result import Score
-from rgat_bench.records import Check, counted
+from rgat_bench.options.settings import Settings
+from rgat_bench.records.results import Check, counted
 from rgat_bench.runtime.result import RunResult
-from rgat_bench.settings import Settings
 
 
 class Command(NamedTuple):

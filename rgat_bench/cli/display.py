@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from rgat_bench.progress import Progress, log
+from rgat_bench.records.progress import Progress, log
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -11,7 +11,7 @@ from rgat_bench.analysis.compare_result import CompareResult
 from rgat_bench.analysis.forecasting.result import ForecastResult
 from rgat_bench.analysis.verify_result import VerifyResult
 from rgat_bench.harness.result import Performance, Score
-from rgat_bench.records import as_percentages, shares_of
+from rgat_bench.records.results import as_percentages, shares_of
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.tuned import TuneResult
 

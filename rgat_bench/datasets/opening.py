@@ -19,8 +19,8 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
-from rgat_bench.imports import load_callable
-from rgat_bench.pickling import PickledOption
+from rgat_bench.options.imports import load_callable
+from rgat_bench.options.pickling import PickledOption
 
 _IGBH_ONLY = ("layout", "num_classes")
 _GRAPHBOLT_ONLY = ("task", "node_features")

@@ -38,7 +38,7 @@ from rgat_bench.graph.prepared_dataset import Preparation, origin_of
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, Attribute, Graph, Relation, compress
-from rgat_bench.machine import free_memory, require_memory
+from rgat_bench.host.machine import free_memory, require_memory
 
 _NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
 _NO_NODE_DATA = ("x", MATRIX, "train_idx", "val_idx", "test_idx")

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import Dtype
-from rgat_bench.pickling import NAMED_IN_JSON, NameOrObject, PickledOption
-from rgat_bench.settings import Listed, Metric, Settings, option
+from rgat_bench.options.pickling import NAMED_IN_JSON, NameOrObject, PickledOption
+from rgat_bench.options.settings import Listed, Metric, Settings, option
 
 DEFAULT_DATASET = "igbh-dgl-tiny"
 PYG_FILE, GRAPHBOLT = "pyg", "graphbolt"

@@ -11,7 +11,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.features import FeatureTable, with_new_rows
-from rgat_bench.machine import require_memory
+from rgat_bench.host.machine import require_memory
 
 
 @torch.no_grad()

@@ -8,17 +8,17 @@ from rgat_bench.backends.capabilities import Request
 from rgat_bench.backends.declarations import Declaration, built_in_options
 from rgat_bench.backends.fused.backend import gpu_fanout_obstacle, triton_obstacle
 from rgat_bench.backends.registry import DEFAULT_BACKENDS, SAMPLER_BACKENDS
-from rgat_bench.devices import GPU, choose_device, is_gpu, kind_of
 from rgat_bench.engine.inputs import Inputs
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, KernelError
+from rgat_bench.host.devices import GPU, choose_device, is_gpu, kind_of
 from rgat_bench.host.isolation import restart_cause
-from rgat_bench.machine import usable_cores
+from rgat_bench.host.machine import usable_cores
 from rgat_bench.models.base import Model, example_model
 from rgat_bench.models.registry import MODELS, find_model
-from rgat_bench.pickling import PickledOption
-from rgat_bench.progress import log
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, flag
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, flag
+from rgat_bench.records.progress import log
 
 REMEDY = "; --backend pyg with its usual sampler runs without these kernels"
 

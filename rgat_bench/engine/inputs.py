@@ -19,8 +19,8 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
+from rgat_bench.host.machine import free_memory
 from rgat_bench.host.precision import TRUE_FP32
-from rgat_bench.machine import free_memory
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
 from rgat_bench.models.registry import find_model
@@ -28,12 +28,12 @@ from rgat_bench.models.remote import RemoteModel
 from rgat_bench.models.seeding import model_making_lock, seeded
 from rgat_bench.models.training import Trainer
 from rgat_bench.models.truncated import Truncated
-from rgat_bench.pickling import PickledOption
-from rgat_bench.progress import log
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.options.settings import as_typed
+from rgat_bench.records.progress import log
 from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.settings import SamplingSettings
-from rgat_bench.settings import as_typed
 
 _Opener = Callable[..., Dataset]
 
@@ -132,9 +132,9 @@ def _with_module(
     settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
 ) -> Inputs:
     # These import PyG, which takes seconds.
-    from rgat_bench.models.importing.fitting import Wishes
-    from rgat_bench.models.importing.imported import ImportedModule
-    from rgat_bench.models.importing.loading import lazy_parameters, load_module, may_draw_weights
+    from rgat_bench.importing.fitting import Wishes
+    from rgat_bench.importing.imported import ImportedModule
+    from rgat_bench.importing.loading import lazy_parameters, load_module, may_draw_weights
 
     file, sampling = settings.model.model_path, settings.sampling
     dataset = open_data(self_loops=False, keeps_sparse=not sampling.fanouts)

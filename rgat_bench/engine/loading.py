@@ -14,7 +14,6 @@ from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration
 from rgat_bench.backends.http import HttpBackend
 from rgat_bench.backends.registry import BUILT_IN, HTTP_BACKEND, find_backend
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import CPU
 from rgat_bench.engine.answers import Output, not_finite_feature
 from rgat_bench.engine.changes import on_grown_graph
 from rgat_bench.engine.resolve import Choices
@@ -25,11 +24,12 @@ from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
 from rgat_bench.graph.paging import load_into_memory
+from rgat_bench.host.devices import CPU
+from rgat_bench.host.machine import room_for_files
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.host.precision import TRUE_FP32
-from rgat_bench.machine import room_for_files
-from rgat_bench.progress import log, timed_progress
-from rgat_bench.records import Optimisation
+from rgat_bench.records.progress import log, timed_progress
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _MAX_CONCURRENCY = 1024

@@ -15,8 +15,8 @@ from rgat_bench.graph.dataset import NO_LABEL, Dataset
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.topology import Attribute, Relation
 from rgat_bench.host.precision import TRUE_FP32
-from rgat_bench.models.importing.imported import ImportedModule
-from rgat_bench.models.importing.taps import without_taps
+from rgat_bench.importing.imported import ImportedModule
+from rgat_bench.importing.taps import without_taps
 from rgat_bench.models.seeding import model_making_lock
 
 

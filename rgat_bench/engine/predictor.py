@@ -15,7 +15,6 @@ import torch
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.datasets.selection import node_ids
-from rgat_bench.devices import GPU, is_gpu, on_the_first_gpu
 from rgat_bench.engine.changes import prepared_update
 from rgat_bench.engine.loading import LocalBackend
 from rgat_bench.engine.resolve import resolve
@@ -23,11 +22,12 @@ from rgat_bench.engine.settings import EngineSettings, MachineSettings, OutputSe
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
-from rgat_bench.keywords import takes_options
+from rgat_bench.host.devices import GPU, is_gpu, on_the_first_gpu
 from rgat_bench.models.registry import ModelSettings
 from rgat_bench.network.printer import network_as_text
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 from rgat_bench.sampling.settings import SamplingSettings
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 
 
 class PredictorSettings(Settings):

@@ -10,7 +10,6 @@ from rgat_bench import __version__
 from rgat_bench.backends.capabilities import Capabilities, Request
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.igbh.reader import IGBH
-from rgat_bench.devices import hide_other_gpus, is_gpu, kind_of
 from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
 from rgat_bench.engine.inputs import Inputs, open_inputs
 from rgat_bench.engine.settings import EngineSettings
@@ -19,11 +18,12 @@ from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.tasks import Task
 from rgat_bench.host.code import package_digest
+from rgat_bench.host.devices import hide_other_gpus, is_gpu, kind_of
+from rgat_bench.host.machine import limit_private_memory
 from rgat_bench.host.memory import return_freed_memory
-from rgat_bench.machine import limit_private_memory
 from rgat_bench.models.base import Model
-from rgat_bench.pickling import PickledOption
-from rgat_bench.progress import log
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.records.progress import log
 from rgat_bench.sampling.registry import find_sampler
 
 

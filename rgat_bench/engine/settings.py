@@ -7,11 +7,11 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.devices import Device
 from rgat_bench.errors import InputError, reading
+from rgat_bench.host.devices import Device
 from rgat_bench.models.registry import ModelSettings
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
 from rgat_bench.sampling.settings import SamplingSettings
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
 
 _HOT_SHARE = 0.05
 

@@ -16,8 +16,8 @@ from rgat_bench.backends.placement import ranked_rows
 from rgat_bench.backends.streams import Pool
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Ranking
-from rgat_bench.machine import require_memory
-from rgat_bench.records import Optimisation
+from rgat_bench.host.machine import require_memory
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.bounds import max_subgraph_size
 
 FETCH_SLOTS = 2  # one batch is fetched while another is computed

@@ -11,7 +11,6 @@ import torch
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import is_gpu
 from rgat_bench.engine.checking.opening import check_answers
 from rgat_bench.engine.choice import REMEDY, may_fall_back
 from rgat_bench.engine.loading import LocalBackend, load_workload
@@ -20,6 +19,7 @@ from rgat_bench.engine.workers.cluster import ray_pool
 from rgat_bench.engine.workers.local import local_pool
 from rgat_bench.engine.workers.pool import WorkerPool
 from rgat_bench.errors import InputError, KernelError, RunError
+from rgat_bench.host.devices import is_gpu
 from rgat_bench.host.isolation import RestartError, can_restart, on_crash
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from threading import Lock
 import numpy as np
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.devices import is_gpu
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
+from rgat_bench.host.devices import is_gpu
 
 
 class Target:

@@ -7,7 +7,6 @@ import numpy as np
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range
-from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.patches import patch_for
 from rgat_bench.graph.topology import (
@@ -18,6 +17,7 @@ from rgat_bench.graph.topology import (
     damaged_edges,
     edge_keys,
 )
+from rgat_bench.host.compiled import kept_kernel
 
 
 class Additions(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
-from rgat_bench.machine import require_memory
+from rgat_bench.host.machine import require_memory
 
 _MIN_SAMPLED_ROWS, _SAMPLED_VALUES = 1024, 1 << 21
 # Columns of one range lose 1% of their deviation in int8, and 3% in fp8.

@@ -14,7 +14,7 @@ from rgat_bench.files.stamps import MappedFiles
 from rgat_bench.graph.balancing import columns_for
 from rgat_bench.graph.features import Columns, FeatureTable, RowReader, dtype_name
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
-from rgat_bench.machine import require_memory
+from rgat_bench.host.machine import require_memory
 
 NO_LABEL = -1
 EDGE_DATA = ("edge_attr", "edge_weight", "edge_type")

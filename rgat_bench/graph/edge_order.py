@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Adjacency, EdgeList
+from rgat_bench.host.compiled import kept_kernel
 
 
 def put_in_stored_order(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from rgat_bench.settings import OneOf
+from rgat_bench.options.settings import OneOf
 
 
 class NumberFormat(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from numba import types
 from torch import Tensor
 
-from rgat_bench.files.compiled import kept_kernel
-from rgat_bench.progress import timed_progress
+from rgat_bench.host.compiled import kept_kernel
+from rgat_bench.records.progress import timed_progress
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.uintp, types.uintp, types.intc))
 _PAGE, _RANDOM, _WILL_NEED = mmap.PAGESIZE, 1, 3  # the numbers of Linux and macOS

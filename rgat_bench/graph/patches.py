@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.host.compiled import kept_kernel
 
 
 @kept_kernel()

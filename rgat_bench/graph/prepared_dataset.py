@@ -29,8 +29,8 @@ from rgat_bench.graph.stores.parts import (
 )
 from rgat_bench.graph.stores.prepared import BALANCED, PreparedStore, StorePart
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, relation_labels
-from rgat_bench.machine import free_memory, require_memory
-from rgat_bench.progress import log
+from rgat_bench.host.machine import free_memory, require_memory
+from rgat_bench.records.progress import log
 
 DEFAULT_MEMORY_LIMIT = 1_500_000_000
 _PIECE_EDGES = 1 << 22

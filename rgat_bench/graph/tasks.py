@@ -6,7 +6,7 @@ import numpy as np
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import NO_LABEL, Dataset
-from rgat_bench.settings import Metric
+from rgat_bench.options.settings import Metric
 
 Kind = Literal["classes", "yes or no", "regression"]
 """Under "yes or no", each output is the logit, or the probability, of a label of its own."""

@@ -8,8 +8,8 @@ from typing import get_args
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import Scenario
-from rgat_bench.progress import log
-from rgat_bench.settings import read_config
+from rgat_bench.options.settings import read_config
+from rgat_bench.records.progress import log
 
 # Each key maps to its upper limit. LoadGen holds a latency as 64-bit nanoseconds.
 _FRACTIONAL_KEYS = {"target_qps": 1e20, "target_latency": 1e12, "target_latency_percentile": 100}

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from rgat_bench.engine.engine import Engine
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _FIRST_WARNING_SECONDS = 120.0  # the first batch may compile kernels
 _MIN_WARNING_SECONDS = 15.0

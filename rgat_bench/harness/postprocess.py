@@ -12,7 +12,7 @@ from rgat_bench.harness.accuracy_log import AccuracyLog
 from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.official import ACCURACY_TARGET, is_official
 from rgat_bench.harness.result import Score
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 CLASS_TYPE, OUTPUT_TYPE = np.dtype("<i8"), np.dtype("<f4")
 

@@ -14,7 +14,7 @@ from rgat_bench.harness.plan import check_memory, planned_samples, planned_secon
 from rgat_bench.harness.rules import MIN_QUERIES, Rules, set_rate
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.targets import REPEAT_MARGINS, calibrate_target, recalibrate_target
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _MAX_HALVINGS = 8
 _SHARES_OF_PEAK = 1.0, 0.95, 0.9, 0.8, 0.65, 0.5, 0.25, 0.1

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import model_serializer
 
-from rgat_bench.records import Record
+from rgat_bench.records.results import Record
 
 Mode = Literal["performance", "accuracy", "find-peak"]
 

@@ -9,8 +9,8 @@ from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.plan import check_memory, loaded_samples
 from rgat_bench.harness.settings import LoadSettings, ModeSettings
-from rgat_bench.progress import log
-from rgat_bench.settings import flag
+from rgat_bench.options.settings import flag
+from rgat_bench.records.progress import log
 
 _QUICK_SECONDS = 5
 _MAX_PLAUSIBLE_LATENCY = 15

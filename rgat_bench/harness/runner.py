@@ -30,8 +30,8 @@ from rgat_bench.harness.monitors import warn_when_stuck
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.sut import QSL, SUT
-from rgat_bench.progress import report_progress
-from rgat_bench.settings import DEFAULT_BATCH_SIZE
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE
+from rgat_bench.records.progress import report_progress
 
 _PROGRESS_SECONDS = 0.5
 _WARM_UP_SECONDS = 0.5

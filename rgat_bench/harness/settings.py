@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 
 Scenario = Literal["Offline", "Server", "SingleStream", "MultiStream"]
 _Count = Annotated[int, Field(gt=0, lt=2**40)]

@@ -8,7 +8,7 @@ from rgat_bench.harness.logs import DetailLog
 from rgat_bench.harness.plan import query_size
 from rgat_bench.harness.rules import Rules, set_latency, set_rate
 from rgat_bench.harness.runner import Runner, WarmUp
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _TASK = "Calibrating the target"
 # These multiply Offline's target, on top of LoadGen's own 1.1. A run that ends early shows that

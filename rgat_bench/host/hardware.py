@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from rgat_bench.devices import is_gpu
-from rgat_bench.machine import total_memory, usable_cores
-from rgat_bench.records import Check
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import total_memory, usable_cores
+from rgat_bench.records.results import Check
 
 _PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
 _CPU_INFO = Path("/proc/cpuinfo")

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.files.folders import scratch_folder
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 # Faulting in large temporary tensors a small page at a time can halve a stock backend's speed.
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}

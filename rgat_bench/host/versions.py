@@ -11,7 +11,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from rgat_bench.records import Check
+from rgat_bench.records.results import Check
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -16,7 +16,7 @@ from rgat_bench.graph.topology import Schema
 from rgat_bench.models.base import Model, Shape, random_model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, find_model
 from rgat_bench.models.state_dicts import state_dict_in, without_wrappers
-from rgat_bench.settings import Fanouts
+from rgat_bench.options.settings import Fanouts
 
 _PYG_NAMES = {"lin.weight": "fc.weight", "att_src": "attn_l", "att_dst": "attn_r"}
 _PYG_KEY = re.compile(r"convs\.(\d+)\.convs\.<?.+?_{2,3}(?P<name>[^_].*?)_{2,3}[^_].*?>?\.(.+)")

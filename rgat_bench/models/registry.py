@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rgat_bench.errors import InputError
-from rgat_bench.imports import load_callable
-from rgat_bench.pickling import NameOrObject, PickledOption
-from rgat_bench.settings import OneOf, Settings, keyword_only, option
+from rgat_bench.options.imports import load_callable
+from rgat_bench.options.pickling import NameOrObject, PickledOption
+from rgat_bench.options.settings import OneOf, Settings, keyword_only, option
 
 if TYPE_CHECKING:
     from rgat_bench.models.base import Model

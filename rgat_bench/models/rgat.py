@@ -15,9 +15,9 @@ from rgat_bench.network.description import (
     Update,
 )
 from rgat_bench.network.interpreter import RowsByType, softmax_by_target
+from rgat_bench.options.settings import OFFICIAL_FANOUTS
+from rgat_bench.records.timeline import span
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import OFFICIAL_FANOUTS
-from rgat_bench.timeline import span
 
 ATTENTION_SLOPE = 0.2
 ACTIVATION_SLOPE = 0.01

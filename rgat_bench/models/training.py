@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from rgat_bench.devices import CPU
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.host.devices import CPU
 from rgat_bench.models.base import Model, Recipe, random_model
-from rgat_bench.progress import log, timed_progress
+from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _MIN_EVALUATION_BATCH = 256

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Adjacency, Attribute, Graph, Relation
+from rgat_bench.host.compiled import kept_kernel
 from rgat_bench.network.description import Aggregator, Column, EdgeFeatures, Term
 from rgat_bench.sampling import kernels
 from rgat_bench.sampling.subgraph import Subgraph

@@ -20,8 +20,8 @@ from rgat_bench.network.description import (
 )
 from rgat_bench.network.edges import TermEdges, as_rows, term_edges
 from rgat_bench.network.planning import attribute_tables, planned_updates
+from rgat_bench.records.timeline import span
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.timeline import span
 
 RowsByType = dict[str, Tensor]
 EdgesOf = Callable[[Term, int], TermEdges]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.conf import Conf, read_conf
 from rgat_bench.harness.rules import Rules
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import TUNED_CONF
 

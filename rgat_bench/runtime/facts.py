@@ -13,9 +13,9 @@ from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECOND
 from rgat_bench.models.base import Model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelSettings
 from rgat_bench.models.remote import RemoteModel
+from rgat_bench.options.settings import OFFICIAL_FANOUTS
 from rgat_bench.runtime.result import GENERATED, GraphFacts, ModelFacts
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.settings import OFFICIAL_FANOUTS
 
 
 def run_args(settings: RunSettings, choices: Choices) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, get_origin
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.settings import Settings, as_typed, choices_of, flag, has_flag, is_operand
+from rgat_bench.options.settings import Settings, as_typed, choices_of, flag, has_flag, is_operand
 
 _TAKE_FLAGS = ("--base", "--new")
 

@@ -10,7 +10,7 @@ from typing import Any
 from rgat_bench.errors import InputError, reading
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.summary_log import SUMMARY_LOG
-from rgat_bench.settings import read_config
+from rgat_bench.options.settings import read_config
 
 PERFORMANCE = Path("performance/run_1")
 ACCURACY = Path("accuracy")

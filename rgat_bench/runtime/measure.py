@@ -9,7 +9,6 @@ import torch
 from rgat_bench import __version__
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.backends.stopwatch import StageSeconds
-from rgat_bench.devices import IPU
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.graph.formats import FORMATS
@@ -17,6 +16,7 @@ from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, Accurac
 from rgat_bench.harness.procedure import run_test
 from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.sut import RESPOND
+from rgat_bench.host.devices import IPU
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.host.memory import PeakMemory
 from rgat_bench.runtime.confs import read_confs, rules_for

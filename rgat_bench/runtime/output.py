@@ -9,7 +9,7 @@ from pathlib import Path
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import require_writable
 from rgat_bench.files.folders import kept_folder, scratch_folder
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _RUN_FILES = ("mlperf_log_*", "results.json", "accuracy.txt", "trace.json")
 

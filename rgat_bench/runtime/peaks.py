@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rgat_bench.backends.fused.cpu.instruction_sets import CPU_FORMATS, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
-from rgat_bench.devices import FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
+from rgat_bench.host.devices import FP8_CAPABILITY, GPU, is_gpu
+from rgat_bench.host.machine import free_memory
 from rgat_bench.host.precision import TRUE_FP32
-from rgat_bench.machine import free_memory
 
 
 class Peaks(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from rgat_bench.errors import reading
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.result import Mode, Performance, Score
-from rgat_bench.records import Optimisation, Record, roughly
+from rgat_bench.records.results import Optimisation, Record, roughly
 
 RESULTS_FILE = "results.json"
 GENERATED = "the graph is generated"

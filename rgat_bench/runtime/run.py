@@ -9,7 +9,7 @@ import sys
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.folders import scratch_folder
 from rgat_bench.host.isolation import call_in, refuse_nesting
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.output import publish, rescue
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings

@@ -16,7 +16,7 @@ from rgat_bench.backends.registry import (
 from rgat_bench.engine.settings import EngineSettings, WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings, ModeSettings
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, Settings, option
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, Settings, option
 
 _MULTI_STREAM_SAMPLES = 8
 PROFILES = {

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from rgat_bench import timeline
 from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.records import timeline
 
 TRACE_FILE = "trace.json"
 _BATCHES_PER_THREAD, _MAX_THREADS = 3, 16

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import Field, field_serializer
 
 from rgat_bench.errors import InputError, reading
-from rgat_bench.progress import log
-from rgat_bench.records import Record, gigabytes
+from rgat_bench.options.settings import flag
+from rgat_bench.records.progress import log
+from rgat_bench.records.results import Record, gigabytes
 from rgat_bench.runtime.settings import RunSettings, system_options
-from rgat_bench.settings import flag
 
 TUNED_FILE = "tuned.json"
 TUNED_CONF = "user.conf"

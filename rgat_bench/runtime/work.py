@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rgat_bench.devices import CPU
 from rgat_bench.engine.inputs import Inputs
 from rgat_bench.graph.topology import Graph, Schema
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
+from rgat_bench.host.devices import CPU
 from rgat_bench.network.description import Aggregator, Network, copied_scale
 from rgat_bench.network.edges import term_edges
 from rgat_bench.network.folding import with_folded_keys

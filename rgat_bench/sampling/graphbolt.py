@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import FeatureTable, tensor_over
 from rgat_bench.graph.topology import Relation
+from rgat_bench.host.devices import is_gpu
 from rgat_bench.sampling.kernels import ID_MASK
 from rgat_bench.sampling.registry import importing_dgl
 from rgat_bench.sampling.sampler import NeighbourSampler, Sampled, Timer

@@ -12,7 +12,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.host.compiled import kept_kernel
 
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.files.compiled import kept_kernel
 from rgat_bench.graph.topology import Graph
+from rgat_bench.host.compiled import kept_kernel
 
 
 class Reach(NamedTuple):

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.devices import is_gpu
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.options.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 
 BATCH_NUMBER: ContextVar[int | None] = ContextVar("batch_number", default=None)
 """Seeds fresh draws. Batches are numbered as they are formed, so thread timing changes nothing."""

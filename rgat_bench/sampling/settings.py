@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rgat_bench.settings import OFFICIAL_FANOUTS, Fanouts, Seed, Settings, as_typed, option
+from rgat_bench.options.settings import OFFICIAL_FANOUTS, Fanouts, Seed, Settings, as_typed, option
 
 
 class SamplingSettings(Settings):

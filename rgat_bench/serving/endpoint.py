@@ -13,11 +13,12 @@ from ipaddress import ip_address
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from rgat_bench import __version__, protocol
+from rgat_bench import __version__
+from rgat_bench.endpoints import protocol
+from rgat_bench.endpoints.protocol import TooManyError
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.progress import log
-from rgat_bench.protocol import TooManyError
+from rgat_bench.records.progress import log
 from rgat_bench.serving.answering import Answerer
 from rgat_bench.serving.metrics import Metrics
 from rgat_bench.serving.questions import QuestionReader

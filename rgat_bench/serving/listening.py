@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from rgat_bench import protocol
-from rgat_bench.devices import on_the_first_gpu
+from rgat_bench.endpoints import protocol
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
-from rgat_bench.progress import log
+from rgat_bench.host.devices import on_the_first_gpu
+from rgat_bench.records.progress import log
 from rgat_bench.serving.endpoint import TOO_MANY_CONNECTIONS, Endpoint
 from rgat_bench.serving.questions import QuestionReader
 from rgat_bench.serving.settings import ServeSettings

@@ -14,7 +14,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rgat_bench.protocol import Body
+from rgat_bench.endpoints.protocol import Body
 
 _SECONDS = [step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rgat_bench.datasets.selection import node_ids
+from rgat_bench.endpoints.protocol import quoted
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.protocol import quoted
 from rgat_bench.serving.settings import EVERY_TYPE, IdAttributes
 
 _INTEGER = re.compile(r"-?[0-9]+")

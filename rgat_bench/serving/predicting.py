@@ -16,9 +16,9 @@ from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import replacing, require_no_input, require_space
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.machine import require_memory
-from rgat_bench.pickling import PickledOption
-from rgat_bench.progress import timed_progress
+from rgat_bench.host.machine import require_memory
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.records.progress import timed_progress
 from rgat_bench.serving.classes import why_no_classes
 from rgat_bench.serving.own_ids import nodes_by_own_ids, own_ids
 from rgat_bench.serving.settings import CSV, NPY, PredictSettings

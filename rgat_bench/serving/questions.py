@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rgat_bench.endpoints.protocol import IDS, OUTPUT, TEXT, TooManyError, quoted
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions, GraphShape
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Relation
-from rgat_bench.protocol import IDS, OUTPUT, TEXT, TooManyError, quoted
 from rgat_bench.serving.own_ids import Names, own_ids
 from rgat_bench.serving.settings import IdAttributes
 

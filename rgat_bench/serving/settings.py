@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.engine.settings import EngineSettings, OutputSettings, WorkloadSettings
 from rgat_bench.errors import InputError
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, option
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, option
 
 SUFFIXES = PARQUET, CSV, NPY = ".parquet", ".csv", ".npy"
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rgat_bench.records import Check
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.folders import MODEL, MODEL_MAPPING, ResultFolder, model_mapping
 from rgat_bench.submission.accuracy_checks import check_accuracy
 from rgat_bench.submission.audit_checks import check_test01

@@ -14,7 +14,7 @@ from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_li
 from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.records import Check
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.folders import ACCURACY, PERFORMANCE
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings

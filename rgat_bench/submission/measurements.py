@@ -7,7 +7,7 @@ from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rgat_bench.errors import InputError, reading
-from rgat_bench.records import Check
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.folders import ResultFolder
 from rgat_bench.submission.rounds import Round, Rule
 

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 import rgat_bench
 from rgat_bench.host.versions import checkout_project
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.result import RunResult
 
 PACKAGE = Path(rgat_bench.__file__).parent

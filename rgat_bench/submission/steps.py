@@ -16,7 +16,7 @@ from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.logs import DETAIL_LOG
 from rgat_bench.harness.summary_log import SUMMARY_LOG
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.folders import ACCURACY, PERFORMANCE
 from rgat_bench.runtime.result import RESULTS_FILE, RunResult, own_result
 from rgat_bench.runtime.run import make_run

@@ -11,15 +11,15 @@ from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL
-from rgat_bench.pickling import objects_among
-from rgat_bench.progress import log
-from rgat_bench.records import Check
+from rgat_bench.options.pickling import objects_among
+from rgat_bench.options.settings import flag
+from rgat_bench.records.progress import log
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.folders import MODEL, PERFORMANCE, find_results
 from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
-from rgat_bench.settings import flag
 from rgat_bench.submission import system
 from rgat_bench.submission.checker import check_result
 from rgat_bench.submission.compliance import run_test

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rgat_bench.errors import InputError
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.folders import read_fields
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.submission.rounds import CURRENT, Round, Rule

@@ -9,7 +9,7 @@ from rgat_bench.errors import reading, writing
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, truncated
 from rgat_bench.harness.logs import DETAIL_LOG
 from rgat_bench.harness.summary_log import SUMMARY_LOG
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from rgat_bench.runtime.folders import ACCURACY, MODEL, PERFORMANCE
 from rgat_bench.runtime.output import set_aside
 from rgat_bench.runtime.result import RunResult

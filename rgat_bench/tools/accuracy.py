@@ -13,9 +13,9 @@ from rgat_bench.files.disk import require_no_input
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score
 from rgat_bench.host.isolation import call_isolated
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Settings, option
 from rgat_bench.runtime.result import RESULTS_FILE, own_result
-from rgat_bench.settings import Settings, option
 
 
 class AccuracySettings(Settings):

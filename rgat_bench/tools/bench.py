@@ -22,13 +22,13 @@ from rgat_bench.backends.registry import DEFAULT_BACKENDS, HTTP_BACKEND, NULL_BA
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, KernelError, RunError
 from rgat_bench.host.isolation import call_isolated
-from rgat_bench.keywords import takes_options
-from rgat_bench.progress import log, timed_progress
-from rgat_bench.records import shares_of
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import flag
+from rgat_bench.records.progress import log, timed_progress
+from rgat_bench.records.results import shares_of
 from rgat_bench.runtime.output import clear_output, publish_texts
 from rgat_bench.runtime.result import PeakRates
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.settings import flag
 
 _Outcome = TypeVar("_Outcome")
 _OptionsOf = Callable[[Configuration], dict[str, Any]]

@@ -6,10 +6,10 @@ from typing import Any
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.keywords import takes_options
-from rgat_bench.records import Check
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Settings, operand, option
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.folders import ResultFolder, find_results
-from rgat_bench.settings import Settings, operand, option
 from rgat_bench.submission.checker import check_result
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES, Round, round_named, round_with
 

@@ -15,16 +15,16 @@ from rgat_bench.analysis.trials import Side, cautions_for, rounds
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.errors import InputError
-from rgat_bench.keywords import takes_options
-from rgat_bench.pickling import objects_among
-from rgat_bench.progress import log, report_progress
-from rgat_bench.records import counted
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.pickling import objects_among
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, flag, option
+from rgat_bench.records.progress import log, report_progress
+from rgat_bench.records.results import counted
 from rgat_bench.runtime.flags import Parser, as_flags
 from rgat_bench.runtime.output import clear_output, publish_texts
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.settings import PresetSettings, RunSettings
 from rgat_bench.runtime.tuned import with_tuned
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, flag, option
 
 _SIDE = (
     'flags of a run, as in --{}="--dtype int8", or a command; in Python, also a dict of keywords'

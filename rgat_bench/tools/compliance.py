@@ -6,10 +6,10 @@ from typing import Any, Literal
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.harness.settings import LoadSettings
-from rgat_bench.keywords import takes_options
-from rgat_bench.records import Check
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Listed, option
+from rgat_bench.records.results import Check
 from rgat_bench.runtime.settings import PresetSettings, RunSettings
-from rgat_bench.settings import Listed, option
 
 
 class ComplianceSettings(WorkloadSettings):

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.devices import Device
-from rgat_bench.keywords import takes_options
-from rgat_bench.records import Check
-from rgat_bench.settings import Settings, option
+from rgat_bench.host.devices import Device
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Settings, option
+from rgat_bench.records.results import Check
 
 
 class DoctorSettings(Settings):

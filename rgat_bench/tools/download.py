@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from rgat_bench.keywords import takes_options
-from rgat_bench.settings import Listed, Settings, operand, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Listed, Settings, operand, option
 
 
 class DownloadSettings(Settings):

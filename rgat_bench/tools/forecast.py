@@ -10,7 +10,7 @@ from rgat_bench.analysis.forecasting.result import (
 )
 from rgat_bench.files.disk import require_writable
 from rgat_bench.host.isolation import call_isolated
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
 from rgat_bench.runtime.output import publish_texts
 
 

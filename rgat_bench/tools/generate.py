@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
-from rgat_bench.keywords import takes_options
-from rgat_bench.settings import Settings, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Settings, option
 
 
 class GenerateSettings(Settings):

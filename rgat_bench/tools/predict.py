@@ -5,7 +5,7 @@ from typing import Any
 
 from rgat_bench.files.disk import require_no_input, require_writable
 from rgat_bench.host.isolation import call_isolated
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
 from rgat_bench.serving.settings import NPY, PredictSettings, require_libraries
 
 

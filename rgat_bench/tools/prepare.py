@@ -7,10 +7,10 @@ from pydantic import Field
 
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import OFFICIAL_MODEL, NameOrFactory, needs_self_loops
-from rgat_bench.pickling import PickledOption
-from rgat_bench.settings import Settings, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.pickling import PickledOption
+from rgat_bench.options.settings import Settings, option
 
 _PROGRAM_BYTES = 350_000_000  # Python, torch and Numba
 

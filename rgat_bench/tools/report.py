@@ -15,12 +15,12 @@ from rgat_bench.analysis.reporting.runs import runs_finding
 from rgat_bench.analysis.verify_result import VERIFY_FILE, VerifyResult
 from rgat_bench.errors import reading, writing
 from rgat_bench.harness.summary_log import SUMMARY_LOG
-from rgat_bench.keywords import takes_options
-from rgat_bench.records import Record
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Paths, Settings, operand, option
+from rgat_bench.records.results import Record
 from rgat_bench.runtime.folders import PERFORMANCE, find_results
 from rgat_bench.runtime.output import clear_output
 from rgat_bench.runtime.tuned import TUNED_FILE, TuneResult
-from rgat_bench.settings import Paths, Settings, operand, option
 
 _Saved = TypeVar("_Saved", bound=Record)
 _JOBS: dict[str, tuple[type[Record], Callable[[str, Any], Finding]]] = {

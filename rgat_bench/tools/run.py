@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.run import make_run
 from rgat_bench.runtime.settings import RunSettings

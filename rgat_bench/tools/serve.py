@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
 from rgat_bench.serving.settings import ServeSettings, require_libraries
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rgat_bench.datasets.igbh.sizes import SPLIT_SEED, VALIDATION_FRACTION, IgbhSize
-from rgat_bench.keywords import takes_options
-from rgat_bench.settings import Seed, Settings, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Seed, Settings, option
 
 
 class SplitSettings(Settings):

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError
-from rgat_bench.keywords import takes_options
 from rgat_bench.models.registry import OFFICIAL_MODEL, NameOrFactory, needs_self_loops
-from rgat_bench.settings import Settings, operand, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Settings, operand, option
 
 
 class StoreSettings(Settings):

@@ -12,10 +12,10 @@ from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.harness.settings import LoadSettings
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import option
 from rgat_bench.runtime.flags import as_flags
 from rgat_bench.runtime.settings import PresetSettings, RunSettings
-from rgat_bench.settings import option
 
 if TYPE_CHECKING:
     from rgat_bench.submission.submitting import Submission

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.devices import CPU, IPU, Device, choose_device, require_numbered_gpu
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.disk import require_space, require_writable, unused_name
 from rgat_bench.files.folders import kept_folder
-from rgat_bench.keywords import takes_options
+from rgat_bench.host.devices import CPU, IPU, Device, choose_device, require_numbered_gpu
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelName, find_model
-from rgat_bench.settings import Fanouts, Seed, Settings, option
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import Fanouts, Seed, Settings, option
 
 if TYPE_CHECKING:
     from rgat_bench.models.base import Model, Recipe

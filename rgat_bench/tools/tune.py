@@ -11,19 +11,19 @@ from pydantic import PositiveFloat
 from rgat_bench.analysis.intervals import MIN_PAIRS, Change
 from rgat_bench.analysis.trials import Side, rounds, sample_count, scratch_run
 from rgat_bench.backends.registry import BackendSettings
-from rgat_bench.devices import CPU
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.disk import require_writable
 from rgat_bench.harness.conf import Conf
-from rgat_bench.keywords import takes_options
-from rgat_bench.machine import free_memory
-from rgat_bench.pickling import objects_among
-from rgat_bench.progress import log, report_progress
+from rgat_bench.host.devices import CPU
+from rgat_bench.host.machine import free_memory
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.pickling import objects_among
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, option
+from rgat_bench.records.progress import log, report_progress
 from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.result import RunResult, cautions_about
 from rgat_bench.runtime.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, option
 
 Options = dict[str, int]
 _SIZING_BATCH_SIZE = 64

@@ -10,10 +10,10 @@ from rgat_bench.analysis.verify_result import TOLERANCE_HELP, VERIFY_FILE, Verif
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.engine.settings import WorkloadSettings
 from rgat_bench.files.disk import require_writable
-from rgat_bench.keywords import takes_options
+from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.settings import BatchSize, option
 from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.settings import PresetSettings, RunSettings
-from rgat_bench.settings import BatchSize, option
 
 
 class VerifySettings(WorkloadSettings):

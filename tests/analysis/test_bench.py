@@ -13,7 +13,7 @@ from rgat_bench.cli.main import main
 from rgat_bench.cli.text import _table, bench_table
 from rgat_bench.harness import load_sweep
 from rgat_bench.harness.conf import Conf
-from rgat_bench.records import as_ratio
+from rgat_bench.records.results import as_ratio
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.tuned import with_tuned
 from rgat_bench.submission.inputs import checked_inputs

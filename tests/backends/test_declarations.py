@@ -9,9 +9,9 @@ import torch
 
 from rgat_bench import InputError, run
 from rgat_bench.cli.main import main
-from rgat_bench.devices import hide_other_gpus
 from rgat_bench.engine.choice import choose_backend
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.host.devices import hide_other_gpus
 from tests.support import flags
 
 DECLARED = "tests.plugins:Declared"

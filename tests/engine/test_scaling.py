@@ -16,7 +16,7 @@ import pytest
 from rgat_bench import IGBH, InputError, bench, run, train
 from rgat_bench.engine.workers.local import core_groups
 from rgat_bench.harness.accuracy_log import read_answers
-from rgat_bench.machine import usable_cores
+from rgat_bench.host.machine import usable_cores
 from rgat_bench.submission.system import describe
 from tests.support import PROGRAM, ROOT, flags, hung_processes
 

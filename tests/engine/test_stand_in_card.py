@@ -24,7 +24,7 @@ from rgat_bench.backends.base import Workload
 from rgat_bench.backends.placement import memory_budget
 from rgat_bench.engine.checking.kernels import hubs_for
 from rgat_bench.graph.topology import Graph, Relation, compress
-from rgat_bench.pickling import pickled
+from rgat_bench.options.pickling import pickled
 from tests import forked, stand_in_card
 from tests.models.known_layers import Chain, assert_near, graph_with_data, trained
 from tests.support import ROOT

@@ -14,10 +14,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rgat_bench import IGBH, InputError, prepare, progress
+from rgat_bench import IGBH, InputError, prepare
 from rgat_bench.graph.stores import arrays
 from rgat_bench.graph.stores.arrays import map_adjacency
 from rgat_bench.graph.stores.sorting import write_adjacency
+from rgat_bench.records import progress
 from tests.support import assert_same_dataset
 
 OPTIONS = {"dataset_path": "copy", "prepared": "store", "feature_dtype": "int8"}

@@ -223,7 +223,7 @@ def test_what_the_watch_cannot_see_is_found_on_the_users_own_graph():
 
 
 def test_a_large_graph_is_confirmed_on_a_part_of_it(monkeypatch):
-    monkeypatch.setattr("rgat_bench.models.importing.parts._MAX_VALUES", 20_000)
+    monkeypatch.setattr("rgat_bench.importing.parts._MAX_VALUES", 20_000)
     assert_own_answer(pyg.GCN(12, 8, 2, 5), awkward_graph(), SUBGRAPH)
     assert_own_answer(
         as_if_trained(pyg.to_hetero(sage(-1), (data := typed_graph()).metadata()), data), data
@@ -283,7 +283,7 @@ def test_a_graph_that_does_not_fit_is_refused_with_the_layer_and_the_way_out(
     monkeypatch, free, what
 ):
     mine = {"dataset": awkward_graph(), "model": Written(NOT_LOCAL["attention over all"][0])}
-    monkeypatch.setattr("rgat_bench.machine.free_memory", lambda: free)
+    monkeypatch.setattr("rgat_bench.host.machine.free_memory", lambda: free)
     with pytest.raises(InputError, match=rf"because Written.forward .*, and {what}.*`fanouts`"):
         Predictor(**mine, device="cpu")
     Predictor(**mine, fanouts=[2, 2], device="cpu").close()
@@ -462,7 +462,7 @@ def test_a_table_for_the_nodes_follows_them_unless_a_layer_keeps_it(make, plan):
 
 @pytest.mark.parametrize("change", ["pre-hook", "aggregation", "data"])
 def test_a_change_that_only_an_outlier_would_show_is_kept(monkeypatch, change):
-    monkeypatch.setattr("rgat_bench.models.importing.parts._MAX_VALUES", 2000)
+    monkeypatch.setattr("rgat_bench.importing.parts._MAX_VALUES", 2000)
     data, module = awkward_graph(), Written(lambda m, h, e: h)
     data.x[data.edge_index[0, -9:-3]] *= 1e4
     if change == "pre-hook":

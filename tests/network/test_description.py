@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.graph.topology import Attribute, Relation, Schema
-from rgat_bench.models.importing import planning
+from rgat_bench.importing import planning
 from rgat_bench.network.description import (
     Aggregator,
     Attention,

@@ -15,7 +15,7 @@ import pytest
 from rgat_bench import InputError, RunError, generate, run, train
 from rgat_bench.files.folders import scratch_folder
 from rgat_bench.models.checkpoint import load_checkpoint
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 from tests.support import PROGRAM, flags
 
 TRAINING = {"output": "model.pt", "hidden": 4, "epochs": 1, "num_classes": 19, "device": "cpu"}

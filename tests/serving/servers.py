@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import rgat_bench
-from rgat_bench.pickling import pickled
+from rgat_bench.options.pickling import pickled
 from tests import forked
 from tests.support import wait_until
 

@@ -17,8 +17,9 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import rgat_bench
-from rgat_bench import InputError, RunError, protocol
+from rgat_bench import InputError, RunError
 from rgat_bench.cli.main import main
+from rgat_bench.endpoints import protocol
 from tests.plugins import Plain
 from tests.serving.servers import INFER, asking, outputs, serving, tensor
 from tests.support import wait_until

@@ -10,7 +10,7 @@ import pytest
 
 from rgat_bench.backends.base import FOLDED_ATTENTION
 from rgat_bench.backends.placement import ranked_rows
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.runtime.result import own_result
 from rgat_bench.submission import documents, source, system
 from rgat_bench.submission.measurements import declarations, readme

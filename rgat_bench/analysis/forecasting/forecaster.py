@@ -19,15 +19,15 @@ from rgat_bench.analysis.forecasting.result import (
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.generated.recipe import Footprint
 from rgat_bench.datasets.igbh.layout import FULL_PAPERS, OFFICIAL_WIDTH
-from rgat_bench.devices import hide_other_gpus, is_gpu
 from rgat_bench.engine.choice import BackendChoice, choose_backend
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.files.disk import require_space, require_writable
 from rgat_bench.files.folders import cache_folder, scratch_folder
 from rgat_bench.graph.formats import FLOAT_FORMATS, FORMATS
+from rgat_bench.host.devices import hide_other_gpus, is_gpu
 from rgat_bench.host.hardware import describe_system
-from rgat_bench.machine import free_memory
-from rgat_bench.progress import log, timed_progress
+from rgat_bench.host.machine import free_memory
+from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.result import PeakRates
 

@@ -12,7 +12,6 @@ import torch
 from rgat_bench.datasets.generated.recipe import GraphRecipe
 from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.datasets.igbh.reader import IGBH
-from rgat_bench.devices import is_gpu
 from rgat_bench.engine.choice import choose_backend
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import Inputs
@@ -20,15 +19,16 @@ from rgat_bench.engine.resolve import combined
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.harness.load_sweep import offline_rate
 from rgat_bench.harness.runner import Runner
-from rgat_bench.machine import require_memory
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import require_memory
 from rgat_bench.models.base import random_model
 from rgat_bench.models.rgat import RGAT
+from rgat_bench.options.settings import OFFICIAL_FANOUTS
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.settings import RunSettings
 from rgat_bench.runtime.work import needed_work
 from rgat_bench.sampling.sampler import NeighbourSampler
-from rgat_bench.settings import OFFICIAL_FANOUTS
 
 LARGE_TYPES = ("paper", "author")
 _COUNTED_SAMPLES, _RANDOM_ROWS, _ROUNDS = 512, 4096, 2

@@ -7,10 +7,10 @@ from pydantic import Field, PositiveFloat, computed_field
 
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.igbh.layout import FULL_PAPERS, OFFICIAL_WIDTH
-from rgat_bench.devices import Device
 from rgat_bench.graph.formats import Dtype
-from rgat_bench.records import Record, as_range
-from rgat_bench.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
+from rgat_bench.host.devices import Device
+from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
+from rgat_bench.records.results import Record, as_range
 
 FORECAST_FILE = "forecast.json"
 Range = tuple[float, float]

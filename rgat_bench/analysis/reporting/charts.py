@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple
 
-from rgat_bench.records import as_ratio
+from rgat_bench.records.results import as_ratio
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,11 +11,11 @@ from rgat_bench.harness.accuracy_log import ACCURACY_TEXT, StatedScore
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.official import SAMPLES
 from rgat_bench.harness.summary_log import SUMMARY_LOG, SummaryLog
-from rgat_bench.records import as_percentages, shares_of
+from rgat_bench.options.settings import as_typed
+from rgat_bench.records.results import as_percentages, shares_of
 from rgat_bench.runtime.folders import PERFORMANCE, ResultFolder, read_fields
 from rgat_bench.runtime.result import RunResult, cautions_about, own_result
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.settings import as_typed
 
 # These say where things were, or what other rows show, and not how the run was made.
 _PLACES = "output user_conf audit_conf prepared tuned model_path debug trace accuracy"

@@ -10,7 +10,7 @@ from rgat_bench.analysis.reporting.charts import Bars, Estimate, Lines, format_n
 from rgat_bench.analysis.reporting.document import Finding, Section
 from rgat_bench.analysis.reporting.run import Run
 from rgat_bench.harness.summary_log import SummaryLog
-from rgat_bench.records import as_ratio
+from rgat_bench.records.results import as_ratio
 
 _PERCENTILES = ("min", "50", "90", "95", "97", "99", "99.9", "max")
 _NOT_COMPARABLE = (

@@ -18,11 +18,11 @@ from rgat_bench.backends.fixed import ipu_worker
 from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.fixed.inputs import PaddedInputs, can_fold
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, PackOptions, lay_out
-from rgat_bench.devices import IPU
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS
-from rgat_bench.settings import SmallCount, option
+from rgat_bench.host.devices import IPU
+from rgat_bench.options.settings import SmallCount, option
 
 _IPU_BYTES = 900 * 2**20
 _MAX_REPLICAS = 64  # in one process

@@ -12,10 +12,10 @@ from rgat_bench.backends.base import FOLDED_ATTENTION, Backend, Workload
 from rgat_bench.backends.fixed.budget import Budget
 from rgat_bench.backends.fixed.inputs import PaddedInputs
 from rgat_bench.graph.topology import Relation
-from rgat_bench.records import Optimisation
+from rgat_bench.options.settings import Settings, SmallCount, option
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.bounds import Counts, counts_in
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import Settings, SmallCount, option
 
 PACK_SEEDS = 32
 

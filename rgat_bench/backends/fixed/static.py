@@ -10,10 +10,10 @@ from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.fixed.inputs import can_fold
 from rgat_bench.backends.fixed.packed import PACK_SEEDS, PackedBackend, PackOptions, lay_out
 from rgat_bench.backends.fixed.padded_rgat import PaddedRGAT
-from rgat_bench.devices import CPU, GPU, is_gpu
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
-from rgat_bench.settings import option
+from rgat_bench.host.devices import CPU, GPU, is_gpu
+from rgat_bench.options.settings import option
 
 
 class StaticOptions(PackOptions):

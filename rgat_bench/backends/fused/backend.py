@@ -9,12 +9,12 @@ from rgat_bench.backends.fixed.inputs import can_fold
 from rgat_bench.backends.fused.cpu.instruction_sets import cpu_formats
 from rgat_bench.backends.fused.cpu.kernels.rowwise import ROW_KERNELS
 from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
-from rgat_bench.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
 from rgat_bench.errors import InputError, KernelError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
-from rgat_bench.machine import allowed_cpus
+from rgat_bench.host.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
+from rgat_bench.host.machine import allowed_cpus
 from rgat_bench.network.description import DATA_OPERATIONS, NO_ACTIVATION, WIRINGS, Network, Update
-from rgat_bench.settings import EVERY_EDGE, Settings, option
+from rgat_bench.options.settings import EVERY_EDGE, Settings, option
 
 OLDEST_TRITON = "3.4"
 _MAX_GPU_FANOUT = 256  # the time of its draws grows with the square of the fan-out

@@ -22,17 +22,17 @@ from rgat_bench.backends.placement import (
 from rgat_bench.backends.pyg.model import PygBatch, PygModel
 from rgat_bench.backends.pyg.whole_pass import WholePass
 from rgat_bench.backends.streams import BatchStream, Pool
-from rgat_bench.devices import CPU, GPU, is_gpu
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
-from rgat_bench.machine import free_memory, has_private_limit
-from rgat_bench.models.importing.allocations import Allocations
-from rgat_bench.models.importing.imported import ImportedModule
-from rgat_bench.models.importing.running import APPROXIMATE
+from rgat_bench.host.devices import CPU, GPU, is_gpu
+from rgat_bench.host.machine import free_memory, has_private_limit
+from rgat_bench.importing.allocations import Allocations
+from rgat_bench.importing.imported import ImportedModule
+from rgat_bench.importing.running import APPROXIMATE
 from rgat_bench.network.description import ALL_OPERATIONS
 from rgat_bench.network.interpreter import RowsByType
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.sampler import NeighbourSampler, SamplerOnGpu
 from rgat_bench.sampling.subgraph import Subgraph
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.pyg.model import PygBatch
-from rgat_bench.devices import CPU
 from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.topology import Adjacency, Relation
-from rgat_bench.machine import free_memory
-from rgat_bench.models.importing.allocations import Allocations
+from rgat_bench.host.devices import CPU
+from rgat_bench.host.machine import free_memory
+from rgat_bench.importing.allocations import Allocations
 from rgat_bench.sampling.subgraph import Subgraph
 
 _BYTES_PER_EDGE = 32  # an edge index, and the two rows that it is made from

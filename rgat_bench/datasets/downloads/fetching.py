@@ -14,7 +14,7 @@ from rgat_bench.datasets.downloads.sources import SOURCES, Source
 from rgat_bench.datasets.igbh.layout import GENERATED_MARKER
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import md5_of, require_space
-from rgat_bench.progress import log, report_progress
+from rgat_bench.records.progress import log, report_progress
 
 _MAX_RECHECK_BYTES = 10**10  # bytes; reading terabytes again at each resume would take hours
 _TIMEOUT_SECONDS = 60

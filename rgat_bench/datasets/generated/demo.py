@@ -6,7 +6,7 @@ from rgat_bench.datasets.generated.recipe import PRESETS, GraphRecipe
 from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.files.folders import locked_cache
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 DEMO_CLASSES = 19
 _RECIPE_VERSION = 1

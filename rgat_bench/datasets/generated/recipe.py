@@ -8,7 +8,7 @@ from rgat_bench.datasets.igbh.layout import CITES, FULL_PAPERS, OFFICIAL_WIDTH, 
 from rgat_bench.datasets.igbh.sizes import IgbhSize
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS, Dtype
-from rgat_bench.settings import Seed, Settings, option
+from rgat_bench.options.settings import Seed, Settings, option
 
 
 class EdgeRecipe(NamedTuple):

@@ -27,8 +27,8 @@ from rgat_bench.files.disk import require_space
 from rgat_bench.files.folders import scratch_folder
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.stores.arrays import array_file, as_bits, stored_type
-from rgat_bench.machine import usable_cores
-from rgat_bench.progress import timed_progress
+from rgat_bench.host.machine import usable_cores
+from rgat_bench.records.progress import timed_progress
 
 _CENTRE_LENGTH = 6.0  # against noise of 1 in each direction
 _PIECE_VALUES = 1 << 20

@@ -14,7 +14,7 @@ from rgat_bench.files.tables import Column, Table
 from rgat_bench.graph.stores.parts import EdgeSource, pieces_of
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import EdgeList, Relation
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _SOURCE_NAMES = "source", "src", "from", "head", "u"
 _TARGET_NAMES = "dst", "destination", "dest", "target", "tgt", "to", "tail", "v"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError, m
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
-from rgat_bench.settings import read_config
+from rgat_bench.options.settings import read_config
 
 _NULLS = ("", "null", "Null", "NULL", "~")
 

@@ -25,7 +25,7 @@ from rgat_bench.graph.stores.arrays import write_array
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import Relation
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _FILE_PATTERNS = "*_idx.pt", GENERATED_MARKER, "*/node_*", "*/edge_index.npy", "CS[CR]/*/*.pt"
 

@@ -10,7 +10,7 @@ from rgat_bench.datasets.igbh.layout import FULL_PAPERS
 from rgat_bench.datasets.igbh.sizes import SPLIT_SEED, VALIDATION_FRACTION
 from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import load_tensors
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _TRAINING_FRACTION = 0.6
 _CALIBRATION_PAPERS = 5_000

@@ -10,11 +10,11 @@ from torch import Tensor
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
-from rgat_bench.machine import affordable_values
+from rgat_bench.host.machine import affordable_values
 from rgat_bench.models.base import Model
+from rgat_bench.options.settings import EVERY_EDGE
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
-from rgat_bench.settings import EVERY_EDGE
 
 # These count feature values. One seed of the official model reads about 2.6 million.
 _VALUES_AT_ONCE, _VALUES_PER_BATCH = 20_000_000, 160_000_000

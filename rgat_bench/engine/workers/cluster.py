@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import is_gpu
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.sharding import Ids, Piece, RaySharding
 from rgat_bench.engine.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.engine.workers.worker import MAX_BATCHES, Worker
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import usable_cores
 from rgat_bench.host.versions import install_command
-from rgat_bench.machine import usable_cores
 
 _PLACEMENT_SECONDS = 20
 _PIECES_AHEAD = 2  # bounds the space that one reply takes in Ray's object store

@@ -14,14 +14,14 @@ import torch
 
 from rgat_bench.backends.peers import Member
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.devices import environment_for_gpu, is_gpu
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.sharding import PeerSharding
 from rgat_bench.engine.workers.pool import RemoteWorker, WorkerPool
 from rgat_bench.engine.workers.worker import MAX_BATCHES, Worker
 from rgat_bench.errors import InputError
+from rgat_bench.host.devices import environment_for_gpu, is_gpu
 from rgat_bench.host.isolation import Isolated
-from rgat_bench.machine import allowed_cpus, usable_cores
+from rgat_bench.host.machine import allowed_cpus, usable_cores
 
 _CPUS = Path("/sys/devices/system/cpu")
 

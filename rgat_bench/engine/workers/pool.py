@@ -13,14 +13,14 @@ import numpy as np
 from rgat_bench.backends.base import Backend, Step
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.backends.streams import Pool
-from rgat_bench.devices import is_gpu
 from rgat_bench.engine.loading import Description
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.settings import ScaleSettings
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.additions import Additions
-from rgat_bench.machine import free_memory
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import free_memory
 from rgat_bench.sampling.sampler import batch_number
 
 _COPIES_IN_TRANSIT = 4

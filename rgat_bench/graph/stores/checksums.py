@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.machine import usable_cores
-from rgat_bench.progress import timed_progress
+from rgat_bench.host.machine import usable_cores
+from rgat_bench.records.progress import timed_progress
 
 SUFFIX = ".crc32"
 RUN_SECONDS = 2.0

@@ -29,7 +29,7 @@ from rgat_bench.graph.stores.manifests import (
     read_manifest,
     write_manifest,
 )
-from rgat_bench.progress import log, timed_progress
+from rgat_bench.records.progress import log, timed_progress
 
 BALANCED = "balanced"
 """Starts the name of a part whose columns are balanced."""

@@ -44,7 +44,7 @@ from rgat_bench.graph.stores.manifests import (
 )
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import Attribute, Graph, Relation
-from rgat_bench.progress import log, report_progress
+from rgat_bench.records.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
 _GIVEN, _WITNESSES = "given.npy", 1024

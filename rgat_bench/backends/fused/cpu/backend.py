@@ -19,18 +19,18 @@ from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.errors import InputError
-from rgat_bench.files.compiled import compile_now
 from rgat_bench.files.disk import require_space
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.features import dtype_name
-from rgat_bench.machine import free_memory
+from rgat_bench.host.compiled import compile_now
+from rgat_bench.host.machine import free_memory
 from rgat_bench.network.description import DATA_OPERATIONS
 from rgat_bench.network.folding import with_folded_keys
 from rgat_bench.network.own_rows import with_own_rows_in_sums
 from rgat_bench.network.planning import attribute_tables, planned_updates
-from rgat_bench.progress import log
-from rgat_bench.records import Optimisation
+from rgat_bench.records.progress import log
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.reach import reach_of
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph

@@ -14,8 +14,8 @@ from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.records import Batch, NewRows, Patch
 from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.backends.fused.cpu.timing import tracing
-from rgat_bench.machine import require_memory
-from rgat_bench.timeline import is_recording
+from rgat_bench.host.machine import require_memory
+from rgat_bench.records.timeline import is_recording
 
 NO_LIMIT, NO_IDS = 2**62, np.empty(0, np.int64)
 _OWN_BYTES = 16 << 20

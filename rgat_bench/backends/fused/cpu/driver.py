@@ -13,7 +13,7 @@ from rgat_bench.backends.fused.cpu.records import Batch, Phase, Rows
 from rgat_bench.backends.fused.cpu.sampling import sample
 from rgat_bench.backends.fused.cpu.team import Seat, Team, run_tasks, set_busy
 from rgat_bench.backends.fused.cpu.timing import PLAN, SAMPLE, end_stage
-from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.host.compiled import kept_kernel
 
 
 @kept_kernel(DRIVER_SOURCES)

@@ -17,7 +17,7 @@ from rgat_bench.backends.fused.cpu.packing import RowLayout, pack_product
 from rgat_bench.backends.fused.cpu.pointers import address_of
 from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.features import DTYPES
-from rgat_bench.progress import log
+from rgat_bench.records.progress import log
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _OPERANDS = DTYPES | {"uint8": torch.uint8}

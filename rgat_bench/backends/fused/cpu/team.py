@@ -24,7 +24,7 @@ from rgat_bench.backends.fused.cpu.pointers import Int64s, at, compiled
 from rgat_bench.backends.fused.cpu.records import Phase
 from rgat_bench.backends.fused.cpu.tasks import Task
 from rgat_bench.backends.fused.cpu.timing import WAIT, end_stage
-from rgat_bench.files.compiled import kept_kernel
+from rgat_bench.host.compiled import kept_kernel
 
 # In nanoseconds. The longer spans the gap between two queries of a stream.
 _MIN_PATIENCE, _MAX_PATIENCE = 20_000, 500_000

@@ -15,7 +15,7 @@ from rgat_bench.backends.fused.cpu.tasks import run_task
 from rgat_bench.backends.fused.cpu.team import Seat, Team, help_callers
 from rgat_bench.backends.fused.cpu.timing import STAGES
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.files.compiled import compile_now
+from rgat_bench.host.compiled import compile_now
 from rgat_bench.host.threads import NativeThread
 
 _LINE_WORDS = 8

@@ -10,7 +10,7 @@ import numpy as np
 from rgat_bench.backends.fused.cpu.native import atomic_add, nanoseconds
 from rgat_bench.backends.fused.cpu.pointers import address_of, compiled, layout_of, records
 from rgat_bench.backends.fused.cpu.records import Span, Trace
-from rgat_bench.timeline import add_span
+from rgat_bench.records.timeline import add_span
 
 STAGES = "sample", "plan", "aggregate", "project", "wait"
 SAMPLE, PLAN, AGGREGATE, PROJECT, WAIT = range(len(STAGES))

@@ -19,7 +19,7 @@ from rgat_bench.backends.peers import MemberWorkload, Peers
 from rgat_bench.backends.streams import BatchStream, Pool
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FLOAT_FORMATS
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 
 
 class FusedCudaBackend(Backend):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from rgat_bench.devices import is_gpu
 from rgat_bench.graph.topology import Relation
+from rgat_bench.host.devices import is_gpu
 from rgat_bench.sampling.bounds import max_subgraph_size
 from rgat_bench.sampling.sampler import NeighbourSampler
 

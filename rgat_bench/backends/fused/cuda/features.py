@@ -12,7 +12,7 @@ from rgat_bench.backends.placement import (
     place_features,
     placement_of,
 )
-from rgat_bench.records import Optimisation
+from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.kernels import ID_MASK
 
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from rgat_bench.backends.peers import Peers, block_size, divided
 from rgat_bench.backends.pinning import pinned_copy
-from rgat_bench.devices import is_gpu
 from rgat_bench.graph.features import tensor_over
 from rgat_bench.graph.topology import Graph, Relation
-from rgat_bench.machine import require_memory
+from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.machine import require_memory
 
 DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources."""

@@ -20,8 +20,8 @@ from rgat_bench.backends.fused.cuda.sampler import GpuSampler
 from rgat_bench.backends.peers import Member, Peers, block_size, divided
 from rgat_bench.backends.placement import copy_rows, ranked_rows
 from rgat_bench.graph.features import FeatureTable, row_bytes
-from rgat_bench.progress import report_progress
-from rgat_bench.records import Optimisation
+from rgat_bench.records.progress import report_progress
+from rgat_bench.records.results import Optimisation
 
 
 def part_sizes(total: int, rows_per_card: int, member: Member) -> list[int]:

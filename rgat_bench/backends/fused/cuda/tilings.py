@@ -12,9 +12,9 @@ from triton import Config
 from triton.testing import do_bench, do_bench_cudagraph
 
 from rgat_bench import __version__
-from rgat_bench.devices import is_gpu
 from rgat_bench.files.disk import write_atomically
 from rgat_bench.files.folders import locked_cache
+from rgat_bench.host.devices import is_gpu
 
 _WARM_UP_MILLISECONDS, _TIMED_MILLISECONDS = 5, 20
 

@@ -20,8 +20,8 @@ from numba.extending import intrinsic
 
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code, Value
-from rgat_bench.files.compiled import with_cache
 from rgat_bench.graph.formats import FORMATS
+from rgat_bench.host.compiled import with_cache
 
 _HERE = Path(__file__).parent
 _KERNEL_FILES = *sorted(_HERE.glob("*.py")), _HERE.parent / "instruction_sets.py"

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol over HTTP, and our client for an endpoint that speaks it."""
