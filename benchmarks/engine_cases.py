@@ -56,16 +56,24 @@ def skewed_graph(nodes: int = ARXIV_NODES, edges: int = ARXIV_EDGES) -> Data:
 
 
 def calls(*wanted: str) -> dict[str, float]:
-    """Returns samples/s from 1 and 64 threads of single ids, and from full batches."""
+    """Returns samples/s from 1 and 64 threads of single ids or new nodes, and from full batches."""
     ids = torch.randint(200_000, (16_384,))
     singles = [[each] for each in ids.tolist()]
+    row = torch.randn(1, 128)
+    neighbours = torch.randint(200_000, (1024, 20))
+    spokes = torch.stack([neighbours, torch.full_like(neighbours, 200_000)], 1)
+    edges = list(torch.cat([spokes, spokes.flip(1)], 2))
     with Predictor(**serving_case()) as predictor:
 
         def ask(lists: list) -> None:
             for some in lists:
                 predictor.predict(some)
 
-        def rate(threads: int, count: int) -> float:
+        def ask_for_new_nodes(lists: list) -> None:
+            for (first,) in lists:
+                predictor.predict([200_000], new_nodes=row, new_edges=edges[first % len(edges)])
+
+        def rate(threads: int, count: int, ask: Callable[[list], None] = ask) -> float:
             shares = [singles[first:count:threads] for first in range(threads)]
             with ThreadPoolExecutor(threads) as pool:
                 return count / median(
@@ -73,10 +81,14 @@ def calls(*wanted: str) -> dict[str, float]:
                 )
 
         ask([ids, *singles[:200]])
+        if not wanted or any("new" in name for name in wanted):
+            ask_for_new_nodes(singles[:200])
         rates = {
             "batches": lambda: len(ids) / median(seconds(lambda: ask([ids])) for _ in range(3)),
             "1": lambda: rate(1, 2048),
             "64": lambda: rate(64, 8192),
+            "1 new": lambda: rate(1, 2048, ask_for_new_nodes),
+            "64 new": lambda: rate(64, 8192, ask_for_new_nodes),
         }
         return {name: rates[name]() for name in wanted or rates}
 

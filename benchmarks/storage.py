@@ -68,7 +68,7 @@ def evict(path: Path) -> None:
 def cold_fetch(path: Path, variant: str, first_seed: int) -> float:
     """Returns the rows read per second, over the rows that eight seeds reach."""
     dataset = rgat_bench.IGBH(path)
-    seeds = dataset.query_nodes[first_seed : first_seed + 8]
+    seeds = dataset.task.query_nodes[first_seed : first_seed + 8]
     nodes = NeighbourSampler(dataset.graph, "paper").sample(seeds).nodes
     tables = dataset.features
     if variant != "plain mapping":

@@ -54,6 +54,12 @@ def empty_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def checked_kernels(monkeypatch):
+    """Has the CPU's kernels fail a batch in which they write beyond a buffer."""
+    monkeypatch.setenv("RGAT_BENCH_CHECKED", "1")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
@@ -68,7 +74,9 @@ def golden(cache):
     return SimpleNamespace(
         options={"dataset_path": folder / "igbh", "model_path": folder / "RGAT.pt"},
         dataset=dataset,
-        model=load_checkpoint(folder / "RGAT.pt").model_for(dataset.schema, dataset.class_count),
+        model=load_checkpoint(folder / "RGAT.pt").model_for(
+            dataset.schema, dataset.task.class_count
+        ),
         logits=np.load(folder / "logits.npy"),
     )
 

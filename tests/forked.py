@@ -56,8 +56,8 @@ def _become(connection, path, environment):
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:], tempfile.tempdir = path, None
-    from rgat_bench.runtime import measure
+    from rgat_bench.runtime import systems
 
-    measure._PEAK_SECONDS, measure._PEAK_BYTES = 0.001, 1 << 22  # or they take half of a short run
+    systems._PEAK_SECONDS, systems._PEAK_BYTES = 0.001, 1 << 22  # or they take half of a short run
     stand_in_card.install_if_asked()
     _serve(connection.fileno())

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from rgat_bench import Backend, InputError, doctor, generate, run
+from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.cli.main import main
 from rgat_bench.engine.engine import Engine
@@ -59,7 +60,7 @@ def test_a_containers_limits_size_threads_and_memory(monkeypatch, golden, name):
     in_container(monkeypatch, CGROUPS[name])
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     assert (machine.total_memory(), machine.free_memory()) == (900 * MB, 500 * MB)
-    assert resolve(EngineSettings.of(golden.options | {"device": "cpu"})).request.threads == 1
+    assert resolve(EngineSettings.of(golden.options | {"device": "cpu"})).config.threads == 1
     assert hardware.describe_system(None)["memory"] == "1 GB"
     machine.require_memory(500 * MB, "a table")
     with pytest.raises(InputError, match=r"500\.0 MB is free"):
@@ -278,7 +279,7 @@ def test_workers_start_where_a_process_cannot_be_pinned(monkeypatch, golden):
     settings = EngineSettings.of(golden.options | {"workers": 1, "device": "cpu"})
     pool = local.local_pool(resolve(settings), Stopwatch())
     try:
-        found = pool.predict(golden.dataset.query_nodes[:8])
+        found = pool.answer_batch(Batch(golden.dataset.task.query_nodes[:8]))
     finally:
         pool.close()
     assert found.tolist() == golden.logits[:8].argmax(1).tolist()

@@ -316,3 +316,7 @@ def modules(draw, is_supported=True):
         module = Stacked(drawn, width, head, is_bipartite=form == "to_hetero")
         module = pyg.to_hetero(module, data.metadata(), aggr) if form == "to_hetero" else module
     return as_if_trained(module, data), data
+
+
+def backend_of(predictor):
+    return predictor._engine.backend_for().backend

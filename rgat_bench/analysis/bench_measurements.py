@@ -8,20 +8,20 @@ import numpy as np
 import torch
 
 from rgat_bench.analysis.bench_result import Ceilings, LoadCurve
-from rgat_bench.engine.choice import request_for
-from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.inputs import open_inputs
+from rgat_bench.backends.registry import HTTP_BACKEND
+from rgat_bench.engine.choice import config_for
+from rgat_bench.engine.inputs import Inputs, open_inputs
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.harness.load_sweep import LoadSweep
-from rgat_bench.harness.runner import Runner
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.host.devices import choose_device, hide_other_gpus
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.facts import graph_facts, model_facts
 from rgat_bench.runtime.peaks import Peaks
-from rgat_bench.runtime.result import GENERATED_CAUTION
+from rgat_bench.runtime.result import GENERATED_CAUTION, Work
 from rgat_bench.runtime.settings import RunSettings
+from rgat_bench.runtime.systems import ENDPOINT_MODEL, dataset_for_endpoint, open_system
 from rgat_bench.runtime.work import needed_work
 
 
@@ -32,22 +32,37 @@ def measure_ceilings(
     settings.require_inputs()
     hide_other_gpus(settings.machine.device)
     device = choose_device(settings.machine.device)
-    request, inputs = request_for(settings, device, None), open_inputs(settings)
-    torch.set_num_threads(request.threads)
-    peaks, nodes = Peaks(request.device, request.threads), inputs.dataset.query_nodes
-    seeds = {size: np.resize(nodes, (-(-SAMPLES_KEPT // size), size)) for size in batches}
+    config = config_for(settings, device, None)
+    if settings.backend.backend == HTTP_BACKEND:
+        dataset = dataset_for_endpoint(settings)
+        outputs = dataset.task.class_count
+        model = ENDPOINT_MODEL
+        work = {}
+    else:
+        inputs = open_inputs(settings)
+        dataset = inputs.dataset
+        outputs = inputs.model.shape.classes
+        model = model_facts(settings.model, inputs.model)
+        work = {size: _work_in_batches_of(size, inputs, settings) for size in batches}
+    torch.set_num_threads(config.threads)
+    peaks = Peaks(config.device, config.threads)
     ceilings = Ceilings(
         operations_per_second={dtype: peaks.operations_per_second(dtype) for dtype in dtypes},
         bytes_per_second=peaks.bytes_per_second(),
-        work={size: needed_work(inputs, settings.sampling, list(seeds[size])) for size in batches},
+        work=work,
     )
-    system = describe_system(request.device)
+    system = describe_system(config.device)
     return ceilings, {
         "system": system,
-        "cautions": [GENERATED_CAUTION] if inputs.dataset.generated else [],
-        "graph": graph_facts(inputs.dataset),
-        "model": model_facts(settings.model, inputs.model),
+        "cautions": [GENERATED_CAUTION] if dataset.generated else [],
+        "graph": graph_facts(dataset, outputs),
+        "model": model,
     }
+
+
+def _work_in_batches_of(size: int, inputs: Inputs, settings: EngineSettings) -> Work:
+    batches = np.resize(inputs.dataset.task.query_nodes, (-(-SAMPLES_KEPT // size), size))
+    return needed_work(inputs, settings.sampling, list(batches))
 
 
 def measure_curve(
@@ -55,16 +70,19 @@ def measure_curve(
 ) -> LoadCurve:
     files = {"user_conf": os.devnull, "audit_conf": os.devnull}
     settings = RunSettings.of(options | files | {"scenario": "Server"})
-    with closing(Engine.open(settings.for_engine(), owns_process=True)) as engine:
-        rules = rules_for(settings, read_confs(settings), engine.choices.dataset)
-        sweep = LoadSweep(Runner(engine), rules, bound, seconds)
-        points, report = sweep.points(rates), engine.describe()
+    system = open_system(settings.for_engine())
+    runner = system.start()
+    with closing(system):
+        rules = rules_for(settings, read_confs(settings), system.dataset)
+        sweep = LoadSweep(runner, rules, bound, seconds)
+        points = sweep.points(rates)
+        report = system.describe()
     return LoadCurve(
-        backend=str(engine.choices.backend_name),
+        backend=system.name,
         dtype=report.dtype,
         feature_dtype=settings.data.feature_dtype,
         threads=settings.machine.threads,
-        batch=engine.max_batchsize,
+        batch=runner.system.max_batchsize,
         bound=bound,
         capacity=sweep.capacity,
         points=points,

@@ -87,14 +87,16 @@ def _inputs(settings: DataSettings, model_path: Path | None) -> Iterator[Check]:
             dataset = open_dataset(settings)
         yield from _dataset(dataset)
         if checkpoint:
-            checkpoint.model_for(dataset.schema, dataset.class_count)
+            checkpoint.model_for(dataset.schema, dataset.task.class_count)
     except InputError as error:
         yield Check("dataset", False, str(error))
 
 
 def _dataset(dataset: Dataset) -> Iterator[Check]:
     kind = "MLPerf's" if is_official(dataset) else "not MLPerf's IGBH-full"
-    sizes = f"{len(dataset.labels):,} nodes to classify, {len(dataset.query_nodes):,} samples"
+    sizes = (
+        f"{len(dataset.task.labels):,} nodes to classify, {len(dataset.task.query_nodes):,} samples"
+    )
     yield Check("dataset", True, f"{sizes}; {kind}")
     if isinstance(dataset, PreparedDataset):
         yield _prepared_store(dataset.store, dataset.parts())

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch import Tensor
 from torch_geometric.utils import to_torch_csr_tensor
 
 from rgat_bench.analysis.bench_result import EveryNode
+from rgat_bench.backends.base import Batch
 from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import Choices, resolve
-from rgat_bench.importing.imported import ImportedModule
+from rgat_bench.importing.calling import TooLargeError
+from rgat_bench.importing.plans import Plan
 from rgat_bench.importing.probes import agree
-from rgat_bench.importing.running import TooLargeError, WholeGraph
+from rgat_bench.importing.whole_graph import WholeGraph
 from rgat_bench.records.progress import log
 from rgat_bench.runtime.settings import RunSettings
 
@@ -24,7 +27,7 @@ from rgat_bench.runtime.settings import RunSettings
 def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None:
     """Returns None unless the model is a user's module that keeps every edge."""
     choices = resolve(RunSettings.of(options).for_engine(), owns_process=True)
-    if not isinstance(choices.model, ImportedModule) or choices.model.drops_edges:
+    if not isinstance(choices.model, Plan) or choices.model.drops_edges:
         return None
     try:
         passes = _own_passes(choices, choices.model)
@@ -32,16 +35,24 @@ def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None
         log.warning("The module's own forward pass does not fit in memory, so it is no baseline.")
         return None
     form = min(passes, key=lambda name: _seconds(passes[name]))
-    ids = np.arange(choices.dataset.node_counts[choices.dataset.seed_type])
-    with closing(Engine(choices)) as engine:
-        engine.predict(ids)
-        sides = passes[form], partial(engine.predict, ids)
+    ids = np.arange(choices.dataset.node_counts[choices.dataset.task.node_type])
+    # It is timed as a `Predictor` runs it, but a pass over the whole graph is not kept.
+    with closing(Engine(replace(choices, owns_process=False))) as engine:
+        backend = engine.backend_for()
+
+        def answer() -> object:
+            if choices.keeps_output:
+                return backend.answer_batch(Batch(ids, is_pass=True))
+            return engine.answer(Request(ids))
+
+        answer()
+        sides = passes[form], answer
         theirs, ours = zip(
             *([_seconds(side) for side in sides] for _ in range(rounds)), strict=True
         )
     return EveryNode(
         backend=str(choices.backend_name),
-        dtype=choices.request.dtype,
+        dtype=choices.config.dtype,
         feature_dtype=options.get("feature_dtype"),
         threads=options.get("threads"),
         batch=engine.max_batchsize,
@@ -53,13 +64,14 @@ def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None
 
 
 @torch.no_grad()
-def _own_passes(choices: Choices, model: ImportedModule) -> dict[str, Callable[[], Tensor]]:
+def _own_passes(choices: Choices, model: Plan) -> dict[str, Callable[[], Tensor]]:
     """A module that also takes a sparse matrix is often several times as fast on that."""
-    dataset, device = choices.dataset, choices.request.device
-    caller = model.own_caller()
+    dataset, device = choices.dataset, choices.config.device
+    caller = model.caller
     whole = WholeGraph(dataset, "it is the baseline", caller.attributes)
-    expected = whole.output(caller.converted())  # this refuses a pass that would not fit
-    x = {t: dataset.given_rows(t)(np.arange(n)).to(device) for t, n in whole.node_counts.items()}
+    readers = whole.readers_of(dataset)
+    expected = whole.output(caller.converted(), readers)  # this refuses a pass that would not fit
+    x = {name: rows.to(device) for name, rows in whole.rows(readers).items()}
     typed = caller.typed(whole.with_rows(x))
     edge_index = typed.edge_index
 

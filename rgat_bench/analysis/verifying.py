@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rgat_bench.analysis.verify_result import CaseResult, VerifyResult, WorstSample
 from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.registry import HTTP_BACKEND
 from rgat_bench.engine.checking.comparing import (
     Comparer,
     Comparison,
@@ -30,12 +31,12 @@ from rgat_bench.engine.checking.oracle import (
 )
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import open_inputs
-from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.engine.local_backend import LocalBackend
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import TOLERANCES
-from rgat_bench.graph.tasks import Kind
+from rgat_bench.graph.scoring import Kind
 from rgat_bench.graph.telling import telling_seeds
 from rgat_bench.graph.topology import Graph
 from rgat_bench.host.hardware import describe_system
@@ -101,6 +102,8 @@ def verify_engine(
     settings: EngineSettings, tolerance: float | None, only_full_batch: bool
 ) -> VerifyResult:
     """Runs in a process of its own. What opening would refuse becomes a failed case."""
+    if settings.backend.backend == HTTP_BACKEND and not (settings.has_weights or settings.is_demo):
+        raise InputError("to verify an endpoint, give the model that it serves, as to `serve`")
     with closing(Engine(resolve(settings, owns_process=True), is_checked=False)) as engine:
         return engine.call(_verify_backend, tolerance, only_full_batch)
 
@@ -109,15 +112,13 @@ def _verify_backend(
     local: LocalBackend, given_tolerance: float | None, only_full_batch: bool
 ) -> VerifyResult:
     choices, workload, backend = local.choices, local.workload, local.backend
-    if choices.given.has_remote_model:
-        raise InputError("to verify an endpoint, give the model that it serves, as to `serve`")
-    dataset, kind = choices.dataset, choices.task().kind
+    dataset, kind = choices.dataset, choices.scoring().kind
     tolerance = given_tolerance or tolerance_for(choices)
     own_tolerance = given_tolerance or TOLERANCES[workload.dtype]
     model = open_inputs(choices.given).model  # the backend may have freed the run's own
     plain, trial = (
         model.as_oracle(dataset),
-        _Trial(backend, workload, dataset.query_nodes, kind, only_full_batch),
+        _Trial(backend, workload, dataset.task.query_nodes, kind, only_full_batch),
     )
     outcome = trial.run(thorough_oracle(plain, dataset), tolerance)
     if model.weights_digest and not outcome.passed:

@@ -1,7 +1,7 @@
 """Defines the workload that a backend is given, and the interface that it implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.backends.capabilities import Request
+from rgat_bench.backends.capabilities import BackendConfig
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import DTYPES, FeatureTable
@@ -29,7 +29,7 @@ FOLDED_ATTENTION = Optimisation(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload(Request):
+class Workload(BackendConfig):
     """Holds everything that a backend sees, which excludes labels, query ids and the test mode."""
 
     sampler: NeighbourSampler
@@ -56,11 +56,33 @@ class Workload(Request):
         }
 
 
-class Step(NamedTuple):
-    """Is a short part of a long call. Other callers' batches may run between two steps."""
+Output = torch.Tensor | np.ndarray
+"""Holds a row of logits, or a class, for each id."""
 
-    run: Callable[[], None]
-    share_done: float
+
+class Batch(NamedTuple):
+    """Is what a backend is asked to compute. It gets a field only if it has said that it can."""
+
+    ids: np.ndarray
+    calls: np.ndarray | None = None
+    """Numbers each id's call, if several were merged. Each must get what it would get alone."""
+    additions: Sequence[Additions | None] = ()
+    """If any call has added nodes or edges to the graph, this has an entry for each call."""
+    must_be_brief: bool = False
+    """Makes the backend raise `NotBriefError`, unless it knows that a few milliseconds will do."""
+    is_measured: bool = False
+    """Is true under LoadGen, where even a repeated id must be computed again."""
+    is_pass: bool = False
+    """Says that there may be any number of ids, because the backend `prefers_one_pass` for them.
+
+    A pass runs beside other batches, one at a time. It raises `MemoryError` if it does not fit.
+    """
+    after_step: Callable[[float], None] | None = None
+    """A pass tells this the share that is done. It raises if the caller has gone."""
+
+
+class NotBriefError(Exception):
+    pass
 
 
 class Backend(ABC):
@@ -69,40 +91,31 @@ class Backend(ABC):
     concurrency: int = 1
     """This many threads call `predict` at once. More than one lets batches overlap."""
     takes_any_thread: bool = False
-    """Lets a lone call run on its caller's thread. Otherwise the same threads make every call."""
+    """Lets a lone call run on its caller's thread, where it may be interrupted or must be brief.
+
+    Otherwise the same threads run every batch.
+    """
     keeps_calls_apart: bool = False
-    """Lets the engine merge calls that are waiting, and give them to `predict_apart`."""
-    merges_queries: bool = True
-    """False gives each of LoadGen's queries batches of its own."""
+    """Lets the engine merge calls that are waiting, and give their batch `calls`."""
+    takes_additions: bool = False
+    """Lets a batch have `additions`. Otherwise the reference model answers such a call."""
     reads_features_in_place: bool = False
     """Says that it sees a change to the workload's rows. Otherwise it is made again after one."""
 
     @abstractmethod
-    def predict(self, seeds: np.ndarray) -> torch.Tensor | np.ndarray:
+    def predict(self, seeds: np.ndarray) -> Output:
         """Returns logits or classes for 1 to `max_batchsize` node ids, in the same order.
 
         The result must stay unchanged by later calls.
         """
 
-    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> torch.Tensor | np.ndarray:
-        """Gives each call's seeds what they would get alone. `calls` numbers each seed's call."""
-        raise NotImplementedError
+    def answer_batch(self, batch: Batch) -> Output:
+        """The engine calls only this. A backend that sets none of the flags above keeps it."""
+        return self.predict(batch.ids)
 
-    def predict_at_once(
-        self, seeds: np.ndarray, run: Callable[[Step], None]
-    ) -> torch.Tensor | np.ndarray | None:
-        """Answers more than a batch of seeds, or returns None if batches would be less work.
-
-        It is called on the caller's thread, and never under LoadGen. `run` gives a step its turn
-        among the `concurrency` calls.
-        """
-        return None
-
-    def predict_grown(
-        self, seeds: np.ndarray, additions: Additions
-    ) -> torch.Tensor | np.ndarray | None:
-        """Answers on the graph with nodes and edges added. None leaves that to the plain model."""
-        return None
+    def prefers_one_pass(self, ids: np.ndarray) -> bool:
+        """Says whether one pass is less work for these ids than their batches would be."""
+        return False
 
     def describe(self) -> dict[str, str]:
         """Returns facts about the backend for `results.json`."""

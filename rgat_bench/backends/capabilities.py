@@ -14,7 +14,7 @@ from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class BackendConfig:
     """Holds what a run asks of a backend. It is known before any data is read."""
 
     device: str = CPU
@@ -55,7 +55,7 @@ class Capabilities:
     """Says whether the backend can run a model with such layers."""
     module_obstacle: Callable[[Model, tuple[int, ...]], str | None] = lambda model, fanouts: None
     """Says why the backend cannot run a user's own module with these fan-outs, or returns None."""
-    check: Callable[[Request], None] = lambda request: None
+    check: Callable[[BackendConfig], None] = lambda request: None
     """Raises InputError for anything else that this machine cannot do."""
     shards_features: bool = False
     """Is true for a `SubgraphBackend` that reads feature rows in place, without a copy."""

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.backends.registry import BUILT_IN, Factory, find_backend
 from rgat_bench.errors import InputError
 from rgat_bench.options.pickling import PickledOption
@@ -64,15 +64,15 @@ class Declaration:
             raise InputError(f"the backend {self.name} has no option {flag(unknown[0])}{listed}")
         return dict(validated(self.options, given)) if self.options else {}
 
-    def check(self, request: Request, on_this_machine: bool = True) -> None:
+    def check(self, config: BackendConfig, on_this_machine: bool = True) -> None:
         if self.capabilities:
-            request.require(self.name, device=self.devices)
-        if supported := self.on(request.device):
-            request.require(
+            config.require(self.name, device=self.devices)
+        if supported := self.on(config.device):
+            config.require(
                 self.name, dtype=supported.dtypes, feature_dtype=supported.feature_dtypes
             )
             if on_this_machine:
-                supported.check(request)
+                supported.check(config)
 
 
 @cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.errors import InputError
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
@@ -49,9 +49,9 @@ class DglModel:
         return self._layers[id(term)](block, (sources, targets), **weights).flatten(1)
 
 
-def _require_cuda_build(request: Request) -> None:
+def _require_cuda_build(config: BackendConfig) -> None:
     try:
-        dgl.graph(([0], [0])).to(request.device)
+        dgl.graph(([0], [0])).to(config.device)
     except dgl.DGLError:
         raise InputError("this DGL was built without CUDA; give --device cpu") from None
 

@@ -19,7 +19,7 @@ Factory = Callable[["Workload"], "Backend"]
 
 BUILT_IN = {
     "fused": "rgat_bench.backends.fused.backend:create",
-    "pyg": "rgat_bench.backends.pyg.backend:PygBackend",
+    "pyg": "rgat_bench.backends.pyg.backend:create",
     "dgl": "rgat_bench.backends.dgl:DglBackend",
     "static": "rgat_bench.backends.fixed.static:StaticBackend",
     "poptorch": "rgat_bench.backends.fixed.ipu:PopTorchBackend",

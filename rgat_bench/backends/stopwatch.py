@@ -35,8 +35,8 @@ class Stopwatch:
             add_span(stage, "stage", start, end)
 
     def add(self, stage: str, seconds: float) -> None:
-        with self._lock:
-            self._seconds[stage] += seconds
+        """Takes no lock, which an interrupted caller could leave held. The GIL covers the sum."""
+        self._seconds[stage] += seconds
 
     def watch(self, stages: Sequence[str], nanoseconds: Any) -> None:
         """Compiled code adds to this array, which has a row for each thread and then its stages."""
@@ -58,8 +58,9 @@ class Stopwatch:
                 for stage, spent in zip(stages, new.tolist(), strict=False):
                     if spent:
                         self._seconds[stage] += spent / 1e9
-            totals, self._seconds = dict(self._seconds), defaultdict(float)
-        return totals
+            totals = self._seconds
+            self._seconds = defaultdict(float)
+        return dict(totals)
 
 
 class StageSeconds(NamedTuple):

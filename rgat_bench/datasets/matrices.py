@@ -8,7 +8,7 @@ import torch
 from rgat_bench.datasets.pyg_objects import require_sound
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array
-from rgat_bench.graph.dataset import MATRIX, MatrixForm
+from rgat_bench.graph.source import MATRIX, MatrixForm
 from rgat_bench.graph.topology import edge_keys
 
 _FORMS: dict[object, MatrixForm] = {

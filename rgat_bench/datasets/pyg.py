@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,10 @@ from rgat_bench.datasets.pyg_objects import (
     require_sound,
     stores_of,
 )
-from rgat_bench.datasets.selection import SelectingDataset, Selection
+from rgat_bench.datasets.selection import SelectedTask, Selection, selected_type
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import as_array, check_range
 from rgat_bench.files.disk import is_within
-from rgat_bench.graph.dataset import EDGE_DATA, MATRIX, MatrixForm
 from rgat_bench.graph.edge_order import put_in_stored_order
 from rgat_bench.graph.features import (
     DTYPES,
@@ -34,7 +34,8 @@ from rgat_bench.graph.features import (
     differs_from_fp32,
     row_bytes,
 )
-from rgat_bench.graph.prepared_dataset import Preparation, origin_of
+from rgat_bench.graph.prepared_dataset import Preparation, PreparedDataset, origin_of
+from rgat_bench.graph.source import EDGE_DATA, MATRIX, GraphForm, MatrixForm
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, Attribute, Graph, Relation, compress
@@ -49,8 +50,31 @@ _MAX_DENSE_BYTES = 1 << 30  # larger sparse features stay sparse, for a module t
 _RAW_SUFFIXES = ".dat", ".test", ".zip"  # of HGB's files
 
 
-class PygDataset(SelectingDataset):
+class PygTask(SelectedTask):
     """Labels are `y`, and a split is `train_`, `val_` or `test_`, followed by `idx` or `mask`."""
+
+    def __init__(
+        self, nodes: Any, name: str, node_type: str, node_count: int, selection: Selection
+    ) -> None:
+        self._nodes = nodes
+        super().__init__(name, node_type, node_count, selection)
+
+    def given_labels(self) -> np.ndarray | None:
+        labels = self._nodes.get("y")
+        return None if labels is None else as_array(labels)
+
+    def stated_classes(self) -> int | None:
+        return int(self._nodes.get("num_classes") or 0)
+
+    def given_split(self, split: str) -> np.ndarray | None:
+        if (ids := self._nodes.get(f"{split}_idx")) is not None:
+            return as_array(ids)
+        mask = self._nodes.get(f"{split}_mask")
+        return None if mask is None else as_array(mask) != 0
+
+
+class PygDataset(PreparedDataset):
+    task: PygTask
 
     def __init__(
         self,
@@ -66,32 +90,25 @@ class PygDataset(SelectingDataset):
         self._is_borrowed, self._data = is_borrowed, as_graph_object(data, name)
         self._nodes, self._edges = stores_of(self._data)
         self._names = frozenset(name for store in self._data.stores for name in store)
-        self.outline = outline_of(self._data)
-        sparse = {t: x for t, nodes in self._nodes.items() if _is_sparse(x := nodes.get("x"))}
-        for node_type, x in sparse.items():
-            require_sound(x, f"{name}'s x of {node_type}")
-        self.wide_features = {
-            node_type: x.detach().to("cpu", copy=True)
-            for node_type, x in sparse.items()
-            if preparation.keeps_sparse and 4 * x.numel() > min(_MAX_DENSE_BYTES, free_memory() / 4)
-        }
-        self.sparse_layouts = {
-            t: x.layout for t, x in sparse.items() if t not in self.wide_features
-        }
-        self.featureless = frozenset(
-            t
-            for t, nodes in self._nodes.items()
-            if t in self.wide_features or not has_features(nodes)
-        )
-        self.zero_width_types = frozenset(
-            t for t, n in self._nodes.items() if n.get("x") is not None and not has_features(n)
-        )
-        self.flat_types = frozenset(
-            t for t, n in self._nodes.items() if len(np.shape(n.get("x"))) == 1
-        )
-        counts = {t: node_count(nodes, name, t) for t, nodes in self._nodes.items()}
+        self._name = name
+        self._selection = selection
+        self._node_form = _form_of_nodes(self._data, name, preparation.keeps_sparse)
+        self._counts = {t: node_count(nodes, name, t) for t, nodes in self._nodes.items()}
         labelled = [t for t, nodes in self._nodes.items() if nodes.get("y") is not None]
-        self.select(name, counts, labelled, selection)
+        chosen = selected_type(name, self._counts, labelled, selection)
+        self.task = PygTask(self._nodes[chosen], name, chosen, self._counts[chosen], selection)
+
+    @cached_property
+    def form(self) -> GraphForm:  # type: ignore[override]
+        """Reads the edges, which scoring does not need."""
+        forms = [matrix.form for matrix in self._matrices.values()]
+        matrix_form = "other edges" if "other edges" in forms else next(iter(forms), None)
+        return replace(
+            self._node_form,
+            matrix_form=matrix_form,
+            has_edge_index=self._has_edge_index,
+            other_names=self._other_names(matrix_form),
+        )
 
     def given_object(self) -> Data | HeteroData:
         if not self._selection.ignore_edge_attributes:
@@ -110,20 +127,6 @@ class PygDataset(SelectingDataset):
         is_raw = file.name.startswith("ind.") or file.suffix in _RAW_SUFFIXES
         return (is_raw and is_within(file, self._path)) or super().has_file(file)
 
-    def given_labels(self) -> np.ndarray | None:
-        labels = self._nodes[self.seed_type].get("y")
-        return None if labels is None else as_array(labels)
-
-    def stated_classes(self) -> int | None:
-        return int(self._nodes[self.seed_type].get("num_classes") or 0)
-
-    def given_split(self, split: str) -> np.ndarray | None:
-        seeds = self._nodes[self.seed_type]
-        if (ids := seeds.get(f"{split}_idx")) is not None:
-            return as_array(ids)
-        mask = seeds.get(f"{split}_mask")
-        return None if mask is None else as_array(mask) != 0
-
     def node_attribute(self, node_type: str, name: str) -> Any:
         return self._nodes[node_type].get(name)
 
@@ -134,8 +137,9 @@ class PygDataset(SelectingDataset):
         }
 
     def feature_sources(self) -> dict[str, FeatureSource]:
+        featureless = self._node_form.featureless
         return {
-            name: constant_features(count) if name in self.featureless else self._features_of(name)
+            name: constant_features(count) if name in featureless else self._features_of(name)
             for name, count in self._counts.items()
         }
 
@@ -180,37 +184,32 @@ class PygDataset(SelectingDataset):
     def _matrices(self) -> dict[Relation, Matrix]:
         given = {relation: store.get(MATRIX) for relation, store in self._edges.items()}
         given = {relation: matrix for relation, matrix in given.items() if matrix is not None}
-        if not self.has_edge_index:
+        if not self._has_edge_index:
             return {r: Matrix.of(matrix, self._where(r)) for r, matrix in given.items()}
         return {r: Matrix.beside(matrix, self._edge_arrays[r]) for r, matrix in given.items()}
 
-    @property
-    def other_names(self) -> frozenset[str]:  # type: ignore[override]
+    def _other_names(self, matrix_form: MatrixForm | None) -> frozenset[str]:
         given = {"x", "num_nodes", "edge_index", *(name for _, name in self.attributes)}
-        if self.matrix_form != "other edges":
+        if matrix_form != "other edges":
             given.add(MATRIX)
         for relation, edges in self._edge_arrays.items():  # the user may have left these out
             given |= {n for n, v in self._edges[relation].items() if has_rows(v, edges.shape[1])}
         return self._names - given - set(EDGE_DATA)
 
     @property
-    def matrix_form(self) -> MatrixForm | None:  # type: ignore[override]
-        forms = [matrix.form for matrix in self._matrices.values()]
-        return "other edges" if "other edges" in forms else next(iter(forms), None)
-
-    @property
-    def has_edge_index(self) -> bool:  # type: ignore[override]
+    def _has_edge_index(self) -> bool:
         return all(store.get("edge_index") is not None for store in self._edges.values())
 
     def digest(self) -> str:
         """Hashes every edge and feature as it was given, with the samples and their labels."""
         tables = [source.table for source in self._feature_sources.values()]
-        arrays = [self.query_nodes, self.labels_of(self.query_nodes), *self._edge_arrays.values()]
+        task = self.task
+        arrays = [task.query_nodes, task.labels_of(task.query_nodes), *self._edge_arrays.values()]
         arrays += [values for attribute, values in self.attributes.items() if attribute.is_of_edges]
-        if self._label_fault and has_rows(labels := self.given_labels(), len(self.labels)):
-            arrays.append(np.asarray(labels)[self.query_nodes])  # they are not classes
+        if task.label_fault and has_rows(labels := task.given_labels(), len(task.labels)):
+            arrays.append(np.asarray(labels)[task.query_nodes])  # they are not classes
         digest = hashlib.sha256(repr(self.schema).encode())
-        for entries in (x.to_sparse_coo().coalesce() for x in self.wide_features.values()):
+        for entries in (x.to_sparse_coo().coalesce() for x in self.form.wide_features.values()):
             arrays += [as_array(entries.indices()), as_array(entries.values())]
         for array in [*arrays, *(table.rows.numpy() for table in tables if table)]:
             digest.update(repr(array.shape).encode())
@@ -220,16 +219,16 @@ class PygDataset(SelectingDataset):
     @cached_property
     def _edge_arrays(self) -> dict[Relation, np.ndarray]:
         if not self._edges:
-            raise InputError(f"{self.name} has no edges")
+            raise InputError(f"{self._name} has no edges")
         return {relation: self._checked_edges(relation) for relation in self._edges}
 
     def _where(self, relation: Relation) -> str:
         is_typed = relation != ONLY_RELATION
-        return f"{self.name}'s relation {tuple(relation)}" if is_typed else self.name
+        return f"{self._name}'s relation {tuple(relation)}" if is_typed else self._name
 
     def _checked_edges(self, relation: Relation) -> np.ndarray:
         where, given = self._where(relation), self._edges[relation].get("edge_index")
-        if not self.has_edge_index and relation in self._matrices:
+        if not self._has_edge_index and relation in self._matrices:
             given = self._matrices[relation].edges
         is_dense = getattr(given, "layout", torch.strided) == torch.strided
         edges = as_array(given if is_dense else None)
@@ -243,10 +242,10 @@ class PygDataset(SelectingDataset):
 
     def _features_of(self, node_type: str) -> FeatureSource:
         rows = torch.as_tensor(self._nodes[node_type]["x"])
-        rows = rows[:, None] if node_type in self.flat_types else rows
+        rows = rows[:, None] if node_type in self._node_form.flat_types else rows
         if rows.ndim != 2 or len(rows) != self._counts[node_type] or rows.is_complex():
             raise InputError(
-                f"{self.name}'s features `x` must be one row for each {node_type}, not the shape "
+                f"{self._name}'s features `x` must be one row for each {node_type}, not the shape "
                 f"{list(rows.shape)} for {self._counts[node_type]:,} of them"
             )
         is_in_place = rows.dtype == torch.float32 and rows.is_cpu and rows.layout == torch.strided
@@ -312,6 +311,28 @@ class PygObject(PygDataset):
                 table = table.converted(dtype, columns) if is_converted else table.copied()
             tables[name] = table
         return tables
+
+
+def _form_of_nodes(data: Data | HeteroData, name: str, keeps_sparse: bool) -> GraphForm:
+    nodes, _ = stores_of(data)
+    features = {node_type: store.get("x") for node_type, store in nodes.items()}
+    sparse = {node_type: x for node_type, x in features.items() if _is_sparse(x)}
+    for node_type, x in sparse.items():
+        require_sound(x, f"{name}'s x of {node_type}")
+    wide = {
+        node_type: x.detach().to("cpu", copy=True)
+        for node_type, x in sparse.items()
+        if keeps_sparse and 4 * x.numel() > min(_MAX_DENSE_BYTES, free_memory() / 4)
+    }
+    without_columns = frozenset(t for t, store in nodes.items() if not has_features(store))
+    return GraphForm(
+        featureless=without_columns.union(wide),
+        zero_width_types=frozenset(t for t in without_columns if features[t] is not None),
+        flat_types=frozenset(t for t, x in features.items() if len(np.shape(x)) == 1),
+        sparse_layouts={t: x.layout for t, x in sparse.items() if t not in wide},
+        wide_features=wide,
+        outline=outline_of(data),
+    )
 
 
 def _is_sparse(value: Any) -> bool:

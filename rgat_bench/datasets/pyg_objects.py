@@ -10,7 +10,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import N_KEYS
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import MATRIX
+from rgat_bench.graph.source import MATRIX
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
 
 

@@ -3,7 +3,7 @@
 Each is checked only when it is used: timing needs no labels, and `Predictor` needs no samples.
 """
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,8 +14,7 @@ import numpy as np
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range, is_integer_mask, load_tensors, map_array
-from rgat_bench.graph.dataset import NO_LABEL
-from rgat_bench.graph.prepared_dataset import PreparedDataset
+from rgat_bench.graph.tasks import NO_LABEL, NodeTask
 from rgat_bench.graph.topology import MAX_NODES
 
 SPLITS = ("train", "val", "test")
@@ -45,34 +44,38 @@ class Selection(NamedTuple):
     node_features: tuple[str, ...] = ()
 
 
-class SelectingDataset(PreparedDataset):
-    def select(
-        self, name: str, counts: dict[str, int], labelled: Collection[str], selection: Selection
-    ) -> None:
-        """A reader calls this once it knows its node types, and which of them have labels."""
-        for node_type, count in counts.items():
-            if not 0 <= count <= MAX_NODES:
-                raise InputError(f"{name} has {count:,} nodes of the type {node_type}")
-        self.name, self._counts, self._selection = name, counts, selection
-        candidates = [selection.node_type] if selection.node_type else list(labelled or counts)
-        if len(candidates) != 1:
-            raise InputError(
-                f"{name} has labels on {len(labelled)} of its node types, so choose one with "
-                f"--node-type: {', '.join(candidates)}"
-            )
-        self.seed_type = candidates[0]
-        if self.seed_type not in counts:
-            raise InputError(
-                f"{name} has no node type {self.seed_type!r}, only {', '.join(counts)}"
-            )
-        if not counts[self.seed_type]:
-            raise InputError(f"{name} has 0 nodes of the type {self.seed_type}")
-        self._read_labels(selection.min_classes)
+def selected_type(
+    name: str, counts: dict[str, int], labelled: Collection[str], selection: Selection
+) -> str:
+    """Checks a graph's numbers of nodes, and chooses the type that its task is about."""
+    for node_type, count in counts.items():
+        if not 0 <= count <= MAX_NODES:
+            raise InputError(f"{name} has {count:,} nodes of the type {node_type}")
+    candidates = [selection.node_type] if selection.node_type else list(labelled or counts)
+    if len(candidates) != 1:
+        raise InputError(
+            f"{name} has labels on {len(labelled)} of its node types, so choose one with "
+            f"--node-type: {', '.join(candidates)}"
+        )
+    (chosen,) = candidates
+    if chosen not in counts:
+        raise InputError(f"{name} has no node type {chosen!r}, only {', '.join(counts)}")
+    if not counts[chosen]:
+        raise InputError(f"{name} has 0 nodes of the type {chosen}")
+    return chosen
 
-    def _read_labels(self, min_classes: int | None) -> None:
-        self.labels, self._label_fault = self._usable_labels(self.given_labels())
+
+class SelectedTask(NodeTask, ABC):
+    """A reader's subclass gives the labels and the splits as the user stored them."""
+
+    def __init__(self, name: str, node_type: str, node_count: int, selection: Selection) -> None:
+        self.node_type = node_type
+        self._name = name
+        self._node_count = node_count
+        self._selection = selection
+        self.labels, self.label_fault = self._usable_labels(self.given_labels())
         least = self.stated_classes() or max(2, int(self.labels.max()) + 1)
-        self.class_count = max(least, min_classes or 0)
+        self.class_count = max(least, selection.min_classes or 0)
 
     @abstractmethod
     def stated_classes(self) -> int | None: ...
@@ -94,23 +97,23 @@ class SelectingDataset(PreparedDataset):
         wanted = self._selection.nodes
         if wanted is None:
             wanted = _EVERY_NODE if self.given_split("test") is None else "test"
-        nodes = nodes_named(wanted, self._counts[self.seed_type], self.seed_type, self._split)
+        nodes = nodes_named(wanted, self._node_count, self.node_type, self._split)
         if not len(nodes):
             chosen = f"its {wanted} split" if isinstance(wanted, str) else "the selection"
             raise InputError(
-                f"{self.name} has no samples, as {chosen} is empty; give other --nodes"
+                f"{self._name} has no samples, as {chosen} is empty; give other --nodes"
             )
         return nodes
 
-    def require_labels(self, nodes: np.ndarray, purpose: str) -> None:
-        if self._label_fault:
-            raise InputError(f"{purpose} needs labels, and {self.name} {self._label_fault}")
-        super().require_labels(nodes, purpose)
+    def require_labels(self, nodes: np.ndarray, purpose: str, outputs: int | None = None) -> None:
+        if self.label_fault:
+            raise InputError(f"{purpose} needs labels, and {self._name} {self.label_fault}")
+        super().require_labels(nodes, purpose, outputs)
 
     def _split(self, split: str) -> np.ndarray:
-        given, where = self.given_split(split), f"{self.name}'s {split} split"
-        count = self._counts[self.seed_type]
-        return node_ids([] if given is None else given, count, where, self.seed_type)
+        given = self.given_split(split)
+        where = f"{self._name}'s {split} split"
+        return node_ids([] if given is None else given, self._node_count, where, self.node_type)
 
     def _holds_for_the_samples(self, by_node: np.ndarray) -> bool:
         """Other nodes may have any value for "unknown"."""
@@ -120,11 +123,11 @@ class SelectingDataset(PreparedDataset):
 
     def _usable_labels(self, given: np.ndarray | None) -> tuple[np.ndarray, str | None]:
         """Accepts a column, and whole floats with NaN for unlabelled nodes, as OGB stores them."""
-        count = self._counts[self.seed_type]
+        count = self._node_count
         if given is None:
-            fault = f"has none for the type {self.seed_type}"
+            fault = f"has none for the type {self.node_type}"
         elif given.shape not in ((count,), (count, 1)) or given.dtype.kind not in "biuf":
-            fault = f"has {given.dtype} {list(given.shape)}, not a class for each {self.seed_type}"
+            fault = f"has {given.dtype} {list(given.shape)}, not a class for each {self.node_type}"
         else:
             values = np.where(given >= 0, given, np.int64(NO_LABEL)).reshape(-1)
             is_class = (values < _MAX_CLASSES) & (values == values.round())

@@ -96,7 +96,7 @@ class _Response(_Part):
     outputs: list[_Tensor]
 
 
-class Request(NamedTuple):
+class InferRequest(NamedTuple):
     id: str | None
     inputs: dict[str, np.ndarray]
     wants_binary: bool
@@ -121,7 +121,7 @@ def token_from_environment() -> str | None:
     return token or None
 
 
-def read_request(body: bytes, json_length: str | None) -> Request:
+def read_request(body: bytes, json_length: str | None) -> InferRequest:
     """Raises InputError, and nothing else, for any body that is not a valid request."""
     if len(body) > min(_MAX_MARKS.values()):
         _require_few_marks(body[: _json_end(body, json_length)])
@@ -134,7 +134,7 @@ def read_request(body: bytes, json_length: str | None) -> Request:
             raise InputError(f"there is no output {quoted(wanted.name)}, only {OUTPUT}")
         if given := wanted.parameters:
             wants_binary = wants_binary if given.binary_data is None else given.binary_data
-    return Request(request.id, tensors, wants_binary)
+    return InferRequest(request.id, tensors, wants_binary)
 
 
 def _require_few_marks(text: bytes) -> None:
@@ -175,7 +175,7 @@ def write_request(name: str, values: np.ndarray, output: str | None, wants_binar
     return json_body(request)
 
 
-def write_response(model_name: str, request: Request, rows: np.ndarray) -> Body | LongBody:
+def write_response(model_name: str, request: InferRequest, rows: np.ndarray) -> Body | LongBody:
     tensor = _described(OUTPUT, rows)
     response: dict[str, Any] = {"model_name": model_name}
     if request.id is not None:

@@ -5,18 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import Workload
+from rgat_bench.backends.base import Output, Workload
 from rgat_bench.errors import RunError
 from rgat_bench.files.arrays import as_array
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
 
 _PIECE_ROWS = 8192
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 _INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
-
-
-Output = torch.Tensor | np.ndarray
 
 
 FindCause = Callable[[np.ndarray], str | None]
@@ -31,29 +27,30 @@ def on_the_host(output: Output) -> np.ndarray:
 
 
 def responses_of(
-    output: Output, seeds: np.ndarray, task: Task, find_cause: FindCause
+    output: Output, seeds: np.ndarray, scoring: Scoring, find_cause: FindCause
 ) -> np.ndarray:
     """Checks an output, and returns the seeds' classes or, if the task takes them, the outputs."""
-    classes = classes_of(output, seeds, task.dataset, find_cause)
+    classes = classes_of(output, seeds, scoring.dataset.task.node_type, scoring.outputs, find_cause)
     has_only_classes = np.ndim(output) == 1
-    if not task.takes_outputs or (has_only_classes and task.takes_classes):
+    if not scoring.takes_outputs or (has_only_classes and scoring.takes_classes):
         return classes
     if has_only_classes:
-        raise RunError(f"the backend gives only classes, and {task.metric} needs its outputs")
+        raise RunError(f"the backend gives only classes, and {scoring.metric} needs its outputs")
     return on_the_host(output)
 
 
 def classes_of(
-    output: Output, seeds: np.ndarray, dataset: Dataset, find_cause: FindCause
+    output: Output, seeds: np.ndarray, node_type: str, class_count: int, find_cause: FindCause
 ) -> np.ndarray:
     """Checks an output, which holds either logits or classes, and returns the seeds' classes."""
-    output, count, class_count = torch.as_tensor(output), len(seeds), dataset.class_count
+    output = torch.as_tensor(output)
+    count = len(seeds)
     if output.shape == (count, class_count) and output.is_floating_point():
         classes = _places_of_largest(output)
-        if (is_spoilt := classes < 0).any():
-            seed = seeds[is_spoilt][0]
+        if (is_not_finite := classes < 0).any():
+            seed = seeds[is_not_finite][0]
             cause = find_cause(seeds) or "a value may have overflowed; a wider --dtype may help"
-            raise RunError(f"{dataset.seed_type} {seed}'s logits are not finite: {cause}")
+            raise RunError(f"{node_type} {seed}'s logits are not finite: {cause}")
         return classes
     if output.shape != (count,) or output.dtype not in _INTEGERS:
         raise RunError(

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rgat_bench.backends.capabilities import Request
+from rgat_bench.backends.capabilities import BackendConfig
 from rgat_bench.backends.declarations import Declaration, built_in_options
 from rgat_bench.backends.fused.backend import gpu_fanout_obstacle, triton_obstacle
 from rgat_bench.backends.registry import DEFAULT_BACKENDS, SAMPLER_BACKENDS
@@ -27,7 +27,7 @@ class BackendChoice(NamedTuple):
     backend_name: str | PickledOption
     device: str
     """The device as the user would name it, including any GPU number."""
-    request: Request
+    config: BackendConfig
     fallback_reason: str | None = None
 
 
@@ -90,25 +90,33 @@ def _choose(
             log.log(logging.WARNING if own else logging.INFO, "%s. It runs on %s.", cause, fallback)
             name = fallback
         backend = Declaration.of(name)
-    if model.whole_graph_reason:
-        log.info("The model runs on the whole graph, because %s.", model.whole_graph_reason)
-    request = request_for(settings, device, backend)
+    if model.plan_reason:
+        log.info("The model runs on the whole graph, because %s.", model.plan_reason)
+    config = config_for(settings, device, backend)
     if backend:
-        backend.check(request, on_this_machine=is_local)
+        backend.check(config, on_this_machine=is_local)
         if cause := refusal(backend, is_named=True):
             raise InputError(f"{cause}; give --backend pyg")
         if settings.scale.shard_features:
-            _require_shardable(backend, request.device, model, is_local)
+            _require_shardable(backend, config.device, model, is_local)
     if settings.backend.sampler == "gpu":
         _check_gpu_sampler(device, model, own.fanouts if own else settings.sampling.fanouts or (1,))
-    return BackendChoice(name, device, request)
+    return BackendChoice(name, device, config)
 
 
-def request_for(settings: EngineSettings, device: str, backend: Declaration | None) -> Request:
+def checked_config(settings: EngineSettings, name: str, device: str) -> BackendConfig:
+    """Checks the settings against what one of our own backends declares."""
+    backend = Declaration.of(name)
+    config = config_for(settings, device, backend)
+    backend.check(config)
+    return config
+
+
+def config_for(settings: EngineSettings, device: str, backend: Declaration | None) -> BackendConfig:
     machine = settings.machine
     if machine.gpu_memory and not is_gpu(device):
         raise InputError("--gpu-memory needs --device cuda")
-    return Request(
+    return BackendConfig(
         device=kind_of(device),  # the run's process sees only the GPU that was named
         dtype=settings.backend.dtype,
         feature_dtype=settings.data.feature_dtype,

@@ -1,288 +1,237 @@
-"""Answers node ids with a backend, here or in workers. LoadGen and `Predictor` both call this."""
+"""Answers requests for every node type of one model. LoadGen, `Predictor` and `serve` call this."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, closing
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from threading import Thread, current_thread, get_ident
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from rgat_bench.backends.base import Step, Workload
+from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.answers import Output, on_the_host
-from rgat_bench.engine.batching import Batch, Batcher, Client, is_small
-from rgat_bench.engine.calls import Call, Job, Piece, Pieces
-from rgat_bench.engine.loading import Description
+from rgat_bench.engine.batches import rows_of
+from rgat_bench.engine.loading import load_store
+from rgat_bench.engine.local_backend import Description, LocalBackend
+from rgat_bench.engine.requests import Job, Request, Stream
 from rgat_bench.engine.resolve import Choices, resolve
+from rgat_bench.engine.scheduler import Scheduler, closed_error, may_share_a_batch
 from rgat_bench.engine.settings import EngineSettings
-from rgat_bench.engine.starting import start_backend
-from rgat_bench.engine.waking import Line, Server, Sleeper
-from rgat_bench.errors import RunError
-from rgat_bench.graph.additions import Additions
-from rgat_bench.sampling.sampler import BATCH_NUMBER, drops_edges
+from rgat_bench.engine.starting import Started, start_backend
+from rgat_bench.errors import InputError
+from rgat_bench.graph.versions import FeatureUpdate, GraphStore
+from rgat_bench.host.devices import is_gpu
+
+Here = Literal["never", "if idle", "if brief"]
+"""Says when the submitting thread may compute the answers itself. Brief work must also be idle."""
+
+
+@dataclass
+class _Process:
+    """Holds all that has threads or locks. None of it survives a fork, so each process has one."""
+
+    batches: Scheduler = field(default_factory=partial(Scheduler, "engine"))
+    background: Scheduler = field(default_factory=partial(Scheduler, "engine's background"))
+    """Runs what is long, one job at a time: passes, updates, opening a backend, and closing."""
+    backends: dict[str, Started] = field(default_factory=dict)
+    is_forked: bool = False
 
 
 class Engine:
-    """Any thread may submit ids. At most `concurrency` threads call the backend at once.
+    """Any thread may submit requests. All of a request's rows come from one version of the graph.
 
     For most backends a thread's first batch is slow, since it starts a team of OpenMP threads and
-    takes a cuBLAS handle. So the same threads make every call, and an engine that owns its process
-    counts the thread that waits for it as one of them.
+    takes a cuBLAS handle. So the same threads run every batch. An engine that owns its process
+    serves only streams, and counts the thread that waits for those as one of its own.
     """
 
-    def __init__(
-        self, choices: Choices, is_checked: bool = True, workload: Workload | None = None
-    ) -> None:
-        """Loads the graph, unless a `workload` has it already, and starts the backend."""
+    def __init__(self, choices: Choices, is_checked: bool = True) -> None:
+        """Loads the graph, unless workers hold it, and starts the backend for the task's type."""
         self.stopwatch = Stopwatch()
-        self.choices, self.backend = start_backend(choices, self.stopwatch, workload, is_checked)
-        self.concurrency = self.backend.concurrency
-        self.max_batchsize = choices.request.max_batchsize
-        self.workers = self.backend.worker_count
+        self._store = None if choices.given.scale.has_workers else load_store(choices)
+        self.choices, backend = start_backend(choices, self.stopwatch, self._store, is_checked)
+        self.node_type = self.choices.model.schema.seed_type
+        self.max_batchsize = self.choices.config.max_batchsize
+        self.concurrency = backend.concurrency
+        self.workers = backend.worker_count
         """This many batches are computed in parallel, each at full speed."""
-        self.batch_starts: dict[int, float] = {}
-        """Says when each busy thread began its batch, by `time.monotonic`."""
-        self.last_batch_seconds: float | None = None
-        self._batcher = Batcher(
-            self.concurrency, self.backend.keeps_calls_apart, self.backend.merges_queries
-        )
-        self._line, self._seconds_per_id = Line(), math.inf
-        count = self.concurrency - 1 if choices.owns_process else self.concurrency
-        self._threads = [
-            Thread(target=self._serve, args=[self._batcher.closed], name="engine", daemon=True)
-            for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self.is_closed = False
+        self._choices = {self.node_type: self.choices}
+        self._kept_outputs: dict[str, np.ndarray] = {}
+        """Has every node's outputs on the current version, for a type that keeps them."""
+        process = _Process(backends={self.node_type: backend})
+        self._processes = {os.getpid(): process}
+        if choices.owns_process:
+            process.batches.start_threads(self.concurrency - 1)
+            return
+        process.batches.start_threads(self.concurrency)
+        process.background.start_threads(1)
+        if backend.choices.keeps_output:
+            self._keep_first_output()
 
     @classmethod
     def open(cls, settings: EngineSettings, owns_process: bool = False) -> "Engine":
         return cls(resolve(settings, owns_process))
 
     @property
-    def is_closed(self) -> bool:
-        return self._batcher.closed.done()
+    def store(self) -> GraphStore:
+        if not self._store:
+            raise InputError("the workers hold the graph, so it cannot be changed")
+        return self._store
 
-    def submit(
-        self, client: Client, ids: np.ndarray, tags: Sequence[int], batch_size: int | None = None
-    ) -> None:
-        """Only queues the ids. Their answers go to the client, and an error ends it."""
-        self._batcher.put_ids(client, ids, tags, batch_size or self._even_batch_size(len(ids)))
+    def submit(self, requests: Sequence[Request], here: Here = "never") -> None:
+        """Starts on the requests. Each ends with its answers or its error, perhaps before this."""
+        process = self._process()
+        ready = [request for request in requests if self._accept(process, request)]
+        is_answered = (
+            here != "never"
+            and self._may_run_here(process, ready)
+            and process.batches.run_if_idle(ready, must_be_brief=here == "if brief")
+        )
+        if not is_answered:
+            for request in ready:
+                process.batches.submit(request)
 
-    def answer_now(self, client: Client, ids: np.ndarray, tags: list[int]) -> None:
-        """Is `submit` for a client that sends nothing until it has these answers."""
-        token, is_one_batch = object(), len(ids) <= self.max_batchsize
+    def answer(self, request: Request) -> np.ndarray:
+        """Submits the request, and waits for its rows."""
         try:
-            if is_one_batch and self._takes_turn_here(token):
-                self._answer_client(Batch(client, next(client.batch_numbers), ids, tags))
-            else:
-                self.submit(client, ids, tags)
-        finally:
-            self._batcher.end_turn(token)
+            self.submit([request], "if idle")
+            if not request.has_ended:
+                self._process().batches.wait(request)
+        except BaseException:
+            request.cancel()
+            raise
+        return request.result()
 
-    def wait(self, client: Client) -> None:
-        """Returns once the client has ended, or raises its error."""
-        try:
-            if self.choices.owns_process:
-                self._serve(client.done)
-            if (error := client.done.exception()) is not None:
-                raise error
-        finally:
-            client.end()  # after Ctrl-C
+    def wait(self, stream: Stream) -> None:
+        """Returns once the stream has ended, or raises its error."""
+        self._process().batches.serve_stream(stream, lends_thread=self.choices.owns_process)
 
-    def predict(self, ids: np.ndarray) -> np.ndarray:
-        """Returns the backend's answers for one or more ids, in order."""
-        size, token = self.max_batchsize, object()
-        if len(ids) > size:
-            with self._batcher.long_call():
-                output = self.backend.predict_at_once(ids, self._run_step)
-                return self._wait_for(Call, ids, size) if output is None else _rows_of(output, ids)
-        try:
-            if self._takes_turn_here(token, is_small(len(ids), size)):
-                number = next(self._batcher.call_numbers)
-                return _rows_of(self._timed(number, self.backend.predict, ids), ids)
-        finally:
-            self._batcher.end_turn(token)
-        return self._wait_for(Call, ids, size)
+    def update(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        """Replaces some nodes' rows. It waits for the requests that have begun on the old ones."""
+        process = self._process()
 
-    def start(self, calls: list[Call], spare_seconds: float) -> None:
-        """Starts calls of a batch or less each, for a caller that cannot wait for them.
+        def prepare_and_commit() -> None:
+            self.store.finish_commit()
+            for choices in self._choices.values():
+                choices.model.require_rows(node_type, rows)
+            update = self.store.prepare(node_type, ids, rows)
+            process.batches.run_job(Job(partial(self._commit, process, update)))
 
-        If the engine is idle and should need under `spare_seconds`, it answers them on this thread.
+        process.background.run_job(Job(prepare_and_commit))
+
+    def backend_for(self, node_type: str | None = None) -> Started:
+        """Another type than the task's is opened on first use, and so is any after a fork."""
+        process = self._process()
+        node_type = node_type or self.node_type
+        if node_type not in process.backends:
+            process.background.run_job(Job(partial(self._open, process, node_type)))
+        return process.backends[node_type]
+
+    def answer_in_one_pass(
+        self, request: Request, report: Callable[[float], None] = lambda share: None
+    ) -> bool:
+        """Computes many nodes at once on this thread, if that is less work and fits in memory.
+
+        No update may run meanwhile. It reports the share that is done, and says if it has answered.
         """
-        token, count = object(), sum(call.waiting for call in calls)
+
+        def after_step(share: float) -> None:
+            if request.has_ended:
+                raise InterruptedError
+            report(share)
+
+        backend = self.backend_for(request.node_type)
+        node_type = request.node_type or self.node_type
+        if backend.choices.keeps_output:
+            request.answer(0, self._kept_output(backend, node_type)[request.ids])
+            return True
+        if not (request.may_take_a_pass and backend.prefers_one_pass(request.ids)):
+            return False
         try:
-            is_brief = (
-                self.backend.takes_any_thread and count * self._seconds_per_id < spare_seconds
-            )
-            if is_brief and (merged := self._batcher.take_pieces_if_idle(token, calls)):
-                return self._answer_calls(*merged)
-        finally:
-            self._batcher.end_turn(token)
-        for call in calls:
-            self._batcher.put(call)
-        return None
+            output = backend.answer_batch(Batch(request.ids, is_pass=True, after_step=after_step))
+        except MemoryError:
+            return False
+        request.answer(0, rows_of(output, request.ids))
+        return True
 
-    def start_grown(
-        self, ids: np.ndarray, additions: Additions, finished: Callable[[], object]
-    ) -> Job:
-        """Queues a batch or less, for a caller that cannot wait for it."""
-        self._batcher.put(job := Job(partial(self._grown_batch, ids, additions), finished))
-        return job
-
-    def predict_grown(self, ids: np.ndarray, additions: Additions) -> np.ndarray:
-        """Returns the answers on the graph with nodes and edges added for this call alone."""
-        size = self.max_batchsize
-        if len(ids) <= size:
-            return self._in_turn(partial(self._grown_batch, ids, additions))
-        if self._keeps_every_edge():  # batches would each compute the same neighbours again
-            size = len(ids)
-        with self._batcher.long_call():
-            batches = np.split(ids, range(size, len(ids), size))
-            return np.concatenate(
-                [self._in_turn(partial(self._grown_batch, b, additions)) for b in batches]
-            )
-
-    def in_pieces(
-        self, ids: np.ndarray, size: int, report: Callable[[float], None]
-    ) -> Iterator[np.ndarray]:
-        """Yields the answers for about `size` ids at a time, and reports the share computed."""
-
-        def run(step: Step) -> None:
-            self._run_step(step)
-            report(step.share_done)
-
-        with self._batcher.long_call():
-            is_sorted = (ids[1:] > ids[:-1]).all()
-            distinct, places = (ids, None) if is_sorted else np.unique(ids, return_inverse=True)
-            whole = (
-                self.backend.predict_at_once(distinct, run) if self._keeps_every_edge() else None
-            )
-            if whole is None:
-                size = self.max_batchsize * max(self.concurrency, size // self.max_batchsize)
-            else:
-                rows = _rows_of(whole, distinct)
-            for start in range(0, len(ids), size):
-                span = slice(start, start + size)
-                if whole is None:
-                    yield self._wait_for(Call, ids[span], self.max_batchsize)
-                    report(min(1.0, span.stop / len(ids)))
-                else:
-                    yield rows[span if places is None else places[span]]
-
-    def paused(self) -> AbstractContextManager[None]:
-        """No call is under way within the block, so each sees all that it changes or none."""
-        return self._batcher.paused()
+    def find_cause(self, ids: np.ndarray) -> str | None:
+        """Says why these nodes' outputs are not finite, if it can tell."""
+        return self.backend_for().find_cause(ids)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls `function(local_backend, *arguments)` here, or else in the first worker."""
-        return self.backend.call(function, *arguments)
+        return self.backend_for().call(function, *arguments)
 
     def describe(self) -> Description:
-        return self.backend.describe()
+        return self.backend_for().describe()
 
-    def close(self) -> None:
-        """Waits for what was submitted, unless it owns the process, which is then about to end."""
-        is_first = self._batcher.close(waits=not self.choices.owns_process)
-        if not self.choices.owns_process:
-            for thread in set(self._threads) - {current_thread()}:
-                thread.join()
-        if is_first:
-            self.backend.close()
+    def close(self, waits: bool = True) -> None:
+        """Lets what was submitted finish, unless it owns the process, which is about to end."""
+        self.is_closed = True
+        if not (process := self._processes.get(os.getpid())):
+            return
+        if self.choices.owns_process:
+            _stop(process)
+            return
+        process.background.submit(job := Job(partial(_finish_and_stop, process)))
+        if waits:
+            process.background.join()
+            if job.has_begun:  # or else an earlier call has closed the engine
+                job.result()
 
-    def _takes_turn_here(self, token: object, small: bool = False) -> bool:
-        return self.backend.takes_any_thread and self._batcher.take_turn_if_idle(token, small)
+    def _process(self) -> _Process:
+        if process := self._processes.get(os.getpid()):
+            return process
+        if self.is_closed:
+            raise closed_error()
+        if is_gpu(self.choices.device):
+            raise InputError("CUDA does not survive a fork; open the Predictor in this process")
+        new = _Process(is_forked=True)
+        new.batches.start_threads(1)
+        new.background.start_threads(1)
+        # It is shared only once it is whole. Of two threads that come together, the first wins.
+        if (process := self._processes.setdefault(os.getpid(), new)) is not new:
+            _stop(new)
+        return process
 
-    def _keeps_every_edge(self) -> bool:
-        dataset = self.choices.dataset
-        return not drops_edges(dataset.graph, dataset.seed_type, self.choices.inputs.fanouts)
-
-    def _grown_batch(self, ids: np.ndarray, additions: Additions) -> np.ndarray:
-        BATCH_NUMBER.set(next(self._batcher.call_numbers))
-        return _rows_of(self.backend.predict_grown(ids, additions), ids)
-
-    def _run_step(self, step: Step) -> None:
-        self._in_turn(step.run)
-
-    def _in_turn(self, function: Callable[[], Any]) -> Any:
-        token = object()
-        try:
-            if self._takes_turn_here(token):
-                return self._timed(None, function)
-        finally:
-            self._batcher.end_turn(token)
-        return self._wait_for(Job, function)
-
-    def _wait_for(self, kind: Callable[..., Call | Job], *arguments: object) -> Any:
-        waiter = Server(self._serve) if self.choices.owns_process else Sleeper(self._line)
-        pending = kind(*arguments, waiter.wake)
-        try:
-            self._batcher.put(pending)
-            waiter.wait()
-        finally:
-            waiter.leave()
-            pending.end()  # after Ctrl-C
-        return pending.result()
-
-    def _serve(self, until: Future[None]) -> None:
-        with closing(self._batcher.work(until)) as queue:
-            for work in queue:
-                match work:
-                    case Pieces(number, pieces):
-                        self._answer_calls(number, pieces)
-                    case Batch():
-                        self._answer_client(work)
-                    case Job():
-                        self._answer_job(work)
-
-    def _answer_client(self, batch: Batch) -> None:
-        try:
-            batch.client.answered(batch, self._timed(batch.number, self.backend.predict, batch.ids))
-        except BaseException as error:
-            batch.client.end(error)
-
-    def _answer_job(self, job: Job) -> None:
-        try:
-            job.answer(self._timed(None, job.function))
-        except BaseException as error:
-            job.end(error)
-
-    def _answer_calls(self, number: int, pieces: list[Piece]) -> None:
-        """If merged calls fail, each is tried alone, so that an error reaches only its cause."""
-        start = time.thread_time()  # the clock would also count the wait for Python's lock
-        try:
-            if len(pieces) == 1:
-                output = self._timed(number, self.backend.predict, ids := pieces[0].ids)
-            else:
-                ids = np.concatenate([piece.ids for piece in pieces])
-                calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
-                output = self._timed(number, self.backend.predict_apart, ids, calls)
-            rows, first = _rows_of(output, ids), 0
-            self._seconds_per_id = (time.thread_time() - start) / len(ids)
-        except BaseException as error:
-            if len(pieces) == 1:
-                return pieces[0].call.end(error)
+    def _accept(self, process: _Process, request: Request) -> bool:
+        """Says whether the request is ready for the scheduler. Otherwise it is seen to here."""
+        node_type = request.node_type or self.node_type
+        backend = process.backends.get(node_type) or self.backend_for(node_type)
+        request.backend = backend
+        count = len(request.ids)
+        if request.stream:
+            request.batch_size = request.batch_size or self._even_batch_size(count)
+            return count > 0
+        request.batch_size = self.max_batchsize
+        takes_kept_output = backend.choices.keeps_output and not request.additions
+        if self.is_closed:
+            request.end(closed_error())
+        elif not count:
+            request.answer(0, np.empty((0, backend.choices.model.shape.classes), np.float32))
+        elif takes_kept_output and (kept := self._kept_outputs.get(node_type)) is not None:
+            request.answer(0, kept[request.ids])
+        elif takes_kept_output or count > request.batch_size:
+            start = partial(self._start_long_request, process, request)
+            process.background.submit(Job(start, on_error=request.end))
         else:
-            for call, place, own in pieces:
-                call.answer(place, rows[first : first + len(own)])
-                first += len(own)
-            return None
-        for piece in pieces:
-            self._answer_calls(number, [piece])
+            return True
+        return False
 
-    def _timed(self, number: int | None, function: Callable[..., Any], *arguments: object) -> Any:
-        BATCH_NUMBER.set(number)
-        start = self.batch_starts[get_ident()] = time.monotonic()
-        try:
-            return function(*arguments)
-        finally:
-            self.batch_starts.pop(get_ident(), None)
-            self.last_batch_seconds = seconds = time.monotonic() - start
-            self.stopwatch.add_backend_time(seconds)
+    def _may_run_here(self, process: _Process, requests: Sequence[Request]) -> bool:
+        count = 0
+        for request in requests:
+            backend = request.backend
+            # New rows may need torch, whose threads the one that forked has lost.
+            needs_torch = request.additions and (process.is_forked or not backend.takes_additions)
+            if needs_torch or not backend.takes_any_thread:
+                return False
+            if count and not (backend is requests[0].backend and may_share_a_batch(request)):
+                return False
+            count += len(request.ids)
+        return 0 < count <= self.max_batchsize
 
     def _even_batch_size(self, count: int) -> int:
         """Splits ids into equal batches, the same number per worker, so all finish together."""
@@ -291,8 +240,63 @@ class Engine:
         rounds = math.ceil(count / (self.workers * self.max_batchsize))
         return math.ceil(count / (self.workers * rounds))
 
+    def _keep_first_output(self) -> None:
+        """Importing has made a pass already, which is the answer unless a format is narrower."""
+        model: Any = self.choices.model
+        if self.choices.config.dtype == self.choices.dataset.feature_dtype == "fp32":
+            self._kept_outputs[self.node_type] = model.first_output.float().numpy()
+        else:
+            self.answer(Request(np.zeros(1, np.int64)))
 
-def _rows_of(output: Output, ids: np.ndarray) -> np.ndarray:
-    if (rows := on_the_host(output)).shape[:1] != ids.shape:
-        raise RunError(f"the backend answered {len(ids)} ids with {list(rows.shape)}")
-    return rows
+    # The rest runs in jobs.
+
+    def _start_long_request(self, process: _Process, request: Request) -> None:
+        """Comes between updates, so a new long request cannot keep one waiting for ever."""
+        if request.has_ended:
+            return
+        if not request.additions and self.answer_in_one_pass(request):
+            return
+        if request.additions and self.backend_for(request.node_type).choices.keeps_every_edge:
+            request.batch_size = len(request.ids)  # batches would compute the same neighbours again
+        process.batches.submit(request)
+
+    def _kept_output(self, backend: Started, node_type: str) -> np.ndarray:
+        if node_type not in self._kept_outputs:
+            ids = np.arange(backend.choices.node_count)
+            self._kept_outputs[node_type] = rows_of(
+                backend.answer_batch(Batch(ids, is_pass=True)), ids
+            )
+        return self._kept_outputs[node_type]
+
+    def _open(self, process: _Process, node_type: str) -> None:
+        if node_type in process.backends:
+            return
+        self.store.finish_commit()
+        is_new = node_type not in self._choices
+        choices = self._choices.get(node_type) or self.choices.for_type(
+            node_type, self.store.current
+        )
+        choices, backend = start_backend(choices, self.stopwatch, self.store, is_checked=is_new)
+        process.batches.start_threads(backend.concurrency)
+        self._choices[node_type] = choices
+        process.backends[node_type] = backend
+
+    def _commit(self, process: _Process, update: FeatureUpdate) -> None:
+        self._kept_outputs.clear()
+        self.store.commit(update)
+        for backend in process.backends.values():
+            assert isinstance(backend, LocalBackend)
+            backend.follow_store()
+
+
+def _finish_and_stop(process: _Process) -> None:
+    process.batches.run_job(Job(process.batches.close))
+    process.batches.join()
+    _stop(process)
+
+
+def _stop(process: _Process) -> None:
+    process.batches.close()
+    process.background.close()
+    while process.backends:
+        process.backends.popitem()[1].close()

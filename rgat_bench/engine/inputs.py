@@ -19,13 +19,15 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
+from rgat_bench.graph.topology import Graph
+from rgat_bench.graph.versions import GraphVersion
 from rgat_bench.host.machine import free_memory
 from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
+from rgat_bench.models.locks import MODEL_MAKING
 from rgat_bench.models.registry import find_model
-from rgat_bench.models.remote import RemoteModel
-from rgat_bench.models.seeding import model_making_lock, seeded
+from rgat_bench.models.seeding import seeded
 from rgat_bench.models.training import Trainer
 from rgat_bench.models.truncated import Truncated
 from rgat_bench.options.pickling import PickledOption
@@ -44,13 +46,20 @@ class Inputs(NamedTuple):
     model: Model
     model_path: Path | None
     fanouts: tuple[int, ...]
+    version: GraphVersion | None = None
+    """A model for another type than the task's was confirmed on this version of the graph."""
 
-    def sampler(self, sampling: SamplingSettings, name: str = "builtin") -> NeighbourSampler:
-        """This loads the graph."""
-        graph, attributes = self.dataset.graph, dict(self.model.attributes)
+    def sampler(
+        self, sampling: SamplingSettings, name: str = "builtin", graph: Graph | None = None
+    ) -> NeighbourSampler:
+        """Unless it is given the graph, this loads it."""
+        if not graph:
+            attributes = dict(self.model.attributes)
+            graph = self.dataset.graph
+            graph = replace(graph, attributes=attributes) if attributes else graph
         return find_sampler(name)(
-            replace(graph, attributes=attributes) if attributes else graph,
-            self.dataset.seed_type,
+            graph,
+            self.model.schema.seed_type,
             self.fanouts,
             disjoint=sampling.sampling == "disjoint",
             seed=sampling.seed,
@@ -60,7 +69,7 @@ class Inputs(NamedTuple):
 
 def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inputs:
     """With `copies_borrowed`, later changes to the user's tensors or file change no answer."""
-    data, module = _data_settings(settings), settings.model.module
+    data, module = data_settings(settings), settings.model.module
 
     def opened(data: DataSettings) -> Inputs:
         limit = (
@@ -69,9 +78,6 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             else DEFAULT_MEMORY_LIMIT
         )
         open_data = partial(open_dataset, data, memory_limit=limit, copies_borrowed=copies_borrowed)
-        if settings.has_remote_model:
-            dataset = open_data(self_loops=None if data.store else False)
-            return Inputs(data, dataset, RemoteModel(dataset), None, (1,))
         if module:
             return _with_module(settings, data, open_data, module)
         inputs = _with_built_in_model(settings, data, open_data)
@@ -79,7 +85,6 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
         if settings.outputs.layer is None:
             return inputs
         model = Truncated(inputs.model, settings.outputs.layer)
-        inputs.dataset.fit_to(model.shape.classes)
         return inputs._replace(model=model, fanouts=inputs.fanouts[: model.shape.layers])
 
     try:
@@ -112,7 +117,7 @@ def _with_built_in_model(
     if not file:
         dataset = open_data(self_loops=kind.needs_self_loops)
         recipe = kind.recipe._replace(fanouts=settings.sampling.fanouts or kind.recipe.fanouts)
-        shape = recipe.shape(dataset.schema, dataset.class_count)
+        shape = recipe.shape(dataset.schema, dataset.task.class_count)
         model = random_model(kind, dataset.schema, shape, settings.sampling.seed)
         return Inputs(data, dataset, model, None, recipe.fanouts)
     checkpoint = load_checkpoint(file)
@@ -120,7 +125,7 @@ def _with_built_in_model(
         raise InputError(f"{file} needs --model-name {checkpoint.model_name}")
     dataset = open_data(checkpoint.shape.classes, kind.needs_self_loops)
     whose = "the demo, which runs without --dataset-path," if settings.is_demo else "the dataset"
-    model = checkpoint.model_for(dataset.schema, dataset.class_count, whose)
+    model = checkpoint.model_for(dataset.schema, dataset.task.class_count, whose)
     layers = checkpoint.shape.layers
     fanouts = settings.sampling.fanouts or checkpoint.fanouts or kind.recipe.fanouts[:layers]
     if len(fanouts) != layers:
@@ -132,22 +137,22 @@ def _with_module(
     settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
 ) -> Inputs:
     # These import PyG, which takes seconds.
-    from rgat_bench.importing.fitting import Wishes
-    from rgat_bench.importing.imported import ImportedModule
+    from rgat_bench.importing.fitting import CallOptions
+    from rgat_bench.importing.importer import import_module
     from rgat_bench.importing.loading import lazy_parameters, load_module, may_draw_weights
 
     file, sampling = settings.model.model_path, settings.sampling
     dataset = open_data(self_loops=False, keeps_sparse=not sampling.fanouts)
     # The seed makes every worker's random weights the same. A trained module draws none, and
     # then torch's generator is left to the user's other threads.
-    guard = seeded(sampling.seed) if may_draw_weights(given) else model_making_lock()
+    guard = seeded(sampling.seed) if may_draw_weights(given) else MODEL_MAKING
     with guard, torch.inference_mode(False), TRUE_FP32:
         module = load_module(given, file, settings.model.method)
         unset = lazy_parameters(module)
-        wishes = Wishes(
+        options = CallOptions(
             settings.outputs.layer, settings.model.model_inputs, settings.model.model_output
         )
-        model = ImportedModule(module, dataset, sampling.fanouts, wishes)
+        model = import_module(module, dataset, sampling.fanouts, options)
     filled = unset - lazy_parameters(model.module)
     if filled and not settings.model.random_weights:
         raise InputError(
@@ -160,11 +165,10 @@ def _with_module(
         )
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
         dataset = open_data(likely_classes=19, self_loops=False)
-    dataset.fit_to(model.shape.classes)
-    return Inputs(data, dataset, model, file, model.fanouts)
+    return Inputs(data, dataset.for_outputs(model.shape.classes), model, file, model.fanouts)
 
 
-def _data_settings(settings: EngineSettings) -> DataSettings:
+def data_settings(settings: EngineSettings) -> DataSettings:
     data = settings.data
     if settings.is_demo:
         return or_the_demo(data)

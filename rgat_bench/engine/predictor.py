@@ -1,12 +1,7 @@
 """Serves a model's logits in the caller's own process, from an engine and without LoadGen."""
 
-import os
 import weakref
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from operator import attrgetter
-from threading import Lock
+from threading import main_thread
 from typing import Any
 
 import numpy as np
@@ -15,11 +10,10 @@ import torch
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.datasets.selection import node_ids
-from rgat_bench.engine.changes import prepared_update
-from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings, MachineSettings, OutputSettings
-from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
 from rgat_bench.host.devices import GPU, is_gpu, on_the_first_gpu
@@ -63,24 +57,23 @@ class Predictor:
         given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
         # Other threads could not write to buffers that were made in inference mode.
         with torch.inference_mode(False), on_the_first_gpu():
-            self._first = first = Target(resolve(given))
-        choices, self.fallback_reason = first.choices, first.choices.fallback_reason
-        self.backend, self._shape = (
-            str(choices.backend_name),
-            GraphShape(choices.dataset, choices.model.attributes),
-        )
-        self.plan, self.plan_reason = choices.model.plan, choices.model.whole_graph_reason
-        self._targets = {first.node_type: first}
-        self._locks: dict[int, Lock] = {}  # by process, since a fork may find one held
-        self._closer = weakref.finalize(self, _close, self._targets)
+            self._engine = engine = Engine(resolve(given))
+        choices = engine.choices
+        self._model = choices.model
+        self._shape = GraphShape(engine.store.current, self._model.attributes)
+        self.backend = str(choices.backend_name)
+        self.fallback_reason = choices.fallback_reason
+        self.plan = self._model.plan
+        self.plan_reason = self._model.plan_reason
+        weakref.finalize(self, _close_abandoned, engine)
 
     @property
     def network(self) -> str:
         """Shows the layers that the model became, or names the one that was not recognised."""
-        model = self._first.choices.model
+        model = self._model
         if model.obstacle:
             return f"The model runs as it is, because {model.obstacle}."
-        return network_as_text(model.as_network(), self._first.node_type)
+        return network_as_text(model.as_network(), self._engine.node_type)
 
     def predict(
         self,
@@ -97,22 +90,22 @@ class Predictor:
         those by type and relation. They are added for this call alone, and numbered after the rest.
         `new_attributes` has their rows of each other attribute that the model reads, by its name.
         """
-        target, additions = self._target(node_type), None
-        count = target.node_count
+        node_type = self._checked_type(node_type)
+        additions = None
+        counts = self._shape.node_counts
         if new_nodes is not None or new_edges is not None or new_attributes is not None:
-            additions = self._shape.additions(
-                new_nodes, new_edges, target.node_type, new_attributes
-            )
-            target.choices.model.require_additions(additions)
-            count = additions.node_counts[target.node_type]
-        seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", target.node_type)
-        return torch.from_numpy(target.predict(seeds, additions))
+            additions = self._shape.additions(new_nodes, new_edges, node_type, new_attributes)
+            self._engine.backend_for(node_type).choices.model.require_additions(additions)
+            counts = additions.node_counts
+        count = counts[node_type]
+        seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", node_type)
+        return torch.from_numpy(self._engine.answer(Request(seeds, node_type, additions)))
 
     def update(self, ids: Any, rows: Any, *, node_type: str | None = None) -> None:
         """Replaces these nodes' features for later calls. A call sees all of an update or none."""
-        self._require_open()
-        node_type = node_type or self._first.node_type
-        if node_type in self._shape.featureless - self._first.choices.dataset.wide_features.keys():
+        node_type = self._checked_type(node_type)
+        form = self._engine.store.current.form
+        if node_type in form.featureless - form.wide_features.keys():
             raise InputError(f"{node_type} has no features to replace")
         values = self._shape.rows_of(node_type, rows, "rows")
         nodes = node_ids(ids, self._shape.node_counts[node_type], "ids", node_type)
@@ -120,15 +113,11 @@ class Predictor:
             raise InputError(f"there are {len(nodes):,} ids and {len(values):,} rows")
         if len(np.unique(nodes)) < len(nodes):
             raise InputError("ids names a node twice, and a node has only one row")
-        self._first.choices.model.require_rows(node_type, values)
-        with self._lock():
-            _on_a_new_thread(self._replace_rows, node_type, nodes, values)
+        self._engine.update(node_type, nodes, values)
 
     def close(self) -> None:
         """Waits for the calls in progress, and stops the backend."""
-        self._closer.detach()
-        with self._lock():
-            _close(self._targets)
+        self._engine.close()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -137,53 +126,19 @@ class Predictor:
         self.close()
 
     def __repr__(self) -> str:
-        first, choices = self._first, self._first.choices
-        summary = f"{self.backend} on {choices.device}, {choices.request.dtype}"
-        return f"<Predictor: {summary}, for {first.node_count:,} {first.node_type} ids>"
+        choices = self._engine.choices
+        summary = f"{self.backend} on {choices.device}, {choices.config.dtype}"
+        return f"<Predictor: {summary}, for {choices.node_count:,} {self._engine.node_type} ids>"
 
-    def _require_open(self) -> None:
-        if not self._closer.alive:
+    def _checked_type(self, node_type: str | None) -> str:
+        if self._engine.is_closed:
             raise InputError("this Predictor has been closed")
-
-    def _lock(self) -> Lock:
-        return self._locks.setdefault(os.getpid(), Lock())
-
-    def _target(self, node_type: str | None) -> Target:
-        """Another type gets an engine of its own when it is first asked for."""
-        self._require_open()
-        if node_type is None or node_type in self._targets:
-            return self._targets[node_type] if node_type else self._first
+        if node_type is None:
+            return self._engine.node_type
         self._shape.require_type(node_type)
-        if not self._first.choices.given.model.module:
-            raise InputError(f"the model gives outputs only for {self._first.node_type}")
-        from rgat_bench.engine.other_types import target_for  # it imports PyG
-
-        with self._lock():
-            self._require_open()
-            if node_type not in self._targets:
-                self._targets[node_type] = _on_a_new_thread(target_for, node_type, self._first)
-        return self._targets[node_type]
-
-    def _replace_rows(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
-        targets = self._targets.values()
-        features = self._first.engine.call(attrgetter("workload.features"))  # all types share these
-        apply = prepared_update(features, node_type, ids, rows)
-        with ExitStack() as pauses:
-            for target in targets:
-                pauses.enter_context(target.engine.paused())
-            were_moved = apply()
-            for target in targets:
-                target.choices.model.replace_rows(node_type, ids, rows)
-                target.engine.call(LocalBackend.follow_features, were_moved)
-                target.forget_output()
+        return node_type
 
 
-def _on_a_new_thread(function: Callable[..., Any], *arguments: object) -> Any:
-    """There, Ctrl-C cannot leave the work half done, and torch has threads even after a fork."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *arguments).result()
-
-
-def _close(targets: dict[str, Target]) -> None:
-    for target in targets.values():
-        target.close()
+def _close_abandoned(engine: Engine) -> None:
+    """The garbage collector may run on a thread that closing waits for, so only an exit waits."""
+    engine.close(waits=not main_thread().is_alive())

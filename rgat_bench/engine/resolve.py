@@ -7,24 +7,31 @@ from typing import Any
 import torch
 
 from rgat_bench import __version__
-from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
 from rgat_bench.engine.inputs import Inputs, open_inputs
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
+from rgat_bench.graph.source import GraphSource
+from rgat_bench.graph.versions import GraphVersion
 from rgat_bench.host.code import package_digest
 from rgat_bench.host.devices import hide_other_gpus, is_gpu, kind_of
+from rgat_bench.host.forks import cached_property
 from rgat_bench.host.machine import limit_private_memory
 from rgat_bench.host.memory import return_freed_memory
-from rgat_bench.models.base import Model
+from rgat_bench.host.precision import TRUE_FP32
+from rgat_bench.models.base import WHOLE_GRAPH, Model
+from rgat_bench.models.locks import MODEL_MAKING
 from rgat_bench.options.pickling import PickledOption
 from rgat_bench.records.progress import log
 from rgat_bench.sampling.registry import find_sampler
+from rgat_bench.sampling.sampler import drops_edges
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Choices:
     given: EngineSettings
     backend_name: str | PickledOption
     device: str
-    request: Request
+    config: BackendConfig
     inputs: Inputs
     owns_process: bool
     """The process exists for this engine, which may then take over its threads, GPU and memory."""
@@ -44,9 +51,34 @@ class Choices:
         choice = fall_back(self.given, self.inputs if self.given.model.module else None, cause)
         return combined(self.given, choice, self.inputs, self.owns_process)
 
+    def for_type(self, node_type: str, version: GraphVersion) -> "Choices":
+        """Chooses for another type of the same model, whose layers may need another backend."""
+        with MODEL_MAKING, TRUE_FP32:
+            model = self.model.for_type(node_type, version)
+        inputs = self.inputs._replace(model=model, fanouts=model.fanouts, version=version)
+        return combined(self.given, choose_backend(self.given, inputs), inputs, self.owns_process)
+
     @property
     def dataset(self) -> Dataset:
         return self.inputs.dataset
+
+    @property
+    def source(self) -> GraphSource:
+        """A backend's answers are checked against this graph as it opens."""
+        return self.inputs.version or self.dataset
+
+    @cached_property
+    def node_count(self) -> int:
+        return self.source.node_counts[self.model.schema.seed_type]
+
+    @cached_property
+    def keeps_every_edge(self) -> bool:
+        return not drops_edges(self.source.graph, self.model.schema.seed_type, self.inputs.fanouts)
+
+    @cached_property
+    def keeps_output(self) -> bool:
+        """Says whether one pass over the whole graph serves every caller until the next update."""
+        return self.model.plan == WHOLE_GRAPH and self.backend_name == "pyg"
 
     @property
     def model(self) -> Model:
@@ -55,31 +87,30 @@ class Choices:
     @property
     def capabilities(self) -> Capabilities:
         """A backend that declares nothing has the defaults."""
-        return Declaration.of(self.backend_name).on(self.request.device) or Capabilities()
+        return Declaration.of(self.backend_name).on(self.config.device) or Capabilities()
 
     @property
     def compiles_for_the_device(self) -> bool:
         return self.capabilities.is_checked_when_opened or self.given.backend.sampler == "gpu"
 
-    def task(self) -> Task:
-        """An endpoint's number of outputs is known only once its backend has started."""
-        return Task.of(self.dataset, self.inputs.data.metric)
+    def scoring(self) -> Scoring:
+        return Scoring.of(self.dataset, self.model.shape.classes, self.inputs.data.metric)
 
     def chosen_options(self) -> dict[str, Any]:
         """Returns the options that, added to the given ones, leave nothing to choose."""
-        is_cut = self.given.outputs.layer is not None or self.given.has_remote_model
-        return self.request.options | {
-            "dataset": self.inputs.data.dataset,
-            "dataset_path": self.inputs.data.dataset_path,
-            "node_features": self.inputs.data.node_features,
-            "num_classes": self.dataset.label_set if isinstance(self.dataset, IGBH) else None,
-            "model_path": self.inputs.model_path,
-            "fanouts": self.given.sampling.fanouts if is_cut else self.inputs.fanouts,
-            "backend": self.backend_name,
-            "device": self.device,
-            "threads": self.request.threads,
-            "max_batchsize": self.request.max_batchsize,
-        }
+        is_cut = self.given.outputs.layer is not None
+        return (
+            self.config.options
+            | chosen_data_options(self.inputs.data, self.dataset)
+            | {
+                "model_path": self.inputs.model_path,
+                "fanouts": self.given.sampling.fanouts if is_cut else self.inputs.fanouts,
+                "backend": self.backend_name,
+                "device": self.device,
+                "threads": self.config.threads,
+                "max_batchsize": self.config.max_batchsize,
+            }
+        )
 
     def checkpoint_md5(self) -> str | None:
         return md5_of(self.inputs.model_path) if self.inputs.model_path else None
@@ -90,6 +121,15 @@ class Choices:
         if self.model.weights_digest:
             held["weights"] = self.model.weights_digest
         return held | {"version of rgat-bench": f"{__version__} {package_digest()}"}
+
+
+def chosen_data_options(data: DataSettings, dataset: Dataset) -> dict[str, Any]:
+    return {
+        "dataset": data.dataset,
+        "dataset_path": data.dataset_path,
+        "node_features": data.node_features,
+        "num_classes": dataset.task.class_count if isinstance(dataset, IGBH) else None,
+    }
 
 
 def resolve(
@@ -122,14 +162,14 @@ def resolve(
 def combined(
     settings: EngineSettings, choice: BackendChoice, inputs: Inputs, owns_process: bool
 ) -> Choices:
-    # A batch larger than the dataset would hold a sample twice, and so overstate the throughput.
-    size = settings.max_batchsize or min(settings.usual_batchsize, len(inputs.dataset.query_nodes))
-    request = replace(choice.request, max_batchsize=size)
+    # A `Predictor` gives its own size, and so needs no samples.
+    size = settings.max_batchsize or settings.batch_size_for(len(inputs.dataset.task.query_nodes))
+    config = replace(choice.config, max_batchsize=size)
     return Choices(
         settings,
         choice.backend_name,
         choice.device,
-        request,
+        config,
         inputs,
         owns_process,
         choice.fallback_reason,
@@ -144,7 +184,7 @@ def _claim_gpu(settings: EngineSettings) -> None:
 
 
 def _limit_resources(choices: Choices) -> None:
-    torch.set_num_threads(choices.request.threads)
-    if (limit := choices.request.gpu_memory) and not choices.given.scale.has_workers:
+    torch.set_num_threads(choices.config.threads)
+    if (limit := choices.config.gpu_memory) and not choices.given.scale.has_workers:
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))

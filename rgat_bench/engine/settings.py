@@ -107,11 +107,12 @@ class EngineSettings(WorkloadSettings):
         return not self.data.names_data
 
     @property
-    def has_remote_model(self) -> bool:
-        """An endpoint needs no model here. One that is given lets `verify` judge the endpoint."""
-        model = self.model
-        is_given = model.module or model.model_path or model.random_weights
-        return self.backend.backend == HTTP_BACKEND and not (is_given or self.is_demo)
+    def has_weights(self) -> bool:
+        return bool(self.model.model or self.model.model_path or self.model.random_weights)
+
+    def batch_size_for(self, samples: int) -> int:
+        """A batch larger than the dataset would hold a sample twice, and overstate throughput."""
+        return self.max_batchsize or min(self.usual_batchsize, samples)
 
     def require_inputs(self) -> None:
         """Catches the commonest mistakes without waiting for torch to load."""
@@ -119,13 +120,8 @@ class EngineSettings(WorkloadSettings):
             raise InputError(
                 "give the graph that your model is for, with --dataset or --dataset-path"
             )
-        has_weights = self.model.model or self.model.model_path or self.model.random_weights
-        if not (
-            self.is_demo
-            or has_weights
-            or self.backend.backend == NULL_BACKEND
-            or self.has_remote_model
-        ):
+        needs_weights = self.backend.backend not in (NULL_BACKEND, HTTP_BACKEND)
+        if needs_weights and not (self.is_demo or self.has_weights):
             raise InputError(
                 "give a checkpoint with --model-path, or --random-weights to time only"
             )

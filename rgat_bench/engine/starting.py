@@ -4,21 +4,20 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from subprocess import CalledProcessError
 
 import torch
 
-from rgat_bench.backends.base import Workload
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.checking.opening import check_answers
 from rgat_bench.engine.choice import REMEDY, may_fall_back
-from rgat_bench.engine.loading import LocalBackend, load_workload
+from rgat_bench.engine.local_backend import LocalBackend
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.workers.cluster import ray_pool
 from rgat_bench.engine.workers.local import local_pool
 from rgat_bench.engine.workers.pool import WorkerPool
 from rgat_bench.errors import InputError, KernelError, RunError
+from rgat_bench.graph.versions import GraphStore
 from rgat_bench.host.devices import is_gpu
 from rgat_bench.host.isolation import RestartError, can_restart, on_crash
 
@@ -28,16 +27,14 @@ Started = LocalBackend | WorkerPool
 
 
 def start_backend(
-    choices: Choices, stopwatch: Stopwatch, workload: Workload | None, is_checked: bool
+    choices: Choices, stopwatch: Stopwatch, store: GraphStore | None, is_checked: bool
 ) -> tuple[Choices, Started]:
-    """Also returns the choices that hold. It loads the graph, unless a `workload` has it."""
-    if not (workload or choices.given.scale.has_workers):
-        workload = load_workload(choices, stopwatch)
+    """Also returns the choices that hold. Without a store, it starts workers with their own."""
     try:
-        return choices, _started(choices, stopwatch, workload, is_checked)
+        return choices, _started(choices, stopwatch, store, is_checked)
     except KernelError as error:
         cause = str(error)
-    if workload and may_fall_back(choices.given) and _has_faulted(choices):
+    if store and may_fall_back(choices.given) and _has_faulted(choices):
         if can_restart():
             raise RestartError(cause)
         raise KernelError(
@@ -45,21 +42,19 @@ def start_backend(
         )
     choices = choices.fallen_back(cause)
     gc.collect()  # the first backend's memory on the GPU is free only once its cycles are
-    workload = workload and replace(workload, **vars(choices.request))
-    return choices, _started(choices, stopwatch, workload, is_checked)
+    return choices, _started(choices, stopwatch, store, is_checked)
 
 
 def _started(
-    choices: Choices, stopwatch: Stopwatch, workload: Workload | None, is_checked: bool
+    choices: Choices, stopwatch: Stopwatch, store: GraphStore | None, is_checked: bool
 ) -> Started:
     with _blaming_the_kernels(choices):
-        if workload:
-            backend: Started = LocalBackend(choices, replace(workload, stopwatch=stopwatch))
+        if store:
+            backend: Started = LocalBackend(choices, store, stopwatch)
         else:
             log.info("Starting the workers.")
-            backend = (ray_pool if choices.given.scale.ray_address else local_pool)(
-                choices, stopwatch
-            )
+            start_pool = ray_pool if choices.given.scale.ray_address else local_pool
+            backend = start_pool(choices, stopwatch)
         try:
             if is_checked:
                 backend.call(check_answers)
@@ -76,7 +71,7 @@ def _blaming_the_kernels(choices: Choices) -> Iterator[None]:
     if not choices.compiles_for_the_device:
         yield
         return
-    opening = f"{choices.backend_name} on {choices.request.device} failed as it started: "
+    opening = f"{choices.backend_name} on {choices.config.device} failed as it started: "
     kind, remedy = (RestartError, "") if may_fall_back(choices.given) else (KernelError, REMEDY)
     with on_crash(kind, opening, remedy):
         try:

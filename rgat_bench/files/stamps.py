@@ -19,7 +19,7 @@ def stamps_of(files: Iterable[Path]) -> list[list[int]]:
 
 
 class MappedFiles:
-    """Fails the block if one of the files has been written, before it or while it ran.
+    """Watches the files that answers are read from, which must not be written meanwhile.
 
     A mapping of such a file has other values, and a read beyond its new end kills the process. A
     file that is replaced by renaming is another file, and so does no harm.
@@ -34,16 +34,13 @@ class MappedFiles:
             weakref.finalize(self, os.close, descriptor)
             self._watched.append((file, descriptor, _version(descriptor)))
 
-    def __enter__(self) -> None:
+    def require_unchanged(self) -> None:
         for file, descriptor, version in self._watched:
             if _version(descriptor) != version:
                 raise RunError(
                     f"{file} has been written since it was opened, and no copy was kept; open the "
                     "graph again, and save a new file under another name before renaming it"
                 )
-
-    def __exit__(self, *error: object) -> None:
-        self.__enter__()
 
 
 def _version(descriptor: int) -> tuple[int, int]:

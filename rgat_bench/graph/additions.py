@@ -7,8 +7,8 @@ import numpy as np
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range
-from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.patches import patch_for
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import (
     MAX_NODES,
     Attribute,
@@ -68,12 +68,12 @@ class Additions(NamedTuple):
 class GraphShape:
     """Holds what is needed to check rows and edges against a dataset."""
 
-    def __init__(self, dataset: Dataset, attributes: Mapping[Attribute, np.ndarray]) -> None:
+    def __init__(self, dataset: GraphSource, attributes: Mapping[Attribute, np.ndarray]) -> None:
         """The model reads these `attributes`."""
-        self.attributes, self._flat_types = attributes, dataset.flat_types
-        self._wide_types = set(dataset.wide_features)
+        self.attributes, self._flat_types = attributes, dataset.form.flat_types
+        self._wide_types = set(dataset.form.wide_features)
         self.node_counts, self.schema = dict(dataset.node_counts), dataset.schema
-        self.featureless, self._has_self_loops = dataset.featureless, dataset.has_self_loops
+        self.featureless, self._has_self_loops = dataset.form.featureless, dataset.has_self_loops
 
     def require_type(self, node_type: str) -> None:
         if node_type not in self.node_counts:

@@ -4,7 +4,6 @@ A row has one scale, so a column of years leaves no digits for its neighbours, n
 """
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
+from rgat_bench.host.forks import cached_property
 from rgat_bench.host.machine import require_memory
 
 _MIN_SAMPLED_ROWS, _SAMPLED_VALUES = 1024, 1 << 21

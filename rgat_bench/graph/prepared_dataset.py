@@ -75,9 +75,9 @@ class PreparedDataset(Dataset, ABC):
     def feature_sources(self) -> dict[str, FeatureSource]: ...
 
     @cached_property
-    def schema(self) -> Schema:
+    def schema(self) -> Schema:  # type: ignore[override]
         widths = {name: source.width for name, source in self._feature_sources.items()}
-        return Schema(widths, tuple(self.edge_sources()), self.seed_type)
+        return Schema(widths, tuple(self.edge_sources()), self.task.node_type)
 
     @cached_property
     def graph(self) -> Graph:  # type: ignore[override]
@@ -185,7 +185,7 @@ class PreparedDataset(Dataset, ABC):
 
     @property
     def _dtype(self) -> str:
-        return self._preparation.feature_dtype or self._feature_sources[self.seed_type].dtype
+        return self._preparation.feature_dtype or self._feature_sources[self.task.node_type].dtype
 
     def _edge_parts(self) -> dict[Relation, StorePart]:
         sources, limit = self.edge_sources(), self._preparation.memory_limit

@@ -1,77 +1,64 @@
-"""Chooses what a model's outputs mean, from their number and the labels' values."""
+"""Says what is asked of a graph: which nodes are the samples, and what their labels are."""
 
-from typing import Literal, NamedTuple
+import hashlib
 
 import numpy as np
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import NO_LABEL, Dataset
-from rgat_bench.options.settings import Metric
 
-Kind = Literal["classes", "yes or no", "regression"]
-"""Under "yes or no", each output is the logit, or the probability, of a label of its own."""
+NO_LABEL = -1
 
 
-class Task(NamedTuple):
-    dataset: Dataset
-    kind: Kind
-    metric: Metric
-    """This score comes first, and TEST01 compares it."""
-    takes_outputs: bool = False
-    """Says whether the responses are the outputs, because a class would not give every score."""
-    values: np.ndarray | None = None
-    """Unless the labels are classes, this has one for each node and output, or else NaN."""
-    fault: str | None = None
-    """Says why the outputs cannot be scored."""
+class NodeTask:
+    """Labels the nodes of one type. A reader may leave each list of nodes to its first use."""
 
-    @classmethod
-    def of(cls, dataset: Dataset, metric: Metric | None = None) -> "Task":
-        """A task that cannot be scored can still be timed, so only `require_labels` refuses it."""
-        outputs, given = dataset.class_count, _label_rows(dataset)
-        if outputs > 1 and metric != "mae" and (given is None or given.shape[1] == 1):
-            ranks = metric not in (None, "accuracy", "f1") or (outputs == 2 and metric is None)
-            return cls(dataset, "classes", metric or "accuracy", ranks and given is not None)
-        if given is None or given.shape[1] != outputs:
-            found = "none" if given is None else f"{given.shape[1]:,}"
-            fault = f"there are {outputs:,} outputs, and each {dataset.seed_type} has {found}"
-            return cls(dataset, "regression", "mae", fault=fault)
-        values = given.astype(np.float64)
-        if metric not in (None, "mae"):
-            values[values < 0] = np.nan
-        # The samples' labels choose the task, since other nodes may have a value for "unknown".
-        known = (scored := values[dataset.query_nodes])[~np.isnan(scored)]
-        is_yes_or_no = bool(np.isin(known, (0, 1)).all())
-        if not (is_yes_or_no or metric) and np.isin(known, (-1, 0, 1)).all():
-            fault = (
-                "they are only -1, 0 and 1; give --metric mae, or another if -1 marks a missing one"
-            )
-            return cls(dataset, "regression", "mae", True, values, fault)
-        if metric == "mae" or not (is_yes_or_no or metric):
-            return cls(dataset, "regression", "mae", True, values)
-        unfit = None if is_yes_or_no else f"--metric {metric} takes only 0 and 1 for each output"
-        return cls(dataset, "yes or no", metric or "roc-auc", True, values, unfit)
+    node_type: str
+    class_count: int
+    """The labels have this many classes. A user's module may give another number of outputs."""
+    labels: np.ndarray
+    """Holds a class or `NO_LABEL` for each node of the type. Read them with `labels_of`."""
+    train_nodes: np.ndarray
+    validation_nodes: np.ndarray
+    """Training uses these nodes to choose its best epoch."""
+    query_nodes: np.ndarray
+    """LoadGen's sample `i` is node `query_nodes[i]`."""
 
-    @property
-    def takes_classes(self) -> bool:
-        """Says whether classes alone give the first score."""
-        return self.kind == "classes" and self.metric in ("accuracy", "f1")
-
-    def require_labels(self, nodes: np.ndarray, purpose: str) -> None:
-        if self.kind == "classes":
-            return self.dataset.require_labels(nodes, purpose)
-        if self.fault or self.values is None:
-            raise InputError(f"{purpose} needs labels, but {self.fault}")
-        if len(missing := nodes[~np.isfinite(self.values[nodes]).any(1)]):
-            raise InputError(
-                f"{purpose} needs labels, and {len(missing):,} of its {len(nodes):,} nodes have "
-                f"none, such as {self.dataset.seed_type} {missing[0]}"
-            )
+    def given_labels(self) -> np.ndarray | None:
+        """Returns the labels as the user gave them, which need not be classes."""
         return None
 
+    def labels_of(self, nodes: np.ndarray) -> np.ndarray:
+        return self.labels[nodes].astype(np.int64)
 
-def _label_rows(dataset: Dataset) -> np.ndarray | None:
-    given, count = dataset.given_labels(), len(dataset.labels)
-    if given is None and not dataset.is_igbh and (dataset.labels != NO_LABEL).any():
-        given = np.where(dataset.labels == NO_LABEL, np.nan, dataset.labels)  # an early store
-    is_usable = given is not None and given.shape[:1] == (count,) and given.dtype.kind in "biuf"
-    return given.reshape(count, -1) if given is not None and is_usable else None
+    def has_labels(self, nodes: np.ndarray) -> bool:
+        return bool((self.labels_of(nodes) != NO_LABEL).all())
+
+    def require_labels(self, nodes: np.ndarray, purpose: str, outputs: int | None = None) -> None:
+        """By default, the model has an output for each of `class_count`."""
+        labels = self.labels_of(nodes)
+        self.require_none_missing(nodes, labels == NO_LABEL, purpose)
+        outputs = outputs or self.class_count
+        if (largest := labels.max(initial=0)) >= outputs:
+            raise InputError(
+                f"{purpose} needs an output for each class; the labels reach {largest}, and there "
+                f"are {outputs} outputs"
+            )
+
+    def require_none_missing(self, nodes: np.ndarray, is_missing: np.ndarray, purpose: str) -> None:
+        if len(missing := nodes[is_missing]):
+            raise InputError(
+                f"{purpose} needs labels, and {len(missing):,} of its {len(nodes):,} nodes have "
+                f"none, such as {self.node_type} {missing[0]}"
+            )
+
+    def classes_among_samples(self) -> int:
+        """Other nodes may have a higher label, which means "unknown"."""
+        return 1 + int(self.labels_of(self.query_nodes).max(initial=NO_LABEL))
+
+    def samples_digest(self) -> str:
+        return hashlib.sha256(self.node_type.encode() + self.query_nodes.tobytes()).hexdigest()
+
+
+def are_one_hot(labels: np.ndarray) -> bool:
+    """Says whether each row has a single one among zeros."""
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())

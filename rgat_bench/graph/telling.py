@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.graph.dataset import evenly_spaced
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Graph, Relation, damaged_edges
 
 _SEARCHED = 100_000  # of each relation's edges, and of the seed type's nodes

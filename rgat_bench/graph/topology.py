@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from rgat_bench.errors import InputError
+from rgat_bench.host.forks import cached_property
 
 MAX_NODES = 2**31 - 1
 ONLY_TYPE = "node"

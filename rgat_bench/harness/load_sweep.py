@@ -18,8 +18,8 @@ _MAX_QUERIES = 1_000_000  # LoadGen keeps a record of each
 def offline_rate(runner: Runner, rules: Rules, seconds: float) -> float:
     """Warms up, and returns the throughput of full batches over about this long."""
     test = trial_settings(rules)
-    test.scenario, test.min_query_count = lg.TestScenario.Offline, runner.engine.max_batchsize
-    step = runner.engine.max_batchsize * runner.engine.concurrency
+    test.scenario, test.min_query_count = lg.TestScenario.Offline, runner.system.max_batchsize
+    step = runner.system.max_batchsize * runner.system.concurrency
     wanted = min(runner.warm_up(test).samples_per_second * seconds, _MAX_QUERIES)
     test.min_query_count = step * math.ceil(wanted / step)
     return runner.trial(test, "Measuring the throughput").performance().samples_per_second

@@ -4,19 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
+from rgat_bench.graph.tasks import are_one_hot
 
 
-def scores_of(task: Task, nodes: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
+def scores_of(scoring: Scoring, nodes: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
     """The answers are classes, or rows of outputs. The keys are fields of `Score`."""
-    if task.values is None:
-        return _of_classes(task, task.dataset.labels_of(nodes), answers)
-    truth, outputs = task.values[nodes], answers.astype(np.float64)
+    if scoring.values is None:
+        return _of_classes(scoring, scoring.dataset.task.labels_of(nodes), answers)
+    truth, outputs = scoring.values[nodes], answers.astype(np.float64)
     is_known = ~np.isnan(truth)
-    if task.kind == "regression":
+    if scoring.kind == "regression":
         return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
     is_yes = truth == 1
-    if truth.shape[1] > 1 and is_known.all() and (is_yes.sum(1) == 1).all():  # one-hot classes
+    if truth.shape[1] > 1 and are_one_hot(truth):
         said_yes = outputs.argmax(1)[:, None] == np.arange(truth.shape[1])
     else:
         said_yes = (outputs > (0.5 if are_probabilities(outputs) else 0)) & is_known
@@ -29,14 +30,14 @@ def are_probabilities(outputs: np.ndarray) -> bool:
     return bool(outputs.min(initial=0) >= 0 and outputs.max(initial=0) <= 1)
 
 
-def _of_classes(task: Task, labels: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
+def _of_classes(
+    scoring: Scoring, labels: np.ndarray, answers: np.ndarray
+) -> dict[str, float | None]:
     classes = answers if answers.ndim == 1 else answers.argmax(1)
     found = _accuracy(classes == labels)
-    if task.metric == "f1":  # over more than two classes, micro-averaging gives the accuracy
+    if scoring.metric == "f1":  # over more than two classes, micro-averaging gives the accuracy
         hits, said = (classes & labels).sum(), classes.sum() + labels.sum()
-        found["f1"] = (
-            float(2 * hits / max(1, said)) if task.dataset.class_count == 2 else found["accuracy"]
-        )
+        found["f1"] = float(2 * hits / max(1, said)) if scoring.outputs == 2 else found["accuracy"]
     if answers.ndim == 1:
         return found
     scores = answers.astype(np.float64)

@@ -5,10 +5,12 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from threading import get_ident
 
 import psutil
 
-from rgat_bench.engine.engine import Engine
+from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.harness.system import System
 from rgat_bench.records.progress import log
 
 _FIRST_WARNING_SECONDS = 120.0  # the first batch may compile kernels
@@ -18,15 +20,32 @@ _FRAMES = 3
 _MIN_SECONDS = 1.0  # the system counts in ticks of 10 ms
 
 
-def warn_when_stuck(engine: Engine) -> None:
-    """Watches until the engine closes. It only warns, since a batch may just be slow."""
+class BatchTimer:
+    """Is entered for each batch, by several threads at once."""
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self.starts: dict[int, float] = {}
+        """Says when each busy thread began its batch, by `time.monotonic`."""
+        self.last_seconds: float | None = None
+
+    def __enter__(self) -> None:
+        self.starts[get_ident()] = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        self.last_seconds = seconds = time.monotonic() - self.starts.pop(get_ident())
+        self._stopwatch.add_backend_time(seconds)
+
+
+def warn_when_stuck(system: System, timer: BatchTimer) -> None:
+    """Watches until the system closes. It only warns, since a batch may just be slow."""
     warned_of = None
-    while not engine.is_closed:
+    while not system.is_closed:
         time.sleep(1)
-        batches = [(start, thread) for thread, start in engine.batch_starts.copy().items()]
+        batches = [(start, thread) for thread, start in timer.starts.copy().items()]
         if not batches or (oldest := min(batches)) == warned_of:
             continue
-        last = engine.last_batch_seconds
+        last = timer.last_seconds
         limit = max(_MIN_WARNING_SECONDS, _SLOWDOWN * last) if last else _FIRST_WARNING_SECONDS
         if (seconds := time.monotonic() - oldest[0]) > limit:
             warned_of = oldest

@@ -21,5 +21,5 @@ def imitates_igbh(dataset: "Dataset") -> bool:
 
 
 def is_official(dataset: "Dataset") -> bool:
-    sizes = len(dataset.labels), len(dataset.query_nodes), dataset.class_count
+    sizes = len(dataset.task.labels), len(dataset.task.query_nodes), dataset.task.class_count
     return sizes == (FULL_PAPERS, SAMPLES, CLASSES) and not dataset.generated

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.engine.answers import FindCause, Output, responses_of
+from rgat_bench.backends.base import Output
+from rgat_bench.engine.answers import FindCause, responses_of
 from rgat_bench.errors import InputError, writing
 from rgat_bench.files.arrays import check_range
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.accuracy_log import AccuracyLog
 from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.official import ACCURACY_TARGET, is_official
@@ -18,14 +19,14 @@ CLASS_TYPE, OUTPUT_TYPE = np.dtype("<i8"), np.dtype("<f4")
 
 
 class PostProcessIGBH:
-    def __init__(self, task: Task, find_cause: FindCause = lambda seeds: None) -> None:
-        self.task, self._dataset, self._find_cause = task, task.dataset, find_cause
+    def __init__(self, scoring: Scoring, find_cause: FindCause = lambda seeds: None) -> None:
+        self.scoring, self._dataset, self._find_cause = scoring, scoring.dataset, find_cause
         self.no_responses = np.empty(0, CLASS_TYPE)
         """Has the type and the width of the latest responses."""
 
     def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
         """Returns the seeds' classes or, if the scores need them, their outputs in float32."""
-        responses = responses_of(output, seeds, self.task, self._find_cause)
+        responses = responses_of(output, seeds, self.scoring, self._find_cause)
         self.no_responses = np.empty(
             (0, *responses.shape[1:]), OUTPUT_TYPE if responses.ndim == 2 else CLASS_TYPE
         )
@@ -36,24 +37,24 @@ class PostProcessIGBH:
         dataset = self._dataset
         distinct, first = np.unique(indices, return_index=True)
         return Score(
-            **scores_of(self.task, dataset.query_nodes[distinct], answers[first]),
+            **scores_of(self.scoring, dataset.task.query_nodes[distinct], answers[first]),
             total=len(distinct),
-            dataset_total=len(dataset.query_nodes),
+            dataset_total=len(dataset.task.query_nodes),
             target=ACCURACY_TARGET if is_official(dataset) else None,
         )
 
     def score_log(self, logged: AccuracyLog, text_file: Path) -> Score:
         """Writes the score, and the log's hash, to `text_file`."""
         dataset, (file, indices, answers, hash_line) = self._dataset, logged
-        check_range(indices, len(dataset.query_nodes), f"{file}, for this dataset,", "qsl_idx")
+        check_range(indices, len(dataset.task.query_nodes), f"{file}, for this dataset,", "qsl_idx")
         if answers.ndim == 2:
             if np.isnan(answers).any():
                 raise InputError(f"{file} has an output that is NaN")
-        elif not self.task.takes_classes:
-            raise InputError(f"{file} has only classes, which do not give {self.task.metric}")
+        elif not self.scoring.takes_classes:
+            raise InputError(f"{file} has only classes, which do not give {self.scoring.metric}")
         else:
-            check_range(answers, dataset.class_count, f"{file}, read as {answers.dtype},", "class")
-        if answers.dtype == np.uint8 and dataset.class_count > 256:
+            check_range(answers, self.scoring.outputs, f"{file}, read as {answers.dtype},", "class")
+        if answers.dtype == np.uint8 and self.scoring.outputs > 256:
             log.warning("%s has one-byte responses, so any class above 255 has wrapped.", file)
         score = self.score(indices, answers if answers.ndim == 2 else answers.astype(CLASS_TYPE))
         with writing(text_file):

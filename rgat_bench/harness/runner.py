@@ -1,4 +1,4 @@
-"""Runs LoadGen tests on an engine.
+"""Runs LoadGen tests on a system under test.
 
 LoadGen cannot be interrupted, and a test whose backend fails never ends. LoadGen therefore runs on
 a daemon thread, which is abandoned on failure, in a process that then exits.
@@ -8,7 +8,9 @@ import itertools
 import math
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,19 +19,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.http import HttpBackend
-from rgat_bench.backends.registry import HTTP_BACKEND
-from rgat_bench.engine.answers import Output
-from rgat_bench.engine.batching import Batch, Client
-from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.engine.requests import Answered, Request, Stream
+from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
-from rgat_bench.harness.monitors import warn_when_stuck
+from rgat_bench.harness.monitors import BatchTimer, warn_when_stuck
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
 from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.sut import QSL, SUT
+from rgat_bench.harness.system import System
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE
 from rgat_bench.records.progress import report_progress
 
@@ -44,48 +43,56 @@ class WarmUp(NamedTuple):
 
 
 class Runner:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, dataset = engine, engine.choices.dataset
-        self.qsl = QSL(dataset.query_nodes)
-        self.post_process = PostProcessIGBH(engine.choices.task(), engine.backend.find_cause)
+    def __init__(
+        self,
+        system: System,
+        scoring: Scoring,
+        has_response_thread: bool = False,
+        take_client_limit: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        """`take_client_limit` says how a client has held the system back since its last call."""
+        self.system = system
+        self.qsl = QSL(scoring.dataset.task.query_nodes)
+        self.post_process = PostProcessIGBH(scoring, system.find_cause)
+        self._take_client_limit = take_client_limit
+        self._timer = BatchTimer(system.stopwatch)
         self.first_batches: list[np.ndarray] = []
         """These are the seeds of the latest test's first batches."""
         self.client_limit: str | None = None
         """Says how our own client limited the latest test of an endpoint, if it did."""
         self._warm_up_numbers = itertools.count(-1, -1)  # so that a test's fresh draws are new
-        is_deferred = engine.choices.given.scale.response_thread
-        self._response_thread = ThreadPoolExecutor(1, "responding") if is_deferred else None
-        Thread(target=warn_when_stuck, args=[engine], daemon=True).start()
+        self._response_thread = ThreadPoolExecutor(1, "responding") if has_response_thread else None
+        Thread(target=warn_when_stuck, args=[system, self._timer], daemon=True).start()
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:
         """Runs warm-up batches outside LoadGen, at the batch size that the test will use."""
         is_offline = test.scenario == lg.TestScenario.Offline
-        self._time_batches(0, 1, self.engine.workers)
+        self._time_batches(0, 1, self.system.workers)
         size = (
             self._offline_batch_size(test)
             if is_offline
-            else min(self.engine.max_batchsize, query_size(test))
+            else min(self.system.max_batchsize, query_size(test))
         )
         # Overlapping batches have buffers of their own.
-        if self.engine.concurrency > self.engine.workers:
-            self._time_batches(0, size, self.engine.concurrency)
+        if self.system.concurrency > self.system.workers:
+            self._time_batches(0, size, self.system.concurrency)
         seconds: list[float] = []
         while sum(seconds) < _WARM_UP_SECONDS and len(seconds) < _MAX_WARM_UP_BATCHES:
-            seconds.append(self._time_batches(len(seconds) * size, size, self.engine.workers))
+            seconds.append(self._time_batches(len(seconds) * size, size, self.system.workers))
         return WarmUp(
-            size, size * (self.engine.workers if is_offline else 1) / statistics.median(seconds)
+            size, size * (self.system.workers if is_offline else 1) / statistics.median(seconds)
         )
 
     def _offline_batch_size(self, test: lg.TestSettings) -> int:
         """Returns the largest batch size that an Offline test has the samples or time to fill."""
-        size = min(self.engine.max_batchsize, planned_samples(test, len(self.qsl)))
+        size = min(self.system.max_batchsize, planned_samples(test, len(self.qsl)))
         is_timed = test.min_duration_ms and test.mode != lg.TestMode.AccuracyOnly
         if is_timed:
-            size = min(self.engine.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
-        while is_timed and size < self.engine.max_batchsize:
-            if 1e3 * self._time_batches(0, size, self.engine.workers) > test.min_duration_ms:
+            size = min(self.system.max_batchsize, max(size, DEFAULT_BATCH_SIZE))
+        while is_timed and size < self.system.max_batchsize:
+            if 1e3 * self._time_batches(0, size, self.system.workers) > test.min_duration_ms:
                 break
-            size = min(2 * size, self.engine.max_batchsize)
+            size = min(2 * size, self.system.max_batchsize)
         return size
 
     def warm_up_for_bursts(self, test: lg.TestSettings) -> None:
@@ -93,7 +100,7 @@ class Runner:
         arrivals = math.ceil(test.server_target_qps * test.server_target_latency_ns / 1e9)
         if not test.min_duration_ms:
             arrivals = min(arrivals, planned_samples(test, len(self.qsl)))
-        self._time_batches(0, min(arrivals, self.engine.max_batchsize), self.engine.concurrency)
+        self._time_batches(0, min(arrivals, self.system.max_batchsize), self.system.concurrency)
 
     def trial(self, test: lg.TestSettings, task: str) -> DetailLog:
         """Runs a test and discards its log files."""
@@ -109,8 +116,15 @@ class Runner:
         trace: bool = False,
     ) -> DetailLog:
         """Runs a test and logs into `folder`."""
-        is_stream = test.scenario in (lg.TestScenario.SingleStream, lg.TestScenario.MultiStream)
-        sut = SUT(self.engine, self.qsl, self.post_process, self._response_thread, is_stream)
+        is_sequential = test.scenario in (lg.TestScenario.SingleStream, lg.TestScenario.MultiStream)
+        sut = SUT(
+            self.system,
+            self.qsl,
+            self.post_process,
+            self._timer,
+            self._response_thread,
+            is_sequential,
+        )
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = trace
@@ -119,13 +133,11 @@ class Runner:
             try:
                 self._start_test(sut, test, logging, audit_file)
             except BaseException as error:
-                sut.client.end(error)
-            sut.client.end()
+                sut.stream.end(error)
+            sut.stream.end()
 
-        self.engine.stopwatch.take()
-        is_client = self.engine.choices.backend_name == HTTP_BACKEND
-        if is_client:
-            self.engine.call(_client_limit)  # starts its measurement afresh
+        self.system.stopwatch.take()
+        self._take_client_limit()  # starts its measurement afresh
         with TemporaryDirectory() as scratch:
             # Given no name, LoadGen would look for audit.config in the working directory.
             audit_file = audit.write(Path(scratch) / "audit.config") if audit else ""
@@ -133,8 +145,8 @@ class Runner:
             threads = [Thread(target=work, daemon=True) for work in (progress, run_test)]
             for thread in threads:
                 thread.start()
-            self.engine.wait(sut.client)
-        self.client_limit = self.engine.call(_client_limit) if is_client else None
+            self.system.wait(sut.stream)
+        self.client_limit = self._take_client_limit()
         for thread in threads:
             thread.join()
         self.first_batches = sut.finish()
@@ -146,18 +158,22 @@ class Runner:
         start, meeting = time.perf_counter(), Barrier(batches)
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
 
-        def classify(batch: Batch, output: Output) -> None:
+        def classify(batch: Answered) -> None:
             if self._response_thread:
-                self._response_thread.submit(self.post_process, output, batch.ids).result()
+                self._response_thread.submit(self.post_process, batch.output, batch.ids).result()
             else:
-                self.post_process(output, batch.ids)
+                self.post_process(batch.output, batch.ids)
             meeting.wait()
-            batch.client.end()
+            with suppress(InvalidStateError):  # another of the batches may have come first
+                done.set_result(None)
 
-        client = Client(classify, self._warm_up_numbers)
-        client.done.add_done_callback(lambda _: meeting.abort())
-        self.engine.submit(client, np.tile(seeds, batches), range(size * batches), size)
-        self.engine.wait(client)
+        done = Future[None]()
+        done.add_done_callback(lambda _: meeting.abort())
+        stream = Stream(classify, self._warm_up_numbers, self._timer, done)
+        request = Request(np.tile(seeds, batches), stream=stream, tags=range(size * batches))
+        request.batch_size = size
+        self.system.submit([request])
+        self.system.wait(stream)
         return time.perf_counter() - start
 
     def _start_test(
@@ -171,15 +187,10 @@ class Runner:
         lg.DestroyQSL(qsl_handle)
 
 
-def _client_limit(local: LocalBackend) -> str | None:
-    assert isinstance(local.backend, HttpBackend)
-    return local.backend.take_client_limit()
-
-
 def _show_progress(task: str, test: lg.TestSettings, sample_count: int, sut: SUT) -> None:
     start = time.perf_counter()
     samples, seconds = planned_samples(test, sample_count), planned_seconds(test, sample_count)
-    while not wait([sut.client.done], _PROGRESS_SECONDS).done:
+    while not wait([sut.stream.done], _PROGRESS_SECONDS).done:
         if not sut.answered or test.mode == lg.TestMode.FindPeakPerformance:
             report_progress(task, 0.0)
             continue

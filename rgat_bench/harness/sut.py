@@ -10,11 +10,12 @@ from threading import Lock
 
 import numpy as np
 
-from rgat_bench.engine.answers import Output
-from rgat_bench.engine.batching import Batch, Client
-from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.engine import Here
+from rgat_bench.engine.requests import Answered, Request, Stream
 from rgat_bench.harness.loadgen import lg
+from rgat_bench.harness.monitors import BatchTimer
 from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.system import System
 
 RESPOND = "respond"
 SAMPLES_KEPT = 256
@@ -42,63 +43,65 @@ class QSL:
 
 
 class SUT:
-    """Serves one test. It hands LoadGen's samples to the engine, and their responses back."""
+    """Serves one test. It hands LoadGen's samples to the system, and their responses back."""
 
     def __init__(
         self,
-        engine: Engine,
+        system: System,
         qsl: QSL,
         post_process: PostProcessIGBH,
+        timer: BatchTimer,
         response_thread: ThreadPoolExecutor | None,
-        is_stream: bool,
+        is_sequential: bool,
     ) -> None:
-        """In a stream, LoadGen issues no query until the one before has been answered."""
-        self._submit = engine.answer_now if is_stream else engine.submit
-        self._engine, self._qsl, self._post_process = engine, qsl, post_process
-        self._response_thread, self._lock = response_thread, Lock()
+        """In a sequential test, LoadGen issues no query until the one before has been answered."""
+        self._here: Here = "if idle" if is_sequential else "never"
+        self._system = system
+        self._qsl = qsl
+        self._post_process = post_process
+        self._response_thread = response_thread
+        self._lock = Lock()
         self._responders = SimpleQueue[_Responder]()  # waiting for one keeps outputs from piling up
-        for _ in range(engine.concurrency):
-            self._responders.put(
-                _Responder(
-                    min(engine.max_batchsize, _PREALLOCATED_RESPONSES), post_process.no_responses
-                )
-            )
+        capacity = min(system.max_batchsize, _PREALLOCATED_RESPONSES)
+        for _ in range(system.concurrency):
+            self._responders.put(_Responder(capacity, post_process.no_responses))
         self._first_batches: dict[int, np.ndarray] = {}
-        self.client, self.answered = Client(self._receive), 0
+        self.stream = Stream(self._receive, timer=timer)
+        self.answered = 0
 
     def issue(self, query_ids: list[int], indices: list[int]) -> None:
-        """LoadGen's callback. An error ends the client, since an exception would crash LoadGen."""
+        """LoadGen's callback. An error ends the stream, since an exception would crash LoadGen."""
         nodes = self._qsl.nodes_of(np.fromiter(indices, np.int64, len(indices)))
-        self._submit(self.client, nodes, query_ids)
+        self._system.submit([Request(nodes, stream=self.stream, tags=query_ids)], self._here)
 
     def flush(self) -> None:
         pass
 
     def finish(self) -> list[np.ndarray]:
         """Waits for the last responses, and returns the nodes of the first batches."""
-        for _ in range(self._engine.concurrency):
+        for _ in range(self._system.concurrency):
             self._responders.get()
-        del self.client  # it refers back to this, and the cycle would keep the engine's features
+        del self.stream  # it refers back to this, and the cycle would keep the engine's features
         batches = [ids for _, ids in sorted(self._first_batches.items())]
         return batches[: 1 + np.searchsorted(np.cumsum(list(map(len, batches))), SAMPLES_KEPT)]
 
-    def _receive(self, batch: Batch, output: Output) -> None:
+    def _receive(self, batch: Answered) -> None:
         if batch.number < SAMPLES_KEPT:
             self._first_batches[batch.number] = batch.ids
-        respond = partial(self._respond, self._responders.get(), batch, output)
+        respond = partial(self._respond, self._responders.get(), batch)
         if self._response_thread:
             self._response_thread.submit(copy_context().run, respond)
         else:
             respond()
 
-    def _respond(self, responder: "_Responder", batch: Batch, output: Output) -> None:
+    def _respond(self, responder: "_Responder", batch: Answered) -> None:
         try:
-            with self._engine.stopwatch(RESPOND):
-                responder.send(batch.tags, self._post_process(output, batch.ids))
+            with self._system.stopwatch(RESPOND):
+                responder.send(batch.tags, self._post_process(batch.output, batch.ids))
             with self._lock:
                 self.answered += len(batch.ids)
         except BaseException as error:
-            batch.client.end(error)
+            self.stream.end(error)
         finally:
             self._responders.put(responder)
 

@@ -38,7 +38,7 @@ def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_u
     trial = trial_settings(rules)
     count = min(rough_rate * _trial_seconds(test), _MAX_TRIAL_SAMPLES) / query_size(test)
     # The trial has whole batches, and enough of them to keep every backend thread busy.
-    step = warm_up.batch_size * runner.engine.concurrency if scenario == "Offline" else 16
+    step = warm_up.batch_size * runner.system.concurrency if scenario == "Offline" else 16
     trial.min_query_count = step * math.ceil(count / step)
     measured = runner.trial(trial, _TASK)
     if not given or measured.performance().samples_per_second > given:

@@ -1,9 +1,14 @@
 """Keeps Numba's compiled code on disk. A cache that is damaged or unwritable costs only time."""
 
+import ast
 import hashlib
+import inspect
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from numba import config, njit, types
@@ -15,10 +20,31 @@ from rgat_bench.files.folders import cache_folder
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def code_in(*files: Path | str) -> bytes:
+    """Returns a key that changes with these files' code, but not with comments or layout."""
+    return b"".join(_code_key(Path(file)) for file in files)
+
+
+@cache
+def _code_key(file: Path) -> bytes:
+    tree = ast.parse(file.read_bytes())
+    return hashlib.sha256("".join(map(_without_text, tree.body)).encode()).digest()
+
+
+def _without_text(statement: ast.stmt) -> str:
+    """Leaves out docstrings, which lie only in the bodies of modules, classes and functions."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+        return ""
+    if not isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return ast.dump(statement)
+    body, statement.body = statement.body, []
+    return f"{ast.dump(statement)}({''.join(map(_without_text, body))})"
+
+
 def kept_kernel(*dependencies: bytes) -> Callable[[_Function], _Function]:
     """Compiles a function that runs without Python's lock.
 
-    Numba watches only the function's own file, so `dependencies` is all else that it compiles in.
+    The cache's key covers the function's own file, so `dependencies` is all else that it compiles.
     """
 
     def decorate(function: _Function) -> _Function:
@@ -47,8 +73,10 @@ def with_cache(compiler: Any, function: Callable[..., Any], *dependencies: bytes
 class _ForgivingCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, stamp)
+        # Numba's own name and stamp have the function's line and the file's time.
+        file = Path(inspect.getfile(function))
+        name = f"{file.stem}.{function.__qualname__}.{sys.implementation.cache_tag}"
+        self._cache_file = _CheckedFiles(self._cache_path, name, code_in(file))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

@@ -1,7 +1,8 @@
 """Keeps torch from computing fp32 products in TF32 or bf16, as NVIDIA's containers ask it to."""
 
 import os
-from threading import Lock
+from collections import Counter
+from threading import Lock, get_ident
 from typing import Any
 
 import torch
@@ -23,29 +24,35 @@ class _TrueFp32:
     """torch's settings belong to the whole process, so the last block to end restores them."""
 
     def __init__(self) -> None:
-        self._settings, self._blocks = _exact_settings(), 0
+        self._settings = _exact_settings()
+        self._blocks = Counter[int]()
+        """Counts the blocks that each thread is in."""
         self._earlier: list[_Switch] = []
-        self._renew_lock()
-        os.register_at_fork(after_in_child=self._renew_lock)
+        self._lock = Lock()
+        os.register_at_fork(after_in_child=self._end_other_threads_blocks)
 
     def __enter__(self) -> None:
         with self._lock:
-            self._blocks += 1
-            if self._blocks == 1:
-                self._earlier = []
+            if not self._blocks:
                 for owner, name, exact in self._settings:
                     if (value := getattr(owner, name)) not in (exact, "none"):
                         self._earlier.append((owner, name, value))
                         setattr(owner, name, exact)
+            self._blocks[get_ident()] += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
-            self._blocks -= 1
-            for owner, name, value in () if self._blocks else self._earlier:
-                setattr(owner, name, value)
+            self._blocks -= Counter([get_ident()])
+            self._restore_if_unused()
 
-    def _renew_lock(self) -> None:
+    def _end_other_threads_blocks(self) -> None:
         self._lock = Lock()
+        self._blocks = +Counter({get_ident(): self._blocks[get_ident()]})
+        self._restore_if_unused()
+
+    def _restore_if_unused(self) -> None:
+        while self._earlier and not self._blocks:
+            setattr(*self._earlier.pop())
 
 
 TRUE_FP32 = _TrueFp32()

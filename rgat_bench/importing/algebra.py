@@ -31,7 +31,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(eq=False)
-class Rows:
+class TracedRows:
     """Stands for a tensor that has one row for each node of a type. Its constants are float64."""
 
     node_type: str
@@ -64,19 +64,21 @@ def zeros(width: int) -> Tensor:
 
 
 class Algebra:
-    def __init__(self, through: Callable[[Callable[[Tensor], Tensor], Rows], Rows]) -> None:
+    def __init__(
+        self, through: Callable[[Callable[[Tensor], Tensor], TracedRows], TracedRows]
+    ) -> None:
         """`through` describes what a part of a layer, such as GIN's network, does to some rows."""
         self.through = through
-        self._stored: list[Rows] = []
+        self._stored: list[TracedRows] = []
         self.inputs: list[str] = []
 
-    def attribute(self, owner: str, name: str, width: int) -> Rows:
+    def attribute(self, owner: str, name: str, width: int) -> TracedRows:
         """Stands for an attribute. The owner of one that belongs to edges is no node type."""
         if name not in self.inputs:
             self.inputs.append(name)
-        return Rows(owner, zeros(width), layer=FEATURES - 1 - self.inputs.index(name))
+        return TracedRows(owner, zeros(width), layer=FEATURES - 1 - self.inputs.index(name))
 
-    def columns_in(self, rows: Rows) -> tuple[int, list[int]]:
+    def columns_in(self, rows: TracedRows) -> tuple[int, list[int]]:
         """Returns the layer and the numbers of the input's columns that these rows are."""
         if rows.is_input:
             return self.stored(rows), list(range(rows.width))
@@ -96,20 +98,20 @@ class Algebra:
                 return layer, weights.argmax(1).tolist()
         raise UnsupportedError("is given categories or edges' data that the model has computed")
 
-    def select(self, rows: Rows, columns: list[int]) -> Rows:
+    def select(self, rows: TracedRows, columns: list[int]) -> TracedRows:
         if columns == list(range(rows.width)):
             return rows
         return self.linear(rows, one_hot(torch.tensor(columns), rows.width))
 
-    def look_up(self, categories: Rows, table: Tensor) -> list[Rows]:
+    def look_up(self, categories: TracedRows, table: Tensor) -> list[TracedRows]:
         """Returns the table's rows for each column of the categories."""
         (layer, columns), weights = self.columns_in(categories), exact(table).T
         terms = (
             Term(Aggregator.LOOKUP, weights, source_layer=layer, column=each) for each in columns
         )
-        return [Rows(categories.node_type, zeros(len(weights)), [term]) for term in terms]
+        return [TracedRows(categories.node_type, zeros(len(weights)), [term]) for term in terms]
 
-    def joined(self, aggregator: Aggregator, parts: list[Rows]) -> Rows:
+    def joined(self, aggregator: Aggregator, parts: list[TracedRows]) -> TracedRows:
         """Multiplies the parts, or takes their maximum. A part of one column applies to all."""
         width, terms = max(part.width for part in parts), list[Term]()
         for part in parts:
@@ -126,27 +128,29 @@ class Algebra:
                     source_layer=self.stored(part),
                 )
             )
-        self.stored(rows := Rows(parts[0].node_type, zeros(width), terms))  # no sum may precede it
+        self.stored(
+            rows := TracedRows(parts[0].node_type, zeros(width), terms)
+        )  # no sum may precede it
         return rows
 
-    def stored(self, rows: Rows) -> int:
+    def stored(self, rows: TracedRows) -> int:
         """Returns the layer from which a term can read these rows."""
         if rows.layer is None:
             rows.layer = len(self._stored)
             self._stored.append(rows)
         return rows.layer
 
-    def linear(self, rows: Rows, weights: Tensor, bias: Tensor | None = None) -> Rows:
+    def linear(self, rows: TracedRows, weights: Tensor, bias: Tensor | None = None) -> TracedRows:
         """Multiplies the matrices of linear layers that follow one another."""
         weights, bias = exact(weights), zeros(len(weights)) if bias is None else exact(bias)
         can_absorb = all(_takes_a_product(term, len(weights)) for term in rows.terms)
         if rows.layer is not None or rows.operations or not can_absorb:
             own = Term(Aggregator.OWN, weights, source_layer=self.stored(rows))
-            return Rows(rows.node_type, bias, [own])
+            return TracedRows(rows.node_type, bias, [own])
         terms = [term._replace(weights=weights @ term.weights) for term in rows.terms]
-        return Rows(rows.node_type, weights @ rows.bias + bias, terms)
+        return TracedRows(rows.node_type, weights @ rows.bias + bias, terms)
 
-    def add(self, left: Rows, right: Rows) -> Rows:
+    def add(self, left: TracedRows, right: TracedRows) -> TracedRows:
         if (left.node_type, left.width) != (right.node_type, right.width):
             raise UnsupportedError("adds rows of different node types or widths")
         left, right = self._as_sum(left), self._as_sum(right)
@@ -154,9 +158,11 @@ class Algebra:
             self.stored(right)
             right = self._as_sum(right)
         terms = _merged(left.terms + right.terms)
-        return Rows(left.node_type, left.bias + right.bias, terms, max(left.heads, right.heads))
+        return TracedRows(
+            left.node_type, left.bias + right.bias, terms, max(left.heads, right.heads)
+        )
 
-    def affine(self, rows: Rows, scale: Constant = 1.0, shift: Constant = 0.0) -> Rows:
+    def affine(self, rows: TracedRows, scale: Constant = 1.0, shift: Constant = 0.0) -> TracedRows:
         """Scales the weights if it can. Attention's weights also score, so they must not change."""
         scales = zeros(rows.width) + scale
         is_scaled = bool((scales != 1).any())
@@ -169,20 +175,20 @@ class Algebra:
         terms = [term._replace(weights=scales[:, None] * term.weights) for term in rows.terms]
         return replace(rows, terms=terms, bias=scales * rows.bias + shift)
 
-    def apply(self, rows: Rows, operation: RowOperation) -> Rows:
+    def apply(self, rows: TracedRows, operation: RowOperation) -> TracedRows:
         rows = rows if rows.layer is None else self._as_sum(rows)
         return replace(rows, operations=(*rows.operations, operation))
 
-    def concatenate(self, parts: list[Rows]) -> Rows:
+    def concatenate(self, parts: list[TracedRows]) -> TracedRows:
         if len(parts) == 1:
             return parts[0]
         places = identity(sum(part.width for part in parts)).split([p.width for p in parts], 1)
         return self.total([self.linear(*pair) for pair in zip(parts, places, strict=True)])
 
-    def total(self, parts: list[Rows]) -> Rows:
+    def total(self, parts: list[TracedRows]) -> TracedRows:
         return self.add(self.total(parts[:-1]), parts[-1]) if parts[1:] else parts[0]
 
-    def network_for(self, output: Rows, node_types: Collection[str]) -> Network:
+    def network_for(self, output: TracedRows, node_types: Collection[str]) -> Network:
         """Puts each table that the output needs in the latest layer that can hold it.
 
         A plain stack of convolutions then has one layer for each hop, as most backends need.
@@ -209,7 +215,7 @@ class Algebra:
             [_for_every_type(layer, node_types) for layer in layers], classifier, tuple(self.inputs)
         )
 
-    def _as_sum(self, rows: Rows) -> Rows:
+    def _as_sum(self, rows: TracedRows) -> TracedRows:
         """Returns equal rows to which more terms can be added."""
         is_sum = rows.layer is None and not rows.operations
         if rows.is_input and rows.width > _MAX_COPIED_FEATURES:
@@ -254,7 +260,7 @@ def _merged(terms: list[Term]) -> list[Term]:
     return list(merged.values())
 
 
-def _update(rows: Rows, places: dict[int, int]) -> Update:
+def _update(rows: TracedRows, places: dict[int, int]) -> Update:
     """`places` gives the layer of the network that each stored table goes to."""
     assert rows.layer is not None
     below = places[rows.layer] - 1

@@ -10,10 +10,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.importing.calling import Caller
-from rgat_bench.importing.probes import FITTING_NODES, agree
+from rgat_bench.graph.source import GraphSource
+from rgat_bench.importing.calling import Caller, ModuleError, users_code
+from rgat_bench.importing.probes import FITTING_NODES, Probe, agree
 from rgat_bench.importing.signatures import ModelInputs, extended, parameters_of
 
 _Form = Callable[[Tensor], Tensor]
@@ -26,28 +25,42 @@ _RANDOM_FORMS: tuple[_Form, ...] = (
 )
 
 
-def require_no_ambiguity(
-    caller: Caller, dataset: Dataset, inputs: ModelInputs, can_probe: bool
-) -> None:
-    """If the module cannot be tried on a small graph, any argument counts."""
+def find_ambiguities(
+    caller: Caller, dataset: GraphSource, inputs: ModelInputs, can_probe: bool
+) -> dict[str, str]:
+    """Gives the refusal for each type whose output an optional argument would change.
+
+    If the module cannot be tried on a small graph, any argument counts.
+    """
     of_edges = {key.name for key in dataset.attributes if key.is_of_edges}
     possible = list(_possible_pairs(caller, dataset, inputs))
-    expected = caller.on(caller.probe(dataset, FITTING_NODES)) if possible and can_probe else None
+    expected = None
+    if possible and can_probe:
+        caller = caller.converted()
+        expected = _outputs(caller, caller.probe(dataset, FITTING_NODES))
+    refusals: dict[str, str] = {}
     for pairs in possible:
-        if expected is None or _changes_output(caller, dataset, pairs, expected):
-            argument, name = next(iter(pairs.items()))
-            otherwise = (
-                "give --ignore-edge-attributes" if name in of_edges else "pair it with nothing"
-            )
-            raise InputError(
-                f"the graph has the attribute {name}, which would change the output as the "
-                f"model's optional {argument}. If the model was trained with it, pair {argument} "
-                f"with {name} in --model-inputs, and otherwise {otherwise}"
-            )
+        argument, name = next(iter(pairs.items()))
+        otherwise = "give --ignore-edge-attributes" if name in of_edges else "pair it with nothing"
+        refusal = (
+            f"the graph has the attribute {name}, which would change the output as the model's "
+            f"optional {argument}. If the model was trained with it, pair {argument} with {name} "
+            f"in --model-inputs, and otherwise {otherwise}"
+        )
+        changed = _changed_types(caller, dataset, pairs, expected) if expected else caller.examples
+        refusals = dict.fromkeys(changed, refusal) | refusals
+    return refusals
+
+
+def _outputs(caller: Caller, probe: Probe) -> dict[str, Tensor]:
+    given = probe.copied()
+    with users_code():
+        typed = caller.typed(given)
+        return caller.outputs_by_type(caller.returned(typed), typed.x)
 
 
 def _possible_pairs(
-    caller: Caller, dataset: Dataset, inputs: ModelInputs
+    caller: Caller, dataset: GraphSource, inputs: ModelInputs
 ) -> Iterator[dict[str, str]]:
     """Any attribute may fill an argument of its own name, and one of the edges may fill any."""
     settled = {*caller.signature.arguments, *inputs, *(f"{name}_dict" for name in inputs)}
@@ -70,9 +83,9 @@ def _possible_pairs(
             yield from ({each: name} for each in dict.fromkeys(untried))
 
 
-def _changes_output(
-    caller: Caller, dataset: Dataset, pairs: dict[str, str], expected: Tensor
-) -> bool:
+def _changed_types(
+    caller: Caller, dataset: GraphSource, pairs: dict[str, str], expected: dict[str, Tensor]
+) -> set[str]:
     """Also tries random rows, since the user's own may hide it, as weights of one would."""
     added = {key: rows for key, rows in dataset.attributes.items() if key.name in pairs.values()}
     trial = caller._replace(
@@ -87,8 +100,9 @@ def _changes_output(
         for key, own in rows.items()
     }
     forms = ({key: form(values) for key, values in random.items()} for form in _RANDOM_FORMS)
+    changed = set()
     for each in (rows, *forms):
-        with suppress(Exception):  # then the argument is for something else
-            if not agree(trial.on(probe._replace(attributes=probe.attributes | each)), expected):
-                return True
-    return False
+        with suppress(ModuleError):  # then the argument is for something else
+            found = _outputs(trial, probe._replace(attributes=probe.attributes | each))
+            changed |= {t for t in expected.keys() & found if not agree(found[t], expected[t])}
+    return changed

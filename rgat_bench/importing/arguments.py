@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor
 
-from rgat_bench.graph.dataset import MATRIX, Dataset, MatrixForm
+from rgat_bench.graph.source import MATRIX, GraphSource, MatrixForm
 from rgat_bench.graph.topology import Attribute, Relation, Schema
 from rgat_bench.importing.probes import Probe
 from rgat_bench.importing.signatures import Signature, Source
@@ -28,10 +28,12 @@ class Form(NamedTuple):
     outline: Data | HeteroData | None
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Form":
-        zero_width = dataset.zero_width_types
-        featureless = dataset.featureless - dataset.wide_features.keys() - zero_width
-        return cls(dataset.schema, featureless, zero_width, dataset.empty_parts, dataset.outline)
+    def of(cls, dataset: GraphSource) -> "Form":
+        zero_width = dataset.form.zero_width_types
+        featureless = dataset.form.featureless - dataset.form.wide_features.keys() - zero_width
+        return cls(
+            dataset.schema, featureless, zero_width, dataset.empty_parts, dataset.form.outline
+        )
 
     @property
     def owners(self) -> list[str | Relation]:

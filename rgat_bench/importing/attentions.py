@@ -11,7 +11,7 @@ from torch_geometric import nn as pyg
 
 from rgat_bench.importing.algebra import (
     Algebra,
-    Rows,
+    TracedRows,
     UnsupportedError,
     exact,
     identity,
@@ -24,7 +24,7 @@ from rgat_bench.network.rowwise import RowOperation
 UNIT_LENGTH = RowOperation("unit_length", 1e-12)
 
 
-def _gat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = None) -> Rows:
+def _gat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = None) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).summed().with_loops(conv.add_self_loops)
     if edge_attr is not None and conv.lin_edge:
         by_head = exact(conv.lin_edge.weight).unflatten(0, (conv.heads, -1))
@@ -42,11 +42,15 @@ def _gat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = 
         target_layer=algebra.stored(messages.target),
     )
     return _as_gat_ends(
-        messages, conv, Rows(messages.target.node_type, zeros(len(weights)), [term], conv.heads)
+        messages,
+        conv,
+        TracedRows(messages.target.node_type, zeros(len(weights)), [term], conv.heads),
     )
 
 
-def _gat_v2(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = None) -> Rows:
+def _gat_v2(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = None
+) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).with_loops(conv.add_self_loops)
     if edge_attr is not None:
         messages = messages.with_features(edge_attr, conv.lin_edge.weight, conv.fill_value)
@@ -57,20 +61,22 @@ def _gat_v2(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any
     )
 
 
-def _as_gat_ends(messages: Messages, conv: Any, out: Rows) -> Rows:
+def _as_gat_ends(messages: Messages, conv: Any, out: TracedRows) -> TracedRows:
     out = _with_heads_joined(messages.algebra, conv, out)
     if residual := getattr(conv, "res", None):
         out = messages.algebra.add(out, messages.root(residual))
     return with_bias(messages.algebra, out, conv.bias)
 
 
-def _with_heads_joined(algebra: Algebra, conv: Any, out: Rows) -> Rows:
+def _with_heads_joined(algebra: Algebra, conv: Any, out: TracedRows) -> TracedRows:
     if conv.concat or conv.heads == 1:
         return out
     return algebra.linear(out, identity(conv.out_channels).repeat(1, conv.heads) / conv.heads)
 
 
-def _matched(messages: Messages, matching: Matching, sources: Rows, queries: Rows) -> Rows:
+def _matched(
+    messages: Messages, matching: Matching, sources: TracedRows, queries: TracedRows
+) -> TracedRows:
     """The sources' rows start with their keys and end with their values, which may be the same."""
     algebra, width = messages.algebra, queries.width
     term = (
@@ -83,17 +89,17 @@ def _matched(messages: Messages, matching: Matching, sources: Rows, queries: Row
             target_layer=algebra.stored(replace(queries, heads=matching.heads)),
         )
     )
-    return Rows(queries.node_type, zeros(width), [term], matching.heads)
+    return TracedRows(queries.node_type, zeros(width), [term], matching.heads)
 
 
-def _side_by_side(algebra: Algebra, rows: Rows, *layers: Any) -> Rows:
+def _side_by_side(algebra: Algebra, rows: TracedRows, *layers: Any) -> TracedRows:
     biases = [zeros(len(each.weight)) if each.bias is None else exact(each.bias) for each in layers]
     return algebra.linear(rows, torch.cat([each.weight for each in layers]), torch.cat(biases))
 
 
 def _transformer(
     algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = None
-) -> Rows:
+) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index)
     if edge_attr is not None:
         messages = messages.with_features(edge_attr, conv.lin_edge.weight, joins_messages=True)
@@ -117,7 +123,7 @@ def _transformer(
     return algebra.add(out, algebra.joined(Aggregator.TIMES, [change, gate]))
 
 
-def _agnn(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
+def _agnn(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).with_loops(conv.add_self_loops)
     algebra.stored(messages.source)
     algebra.stored(unit := algebra.apply(messages.source, UNIT_LENGTH))
@@ -125,7 +131,9 @@ def _agnn(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
     return _matched(messages, Matching(1), algebra.concatenate([unit, messages.source]), queries)
 
 
-def _rgat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Rows:
+def _rgat(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None
+) -> TracedRows:
     """Each head has one number for each end of an edge, which the first of its columns holds."""
     if conv.attention_mode != "additive-self-attention" or conv.mod:
         raise UnsupportedError("has multiplicative or modified attention")
@@ -147,11 +155,11 @@ def _rgat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any =
 
 
 def _hgt(
-    algebra: Algebra, conv: Any, x_dict: dict[str, Rows], edge_index_dict: dict
-) -> dict[str, Rows]:
+    algebra: Algebra, conv: Any, x_dict: dict[str, TracedRows], edge_index_dict: dict
+) -> dict[str, TracedRows]:
     width, heads = conv.out_channels, conv.heads
 
-    def projected(node_type: str, after: Tensor) -> Rows:
+    def projected(node_type: str, after: Tensor) -> TracedRows:
         """`after` is applied to the type's keys, queries and values, side by side."""
         own = conv.kqv_lin.lins[node_type]
         return algebra.linear(x_dict[node_type], after @ exact(own.weight), after @ exact(own.bias))
@@ -160,7 +168,7 @@ def _hgt(
         return exact(linear.weight)[conv.edge_types_map[relation] :: len(conv.edge_types)].mT
 
     keys, queries, values = identity(3 * width).chunk(3)
-    sums: dict[str, list[Rows]] = {name: [] for name in x_dict if name in conv.dst_node_types}
+    sums: dict[str, list[TracedRows]] = {name: [] for name in x_dict if name in conv.dst_node_types}
     for rows in x_dict.values():
         algebra.stored(rows)
     for relation, edges in edge_index_dict.items():

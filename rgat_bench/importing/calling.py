@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,17 +15,44 @@ from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import Attribute, Graph
 from rgat_bench.host.devices import CPU
 from rgat_bench.importing.arguments import Form, arguments_for, matrices_for
 from rgat_bench.importing.probes import Probe
 from rgat_bench.importing.signatures import Signature
 from rgat_bench.importing.taps import tapped_output
+from rgat_bench.models.locks import TABLE_SWAPPING
 from rgat_bench.options.pickling import copied
 
-_SWAPPING = Lock()  # `functional_call` changes the module for as long as it runs
+
+class TooLargeError(InputError):
+    """A pass over the whole graph does not fit in memory."""
+
+
+class ModuleError(InputError):
+    """The user's code has failed while it was being imported. Its own error is `cause`."""
+
+    def __init__(self, message: str, cause: Exception | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or self
+        self.kind = type(self.cause).__name__
+
+
+@contextmanager
+def users_code(graph: str = "a small graph") -> Iterator[None]:
+    """Wraps a call of the user's module, so that the importer can catch its errors and not ours."""
+    try:
+        yield
+    except (TooLargeError, ModuleError):
+        raise
+    except InputError as error:
+        raise ModuleError(str(error), error) from error
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        message = f"the model fails on {graph}, with {type(error).__name__}: {cause}"
+        raise ModuleError(message, error) from error
 
 
 class Caller(NamedTuple):
@@ -39,7 +65,7 @@ class Caller(NamedTuple):
     flat_types: frozenset[str] = frozenset()
     """These types' one column of features is given as a vector."""
     attributes: dict[Attribute, np.ndarray] = {}  # noqa: RUF012
-    """The module takes these, whose edges are in the order of `Dataset.given_edges`."""
+    """The module takes these, whose edges are in the order of `GraphSource.given_edges`."""
     own_tables: frozenset[Attribute] = frozenset()
     """These attributes are the module's own tensors, which have a row for each node."""
     float_type: torch.dtype | None = None
@@ -70,11 +96,11 @@ class Caller(NamedTuple):
         """Lists the node types whose rows the module would tell from their fp32 form."""
         return [name for name, row in self.examples.items() if differs_from_fp32(row.dtype)]
 
-    def probe(self, dataset: Dataset, nodes: int) -> Probe:
+    def probe(self, dataset: GraphSource, nodes: int) -> Probe:
         """Is empty where the user's graph is."""
         return self.full_probe(dataset, nodes).without(self.form.empty_parts)
 
-    def full_probe(self, dataset: Dataset, nodes: int) -> Probe:
+    def full_probe(self, dataset: GraphSource, nodes: int) -> Probe:
         """Has nodes of every type and edges of every relation, as a call's additions could."""
         tables = {key.name for key in self.own_tables}
         named = [*self.module.named_parameters(), *self.module.named_buffers()]
@@ -84,7 +110,7 @@ class Caller(NamedTuple):
         is_coalesced = self.signature.takes_matrix and self.signature.matrix_form == "coo"
         return probe.without_repeats() if is_coalesced else probe
 
-    def graph_in(self, dataset: Dataset) -> Graph:
+    def graph_in(self, dataset: GraphSource) -> Graph:
         """Returns the dataset's graph, with the attributes that the module takes."""
         attributes = {
             key: values if key in self.own_tables else dataset.stored_attribute(key)
@@ -93,7 +119,21 @@ class Caller(NamedTuple):
         return replace(dataset.graph, attributes=attributes) if attributes else dataset.graph
 
     def on(self, probe: Probe) -> Tensor:
-        return self(probe.copied())
+        """Is the importer's way to call the module. It raises `ModuleError` for any failure."""
+        given = probe.copied()
+        with users_code():
+            return self(given)
+
+    def for_type(self, node_type: str) -> "Caller":
+        return self._replace(seed_type=node_type)
+
+    def outputs_by_type(self, returned: Any, x: Mapping[str, Sized]) -> dict[str, Tensor]:
+        """Finds the rows of each type that the module gives outputs for, and of the seed type."""
+        found = {self.seed_type: self.logits_in(returned, x)}
+        for node_type in x.keys() - found.keys():
+            with suppress(InputError):
+                found[node_type] = self.for_type(node_type).logits_in(returned, x)
+        return found
 
     def typed(self, given: Probe) -> Probe:
         """Returns the tensors in the shapes and the types of number that the module is given."""
@@ -121,7 +161,8 @@ class Caller(NamedTuple):
         if device != CPU:
             module.to(device)  # an overridden `to` may move more, and may return nothing
         if dtype:
-            nn.Module.to(module, dtype)
+            with users_code():
+                nn.Module.to(module, dtype)
         return self._replace(module=module, examples=examples, float_type=dtype or self.float_type)
 
     def all_in(self, dtype: torch.dtype) -> "Caller":
@@ -134,7 +175,7 @@ class Caller(NamedTuple):
 
     def _returned_by(self, forward: Callable[[], object], x: Mapping[str, Sized]) -> Any:
         """A dict that is not by node type, as of logits and embeddings, becomes a tuple."""
-        value = tapped_output(self.layer, forward) if self.layer else forward()
+        value = tapped_output(self.layer, self.seed_type, forward) if self.layer else forward()
         if isinstance(value, Mapping) and value and not value.keys() & x.keys():
             return tuple(value.values())
         return value
@@ -145,7 +186,7 @@ class Caller(NamedTuple):
         if not self.own_tables:
             return self.module(*first, **named)
         tables = {key.name: typed.attributes[key] for key in self.own_tables}
-        with _SWAPPING:
+        with TABLE_SWAPPING:  # `functional_call` changes the module for as long as it runs
             return functional_call(self.module, tables, first, named)
 
     def outputs_in(self, returned: Sequence[Any], x: Mapping[str, Sized]) -> dict[int, Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import Attribute, Graph
 from rgat_bench.importing.algebra import UnsupportedError
 from rgat_bench.network.description import FEATURES, Aggregator, Network
@@ -46,7 +46,7 @@ def types_of(network: Network, seed_type: str) -> Categories:
     return found
 
 
-def require_categories(dataset: Dataset, graph: Graph, categories: Categories) -> None:
+def require_categories(dataset: GraphSource, graph: Graph, categories: Categories) -> None:
     """A module that is left to run as it is says itself what is wrong with a category."""
     for attribute in {attribute for attribute, _ in categories}:
         node_type, is_features = str(attribute.owner), attribute.name == X

@@ -11,15 +11,16 @@ from torch_geometric.data import HeteroData
 from rgat_bench.datasets.pyg import PygObject
 from rgat_bench.datasets.selection import Selection
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset, evenly_spaced
 from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.telling import telling_seeds
 from rgat_bench.graph.topology import ONLY_TYPE
-from rgat_bench.importing.calling import Caller
+from rgat_bench.importing.calling import Caller, ModuleError, TooLargeError, users_code
 from rgat_bench.importing.own_pass import own_output
 from rgat_bench.importing.parts import Part
 from rgat_bench.importing.probes import Probe, agree
-from rgat_bench.importing.running import ModuleRunner, TooLargeError, WholeGraph
+from rgat_bench.importing.subgraphs import SubgraphRunner
+from rgat_bench.importing.whole_graph import WholeGraph
 from rgat_bench.options.settings import EVERY_EDGE
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -33,21 +34,22 @@ def subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -
     sampler = NeighbourSampler(graph, caller.seed_type, (EVERY_EDGE,) * max(1, depth))
     telling = telling_seeds(graph, caller.seed_type)
     together = np.union1d(telling, evenly_spaced(len(expected), _SPACED_SEEDS))
-    runner, largest = ModuleRunner.of(caller), expected.nan_to_num(0, 0, 0).abs().max()
+    runner, largest = SubgraphRunner.of(caller), expected.nan_to_num(0, 0, 0).abs().max()
     for seeds in (together, *telling[:_SEEDS_ALONE, None]):
         subgraph = sampler.sample(seeds)
         x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}
         edges = {r: torch.from_numpy(each.edge_index()) for r, each in subgraph.edges.items()}
         try:
-            found = runner.on_subgraph(seeds, {}, x, edges, subgraph)
-        except Exception:
+            with users_code():
+                found = runner.run(seeds, x, edges, subgraph)
+        except ModuleError:
             return False
         if not agree(found, expected[seeds], largest=float(largest)):
             return False
     return True
 
 
-def require_own_answer(caller: Caller, dataset: Dataset, part: Part | None) -> None:
+def require_own_answer(caller: Caller, dataset: GraphSource, part: Part | None) -> None:
     """Refuses a module that can tell the graph that we rebuild from the user's own object.
 
     A part of the object is enough if the module runs on that, and gives the same output.
@@ -55,12 +57,16 @@ def require_own_answer(caller: Caller, dataset: Dataset, part: Part | None) -> N
     if not _may_notice_the_form(caller) or (given := dataset.given_object()) is None:
         return
     if part and not (part.is_whole or caller.own_tables):
-        with suppress(Exception):  # PyG cannot cut every graph, and not every module takes a part
-            cut = _cut(given, part)
-            selection = Selection(dataset.seed_type)
+        # PyG cannot cut every graph, and not every module takes a part.
+        with suppress(InputError):
+            with users_code():
+                cut = _cut(given, part)
+            selection = Selection(caller.seed_type)
             rebuilt = PygObject(cut, "a part", Preparation(self_loops=False), selection)
-            attributes = {key: rebuilt.attributes[key] for key in caller.attributes}
-            if _gives_own_answer(caller._replace(attributes=attributes), rebuilt, cut) is not False:
+            attributes = {k: v for k, v in rebuilt.attributes.items() if k in caller.attributes}
+            on_part = caller._replace(attributes=attributes)
+            is_complete = len(attributes) == len(caller.attributes)
+            if is_complete and _gives_own_answer(on_part, rebuilt, cut) is not False:
                 return
     with suppress(TooLargeError):
         if _gives_own_answer(caller, dataset, given) is False:
@@ -70,7 +76,7 @@ def require_own_answer(caller: Caller, dataset: Dataset, part: Part | None) -> N
             )
 
 
-def is_own_answer(caller: Caller, dataset: Dataset) -> bool:
+def is_own_answer(caller: Caller, dataset: GraphSource) -> bool:
     """Says whether the module is seen to give the same on our whole graph as on the user's."""
     with suppress(TooLargeError):
         given = dataset.given_object()
@@ -78,12 +84,12 @@ def is_own_answer(caller: Caller, dataset: Dataset) -> bool:
     return False
 
 
-def _gives_own_answer(caller: Caller, dataset: Dataset, given: Any) -> bool | None:
+def _gives_own_answer(caller: Caller, dataset: GraphSource, given: Any) -> bool | None:
     """Returns None if the module cannot be called on the user's object."""
     if (expected := own_output(caller, given, _CHECKING)) is None:
         return None
     whole = WholeGraph(dataset, _CHECKING, caller.attributes)
-    return agree(whole.output(caller.converted()), expected)
+    return agree(whole.output(caller.converted(), whole.readers_of(dataset)), expected)
 
 
 def _may_notice_the_form(caller: Caller) -> bool:

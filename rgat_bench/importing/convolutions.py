@@ -9,13 +9,13 @@ from typing import Any
 from torch_geometric import nn as pyg
 
 from rgat_bench.importing import attentions, propagations
-from rgat_bench.importing.algebra import Algebra, Rows, exact, identity, zeros
+from rgat_bench.importing.algebra import Algebra, TracedRows, exact, identity, zeros
 from rgat_bench.importing.messages import Messages, with_bias
 from rgat_bench.network.description import RELU, Aggregator
 from rgat_bench.network.rowwise import RowOperation
 
 
-def _sage(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
+def _sage(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
     messages, source = Messages.of(algebra, conv, x, edge_index).as_in_sage(), None
     if conv.project:
         projected = algebra.linear(messages.source, conv.lin.weight, conv.lin.bias)
@@ -28,21 +28,23 @@ def _sage(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
 
 def _graph_conv(
     algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
-) -> Rows:
+) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).weighted(edge_weight)
     return algebra.add(
         messages.sent(conv.lin_rel.weight, conv.lin_rel.bias), messages.root(conv.lin_root)
     )
 
 
-def _gin(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> Rows:
+def _gin(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).as_in_sage()
     neighbours = messages.sent()
     own = algebra.linear(messages.target, (1 + exact(conv.eps)) * identity(messages.target.width))
     return algebra.through(conv.nn, algebra.add(neighbours, own))
 
 
-def _simple(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _simple(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).weighted(edge_weight)
     stored = "dropped" if messages.edges.form == "SparseTensor" else "kept"
     out = messages.with_loops(conv.combine_root == "self_loop", stored_loops=stored).sent()
@@ -51,19 +53,23 @@ def _simple(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: A
     return algebra.add(out, messages.target) if conv.combine_root == "sum" else out
 
 
-def _rgcn(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Rows:
+def _rgcn(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None
+) -> TracedRows:
     messages, bases = (
         Messages.of(algebra, conv, x, edge_index),
         (conv.comp, conv.weight) if conv.num_bases else None,
     )
     terms = [own.term(weights) for own, weights in messages.by_type(edge_type, conv, bases)]
-    out = Rows(messages.target.node_type, zeros(conv.out_channels), terms)
+    out = TracedRows(messages.target.node_type, zeros(conv.out_channels), terms)
     if conv.root is not None:
         out = algebra.add(out, algebra.linear(messages.target, conv.root.T))
     return with_bias(algebra, out, conv.bias)
 
 
-def _mask_label(algebra: Algebra, layer: Any, x: Rows, y: Rows, mask: Rows) -> Rows:
+def _mask_label(
+    algebra: Algebra, layer: Any, x: TracedRows, y: TracedRows, mask: TracedRows
+) -> TracedRows:
     (labels,) = algebra.look_up(y, layer.emb.weight)
     known = algebra.joined(Aggregator.TIMES, [labels, mask])
     return algebra.concatenate([x, known]) if layer.method == "concat" else algebra.add(x, known)

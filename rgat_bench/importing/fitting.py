@@ -1,5 +1,6 @@
 """Finds how a module is called and with which types of number, or says why it cannot be."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,20 +14,28 @@ from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import differs_from_fp32
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Schema
 from rgat_bench.host.devices import CPU
-from rgat_bench.importing.ambiguity import require_no_ambiguity
+from rgat_bench.importing.ambiguity import find_ambiguities
 from rgat_bench.importing.arguments import Form
-from rgat_bench.importing.calling import Call, Caller, CallStack, Run
+from rgat_bench.importing.calling import (
+    Call,
+    Caller,
+    CallStack,
+    ModuleError,
+    Run,
+    tensors_in,
+)
 from rgat_bench.importing.graph_reads import with_only_what_it_reads
 from rgat_bench.importing.loading import is_in_half_precision, lazy_parameters, widened
-from rgat_bench.importing.outputs import with_output_place
-from rgat_bench.importing.parts import Part, widest_row
-from rgat_bench.importing.probes import FITTING_NODES, agree
+from rgat_bench.importing.outputs import noting_items, with_output_place
+from rgat_bench.importing.parts import Part
+from rgat_bench.importing.probes import FITTING_NODES, Probe, agree
 from rgat_bench.importing.relational import settle_aggregations
-from rgat_bench.importing.running import TooLargeError, WholeGraph
 from rgat_bench.importing.signatures import ModelInputs, Signature, Source, signatures_for
 from rgat_bench.importing.taps import tap
+from rgat_bench.importing.whole_graph import WholeGraph
 
 _LARGER_NODES = 200
 _WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.ScriptModule
@@ -35,8 +44,28 @@ _WITHOUT_TABLES = nn.Linear, Linear, MessagePassing, nn.RNNBase, torch.jit.Scrip
 class Fit(NamedTuple):
     caller: Caller
     outputs: int
-    needs_whole_graph: str | None = None
+    widest_row: int
+    """The module takes or computes up to this many values for one node or edge."""
+    needs_whole_graph: str | None
     """Names the layer that fails on any other graph, as one that keeps a number of nodes does."""
+    first_pass: tuple[Probe, Tensor] | None
+    """Unless the module needs the whole graph, this is a probe and a fresh copy's output on it."""
+    ambiguities: dict[str, str]
+    """Says why a type's output is refused, if an optional argument would change it."""
+
+    def for_type(self, node_type: str, source: GraphSource, whole: WholeGraph | None) -> "Fit":
+        """The module is called in the same way, and now with the attributes that were kept."""
+        if ambiguity := self.ambiguities.get(node_type):
+            raise InputError(ambiguity)
+        kept = {key: source.attributes[key] for key in self.caller.attributes}
+        caller = self.caller._replace(seed_type=node_type, attributes=kept)
+        return _measured(caller, source, self.needs_whole_graph, self.ambiguities, whole)
+
+
+class _Success(NamedTuple):
+    caller: Caller
+    items: dict[int, Tensor]
+    """If the module returns a tuple, these items of it could be the output."""
 
 
 class _Failure(NamedTuple):
@@ -45,7 +74,7 @@ class _Failure(NamedTuple):
     stack: CallStack
 
 
-class Wishes(NamedTuple):
+class CallOptions(NamedTuple):
     """Holds what the user has said about calling the module."""
 
     layer: str | None = None
@@ -53,77 +82,109 @@ class Wishes(NamedTuple):
     output_place: int | None = None
 
 
-def fit_module(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Fit:
-    if wishes.layer is not None:
-        tap(module, wishes.layer, dataset.seed_type)
+def fit_module(module: nn.Module, dataset: Dataset, options: CallOptions) -> Fit:
+    if options.layer is not None:
+        tap(module, options.layer, dataset.task.node_type, dataset.schema.widths)
     _require_relations(module, dataset.schema)
-    callers, reason = list(_callers(module, dataset, wishes)), None
-
-    def on_probe(caller: Caller, stack: CallStack) -> Tensor:
-        with stack.watching(caller.module):
-            return caller.on(caller.probe(dataset, FITTING_NODES))
-
-    def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
-        return WholeGraph(dataset, str(reason), caller.attributes).output(caller, stack)
-
-    found: Caller | _Failure
-    if dataset.wide_features:
-        reason = f"features of {min(dataset.wide_features)} are sparse, and too wide to make dense"
-    elif isinstance(
-        found := _first_that_runs([*_with_own_tables(callers, dataset), *callers], on_probe),
-        _Failure,
-    ):
-        if refusal := _plain_misfit(found, dataset):
-            raise refusal
-        reason = f"{found.stack.culprit() or 'forward'} runs only on the whole graph"
-    run: Run = on_whole_graph if reason else on_probe
-    if reason and isinstance(found := _first_that_runs(callers, run), _Failure):
-        raise _plain_misfit(found, dataset) or _failure(found, dataset)
-    assert isinstance(found, Caller)
-    if found.signature.graph_keys:
-        _one_answer(found.converted(), run)  # what it reads is found by comparing its outputs
-    caller = with_output_place(found, dataset, run)
+    (caller, items), reason = _way_to_call(list(_callers(module, dataset, options)), dataset)
+    run = _runner(dataset, reason)
+    if caller.signature.graph_keys:
+        _one_answer(caller.converted(), run)  # what it reads is found by comparing its outputs
+    caller = with_output_place(caller, dataset.task, items)
     caller = _without_unread_tables(with_only_what_it_reads(caller, dataset, run), run)
     if not reason:
         caller = _precise_enough(caller, dataset)
         if caller.sparse_layouts:
             reason = "forward takes sparse features, whose rows cannot be followed"
-        if reason := reason or _dependence_on_size(caller, dataset):
-            run = on_whole_graph
-    outputs = _one_answer(caller.converted(), run).shape[1]
-    require_no_ambiguity(caller.converted(), dataset, wishes.inputs or {}, can_probe=not reason)
-    return Fit(caller, outputs, reason)
+        reason = reason or settle_aggregations(caller, dataset)
+    fit = _measured(caller, dataset, reason, {})
+    can_probe = not fit.needs_whole_graph
+    ambiguities = find_ambiguities(caller, dataset, options.inputs or {}, can_probe)
+    if ambiguity := ambiguities.get(caller.seed_type):
+        raise InputError(ambiguity)
+    return fit._replace(ambiguities=ambiguities)
 
 
-def _dependence_on_size(caller: Caller, dataset: Dataset) -> str | None:
+def _way_to_call(callers: list[Caller], dataset: GraphSource) -> tuple[_Success, str | None]:
+    """Also says why the module runs only on the whole graph, if it does."""
+    if wide := dataset.form.wide_features:
+        reason = f"features of {min(wide)} are sparse, and too wide to make dense"
+    else:
+        on_probe = _runner(dataset, None)
+        found = _first_that_runs([*_with_own_tables(callers, dataset), *callers], on_probe)
+        if isinstance(found, _Success):
+            return found, None
+        if refusal := _plain_misfit(found, dataset):
+            raise refusal
+        reason = f"{found.stack.culprit() or 'forward'} runs only on the whole graph"
+    found = _first_that_runs(callers, _runner(dataset, reason))
+    if isinstance(found, _Success):
+        return found, reason
+    raise _plain_misfit(found, dataset) or _failure(found, dataset)
+
+
+def _runner(source: GraphSource, reason: str | None, whole: WholeGraph | None = None) -> Run:
+    """Runs on a small graph, unless there is a reason to run on the whole one."""
+
+    def on_probe(caller: Caller, stack: CallStack) -> Tensor:
+        with stack.watching(caller.module):
+            return caller.on(caller.probe(source, FITTING_NODES))
+
+    def on_whole_graph(caller: Caller, stack: CallStack) -> Tensor:
+        graph = whole or WholeGraph(source, str(reason), caller.attributes)
+        return graph.output(caller, graph.readers_of(source), stack)
+
+    return on_whole_graph if reason else on_probe
+
+
+def _measured(
+    caller: Caller,
+    source: GraphSource,
+    reason: str | None,
+    ambiguities: dict[str, str],
+    whole: WholeGraph | None = None,
+) -> Fit:
+    """Finds the widths of a module that can be called, and checks that it is not random."""
+    if not reason:
+        watched = _Watched()
+        output = _one_answer(caller.converted(), _runner(source, None), watched)
+        if not _outputs_depend_on_size(caller, source, output.shape[1]):
+            widest = max(*source.schema.widths.values(), watched.widest_row)
+            first_pass = caller.probe(source, FITTING_NODES), output
+            return Fit(caller, output.shape[1], widest, None, first_pass, ambiguities)
+        reason = "forward gives a number of outputs that depends on the graph"
+    outputs = _one_answer(caller.converted(), _runner(source, reason, whole)).shape[1]
+    return Fit(caller, outputs, outputs, reason, None, ambiguities)
+
+
+def _outputs_depend_on_size(caller: Caller, source: GraphSource, outputs: int) -> bool:
     """Scores for every item, as in `z_user @ z_item.T`, have as many columns as there are items."""
-    with suppress(Exception):  # such a failure shows again when locality is judged
-        probes = (caller.probe(dataset, nodes) for nodes in (FITTING_NODES, _LARGER_NODES))
-        if len({caller.converted().on(probe).shape[1] for probe in probes}) > 1:
-            return "forward gives a number of outputs that depends on the graph"
-    return settle_aggregations(caller, dataset)
+    larger = caller.probe(source, _LARGER_NODES)
+    with suppress(ModuleError):  # such a failure shows again when locality is judged
+        return caller.converted().on(larger).shape[1] != outputs
+    return False
 
 
-def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Caller]:
+def _callers(module: nn.Module, dataset: GraphSource, options: CallOptions) -> Iterator[Caller]:
     """Tries the features in their own types first, as PyG would give them, and then in fp32."""
     examples = {name: dataset.example_rows(name) for name in dataset.schema.widths}
     half = module if is_in_half_precision(module) else None
     module, form = widened(half) if half else module, Form.of(dataset)
-    for signature in signatures_for(module, dataset, wishes.inputs or {}):
+    for signature in signatures_for(module, dataset, options.inputs or {}):
         attributes = {
             k: v for k, v in dataset.attributes.items() if k.name in signature.attribute_names
         }
         as_given = Caller(
             module,
-            dataset.seed_type,
+            dataset.schema.seed_type,
             signature,
             form,
             examples,
-            dataset.flat_types,
+            dataset.form.flat_types,
             attributes,
-            layer=wishes.layer,
-            output_place=wishes.output_place,
-            wide_features=dataset.wide_features,
+            layer=options.layer,
+            output_place=options.output_place,
+            wide_features=dataset.form.wide_features,
         )
         yield as_given
         if any(values.dtype in (np.float16, np.float64) for values in attributes.values()):
@@ -135,11 +196,11 @@ def _callers(module: nn.Module, dataset: Dataset, wishes: Wishes) -> Iterator[Ca
             yield as_given.all_in(torch.float32)
         if half:  # it may cast its own input
             yield as_given._replace(module=half)
-        if dataset.sparse_layouts:
-            yield as_given._replace(sparse_layouts=dataset.sparse_layouts)
+        if dataset.form.sparse_layouts:
+            yield as_given._replace(sparse_layouts=dataset.form.sparse_layouts)
 
 
-def _with_own_tables(callers: list[Caller], dataset: Dataset) -> Iterator[Caller]:
+def _with_own_tables(callers: list[Caller], dataset: GraphSource) -> Iterator[Caller]:
     """Treats a tensor with a row for each node as an attribute, so that it follows its nodes."""
     for caller in callers:
         tables, layers = {}, dict(caller.module.named_modules())
@@ -169,26 +230,26 @@ def _without_unread_tables(caller: Caller, run: Run) -> Caller:
     for table in sorted(caller.own_tables):
         kept = {key: values for key, values in caller.attributes.items() if key != table}
         without = caller._replace(attributes=kept, own_tables=caller.own_tables - {table})
-        with suppress(Exception):
+        with suppress(ModuleError):
             if torch.equal(run(without.converted(), CallStack()), expected):
                 caller = without
     return caller
 
 
-def _first_that_runs(callers: list[Caller], run: Run) -> Caller | _Failure:
+def _first_that_runs(callers: list[Caller], run: Run) -> _Success | _Failure:
     """Runs copies, since a module may keep something of the first graph that it sees."""
     failures = []
     for caller in callers:
-        trial, stack = caller.converted(), CallStack()
+        trial = caller.converted()
+        stack = CallStack()
+        items: dict[int, Tensor] = {}
         try:
-            run(trial, stack)
-        except TooLargeError:
-            raise
-        except Exception as error:
-            failures.append(_Failure(caller, error, stack))
+            run(noting_items(trial, items), stack)
+        except ModuleError as error:
+            failures.append(_Failure(caller, error.cause, stack))
         else:
             has_filled = lazy_parameters(trial.module) != lazy_parameters(caller.module)
-            return trial if has_filled else caller
+            return _Success(trial if has_filled else caller, items)
     # Of equals this takes the likeliest signature's last, which had the right type of number.
     order = [caller.signature for caller in callers].index
     return max(
@@ -202,14 +263,17 @@ def _progress(failure: _Failure) -> tuple[bool, bool, int]:
     return isinstance(failure.error, InputError), not is_wrong_form, len(failure.stack.calls)
 
 
-def _precise_enough(caller: Caller, dataset: Dataset) -> Caller:
+def _precise_enough(caller: Caller, dataset: GraphSource) -> Caller:
     """Uses float64 where the module takes no wider type itself, and rounding would change it."""
     given = map(dataset.example_rows, caller.examples)
     if caller.exact_types or not any(differs_from_fp32(rows.dtype) for rows in given):
         return caller
-    part = Part.of(dataset, caller.graph_in(dataset), 2, widest_row(caller, dataset)).probe
+    watched = _Watched()
+    _runner(dataset, None)(caller.converted(), watched)
+    widest = max(*dataset.schema.widths.values(), watched.widest_row)
+    part = Part.of(dataset, caller.graph_in(dataset), caller.seed_type, 2, widest).probe
     wide = caller.all_in(torch.float64)
-    with suppress(Exception):
+    with suppress(ModuleError):
         return caller if agree(caller.converted().on(part), wide.converted().on(part)) else wide
     return caller
 
@@ -225,43 +289,52 @@ def _require_relations(module: nn.Module, schema: Schema) -> None:
             )
 
 
-class _RandomDraws(CallStack):
-    """Finds the first layer that draws from torch's generator."""
+class _Watched(CallStack):
+    """Finds the widest row that a layer gives, and the first layer that draws random numbers."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.first: str | None = None
+        self.widest_row = 0
+        self.random_layer: str | None = None
         self._state = torch.get_rng_state()
 
     def entered(self, call: Call) -> None:
-        self._look(self.calls[-2:][0])
+        self._look_for_draws(self.calls[-2:][0])
 
     def returned(self, call: Call, output: object) -> None:
-        self._look(call)
+        self._look_for_draws(call)
+        for rows in tensors_in(output):
+            self.widest_row = max(self.widest_row, math.prod(rows.shape[1:]))
 
-    def _look(self, call: Call) -> None:
-        if not (self.first or torch.equal(self._state, torch.get_rng_state())):
-            self.first = str(call)
+    def _look_for_draws(self, call: Call) -> None:
+        if not (self.random_layer or torch.equal(self._state, torch.get_rng_state())):
+            self.random_layer = str(call)
 
 
-def _one_answer(caller: Caller, run: Run) -> Tensor:
-    draws = _RandomDraws()
-    first, second = run(caller, draws), run(caller, CallStack())
-    if not agree(second, first, 0 if draws.first else 1e-4):
+def _one_answer(caller: Caller, run: Run, watched: _Watched | None = None) -> Tensor:
+    watched = watched or _Watched()
+    first = run(caller, watched)
+    second = run(caller, CallStack())
+    layer = watched.random_layer
+    if not agree(second, first, 0 if layer else 1e-4):
         raise InputError(
-            f"the model's {draws.first or 'forward'} gives another output each time, although it "
+            f"the model's {layer or 'forward'} gives another output each time, although it "
             "is in eval mode. If that is F.dropout, to_hetero has frozen `self.training` into it; "
             "use nn.Dropout instead"
         )
     return first
 
 
-def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
+def _plain_misfit(failure: _Failure, dataset: GraphSource) -> InputError | None:
     """Explains a failure that the size of the graph cannot have caused."""
     _, error, stack = failure
     if isinstance(error, InputError) and failure.caller.layer:
         return error
-    graph, cause, calls = _describe(dataset.schema, dataset.featureless), _cause(error), stack.calls
+    graph, cause, calls = (
+        _describe(dataset.schema, dataset.form.featureless),
+        _cause(error),
+        stack.calls,
+    )
     if isinstance(error, KeyError):
         return InputError(f"the model needs the type {cause}; {graph}")
     has_types = len(dataset.schema.widths) > 1
@@ -287,7 +360,7 @@ def _plain_misfit(failure: _Failure, dataset: Dataset) -> InputError | None:
     return _failure(failure, dataset) if isinstance(error, TypeError) else None
 
 
-def _failure(failure: _Failure, dataset: Dataset) -> InputError:
+def _failure(failure: _Failure, dataset: GraphSource) -> InputError:
     caller, error, stack = failure
     if isinstance(error, InputError):
         return error
@@ -296,7 +369,7 @@ def _failure(failure: _Failure, dataset: Dataset) -> InputError:
     return InputError(
         f"the model fails in {stack.calls[-1]}, with {type(error).__name__}: {_cause(error)}. Its "
         f"forward was given {_given(caller.signature)}, and "
-        + _describe(dataset.schema, dataset.featureless)
+        + _describe(dataset.schema, dataset.form.featureless)
     )
 
 

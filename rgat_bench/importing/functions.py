@@ -1,6 +1,6 @@
 """Describes the torch functions that may stand between a module's convolutions.
 
-Each takes the algebra and then the function's own arguments, with `Rows` in place of tensors.
+Each takes the algebra and then the function's own arguments, with `TracedRows` in place of tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rgat_bench.importing.algebra import Algebra, Rows, UnsupportedError, exact
+from rgat_bench.importing.algebra import Algebra, TracedRows, UnsupportedError, exact
 from rgat_bench.network.description import RELU, Aggregator
 from rgat_bench.network.rowwise import Constant, RowOperation
 
@@ -21,14 +21,14 @@ _SELU_HEIGHT, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 class Stack(NamedTuple):
     """Rows that `torch.stack` has put along a new axis, as `HeteroConv` does before it sums."""
 
-    parts: list[Rows]
+    parts: list[TracedRows]
     axis: int
 
 
 class Truncated(NamedTuple):
     """Rows that were cast to integers, which only an embedding may read."""
 
-    rows: Rows
+    rows: TracedRows
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -36,7 +36,7 @@ def _require(condition: object, otherwise: str) -> None:
         raise UnsupportedError(otherwise)
 
 
-def _constant(value: object, rows: Rows) -> Constant:
+def _constant(value: object, rows: TracedRows) -> Constant:
     if isinstance(value, int | float):
         return float(value)
     if isinstance(value, Tensor) and value.ndim > 1 and (value == value.flatten(0, -2)[0]).all():
@@ -47,54 +47,69 @@ def _constant(value: object, rows: Rows) -> Constant:
     return exact(value).flatten()
 
 
-def _apply(algebra: Algebra, rows: Rows, name: str, *constants: Any) -> Rows:
+def _apply(algebra: Algebra, rows: TracedRows, name: str, *constants: Any) -> TracedRows:
     return algebra.apply(rows, RowOperation(name, *map(float, constants)))
 
 
-def _activation(name: str, *constants: float) -> Callable[..., Rows]:
+def _activation(name: str, *constants: float) -> Callable[..., TracedRows]:
     return lambda algebra, rows, inplace=False: _apply(algebra, rows, name, *constants)
 
 
 def _leaky_relu(
-    algebra: Algebra, rows: Rows, negative_slope: float = 0.01, inplace: bool = False
-) -> Rows:
+    algebra: Algebra, rows: TracedRows, negative_slope: float = 0.01, inplace: bool = False
+) -> TracedRows:
     return _apply(algebra, rows, "leaky_relu", negative_slope)
 
 
-def _prelu(algebra: Algebra, rows: Rows, weight: Tensor) -> Rows:
+def _prelu(algebra: Algebra, rows: TracedRows, weight: Tensor) -> TracedRows:
     return algebra.apply(rows, RowOperation("leaky_relu", _constant(weight, rows)))
 
 
-def _elu(algebra: Algebra, rows: Rows, alpha: float = 1.0, inplace: bool = False) -> Rows:
+def _elu(
+    algebra: Algebra, rows: TracedRows, alpha: float = 1.0, inplace: bool = False
+) -> TracedRows:
     return _apply(algebra, rows, "elu", alpha, 1)
 
 
-def _celu(algebra: Algebra, rows: Rows, alpha: float = 1.0, inplace: bool = False) -> Rows:
+def _celu(
+    algebra: Algebra, rows: TracedRows, alpha: float = 1.0, inplace: bool = False
+) -> TracedRows:
     return _apply(algebra, rows, "elu", alpha, 1 / alpha)
 
 
-def _selu(algebra: Algebra, rows: Rows, inplace: bool = False) -> Rows:
+def _selu(algebra: Algebra, rows: TracedRows, inplace: bool = False) -> TracedRows:
     return algebra.affine(_elu(algebra, rows, _SELU_HEIGHT), _SELU_SCALE)
 
 
-def _gelu(algebra: Algebra, rows: Rows, approximate: str = "none") -> Rows:
+def _gelu(algebra: Algebra, rows: TracedRows, approximate: str = "none") -> TracedRows:
     return _apply(algebra, rows, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 def _hardtanh(
-    algebra: Algebra, rows: Rows, min_val: float = -1, max_val: float = 1, inplace: bool = False
-) -> Rows:
+    algebra: Algebra,
+    rows: TracedRows,
+    min_val: float = -1,
+    max_val: float = 1,
+    inplace: bool = False,
+) -> TracedRows:
     return _apply(algebra, rows, "clamp", min_val, max_val)
 
 
-def _softmax(name: str, algebra: Algebra, rows: Rows, dim: int | None = None, **_: Any) -> Rows:
+def _softmax(
+    name: str, algebra: Algebra, rows: TracedRows, dim: int | None = None, **_: Any
+) -> TracedRows:
     _require(dim in (None, 1, -1), f"takes a {name} across the nodes")
     return _apply(algebra, rows, name)
 
 
 def _normalize(
-    algebra: Algebra, rows: Rows, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
-) -> Rows:
+    algebra: Algebra,
+    rows: TracedRows,
+    p: float = 2,
+    dim: int = 1,
+    eps: float = 1e-12,
+    out: None = None,
+) -> TracedRows:
     _require(p == 2 and dim in (1, -1), "normalises other than each row to a length of 1")
     return _apply(algebra, rows, "unit_length", eps)
 
@@ -102,12 +117,12 @@ def _normalize(
 def _norm(
     name: str,
     algebra: Algebra,
-    rows: Rows,
+    rows: TracedRows,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float | None = None,
-) -> Rows:
+) -> TracedRows:
     _require(tuple(normalized_shape) == (rows.width,), "normalises across the nodes")
     rows = _apply(algebra, rows, name, torch.finfo(torch.float32).eps if eps is None else eps)
     scale = 1.0 if weight is None else exact(weight)
@@ -116,7 +131,7 @@ def _norm(
 
 def _batch_norm(
     algebra: Algebra,
-    rows: Rows,
+    rows: TracedRows,
     running_mean: Tensor,
     running_var: Tensor,
     weight: Tensor | None = None,
@@ -124,7 +139,7 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Rows:
+) -> TracedRows:
     _require(not training, "normalises with the statistics of each batch")
     scale = (exact(running_var) + eps).rsqrt() * (1 if weight is None else exact(weight))
     mean, shift = exact(running_mean), 0 if bias is None else exact(bias)
@@ -136,67 +151,69 @@ def _batch_norm(
 
 
 def _dropout(
-    algebra: Algebra, rows: Rows, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Rows:
+    algebra: Algebra, rows: TracedRows, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> TracedRows:
     _require(not (training and p), "applies dropout in eval mode; pass `training=self.training`")
     return rows
 
 
-def _add(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> Rows:
-    if not isinstance(right, Rows):
+def _add(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> TracedRows:
+    if not isinstance(right, TracedRows):
         return algebra.affine(left, shift=alpha * _constant(right, left))
     right = right if alpha == 1 else algebra.affine(right, float(alpha))
-    if not isinstance(left, Rows):
+    if not isinstance(left, TracedRows):
         return algebra.affine(right, shift=_constant(left, right))
     return algebra.add(left, right)
 
 
-def _subtract(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> Rows:
+def _subtract(algebra: Algebra, left: Any, right: Any, alpha: float = 1) -> TracedRows:
     return _add(algebra, left, right, -alpha)
 
 
-def _multiply(algebra: Algebra, left: Any, right: Any) -> Rows:
-    if isinstance(left, Rows) and isinstance(right, Rows):
+def _multiply(algebra: Algebra, left: Any, right: Any) -> TracedRows:
+    if isinstance(left, TracedRows) and isinstance(right, TracedRows):
         return algebra.joined(Aggregator.TIMES, [left, right])
-    rows, factor = (left, right) if isinstance(left, Rows) else (right, left)
+    rows, factor = (left, right) if isinstance(left, TracedRows) else (right, left)
     return algebra.affine(rows, _constant(factor, rows))
 
 
-def _divide(algebra: Algebra, rows: Rows, divisor: Any) -> Rows:
-    _require(isinstance(rows, Rows), "divides by a node's values")
+def _divide(algebra: Algebra, rows: TracedRows, divisor: Any) -> TracedRows:
+    _require(isinstance(rows, TracedRows), "divides by a node's values")
     return algebra.affine(rows, 1 / _constant(divisor, rows))
 
 
-def _matmul(algebra: Algebra, rows: Rows, matrix: Tensor) -> Rows:
-    _require(isinstance(rows, Rows) and isinstance(matrix, Tensor), "multiplies across the nodes")
+def _matmul(algebra: Algebra, rows: TracedRows, matrix: Tensor) -> TracedRows:
+    _require(
+        isinstance(rows, TracedRows) and isinstance(matrix, Tensor), "multiplies across the nodes"
+    )
     _require(matrix.ndim == 2, "multiplies by something other than a matrix")
     return algebra.linear(rows, matrix.T)
 
 
-def _concatenate(algebra: Algebra, tensors: Sequence[Rows], dim: int = 0) -> Rows:
+def _concatenate(algebra: Algebra, tensors: Sequence[TracedRows], dim: int = 0) -> TracedRows:
     _require(dim in (1, -1), "concatenates along the nodes")
     return algebra.concatenate(list(tensors))
 
 
-def _sum(algebra: Algebra, stack: Stack, dim: int | None = None) -> Rows:
+def _sum(algebra: Algebra, stack: Stack, dim: int | None = None) -> TracedRows:
     is_stacked = isinstance(stack, Stack) and isinstance(dim, int) and dim % 3 == stack.axis
     _require(is_stacked, "takes a sum or mean across the nodes or the columns")
     return algebra.total(stack.parts)
 
 
-def _mean(algebra: Algebra, stack: Stack, dim: int | None = None) -> Rows:
+def _mean(algebra: Algebra, stack: Stack, dim: int | None = None) -> TracedRows:
     total = _sum(algebra, stack, dim)
     return algebra.affine(total, 1 / len(stack.parts))
 
 
 def _extreme(
-    sign: float, algebra: Algebra, first: Any, dim: Any = None, other: Rows | None = None
-) -> Rows | list[object]:
+    sign: float, algebra: Algebra, first: Any, dim: Any = None, other: TracedRows | None = None
+) -> TracedRows | list[object]:
     """Takes two sets of rows, or a stack and its axis. A minimum is a maximum of the negatives."""
     is_stacked = isinstance(first, Stack) and isinstance(dim, int) and dim % 3 == first.axis
     parts = first.parts if is_stacked else [first, other or dim]
     _require(
-        all(isinstance(each, Rows) for each in parts),
+        all(isinstance(each, TracedRows) for each in parts),
         "takes an extreme across the nodes or the columns",
     )
     if sign > 0:
@@ -217,9 +234,9 @@ def _embedding(
     max_norm: float | None = None,
     *_: Any,
     **__: Any,
-) -> Rows | Stack:
+) -> TracedRows | Stack:
     _require(max_norm is None, "renormalises an embedding")
-    if isinstance(weight, Rows):  # the table has a row for each node
+    if isinstance(weight, TracedRows):  # the table has a row for each node
         _require(
             isinstance(input, Tensor) and input.tolist() == list(range(len(input))),
             "picks nodes by their places",
@@ -230,24 +247,33 @@ def _embedding(
 
 
 def _addmm(
-    algebra: Algebra, added: Any, rows: Rows, matrix: Tensor, beta: float = 1, alpha: float = 1
-) -> Rows:
-    scaled = algebra.affine(added, float(beta)) if isinstance(added, Rows) else beta * added
+    algebra: Algebra,
+    added: Any,
+    rows: TracedRows,
+    matrix: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> TracedRows:
+    scaled = algebra.affine(added, float(beta)) if isinstance(added, TracedRows) else beta * added
     return _add(algebra, scaled, _matmul(algebra, rows, matrix), alpha)
 
 
 def _lstm_step(
-    algebra: Algebra, rows: Rows, states: Sequence[Any], weights: Sequence[Tensor], *options: Any
-) -> list[Rows]:
+    algebra: Algebra,
+    rows: TracedRows,
+    states: Sequence[Any],
+    weights: Sequence[Tensor],
+    *options: Any,
+) -> list[TracedRows]:
     """Takes one step, for a batch that has a row for each node. Its states may be constants."""
     _, layers, _, _, is_bidirectional, _ = options
     _require(layers == 1 and not is_bidirectional and len(weights) in (2, 4), "runs a deep LSTM")
     (hidden, cell), biases = states, [exact(each).chunk(4) for each in weights[2:]]
 
-    def gate(number: int, activation: str) -> Rows:
+    def gate(number: int, activation: str) -> TracedRows:
         own, recurrent = (exact(each).chunk(4)[number] for each in weights[:2])
         total = algebra.linear(rows, own, biases[0][number] + biases[1][number] if biases else None)
-        is_rows = isinstance(hidden, Rows)
+        is_rows = isinstance(hidden, TracedRows)
         earlier = algebra.linear(hidden, recurrent) if is_rows else exact(hidden) @ recurrent.T
         return _apply(algebra, _add(algebra, total, earlier), activation)
 
@@ -324,7 +350,7 @@ def describe_move(
         return [given]
     rows = given.rows if isinstance(given, Truncated) else given
     rows = algebra.concatenate(rows.parts) if isinstance(rows, Stack) and rows.axis == 1 else rows
-    _require(isinstance(rows, Rows), "rearranges the edges or a stack of rows")
+    _require(isinstance(rows, TracedRows), "rearranges the edges or a stack of rows")
     count = shape.numel() // rows.width
     found: list[object] = []
     for places in map(Tensor.squeeze, [moved] if isinstance(moved, Tensor) else moved):

@@ -10,19 +10,19 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.importing.calling import Call, Caller, CallStack, Run
+from rgat_bench.graph.source import GraphSource
+from rgat_bench.importing.calling import Call, Caller, CallStack, ModuleError, Run
 from rgat_bench.importing.confirming import is_own_answer
 from rgat_bench.importing.probes import agree
 
 
-def with_only_what_it_reads(caller: Caller, dataset: Dataset, run: Run) -> Caller:
+def with_only_what_it_reads(caller: Caller, dataset: GraphSource, run: Run) -> Caller:
     """Refuses a module that would notice a value which it cannot be given."""
     if not caller.signature.graph_keys:
         return caller
     read: set[str] = set()
     expected = run(caller.converted(), _Changing(partial(_note_reads, read=read)))
-    for name in sorted(dataset.other_names):
+    for name in sorted(dataset.form.other_names):
         if not _gives(expected, caller, _Changing(partial(_add_placeholder, name=name)), run):
             if is_own_answer(caller, dataset):  # `to_homogeneous` joins values that no layer reads
                 break
@@ -42,7 +42,7 @@ def with_only_what_it_reads(caller: Caller, dataset: Dataset, run: Run) -> Calle
 
 
 def _gives(expected: Tensor, caller: Caller, stack: CallStack, run: Run) -> bool:
-    with suppress(Exception):
+    with suppress(ModuleError):
         return agree(run(caller.converted(), stack), expected)
     return False
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, SumAggregation
 
-from rgat_bench.graph.dataset import MatrixForm
+from rgat_bench.graph.source import MatrixForm
 from rgat_bench.graph.topology import Relation
 from rgat_bench.importing.algebra import (
     Algebra,
-    Rows,
+    TracedRows,
     UnsupportedError,
     exact,
     identity,
@@ -38,7 +38,7 @@ class Edges(NamedTuple):
 
     relation: Relation
     form: MatrixForm | None = None
-    values: Rows | None = None
+    values: TracedRows | None = None
 
     @property
     def is_torchs(self) -> bool:
@@ -49,8 +49,8 @@ class Messages(NamedTuple):
     """Describes how one call of a convolution sends rows along its edges."""
 
     algebra: Algebra
-    source: Rows
-    target: Rows
+    source: TracedRows
+    target: TracedRows
     edges: Edges
     aggregator: Aggregator
     self_loops: bool = False
@@ -61,7 +61,7 @@ class Messages(NamedTuple):
         if conv.flow != "source_to_target" or not isinstance(edges, Edges):
             raise UnsupportedError("does not follow the graph's own edges")
         source, target = x if type(x) in (tuple, list) else (x, x)
-        types = [rows.node_type for rows in (source, target) if isinstance(rows, Rows)]
+        types = [rows.node_type for rows in (source, target) if isinstance(rows, TracedRows)]
         if types != [edges.relation.source, edges.relation.target]:
             raise UnsupportedError("is not given the rows of both ends of its edges")
         if type(conv.aggr_module) not in _AGGREGATORS:
@@ -137,7 +137,7 @@ class Messages(NamedTuple):
             raise UnsupportedError("is given several weights or types for each edge")
         return Column(name, columns[0])
 
-    def term(self, weights: Tensor, source: Rows | None = None, **more: Any) -> Term:
+    def term(self, weights: Tensor, source: TracedRows | None = None, **more: Any) -> Term:
         layer = self.algebra.stored(source or self.source)
         return Term(
             self.aggregator,
@@ -150,24 +150,27 @@ class Messages(NamedTuple):
         )
 
     def sent(
-        self, weights: Tensor | None = None, bias: Tensor | None = None, source: Rows | None = None
-    ) -> Rows:
+        self,
+        weights: Tensor | None = None,
+        bias: Tensor | None = None,
+        source: TracedRows | None = None,
+    ) -> TracedRows:
         """Aggregates the source's rows, or others of its type, and then applies a linear layer."""
         weights = identity((source or self.source).width) if weights is None else weights
         shift = zeros(len(weights)) if bias is None else exact(bias)
-        return Rows(self.edges.relation.target, shift, [self.term(weights, source)])
+        return TracedRows(self.edges.relation.target, shift, [self.term(weights, source)])
 
-    def root(self, linear: Any) -> Rows:
+    def root(self, linear: Any) -> TracedRows:
         return self.algebra.linear(self.target, linear.weight, linear.bias)
 
     def _columns(self, given: Any) -> tuple[str, int, list[int]]:
         """Returns the attribute's name and its width, and the columns that were given."""
-        if not (isinstance(given, Rows) and given.node_type == str(self.edges.relation)):
+        if not (isinstance(given, TracedRows) and given.node_type == str(self.edges.relation)):
             raise UnsupportedError("is given data that its edges do not have in the graph")
         layer, columns = self.algebra.columns_in(given)
         width = given.width if given.is_input else given.terms[0].weights.shape[1]
         return self.algebra.inputs[FEATURES - 1 - layer], width, columns
 
 
-def with_bias(algebra: Algebra, rows: Rows, bias: Tensor | None) -> Rows:
+def with_bias(algebra: Algebra, rows: TracedRows, bias: Tensor | None) -> TracedRows:
     return rows if bias is None else algebra.affine(rows, shift=exact(bias))

@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.importing.calling import Caller, CallStack, Run
+from rgat_bench.graph.tasks import NodeTask
+from rgat_bench.importing.calling import Caller
 
 
-def with_output_place(caller: Caller, dataset: Dataset, run: Run) -> Caller:
-    if caller.output_place is not None or not (items := _candidates(caller, run)):
+def with_output_place(caller: Caller, task: NodeTask, items: Mapping[int, Tensor]) -> Caller:
+    """`items` has those of the module's tuple that have a row for each node, by their places."""
+    if caller.output_place is not None or not items:
         return caller
     widths = {place: math.prod(rows.shape[1:]) for place, rows in items.items()}
-    wanted = _widths_that_fit_the_labels(dataset, set(widths.values()))
+    wanted = _widths_that_fit_the_labels(task, set(widths.values()))
     first, *others = [place for place in items if widths[place] in wanted] or items
     if rivals := [place for place in others if not items[place].equal(items[first])]:
         listed = " and ".join(f"item {p}, of {widths[p]:,} columns," for p in [first, *rivals])
@@ -26,28 +27,26 @@ def with_output_place(caller: Caller, dataset: Dataset, run: Run) -> Caller:
     return caller._replace(output_place=first)
 
 
-def _candidates(caller: Caller, run: Run) -> dict[int, Tensor]:
-    """Returns the items that have a row for each node, unless the module returns no tuple."""
-    found: dict[int, Tensor] = {}
+def noting_items(caller: Caller, items: dict[int, Tensor]) -> Caller:
+    """Returns a caller that puts the possible outputs in `items`, if the module gives a tuple."""
 
     class Noting(Caller):
         def logits_in(self, returned: Any, x: Mapping[str, Sized]) -> Tensor:
             if isinstance(returned, tuple | list):
-                found.update(self.outputs_in(returned, x))
+                items.update(self.outputs_in(returned, x))
             return super().logits_in(returned, x)
 
-    run(Noting(*caller.converted()), CallStack())
-    return found
+    return Noting(*caller)
 
 
-def _widths_that_fit_the_labels(dataset: Dataset, widths: set[int]) -> set[int]:
+def _widths_that_fit_the_labels(task: NodeTask, widths: set[int]) -> set[int]:
     """An output for each class fits. So does one for each label, unless those are many integers."""
-    given = dataset.given_labels()
+    given = task.given_labels()
     per_label = set() if given is None else {math.prod(given.shape[1:])}
-    if dataset.labels.max() < 0:
+    if task.labels.max() < 0:
         return per_label
-    per_class = {dataset.class_count}
+    per_class = {task.class_count}
     with suppress(InputError):  # other nodes may have a label for "unknown"
-        per_class.add(max(2, 1 + int(dataset.labels_of(dataset.query_nodes).max())))
+        per_class.add(max(2, task.classes_among_samples()))
     may_be_values = 2 in per_class or (given is not None and given.dtype.kind == "f")
     return per_class if per_class & widths and not may_be_values else per_class | per_label

@@ -13,9 +13,9 @@ from torch_geometric.data import Data, HeteroData
 
 from rgat_bench.graph.topology import ONLY_TYPE
 from rgat_bench.importing.allocations import Allocations
-from rgat_bench.importing.calling import Caller
-from rgat_bench.importing.running import TooLargeError, require_room
+from rgat_bench.importing.calling import Caller, ModuleError, users_code
 from rgat_bench.importing.signatures import Source
+from rgat_bench.importing.whole_graph import require_room
 from rgat_bench.options.settings import MAX_HOPS
 
 
@@ -27,16 +27,15 @@ def own_output(caller: Caller, given: Data | HeteroData, reason: str) -> Tensor 
     signature, caller = caller.signature, caller.converted()
     if signature.takes_dicts != isinstance(given, HeteroData):
         return None
+    allocations = Allocations(lambda size: require_room(size, "one step of the model", reason))
     try:
-        with Allocations(lambda size: require_room(size, "one step of the model", reason)):
+        with users_code(), allocations:  # the object's accessors may be the user's own too
             data = _in_the_modules_types(caller, given)
             named = {name: _read(data, source) for name, source in signature.arguments.items()}
             first = [named.pop(name) for name in list(named)[: signature.positional]]
             nodes = {name: range(store.num_nodes) for name, store in _node_stores(data).items()}
             return caller.output_of(lambda: caller.module(*first, **named), nodes)
-    except TooLargeError:
-        raise
-    except Exception:
+    except ModuleError:
         return None
 
 

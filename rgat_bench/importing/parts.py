@@ -1,17 +1,15 @@
 """Cuts a small part out of the user's graph, on which what we derive is checked."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.telling import Places, ends_of, lonely_seeds, paths_to_every_relation
 from rgat_bench.graph.topology import Adjacency, Graph, Relation
 from rgat_bench.host.machine import affordable_values
-from rgat_bench.importing.calling import Call, Caller, CallStack, tensors_in
-from rgat_bench.importing.probes import FITTING_NODES, Probe
+from rgat_bench.importing.probes import Probe
 
 _MAX_VALUES = 8_000_000  # in any one tensor that the module computes on a part
 _MIN_ROW_WIDTH = 128
@@ -27,7 +25,9 @@ class Part(NamedTuple):
     """A check can afford this many nodes, and as many edges."""
 
     @classmethod
-    def of(cls, dataset: Dataset, graph: Graph, hops: int, row_width: int) -> "Part":
+    def of(
+        cls, dataset: GraphSource, graph: Graph, seed_type: str, hops: int, row_width: int
+    ) -> "Part":
         """Is the whole graph if that is small. `graph` has the attributes that the module takes."""
         max_rows = affordable_values(_MAX_VALUES) // max(row_width, _MIN_ROW_WIDTH)
         edge_counts = {relation: len(each.sources) for relation, each in graph.adjacency.items()}
@@ -36,7 +36,7 @@ class Part(NamedTuple):
             nodes = {name: np.arange(count) for name, count in graph.node_counts.items()}
             places = {relation: np.arange(count) for relation, count in edge_counts.items()}
         else:
-            nodes, places = _neighbourhoods(graph, dataset.seed_type, hops, max_rows)
+            nodes, places = _neighbourhoods(graph, seed_type, hops, max_rows)
         edge_index = {}
         for relation, own in places.items():
             sources, targets = ends_of(graph, relation, own)
@@ -52,20 +52,6 @@ class Part(NamedTuple):
             for key, values in graph.attributes.items()
         }
         return cls(Probe(x, edge_index, attributes), nodes, is_whole, max_rows)
-
-
-def widest_row(caller: Caller, dataset: Dataset) -> int:
-    """Finds the most values that the module takes or computes for one node or edge."""
-    widths = [*dataset.schema.widths.values()]
-
-    class Measuring(CallStack):
-        def returned(self, call: Call, output: object) -> None:
-            widths.extend(math.prod(rows.shape[1:]) for rows in tensors_in(output))
-
-    trial = caller.converted()
-    with Measuring().watching(trial.module):
-        trial.on(caller.probe(dataset, FITTING_NODES))
-    return max(widths)
 
 
 def _neighbourhoods(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rgat_bench.graph.dataset import Dataset, evenly_spaced
+from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation, compress, edge_keys
 
 FITTING_NODES = 19
@@ -29,7 +29,7 @@ class Probe(NamedTuple):
     @classmethod
     def with_rows_of(
         cls,
-        dataset: Dataset,
+        dataset: GraphSource,
         nodes: int,
         attributes: Mapping[Attribute, np.ndarray],
         widths: Collection[int],

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from rgat_bench.importing.algebra import Algebra, Rows, UnsupportedError, exact, identity
+from rgat_bench.importing.algebra import Algebra, TracedRows, UnsupportedError, exact, identity
 from rgat_bench.importing.messages import Messages, with_bias
 from rgat_bench.network.description import Aggregator
 
@@ -23,7 +23,7 @@ def _messages(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight:
     return messages.normalised(edge_weight, getattr(conv, "add_self_loops", False), loop_weight)
 
 
-def _polynomial(messages: Messages, weights: list[Tensor | None]) -> Rows:
+def _polynomial(messages: Messages, weights: list[Tensor | None]) -> TracedRows:
     """Sums each number of hops times its weights, by Horner's rule. The last are never None."""
     algebra, (*earlier, last) = messages.algebra, weights
     assert last is not None
@@ -37,33 +37,43 @@ def _polynomial(messages: Messages, weights: list[Tensor | None]) -> Rows:
     return out
 
 
-def _gcn(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _gcn(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     if messages.aggregator == Aggregator.MAX:  # this layer projects before it aggregates
         return messages.sent(None, conv.bias, algebra.linear(messages.source, conv.lin.weight))
     return messages.sent(conv.lin.weight, conv.bias)
 
 
-def _sg(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _sg(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     return with_bias(
         algebra, _polynomial(messages, [*[None] * conv.K, conv.lin.weight]), conv.lin.bias
     )
 
 
-def _ssg(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _ssg(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     shares = [conv.alpha, *[(1 - conv.alpha) / conv.K] * conv.K]
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     out = _polynomial(messages, [share * exact(conv.lin.weight) for share in shares])
     return with_bias(algebra, out, conv.lin.bias)
 
 
-def _tag(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _tag(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     return with_bias(algebra, _polynomial(messages, [each.weight for each in conv.lins]), conv.bias)
 
 
-def _mix_hop(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _mix_hop(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     """Each power's weights fill their own columns of the output."""
     weights: list[Tensor | None] = [None] * len(conv.lins)
     for power in conv.powers:
@@ -76,11 +86,15 @@ def _mix_hop(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: 
     )
 
 
-def _light(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _light(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     return _messages(algebra, conv, x, edge_index, edge_weight).sent()
 
 
-def _appnp(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _appnp(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     out = first = messages.source
     for _ in range(conv.K):
@@ -90,8 +104,8 @@ def _appnp(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: An
 
 
 def _gcn2(
-    algebra: Algebra, conv: Any, x: Any, x_0: Rows, edge_index: Any, edge_weight: Any = None
-) -> Rows:
+    algebra: Algebra, conv: Any, x: Any, x_0: TracedRows, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     def mixed(weights: Tensor) -> Tensor:
         return (1 - conv.beta) * identity(conv.channels) + conv.beta * exact(weights).T
 
@@ -106,7 +120,9 @@ def _gcn2(
     return algebra.add(sent, algebra.linear(x_0, conv.alpha * mixed(conv.weight2)))
 
 
-def _arma(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Rows:
+def _arma(
+    algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any = None
+) -> TracedRows:
     """The stacks lie side by side in one row, which suits an activation of single values."""
 
     def side_by_side(weights: Tensor) -> Tensor:
@@ -131,7 +147,7 @@ def _arma(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight: Any
     )
 
 
-LAYERS: dict[type, Callable[..., Rows]] = {
+LAYERS: dict[type, Callable[..., TracedRows]] = {
     pyg.GCNConv: _gcn,
     pyg.SGConv: _sg,
     pyg.SSGConv: _ssg,

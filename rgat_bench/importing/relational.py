@@ -13,12 +13,12 @@ import torch_geometric.typing
 from torch import Tensor
 from torch_geometric.nn import RGCNConv
 
-from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.importing.calling import Call, Caller, CallStack
 from rgat_bench.importing.probes import FITTING_NODES
 
 
-def settle_aggregations(caller: Caller, dataset: Dataset) -> str | None:
+def settle_aggregations(caller: Caller, dataset: GraphSource) -> str | None:
     """Changes the module's layers. Names one whose choice only the whole graph can show."""
     layers = {name: each for name, each in caller.module.named_modules() if _has_a_choice(each)}
     edge_count = sum(len(edges.sources) for edges in dataset.graph.adjacency.values())

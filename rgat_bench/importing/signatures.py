@@ -9,7 +9,7 @@ from torch import nn
 from torch_geometric.typing import WITH_TORCH_SPARSE
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dataset import EDGE_DATA, MATRIX, Dataset, MatrixForm
+from rgat_bench.graph.source import EDGE_DATA, MATRIX, GraphSource, MatrixForm
 from rgat_bench.graph.topology import ONLY_TYPE
 
 Parameter = inspect.Parameter
@@ -89,7 +89,9 @@ def extended(signature: Signature, module: nn.Module, more: Mapping[str, str]) -
     return signature._replace(arguments=arguments, positional=positional)
 
 
-def signatures_for(module: nn.Module, dataset: Dataset, inputs: ModelInputs) -> Iterator[Signature]:
+def signatures_for(
+    module: nn.Module, dataset: GraphSource, inputs: ModelInputs
+) -> Iterator[Signature]:
     """Yields the ways in which the module might be called, with the likeliest first."""
     schema, forms, parameters = dataset.schema, [True], parameters_of(module)
     if len(schema.widths) == len(schema.relations) == 1:
@@ -101,7 +103,7 @@ def signatures_for(module: nn.Module, dataset: Dataset, inputs: ModelInputs) -> 
 
 
 def _assignments(
-    given: list[Parameter], dataset: Dataset, inputs: ModelInputs
+    given: list[Parameter], dataset: GraphSource, inputs: ModelInputs
 ) -> Iterator[_Arguments]:
     """A first argument gets the features before it gets an attribute of its name, such as `h`."""
     names = {attribute.name for attribute in dataset.attributes}
@@ -112,7 +114,7 @@ def _assignments(
     if rivals and not has_features and given[0].name not in requested:
         owner, name = rivals[0]
         is_featureless, shape = (
-            str(owner) in dataset.featureless,
+            str(owner) in dataset.form.featureless,
             dataset.attributes[rivals[0]].shape,
         )
         if (
@@ -131,7 +133,7 @@ def _assignments(
 
 
 def _filled(
-    given: list[Parameter], dataset: Dataset, requested: _Arguments, names: set[str]
+    given: list[Parameter], dataset: GraphSource, requested: _Arguments, names: set[str]
 ) -> Iterator[_Arguments]:
     is_required = {p.name: p.default is p.empty for p in given if p.kind != p.VAR_KEYWORD}
     found = dict(requested)
@@ -161,7 +163,7 @@ def _filled(
     if free and Source.FEATURES not in found.values():
         found[free.pop(0)] = Source.FEATURES
     if free and not set(_EDGES) & set(found.values()):
-        if dataset.has_edge_index and MATRIX in names:
+        if dataset.form.has_edge_index and MATRIX in names:
             raise InputError(
                 f"the model's {free[0]} could take the graph's edge_index or its {MATRIX}, which "
                 "has weights; pair it with one of them in --model-inputs"
@@ -196,16 +198,16 @@ def _requested(parameters: list[Parameter], inputs: ModelInputs, names: set[str]
     return found
 
 
-def _with_edges(signature: Signature, dataset: Dataset) -> Iterator[Signature]:
+def _with_edges(signature: Signature, dataset: GraphSource) -> Iterator[Signature]:
     """The edges keep the form that the user gave them in, if the module takes that."""
 
     def taking(source: Source, form: MatrixForm | None = None) -> Signature:
         arguments = {n: source if s in _EDGES else s for n, s in signature.arguments.items()}
         return signature._replace(arguments=arguments, matrix_form=form)
 
-    form, sources = dataset.matrix_form, signature.arguments.values()
+    form, sources = dataset.form.matrix_form, signature.arguments.values()
     if Source.GRAPH in sources:
-        edges = {"edge_index"} if dataset.has_edge_index else set()
+        edges = {"edge_index"} if dataset.form.has_edge_index else set()
         names = {name for _, name in dataset.attributes if name != MATRIX} | edges
         has_matrix = form not in (None, "other edges")
         yield signature._replace(
@@ -216,7 +218,7 @@ def _with_edges(signature: Signature, dataset: Dataset) -> Iterator[Signature]:
             f"the graph has an edge_index and an {MATRIX} that is dense or has other edges; delete "
             "the one that the model does not take"
         )
-    elif form and (Source.MATRIX in sources or not dataset.has_edge_index):
+    elif form and (Source.MATRIX in sources or not dataset.form.has_edge_index):
         yield taking(Source.MATRIX, form)
         if not any(name == MATRIX for _, name in dataset.attributes):
             yield taking(Source.EDGE_INDEX)

@@ -17,8 +17,15 @@ from torch_geometric.nn import Aggregation, HeteroDictLinear, HeteroLinear, Line
 from torch_geometric.nn.parameter_dict import ParameterDict
 
 from rgat_bench.graph.topology import Attribute
-from rgat_bench.importing.algebra import Algebra, Rows, UnsupportedError, zeros
-from rgat_bench.importing.calling import Call, Caller, CallStack, tensors_in
+from rgat_bench.importing.algebra import Algebra, TracedRows, UnsupportedError, zeros
+from rgat_bench.importing.calling import (
+    Call,
+    Caller,
+    CallStack,
+    ModuleError,
+    tensors_in,
+    users_code,
+)
 from rgat_bench.importing.convolutions import LAYERS
 from rgat_bench.importing.functions import (
     MOVES,
@@ -46,11 +53,35 @@ _STOCK_PARTS = (
 _REPLAYED_ROWS = 5
 
 
-def trace(caller: Caller, typed: Probe) -> Network:
-    """Raises UnsupportedError, which names the layer in the way."""
+Traced = dict[str, Network | str]
+"""Gives each node type its network, or else a sentence that names the layer in the way."""
+
+
+def trace(caller: Caller, probe: Probe) -> Traced:
+    """One pass serves every type."""
     tracer = _Tracer()
+    traced: Traced = dict.fromkeys(probe.x, "it gives no output for this type on a small graph")
+    try:
+        with users_code():
+            outputs = _watched_outputs(tracer, caller, caller.typed(probe))
+    except ModuleError as error:
+        is_explained = isinstance(error.cause, UnsupportedError)
+        cause = (
+            str(error.cause) if is_explained else f"it fails on a small graph, with {error.kind}"
+        )
+        return dict.fromkeys(probe.x, cause)
+    for node_type, output in outputs.items():
+        try:
+            rows = tracer.rows_in(output, node_type)
+            traced[node_type] = tracer.algebra.network_for(rows, list(probe.x))
+        except UnsupportedError as error:
+            traced[node_type] = str(error)
+    return traced
+
+
+def _watched_outputs(tracer: "_Tracer", caller: Caller, typed: Probe) -> dict[str, Tensor]:
     for node_type, rows in typed.x.items():
-        tracer.note(rows, Rows(node_type, zeros(rows[0].numel()), layer=FEATURES))
+        tracer.note(rows, TracedRows(node_type, zeros(rows[0].numel()), layer=FEATURES))
     for (owner, name), rows in typed.attributes.items():
         tracer.note(rows, tracer.algebra.attribute(str(owner), name, rows[0].numel()))
     for relation, edges in typed.edge_index.items():
@@ -60,12 +91,11 @@ def trace(caller: Caller, typed: Probe) -> Network:
         tracer.note(matrix, Edges(relation, caller.signature.matrix_form, tracer.meaning(values)))
     with tracer.watching(caller.module), _Interception(tracer):
         returned = caller.returned(typed)
-    output = tracer.rows_in(caller.logits_in(returned, typed.x), caller.seed_type)
-    return tracer.algebra.network_for(output, list(typed.x))
+    return caller.outputs_by_type(returned, typed.x)
 
 
 class _Tracer(CallStack):
-    """Maps each tensor to `Rows`, a `Stack`, `Edges`, or the reason why it is unknown."""
+    """Maps each tensor to `TracedRows`, a `Stack`, `Edges`, or the reason why it is unknown."""
 
     def __init__(self, algebra: Algebra | None = None) -> None:
         super().__init__()
@@ -74,11 +104,11 @@ class _Tracer(CallStack):
         self._versions: dict[int, int] = {}
         self._dtype = torch.float32
 
-    def rows_in(self, output: Tensor, node_type: str) -> Rows:
+    def rows_in(self, output: Tensor, node_type: str) -> TracedRows:
         self.forget_changed(output)
         if isinstance(meaning := self.meaning(output), UnsupportedError):
             raise meaning
-        if not isinstance(meaning, Rows) or meaning.node_type != node_type:
+        if not isinstance(meaning, TracedRows) or meaning.node_type != node_type:
             raise UnsupportedError(f"its output is not computed from each {node_type}'s row")
         return meaning
 
@@ -123,7 +153,7 @@ class _Tracer(CallStack):
                     lambda places: function(places, *arguments[1:], **named),
                 )
             if is_unchanged(name) and not _is_the_same(result, arguments[0]):
-                if isinstance(first, Rows) and result.dtype in (torch.int32, torch.int64):
+                if isinstance(first, TracedRows) and result.dtype in (torch.int32, torch.int64):
                     return Truncated(first)
                 raise UnsupportedError(f"changes the type of its rows, with {name}")
             return describe_call(self.algebra, name, self.meaning(arguments), self.meaning(named))
@@ -169,7 +199,7 @@ class _Tracer(CallStack):
         except (TypeError, AttributeError):
             raise UnsupportedError("is not given the graph's own rows and edges") from None
 
-    def _through(self, part: Callable[[Tensor], Tensor], rows: Rows) -> Rows:
+    def _through(self, part: Callable[[Tensor], Tensor], rows: TracedRows) -> TracedRows:
         """Traces a part of the convolution that has just run, on rows of its own."""
         tracer, given = (
             _Tracer(self.algebra),

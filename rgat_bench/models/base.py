@@ -3,21 +3,24 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
-from rgat_bench.graph.dataset import Dataset
-from rgat_bench.graph.features import FeatureTable, RowReader
+from rgat_bench.graph.features import RowReader
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
+from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.models.seeding import seeded
 from rgat_bench.network.description import ALL_OPERATIONS, IMPORTED_OPERATIONS, Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
 from rgat_bench.network.verifier import verify_network
+from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
 
@@ -47,6 +50,10 @@ class Recipe(NamedTuple):
         return Shape(features, classes, self.hidden, self.heads or 1, len(self.fanouts))
 
 
+SUBGRAPH, WHOLE_GRAPH = "subgraph", "whole graph"
+"""These are the values of `Model.plan`."""
+
+
 class Model(nn.Module, ABC):
     """A subclass makes its parameters in `__init__`, and describes its layers in `as_network`."""
 
@@ -59,10 +66,13 @@ class Model(nn.Module, ABC):
     """Says why a user's module has no description. Our own models always have one."""
     operations_read: Collection[str] = ALL_OPERATIONS
     """The backend that was given this model reads only these."""
-    depends_only_on_reach: bool = True
+    plan: ClassVar[str] = SUBGRAPH
+    plan_reason: str | None = None
+    """Names the layer for which a user's module runs on the whole graph."""
+    is_local: bool = True
     """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
-    whole_graph_reason: str | None = None
-    """Names the layer for which a user's module runs on the whole graph, and not on subgraphs."""
+    exact_types: Collection[str] = ()
+    """The graph's store must keep these types' rows as they were given, beside their fp32 form."""
     attributes: Mapping[Attribute, np.ndarray] = {}
     """A user's module reads these beside the features. They become `Graph.attributes`."""
     reads_categories: bool = False
@@ -125,10 +135,6 @@ class Model(nn.Module, ABC):
         verify_network(network, self.schema, self.attributes, self.shape.classes)
         return network
 
-    @property
-    def plan(self) -> str:
-        return "whole graph" if self.whole_graph_reason else "subgraph"
-
     def weighs_by_degree(self) -> bool:
         return "normalised" in self.operations()
 
@@ -136,8 +142,13 @@ class Model(nn.Module, ABC):
         """Says whether the model reads features itself, by the nodes' ids in the whole graph."""
         return False
 
-    def use_features(self, features: Mapping[str, FeatureTable]) -> None:
-        """Offers the run's tables to a model that needs more rows than a subgraph has."""
+    def following(self, store: GraphStore) -> "Model":
+        """A model that reads more than its subgraph then reads the store's current version."""
+        return self
+
+    def for_type(self, node_type: str, version: GraphVersion) -> Any:
+        """Returns the plan for another node type, which only a user's module can have."""
+        raise InputError(f"the model gives outputs only for {self.schema.seed_type}")
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
         """Refuses new features that the model would not read as they were given."""
@@ -146,26 +157,31 @@ class Model(nn.Module, ABC):
         for node_type, rows in additions.rows.items():
             self.require_rows(node_type, rows)
 
-    def on_grown(self, additions: Additions) -> "Model":
-        """Returns a model that knows of the additions, if it reads more than its subgraph."""
+    def on_grown(self, version: GraphVersion) -> "Model":
+        """A model that reads more than its subgraph then reads this version, with its additions."""
         return self
 
-    def replace_rows(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
-        """Follows a change of features, if the model keeps any rows itself."""
-
-    def as_oracle(self, dataset: Dataset) -> "Model":
+    def as_oracle(self, source: GraphSource) -> "Model":
         """Returns a copy to verify against, in float64."""
         return copy.deepcopy(self).double()
 
     def whole_graph_output(
-        self, dataset: Dataset, features: Mapping[str, RowReader]
+        self, source: GraphSource, features: Mapping[str, RowReader]
     ) -> Tensor | None:
         """Returns every node's logits, where a user's module defines them and memory allows."""
         return None
 
-    def output_as_given(self, dataset: Dataset) -> Tensor | None:
+    def output_as_given(self, source: GraphSource) -> Tensor | None:
         """Is `whole_graph_output` on the user's own object, where there is one that it takes."""
         return None
+
+    def on_seeds(self, version: GraphVersion, sampler: NeighbourSampler, ids: np.ndarray) -> Tensor:
+        """Samples and runs one batch in plain torch, on a version that may have additions."""
+        if sampler.disjoint and not self.is_local and len(ids) > 1:  # the seeds would mix
+            return torch.cat([self.on_seeds(version, sampler, one) for one in ids[:, None]])
+        subgraph = sampler.sample(ids)
+        rows = {name: version.feature_rows(name)(own) for name, own in subgraph.nodes.items()}
+        return self(subgraph, rows, sampler.seed_type)
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""

@@ -32,15 +32,15 @@ class Trainer:
         device: str = CPU,
         seed: int = 0,
     ) -> None:
-        if not (len(dataset.train_nodes) and len(dataset.validation_nodes)):
+        if not (len(dataset.task.train_nodes) and len(dataset.task.validation_nodes)):
             raise InputError("training needs a dataset with both training and validation nodes")
-        dataset.require_labels(dataset.train_nodes, "training")
-        dataset.require_labels(dataset.validation_nodes, "validation")
+        dataset.task.require_labels(dataset.task.train_nodes, "training")
+        dataset.task.require_labels(dataset.task.validation_nodes, "validation")
         self._recipe, self._dataset, self._device, self._seed = recipe, dataset, device, seed
         self._rng = np.random.default_rng(seed)
-        shape = recipe.shape(dataset.schema, dataset.class_count)
+        shape = recipe.shape(dataset.schema, dataset.task.class_count)
         self.model = random_model(kind, dataset.schema, shape, seed).to(device)
-        self._sampler = sampler(dataset.graph, dataset.seed_type, recipe.fanouts)
+        self._sampler = sampler(dataset.graph, dataset.task.node_type, recipe.fanouts)
         self._eval_sampler = replace(self._sampler, fanouts=eval_fanouts or recipe.fanouts)
         self._optimiser = torch.optim.Adam(
             self.model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
@@ -55,7 +55,7 @@ class Trainer:
             for epoch in range(self._recipe.epochs):
                 loss, accuracy = (
                     self._train_epoch(epoch),
-                    self.evaluate(self._dataset.validation_nodes),
+                    self.evaluate(self._dataset.task.validation_nodes),
                 )
                 log.info("Epoch %d: loss %.4f, validation %.2f%%", epoch + 1, loss, 100 * accuracy)
                 if accuracy > best:
@@ -65,11 +65,11 @@ class Trainer:
 
     def test_nodes(self) -> np.ndarray | None:
         """Returns the dataset's samples, if they have labels and are a test of their own."""
-        dataset, nodes = self._dataset, self._dataset.query_nodes
-        is_seen = np.array_equal(nodes, dataset.validation_nodes) or len(nodes) == len(
-            dataset.labels
+        dataset, nodes = self._dataset, self._dataset.task.query_nodes
+        is_seen = np.array_equal(nodes, dataset.task.validation_nodes) or len(nodes) == len(
+            dataset.task.labels
         )
-        return nodes if dataset.has_labels(nodes) and not is_seen else None
+        return nodes if dataset.task.has_labels(nodes) and not is_seen else None
 
     @torch.no_grad()
     def evaluate(self, nodes: np.ndarray) -> float:
@@ -82,7 +82,7 @@ class Trainer:
     def _train_epoch(self, epoch: int) -> float:
         """Makes one pass over the training nodes, and returns the mean loss."""
         self.model.train()
-        nodes, seen, total = self._rng.permutation(self._dataset.train_nodes), 0, 0.0
+        nodes, seen, total = self._rng.permutation(self._dataset.task.train_nodes), 0, 0.0
         sampler = replace(self._sampler, seed=int(self._rng.integers(2**62)))
         for logits, labels in self._logits_and_labels(sampler, nodes, self._recipe.batch_size):
             loss = cross_entropy(logits, labels)
@@ -102,7 +102,7 @@ class Trainer:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         dataset = self._dataset
         batches = sampler.load(nodes, size, dataset.features, self._device)
-        labels = torch.from_numpy(dataset.labels_of(nodes)).to(self._device).split(size)
+        labels = torch.from_numpy(dataset.task.labels_of(nodes)).to(self._device).split(size)
         for (subgraph, tables), batch_labels in zip(batches, labels, strict=True):
             features = {name: table.decoded() for name, table in tables.items()}
-            yield self.model(subgraph, features, dataset.seed_type), batch_labels
+            yield self.model(subgraph, features, dataset.task.node_type), batch_labels

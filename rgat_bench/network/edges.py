@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.topology import Adjacency, Attribute, Graph, Relation
-from rgat_bench.host.compiled import kept_kernel
+from rgat_bench.host.compiled import code_in, kept_kernel
 from rgat_bench.network.description import Aggregator, Column, EdgeFeatures, Term
 from rgat_bench.sampling import kernels
 from rgat_bench.sampling.subgraph import Subgraph
@@ -160,7 +159,7 @@ def _with_one_loop_each(
     return new_offsets, new_sources[:count]
 
 
-@kept_kernel(Path(kernels.__file__).read_bytes())
+@kept_kernel(code_in(kernels.__file__))
 def _degree_weights(
     whole_offsets: np.ndarray,
     whole_sources: np.ndarray,

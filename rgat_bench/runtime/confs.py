@@ -39,7 +39,7 @@ def rules_for(given: RunSettings, confs: Confs, dataset: Dataset) -> Rules:
         mode=given.mode,
         user_conf=confs.user,
         audit_conf=confs.audit,
-        sample_count=len(dataset.query_nodes),
+        sample_count=len(dataset.task.query_nodes),
         is_demo=given.is_demo,
         is_tuned=is_tuned and (given.model.conf_name, "Offline", "target_qps") in confs.user.values,
     )

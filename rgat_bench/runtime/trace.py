@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.backends.base import Batch
+from rgat_bench.engine.local_backend import LocalBackend
 from rgat_bench.records import timeline
 
 TRACE_FILE = "trace.json"
@@ -31,12 +32,14 @@ def trace_backend(local: LocalBackend, timed: Sequence[np.ndarray], overlaps: bo
     """
     threads = min(local.concurrency, _MAX_THREADS) if overlaps else 1
     size = int(np.median([len(batch) for batch in timed]))
-    batches = np.resize(local.choices.dataset.query_nodes, (_BATCHES_PER_THREAD * threads, size))
+    batches = np.resize(
+        local.choices.dataset.task.query_nodes, (_BATCHES_PER_THREAD * threads, size)
+    )
 
     def answer_share(first: int) -> None:
         for number in range(first, len(batches), threads):
             with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
-                local.predict(batches[number])
+                local.answer_batch(Batch(batches[number], is_measured=True))
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own notices
     with (

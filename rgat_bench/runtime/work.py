@@ -10,6 +10,7 @@ from rgat_bench.graph.topology import Graph, Schema
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.host.devices import CPU
+from rgat_bench.models.base import WHOLE_GRAPH
 from rgat_bench.network.description import Aggregator, Network, copied_scale
 from rgat_bench.network.edges import term_edges
 from rgat_bench.network.folding import with_folded_keys
@@ -31,7 +32,7 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
     # Every sampler draws from the same distribution, and ours is the fastest.
     sampler = replace(inputs.sampler(sampling), fresh=False)
     seeds, model = np.concatenate(batches), inputs.model
-    if model.whole_graph_reason:
+    if model.plan == WHOLE_GRAPH:
         return _whole_graph_work(sampler.graph, model.schema.widths, len(batches) / len(seeds))
     network = None if model.obstacle else with_own_rows_in_sums(model.frozen_network())
     counts = (_count(network, model.schema, sampler.sample(batch)) for batch in batches)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
 from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.forks import cached_property
 from rgat_bench.options.settings import EVERY_EDGE, OFFICIAL_FANOUTS
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
 from rgat_bench.sampling.subgraph import Subgraph

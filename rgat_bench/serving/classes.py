@@ -3,7 +3,8 @@
 import numpy as np
 
 from rgat_bench.engine.resolve import Choices
-from rgat_bench.graph.dataset import NO_LABEL, Dataset
+from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.tasks import NO_LABEL, are_one_hot
 
 
 def why_no_classes(choices: Choices) -> str | None:
@@ -12,7 +13,7 @@ def why_no_classes(choices: Choices) -> str | None:
     if given.outputs.layer is not None or width == 1:
         return "there is one" if width == 1 else "these are a layer's"
     if not given.model.module:
-        return None if choices.task().kind == "classes" else "there is one for each label"
+        return None if choices.scoring().kind == "classes" else "there is one for each label"
     if given.data.metric == "accuracy":
         return None
     labels = _known_labels(dataset)
@@ -28,9 +29,9 @@ def why_no_classes(choices: Choices) -> str | None:
 
 def _known_labels(dataset: Dataset) -> np.ndarray:
     """Returns a row for each node that has a label. A graph that is yet to be scored has none."""
-    labels, count = dataset.given_labels(), dataset.node_counts[dataset.seed_type]
+    labels, count = dataset.task.given_labels(), dataset.node_counts[dataset.task.node_type]
     if labels is None or labels.shape[:1] != (count,):
-        labels = dataset.labels
+        labels = dataset.task.labels
     rows = labels.reshape(count, -1)
     return rows[~(np.isnan(rows) | (rows == NO_LABEL)).all(1)]
 
@@ -39,13 +40,11 @@ def _are_classes(labels: np.ndarray, width: int) -> bool:
     """Takes a whole number for each node, or a row with a single one among zeros."""
     if labels.shape[1] == 1 or not len(labels):
         return bool((labels == labels // 1).all())
-    is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
-    return bool(is_one_hot and labels.shape[1] == width)
+    return labels.shape[1] == width and are_one_hot(labels)
 
 
 def _class_counts(dataset: Dataset, labels: np.ndarray) -> set[int]:
     """The highest label may mean "unknown", if no sample has it."""
     if labels.shape[1] > 1 or not len(labels):
         return {labels.shape[1]}
-    of_samples = dataset.labels[dataset.query_nodes]
-    return {1 + int(labels.max()), 1 + int(of_samples.max(initial=NO_LABEL))}
+    return {1 + int(labels.max()), dataset.task.classes_among_samples()}

@@ -16,7 +16,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from rgat_bench import __version__
 from rgat_bench.endpoints import protocol
 from rgat_bench.endpoints.protocol import TooManyError
-from rgat_bench.engine.targets import Target
+from rgat_bench.engine.engine import Engine
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.records.progress import log
 from rgat_bench.serving.answering import Answerer
@@ -45,7 +45,7 @@ class Endpoint:
     def __init__(
         self,
         settings: ServeSettings,
-        target: Target,
+        engine: Engine,
         questions: QuestionReader,
         token: str | None,
         is_loopback: bool,
@@ -53,8 +53,8 @@ class Endpoint:
     ) -> None:
         self._settings, self._questions, self._is_loopback = settings, questions, is_loopback
         self._token = token.encode() if token else None
-        self._answerer, self._max_body = Answerer(target), round(1e6 * settings.max_body)
-        self._row_bytes = 4 * target.choices.model.shape.classes
+        self._answerer, self._max_body = Answerer(engine), round(1e6 * settings.max_body)
+        self._row_bytes = 4 * engine.choices.model.shape.classes
         self.queued = self._body_bytes = self._output_bytes = 0
         self._metrics = Metrics(lambda: self.queued, connections)
         self.stopped = asyncio.get_running_loop().create_future()
@@ -66,7 +66,7 @@ class Endpoint:
             "version": __version__,
             "extensions": [protocol.BINARY_EXTENSION],
         }
-        platform = f"rgat_bench_{target.choices.backend_name}"
+        platform = f"rgat_bench_{engine.choices.backend_name}"
         self._pages: dict[str, dict] = {
             "/v2": server,
             _PROBES[0]: {"live": True},
@@ -78,9 +78,6 @@ class Endpoint:
     def stop(self, error: RunError | None = None) -> None:
         if not self.stopped.done():
             self.stopped.set_result(error)
-
-    def close(self) -> None:
-        self._answerer.close()
 
     def count_refused_connection(self) -> None:
         self._metrics.refused_connections.inc()

@@ -16,8 +16,9 @@ import numpy as np
 from aiohttp import web
 
 from rgat_bench.endpoints import protocol
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
-from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
 from rgat_bench.host.devices import on_the_first_gpu
@@ -44,27 +45,30 @@ def run_server(settings: ServeSettings) -> None:
         questions = QuestionReader(choices, settings.id_attribute, settings.max_ids)
         # This thread runs the event loop, so the engine needs all of its own.
         with on_the_first_gpu():
-            target = Target(replace(choices, owns_process=False))
-        with closing(target):
-            _warm_up(target)
+            engine = Engine(replace(choices, owns_process=False))
+        with closing(engine):
+            _warm_up(engine)
             _allow_files(2 * settings.max_connections + _SPARE_FILES)
             gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
             try:
-                asyncio.run(_Listener(settings).run(bound, target, questions, token))
+                asyncio.run(_Listener(settings).run(bound, engine, questions, token))
             finally:
                 gc.unfreeze()
 
 
-def _warm_up(target: Target) -> None:
+def _warm_up(engine: Engine) -> None:
     """Compiles the kernels now, so that no request waits for that."""
-    first, dataset = np.zeros(1, np.int64), target.choices.dataset
-    target.predict(first)
-    if not target.choices.model.whole_graph_reason:
-        edges = dict.fromkeys(dataset.schema.relations, np.zeros((2, 1), np.int64))
-        shape, zeros = GraphShape(dataset, target.choices.model.attributes), dict[str, dict]()
-        for (owner, name), rows in shape.attributes.items():
-            zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
-        target.predict(first, shape.additions(None, edges, target.node_type, zeros))
+    choices = engine.choices
+    first = np.zeros(1, np.int64)
+    engine.answer(Request(first))
+    if choices.keeps_output:  # a request with additions makes a whole pass, and compiles nothing
+        return
+    edges = dict.fromkeys(choices.dataset.schema.relations, np.zeros((2, 1), np.int64))
+    shape = GraphShape(choices.dataset, choices.model.attributes)
+    zeros: dict[str, dict] = {}
+    for (owner, name), rows in shape.attributes.items():
+        zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
+    engine.answer(Request(first, additions=shape.additions(None, edges, engine.node_type, zeros)))
 
 
 def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:
@@ -124,12 +128,12 @@ class _Listener:
         """Those of them that have sent no request yet, oldest first."""
 
     async def run(
-        self, bound: socket.socket, target: Target, questions: QuestionReader, token: str | None
+        self, bound: socket.socket, engine: Engine, questions: QuestionReader, token: str | None
     ) -> None:
         loop, (host, port, *_) = asyncio.get_running_loop(), bound.getsockname()
         is_loopback = ip_address(host).is_loopback
         self._endpoint = endpoint = Endpoint(
-            self._settings, target, questions, token, is_loopback, self._connections
+            self._settings, engine, questions, token, is_loopback, self._connections
         )
         (quiet := logging.Logger("http")).disabled = True  # a client's garbage is not our error
         self._http = _Http(
@@ -162,7 +166,6 @@ class _Listener:
         while self._idle_since:  # each request in flight is answered, or times out
             self._close_idle(0)
             await asyncio.sleep(0.02)
-        endpoint.close()
         if failure := endpoint.stopped.result():
             raise failure
 

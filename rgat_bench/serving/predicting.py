@@ -1,6 +1,6 @@
 """Computes the answers that `predict` writes, inside its own process."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +11,9 @@ from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.registry import dataset_at
 from rgat_bench.datasets.selection import nodes_named, read_ids
 from rgat_bench.engine.answers import classes_of
+from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
-from rgat_bench.engine.targets import Target
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import replacing, require_no_input, require_space
 from rgat_bench.graph.dataset import Dataset
@@ -45,10 +46,10 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         require_memory(_BYTES_PER_NODE * nodes, "listing the nodes", "; raise --memory-limit")
     names = None
     if settings.id_attribute:
-        names = own_ids(dataset, dataset.seed_type, settings.id_attribute)
+        names = own_ids(dataset, dataset.task.node_type, settings.id_attribute)
     if has_own_ids and names is not None:
         listed = read_ids(wanted) if isinstance(wanted, Path) else wanted
-        ids = nodes_by_own_ids(listed, names, dataset.seed_type)
+        ids = nodes_by_own_ids(listed, names, dataset.task.node_type)
     else:
         ids = _chosen_nodes(dataset, wanted, bool(has_own_samples) or has_own_ids)
     if not len(ids):
@@ -59,25 +60,27 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         raise InputError(f"--top-k needs two or more outputs that are classes, and {obstacle}")
     require_space(file.parent, 4 * len(ids) * min(width, settings.top_k or width), str(file))
 
-    def answers(target: Target) -> Generator[Answers, None, None]:
-        start, report = 0, timed_progress("Writing")
-        for rows in target.in_pieces(
-            ids, max(1, _PIECE_VALUES // width), timed_progress("Computing")
-        ):
+    def answers(engine: Engine) -> Generator[Answers, None, None]:
+        start = 0
+        report = timed_progress("Writing")
+        for rows in _in_pieces(engine, ids, max(1, _PIECE_VALUES // width)):
             nodes, start = ids[start : start + len(rows)], start + len(rows)
             if rows.shape != (len(nodes), width):
                 raise RunError(
                     f"the backend answered with {list(rows.shape)}, not {width} outputs each"
                 )
-            find_cause = target.engine.backend.find_cause
-            classes = classes_of(rows, nodes, dataset, find_cause) if has_classes else None
+            classes = None
+            if has_classes:
+                classes = classes_of(
+                    rows, nodes, choices.model.schema.seed_type, width, engine.find_cause
+                )
             yield Answers(nodes if names is None else names[nodes], rows, classes)
             report(start / len(ids))
 
     # This thread writes, so the engine needs all of its own.
     with (
-        closing(Target(replace(choices, owns_process=False))) as target,
-        closing(answers(target)) as pieces,
+        closing(Engine(replace(choices, owns_process=False))) as engine,
+        closing(answers(engine)) as pieces,
         writing(file),
         replacing(file) as stream,
     ):
@@ -88,17 +91,34 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
             write(stream, pieces, settings.top_k)
 
 
+def _in_pieces(engine: Engine, ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Yields the outputs for about `size` ids at a time. Only a pass holds them all at once."""
+    report = timed_progress("Computing")
+    is_sorted = (ids[1:] > ids[:-1]).all()
+    distinct, places = (ids, None) if is_sorted else np.unique(ids, return_inverse=True)
+    may_pass = engine.choices.keeps_every_edge and not engine.choices.keeps_output
+    if may_pass and engine.answer_in_one_pass(whole := Request(distinct), report):
+        rows = whole.result()
+        for span in (slice(start, start + size) for start in range(0, len(ids), size)):
+            yield rows[span if places is None else places[span]]
+        return
+    size = engine.max_batchsize * max(engine.concurrency, size // engine.max_batchsize)
+    for start in range(0, len(ids), size):
+        yield engine.answer(Request(ids[start : start + size], may_take_a_pass=False))
+        report(min(1.0, (start + size) / len(ids)))
+
+
 def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np.ndarray:
     """IGBH and a shared store prescribe a run's samples, so their readers take no `--nodes`."""
-    count = dataset.node_counts[dataset.seed_type]
+    count = dataset.node_counts[dataset.task.node_type]
     if wanted is None:
         return np.arange(count)
     if not has_own_samples:
-        return dataset.query_nodes
+        return dataset.task.query_nodes
 
     def split(name: str) -> np.ndarray:
         if name == "test":
             raise InputError("this dataset keeps no test split; give --nodes train, val or ids")
-        return dataset.train_nodes if name == "train" else dataset.validation_nodes
+        return dataset.task.train_nodes if name == "train" else dataset.task.validation_nodes
 
-    return np.array(nodes_named(wanted, count, dataset.seed_type, split), np.int64)
+    return np.array(nodes_named(wanted, count, dataset.task.node_type, split), np.int64)

@@ -1,10 +1,11 @@
 """Turns a request's tensors into checked ids and additions, and describes those tensors."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rgat_bench.endpoints.protocol import IDS, OUTPUT, TEXT, TooManyError, quoted
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions, GraphShape
@@ -17,16 +18,14 @@ _NODES, _IDS, _EDGES = "new_nodes", "new_ids", "new_edges"
 _ATTRIBUTES = "new_attributes"
 
 
-class Question(NamedTuple):
-    ids: np.ndarray
-    additions: Additions | None
-
-
 class QuestionReader:
     def __init__(self, choices: Choices, id_attributes: IdAttributes | None, max_ids: int) -> None:
         dataset, self._model, self._max_ids = choices.dataset, choices.model, max_ids
-        self._shape, self._type = GraphShape(dataset, self._model.attributes), dataset.seed_type
-        self._formats = {dataset.feature_dtype, choices.request.dtype}
+        self._shape, self._type = (
+            GraphShape(dataset, self._model.attributes),
+            dataset.task.node_type,
+        )
+        self._formats = {dataset.feature_dtype, choices.config.dtype}
         self._names: dict[str, Names] = {}
         if id_attributes:
             given = {name: own_ids(dataset, name, id_attributes) for name in dataset.node_counts}
@@ -71,7 +70,7 @@ class QuestionReader:
             side: [dict(zip(keys, t, strict=True)) for t in each] for side, each in listed.items()
         }
 
-    def read(self, inputs: dict[str, np.ndarray]) -> Question:
+    def read(self, inputs: dict[str, np.ndarray]) -> Request:
         if (ids := inputs.get(IDS)) is None or ids.shape[1:] not in ((), (1,)) or not ids.ndim:
             raise InputError(f"a request needs the input {IDS}, with the shape [n]")
         self._require_few(len(ids), "ids")
@@ -80,7 +79,7 @@ class QuestionReader:
         numbers = self._numbers(ids.ravel(), self._type, new_names)
         if numbers and not 0 <= min(numbers) <= max(numbers) < count:
             raise InputError(f"{IDS} has a {self._type} outside 0 to {count - 1}")
-        return Question(np.array(numbers, np.int64), additions)
+        return Request(np.array(numbers, np.int64), self._type, additions)
 
     def _require_few(self, count: int, what: str) -> None:
         if count > self._max_ids:

@@ -9,7 +9,7 @@ import numpy as np
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import RunError, writing
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
 from rgat_bench.harness.metrics import scores_of
 from rgat_bench.harness.postprocess import PostProcessIGBH
@@ -125,16 +125,17 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     dataset = open_dataset(labels, plain.graph.classes if plain.graph else None)
     answers = [expected[indices], found]
     if outputs:
-        dataset.fit_to(outputs)
-    task = Task.of(dataset, labels.metric)
-    figures = list(_write_fallback(kept, task, indices, answers))
+        dataset = dataset.for_outputs(outputs)
+    scoring = Scoring.of(dataset, outputs, labels.metric)
+    figures = list(_write_fallback(kept, scoring, indices, answers))
     if audits.accuracies_agree(*figures):
         # MLPerf scores each sample's first answer, which would hide a system that cheats later.
         figures = [
-            _figure(task, scores_of(task, dataset.query_nodes[indices], each)) for each in answers
+            _figure(scoring, scores_of(scoring, dataset.task.query_nodes[indices], each))
+            for each in answers
         ]
     passed, (baseline, audited) = audits.accuracies_agree(*figures), figures
-    name, unit = ("", "%") if task.metric == "accuracy" else (f"{task.metric} ", "")
+    name, unit = ("", "%") if scoring.metric == "accuracy" else (f"{scoring.metric} ", "")
     detail = (
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "
         f"{name}{audited}{unit} on those samples against {baseline}{unit} (within 1% passes)"
@@ -148,19 +149,19 @@ def _count_differing(answers: np.ndarray, others: np.ndarray) -> int:
 
 
 def _write_fallback(
-    folder: Path, task: Task, indices: np.ndarray, answers: Sequence[np.ndarray]
+    folder: Path, scoring: Scoring, indices: np.ndarray, answers: Sequence[np.ndarray]
 ) -> Iterator[float]:
     """Writes both scores, and yields the figure of each."""
     for name, own in zip(audits.FALLBACK_FILES, answers, strict=True):
-        score = PostProcessIGBH(task).score(indices, own)
+        score = PostProcessIGBH(scoring).score(indices, own)
         (folder / name).write_text(f"{score.line}\n")
-        yield _figure(task, score.model_dump())
+        yield _figure(scoring, score.model_dump())
 
 
-def _figure(task: Task, scores: dict[str, float | None]) -> float:
+def _figure(scoring: Scoring, scores: dict[str, float | None]) -> float:
     """Returns the task's first score. An accuracy is a percentage, as the checker will read it."""
-    value = scores.get(task.metric.replace("-", "_")) or 0
-    return round(100 * value, 3) if task.metric == "accuracy" else float(f"{value:.6g}")
+    value = scores.get(scoring.metric.replace("-", "_")) or 0
+    return round(100 * value, 3) if scoring.metric == "accuracy" else float(f"{value:.6g}")
 
 
 def _write_verdict(file: Path, lines: list[str], passed: bool) -> None:

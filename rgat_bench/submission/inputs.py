@@ -13,7 +13,7 @@ from rgat_bench.host.code import code_digest
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.runtime.confs import read_confs, rules_for
-from rgat_bench.runtime.facts import obstacles, run_args
+from rgat_bench.runtime.facts import model_obstacles, obstacles, run_args
 from rgat_bench.runtime.settings import RunSettings, system_options
 from rgat_bench.submission.rounds import CURRENT, SEED_NAMES
 
@@ -45,7 +45,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     if any(key == "mode" for *_, key in rules.user_conf.values):
         raise InputError(f"{confs.user_file} sets the mode, which each step must choose itself")
     test = rules.test_settings()
-    reasons = list(obstacles(run, run.checkpoint_md5(), test))
+    reasons = list(obstacles(dataset, list(model_obstacles(run, run.checkpoint_md5())), test))
     has_seeds = tuple(getattr(test, name) for name in SEED_NAMES) == CURRENT.seeds
     if not has_seeds:
         reasons.append(f"this mlcommons-loadgen lacks the seeds of {CURRENT.name}")
@@ -53,8 +53,9 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         raise _refusal(reasons)
     dataset.verify()
     system = describe_system(None if given.scale.ray_address else run.device)
-    chosen = {"max_batchsize", "scenario", *system_options(), *run.request.options} - _PATH_OPTIONS
-    identity = {name: value for name, value in run_args(given, run).items() if name in chosen} | {
+    chosen = {"max_batchsize", "scenario", *system_options(), *run.config.options} - _PATH_OPTIONS
+    args = run_args(given, run.chosen_options())
+    identity = {name: value for name, value in args.items() if name in chosen} | {
         **run.identity(),
         "files": [dataset.origins(), dataset.stored_checksum()],
         "code": code_digest([find_backend(run.backend_name)]),

@@ -44,8 +44,7 @@ def accuracy(**options: Any) -> Score:
         data = data.model_copy(update={"dataset": name})
     log_file = settings.mlperf_accuracy_file
     text_file = settings.output_file or log_file.with_name(ACCURACY_TEXT)
-    if text_file.exists() and log_file.exists() and text_file.samefile(log_file):
-        raise InputError(f"--output-file would overwrite the log, {log_file}")
+    require_no_input(text_file, "--output-file", log_file)
     run = own_result(log_file.parent)
     if not (data.names_data or (run and run.demo)):
         raise InputError("give the dataset that the log answers for, with --dataset-path")
@@ -61,18 +60,16 @@ def accuracy(**options: Any) -> Score:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"
         answers = waiting.submit(call_isolated, read, log_file, settings.dtype, outputs)
         from rgat_bench.datasets.opening import open_dataset
-        from rgat_bench.graph.tasks import Task
+        from rgat_bench.graph.scoring import Scoring
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
         dataset = open_dataset(data, classes)
     results = log_file.with_name(RESULTS_FILE) if run else None
     require_no_input(text_file, "--output-file", data.nodes, results, dataset=dataset)
-    if graph and graph.samples_digest != dataset.samples_digest():
+    if graph and graph.samples_digest != dataset.task.samples_digest():
         raise InputError(
             f"{log_file} answers other samples; give the --node-type and --nodes of its run"
         )
-    if outputs:
-        dataset.fit_to(outputs)
-    task = Task.of(dataset, data.metric)
-    task.require_labels(dataset.query_nodes, "scoring")
-    return PostProcessIGBH(task).score_log(answers.result(), text_file)
+    scoring = Scoring.of(dataset.for_outputs(outputs) if outputs else dataset, outputs, data.metric)
+    scoring.require_labels("scoring")
+    return PostProcessIGBH(scoring).score_log(answers.result(), text_file)

@@ -49,12 +49,12 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
     threads = max(config.threads or 0 for config in configs) or None
     stored = configs[0].feature_dtype  # so that no other format has to be prepared
     widest = EngineSettings.of(workload | {"threads": threads, "feature_dtype": stored})
-    if is_remote := set(settings.backends) == {HTTP_BACKEND}:
+    if set(settings.backends) == {HTTP_BACKEND}:
         widest = EngineSettings.of(widest.given() | {"backend": HTTP_BACKEND})
     arguments = (
         widest,
         list(settings.dtypes),
-        [] if is_remote else list(filter(None, settings.batches)),
+        list(filter(None, settings.batches)),
     )
     ceilings, facts = call_isolated(
         "rgat_bench.analysis.bench_measurements:measure_ceilings", *arguments

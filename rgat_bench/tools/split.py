@@ -26,8 +26,9 @@ class SplitSettings(Settings):
 def split(**options: Any) -> Path:
     """Writes train_idx.pt and val_idx.pt, and returns their folder. It replaces no other split."""
     settings = SplitSettings.of(options)
-    from rgat_bench.datasets.igbh.reader import map_labels, processed_folder
+    from rgat_bench.datasets.igbh.reader import processed_folder
     from rgat_bench.datasets.igbh.splits import split_papers, write_split
+    from rgat_bench.datasets.igbh.task import map_labels
 
     source = processed_folder(settings.path, settings.dataset_size)
     papers, folder = len(map_labels(source, settings.num_classes)), settings.output or source

@@ -25,6 +25,8 @@ from tests.support import (
     with_sampler,
 )
 
+pytestmark = pytest.mark.usefixtures("checked_kernels")
+
 INTERPRETED = "rgat_bench.backends.fused.cuda.backend:FusedCudaBackend"
 _HAS_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
 _GPU, _DGL = pytest.mark.gpu, pytest.mark.dgl
@@ -95,7 +97,7 @@ def test_reproduces_the_references_logits(kind, golden, batch, disjoint):
     # The interpreter takes a second a seed, so it runs all 64 only where they share the work.
     slow = kind.backend == INTERPRETED and (batch < 64 or disjoint)
     wanted = slice(-min(batch + 1, 8) if slow else 0, None)
-    seeds = dataset.query_nodes[wanted]
+    seeds = dataset.task.query_nodes[wanted]
     logits = [logits_of(backend, seeds[i : i + batch]) for i in range(0, len(seeds), batch)]
     assert_allclose(np.concatenate(logits), golden.logits[wanted], rtol=0, atol=1e-4)
 

@@ -139,8 +139,8 @@ def test_sums_are_quantised_as_stored_rows_are(dtype):
 @pytest.mark.slow
 def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
     dataset = IGBH(small["dataset_path"])
-    model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.class_count)
-    seeds, sampler = dataset.query_nodes, NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
+    model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.task.class_count)
+    seeds, sampler = dataset.task.query_nodes, NeighbourSampler(dataset.graph, "paper", (3, 2, 1))
     workload = Workload(
         sampler=sampler,
         features=dataset.features,
@@ -150,7 +150,7 @@ def test_8_bit_products_keep_99_percent_of_a_trained_models_accuracy(small):
     )
 
     def accuracy(logits):
-        return (logits.argmax(1) == dataset.labels_of(seeds)).mean()
+        return (logits.argmax(1) == dataset.task.labels_of(seeds)).mean()
 
     exact = accuracy(plain_logits(workload, seeds))
     assert exact > 0.6

@@ -74,7 +74,7 @@ def test_neither_padding_nor_splitting_changes_a_logit(case):
 
 @pytest.mark.parametrize("disjoint", [False, True])
 def test_static_gives_the_golden_logits_when_it_has_to_split(golden, disjoint):
-    workload, seeds = golden_workload(golden, disjoint), golden.dataset.query_nodes
+    workload, seeds = golden_workload(golden, disjoint), golden.dataset.task.query_nodes
     assert len(list(Budget.estimate(workload.sampler, 2, 64).packs(seeds))) > 8
     backend = find_backend("static")(replace(workload, options={"pack_seeds": 2}))
     assert_allclose(logits_of(backend, seeds), golden.logits, rtol=0, atol=1e-4)
@@ -114,7 +114,7 @@ def test_the_summary_shows_how_much_was_real(small):
 @pytest.mark.slow
 def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given):
     with on_ipu(golden_workload(golden), **options) as backend:
-        logits = logits_of(backend, golden.dataset.query_nodes)
+        logits = logits_of(backend, golden.dataset.task.query_nodes)
         assert_allclose(logits, golden.logits, rtol=0, atol=1e-4)
         if sys.executable != PYTHON:
             assert "Python 3.8." in backend.describe()["poptorch"]
@@ -127,7 +127,9 @@ def test_the_ipu_worker_gives_the_golden_logits(stand_in, golden, options, given
 @pytest.mark.slow
 def test_the_ipu_worker_in_fp16(stand_in, golden):
     with on_ipu(golden_workload(golden, dtype="fp16")) as backend:
-        assert_allclose(logits_of(backend, golden.dataset.query_nodes), golden.logits, atol=0.03)
+        assert_allclose(
+            logits_of(backend, golden.dataset.task.query_nodes), golden.logits, atol=0.03
+        )
     assert json.loads(Path("destroyed.json").read_text())["partials"] == "torch.float16"
 
 
@@ -213,10 +215,12 @@ def test_a_non_finite_feature_spoils_the_answers_that_it_reaches_and_no_others(
         for kind, ids in sampled.items():
             for node, value in zip(ids[::3], cycle([np.nan, np.inf, -np.inf])):
                 before, rows[kind][node, 0] = rows[kind][node, 0].item(), value
-                is_spoilt = ~np.isfinite(expected_logits(workload, seeds)).all(1)
+                is_not_finite = ~np.isfinite(expected_logits(workload, seeds)).all(1)
                 logits = logits_of(backend, seeds)
-                assert not np.isfinite(logits[is_spoilt]).any()
-                assert_allclose(logits[~is_spoilt], clean[~is_spoilt], atol=1e-6, equal_nan=False)
+                assert not np.isfinite(logits[is_not_finite]).any()
+                assert_allclose(
+                    logits[~is_not_finite], clean[~is_not_finite], atol=1e-6, equal_nan=False
+                )
                 rows[kind][node, 0] = before
 
 
@@ -250,5 +254,5 @@ def test_the_real_sdks_simulator_gives_the_golden_logits(golden):
         pytest.skip("set POPLAR_PYTHON to the python that has PopTorch")
     options = {"ipu_python": python, "ipu_simulator": True, "pack_seeds": 2}
     with on_ipu(golden_workload(golden), **options) as backend:
-        logits = logits_of(backend, golden.dataset.query_nodes)
+        logits = logits_of(backend, golden.dataset.task.query_nodes)
     assert_allclose(logits, golden.logits, rtol=0, atol=1e-4)

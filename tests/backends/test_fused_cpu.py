@@ -40,6 +40,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.usefixtures("checked_kernels")
+
 TOLERANCES = {"fp32": 1e-5, "fp16": 0.004, "bf16": 0.02, "int8": 0.04}
 THREADS = min(2, usable_cores())
 only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
@@ -322,7 +324,7 @@ def test_the_golden_error_is_within_what_the_docs_state(golden, dtype, error):
     isa = next(e for e in INSTRUCTION_SETS if (e.name, e.dtype) == ("AVX-512", dtype))
     isa = replace(isa, lowered=not isa.needs <= cpu_features())
     fused = FusedCpuBackend(Workload(sampler=sampler, model=golden.model, **settings), isa)
-    assert_allclose(logits_of(fused, golden.dataset.query_nodes), golden.logits, atol=error)
+    assert_allclose(logits_of(fused, golden.dataset.task.query_nodes), golden.logits, atol=error)
 
 
 def python_for(cpu, features, *arguments):

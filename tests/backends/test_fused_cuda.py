@@ -173,7 +173,7 @@ def test_full_batches_that_overlap_give_what_they_give_alone():
         feature_dtype="int8",
         max_batchsize=4096,
     )
-    backend, seeds = FusedCudaBackend(workload), dataset.query_nodes[:4096]
+    backend, seeds = FusedCudaBackend(workload), dataset.task.query_nodes[:4096]
     alone = backend.predict(seeds)
     with ThreadPoolExecutor(backend.concurrency) as threads:
         assert all(threads.map(lambda _: torch.equal(backend.predict(seeds), alone), range(300)))

@@ -19,8 +19,8 @@ def test_the_benchmark_preset_has_its_stated_counts():
     folder = generate(output="graph", features=1)
     dataset = IGBH("graph")
     assert list(dataset.graph.node_counts.values()) == [100000, 357041, 8738, 84220, 8101, 398]
-    assert (len(dataset.query_nodes), dataset.generated) == (5_000, True)
-    assert not set(dataset.query_nodes) & set(dataset.train_nodes)
+    assert (len(dataset.task.query_nodes), dataset.generated) == (5_000, True)
+    assert not set(dataset.task.query_nodes) & set(dataset.task.train_nodes)
     edges = {f.parent.name.split("__")[1]: np.load(f) for f in folder.glob("*/edge_index.npy")}
     assert {name: len(pairs) for name, pairs in edges.items()} == {
         "cites": 1_480_000,
@@ -40,7 +40,7 @@ def test_the_full_shape_has_igbh_fulls_degrees():
     folder = generate(output="graph", shape="full", papers=100_000, features=1)
     dataset = IGBH("graph")
     assert list(dataset.graph.node_counts.values()) == [100000, 102920, 26918, 712960, 49052, 4547]
-    assert len({*dataset.query_nodes, *dataset.train_nodes}) == 5_000 + 60_000
+    assert len({*dataset.task.query_nodes, *dataset.task.train_nodes}) == 5_000 + 60_000
     edges = {f.parent.name.split("__")[1]: np.load(f) for f in folder.glob("*/edge_index.npy")}
     assert {name: len(pairs) for name, pairs in edges.items()} == {
         "cites": 1_384_000,
@@ -64,7 +64,7 @@ def test_features_written_in_a_smaller_type_are_those_that_preparing_gives(dtype
     assert not list(folder.glob("*/node_feat.npy"))
     prepared, written = IGBH("plain", feature_dtype=dtype), IGBH("small")
     assert written.feature_dtype == dtype
-    assert np.array_equal(written.labels, prepared.labels)
+    assert np.array_equal(written.task.labels, prepared.task.labels)
     for name, table in prepared.features.items():
         assert torch.equal(written.features[name].decoded(), table.decoded())
         assert torch.equal(IGBH("small", feature_dtype="fp32").features[name].rows, table.decoded())
@@ -81,7 +81,7 @@ def test_features_drawn_in_parallel_do_not_depend_on_the_cores(monkeypatch):
     assert np.array_equal(*rows)
     assert len(np.unique(rows[0], axis=0)) == len(rows[0])
     # Noise of 1 around each class's centre shows that every piece is in its place.
-    assert rows[0][dataset.labels == 0].std(0) == pytest.approx(np.ones(16), abs=0.15)
+    assert rows[0][dataset.task.labels == 0].std(0) == pytest.approx(np.ones(16), abs=0.15)
 
 
 def test_a_full_shaped_graph_in_int8_runs_as_it_is():

@@ -36,9 +36,9 @@ def test_other_relations_get_a_reverse_and_last_nodes_may_be_isolated(igbh_copy)
 @pytest.mark.parametrize(("classes", "file"), [(2983, "node_label_2K"), (19, "node_label_19")])
 def test_a_sample_is_a_validation_paper_with_its_label(igbh, classes, file):
     dataset, papers = IGBH(igbh, num_classes=classes), torch.load(igbh / "val_idx.pt")
-    assert dataset.query_nodes.tolist() == papers.tolist()
+    assert dataset.task.query_nodes.tolist() == papers.tolist()
     labels = np.load(igbh / f"paper/{file}.npy")[papers]
-    assert dataset.labels_of(dataset.query_nodes).tolist() == labels.tolist()
+    assert dataset.task.labels_of(dataset.task.query_nodes).tolist() == labels.tolist()
 
 
 @pytest.mark.parametrize("path", ["copy", "copy/tiny", "copy/tiny/processed"])

@@ -59,8 +59,8 @@ def test_every_form_gives_the_graph_as_it_is(make, form):
     assert edges == [pairs(relation.edge_index) for relation in data.edge_stores]
     rows = [table.rows for table in dataset.features.values()]
     assert_close(rows, [nodes.x for nodes in data.node_stores], rtol=0, atol=0)
-    assert dataset.labels.tolist() == seeds.y.tolist()
-    splits = dataset.train_nodes, dataset.validation_nodes, dataset.query_nodes
+    assert dataset.task.labels.tolist() == seeds.y.tolist()
+    splits = dataset.task.train_nodes, dataset.task.validation_nodes, dataset.task.query_nodes
     for nodes, mask in zip(
         splits, (seeds.train_mask, seeds.val_mask, seeds.test_mask), strict=True
     ):
@@ -82,7 +82,7 @@ def test_a_shared_store_holds_any_form(form, monkeypatch, tmp_path):
     options = form(data) | {"nodes": "val", "feature_dtype": "bf16"}
     store("publish", "mine", **options)
     assert_same_dataset(SharedDataset("mine"), opened(True, **options))
-    assert SharedDataset("mine").featureless == {"shop"}
+    assert SharedDataset("mine").form.featureless == {"shop"}
     assert {check.name: check.passed for check in doctor(**options)}["dataset"]
 
 
@@ -145,31 +145,33 @@ def test_a_saved_graph_cannot_run_code():
 def test_the_samples_may_be_given_in_any_usual_way(nodes, expected):
     np.save("mask.npy", np.arange(150) == 0)
     torch.save(torch.tensor([3, 4]), "ids.pt")
-    assert opened(dataset=plain_graph(), nodes=nodes).query_nodes.tolist() == list(expected)
+    assert opened(dataset=plain_graph(), nodes=nodes).task.query_nodes.tolist() == list(expected)
 
 
 def test_without_labels_or_masks_the_only_type_is_served_whole():
     data = plain_graph()
     dataset = opened(dataset=Data(data.x, data.edge_index))
-    assert len(dataset.query_nodes) == 150
+    assert len(dataset.task.query_nodes) == 150
     with pytest.raises(InputError, match="scoring needs labels, and the graph has none"):
-        dataset.require_labels(dataset.query_nodes, "scoring")
+        dataset.task.require_labels(dataset.task.query_nodes, "scoring")
 
 
 def test_labels_may_be_a_column_of_floats_with_gaps():
     data = plain_graph()
     whole, data.y = data.y, data.y[:, None].float().masked_fill(data.train_mask[:, None], torch.nan)
     dataset = opened(dataset=data)
-    assert dataset.labels_of(dataset.query_nodes).tolist() == whole[data.test_mask].tolist()
+    assert (
+        dataset.task.labels_of(dataset.task.query_nodes).tolist() == whole[data.test_mask].tolist()
+    )
     with pytest.raises(InputError, match="50 of its 50 nodes have none, such as node 0"):
-        dataset.require_labels(dataset.train_nodes, "training")
+        dataset.task.require_labels(dataset.task.train_nodes, "training")
     data.y = torch.rand(150)
     with pytest.raises(InputError, match="values that are not classes"):
-        opened(dataset=data).require_labels(dataset.query_nodes, "scoring")
+        opened(dataset=data).task.require_labels(dataset.task.query_nodes, "scoring")
 
 
 def read_all(**options):
-    return (dataset := opened(**options)).query_nodes, dataset.attributes
+    return (dataset := opened(**options)).task.query_nodes, dataset.attributes
 
 
 def _set(key, **values):
@@ -363,7 +365,7 @@ def test_a_task_is_chosen_by_the_models_outputs_or_by_name():
     right = (whole_graph_output(module, data).argmax(1) == data.y)[data.test_mask].sum()
     assert run(folder, model=module, accuracy=True, device="cpu").accuracy_results.good == right
     named = opened(dataset_path=folder, task="parity")
-    assert named.labels_of(named.query_nodes).tolist() == parity.tolist()
+    assert named.task.labels_of(named.task.query_nodes).tolist() == parity.tolist()
     with pytest.raises(InputError, match="no task party on node; it has parity, classify"):
         opened(dataset_path=folder, task="party")
 
@@ -385,8 +387,8 @@ def test_features_are_chosen_by_the_models_width_or_by_name():
 
 def test_a_sole_feature_that_holds_the_labels_is_no_input():
     folder = _with_features(write_graphbolt(data := plain_graph(), "numpy"), label=data.y)
-    assert opened(dataset_path=folder).featureless == {"node"}
-    assert not opened(dataset_path=folder, node_features="label").featureless
+    assert opened(dataset_path=folder).form.featureless == {"node"}
+    assert not opened(dataset_path=folder, node_features="label").form.featureless
 
 
 @pytest.mark.parametrize("slices", [None, {"x": torch.tensor([0, 150])}])
@@ -419,7 +421,7 @@ def test_any_metadata_gives_a_graph_or_a_message():
         file.write_bytes(data.draw(mutations(whole)))
         try:
             dataset = open_dataset(DataSettings.of({"dataset_path": file}))
-            assert dataset.seed_type in dataset.schema.widths
+            assert dataset.task.node_type in dataset.schema.widths
         except InputError as error:
             assert str(error)  # noqa: PT017
 
@@ -450,5 +452,5 @@ def test_dgl_reads_a_graphbolt_folder_as_we_do(make, edge_format):
         assert_close(table.rows, theirs.feature.read("node", name if is_typed else None, "feat"))
     test_set = theirs.tasks[0].test_set
     seeds, labels = test_set[:]["user"] if is_typed else test_set[:]
-    assert ours.query_nodes.tolist() == seeds.tolist()
-    assert ours.labels_of(ours.query_nodes).tolist() == labels.tolist()
+    assert ours.task.query_nodes.tolist() == seeds.tolist()
+    assert ours.task.labels_of(ours.task.query_nodes).tolist() == labels.tolist()

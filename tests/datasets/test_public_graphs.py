@@ -29,10 +29,10 @@ def edge_set(dataset, relation):
 def assert_as_pyg_reads_it(name, folder):
     ours, theirs = opened(name, folder), read_planetoid_data(str(folder), name)
     assert np.array_equal(ours.features["paper"].rows, theirs.x)
-    assert np.array_equal(ours.labels, theirs.y)
-    assert ours.train_nodes.tolist() == theirs.train_mask.nonzero().ravel().tolist()
-    assert ours.validation_nodes.tolist() == theirs.val_mask.nonzero().ravel().tolist()
-    assert ours.query_nodes.tolist() == theirs.test_mask.nonzero().ravel().tolist()
+    assert np.array_equal(ours.task.labels, theirs.y)
+    assert ours.task.train_nodes.tolist() == theirs.train_mask.nonzero().ravel().tolist()
+    assert ours.task.validation_nodes.tolist() == theirs.val_mask.nonzero().ravel().tolist()
+    assert ours.task.query_nodes.tolist() == theirs.test_mask.nonzero().ravel().tolist()
     loops = {(paper, paper) for paper in range(theirs.num_nodes)}
     edges = set(map(tuple, theirs.edge_index.T.tolist()))
     assert edge_set(ours, Relation("paper", "cites", "paper")) == edges | loops
@@ -79,8 +79,12 @@ def test_a_planetoid_file_cannot_run_code():
 def test_acm_has_its_published_sizes(shared):
     acm = opened("acm", shared / "data/acm")
     assert acm.graph.node_counts == {"paper": 3025, "author": 5959, "subject": 56, "term": 1902}
-    assert (acm.schema.widths["paper"], acm.class_count, len(acm.query_nodes)) == (1902, 3, 2118)
-    assert len({*acm.train_nodes, *acm.validation_nodes} - {*acm.query_nodes}) == 907
+    assert (acm.schema.widths["paper"], acm.class_count, len(acm.task.query_nodes)) == (
+        1902,
+        3,
+        2118,
+    )
+    assert len({*acm.task.train_nodes, *acm.task.validation_nodes} - {*acm.task.query_nodes}) == 907
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "saved on Windows"])
@@ -105,4 +109,4 @@ def test_an_hgb_graph_is_numbered_within_each_type(form):
     assert edge_set(dataset, Relation("term", "term-paper", "paper")) == {(1, 0), (0, 2)}
     assert dataset.features["term"].rows.tolist() == [[1, 0, 0], [0, 1, 0]]
     assert dataset.features["paper"].rows[5].tolist() == [5, 1, 2]
-    assert dataset.labels_of(dataset.query_nodes).tolist() == [1]
+    assert dataset.task.labels_of(dataset.task.query_nodes).tolist() == [1]

@@ -74,13 +74,15 @@ def test_a_model_trained_on_it_is_served_by_fused(model_name):
     sizes = {"hidden": 16, "fanouts": "9,9", "epochs": 30, "learning_rate": 0.02, "device": "cpu"}
     trained = train(**SHOP, **sizes, model_name=model_name, output="m.pt")
     dataset = opened(model_name == "rgat")
-    model = load_checkpoint(Path("m.pt")).model_for(dataset.schema, dataset.class_count)
+    model = load_checkpoint(Path("m.pt")).model_for(dataset.schema, dataset.task.class_count)
     sampler = NeighbourSampler(dataset.graph, "user", (9, 9))
     fused = checked_backend(
         "fused", Workload(sampler=sampler, features=dataset.features, model=model)
     )
-    answers = logits_of(fused, dataset.query_nodes).argmax(1)
-    assert (answers == dataset.labels_of(dataset.query_nodes)).mean() == trained.test > 0.8
+    answers = logits_of(fused, dataset.task.query_nodes).argmax(1)
+    assert (
+        (answers == dataset.task.labels_of(dataset.task.query_nodes)).mean() == trained.test > 0.8
+    )
 
 
 def test_a_missing_file_is_named():
@@ -94,7 +96,7 @@ def test_a_graph_of_one_type_may_be_plain_data():
     data = Data(edge_index=torch.tensor([[0, 1, 3], [1, 2, 0]]), num_nodes=4, num_classes=5)
     data.y, data.test_idx = nodes.numpy() % 2, nodes[2:]
     dataset = PygDataset(data, Path(), "plain", Preparation(self_loops=False))
-    assert (dataset.class_count, dataset.query_nodes.tolist()) == (5, [2, 3])
+    assert (dataset.task.class_count, dataset.task.query_nodes.tolist()) == (5, [2, 3])
     (adjacency,) = dataset.graph.adjacency.values()
     assert edges_of(adjacency.edge_index()) == edges_of(data.edge_index)
 
@@ -118,7 +120,7 @@ def test_a_faulty_graph_is_refused_with_the_cause(spoil, message):
     def open_and_score():
         dataset = PygDataset(data, Path(), "shop", Preparation())
         dataset.verify()
-        dataset.require_labels(dataset.query_nodes, "scoring")
+        dataset.task.require_labels(dataset.task.query_nodes, "scoring")
 
     spoil(data := read_shop(Path(), "shop"))
     with pytest.raises(InputError, match=message):

@@ -15,9 +15,10 @@ from torch_geometric import nn as pyg
 from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.cpu import backend as fused
 from rgat_bench.backends.fused.cpu import layerwise
+from rgat_bench.engine.requests import Job, Request
 from tests.plugins import Plain
 from tests.support import wait_until
-from tests.users import plain_graph, sage, typed_graph, typed_sage, whole_graph_output
+from tests.users import backend_of, plain_graph, sage, typed_graph, typed_sage, whole_graph_output
 
 CALLERS = 64
 
@@ -35,28 +36,28 @@ def requests(nodes=40):
 @contextmanager
 def held(predictor, waiting):
     """Keeps the backend busy, and lets it go once this many calls are in the queue."""
-    batcher, token = predictor._first.engine._batcher, object()
-    concurrency, batcher._concurrency = batcher._concurrency, 1
-    wait_until(lambda: batcher.take_turn_if_idle(token, small=False))
+    scheduler = predictor._engine._process().batches
+    may_end = threading.Event()
+    scheduler.submit(job := Job(may_end.wait))
+    wait_until(lambda: job.has_begun)
     try:
-        yield
-        wait_until(lambda: len(batcher._queue) >= waiting)
+        yield scheduler._queue
+        wait_until(lambda: len(scheduler._queue) > waiting)
     finally:
-        batcher._concurrency = concurrency
-        batcher.end_turn(token)
+        may_end.set()
 
 
-def watch(predictor, name, before=lambda *arguments: None):
-    """Returns the list of the ids in each call of one of the backend's methods."""
-    backend, seen = predictor._first.engine.backend, []
-    method = getattr(backend, name)
+def watch(predictor, before=lambda ids: None):
+    """Returns the list of the ids in each of the backend's batches."""
+    backend, seen = backend_of(predictor), []
+    method = backend.answer_batch
 
-    def watched(ids, *more):
-        seen.append(ids.tolist())
-        before(ids)
-        return method(ids, *more)
+    def watched(batch):
+        seen.append(batch.ids.tolist())
+        before(batch.ids)
+        return method(batch)
 
-    setattr(backend, name, watched)
+    backend.answer_batch = watched
     return seen
 
 
@@ -76,9 +77,86 @@ def test_merged_callers_get_what_each_gets_alone(backend, options, kind):
     data = typed_graph() if kind == "typed" else plain_graph()
     module = {"sage": sage, "gcn": lambda: pyg.GCN(12, 8, 2, 5), "typed": lambda: typed_sage(data)}
     with opened(module[kind](), data, backend=backend, **options) as predictor:
-        alone, merged = list(map(predictor.predict, requests())), watch(predictor, "predict_apart")
+        alone, merged = list(map(predictor.predict, requests())), watch(predictor)
         assert_close([call.result() for call in together(predictor, requests())], alone)
     assert len(merged) == 1
+
+
+@pytest.mark.usefixtures("checked_kernels")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fanouts": [3, 1]},
+        {"fanouts": [3, 1], "sampling": "disjoint"},
+        {"feature_dtype": "int8"},
+    ],
+    ids=["every edge", "shared", "disjoint", "int8 rows"],
+)
+@pytest.mark.parametrize("kind", ["gat", "gcn", "typed"])
+def test_calls_with_new_nodes_are_merged_and_see_only_their_own(options, kind):
+    data = typed_graph() if kind == "typed" else plain_graph()
+    make = {"gat": pyg.GAT, "gcn": pyg.GCN}.get(kind)
+    module, rng = make(12, 8, 2, 5) if make else typed_sage(data), np.random.default_rng(0)
+    counts = {n: data[n].num_nodes for n in data.node_types} if kind == "typed" else {"node": 150}
+    widths = {"user": 12, "item": 21} if kind == "typed" else {"node": 12}
+    relations = data.edge_types if kind == "typed" else [("node", "to", "node")]
+
+    def call(ids):
+        if rng.random() < 0.2:
+            return {"ids": ids}
+        rows = {name: torch.randn(rng.integers(3), width) for name, width in widths.items()}
+        # The first nodes are asked for, and the last may be new.
+        near = {n: [*range(5), *range(c, c + len(rows.get(n, ())))] for n, c in counts.items()}
+        edges = {r: np.stack([rng.choice(near[n], 9) for n in r[::2]]) for r in relations}
+        return {
+            "ids": [*ids, *next(iter(near.values()))[3:]],
+            "new_nodes": rows,
+            "new_edges": edges,
+        }
+
+    calls = list(map(call, requests(5)))
+    with opened(module, data, **options) as predictor:
+        alone, merged = [predictor.predict(**each) for each in calls], watch(predictor)
+        with ThreadPoolExecutor(CALLERS) as pool, held(predictor, CALLERS):
+            found = [pool.submit(predictor.predict, **each) for each in calls]
+        assert_close([each.result() for each in found], alone)
+    assert len(merged) == 1
+
+
+def test_calls_with_new_nodes_that_are_too_large_together_are_answered_apart(monkeypatch):
+    monkeypatch.setattr(fused, "_MERGED_EDGES", 10)
+    added = {"new_nodes": torch.ones(1, 12), "new_edges": [[150], [3]]}
+    with opened() as predictor:
+        alone, batches = predictor.predict([3], **added), watch(predictor)
+        with ThreadPoolExecutor(3) as pool, held(predictor, 3):
+            found = [pool.submit(predictor.predict, [3], **added) for _ in range(3)]
+        assert_close([each.result() for each in found], 3 * [alone])
+    assert batches == [[3, 3, 3], [3], [3], [3]]
+
+
+@pytest.mark.parametrize("backend", ["fused", "pyg"])
+def test_with_every_edge_a_repeated_id_is_computed_once(backend):
+    expected = whole_graph_output(module := sage(), plain_graph())
+    with opened(module, backend=backend) as predictor:
+        batches = watch(predictor)
+        assert_close(predictor.predict([7, 3] * 32), expected[[7, 3] * 32])
+    assert batches == [[3, 7]]
+
+
+def test_only_brief_work_runs_on_a_thread_that_cannot_wait():
+    data = plain_graph()
+    spokes = torch.stack([torch.arange(200_000) % 148 + 2, torch.zeros(200_000).long()])
+    data.edge_index = torch.cat([data.edge_index[:, (data.edge_index > 1).all(0)], spokes], 1)
+    expected, threads = whole_graph_output(module := sage(), data), []
+    with opened(module, data) as predictor:
+        for node in (1, 0):
+            request, has_ended = Request(np.array([node])), threading.Event()
+            request.on_end = lambda e=has_ended: (threads.append(threading.get_ident()), e.set())
+            predictor._engine.submit([request], "if brief")
+            assert has_ended.wait(20)
+            assert_close(torch.from_numpy(request.result()), expected[[node]], rtol=0, atol=1e-4)
+    assert threads[0] == threading.get_ident() != threads[1]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +166,7 @@ def test_merged_callers_get_what_each_gets_alone(backend, options, kind):
 )
 def test_calls_that_cannot_be_kept_apart_are_not_merged(module, backend):
     with opened(module, backend=backend, fanouts=[3, 1]) as predictor:
-        alone, batches = list(map(predictor.predict, requests())), watch(predictor, "predict")
+        alone, batches = list(map(predictor.predict, requests())), watch(predictor)
         assert_close([call.result() for call in together(predictor, requests())], alone)
     assert len(batches) == CALLERS
 
@@ -97,16 +175,16 @@ def test_a_lone_small_call_runs_on_its_callers_thread_and_a_plug_in_keeps_its_ow
     for backend, is_own in (("fused", True), (Plain, False)):
         with opened(backend=backend) as predictor:
             threads = []
-            watch(predictor, "predict", lambda _, seen=threads: seen.append(threading.get_ident()))
+            watch(predictor, lambda _, seen=threads: seen.append(threading.get_ident()))
             predictor.predict([3])
         assert (threads == [threading.get_ident()]) == is_own
 
 
 def test_no_caller_holds_anothers_rows():
     with opened() as predictor:
-        engine = predictor._first.engine
+        engine = predictor._engine
         with ThreadPoolExecutor(3) as pool, held(predictor, 3):
-            calls = [pool.submit(engine.predict, np.array([n])) for n in range(3)]
+            calls = [pool.submit(engine.answer, Request(np.array([n]))) for n in range(3)]
         assert all(call.result().base is None for call in calls)
 
 
@@ -118,7 +196,7 @@ def test_one_callers_error_reaches_only_that_caller():
     with opened(fanouts=[3, 1]) as predictor:
         lists = [[99] if n % 8 == 3 else ids for n, ids in enumerate(requests())]
         alone = list(map(predictor.predict, lists))
-        watch(predictor, "predict", fail), watch(predictor, "predict_apart", fail)
+        watch(predictor, fail)
         for ids, expected, call in zip(lists, alone, together(predictor, lists), strict=True):
             if 99 in ids:
                 assert isinstance(call.exception(), ArithmeticError)
@@ -128,13 +206,12 @@ def test_one_callers_error_reaches_only_that_caller():
 
 def test_ctrl_c_ends_only_its_own_call_and_drops_its_ids():
     with opened(fanouts=[3, 1]) as predictor, ThreadPoolExecutor(CALLERS + 1) as pool:
-        alone, merged = list(map(predictor.predict, requests())), watch(predictor, "predict_apart")
-        queue = predictor._first.engine._batcher._queue
-        with held(predictor, CALLERS):
+        alone, merged = list(map(predictor.predict, requests())), watch(predictor)
+        with held(predictor, CALLERS) as queue:
             calls = [pool.submit(predictor.predict, ids) for ids in requests()]
             pool.submit(
                 lambda: (
-                    wait_until(lambda: len(queue) > CALLERS),
+                    wait_until(lambda: len(queue) > CALLERS + 1),
                     os.kill(os.getpid(), signal.SIGINT),
                 )
             )
@@ -151,7 +228,7 @@ def test_a_call_that_is_interrupted_on_its_own_thread_leaves_the_engine_free():
 
     with opened() as predictor:
         expected = predictor.predict([1])
-        watch(predictor, "predict", interrupt)
+        watch(predictor, interrupt)
         for _ in range(5):
             with pytest.raises(KeyboardInterrupt):
                 predictor.predict([99])
@@ -188,7 +265,7 @@ def test_a_small_call_runs_between_the_steps_of_a_large_one_and_closing_waits(mo
             if number == 1 and len(layers.logits) == 150:
                 small.append(pool.submit(predictor.predict, [7]).result(60))
                 small.append(pool.submit(predictor.close))
-                wait_until(lambda: predictor._first.engine._batcher._is_closing)
+                wait_until(lambda: predictor._engine.is_closed)
             yield step
 
     monkeypatch.setattr(layerwise.LayerwisePass, "steps", with_company)
@@ -200,7 +277,7 @@ def test_a_small_call_runs_between_the_steps_of_a_large_one_and_closing_waits(mo
 def test_a_small_call_runs_beside_a_modules_own_forward_pass():
     class Waits(pyg.EdgeCNN):
         def forward(self, x, edge_index):
-            if threading.current_thread().name.startswith("whole graph"):
+            if threading.current_thread().name == "engine's background":
                 began.set()
                 assert may_end.wait(60)
             return super().forward(x, edge_index)

@@ -14,8 +14,10 @@ from torch.testing import assert_close
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
-from rgat_bench import InputError, Predictor
+from rgat_bench import InputError, Predictor, RunError
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
+from rgat_bench.engine.local_backend import LocalBackend
+from rgat_bench.importing import importer
 from tests.plugins import Plain
 from tests.users import (
     RELATIONS,
@@ -95,8 +97,11 @@ def test_with_fanouts_new_nodes_draw_what_they_would_in_the_grown_graph(backend,
         close(small.predict(ids, new_nodes=rows, new_edges=ends), large.predict(ids))
 
 
-@pytest.mark.parametrize("degree", [300, 5000])
-def test_a_new_hub_may_have_more_edges_than_any_node_had(degree):
+@pytest.mark.parametrize("degree", [300, 5000, 50_000])
+def test_a_new_hub_with_more_edges_than_any_node_had_stays_on_the_kernels(
+    degree, monkeypatch, checked_kernels
+):
+    monkeypatch.delattr(LocalBackend, "_on_reference_model")
     data, module, rows = plain_graph(), sage(), torch.randn(1, 12)
     ends = torch.stack([torch.randint(150, [degree]), torch.full([degree], 150)])
     with opened(module, data) as predictor:
@@ -164,6 +169,57 @@ def test_each_type_can_be_asked_for_grown_and_updated(backend):
             )
 
 
+def test_another_type_is_answered_without_importing_the_module_again(monkeypatch):
+    module = typed_sage(data := typed_graph())
+    expected = module(data.x_dict, data.edge_index_dict)["item"].detach()
+    with opened(module, data) as predictor:
+        for step in ("fit_module", "find_localities", "trace"):
+            monkeypatch.delattr(importer, step)
+        threads = threading.active_count()
+        close(predictor.predict(node_type="item"), expected)
+        assert threading.active_count() == threads
+
+
+def test_an_optional_argument_that_would_change_only_another_type_refuses_only_that():
+    class WeighsItems(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.relation = next(r for r in RELATIONS if r[::2] == ("user", "item"))
+            self.users, self.items = torch.nn.Linear(12, 5), pyg.GraphConv((12, 21), 5)
+
+        def forward(self, x_dict, edge_index_dict, edge_weight_dict=None):
+            weights = edge_weight_dict and edge_weight_dict[self.relation]
+            ends = x_dict["user"], x_dict["item"]
+            items = self.items(ends, edge_index_dict[self.relation], weights)
+            return {"user": self.users(x_dict["user"]), "item": items}
+
+    data, module = typed_graph(), WeighsItems()
+    data[module.relation].edge_weight = torch.rand(data[module.relation].num_edges)
+    with opened(module, data) as predictor:
+        close(predictor.predict(), module.users(data["user"].x).detach())
+        with pytest.raises(InputError, match="edge_weight, which would change the output"):
+            predictor.predict(node_type="item")
+
+
+def test_a_backend_that_cannot_follow_an_update_gives_no_stale_answer():
+    class MadeOnce(Plain):
+        made = iter([True, False, True])
+
+        def __init__(self, workload):
+            if not next(self.made):
+                raise MemoryError
+            super().__init__(workload)
+
+    data, module = plain_graph(), sage()
+    with opened(module, data, backend=MadeOnce) as predictor:
+        with pytest.raises(MemoryError):
+            predictor.update([0], data.x[1:2])
+        with pytest.raises(RunError, match="could not be made again"):
+            predictor.predict([0])
+        predictor.update([0], data.x[:1])
+        close(predictor.predict(), whole_graph_output(module, data))
+
+
 @pytest.mark.parametrize(
     ("kind", "backend"),
     [("sage", None), ("sage", Plain), ("not taken over", None), ("not local", None)],
@@ -205,7 +261,7 @@ def test_a_call_of_many_batches_sees_all_of_an_update_or_none(monkeypatch):
     data, module, stop = plain_graph(), sage(), threading.Event()
     versions = [data.x.clone(), torch.randn(150, 12)]
     expected = [whole_graph_output(module, Data(x, data.edge_index)) for x in versions]
-    monkeypatch.setattr(FusedCpuBackend, "predict_at_once", lambda *_: None)
+    monkeypatch.setattr(FusedCpuBackend, "prefers_one_pass", lambda *_: False)
 
     def ask(ids):
         seen = set()
@@ -299,7 +355,7 @@ def test_a_layer_that_has_no_one_output_is_refused():
 
 
 def test_r_gats_last_layer_gives_what_its_classifier_reads(golden):
-    classifier, ids = golden.model.frozen_network().classifier, golden.dataset.query_nodes
+    classifier, ids = golden.model.frozen_network().classifier, golden.dataset.task.query_nodes
     with Predictor(**golden.options, layer="layers.2", device="cpu") as predictor:
         logits = predictor.predict(ids) @ classifier.terms[0].weights.T + classifier.bias
         with pytest.raises(InputError, match="only for paper"):

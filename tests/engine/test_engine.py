@@ -1,10 +1,9 @@
-"""The engine cuts, merges and answers its clients' ids, with no LoadGen."""
+"""The engine answers requests, with no LoadGen."""
 
 import gc
 import subprocess
 import sys
 import weakref
-from concurrent.futures import Future
 from contextlib import closing
 
 import numpy as np
@@ -12,71 +11,25 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rgat_bench import Capabilities, InputError
-from rgat_bench.engine.batching import Batcher, Client
-from rgat_bench.engine.calls import Call
 from rgat_bench.engine.engine import Engine
+from rgat_bench.engine.requests import Request
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import RunError
 from tests.plugins import Plain
 
 
-def drained(batcher):
-    (done := Future()).set_result(None)
-    return list(batcher.work(done))
-
-
-def batches_of(*requests):
-    batcher = Batcher(1, merges_calls=True)
-    for client, ids in requests:
-        batcher.put_ids(client, np.array(ids), [-each for each in ids], batch_size=3)
-    batches = drained(batcher)
-    assert all((-batch.ids).tolist() == batch.tags for batch in batches)
-    return [(batch.number, batch.ids.tolist()) for batch in batches]
-
-
-def test_one_clients_requests_are_merged_in_order_and_anothers_are_kept_apart():
-    one, other = Client(print), Client(print)
-    found = batches_of((one, [1]), (one, [2, 3, 4, 5]), (other, [6]), (one, [7]))
-    assert found == [(0, [1, 2, 3]), (1, [4, 5]), (0, [6]), (2, [7])]
-
-
-def test_queries_for_an_endpoint_are_never_merged():
-    batcher, client = Batcher(1, merges_calls=False, merges_queries=False), Client(print)
-    for ids in ([1], [2], [3, 4, 5, 6]):
-        batcher.put_ids(client, np.array(ids), ids, batch_size=3)
-    assert [batch.tags for batch in drained(batcher)] == [[1], [2], [3, 4, 5], [6]]
-
-
-def test_the_ids_of_a_client_that_has_failed_are_dropped():
-    failed = Client(print)
-    failed.end(ValueError())
-    assert batches_of((failed, [1]), (Client(print), [2])) == [(0, [2])]
-
-
-@pytest.mark.parametrize(
-    ("merges", "expected"),
-    [
-        (True, [[[1, 2, 3]], [[8], [9]], [[10, 11]], [[4, 5, 6]], [[7]]]),
-        (False, [[[1, 2, 3]], [[8]], [[9]], [[10, 11]], [[4, 5, 6]], [[7]]]),
-    ],
-)
-def test_calls_are_merged_whole_and_a_large_one_gives_way_after_each_batch(merges, expected):
-    batcher = Batcher(1, merges)
-    for ids in (range(1, 8), [8], [9], [10, 11]):
-        batcher.put(Call(np.array(ids), 3, print))
-    assert [[piece.ids.tolist() for piece in work.pieces] for work in drained(batcher)] == expected
-
-
 def test_an_engine_gives_the_references_logits_and_then_closes(golden):
     settings = EngineSettings.of(golden.options | {"device": "cpu", "max_batchsize": 7})
     with closing(Engine.open(settings)) as engine:
-        assert_allclose(engine.predict(golden.dataset.query_nodes), golden.logits, atol=1e-4)
+        assert_allclose(
+            engine.answer(Request(golden.dataset.task.query_nodes)), golden.logits, atol=1e-4
+        )
         with pytest.raises(IndexError):
-            engine.predict(np.array([10**6]))
-        assert len(engine.predict(np.arange(9))) == 9
+            engine.answer(Request(np.array([10**6])))
+        assert len(engine.answer(Request(np.arange(9)))) == 9
         assert [each.kind for each in engine.describe().optimisations] == ["algebra"]
     with pytest.raises(InputError, match="closed"):
-        engine.predict(np.arange(2))
+        engine.answer(Request(np.arange(2)))
 
 
 @pytest.mark.parametrize("factor", [1, 1.01])
@@ -113,7 +66,7 @@ def test_an_answer_with_a_missing_row_is_an_error(golden):
 
     settings = EngineSettings.of(golden.options | {"backend": DropsARow, "device": "cpu"})
     with closing(Engine.open(settings)) as engine, pytest.raises(RunError, match="answered 3 ids"):
-        engine.predict(np.arange(3))
+        engine.answer(Request(np.arange(3)))
 
 
 def test_a_calls_answers_are_freed_without_the_garbage_collector(golden):
@@ -130,7 +83,7 @@ def test_a_calls_answers_are_freed_without_the_garbage_collector(golden):
         settings = EngineSettings.of(golden.options | {"backend": Watched, "device": "cpu"})
         with closing(Engine.open(settings)) as engine:
             for _ in range(5):
-                engine.predict(np.arange(3))
+                engine.answer(Request(np.arange(3)))
         assert [output() for output in outputs] == [None] * 5
     finally:
         gc.enable()
@@ -150,7 +103,7 @@ settings = RunSettings.of({"dataset_path": sys.argv[1], "backend": "null"})
 engine = Engine.open(settings.for_engine(), owns_process=True)
 rules = rules_for(settings, read_confs(settings), engine.choices.dataset)
 gc.disable()
-offline_rate(Runner(engine), rules, 0.01)
+offline_rate(Runner(engine, engine.choices.scoring()), rules, 0.01)
 engine.close()
 engine = weakref.ref(engine)
 for thread in set(threading.enumerate()) - {threading.current_thread()}:

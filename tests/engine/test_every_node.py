@@ -25,12 +25,15 @@ from tests.support import cases, expected_logits, logits_of, random_graph, rando
 from tests.users import (
     as_if_trained,
     awkward_graph,
+    backend_of,
     plain_graph,
     sage,
     typed_graph,
     typed_sage,
     whole_graph_output,
 )
+
+pytestmark = pytest.mark.usefixtures("checked_kernels")
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def with_every_edge(workload):
 
 
 def by_layers(backend, seeds):
-    return backend._layer_by_layer(np.asarray(seeds, np.int64), lambda step: step.run())
+    return backend._layer_by_layer(np.asarray(seeds, np.int64))
 
 
 @given(cases())
@@ -132,12 +135,12 @@ def test_a_pass_holds_two_layers_of_rows_and_nothing_for_an_edge():
     def peak(degree, layers):
         module, graph = pyg.GCN(12, 128, layers, 5), ring(4_000, degree)
         with Predictor(dataset=graph, model=module, device="cpu") as predictor:
-            backend, seen = predictor._first.engine.backend.backend, []
+            backend, seen = backend_of(predictor), []
             by_layers(backend, np.arange(4_000))
             tracemalloc.start()
             backend._layer_by_layer(
                 np.arange(4_000),
-                lambda step: (step.run(), seen.append(tracemalloc.get_traced_memory()[0])),
+                lambda _: seen.append(tracemalloc.get_traced_memory()[0]),
             )
             tracemalloc.stop()
         return seen[0], seen[-1]
@@ -176,16 +179,16 @@ class Counting(fused.FusedCpuBackend):
         super().__init__(workload)
         self.sizes, self.passes, self.concurrency = [], 0, 1
 
-    def predict(self, seeds):
+    def answer_batch(self, batch):
         if BATCH_NUMBER.get() >= 0:  # warming up has negative numbers
-            self.sizes.append(len(seeds))
-        return super().predict(seeds)
+            self.sizes.append(len(batch.ids))
+        return super().answer_batch(batch)
 
-    def _layer_by_layer(self, seeds, run):
+    def _layer_by_layer(self, seeds, after_step=None):
         self.passes += BATCH_NUMBER.get() >= 0
-        return super()._layer_by_layer(seeds, run)
+        return super()._layer_by_layer(seeds, after_step)
 
-    def predict_at_once(self, seeds, run):
+    def prefers_one_pass(self, ids):
         raise AssertionError
 
     def describe(self):

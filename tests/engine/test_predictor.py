@@ -9,10 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from rgat_bench import Backend, InputError, Predictor, train
-from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.checking.kernels import require_agreement
 from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.loading import load_workload
+from rgat_bench.engine.loading import load_store
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import KernelError
@@ -25,7 +24,7 @@ from tests.users import assert_own_answer, hashed_ids, plain_graph, sage, whole_
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
 def test_it_gives_the_references_logits_on_igbh(golden, backend, device):
     with Predictor(**golden.options, backend=backend, device=device, max_batchsize=24) as predictor:
-        logits = predictor.predict(golden.dataset.query_nodes)
+        logits = predictor.predict(golden.dataset.task.query_nodes)
     assert_close(logits, torch.from_numpy(golden.logits), rtol=0, atol=1e-4)
 
 
@@ -133,8 +132,8 @@ def test_a_copy_that_does_not_fit_is_refused_and_a_run_makes_none(monkeypatch):
     with pytest.raises(InputError, match=r"a copy of node's features needs 7\.2 kB"):
         Predictor(**mine)
     Predictor(**mine, feature_dtype="bf16").close()
-    workload = load_workload(resolve(EngineSettings.of(mine), owns_process=True), Stopwatch())
-    assert workload.features["node"].rows.data_ptr() == data.x.data_ptr()
+    store = load_store(resolve(EngineSettings.of(mine), owns_process=True))
+    assert store.current.features["node"].rows.data_ptr() == data.x.data_ptr()
 
 
 def _in_a_fork(job):
@@ -165,7 +164,7 @@ def test_after_a_fork_a_gpu_is_refused(monkeypatch):
         return True
 
     with Predictor(dataset=plain_graph(), model=sage()) as predictor:
-        monkeypatch.setattr("rgat_bench.engine.targets.is_gpu", lambda device: True)
+        monkeypatch.setattr("rgat_bench.engine.engine.is_gpu", lambda device: True)
         assert _in_a_fork(is_refused)
 
 
@@ -193,6 +192,6 @@ def test_the_check_of_a_devices_kernels_notices_one_spoilt_row_in_a_full_batch(g
             return super().predict(seeds).index_fill(0, torch.tensor(9), torch.nan)
 
     settings = EngineSettings.of(golden.options | {"backend": SpoilsARow, "device": "cpu"})
-    local = Engine(resolve(settings)).backend
+    local = Engine(resolve(settings)).backend_for()
     with pytest.raises(KernelError, match="differs from the plain model"):
         require_agreement(local.choices, local.workload, local.backend, 1e-4)

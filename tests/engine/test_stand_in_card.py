@@ -203,7 +203,7 @@ def test_fanouts_beyond_the_gpus_sampler_go_to_pyg(card, tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", [None, "wrong answers", "fault"])
-def test_a_predictor_in_inference_mode_falls_back_unless_cuda_is_spoilt(card, tiny, trouble):
+def test_a_predictor_in_inference_mode_falls_back_unless_cuda_is_not_finite(card, tiny, trouble):
     options = {name: value for name, value in tiny.items() if name != "accuracy"}
     card(trouble=trouble)
 

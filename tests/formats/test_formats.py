@@ -73,5 +73,5 @@ def test_stores_with_edge_data_give_each_edge_its_own_and_stay_unchanged(monkeyp
         (u, v), (weight,) = dataset.graph.adjacency[ONLY_RELATION].edge_index(), dataset.attributes
         assert len(u) == 30
         assert dataset.stored_attribute(weight).tolist() == (100 * u + v).tolist()
-        assert dataset.given_labels().ravel().tolist() == [node + 0.5 for node in range(8)]
+        assert dataset.task.given_labels().ravel().tolist() == [node + 0.5 for node in range(8)]
     assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before

@@ -184,7 +184,7 @@ def test_any_bytes_in_a_shared_manifest_give_a_dataset_or_an_input_error(
         file.write_bytes(content)
         with suppress(InputError):
             dataset = SharedDataset("a")
-            NeighbourSampler(dataset.graph, dataset.seed_type).sample(dataset.query_nodes)
+            NeighbourSampler(dataset.graph, dataset.task.node_type).sample(dataset.task.query_nodes)
             if has_checksums:
                 assert_same_dataset(dataset, IGBH(igbh, feature_dtype="int8"))
 

@@ -18,7 +18,7 @@ LOG = Path("log.json")
 @pytest.fixture
 def labels(small):
     dataset = IGBH(small["dataset_path"])
-    return dataset.labels_of(dataset.query_nodes)
+    return dataset.task.labels_of(dataset.task.query_nodes)
 
 
 def write_log(answers, dtype="int64"):

@@ -14,7 +14,7 @@ import rgat_bench
 from rgat_bench import InputError, RunError
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.graph.tasks import Task
+from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.metrics import scores_of
 from tests.users import Around, plain_graph, whole_graph_output
 
@@ -33,8 +33,7 @@ def mean_precision(truth, scores):
 def task_for(labels, outputs, metric=None):
     data, rows = plain_graph(), np.array(labels)
     data.y = torch.tensor(np.resize(rows, (150, *rows.shape[1:])))
-    (dataset := open_dataset(DataSettings.of({"dataset": data}))).fit_to(outputs)
-    return Task.of(dataset, metric)
+    return Scoring.of(open_dataset(DataSettings.of({"dataset": data})), outputs, metric)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_the_outputs_and_the_labels_choose_the_task(labels, outputs, metric, kin
 )
 def test_labels_that_do_not_fit_are_named(labels, outputs, metric, message):
     with pytest.raises(InputError, match=message):
-        task_for(labels, outputs, metric).require_labels(np.arange(150), "scoring")
+        task_for(labels, outputs, metric).require_labels("scoring")
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3))
@@ -80,7 +79,9 @@ def test_rankings_follow_their_definitions_with_ties_and_missing_labels(seed, ou
     rng = np.random.default_rng(seed)
     truth, logits = rng.choice([0, 1, NAN], (40, outputs)), rng.integers(-3, 4, (40, outputs))
     truth[:2] = [[0], [1]]
-    found = scores_of(Task(None, "yes or no", "roc-auc", True, truth), np.arange(40), logits)
+    found = scores_of(
+        Scoring(None, truth.shape[1], "yes or no", "roc-auc", True, truth), np.arange(40), logits
+    )
     known = [(t[t >= 0], s[t >= 0]) for t, s in zip(truth.T, logits.T, strict=True)]
     assert found["roc_auc"] == pytest.approx(np.mean([pairwise_auc(*each) for each in known]))
     assert found["average_precision"] == pytest.approx(

@@ -77,7 +77,7 @@ def test_the_example_model_learns_the_example_readers_graph():
     dataset = PygDataset(names["read_forum"](Path(), "forum"), Path(), "forum", Preparation())
     trainer = Trainer(names["Summing"], names["Summing"].recipe, dataset)
     trainer.train()
-    assert trainer.evaluate(dataset.query_nodes) == 1
+    assert trainer.evaluate(dataset.task.query_nodes) == 1
 
 
 @pytest.mark.slow

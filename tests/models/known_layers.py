@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch_geometric import nn as pyg
 
 from rgat_bench import Predictor
-from tests.users import awkward_graph
+from tests.users import awkward_graph, backend_of
 
 W, TYPES = 12, 4
 
@@ -141,7 +141,7 @@ def assert_exact_on_fused(module, expected, data, share=1e-4, **options):
         dataset=data, model=module, **{"backend": "fused", "device": "cpu"} | options
     ) as predictor:
         for max_edges in 10**9, 0:
-            predictor._first.engine.backend.backend._max_edges = max_edges
+            backend_of(predictor)._max_edges = max_edges
             for ids in [5], [20, 7, 47, 20, 33], range(len(expected)):
                 bound = share * float(expected.abs().max())
                 assert_close(predictor.predict(ids), expected[ids], rtol=0, atol=bound)

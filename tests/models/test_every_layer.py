@@ -12,6 +12,8 @@ from torch_geometric import nn as pyg
 
 from tests.users import SUBGRAPH, WHOLE_GRAPH, assert_own_answer, awkward_graph, whole_graph_output
 
+pytestmark = pytest.mark.usefixtures("checked_kernels")
+
 W = 8
 
 

@@ -184,7 +184,7 @@ def test_verify_judges_by_the_users_own_object(reversing_the_types, monkeypatch)
     from rgat_bench.analysis.verifying import verify_engine
     from rgat_bench.engine.settings import EngineSettings
 
-    monkeypatch.setattr("rgat_bench.importing.planning.require_own_answer", lambda *_: None)
+    monkeypatch.setattr("rgat_bench.importing.importer.require_own_answer", lambda *_: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     module = Joined(data := featureless_first())
     options = {"dataset": data, "model": module, "node_type": "user", "device": "cpu"}

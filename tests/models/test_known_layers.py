@@ -21,6 +21,8 @@ from tests.models.known_layers import (
 )
 from tests.users import typed_graph
 
+pytestmark = pytest.mark.usefixtures("checked_kernels")
+
 QUICK = ("weighted GCNConv", "GATv2Conv with features", "RGCNConv with bases", "APPNP")
 ONE_OF_EACH_KERNEL = [
     ["GraphConv with signed weights", "SAGEConv by max", "GATConv with features"],

@@ -17,7 +17,7 @@ from torch_geometric.utils import to_undirected
 from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.backend import ON_GPU
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.loading import load_workload
+from rgat_bench.engine.loading import load_store, workload_for
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from tests import users
@@ -287,7 +287,8 @@ def test_a_relation_that_heteroconv_would_skip_is_refused():
 
 def _workload(module, data, **options):
     settings = EngineSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
-    return load_workload(resolve(settings), Stopwatch())
+    choices = resolve(settings)
+    return workload_for(choices, load_store(choices), Stopwatch())
 
 
 def _with_leftover_memory(module, value):

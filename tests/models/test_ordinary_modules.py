@@ -193,7 +193,7 @@ def test_r_gats_weights_load_from_under_a_prefix_and_beside_notes(golden):
     weights = {f"module.{key}": value for key, value in state.items()}
     torch.save({"state_dict": weights, "args": argparse.Namespace(lr=np.float32(1))}, "RGAT.pt")
     with Predictor(**golden.options | {"model_path": "RGAT.pt"}, device="cpu") as predictor:
-        found = predictor.predict(golden.dataset.query_nodes)
+        found = predictor.predict(golden.dataset.task.query_nodes)
     np.testing.assert_allclose(found, golden.logits, atol=1e-4)
 
 

@@ -20,14 +20,14 @@ def plain_logits(model, sampler, tables, seeds):
 def test_reproduces_the_references_logits(golden):
     dataset = golden.dataset
     sampler = NeighbourSampler(dataset.graph, "paper")
-    logits = plain_logits(golden.model, sampler, dataset.features, dataset.query_nodes)
+    logits = plain_logits(golden.model, sampler, dataset.features, dataset.task.query_nodes)
     assert_allclose(logits, golden.logits, rtol=0, atol=1e-4)
 
 
 def test_reversed_fanouts_change_the_golden_answer(golden):
     dataset = golden.dataset
     sampler = NeighbourSampler(dataset.graph, "paper", (5, 10, 15))
-    logits = plain_logits(golden.model, sampler, dataset.features, dataset.query_nodes[-1:])
+    logits = plain_logits(golden.model, sampler, dataset.features, dataset.task.query_nodes[-1:])
     assert logits[0].numpy() != pytest.approx(golden.logits[-1], abs=1e-3)
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.graph.topology import Attribute, Relation, Schema
-from rgat_bench.importing import planning
+from rgat_bench.importing import importer
 from rgat_bench.network.description import (
     Aggregator,
     Attention,
@@ -74,12 +74,12 @@ def test_a_rewriting_that_does_not_fit_never_reaches_the_kernels(monkeypatch):
 
 
 def test_a_module_whose_description_does_not_fit_runs_as_it_is(monkeypatch):
-    def with_unread_junk(*arguments, trace=planning.trace):
-        network = trace(*arguments)
-        network.layers[-1]["shop"] = Update([MEAN], torch.zeros(4))
-        return network
+    def with_unread_junk(*arguments, trace=importer.trace):
+        traced = trace(*arguments)
+        traced["user"].layers[-1]["shop"] = Update([MEAN], torch.zeros(4))
+        return traced
 
-    monkeypatch.setattr(planning, "trace", with_unread_junk)
+    monkeypatch.setattr(importer, "trace", with_unread_junk)
     predictor = assert_own_answer(typed_sage(data := typed_graph()), data)
     assert predictor.backend == "pyg"
     assert "is not a relation into this type" in predictor.network

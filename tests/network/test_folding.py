@@ -50,7 +50,7 @@ def opened(data, module, **options):
 
 
 def backend_of(predictor):
-    return predictor._first.engine.backend.backend
+    return predictor._engine.backend_for().backend
 
 
 def folded_terms(predictor):

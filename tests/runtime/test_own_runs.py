@@ -98,7 +98,7 @@ def test_a_module_runs_on_igbh(small):
     edges = {tuple(r): torch.tensor(a.edge_index()) for r, a in dataset.graph.adjacency.items()}
     module = pyg.to_hetero(pyg.GraphSAGE(32, 8, 2, 19), (list(x), list(edges))).eval()
     result = run(small["dataset_path"], model=module, accuracy=True, device="cpu")
-    assert answers() == module(x, edges)["paper"].argmax(1)[dataset.query_nodes].tolist()
+    assert answers() == module(x, edges)["paper"].argmax(1)[dataset.task.query_nodes].tolist()
     assert result.args["num_classes"] == 19
 
 

@@ -32,7 +32,7 @@ def test_a_response_thread_takes_the_answers_off_the_backends_threads(options, r
     dataset = IGBH(options["dataset_path"])
     indices, classes = read_answers(Path("output/mlperf_log_accuracy.json"))
     assert sorted(indices) == list(range(200))
-    assert (classes == dataset.query_nodes[indices] % 4).all()
+    assert (classes == dataset.task.query_nodes[indices] % 4).all()
 
 
 @pytest.mark.parametrize("backend", ["AnswersTooFew", "Raises"])

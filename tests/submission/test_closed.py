@@ -37,7 +37,7 @@ def validation_papers(small):
     dataset = IGBH(small["dataset_path"])
     subgraph = NeighbourSampler(dataset.graph, "paper").sample(np.arange(PAPERS))
     rows = {n: dataset.features[n].read(torch.from_numpy(ids)) for n, ids in subgraph.nodes.items()}
-    model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.class_count)
+    model = load_checkpoint(small["model_path"]).model_for(dataset.schema, dataset.task.class_count)
     with torch.no_grad():
         best = model(subgraph, rows, "paper").topk(2).values
     by_margin = (best[:, 0] - best[:, 1]).argsort()

@@ -62,7 +62,7 @@ def test_a_backend_that_answers_differently_under_load_is_caught(small):
     assert text("TEST01/verify_accuracy.txt").endswith("\nTEST FAIL\n")
 
     dataset, first = IGBH(small["dataset_path"]), dict(reversed(audited))
-    labels = dataset.labels_of(dataset.query_nodes)
+    labels = dataset.task.labels_of(dataset.task.query_nodes)
     for name, given in (("baseline", plain), ("compliance", first)):
         good = sum(int.from_bytes(bytes.fromhex(given[i]), "little") == labels[i] for i in first)
         assert f"good={good}, total={len(first)}\n" in text(f"TEST01/accuracy/{name}_accuracy.txt")

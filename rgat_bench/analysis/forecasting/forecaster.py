@@ -42,7 +42,7 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
         include={"device", "threads", "feature_dtype", "max_batchsize"}, exclude_none=True
     )
     choice = choose_backend(EngineSettings.of(options))
-    torch.set_num_threads(choice.request.threads)
+    torch.set_num_threads(choice.config.threads)
     require_writable(folder := settings.disk or cache_folder())
     require_space(folder, effort.disk_bytes, "measuring the disk")
     formats = _formats(choice)[: None if effort.other_formats else 1]
@@ -60,7 +60,7 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
     is_full = settings.papers == FULL_PAPERS
     return ForecastResult(
         time=int(time.time()),
-        system=describe_system(choice.request.device),
+        system=describe_system(choice.config.device),
         graph="IGBH-full" if is_full else f"a full-shaped graph of {settings.papers:,} papers",
         backend=str(choice.backend_name),
         max_batchsize=settings.max_batchsize,
@@ -78,7 +78,7 @@ def _is_ours(record: logging.LogRecord) -> bool:
 
 def _formats(choice: BackendChoice) -> list[tuple[str, str]]:
     """Lists (dtype, feature dtype): first the given pair, and then one for each format of rows."""
-    request = choice.request
+    request = choice.config
     usual = request.dtype if is_gpu(request.device) else "fp32"
     pairs = [(request.dtype, request.feature_dtype or usual)]
     if supported := Declaration.of(choice.backend_name).on(request.device):
@@ -100,7 +100,7 @@ class _Forecaster:
         memory: int,
     ) -> None:
         self._choice, self._effort, self._disk, self._memory = choice, effort, disk, memory
-        self._footprint, self._device = Footprint(settings.papers), choice.request.device
+        self._footprint, self._device = Footprint(settings.papers), choice.config.device
         self._timed = self._counted = probes.ProbeGraph(scratch / "timed", effort.timed_papers)
         papers = min(effort.counted_papers, settings.papers // _SMALLER_BY)
         if papers > self._timed.papers:
@@ -111,7 +111,7 @@ class _Forecaster:
         self._batch = min(settings.max_batchsize, enough)
 
     def forecast(self, options: dict[str, Any], dtype: str, rows: str) -> FormatForecast:
-        request, width = self._choice.request, self._effort.width
+        request, width = self._choice.config, self._effort.width
         options = options | {"dtype": dtype, "max_batchsize": self._batch}
         if (dtype, rows) != _formats(self._choice)[0]:  # a backend need not take this option
             options["feature_dtype"] = rows
@@ -183,7 +183,7 @@ class _Forecaster:
 
     def _is_nearer_memory(self, alone: probes.Timing, dtype: str, rows: str) -> bool:
         """Says whether a sample needs more of the memory's bandwidth than of the matrix units."""
-        peaks = Peaks(self._device, self._choice.request.threads, self._effort.seconds / 10)
+        peaks = Peaks(self._device, self._choice.config.threads, self._effort.seconds / 10)
         rates = PeakRates(
             operations_per_second=peaks.operations_per_second(dtype),
             bytes_per_second=peaks.bytes_per_second(),

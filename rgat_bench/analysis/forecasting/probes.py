@@ -65,9 +65,9 @@ class ProbeGraph:
         self.edges_per_second = edges / (time.perf_counter() - start)
 
     def reads(self, batch: int, disjoint: bool = False) -> Reads:
-        dataset, batch = self._dataset, min(batch, len(self._dataset.query_nodes))
-        sampler = NeighbourSampler(dataset.graph, dataset.seed_type, disjoint=disjoint)
-        batches = np.resize(dataset.query_nodes, (-(-_COUNTED_SAMPLES // batch), batch))
+        dataset, batch = self._dataset, min(batch, len(self._dataset.task.query_nodes))
+        sampler = NeighbourSampler(dataset.graph, dataset.task.node_type, disjoint=disjoint)
+        batches = np.resize(dataset.task.query_nodes, (-(-_COUNTED_SAMPLES // batch), batch))
         counts = np.zeros(3)
         for subgraph in map(sampler.sample, batches):
             for name, ids in subgraph.nodes.items():
@@ -93,12 +93,15 @@ class ProbeGraph:
     def _timing(self, options: dict[str, Any], sampling: str, seconds: float) -> Timing:
         files = {"user_conf": os.devnull, "audit_conf": os.devnull, "in_memory": True}
         settings, dataset = RunSettings.of(options | files | {"sampling": sampling}), self._dataset
-        shape = RGAT.recipe.shape(dataset.schema, dataset.class_count)
+        shape = RGAT.recipe.shape(dataset.schema, dataset.task.class_count)
         model = random_model(RGAT, dataset.schema, shape, seed=0)
         inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
         given = settings.for_engine(may_fall_back=True)
         with closing(Engine(combined(given, choose_backend(given), inputs, True))) as engine:
-            runner, rules = Runner(engine), rules_for(settings, read_confs(settings), dataset)
+            runner, rules = (
+                Runner(engine, engine.choices.scoring()),
+                rules_for(settings, read_confs(settings), dataset),
+            )
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
         work = needed_work(inputs, settings.sampling, runner.first_batches)
         rows = self.reads(engine.max_batchsize, sampling == "disjoint").rows

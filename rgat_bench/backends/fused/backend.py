@@ -4,7 +4,7 @@ import torch
 from packaging.version import Version
 
 from rgat_bench.backends.base import Backend, Workload
-from rgat_bench.backends.capabilities import Capabilities, Request
+from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.backends.fixed.inputs import can_fold
 from rgat_bench.backends.fused.cpu.instruction_sets import cpu_formats
 from rgat_bench.backends.fused.cpu.kernels.rowwise import ROW_KERNELS
@@ -33,10 +33,10 @@ class FusedOptions(Settings):
     )
 
 
-def _check_cpu(request: Request) -> None:
-    if request.threads > (cores := len(allowed_cpus())):
-        raise InputError(f"--threads {request.threads} is more than the {cores} cores available")
-    if request.options.get("autotune"):
+def _check_cpu(config: BackendConfig) -> None:
+    if config.threads > (cores := len(allowed_cpus())):
+        raise InputError(f"--threads {config.threads} is more than the {cores} cores available")
+    if config.options.get("autotune"):
         raise InputError("--autotune needs --device cuda; on a CPU, `tune` finds the best settings")
 
 
@@ -53,20 +53,20 @@ def triton_obstacle() -> str | None:
     return None
 
 
-def _check_gpu(request: Request) -> None:
+def _check_gpu(config: BackendConfig) -> None:
     if obstacle := triton_obstacle():
         raise KernelError(f"fused on cuda {obstacle}")
     if (capability := torch.cuda.get_device_capability()) < (8, 0):
         raise KernelError("fused on cuda needs an Ampere or later GPU")
-    if request.dtype == "fp8" and capability < FP8_CAPABILITY:
+    if config.dtype == "fp8" and capability < FP8_CAPABILITY:
         raise InputError("--dtype fp8 needs an Ada, Hopper or later GPU; int8 runs on this one")
-    check_gpu_formats(request)
+    check_gpu_formats(config)
 
 
-def check_gpu_formats(request: Request) -> None:
+def check_gpu_formats(config: BackendConfig) -> None:
     """The tensor cores multiply stored 8-bit rows as they are."""
-    if request.dtype not in FLOAT_FORMATS:
-        request.require(f"fused in {request.dtype}", feature_dtype=[request.dtype])
+    if config.dtype not in FLOAT_FORMATS:
+        config.require(f"fused in {config.dtype}", feature_dtype=[config.dtype])
 
 
 def _runs_on_gpu(network: Network) -> bool:

@@ -9,7 +9,7 @@ import torch
 import torch_geometric
 from torch import Tensor
 
-from rgat_bench.backends.base import Step, SubgraphBackend, Workload
+from rgat_bench.backends.base import Batch, Output, SubgraphBackend, Workload
 from rgat_bench.backends.capabilities import Capabilities
 from rgat_bench.backends.placement import (
     PlacedTable,
@@ -28,8 +28,8 @@ from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.host.devices import CPU, GPU, is_gpu
 from rgat_bench.host.machine import free_memory, has_private_limit
 from rgat_bench.importing.allocations import Allocations
-from rgat_bench.importing.imported import ImportedModule
-from rgat_bench.importing.running import APPROXIMATE
+from rgat_bench.importing.plans import NetworkPlan, SubgraphPlan, WholeGraphPlan
+from rgat_bench.importing.whole_graph import APPROXIMATE
 from rgat_bench.network.description import ALL_OPERATIONS
 from rgat_bench.network.interpreter import RowsByType
 from rgat_bench.records.results import Optimisation
@@ -47,8 +47,6 @@ _ON_CPU = Capabilities(
 
 
 class PygBackend(SubgraphBackend):
-    capabilities = _ON_CPU, replace(_ON_CPU, devices=[GPU], shards_features=False)
-
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._model, self._sampler = _model_of(workload), workload.sampler
@@ -66,27 +64,38 @@ class PygBackend(SubgraphBackend):
             self._optimisations = placement_of(placed)
             self._description["feature_dtype"] = workload.feature_dtype or workload.dtype
             threads = min(workload.threads, _MAX_GPU_THREADS)
-            if not workload.model.whole_graph_reason:  # one whole graph at a time is enough
-                self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
+            self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
         else:
             self._features, self.reads_features_in_place = workload.stored_features(), True
         self._streams = Pool(
             BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
         )
-        is_local, is_ours = (
-            workload.model.depends_only_on_reach,
-            type(self._sampler) is NeighbourSampler,
-        )
-        self.keeps_calls_apart = is_ours and (is_local or bool(workload.model.whole_graph_reason))
+        is_local = workload.model.is_local
+        self.keeps_calls_apart = is_local and type(self._sampler) is NeighbourSampler
         self._whole_pass = None
         if is_local and self._sampler.keeps_every_edge:
             self._whole_pass = WholePass(workload, self._whole_graph_forward())
 
+    def answer_batch(self, batch: Batch) -> Output:
+        sampler = self._sampler
+        if batch.is_pass and self._whole_pass:
+            return self._whole_pass.logits(batch.ids)
+        if batch.calls is None or sampler.disjoint or sampler.keeps_every_edge:
+            return self.predict(batch.ids)
+        with self._workload.stopwatch("sample"):
+            subgraph = sampler.sample(batch.ids, batch.calls)
+            sampled = PygBatch.of(subgraph, sampler.seed_type, self._workload.device)
+        with self._streams.take() as stream, stream.batch():
+            # A seed is a repeat only within its own call.
+            return self._run(
+                sampled._replace(seeds=sampler.seed_keys(batch.ids, batch.calls)), stream
+            )
+
+    def prefers_one_pass(self, ids: np.ndarray) -> bool:
+        return self._whole_pass is not None and self._whole_pass.is_less_work(ids)
+
     def predict(self, seeds: np.ndarray) -> Tensor:
-        model = self._workload.model
-        if model.whole_graph_reason:
-            return self._from_whole_graph(seeds)
-        if self._sampler.disjoint and not model.depends_only_on_reach and len(seeds) > 1:
+        if self._sampler.disjoint and not self._workload.model.is_local and len(seeds) > 1:
             return torch.cat([self.predict(seed) for seed in seeds[:, None]])  # or they would mix
         if (logits := self._logits_if_they_fit(seeds)) is not None:
             return logits
@@ -100,31 +109,6 @@ class PygBackend(SubgraphBackend):
         )
         memory = "GPU memory" if is_gpu(self._workload.device) else "--memory-limit"
         raise RunError(f"a batch of {len(seeds):,} does not fit in {memory}; {remedy}")
-
-    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> Tensor:
-        sampler = self._sampler
-        if sampler.disjoint or sampler.keeps_every_edge:
-            return self.predict(seeds)
-        with self._workload.stopwatch("sample"):
-            batch = PygBatch.of(
-                sampler.sample(seeds, calls), sampler.seed_type, self._workload.device
-            )
-        with self._streams.take() as stream, stream.batch():
-            # A seed is a repeat only within its own call.
-            return self._run(batch._replace(seeds=sampler.seed_keys(seeds, calls)), stream)
-
-    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
-        if self._workload.model.whole_graph_reason:
-            found = []
-            run(Step(lambda: found.append(self.predict(seeds).float().cpu().numpy()), 1.0))
-            return found.pop()
-        if self._whole_pass and self._whole_pass.is_less_work(seeds):
-            return self._whole_pass.logits(seeds)
-        return None
-
-    def close(self) -> None:
-        if self._whole_pass:
-            self._whole_pass.close()
 
     def optimisations(self) -> list[Optimisation]:
         return self._optimisations
@@ -142,18 +126,6 @@ class PygBackend(SubgraphBackend):
                 return _run(model, features, workload, batch, stream)
 
         return forward
-
-    def _from_whole_graph(self, seeds: np.ndarray) -> Tensor:
-        """Computes every node for each batch, since nothing may outlive one."""
-        counts = self._sampler.graph.node_counts
-        batch = PygBatch(seeds, {name: torch.arange(n) for name, n in counts.items()}, {}, {}, {})
-        with suppress(torch.cuda.OutOfMemoryError), self._streams.take() as stream, stream.batch():
-            return self._run(batch, stream)
-        reason = self._workload.model.whole_graph_reason
-        raise InputError(
-            f"the model must run on the whole graph, because {reason}, and that does not fit in "
-            f"GPU memory; give --device cpu, or else {APPROXIMATE}"
-        )
 
     def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
         is_limited = has_private_limit() and not is_gpu(self._workload.device)
@@ -183,6 +155,37 @@ class PygBackend(SubgraphBackend):
         return _run(self._model, self._features, self._workload, batch, stream)
 
 
+class WholeGraphBackend(PygBackend):
+    """Computes every node for each batch, since nothing may outlive one."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self.concurrency = 1  # one whole graph at a time is enough
+        self.keeps_calls_apart = True
+
+    def answer_batch(self, batch: Batch) -> Tensor:
+        return self.predict(batch.ids)
+
+    def predict(self, seeds: np.ndarray) -> Tensor:
+        counts = self._sampler.graph.node_counts
+        batch = PygBatch(seeds, {name: torch.arange(n) for name, n in counts.items()}, {}, {}, {})
+        with suppress(torch.cuda.OutOfMemoryError), self._streams.take() as stream, stream.batch():
+            return self._run(batch, stream)
+        raise InputError(
+            f"the model must run on the whole graph, because {self._workload.model.plan_reason}, "
+            f"and that does not fit in GPU memory; give --device cpu, or else {APPROXIMATE}"
+        )
+
+
+def create(workload: Workload) -> PygBackend:
+    is_whole = isinstance(workload.model, WholeGraphPlan)
+    return WholeGraphBackend(workload) if is_whole else PygBackend(workload)
+
+
+_ON_GPU = replace(_ON_CPU, devices=[GPU], shards_features=False)
+create.capabilities = _ON_CPU, _ON_GPU  # type: ignore[attr-defined]
+
+
 @torch.inference_mode()
 def _run(
     model: Callable[[PygBatch, RowsByType], Tensor],
@@ -205,13 +208,15 @@ def _require(size: int) -> None:
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
     model, dtype = workload.model, DTYPES[workload.dtype]
-    if not isinstance(model, ImportedModule) or model.runs_its_network:
-        network = model.frozen_network().map(lambda t: t.to(workload.device, dtype))
-        return PygModel(network, workload.sampler.seed_type)
-    runner = model.as_it_is(workload.device, dtype)
-    if whole := model.whole:
-        return lambda batch, x: runner.on_whole_graph(whole, x)[batch.seeds]
-    return lambda b, x: runner.on_subgraph(b.seeds, b.nodes, x, b.edge_index, b.subgraph)
+    if isinstance(model, WholeGraphPlan):
+        whole = model.prepared(workload.device, dtype)
+        return lambda batch, x: whole.run(x)[batch.seeds]
+    is_replaced = isinstance(model, NetworkPlan) and model.replaces_module
+    if isinstance(model, SubgraphPlan) and not is_replaced:
+        own = model.prepared(workload.device, dtype)
+        return lambda b, x: own.run(b.seeds, b.nodes, x, b.edge_index, b.subgraph)
+    network = model.frozen_network().map(lambda weights: weights.to(workload.device, dtype))
+    return PygModel(network, workload.sampler.seed_type)
 
 
 def _place(workload: Workload) -> dict[str, PlacedTable]:

@@ -1,8 +1,6 @@
 """Runs a model's own forward pass over the whole graph, where that is less work than batches."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from rgat_bench.backends.base import Workload
 from rgat_bench.backends.pyg.model import PygBatch
-from rgat_bench.graph.dataset import evenly_spaced
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Adjacency, Relation
 from rgat_bench.host.devices import CPU
 from rgat_bench.host.machine import free_memory
@@ -21,11 +19,8 @@ _BYTES_PER_EDGE = 32  # an edge index, and the two rows that it is made from
 
 
 class WholePass:
-    """Has a thread of its own, so that small calls go on meanwhile and one pass runs at a time."""
-
     def __init__(self, workload: Workload, forward: Callable[[PygBatch], Tensor]) -> None:
         self._workload, self._forward = workload, forward
-        self._thread = ThreadPoolExecutor(1, "whole graph")
         self._needed_bytes: int | None = None
         """Is known once a pass has been watched to its end."""
 
@@ -39,19 +34,14 @@ class WholePass:
         counts = {name: len(ids) for name, ids in some.nodes.items()}
         return _size(counts, some.edges) * len(seeds) > whole * size
 
-    def logits(self, seeds: np.ndarray) -> np.ndarray | None:
-        """Returns None if the pass does not fit in memory."""
+    def logits(self, seeds: np.ndarray) -> Tensor:
+        """Raises `MemoryError` if the pass does not fit."""
+        try:
+            return self._every_node()[seeds]
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
 
-        def rows() -> np.ndarray | None:
-            output = self._if_it_fits()
-            return None if output is None else output[seeds].float().cpu().numpy()
-
-        return self._thread.submit(rows).result()  # after a fork, the caller has no OpenMP threads
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
-
-    def _if_it_fits(self) -> Tensor | None:
+    def _every_node(self) -> Tensor:
         at_first, needed = free_memory(), 0
 
         def require(size: int) -> None:
@@ -60,17 +50,15 @@ class WholePass:
             if size > free:
                 raise MemoryError
 
-        with suppress(MemoryError, torch.cuda.OutOfMemoryError):
-            if self._needed_bytes is not None and 2 * self._needed_bytes < at_first:
-                return self._forward(self._batch())
-            edges = self._workload.sampler.graph.adjacency.values()
-            require(_BYTES_PER_EDGE * sum(len(sources) for _, sources in edges))
-            batch = self._batch()
-            with Allocations(require if self._workload.device == CPU else lambda _: None):
-                output = self._forward(batch)
-            self._needed_bytes = needed
-            return output
-        return None
+        if self._needed_bytes is not None and 2 * self._needed_bytes < at_first:
+            return self._forward(self._batch())
+        edges = self._workload.sampler.graph.adjacency.values()
+        require(_BYTES_PER_EDGE * sum(len(sources) for _, sources in edges))
+        batch = self._batch()
+        with Allocations(require if self._workload.device == CPU else lambda _: None):
+            output = self._forward(batch)
+        self._needed_bytes = needed
+        return output
 
     def _batch(self) -> PygBatch:
         sampler = self._workload.sampler

@@ -1,7 +1,7 @@
 """Serves a GraphBolt folder. Its edges and features are read in pieces, so they may be any size."""
 
+import copy
 import hashlib
-import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,23 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rgat_bench.datasets.feature_files import FeatureFile, constant_features
 from rgat_bench.datasets.graphbolt.edges import edge_source
-from rgat_bench.datasets.graphbolt.metadata import Array, Feature, NodeSet, Task, read_metadata
+from rgat_bench.datasets.graphbolt.metadata import Feature, read_metadata
+from rgat_bench.datasets.graphbolt.tasks import GraphBoltTask, holds_links, node_sets, read_array
 from rgat_bench.datasets.registry import GRAPHBOLT_METADATA
 from rgat_bench.datasets.selection import (
     MAX_CHOICES,
-    SelectingDataset,
     Selection,
     SeveralFeaturesError,
-    node_ids,
+    selected_type,
 )
 from rgat_bench.errors import InputError
-from rgat_bench.files.arrays import as_array, load_tensors, map_array
-from rgat_bench.graph.dataset import evenly_spaced
-from rgat_bench.graph.prepared_dataset import Preparation
+from rgat_bench.graph.prepared_dataset import Preparation, PreparedDataset
+from rgat_bench.graph.source import GraphForm, evenly_spaced
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Relation
@@ -35,64 +33,37 @@ from rgat_bench.graph.topology import ONLY_TYPE, Attribute, Relation
 _FEATURES = "feat"
 _LABELS = re.compile(r"(node_)?(labels?|y|class(es)?|targets?)|.*_(mask|labels?)", re.IGNORECASE)
 """A feature of such a name is an input only on request, since it would give the answers away."""
-_LINKS = ("node_pairs", "negative_srcs", "negative_dsts")
-_SEEDS = ("seeds", "seed_nodes")  # DGL renamed them in 2.1
 
 
-class GraphBoltDataset(SelectingDataset):
+class GraphBoltDataset(PreparedDataset):
     def __init__(self, path: Path, preparation: Preparation, selection: Selection) -> None:
         self._file = path if path.is_file() else path / GRAPHBOLT_METADATA
         self._folder, self._metadata = self._file.parent, read_metadata(self._file)
         super().__init__(self._folder, preparation, self._file.name)
         counts = {nodes.type: nodes.num for nodes in self._metadata.graph.nodes}
         self._check_types(counts)
-        self._classes = selection.min_classes
+        self._counts = counts
+        self._selection = selection
         self._inputs = {name: self._inputs_of(name, selection.node_features) for name in counts}
-        self.featureless = frozenset(name for name in counts if not self._inputs[name])
-        sets = (s for task in self._metadata.tasks for s in self._node_sets(task, counts))
+        self.form = GraphForm(featureless=frozenset(t for t in counts if not self._inputs[t]))
+        sets = (s for task in self._metadata.tasks for s in node_sets(self._file, task, counts))
         labelled = dict.fromkeys(nodes.type for nodes in sets if nodes.array("labels"))
-        self.select(str(self._file), counts, labelled, selection)
+        self.task = self._task_on(selected_type(str(self._file), counts, labelled, selection))
 
-    def fit_to(self, classes: int) -> None:
-        self._classes = classes
-        self._read_labels(classes)
-        super().fit_to(classes)
+    def for_outputs(self, outputs: int) -> "GraphBoltDataset":
+        dataset = copy.copy(self)
+        dataset._selection = self._selection._replace(min_classes=outputs)
+        dataset.task = dataset._task_on(self.task.node_type)
+        return dataset
 
-    def require_labels(self, nodes: np.ndarray, purpose: str) -> None:
-        self._task()
-        super().require_labels(nodes, purpose)
-
-    def given_labels(self) -> np.ndarray | None:
-        if len(self._tasks()) > 1:  # the model may yet decide
-            return None
-        labels = None
-        for nodes in self._node_sets(self._task(), [self.seed_type]):
-            if array := nodes.array("labels"):
-                seeds, values = self._seeds_of(nodes), self._read(array)
-                if values.shape[:1] != seeds.shape:
-                    raise InputError(f"{self._folder / array.path} needs one label for each seed")
-                rows = values.reshape(len(seeds), math.prod(values.shape[1:]))
-                if labels is None:
-                    shape = self._counts[self.seed_type], rows.shape[1]
-                    labels = np.full(shape, np.nan, np.promote_types(rows.dtype, np.float32))
-                if rows.shape[1] != labels.shape[1]:
-                    raise InputError(
-                        f"{self._folder / array.path} has another width than the other labels"
-                    )
-                labels[seeds] = rows
-        return labels
-
-    def stated_classes(self) -> int | None:
-        return self._task().num_classes if len(self._tasks()) == 1 else None
-
-    def given_split(self, split: str) -> np.ndarray | None:
-        sets = [nodes for nodes in self._task().sets()[split] if nodes.type == self.seed_type]
-        return np.concatenate(list(map(self._seeds_of, sets))) if sets else None
+    def _task_on(self, node_type: str) -> GraphBoltTask:
+        count = self._counts[node_type]
+        return GraphBoltTask(self._file, self._metadata.tasks, node_type, count, self._selection)
 
     def node_attribute(self, node_type: str, name: str) -> Any:
         for feature in self._metadata.feature_data:
             if (feature.domain, feature.type, feature.name) == ("node", node_type, name):
-                return self._read(feature, kinds="biufSU")
+                return read_array(self._file, feature, kinds="biufSU")
         return None
 
     @cached_property
@@ -100,10 +71,12 @@ class GraphBoltDataset(SelectingDataset):
         found = {}
         for attribute, feature in self._listed_attributes.items():
             if attribute.is_of_edges:
-                found[attribute] = np.atleast_1d(self._read(feature))
+                found[attribute] = np.atleast_1d(read_array(self._file, feature))
                 continue
             with suppress(InputError):  # few models take one, so it may be text or be absent
-                if (values := self._read(feature)).shape[:1] == (self._counts[feature.type],):
+                if (values := read_array(self._file, feature)).shape[:1] == (
+                    self._counts[feature.type],
+                ):
                     found[attribute] = values
         return found
 
@@ -178,7 +151,9 @@ class GraphBoltDataset(SelectingDataset):
         used += [f.type for f in self._metadata.feature_data if f.domain == "node"]
         sets = (s for task in self._metadata.tasks for split in task.sets().values() for s in split)
         used += [
-            nodes.type for nodes in sets if ":" not in nodes.type and not self._holds_links(nodes)
+            nodes.type
+            for nodes in sets
+            if ":" not in nodes.type and not holds_links(self._file, nodes)
         ]
         if unknown := [name for name in used if name not in counts]:
             raise InputError(f"{self._file} uses the node type {unknown[0]}, and does not list it")
@@ -197,68 +172,11 @@ class GraphBoltDataset(SelectingDataset):
         )
 
     def _feature_source(self, feature: Feature) -> FeatureSource:
-        file, values = self._folder / feature.path, self._read(feature)
+        file, values = self._folder / feature.path, read_array(self._file, feature)
         count = self._counts[feature.type]
         if values.shape[:1] != (count,) or values.ndim > 2 or 0 in values.shape[1:]:
             raise InputError(f"{file} has shape {values.shape}, not ({count}, features)")
         return FeatureFile(file, values if values.ndim == 2 else values[:, None]).source()
-
-    def _node_sets(self, task: Task, types: Collection[str]) -> list[NodeSet]:
-        """Leaves out the sets of a task that predicts links, whose seeds are pairs."""
-        sets = (nodes for split in task.sets().values() for nodes in split if nodes.type in types)
-        return [nodes for nodes in sets if not self._holds_links(nodes)]
-
-    def _holds_links(self, nodes: NodeSet) -> bool:
-        return bool(nodes.array(*_LINKS)) or self._read(self._seed_array(nodes)).shape[1:] not in (
-            (),
-            (1,),
-        )
-
-    def _tasks(self) -> list[Task]:
-        """Lists the tasks that could be meant."""
-        tasks = [t for t in self._metadata.tasks if self._node_sets(t, [self.seed_type])]
-        if name := self._selection.task:
-            if not (named := [task for task in tasks if task.name == name]):
-                known = ", ".join(task.name or "one without a name" for task in tasks) or "none"
-                raise InputError(
-                    f"{self._file} has no task {name} on {self.seed_type}; it has {known}"
-                )
-            return named
-        fitting = [task for task in tasks if tasks[1:] and self._classes_of(task) == self._classes]
-        return fitting or tasks
-
-    def _task(self) -> Task:
-        if len(tasks := self._tasks()) > 1:
-            names = ", ".join(task.name or "one without a name" for task in tasks)
-            raise InputError(
-                f"{self._file} has {len(tasks)} tasks on {self.seed_type} that could be meant; "
-                f"choose one with --task: {names}"
-            )
-        return tasks[0] if tasks else Task()
-
-    def _classes_of(self, task: Task) -> int:
-        arrays = (nodes.array("labels") for nodes in self._node_sets(task, [self.seed_type]))
-        largest = (np.nan_to_num(self._read(array)).max(initial=0) for array in arrays if array)
-        return task.num_classes or 1 + int(max(largest, default=-1))
-
-    def _seed_array(self, nodes: NodeSet) -> Array:
-        if not (array := nodes.array(*_SEEDS)):
-            names = ", ".join(array.name or "one without a name" for array in nodes.data)
-            raise InputError(f"{self._file} has a set of nodes with no `seeds`, only {names}")
-        return array
-
-    def _seeds_of(self, nodes: NodeSet) -> np.ndarray:
-        array = self._seed_array(nodes)
-        count, where = self._counts[nodes.type], str(self._folder / array.path)
-        return node_ids(self._read(array).reshape(-1), count, where, nodes.type)
-
-    def _read(self, array: Array, kinds: str = "biuf") -> np.ndarray:
-        file = self._folder / array.path
-        if array.format == "numpy":
-            return np.asarray(map_array(file, kinds=kinds))
-        if not isinstance(tensor := load_tensors(file, mapped=True), torch.Tensor):
-            raise InputError(f"{file} must hold one tensor")
-        return as_array(tensor)
 
 
 def _spellings(feature: Feature) -> set[str]:

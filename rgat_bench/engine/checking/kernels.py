@@ -20,7 +20,7 @@ from rgat_bench.engine.checking.comparing import (
 from rgat_bench.engine.checking.oracle import given_rows, oracle_for
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import KernelError
-from rgat_bench.graph.dataset import evenly_spaced
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Graph
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
@@ -31,9 +31,9 @@ _MARGIN = 2  # a fault is far beyond the tolerance, and `verify` judges what is 
 def require_agreement(
     choices: Choices, workload: Workload, backend: Backend, tolerance: float
 ) -> None:
-    dataset, size = choices.dataset, workload.max_batchsize
-    hubs = hubs_for(workload.sampler.graph, dataset.seed_type)[:size]
-    seeds = np.resize(evenly_spaced(dataset.node_counts[dataset.seed_type], size), size)
+    dataset, size = choices.source, workload.max_batchsize
+    hubs = hubs_for(workload.sampler.graph, workload.sampler.seed_type)[:size]
+    seeds = np.resize(evenly_spaced(dataset.node_counts[workload.sampler.seed_type], size), size)
     seeds[: len(hubs)] = hubs
     places = np.union1d(np.arange(len(hubs)), evenly_spaced(size, _COMPARED - len(hubs) + 1))
 
@@ -54,7 +54,7 @@ def require_agreement(
     typical, what = typical_logit([compared]), f"{choices.backend_name} on {workload.device}"
     if (errors := relative_errors(compared, typical)).max() > _MARGIN * tolerance:
         raise KernelError(
-            f"{what} differs from the plain model for {dataset.seed_type} "
+            f"{what} differs from the plain model for {workload.sampler.seed_type} "
             f"{seeds[places[int(errors.argmax())]]}, by {errors.max():.2g} of its largest logit"
         )
     if first.ndim == 1:  # a class may change with the rounding

@@ -18,14 +18,15 @@ from rgat_bench.engine.checking.comparing import (
 )
 from rgat_bench.engine.checking.kernels import require_agreement
 from rgat_bench.engine.checking.oracle import Oracle, given_rows, oracle_for, stored_rows
-from rgat_bench.engine.loading import LocalBackend
+from rgat_bench.engine.local_backend import LocalBackend
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.balancing import PlainView
-from rgat_bench.graph.dataset import NO_LABEL, Dataset, evenly_spaced
 from rgat_bench.graph.features import RowReader, array_reader, differs_from_fp32
 from rgat_bench.graph.formats import TOLERANCES
-from rgat_bench.models.base import Model
+from rgat_bench.graph.source import GraphSource, evenly_spaced
+from rgat_bench.graph.tasks import NO_LABEL, NodeTask
+from rgat_bench.models.base import WHOLE_GRAPH, Model
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 _SAMPLES, _MAX_BATCHES = 1024, 64
@@ -36,14 +37,12 @@ _KEPT_ACCURACY = 0.99  # as MLPerf asks of R-GAT
 
 def tolerance_for(choices: Choices) -> float:
     """Converting the features counts too, since answers are judged from the user's own."""
-    stored = choices.dataset.feature_dtype if choices.dataset.is_converted else "fp32"
-    return max(TOLERANCES[choices.request.dtype], TOLERANCES[stored])
+    stored = choices.source.feature_dtype if choices.source.is_converted else "fp32"
+    return max(TOLERANCES[choices.config.dtype], TOLERANCES[stored])
 
 
 def check_answers(local: LocalBackend) -> None:
     choices = local.choices
-    if choices.given.has_remote_model:
-        return
     if choices.compiles_for_the_device:
         require_agreement(choices, local.workload, local.backend, tolerance_for(choices))
     if fault := format_fault(choices, local.workload, local.backend):
@@ -54,13 +53,13 @@ def format_fault(
     choices: Choices, workload: Workload, backend: Backend, plain: Model | None = None
 ) -> str | None:
     """Says what the formats do to the answers, if it is more than their tolerance allows."""
-    dataset, dtype = choices.dataset, choices.request.dtype
+    dataset, dtype = choices.source, choices.config.dtype
     is_timing_only = choices.given.model.random_weights or choices.backend_name == NULL_BACKEND
     is_narrow = dtype != "fp32" or dataset.is_converted or dataset.witnesses()
     if dataset.is_igbh or is_timing_only or not is_narrow:
         return None
     plain = plain or choices.model.as_oracle(dataset)
-    seeds = evenly_spaced(dataset.node_counts[dataset.seed_type], _SAMPLES)
+    seeds = evenly_spaced(dataset.node_counts[workload.sampler.seed_type], _SAMPLES)
     damage = _damage_in_store(plain, dataset, workload, seeds)
     try:
         damage = damage or _damage(choices, workload, backend, plain, seeds)
@@ -82,7 +81,7 @@ def _damage(
     choices: Choices, workload: Workload, backend: Backend, plain: Model, seeds: np.ndarray
 ) -> str | None:
     """A plug-in's own arithmetic is for `verify` to judge, so here only its rows are."""
-    dataset, size = choices.dataset, workload.max_batchsize
+    dataset, size = choices.source, workload.max_batchsize
     oracle = oracle_for(plain, dataset, given_rows(dataset))
     if choices.backend_name not in BUILT_IN:
         if any(isinstance(table, PlainView) for table in workload.features.values()):
@@ -90,15 +89,17 @@ def _damage(
         on_stored = oracle_for(plain, dataset, stored_rows(workload.features))
         batches = [_compared(on_stored, oracle, workload.sampler, seeds)]
     else:
-        most = size * (1 if plain.whole_graph_reason else _MAX_BATCHES)
+        most = size * (1 if plain.plan == WHOLE_GRAPH else _MAX_BATCHES)
         seeds = seeds[evenly_spaced(len(seeds), most)]
         comparer = comparer_for(backend, workload, oracle, tolerance_for(choices))
         batches = comparer.compare(np.split(seeds, range(size, len(seeds), size)), at_once=False)
-    return _described(batches, tolerance_for(choices), dataset)
+    task = choices.dataset.task
+    is_labelled = task.node_type == workload.sampler.seed_type
+    return _described(batches, tolerance_for(choices), task if is_labelled else None)
 
 
 def _damage_in_store(
-    plain: Model, dataset: Dataset, workload: Workload, seeds: np.ndarray
+    plain: Model, dataset: GraphSource, workload: Workload, seeds: np.ndarray
 ) -> str | None:
     """A converted store has only a few rows as they were given, so those stand for all."""
     if not (witnesses := dataset.witnesses()):
@@ -137,7 +138,9 @@ def _share_of_spread(batches: list[Comparison]) -> float:
     return float((found - expected).norm()) / spread if spread > 1e-6 * expected.norm() else 0
 
 
-def _described(batches: list[Comparison], tolerance: float, labelled: Dataset | None) -> str | None:
+def _described(
+    batches: list[Comparison], tolerance: float, labelled: NodeTask | None
+) -> str | None:
     typical = typical_logit(batches)
     # A sample whose own logits are not finite shows nothing about the format.
     errors = torch.cat([relative_errors(b, typical)[~b.expected.isnan().any(1)] for b in batches])

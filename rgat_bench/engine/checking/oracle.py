@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.balancing import PlainView
-from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import FeatureTable, RowReader
+from rgat_bench.graph.source import GraphSource
 from rgat_bench.host.machine import affordable_values
-from rgat_bench.models.base import Model
+from rgat_bench.models.base import WHOLE_GRAPH, Model
 from rgat_bench.options.settings import EVERY_EDGE
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
@@ -57,7 +57,7 @@ class Oracle:
 
     def _cost_of_a_seed(self, subgraph: Subgraph) -> int:
         """Is next to nothing if the whole subgraph can or must be computed at once."""
-        is_at_once = self.ignores_draws or not self._model.depends_only_on_reach
+        is_at_once = self.ignores_draws or not self._model.is_local
         if is_at_once or self._values(subgraph) <= self._values_at_once:
             return 1
         some = np.arange(min(_MIN_COMPARED, subgraph.reached[self._schema.seed_type][0]))
@@ -81,13 +81,14 @@ class Oracle:
         return replace(part, graph=subgraph.graph, nodes=nodes, places=placed)
 
 
-def oracle_for(plain: Model, dataset: Dataset, features: Mapping[str, RowReader]) -> Oracle:
+def oracle_for(plain: Model, dataset: GraphSource, features: Mapping[str, RowReader]) -> Oracle:
     """`plain` comes from `Model.as_oracle`."""
-    every_node = plain.whole_graph_output(dataset, features) if plain.whole_graph_reason else None
-    return Oracle(plain, features, every_node)
+    if plain.plan == WHOLE_GRAPH:
+        return Oracle(plain, features, plain.whole_graph_output(dataset, features))
+    return Oracle(plain, features)
 
 
-def thorough_oracle(plain: Model, dataset: Dataset) -> Oracle:
+def thorough_oracle(plain: Model, dataset: GraphSource) -> Oracle:
     """Avoids subgraphs if it can, and prefers the user's own object to our tables."""
     features = given_rows(dataset)
     if (every_node := plain.output_as_given(dataset)) is None:
@@ -95,7 +96,7 @@ def thorough_oracle(plain: Model, dataset: Dataset) -> Oracle:
     return Oracle(plain, features, every_node)
 
 
-def given_rows(dataset: Dataset) -> dict[str, RowReader]:
+def given_rows(dataset: GraphSource) -> dict[str, RowReader]:
     return {name: dataset.given_rows(name) for name in dataset.schema.widths}
 
 

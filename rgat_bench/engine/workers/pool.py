@@ -3,22 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from rgat_bench.backends.base import Backend, Step
+from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.backends.streams import Pool
-from rgat_bench.engine.loading import Description
+from rgat_bench.engine.local_backend import Description, LocalBackend
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.settings import ScaleSettings
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.graph.additions import Additions
 from rgat_bench.host.devices import is_gpu
 from rgat_bench.host.machine import free_memory
 from rgat_bench.sampling.sampler import batch_number
@@ -42,7 +40,11 @@ class RemoteWorker(ABC):
         """Stops the worker. Calls in flight then raise."""
 
 
-class WorkerPool(Backend):
+class WorkerPool:
+    """Stands where a `LocalBackend` would."""
+
+    takes_any_thread = False
+
     def __init__(
         self,
         workers: Sequence[RemoteWorker],
@@ -69,11 +71,10 @@ class WorkerPool(Backend):
         self._nodes, self.worker_count = list(systems.values()), len(workers)
         self._gpu_count = (gpu_count or len(workers)) if is_gpu(choices.device) else 0
         started = self._call_all("start", lambda n: [shardings[n] if shardings else None])
-        concurrencies, (_, self.keeps_calls_apart, self.merges_queries) = (
-            [s[0] for s in started],
-            started[0],
-        )
-        self._choices = choices
+        concurrencies = [each.concurrency for each in started]
+        self.keeps_calls_apart = started[0].keeps_calls_apart
+        self.takes_additions = started[0].takes_additions
+        self.choices = choices
         # The only queue is the engine's, so no batch waits at one worker while another is free.
         slots = [
             w
@@ -83,24 +84,24 @@ class WorkerPool(Backend):
         ]
         self.concurrency, self._free = len(slots), Pool(slots)
 
-    def predict(self, seeds: np.ndarray) -> np.ndarray:
-        return self._on_a_free_worker("predict", seeds)
-
-    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> np.ndarray:
-        return self._on_a_free_worker("predict_apart", seeds, calls)
-
-    def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray:
-        return self._on_a_free_worker("predict_grown", seeds, additions)
-
-    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
-        """Each worker makes a pass for its share of the seeds, if their outputs fit here."""
-        given, row_bytes = self._choices.given, 4 * self._choices.model.shape.classes
-        if not given.keeps_outputs or _COPIES_IN_TRANSIT * row_bytes * len(seeds) > free_memory():
-            return None
-        shares = [share for share in np.array_split(seeds, len(self.workers)) if len(share)]
+    def answer_batch(self, batch: Batch) -> np.ndarray:
+        """In a pass, each worker computes its share of the nodes."""
+        if not batch.is_pass:
+            return self._on_a_free_worker(batch)
+        shares = [Batch(ids, is_pass=True) for ids in self._shares(batch.ids)]
         with ThreadPoolExecutor(len(shares)) as threads:
-            parts = list(threads.map(partial(self._on_a_free_worker, "predict_share"), shares))
-        return None if any(part is None for part in parts) else np.concatenate(parts)
+            return np.concatenate(list(threads.map(self._on_a_free_worker, shares)))
+
+    def prefers_one_pass(self, ids: np.ndarray) -> bool:
+        """All the outputs must fit in this process too."""
+        row_bytes = 4 * self.choices.model.shape.classes
+        fits = _COPIES_IN_TRANSIT * row_bytes * len(ids) <= free_memory()
+        if not (self.choices.given.keeps_outputs and fits):
+            return False
+        return self.call(LocalBackend.prefers_one_pass, self._shares(ids)[0])
+
+    def _shares(self, ids: np.ndarray) -> list[np.ndarray]:
+        return [share for share in np.array_split(ids, len(self.workers)) if len(share)]
 
     def find_cause(self, seeds: np.ndarray) -> None:
         """A worker explains its own logits, and sends only the responses."""
@@ -109,7 +110,7 @@ class WorkerPool(Backend):
         """Every worker has the same backend, and only within one can its logits be seen."""
         return self._call(self.workers[0], "call", function, *arguments)
 
-    def describe(self) -> Description:  # type: ignore[override]
+    def describe(self) -> Description:
         """Returns the first worker's description, with the memory of all."""
         every = self._call_all("describe", lambda _: [])
         facts = every[0].facts | {"workers": str(len(self.workers))}
@@ -127,14 +128,14 @@ class WorkerPool(Backend):
             self._call_all("close", lambda _: [])
         self._kill()
 
-    def _on_a_free_worker(self, method: str, *arguments: object) -> Any:
+    def _on_a_free_worker(self, batch: Batch) -> np.ndarray:
         self._busy_threads.add(get_ident())
         with self._free.take() as worker:
-            answer, stages = self._call(worker, "predict", method, batch_number(), *arguments)
+            answer, stages = self._call(worker, "run", batch_number(), batch)
         self._busy_threads.remove(get_ident())
         for stage, seconds in stages.items():
             self._stopwatch.add(stage, seconds)
-        if isinstance(answer, InputError):
+        if isinstance(answer, Exception):
             raise answer
         return answer
 
@@ -161,7 +162,7 @@ class WorkerPool(Backend):
 def _worker_options(choices: Choices) -> dict[str, Any]:
     """Returns options for a worker, which may be in another directory and sees only its GPU."""
     options = choices.given.given() | choices.chosen_options()
-    options |= {"device": choices.request.device}
+    options |= {"device": choices.config.device}
     is_remote = bool(choices.given.scale.ray_address)
     if is_remote and choices.given.scratch_folder:  # the driver's may not exist there
         options["scratch_folder"] = Path("/var/tmp")

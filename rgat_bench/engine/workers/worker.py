@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.answers import on_the_host, responses_of
-from rgat_bench.engine.loading import Description, LocalBackend, load_workload
+from rgat_bench.engine.loading import load_store
+from rgat_bench.engine.local_backend import Description, LocalBackend
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.sharding import Ids, Piece, ShardedBackend, Sharding
@@ -20,6 +22,14 @@ from rgat_bench.sampling.sampler import BATCH_NUMBER
 MAX_BATCHES = 8  # in flight at one worker
 
 
+class Abilities(NamedTuple):
+    """Tells the pool what the scheduler must know of a worker's backend."""
+
+    concurrency: int
+    keeps_calls_apart: bool
+    takes_additions: bool
+
+
 class Worker:
     def open(self, options: dict[str, Any]) -> tuple[dict[str, str | None], dict[str, str]]:
         """Makes the choices, and returns its identity and a description of this machine."""
@@ -27,34 +37,33 @@ class Worker:
             PeakMemory(),
             resolve(EngineSettings.of(options), owns_process=True),
         )
-        return self._choices.identity(), describe_system(self._choices.request.device)
+        return self._choices.identity(), describe_system(self._choices.config.device)
 
-    def start(self, sharding: Sharding | None) -> tuple[int, bool, bool]:
-        """Makes the backend. Returns how many batches it takes at once, and what it lets merge."""
+    def start(self, sharding: Sharding | None) -> Abilities:
+        """Loads the graph, and makes the backend."""
         self._stopwatch = Stopwatch()
-        workload = load_workload(self._choices, self._stopwatch, is_sharded=bool(sharding))
-        self._local = LocalBackend(self._choices, workload, sharding)
+        store = load_store(self._choices, is_sharded=bool(sharding))
+        self._local = local = LocalBackend(self._choices, store, self._stopwatch, sharding)
         # Callers come on any thread, and each new one would start another team of OpenMP threads.
-        self._threads = ThreadPoolExecutor(self._local.concurrency)
-        local, self._task = self._local, self._choices.task()
-        return min(local.concurrency, MAX_BATCHES), local.keeps_calls_apart, local.merges_queries
+        self._threads = ThreadPoolExecutor(local.concurrency)
+        self._scoring = self._choices.scoring()
+        concurrency = min(local.concurrency, MAX_BATCHES)
+        return Abilities(concurrency, local.keeps_calls_apart, local.takes_additions)
 
-    def predict(
-        self, method: str, number: int, seeds: np.ndarray, *more: object
-    ) -> tuple[np.ndarray | InputError | None, dict[str, float]]:
-        """Calls one of the backend's ways to predict. Also returns each stage's seconds."""
+    def run(self, number: int, batch: Batch) -> tuple[np.ndarray | Exception, dict[str, float]]:
+        """Also returns each stage's seconds. An error that need not end the worker is returned."""
 
-        def answer() -> np.ndarray | InputError | None:
+        def answer() -> np.ndarray | Exception:
             BATCH_NUMBER.set(number)
             try:
-                output = getattr(self._local, method)(seeds, *more)
-            except InputError as error:
-                if method != "predict_grown":
+                output = self._local.answer_batch(batch)
+            except (InputError, MemoryError) as error:
+                if not (batch.additions or batch.is_pass):
                     raise
-                return error  # one caller's bad additions must not end the worker
+                return error
             if self._choices.given.keeps_outputs:
-                return None if output is None else on_the_host(output)
-            return responses_of(output, seeds, self._task, self._local.find_cause)
+                return on_the_host(output)
+            return responses_of(output, batch.ids, self._scoring, self._local.find_cause)
 
         return self._threads.submit(answer).result(), self._stopwatch.take()
 

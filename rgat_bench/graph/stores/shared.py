@@ -19,7 +19,7 @@ from rgat_bench.errors import InputError, reading, writing
 from rgat_bench.files.arrays import check_range, map_array
 from rgat_bench.files.disk import bytes_in, is_within, require_space
 from rgat_bench.files.folders import private_folder
-from rgat_bench.graph.dataset import Dataset, MatrixForm, evenly_spaced
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.features import (
     DTYPES,
     RowReader,
@@ -28,6 +28,7 @@ from rgat_bench.graph.features import (
     tensor_over,
 )
 from rgat_bench.graph.formats import Dtype
+from rgat_bench.graph.source import GraphForm, MatrixForm, evenly_spaced
 from rgat_bench.graph.stores.arrays import (
     map_adjacency,
     map_table,
@@ -43,7 +44,8 @@ from rgat_bench.graph.stores.manifests import (
     write_manifest,
 )
 from rgat_bench.graph.stores.prepared import fingerprint
-from rgat_bench.graph.topology import Attribute, Graph, Relation
+from rgat_bench.graph.tasks import NodeTask
+from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
 from rgat_bench.records.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
@@ -78,6 +80,18 @@ class _Manifest(BaseModel):
     matrix_form: MatrixForm | None = None
     has_edge_index: bool = True
     has_given_labels: bool = False
+
+
+class _StoredTask(NodeTask):
+    def __init__(self, folder: Path, manifest: _Manifest) -> None:
+        self.node_type = manifest.seed_type
+        self.class_count = manifest.class_count
+        self._given_file = folder / _GIVEN_LABELS if manifest.has_given_labels else None
+        for array in _ARRAYS:
+            setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
+
+    def given_labels(self) -> np.ndarray | None:
+        return np.asarray(map_array(self._given_file, kinds="biuf")) if self._given_file else None
 
 
 class SharedDataset(Dataset):
@@ -117,11 +131,6 @@ class SharedDataset(Dataset):
             return array_reader(self._given[node_type])
         return super().given_rows(node_type)
 
-    def given_labels(self) -> np.ndarray | None:
-        if not self._manifest.has_given_labels:
-            return None
-        return np.asarray(map_array(self._folder / _GIVEN_LABELS, kinds="biuf"))
-
     def witnesses(self) -> dict[str, tuple[np.ndarray, Tensor]]:
         if self._manifest.given != "witnesses":
             return {}
@@ -131,16 +140,20 @@ class SharedDataset(Dataset):
         }
 
     def _map(self, folder: Path, manifest: _Manifest) -> None:
-        self.seed_type, self.class_count = manifest.seed_type, manifest.class_count
-        self.generated, self.has_self_loops = manifest.generated, manifest.has_self_loops
-        self.featureless, self.is_users = frozenset(manifest.featureless), manifest.is_users
-        self.zero_width_types = frozenset(manifest.zero_width_types)
-        for array in _ARRAYS:
-            setattr(self, array, np.asarray(map_array(folder / f"{array}.npy")))
+        self.task = task = _StoredTask(folder, manifest)
+        self.generated = manifest.generated
+        self.has_self_loops = manifest.has_self_loops
+        self.is_users = manifest.is_users
         self.is_igbh = not manifest.is_users if manifest.is_igbh is None else manifest.is_igbh
-        self.flat_types, self.features = frozenset(manifest.flat_types), {}
-        self.matrix_form, self.has_edge_index = manifest.matrix_form, manifest.has_edge_index
-        self.other_names = frozenset(manifest.other_names)
+        self.form = GraphForm(
+            featureless=frozenset(manifest.featureless),
+            zero_width_types=frozenset(manifest.zero_width_types),
+            flat_types=frozenset(manifest.flat_types),
+            other_names=frozenset(manifest.other_names),
+            matrix_form=manifest.matrix_form,
+            has_edge_index=manifest.has_edge_index,
+        )
+        self.features = {}
         self._given: dict[str, np.ndarray] = {}
         for number, node_type in enumerate(manifest.node_types):
             place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
@@ -155,7 +168,9 @@ class SharedDataset(Dataset):
         }
         if unknown := {relation.source for relation in adjacency} - counts.keys():
             raise InputError(f"{folder} has no features for {', '.join(unknown)}")
-        check_range(self.query_nodes, counts[self.seed_type], folder / "query_nodes.npy", "node")
+        check_range(task.query_nodes, counts[task.node_type], folder / "query_nodes.npy", "node")
+        widths = {name: table.width for name, table in self.features.items()}
+        self.schema = Schema(widths, tuple(adjacency), task.node_type)
         self.graph = Graph(counts, adjacency)
         self.attributes = {
             attribute: np.asarray(map_array(folder / f"attribute-{number}.npy", kinds="biuf"))
@@ -181,14 +196,14 @@ def publish(name: str, dataset: Dataset) -> None:
         if folder.exists():
             raise InputError(f"store {name!r} already exists; drop it first")
         dataset.verify()  # new checksums would vouch for any damage that was copied
-        arrays = {f"{array}.npy": getattr(dataset, array) for array in _ARRAYS}
+        arrays = {f"{array}.npy": getattr(dataset.task, array) for array in _ARRAYS}
         for number, adjacency in enumerate(dataset.graph.adjacency.values()):
             arrays |= {f"edges-{number}/{k}.npy": v for k, v in adjacency._asdict().items()}
         attributes = _attributes_to_keep(dataset)
         arrays |= {
             f"attribute-{n}.npy": dataset.stored_attribute(a) for n, a in enumerate(attributes)
         }
-        if (labels := dataset.given_labels()) is not None and labels.dtype.kind in "biuf":
+        if (labels := dataset.task.given_labels()) is not None and labels.dtype.kind in "biuf":
             arrays[_GIVEN_LABELS] = labels
         tables = list(dataset.features.values())
         done = sum(array.nbytes for array in arrays.values())
@@ -208,29 +223,29 @@ def publish(name: str, dataset: Dataset) -> None:
                 write_rows(place / _GIVEN, dataset.given_rows(node_type), given[node_type])
         write_checksums(partial)
         manifest = _Manifest(
-            seed_type=dataset.seed_type,
-            class_count=dataset.class_count,
+            seed_type=dataset.task.node_type,
+            class_count=dataset.task.class_count,
             generated=dataset.generated,
             feature_dtype=dataset.feature_dtype,
             node_types=list(dataset.features),
             relations=list(dataset.graph.adjacency),
             has_self_loops=dataset.has_self_loops,
-            featureless=sorted(dataset.featureless),
-            zero_width_types=sorted(dataset.zero_width_types),
+            featureless=sorted(dataset.form.featureless),
+            zero_width_types=sorted(dataset.form.zero_width_types),
             is_users=dataset.is_users,
             has_checksums=True,
             is_igbh=dataset.is_igbh,
             balanced=[node_type for node_type, table in dataset.features.items() if table.columns],
             given="witnesses" if dataset.is_converted else "all",
             given_types=list(given),
-            flat_types=sorted(dataset.flat_types),
+            flat_types=sorted(dataset.form.flat_types),
             attributes=attributes,
-            other_names=sorted(dataset.other_names),
-            matrix_form=dataset.matrix_form,
-            has_edge_index=dataset.has_edge_index,
+            other_names=sorted(dataset.form.other_names),
+            matrix_form=dataset.form.matrix_form,
+            has_edge_index=dataset.form.has_edge_index,
             has_given_labels=_GIVEN_LABELS in arrays,
         )
-        has_edge_data = dataset.matrix_form or any(each.is_of_edges for each in attributes)
+        has_edge_data = dataset.form.matrix_form or any(each.is_of_edges for each in attributes)
         write_manifest(partial, manifest, is_extended=bool(manifest.balanced or has_edge_data))
         partial.rename(folder)
     report_progress("Publishing", 1.0)

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torch import jit
+from torch import Tensor, jit
 
-from rgat_bench.importing.calling import Caller
+from rgat_bench.importing.calling import Caller, ModuleError, users_code
 from rgat_bench.importing.locality.functions import FunctionWatch
 from rgat_bench.importing.locality.operators import OperatorWatch
 from rgat_bench.importing.locality.sizes import (
@@ -33,17 +33,39 @@ class Locality(NamedTuple):
     """A subgraph needs this many hops. That is more than `hops` if a layer counts degrees."""
 
 
-def find_locality(caller: Caller, probes: Iterable[Probe]) -> Locality:
-    """Needs two probes to agree. It may try more, since a count may by chance equal a width."""
+def find_localities(caller: Caller, probes: Iterable[Probe]) -> dict[str, Locality]:
+    """Judges every type from the same passes.
+
+    A type needs two probes to agree. It may take more, since a count may by chance equal a width.
+    """
     for name, layer in caller.module.named_modules():
         if isinstance(layer, jit.ScriptModule):
-            return Locality(f"{name or 'it'} is TorchScript, which cannot be watched")
-    obstacles, histories = [], list[_History]()
+            scripted = Locality(f"{name or 'it'} is TorchScript, which cannot be watched")
+            return dict.fromkeys(caller.examples, scripted)
+    passes: list[_Pass] = []
     for probe in probes:
         fresh = caller.converted()  # a module may keep something of the first graph that it sees
         typed = caller.typed(probe.with_last_node_isolated().copied())
         # A sparse matrix cannot be watched, and PyG's layers take an edge index in its place.
-        found, history = _watched(fresh, typed._replace(matrices=typed.edge_index))
+        passes.append(_watched(fresh, typed._replace(matrices=typed.edge_index)))
+        if not any(_verdict(passes, node_type).obstacle for node_type in passes[-1].by_type):
+            break
+    return {node_type: _verdict(passes, node_type) for node_type in caller.examples}
+
+
+class _Pass(NamedTuple):
+    by_type: dict[str, Locality]
+    """Has each type that the module gave outputs for, or every type if it failed."""
+    history: _History
+
+
+def _verdict(passes: list[_Pass], node_type: str) -> Locality:
+    obstacles: list[str] = []
+    histories: list[_History] = []
+    for by_type, history in passes:
+        found = by_type.get(
+            node_type, Locality("it gives no output for this type on a small graph")
+        )
         if found.obstacle:
             obstacles.append(found.obstacle)
         elif history in histories:
@@ -51,16 +73,18 @@ def find_locality(caller: Caller, probes: Iterable[Probe]) -> Locality:
         else:
             histories.append(history)
     if len(histories) < 2:
-        return Locality(max(obstacles, key=obstacles.count))
+        return Locality(max(obstacles, key=obstacles.count, default="it was watched only once"))
     steps = zip_longest(*histories[:2])
     layer, _ = next(first or second for first, second in steps if first != second)
     return Locality(f"{layer} {READS_A_SIZE}")
 
 
-def _watched(caller: Caller, probe: Probe) -> tuple[Locality, _History]:
-    module, watch = caller.module, Watch(probe, type(caller.module).__name__)
+def _watched(caller: Caller, probe: Probe) -> _Pass:
+    module = caller.module
+    watch = Watch(probe, type(module).__name__)
     try:
         with (
+            users_code(),
             watch.watching(module),
             len_through_size(module),
             sizes_from_libraries(module, watch.size, lambda: watch.stop(READS_A_SIZE)),
@@ -68,13 +92,21 @@ def _watched(caller: Caller, probe: Probe) -> tuple[Locality, _History]:
             FunctionWatch(watch),
         ):
             returned = caller.returned(probe)
-        output = caller.logits_in(returned, probe.x)
-    except Exception as error:
-        watch.stop(f"fails on a part of the graph, with {type(error).__name__}")
-        return Locality(watch.obstacle), []
+        with users_code():
+            outputs = caller.outputs_by_type(returned, probe.x)
+    except ModuleError as error:
+        watch.stop(f"fails on a part of the graph, with {error.kind}")
+        return _Pass(dict.fromkeys(probe.x, Locality(watch.obstacle)), [])
+    return _Pass(
+        {name: _judged(watch, name, rows) for name, rows in outputs.items()}, watch.history
+    )
+
+
+def _judged(watch: Watch, node_type: str, output: Tensor) -> Locality:
     if obstacle := watch.obstacle or watch.origins.fault(output):
-        return Locality(str(obstacle)), []
-    rows, seeds = watch.rows(output), watch.origins.every_node[caller.seed_type]
+        return Locality(str(obstacle))
+    rows = watch.rows(output)
+    seeds = watch.origins.every_node[node_type]
     if not (rows and rows.axis == 0 and rows.origin.has_rows_of(seeds)):
-        return Locality(f"{watch.place} does not compute each node's output from its own rows"), []
-    return Locality(None, max(0, rows.origin.hops), rows.origin.depth), watch.history
+        return Locality(f"{watch.place} does not compute each node's output from its own rows")
+    return Locality(None, max(0, rows.origin.hops), rows.origin.depth)

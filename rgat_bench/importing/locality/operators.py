@@ -44,7 +44,7 @@ class OperatorWatch(TorchDispatchMode):
         defaults = {each.name: each.default_value for each in operator._schema.arguments}
         given = defaults | dict(zip(defaults, arguments, strict=False)) | named
         inputs = [] if name in rules.FILLS else list(tensors_in(given))
-        self._watch.spoil_unseen_writes(inputs)
+        self._watch.mark_unseen_writes(inputs)
         # An operator may overwrite its argument, so its rule comes first.
         origin = (
             self._origin_of(name, operator, given) if any(map(self._origins.has, inputs)) else None
@@ -65,7 +65,7 @@ class OperatorWatch(TorchDispatchMode):
             self._watch.obstacle = str(origin)  # it decides what Python does next
         else:
             for output in outputs:  # a fault matters only if it reaches the module's output
-                self._origins.spoil(output, origin)
+                self._origins.mark_non_local(output, origin)
         return result
 
     def _origin_of(self, name: str, operator: Any, given: dict) -> Origin | NotLocalError:

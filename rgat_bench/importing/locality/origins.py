@@ -42,7 +42,7 @@ class Origin(NamedTuple):
         return self.node_type == other.node_type and np.array_equal(self.owners, other.owners)
 
 
-class Rows(NamedTuple):
+class RowAxis(NamedTuple):
     """Describes a tensor, whose rows lie along `axis`."""
 
     origin: Origin
@@ -92,14 +92,14 @@ class Origins:
         nodes = (origin for origin in self.every_node.values() if len(origin.owners) == length)
         return next(nodes, self._by_length.get(length))
 
-    def rows(self, tensor: Tensor) -> Rows | None:
+    def rows(self, tensor: Tensor) -> RowAxis | None:
         if not self.has(tensor):
             return None
         _, origin, memory, _ = self._memories[_address(tensor)]
         if isinstance(origin, NotLocalError):
             raise origin
         if tensor.shape == (len(origin.owners), 0):  # features of no columns have no memory
-            return Rows(origin, 0, False)
+            return RowAxis(origin, 0, False)
         owners = _view(memory, tensor)
         axes = [axis for axis in range(owners.ndim) if np.diff(owners, axis=axis).any()]
         if len(axes) != 1:
@@ -107,7 +107,7 @@ class Origins:
         line = np.moveaxis(owners, axes[0], -1)[(0,) * (owners.ndim - 1)].copy()
         self._by_length[len(line)] = Origin(origin.node_type, line, depth=origin.depth)
         are_own_ids = bool(origin.source_type) and np.array_equal(tensor.numpy(), owners)
-        return Rows(origin._replace(owners=line), axes[0], are_own_ids)
+        return RowAxis(origin._replace(owners=line), axes[0], are_own_ids)
 
     def note(self, tensor: Tensor, origin: Origin) -> None:
         """A probe's counts are unlike a module's widths, so the rows' axis shows by its length."""
@@ -128,7 +128,7 @@ class Origins:
         self._memories[_address(tensor)] = _Memory(tensor, merged, memory, _contents(tensor))
         self._by_length[len(origin.owners)] = Origin(*origin[:2], depth=origin.depth)
 
-    def spoil(self, tensor: Tensor, fault: NotLocalError) -> None:
+    def mark_non_local(self, tensor: Tensor, fault: NotLocalError) -> None:
         self._memories[_address(tensor)] = _Memory(tensor, fault)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.importing.calling import tensors_in
-from rgat_bench.importing.locality.origins import NotLocalError, Origin, Origins, Rows
+from rgat_bench.importing.locality.origins import NotLocalError, Origin, Origins, RowAxis
 
 Arguments = dict[str, Any]
 """An operator's arguments, by the names in its schema."""
@@ -162,7 +162,7 @@ def _indices(name: str, given: Arguments) -> tuple[Tensor, dict[int, Tensor]]:
 
 def _index_of_rows(
     tensor: Tensor, indices: dict[int, Tensor], origins: Origins
-) -> tuple[int, Rows] | None:
+) -> tuple[int, RowAxis] | None:
     """Finds the index that chooses among the rows. Any other only chooses within each row."""
     rows, found = origins.rows(tensor), None
     for axis, index in indices.items():
@@ -251,7 +251,7 @@ def _chosen_ids(name: str, given: Arguments, origins: Origins) -> Origin:
     return nodes._replace(owners=nodes.owners[mask.numpy()], source_type=nodes.node_type)
 
 
-def _at_targets(index: Rows, edges: Origin) -> Origin:
+def _at_targets(index: RowAxis, edges: Origin) -> Origin:
     if not index.are_own_ids:
         raise NotLocalError("sums over outgoing edges, and a subgraph has only incoming ones")
     return edges

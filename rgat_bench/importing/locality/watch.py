@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.nn import FastRGCNConv, HGTConv, RGCNConv, SplineConv
 
 from rgat_bench.importing.calling import Call, CallStack, tensors_in
-from rgat_bench.importing.locality.origins import NotLocalError, Origin, Origins, Rows
+from rgat_bench.importing.locality.origins import NotLocalError, Origin, Origins, RowAxis
 from rgat_bench.importing.locality.sizes import READS_A_SIZE, Size
 from rgat_bench.importing.probes import Probe
 
@@ -70,7 +70,7 @@ class Watch(CallStack):
         finally:
             self._is_paused = was_paused
 
-    def rows(self, tensor: Tensor) -> Rows | None:
+    def rows(self, tensor: Tensor) -> RowAxis | None:
         """Is None for a constant, and for values that are not local."""
         with self.paused():
             return None if self.origins.fault(tensor) else self.origins.rows(tensor)
@@ -81,21 +81,21 @@ class Watch(CallStack):
             try:
                 self.origins.note(tensor, origin)
             except NotLocalError as error:
-                self.origins.spoil(tensor, NotLocalError(f"{self.place} {error}"))
+                self.origins.mark_non_local(tensor, NotLocalError(f"{self.place} {error}"))
 
-    def spoil_unseen_writes(self, values: object) -> None:
+    def mark_unseen_writes(self, values: object) -> None:
         """An extension shows only that it allocates a tensor, and fills that through a pointer."""
         with self.paused():
             for tensor in filter(self.origins.has_changed, tensors_in(values)):
                 cause = f"{self.place} has rows from compiled code that cannot be watched"
-                self.origins.spoil(tensor, NotLocalError(cause))
+                self.origins.mark_non_local(tensor, NotLocalError(cause))
 
     def entered(self, call: Call) -> None:
-        self.spoil_unseen_writes((call.arguments, call.named))
+        self.mark_unseen_writes((call.arguments, call.named))
         self._is_paused |= _reads_one_hop(call.layer)
 
     def returned(self, call: Call, output: Any) -> None:
-        self.spoil_unseen_writes(output)
+        self.mark_unseen_writes(output)
         if not _reads_one_hop(call.layer):
             return
         with self.paused():

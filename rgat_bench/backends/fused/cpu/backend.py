@@ -8,21 +8,26 @@ from functools import partial
 import numpy as np
 import torch
 
-from rgat_bench.backends.base import FOLDED_ATTENTION, Step, SubgraphBackend, Workload
+from rgat_bench.backends.base import (
+    FOLDED_ATTENTION,
+    Batch,
+    NotBriefError,
+    SubgraphBackend,
+    Workload,
+)
 from rgat_bench.backends.fused.cpu import driver
-from rgat_bench.backends.fused.cpu.batches import NO_IDS, NO_LIMIT, BatchRunner
-from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundGrowth, BoundSubgraph
+from rgat_bench.backends.fused.cpu.batches import NO_IDS, NO_LIMIT, BatchRunner, Work
+from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
+from rgat_bench.backends.fused.cpu.growth import BoundGrowth
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, cpu_formats, fast_dtypes
 from rgat_bench.backends.fused.cpu.layerwise import LayerwisePass
 from rgat_bench.backends.fused.cpu.memory import Allocate, in_memory, in_scratch_file
 from rgat_bench.backends.fused.cpu.program import Program
 from rgat_bench.backends.fused.cpu.selection import choose_instruction_set
-from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_space
-from rgat_bench.graph.additions import Additions
-from rgat_bench.graph.dataset import evenly_spaced
 from rgat_bench.graph.features import dtype_name
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.host.compiled import compile_now
 from rgat_bench.host.machine import free_memory
 from rgat_bench.network.description import DATA_OPERATIONS
@@ -39,6 +44,12 @@ from rgat_bench.sampling.subgraph import Subgraph
 _THREADS_PER_CALLER = 4
 # Going layer by layer costs about as much as sampling this many edges, and so many for each node.
 _PASS_EDGES, _PASS_EDGES_PER_NODE = 50_000, 2
+# A brief batch takes a few milliseconds at most, on one core.
+_BRIEF_EDGES = 100_000
+_BRIEF_CYCLES = 10_000_000
+# Calls with additions share no nodes. Beyond this many edges they are answered one by one.
+_MERGED_EDGES = 4_000_000
+_MIN_DEGREE = 4095  # a tile has room for this many edges, whatever the fan-outs
 _SURELY_FREE_BYTES, _USED_SHARE = 16 << 20, 0.8
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 _INT8 = Optimisation(
@@ -61,7 +72,7 @@ class FusedCpuBackend(SubgraphBackend):
         network = workload.model.verify(with_own_rows_in_sums(workload.model.frozen_network()))
         attributes = attribute_tables(network, sampler.seed_type)
         self._graph = graph = BoundGraph(sampler, workload.stored_features(), attributes)
-        self._takes_additions = not workload.model.operations() & DATA_OPERATIONS
+        self.takes_additions = not workload.model.operations() & DATA_OPERATIONS
         isas = isa or choose_instruction_set(workload.dtype), choose_instruction_set("fp32")
         if not sampler.keeps_every_edge:  # a pass over the layers has as many targets as sources
             edge_cost = isas[0].products_per_cycle / isas[0].lanes
@@ -71,9 +82,7 @@ class FusedCpuBackend(SubgraphBackend):
         self._program = Program(planned, graph.inputs, sampler.graph, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
-        limits = self._program.limits(graph.max_degree)
-        self._pool = ThreadPool(threads, self.concurrency, limits, workload.stopwatch)
-        self._batches = BatchRunner(self._program, graph, self._pool, self.concurrency)
+        self._runner = self._new_runner(new_edges=_MIN_DEGREE)
         self.keeps_calls_apart = type(sampler) is NeighbourSampler
         is_on_disk = any(table.request_rows for table in graph.features.values())
         self._samples_in_python = is_on_disk or not self.keeps_calls_apart
@@ -85,44 +94,43 @@ class FusedCpuBackend(SubgraphBackend):
             compile_now(driver.compute)
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
-        is_disjoint = self._sampler.disjoint
-        return self._batch(seeds, np.arange(len(seeds)) if is_disjoint else NO_IDS)
+        return self.answer_batch(Batch(seeds))
 
-    def predict_apart(self, seeds: np.ndarray, calls: np.ndarray) -> np.ndarray:
-        if self._sampler.disjoint or self._sampler.keeps_every_edge:
-            return self.predict(seeds)
-        return self._batch(seeds, calls)
+    def answer_batch(self, batch: Batch) -> np.ndarray:
+        if batch.is_pass:
+            return self._layer_by_layer(batch.ids, batch.after_step)
+        groups = self._groups(batch)
+        if self._samples_in_python and not batch.additions:
+            if batch.must_be_brief:  # it may wait for the disk
+                raise NotBriefError
+            with self._workload.stopwatch("sample"):
+                is_grouped = len(groups) and not self._sampler.disjoint
+                subgraph = self._sampler.sample(
+                    *([batch.ids, groups] if is_grouped else [batch.ids])
+                )
+            return self.infer(subgraph).numpy()
+        work = self._work_for(batch, groups)
+        if self._compute(work):
+            return work.logits
+        if batch.must_be_brief:
+            raise NotBriefError
+        if batch.additions:
+            raise MemoryError("these calls are too large for one batch")
+        with suppress(MemoryError):
+            return self._layer_by_layer(work.seeds)
+        self._compute(work._replace(max_edges=NO_LIMIT))
+        return work.logits
 
-    def predict_at_once(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
+    def prefers_one_pass(self, ids: np.ndarray) -> bool:
         if self._max_edges == NO_LIMIT:
-            return None
+            return False
         # One batch of evenly spaced seeds stands for all.
-        some = seeds[evenly_spaced(len(seeds), self._workload.max_batchsize)]
-        groups = np.arange(len(some)) if self._sampler.disjoint else NO_IDS
-        share = self._max_edges * len(some) // len(seeds)
-        if self._answer(some, groups, share, self._new_logits(0)):
-            return None
-        if (seeds[1:] > seeds[:-1]).all():
-            return self._layer_by_layer(seeds, run)
-        distinct, places = np.unique(seeds, return_inverse=True)
-        logits = self._layer_by_layer(distinct, run)
-        return None if logits is None else logits[places]
-
-    def predict_grown(self, seeds: np.ndarray, additions: Additions) -> np.ndarray | None:
-        if not self._takes_additions:
-            return None
-        sampler = self._sampler
-        is_disjoint = sampler.disjoint and not sampler.keeps_every_edge
-        groups = np.arange(len(seeds)) if is_disjoint else NO_IDS
-        logits, growth = self._new_logits(len(seeds)), BoundGrowth(additions, self._graph)
-        try:
-            has_room = self._batches.run(
-                seeds, groups, sampler.salt(), NO_LIMIT, logits, None, growth
-            )
-        except IndexError:
-            sampler.graph.require_sound()
-            raise
-        return logits if has_room else None
+        some = np.array(ids[evenly_spaced(len(ids), self._workload.max_batchsize)], np.int64)
+        share = self._max_edges * len(some) // len(ids)
+        groups = self._groups(Batch(some))
+        return not self._compute(
+            Work(some, groups, self._sampler.salt(), self._new_logits(0), share)
+        )
 
     def infer(self, subgraph: Subgraph) -> torch.Tensor:
         max_fanout = max(self._sampler.fanouts)
@@ -137,7 +145,9 @@ class FusedCpuBackend(SubgraphBackend):
                 with self._workload.stopwatch("fetch"):
                     table.request_rows(subgraph.nodes[name])
         logits = self._new_logits(subgraph.reached[self._sampler.seed_type][0])
-        self._answer(NO_IDS, NO_IDS, NO_LIMIT, logits, BoundSubgraph(subgraph, self._graph))
+        self._compute(
+            Work(NO_IDS, NO_IDS, 0, logits, subgraph=BoundSubgraph(subgraph, self._graph))
+        )
         return torch.from_numpy(logits)
 
     def optimisations(self) -> list[Optimisation]:
@@ -147,7 +157,7 @@ class FusedCpuBackend(SubgraphBackend):
         return {"products": self._program.isa.name, "feature_dtype": self._feature_dtype}
 
     def close(self) -> None:
-        self._pool.close()
+        self._runner.close()
 
     def _trial_batch(self) -> Subgraph:
         graph, seed_type = self._sampler.graph, self._sampler.seed_type
@@ -155,64 +165,96 @@ class FusedCpuBackend(SubgraphBackend):
         seeds = evenly_spaced(graph.node_counts[seed_type], self._workload.max_batchsize)
         return sampler.sample(seeds)
 
-    def _batch(self, given: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        if self._samples_in_python:
-            with self._workload.stopwatch("sample"):
-                is_grouped = len(groups) and not self._sampler.disjoint
-                subgraph = self._sampler.sample(*([given, groups] if is_grouped else [given]))
-            return self.infer(subgraph).numpy()
-        seeds, logits = np.array(given, np.int64), self._new_logits(len(given))
-        limit = NO_LIMIT if len(groups) else self._max_edges  # seeds apart share nothing
-        if not self._answer(seeds, groups, limit, logits):
-            if (found := self._layer_by_layer(seeds, lambda step: step.run())) is not None:
-                return found
-            self._answer(seeds, groups, NO_LIMIT, logits)
-        return logits
+    def _new_runner(self, new_edges: int) -> BatchRunner:
+        """Has room for a node of the largest degree that gains this many edges."""
+        workload = self._workload
+        degree = max(_MIN_DEGREE, self._most_drawn(new_edges))
+        return BatchRunner(
+            self._program,
+            self._graph,
+            workload.threads,
+            self.concurrency,
+            degree,
+            workload.stopwatch,
+        )
 
-    def _answer(
-        self,
-        seeds: np.ndarray,
-        groups: np.ndarray,
-        max_edges: int,
-        logits: np.ndarray,
-        subgraph: BoundSubgraph | None = None,
-    ) -> bool:
+    def _most_drawn(self, new_edges: int) -> int:
+        return min(max(self._sampler.limits), max(self._sampler.fanouts) + new_edges)
+
+    def _groups(self, batch: Batch) -> np.ndarray:
+        """Numbers the groups of seeds that share no nodes with each other, if there are several."""
+        sampler = self._sampler
+        is_plain = not batch.additions
+        if sampler.disjoint and (is_plain or not sampler.keeps_every_edge):
+            return np.arange(len(batch.ids))
+        if batch.calls is None or (is_plain and sampler.keeps_every_edge):
+            return NO_IDS
+        return batch.calls
+
+    def _work_for(self, batch: Batch, groups: np.ndarray) -> Work:
+        seeds = np.array(batch.ids, np.int64)
+        logits = self._new_logits(len(seeds))
+        max_edges = NO_LIMIT if len(groups) else self._max_edges  # a pass would share their nodes
+        growth = None
+        if batch.additions:
+            max_edges = NO_LIMIT
+            group_calls = NO_IDS
+            if batch.calls is not None:
+                max_edges = _MERGED_EDGES
+                is_by_call = groups is batch.calls
+                group_calls = np.arange(len(batch.additions)) if is_by_call else batch.calls
+            growth = BoundGrowth(batch.additions, group_calls, self._graph)
+        if batch.must_be_brief:
+            limits = min(max_edges, _BRIEF_EDGES), _BRIEF_CYCLES
+            return Work(seeds, groups, self._sampler.salt(), logits, *limits, growth)
+        return Work(seeds, groups, self._sampler.salt(), logits, max_edges, NO_LIMIT, growth)
+
+    def _compute(self, work: Work) -> bool:
+        runner = self._runner
+        if work.growth and self._most_drawn(work.growth.most_edges) > runner.max_degree:
+            if work.max_cycles != NO_LIMIT:
+                return False
+            # The earlier runner's threads end when its last batch has let go of it.
+            runner = self._runner = self._new_runner(2 * work.growth.most_edges)
         try:
-            return self._batches.run(
-                seeds, groups, self._sampler.salt(), max_edges, logits, subgraph
-            )
+            return runner.run(work)
         except IndexError:
-            self._sampler.seed_keys(seeds)  # these two name the cause
+            if not work.growth:
+                self._sampler.seed_keys(work.seeds)  # this or the next names the cause
             self._sampler.graph.require_sound()
             raise
 
-    def _layer_by_layer(self, seeds: np.ndarray, run: Callable[[Step], None]) -> np.ndarray | None:
-        """Returns None if there is no room for the layers' rows."""
-        sampler, stopwatch = self._sampler, self._workload.stopwatch
+    def _layer_by_layer(
+        self, seeds: np.ndarray, after_step: Callable[[float], None] | None = None
+    ) -> np.ndarray:
+        """Raises `MemoryError` if there is no room for the layers' rows."""
+        if not (seeds[1:] > seeds[:-1]).all():
+            distinct, places = np.unique(seeds, return_inverse=True)
+            return self._layer_by_layer(distinct, after_step)[places]
+        sampler = self._sampler
+        stopwatch = self._workload.stopwatch
+        runner = self._runner
         with stopwatch("sample"):
             sampler.seed_keys(seeds)
             reach = reach_of(sampler.graph, sampler.seed_type, seeds, len(sampler.fanouts))
-        with suppress(MemoryError), self._batches.tracing() as trace:
-            plan = partial(LayerwisePass, self._program, self._graph, self._pool, reach, trace)
+        with runner.tracing() as trace:
+            plan = partial(LayerwisePass, self._program, self._graph, runner, reach, trace)
             with stopwatch("plan"):
                 layers = self._where_it_fits(plan)
-            if layers:
-                for step in layers.steps():
-                    run(step)
-                return layers.logits
-        return None
+            for share_done in layers.steps():
+                if after_step:
+                    after_step(share_done)
+        return layers.logits
 
-    def _where_it_fits(self, plan: Callable[[Allocate], LayerwisePass]) -> LayerwisePass | None:
+    def _where_it_fits(self, plan: Callable[[Allocate], LayerwisePass]) -> LayerwisePass:
         with suppress(MemoryError):
             layers = plan(in_memory)
-            if (
-                layers.peak_bytes < _SURELY_FREE_BYTES
-                or layers.peak_bytes < _USED_SHARE * free_memory()
-            ):
+            needed = layers.peak_bytes
+            if needed < _SURELY_FREE_BYTES or needed < _USED_SHARE * free_memory():
                 return layers
             del layers
         if not (folder := self._workload.scratch_folder):
-            return None
+            raise MemoryError("the layers' rows do not fit in memory")
         layers = plan(partial(in_scratch_file, folder))
         require_space(folder, layers.peak_bytes, "keeping the layers in scratch files")
         log.info("The layers exceed memory, so they go through scratch files in %s.", folder)

@@ -14,7 +14,7 @@ from rgat_bench.backends.fused.cpu.records import (
     WHOLE_SHARE,
     EdgeData,
 )
-from rgat_bench.graph.dataset import evenly_spaced
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation
 from rgat_bench.network.description import Aggregator, Column, Term
 from rgat_bench.network.edges import as_rows, degree_factors

@@ -1,21 +1,20 @@
 """Computes each needed node once in each layer, and reads the graph's edges where they lie."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.backends.base import Step
 from rgat_bench.backends.fused.cpu import driver
+from rgat_bench.backends.fused.cpu.batches import BatchRunner
 from rgat_bench.backends.fused.cpu.binding import Bindings, BoundGraph
+from rgat_bench.backends.fused.cpu.guards import GUARD_BYTES
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE
 from rgat_bench.backends.fused.cpu.memory import Allocate, SpaceFullError, Workspace
 from rgat_bench.backends.fused.cpu.planning import PHASES_PER_LAYER
 from rgat_bench.backends.fused.cpu.pointers import address_of, layout_of, records
 from rgat_bench.backends.fused.cpu.program import Program
-from rgat_bench.backends.fused.cpu.records import Batch, Nodes, Phase, Rows
-from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
+from rgat_bench.backends.fused.cpu.records import BatchState, Nodes, Phase, Rows
 from rgat_bench.sampling.reach import Reach
 
 _STEP_CYCLES = 60_000_000  # for each thread; a small call may wait for one step
@@ -37,12 +36,14 @@ class LayerwisePass:
         self,
         program: Program,
         graph: BoundGraph,
-        pool: ThreadPool,
+        runner: BatchRunner,
         reach: Reach,
         trace: int,
         allocate: Allocate,
     ) -> None:
-        self._pool, self._bindings, self._allocate = pool, Bindings(), allocate
+        self._runner = runner
+        self._bindings = Bindings()
+        self._allocate = allocate
         self._reached = [reach.reached[name] for name in graph.types]
         nodes = [
             self._nodes(reach.nodes[name], reach.reached[name], len(table))
@@ -50,14 +51,12 @@ class LayerwisePass:
         ]
         seeds = sum(reached[0] for reached in self._reached)
         self.logits = allocate(4 * seeds * program.classes).view(np.float32).reshape(seeds, -1)
-        tables = graph.rows + [Rows(0, 0, 0)] * (len(program.table_names) - len(graph.rows))
-        batch = Batch(
-            program.address,
-            graph.address,
-            pool.threads,
-            subgraph_space=0,
-            table_space=0,
-            space=0,
+        unset = Rows(address=0, width=0, row_bytes=0)
+        tables = graph.rows + [unset] * (len(program.table_names) - len(graph.rows))
+        batch = BatchState(
+            network=program.address,
+            graph=graph.address,
+            threads=runner.threads,
             nodes=self._bindings.records(Nodes, nodes),
             tables=self._bindings.records(Rows, tables),
             logits=address_of(self.logits),
@@ -73,31 +72,29 @@ class LayerwisePass:
 
         return self.logits.nbytes + max(map(held_at, self._layers))
 
-    def steps(self) -> Iterator[Step]:
-        """Each step must have run before the next is asked for. The last completes `logits`."""
-        total, done = max(1, sum(int(e.phases["cost"].sum()) for e in self._layers.values())), 0.0
-        threads, live = self._pool.threads, list[tuple[int, Workspace]]()
+    def steps(self) -> Iterator[float]:
+        """Computes `logits` in short steps, and yields the share that is done after each."""
+        total = max(1, sum(int(each.phases["cost"].sum()) for each in self._layers.values()))
+        done = 0.0
+        live: list[tuple[int, Workspace]] = []
         for number in list(self._layers):
             layer = self._layers.pop(number)
-            live = [(last, tables) for last, tables in live if last >= number]
+            live = [(last_reader, tables) for last_reader, tables in live if last_reader >= number]
             live.append((layer.last_reader, layer.tables))
             for place, (tasks, cost) in enumerate(layer.phases[["task_count", "cost"]].tolist()):
-                size = threads * max(_MIN_STEP_TASKS, _STEP_CYCLES * tasks // max(1, cost))
+                for_each_thread = max(_MIN_STEP_TASKS, _STEP_CYCLES * tasks // max(1, cost))
+                size = self._runner.threads * for_each_thread
                 for first in range(0, tasks, size):
                     end = min(first + size, tasks)
+                    self._runner.compute(address_of(layer.phases[place:]), first, end)
                     done += cost * (end - first) / tasks
-                    run = partial(self._compute, layer.phases[place:], first, end, layer, live)
-                    yield Step(run, done / total)
-
-    def _compute(self, phase: np.ndarray, first: int, end: int, *memory: object) -> None:
-        """A step holds on to its memory, since it may still run after its caller has given up."""
-        place = self._pool.free_place()
-        with place.lock:
-            driver.compute(self._pool.team, place.seat, address_of(phase), first, end)
+                    yield done / total
+            layer.space.check_guards()
+            layer.tables.check_guards()
 
     def _nodes(self, ids: np.ndarray, reached: list[int], count: int) -> Nodes:
         nodes, order = (
-            Nodes(self._bindings.array(ids), self._bindings.array(reached)),
+            Nodes(ids=self._bindings.array(ids), reached=self._bindings.array(reached)),
             np.arange(len(ids)),
         )
         if np.array_equal(ids, order):
@@ -106,18 +103,20 @@ class LayerwisePass:
         places[ids] = order  # either row of a repeated seed will do
         return nodes._replace(places=self._bindings.array(places))
 
-    def _planned(self, program: Program, batch: Batch, number: int) -> _Layer:
+    def _planned(self, program: Program, batch: BatchState, number: int) -> _Layer:
         updates = [u for u in program.layers[number] if not (u.logit_count or u.is_passed_on)]
         sizes = (
             self._reached[update.node_type][update.hops] * (update.epilogue.shape.row_bytes + 4)
             for update in updates
         )
-        tables = Workspace(sum(sizes) + 2 * LINE * len(updates), self._allocate)
+        tables = Workspace(sum(sizes) + 2 * (LINE + GUARD_BYTES) * len(updates), self._allocate)
         space, phases = (
             Workspace(_FIRST_SPACE_BYTES, self._allocate),
             np.zeros(PHASES_PER_LAYER, layout_of(Phase)),
         )
-        record = records(Batch, [batch._replace(space=space.address, table_space=tables.address)])
+        record = records(
+            BatchState, [batch._replace(space=space.address, table_space=tables.address)]
+        )
         while True:
             try:
                 driver.plan(address_of(record), number, address_of(phases))

@@ -10,10 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rgat_bench.backends.fused.cpu.guards import (
+    GUARD_BYTES,
+    GUARD_VALUE,
+    MAX_GUARDS,
+    is_checking,
+    require_intact,
+)
 from rgat_bench.backends.fused.cpu.instruction_sets import LINE
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.sums import ROWS_AHEAD
 from rgat_bench.backends.fused.cpu.pointers import (
+    Address,
     Floats,
     Int64s,
     address_of,
@@ -29,6 +37,7 @@ from rgat_bench.backends.widths import round_up
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 _GROWTH = 2  # costs nothing until it is touched
+_FREE, _END = map(Space._fields.index, ("free", "end"))
 
 
 class Arena:
@@ -37,15 +46,25 @@ class Arena:
     def __init__(self) -> None:
         self._slabs: list[np.ndarray] = []
         self._free = np.empty(0, np.uint8)
+        self._guard_bytes = GUARD_BYTES if is_checking() else 0
+        self._guards: list[int] = []
 
     def array(self, dtype: type, *shape: int) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            self._slabs.append(slab := np.empty(max(size, _SLAB_BYTES) + _HUGE_PAGE, np.uint8))
+        guarded = size + self._guard_bytes
+        if guarded > len(self._free):
+            self._slabs.append(slab := np.empty(max(guarded, _SLAB_BYTES) + _HUGE_PAGE, np.uint8))
             self._free = slab[-address_of(slab) % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[round_up(size, LINE) :]
+        taken = self._free[:size]
         taken[:] = 0
+        if self._guard_bytes:
+            self._free[size:guarded] = GUARD_VALUE
+            self._guards.append(address_of(self._free) + size)
+        self._free = self._free[round_up(guarded, LINE) :]
         return taken.view(dtype).reshape(shape)
+
+    def check_guards(self) -> None:
+        require_intact(self._guards, "a thread's scratch memory")
 
     def store(self, values: Tensor) -> int:
         """Copies the values, and returns their address."""
@@ -79,6 +98,12 @@ def in_scratch_file(folder: Path, size: int) -> np.ndarray:
         return np.asarray(np.memmap(file, np.uint8, "w+", shape=size))
 
 
+class _Block(NamedTuple):
+    memory: np.ndarray
+    empty: np.ndarray
+    """The words of a `Space` that has all of this memory free."""
+
+
 class Workspace:
     """Owns a `Space`. Compiled code that finds it full raises, and is run again in a larger one."""
 
@@ -86,36 +111,71 @@ class Workspace:
         self._allocate = allocate
         self._space = np.zeros(len(Space._fields), np.int64)
         self.address = address_of(self._space)
+        self.is_guarded = is_checking()
+        self._guards = np.zeros(1 + MAX_GUARDS * self.is_guarded, np.int64)
         self._resize(size)
 
     @property
     def used(self) -> int:
-        return int(self._space[0]) - self.start
+        return int(self._space[_FREE] - self._block.empty[_FREE])
 
     @property
     def is_full(self) -> bool:
-        return bool(self._space[0] > self._space[1])
+        return bool(self._space[_FREE] > self._space[_END])
 
     def clear(self) -> None:
-        self._space[0] = self.start
+        """Must precede each use, so that an interrupt in `grow` leaves no stale address behind."""
+        self._space[:] = self._block.empty
+        if self.is_guarded:
+            self._guards[0] = 0
 
     def grow(self) -> None:
         self._resize(_GROWTH * self.used)
 
+    def check_guards(self) -> None:
+        require_intact(self._guards[1 : 1 + self._guards[0]].tolist(), "a batch's memory")
+
     def _resize(self, size: int) -> None:
-        self._memory = self._allocate(size + LINE)
-        self.start = round_up(address_of(self._memory), LINE)
-        self._space[:] = self.start, self.start + size
+        memory = self._allocate(size + LINE)
+        start = round_up(address_of(memory), LINE)
+        guards = address_of(self._guards) if self.is_guarded else 0
+        self._block = _Block(memory, np.array(Space(free=start, end=start + size, guards=guards)))
+        self.clear()
 
 
 @compiled
 def take(space: Any, kind: Any, count: int) -> Any:
     """Returns room for records or numbers, which starts at a cache line and holds anything."""
     address = space.free
-    space.free += (count * size_of(kind) + LINE - 1) & -LINE
+    size = count * size_of(kind)
+    space.free += (size + (GUARD_BYTES if space.guards else 0) + LINE - 1) & -LINE
     if space.free > space.end:
         raise SpaceFullError
+    if space.guards:
+        _set_guard(space.guards, address + size)
     return at(kind, address)
+
+
+@compiled
+def give_back(space: Any, free: int) -> None:
+    """Frees all that was taken since `space.free` had this value. A broken guard stays listed."""
+    space.free = free
+    guards = space.guards
+    while guards and guards[0] and guards[guards[0]] >= free:
+        for byte in range(GUARD_BYTES):
+            if at(np.uint8, guards[guards[0]])[byte] != GUARD_VALUE:
+                space.free = (guards[guards[0]] + GUARD_BYTES + LINE - 1) & -LINE
+                return
+        guards[0] -= 1
+
+
+@compiled
+def _set_guard(guards: Any, address: int) -> None:
+    if guards[0] < MAX_GUARDS:
+        guards[0] += 1
+        guards[guards[0]] = address
+        for byte in range(GUARD_BYTES):
+            at(np.uint8, address)[byte] = GUARD_VALUE
 
 
 @compiled
@@ -149,12 +209,12 @@ class RowList(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's own memory."""
 
-    tile: int
+    tile: Address
     tile_scales: Floats
-    unscaled: int
-    sums: int
+    unscaled: Address
+    sums: Address
     """The sums of a task's targets, which are zero between tasks."""
-    passed_rows: int
+    passed_rows: Address
     passed_scales: Floats
     follower: Annotated[int, BoundTerm]
     """Within a chain, an update leaves a task's rows here, and this term reads them."""
@@ -185,7 +245,9 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
 
     def row_list(count: int) -> RowList:
         return RowList(
-            new(np.int64, count), new(np.int64, count + ROWS_AHEAD), new(np.float32, count)
+            nodes=new(np.int64, count),
+            addresses=new(np.int64, count + ROWS_AHEAD),
+            scales=new(np.float32, count),
         )
 
     rows, edges = limits.tile_rows, limits.degree

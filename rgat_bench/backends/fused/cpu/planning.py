@@ -6,6 +6,7 @@ import numpy as np
 
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
+from rgat_bench.backends.fused.cpu.patching import patch_of, stored_edges
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.backends.fused.cpu.records import (
     LOGITS,
@@ -21,9 +22,8 @@ from rgat_bench.backends.fused.cpu.records import (
     Phase,
     Rows,
 )
-from rgat_bench.backends.fused.cpu.sampling import stored_edges
 from rgat_bench.backends.fused.cpu.tiles import ATTENTION, MATCHING, MAX, NORMALISED, OWN
-from rgat_bench.sampling.kernels import edges_into, inverse_root
+from rgat_bench.sampling.kernels import ID_MASK, edges_into, inverse_root
 
 PHASES_PER_LAYER = 2
 """Senders are projected or scored in the first, and the layer's rows are computed in the second."""
@@ -43,8 +43,11 @@ def plan_layer(batch: Any, layer: int, phases: Any) -> None:
     count, terms = network.layer_starts[layer + 1] - network.layer_starts[layer], 0
     for number in range(count):
         terms += updates[number].term_count
-    phases[0] = Phase(take_zeroed(batch.space, Output, terms), 0, 0, 0, batch.trace)
-    phases[1] = Phase(take_zeroed(batch.space, Output, count), 0, 0, 0, batch.trace)
+    for number, room in enumerate((terms, count)):
+        outputs = take_zeroed(batch.space, Output, room)
+        phases[number] = Phase(
+            outputs=outputs, output_count=0, task_count=0, cost=0, trace=batch.trace
+        )
     for number in range(count):
         _plan_update(batch, updates[number], phases[0], phases[1])
     for number in range(PHASES_PER_LAYER):
@@ -57,10 +60,12 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     output = _add_output(phase, update, update.epilogue, nodes.reached[update.hops])
     if update.logit_count:
         first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
-        output.rows, output.kind = Rows(first, update.logit_count, row_bytes, 0, 0, 0), LOGITS
+        _set_rows(output.rows, first, update.logit_count, row_bytes)
+        output.kind = LOGITS
     elif update.is_passed_on:
         shape, output.kind = update.epilogue.shape, PASSED_ROWS
-        batch.tables[update.table] = output.rows = Rows(0, shape.width, shape.row_bytes, 0, 0, 0)
+        _set_rows(output.rows, np.int64(0), shape.width, shape.row_bytes)
+        batch.tables[update.table] = output.rows
     else:
         _take_rows(batch.table_space, output)
         output.kind = ROWS if update.epilogue.kernel else PADDED_ROWS
@@ -97,8 +102,14 @@ def _add_output(phase: Any, update: Any, epilogue: Any, count: int) -> Any:
 def _take_rows(space: Any, output: Any) -> None:
     shape, count = output.epilogue.shape, output.length
     address = take(space, np.uint8, count * shape.row_bytes)
-    scales = take(space, np.float32, count) if shape.has_scales else 0
-    output.rows = Rows(address, shape.width, shape.row_bytes, scales, 0, 0)
+    _set_rows(output.rows, address + 0, shape.width, shape.row_bytes)
+    if shape.has_scales:
+        output.rows.scales = take(space, np.float32, count)
+
+
+@compiled
+def _set_rows(rows: Any, address: int, width: int, row_bytes: int) -> None:
+    rows[0] = Rows(address=address, width=width, row_bytes=row_bytes, scales=0, ids=0, new=0)
 
 
 @compiled
@@ -109,7 +120,7 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     if batch.edges:
         bound.edges, bound.ids = batch.edges[term.relation], batch.nodes[stored.target_type].ids
     else:
-        bound.edges = Edges(stored.offsets, stored.sources, 0)
+        bound.edges = Edges(offsets=stored.offsets, sources=stored.sources, places=0)
     edges, live_targets = 0, 0
     for target in range(output.length):
         node = bound.targets[target] if bound.targets else target
@@ -149,21 +160,28 @@ def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
     nodes, loops = batch.nodes[stored.target_type], bound.term.self_loops
     count = nodes.reached[output.update.hops + 1]
     size = count if batch.edges else batch.graph.node_counts[stored.target_type]
-    kept, is_kept = bound.term.edges.inverse_roots, not batch.patches  # new edges change degrees
+    kept, is_kept = bound.term.edges.inverse_roots, not batch.growth  # new edges change degrees
     if is_kept and not batch.edges:
         bound.inverse_roots = kept
         return
     bound.inverse_roots = roots = take(batch.space, np.float32, size)
-    offsets, sources, patch = stored_edges(batch, bound.term.relation)
+    relation = bound.term.relation
+    offsets, sources = stored_edges(batch, relation)
+    keys = nodes.keys if nodes.keys else nodes.ids
     for row in range(count):
-        node = nodes.ids[row]
-        root = kept[node] if is_kept else inverse_root(offsets, sources, patch, node, loops != 0)
+        node = keys[row] & ID_MASK
+        if is_kept:
+            root = kept[node]
+        else:
+            patch = patch_of(batch, relation, keys[row])
+            root = inverse_root(offsets, sources, patch, node, loops != 0)
         roots[row if batch.edges else node] = root
     if batch.edges:
         bound.corrections = take(batch.space, np.float32, output.length)
         for row in range(output.length):
             drawn = bound.edges.offsets[row + 1] - bound.edges.offsets[row]
-            _, degree = edges_into(offsets, len(sources), patch, nodes.ids[row])
+            patch = patch_of(batch, relation, keys[row])
+            _, degree = edges_into(offsets, len(sources), patch, keys[row] & ID_MASK)
             bound.corrections[row] = degree / max(1, drawn)
 
 

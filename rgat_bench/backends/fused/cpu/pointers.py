@@ -6,6 +6,7 @@ assigning to a record copies it. In arithmetic a pointer is its address, so offs
 """
 
 import ctypes
+import mmap
 import operator
 from collections.abc import Sequence
 from functools import cache
@@ -29,6 +30,11 @@ from numba.extending import (
 )
 from numba.np.arrayobj import populate_array
 
+from rgat_bench.backends.fused.cpu import guards
+
+Address = Annotated[int, "address"]
+"""Points to bytes or to a kernel. Compiled code sees an integer."""
+Flag = Annotated[int, "flag"]
 Floats = Annotated[int, np.float32]
 Int32s = Annotated[int, np.int32]
 Int64s = Annotated[int, np.int64]
@@ -47,6 +53,8 @@ def layout_of(kind: type) -> np.dtype:
 
 
 def records(kind: type, items: Sequence[Any]) -> np.ndarray:
+    for item in items if guards.is_checking() else ():
+        _check_fields(item)
     return np.array(items, layout_of(kind))
 
 
@@ -56,6 +64,22 @@ def address_of(array: np.ndarray) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
+
+
+def _check_fields(record: Any) -> None:
+    """Notices a count in place of an address, and the like."""
+    for name, annotation in type(record).__annotations__.items():
+        value = getattr(record, name)
+        if _is_record(annotation):
+            _check_fields(value)
+            continue
+        is_flag = annotation == Flag
+        is_address = not is_flag and annotation is not int
+        if (is_flag and value not in (0, 1)) or (is_address and value and value < mmap.PAGESIZE):
+            wanted = "a flag" if is_flag else "an address"
+            raise guards.MemoryFaultError(
+                f"{type(record).__name__}.{name} is {value}, not {wanted}"
+            )
 
 
 def _is_record(kind: object) -> bool:
@@ -78,7 +102,7 @@ class _Pointer(types.Type):
 
     def field(self, name: str) -> Any:
         annotation = self.element.__annotations__[name]
-        if annotation is int:
+        if annotation in (int, Address, Flag):
             return types.int64
         return _Pointer(annotation if _is_record(annotation) else get_args(annotation)[1])
 

@@ -5,7 +5,7 @@
 
 from typing import Annotated, NamedTuple
 
-from rgat_bench.backends.fused.cpu.pointers import Floats, Int32s, Int64s
+from rgat_bench.backends.fused.cpu.pointers import Address, Flag, Floats, Int32s, Int64s
 
 NONE = -1
 """Stands in for the number of a relation."""
@@ -17,11 +17,11 @@ ROWS, LOGITS, PADDED_ROWS, SCORES, PASSED_ROWS = range(5)
 
 
 class NewRows(NamedTuple):
-    """Holds the features of the nodes that one call adds, from the id `first` on."""
+    """Holds the features of the nodes that a batch's calls add, from the id `first` on."""
 
     first: int
     length: int = 0
-    address: int = 0
+    address: Address = 0
     scales: Floats = 0
 
 
@@ -34,10 +34,24 @@ class Patch(NamedTuple):
     length: int = 0
 
 
+class Growth(NamedTuple):
+    """Holds what the calls of one batch add to the graph. Each call sees only its own."""
+
+    call_count: int
+    group_calls: Int64s
+    """Gives the call that each group of seeds belongs to, unless there is only one call."""
+    new_rows: Annotated[int, NewRows]
+    """Has each type's new rows, for one call after another."""
+    patches: Annotated[int, Patch]
+    """Has a patch for each relation and, within that, for each call."""
+    first_rows: Int64s
+    """Says where a call's rows begin in `new_rows`, for each type and then each call."""
+
+
 class Rows(NamedTuple):
     """Node `n` is row `ids[n]`, times `scales[ids[n]]`."""
 
-    address: int
+    address: Address
     width: int
     row_bytes: int
     scales: Floats = 0
@@ -48,12 +62,12 @@ class Rows(NamedTuple):
 class RowShape(NamedTuple):
     width: int
     row_bytes: int
-    has_scales: int
+    has_scales: Flag
 
 
 class Product(NamedTuple):
-    kernel: int
-    panels: int
+    kernel: Address
+    panels: Address
     heads: int
     head_width: int
     used_width: int
@@ -64,8 +78,8 @@ class Product(NamedTuple):
 
 
 class Scorer(NamedTuple):
-    kernel: int = 0
-    vectors: int = 0
+    kernel: Address = 0
+    vectors: Address = 0
     group_bytes: int = 0
     """The bytes between the vectors of one group of four heads and those of the next."""
 
@@ -87,42 +101,42 @@ class Costs(NamedTuple):
 class EdgeData(NamedTuple):
     """Holds a term's `EdgeRules`, and the graph's arrays that they name."""
 
-    is_used: int = 0
+    is_used: Flag = 0
     weights: Floats = 0
     types: Floats = 0
     wanted_type: int = 0
     wanted_share: int = WHOLE_SHARE
     """Is the share of the relation's edges that have the wanted type."""
-    drops_loops: int = 0
+    drops_loops: Flag = 0
     loop_weight: Floats = 0
     inverse_roots: Floats = 0
     loop_weights: Floats = 0
     """With GCN's weights, these two have the whole graph's factors for each node."""
-    features: int = 0
+    features: Address = 0
     feature_width: int = 0
     projection: Floats = 0
     """Has a row for each of the features' columns: the heads' scores, or a padded key."""
     loop_rule: int = 0
     loop_fill: Floats = 0
-    joins_messages: int = 0
+    joins_messages: Flag = 0
 
 
 class Matcher(NamedTuple):
-    kernel: int = 0
+    kernel: Address = 0
     key_width: int = 0
     """Is the padded width of one head's key."""
-    vectors: int = 0
-    slope: int = 0
+    vectors: Address = 0
+    slope: Address = 0
     value_bytes: int = 0
     """A source's values start this far into its row."""
-    shares_softmax: int = 0
+    shares_softmax: Flag = 0
 
 
 class Lookup(NamedTuple):
     """Holds an embedding, whose rows are laid out as the update's sums are."""
 
     length: int = 0
-    address: int = 0
+    address: Address = 0
     row_bytes: int = 0
     column: int = 0
 
@@ -135,27 +149,27 @@ class CompiledTerm(NamedTuple):
     source_table: int
     target_table: int
     relation: int
-    self_loops: int
+    self_loops: Flag
     costs: Costs
     product: Product
-    mix_one: int
-    add_projected: int
+    mix_one: Address
+    add_projected: Address
     scale: Floats
     """Multiplies every row that the term reads."""
     edges: EdgeData
-    is_projected: int = 0
+    is_projected: Flag = 0
     """Whether the term needs no product, because its source's rows can be added as they are."""
-    must_project_first: int = 0
+    must_project_first: Flag = 0
     lookup: Lookup = Lookup()
     shifts: Floats = 0
     """Has what a message's bias, and the centres of balanced rows, add to each output."""
     # The rest is for attention.
     matcher: Matcher = Matcher()
-    mix_group: int = 0
+    mix_group: Address = 0
     source_scorer: Scorer = Scorer()
     target_scorer: Scorer = Scorer()
-    softmax: int = 0
-    slope: int = 0
+    softmax: Address = 0
+    slope: Address = 0
     score_shifts: Floats = 0
     """Has what the centres of both ends add to each head's scores."""
 
@@ -164,9 +178,9 @@ class Epilogue(NamedTuple):
     """Holds the kernel that adds the bias, activates and stores a task's sums."""
 
     shape: RowShape
-    kernel: int = 0
-    bias: int = 0
-    slope: int = 0
+    kernel: Address = 0
+    bias: Address = 0
+    slope: Address = 0
     operations: Int64s = 0
     """Lists a kernel and its constants for each activation or norm that must run before it."""
     operation_count: int = 0
@@ -189,7 +203,7 @@ class CompiledUpdate(NamedTuple):
     logit_columns: Int64s = 0
     """Says where those lie in its padded rows, unless they come first."""
     padded_table: int = 0
-    is_passed_on: int = 0
+    is_passed_on: Flag = 0
     """Whether the rows go to the next update, within a task, in place of a table."""
     leaders: int = 0
     """A task first runs this many of the updates before this one, which pass their rows on."""
@@ -217,7 +231,7 @@ class StoredRelation(NamedTuple):
     target_type: int
     streams: Int64s
     """The sampler's random stream for each hop."""
-    has_data: int
+    has_data: Flag
 
 
 class StoredGraph(NamedTuple):
@@ -232,15 +246,15 @@ class StoredGraph(NamedTuple):
     seed_type: int
     fanouts: Int64s
     hops: int
-    max_degree: int
-    """A thread's scratch memory has room for a target that has this many edges."""
 
 
 class Space(NamedTuple):
     """Memory that is handed out from `free` on."""
 
-    free: int
-    end: int
+    free: Address
+    end: Address
+    guards: Int64s
+    """Under checking, this has the number of guards, and then the address of each."""
 
 
 class Nodes(NamedTuple):
@@ -250,6 +264,8 @@ class Nodes(NamedTuple):
     reached: Int64s
     places: Int64s = 0
     """Where edges are read in place, this gives each id's index in `ids`, unless that is the id."""
+    keys: Int64s = 0
+    """If merged calls have additions, these are the sampler's keys, which name each node's call."""
 
 
 class Edges(NamedTuple):
@@ -274,7 +290,7 @@ class BoundTerm(NamedTuple):
     inverse_roots: Floats
     corrections: Floats
     """GCN's weights need a factor for each node's degree, and for each target's dropped edges."""
-    is_projected: int
+    is_projected: Flag
     """Whether the source rows have been projected already."""
     source_scores: Floats
     """A term over the senders writes these, and the term that sums their rows reads them."""
@@ -320,20 +336,20 @@ class Phase(NamedTuple):
     trace: Annotated[int, Trace]
 
 
-class Batch(NamedTuple):
+class BatchState(NamedTuple):
     network: Annotated[int, CompiledNetwork]
     graph: Annotated[int, StoredGraph]
     threads: int
-    subgraph_space: Annotated[int, Space]
-    table_space: Annotated[int, Space]
-    space: Annotated[int, Space]
+    max_degree: int = 0
+    """A thread's scratch memory has room for a target that has this many edges."""
+    subgraph_space: Annotated[int, Space] = 0
+    table_space: Annotated[int, Space] = 0
+    space: Annotated[int, Space] = 0
     """All that lasts only for a layer comes from this space."""
     nodes: Annotated[int, Nodes] = 0
     edges: Annotated[int, Edges] = 0
     """A subgraph has these for each relation. Without them, the graph's own are read in place."""
     tables: Annotated[int, Rows] = 0
-    logits: int = 0
-    new_rows: Annotated[int, NewRows] = 0
-    patches: Annotated[int, Patch] = 0
-    """A graph that has grown has these for each node type, and for each relation."""
+    logits: Address = 0
+    growth: Annotated[int, Growth] = 0
     trace: Annotated[int, Trace] = 0

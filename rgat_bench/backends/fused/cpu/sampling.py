@@ -5,10 +5,17 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
+from rgat_bench.backends.fused.cpu.memory import give_back, take, take_zeroed
+from rgat_bench.backends.fused.cpu.patching import (
+    all_patches,
+    find_grown_edges,
+    make_patches,
+    node_count,
+    number_new_nodes_apart,
+    stored_edges,
+)
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
 from rgat_bench.backends.fused.cpu.records import Edges, Nodes
-from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
 from rgat_bench.sampling.kernels import (
     ID_BITS,
     ID_MASK,
@@ -26,8 +33,8 @@ _FEW_DRAWS = 2
 def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edges: int) -> int:
     """Fills in the batch's nodes and edges, and returns the number of edges.
 
-    It stops once that exceeds `max_edges`, or if a node has gained too many. It raises IndexError
-    for a value out of range. With no `groups`, all seeds share their nodes.
+    It stops once that, or the size of a relation's patches, exceeds `max_edges`. It raises
+    IndexError for a value out of range. With no `groups`, all seeds share their nodes.
     """
     graph, space, edges = batch.graph, batch.subgraph_space, 0
     batch.nodes = take_zeroed(space, Nodes, graph.type_count)
@@ -35,13 +42,13 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
     for node_type in range(graph.type_count):
         batch.nodes[node_type].reached = take_zeroed(space, np.int64, graph.hops + 1)
     for relation in range(graph.relation_count):
-        batch.edges[relation] = Edges(take_zeroed(space, np.int64, 1), 0, 0)
-        if batch.patches and not _patch(batch, relation):
+        batch.edges[relation] = Edges(offsets=take_zeroed(space, np.int64, 1), sources=0, places=0)
+        if batch.growth and not make_patches(batch, relation, max_edges):
             return max_edges + 1
     first, group_count = batch.nodes[graph.seed_type], 1
     first.ids, first.reached[0] = take(space, np.int64, len(seeds)), len(seeds)
     for row in range(len(seeds)):
-        if not 0 <= seeds[row] < _node_count(batch, graph.seed_type):
+        if not 0 <= seeds[row] < node_count(batch, graph.seed_type):
             raise IndexError
         group = groups[row] if len(groups) else 0
         first.ids[row], group_count = seeds[row] | group << ID_BITS, max(group_count, group + 1)
@@ -56,25 +63,12 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
         for node_type in range(graph.type_count):
             _draw_sources(batch, node_type, hop, spans, salt, group_count)
     for node_type in range(graph.type_count if group_count > 1 else 0):
+        if batch.growth and batch.growth.call_count > 1:
+            number_new_nodes_apart(batch, node_type)
         ids = batch.nodes[node_type].ids
         for row in range(batch.nodes[node_type].reached[graph.hops]):
             ids[row] &= ID_MASK
     return edges
-
-
-@compiled
-def _patch(batch: Any, relation: int) -> bool:
-    """Says whether the kernels have room for the largest degree that the new edges make."""
-    patch, space, graph = batch.patches[relation], batch.subgraph_space, batch.graph
-    offsets, sources, _ = stored_edges(batch, relation)
-    new = as_array(take(space, np.int64, patch.new_length), patch.new_length)
-    sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
-    patch.length = patch_size(offsets, len(sources), new)
-    patch.keys = take(space, np.int64, patch.length)
-    degree, fanout = merge_keys(offsets, sources, new, as_array(patch.keys, patch.length)), 0
-    for hop in range(graph.hops):
-        fanout = max(fanout, graph.fanouts[hop])
-    return min(degree, fanout) <= graph.max_degree
 
 
 @compiled
@@ -107,9 +101,13 @@ def _find_edges(batch: Any, relation: int, hop: int) -> Any:
     graph, edges = batch.graph, batch.edges[relation]
     start, end = _frontier(batch, relation, hop)
     spans = take(batch.subgraph_space, np.int64, 2 * (end - start))
-    offsets, sources, patch = stored_edges(batch, relation)
     frontier = _frontier_keys(batch, relation, hop)
-    find_edges(offsets, len(sources), patch, frontier, as_array(spans, 2 * len(frontier)))
+    if batch.growth:
+        find_grown_edges(batch, relation, frontier, spans)
+    else:
+        offsets, sources = stored_edges(batch, relation)
+        no_patch = all_patches(batch, relation)
+        find_edges(offsets, len(sources), no_patch, frontier, as_array(spans, 2 * len(frontier)))
     edges.offsets = ends = _extended(
         batch.subgraph_space, np.int64, edges.offsets, start + 1, end - start
     )
@@ -132,7 +130,7 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
         return
     # Where nothing is computed for a node and few are drawn twice, it is cheaper to list it twice.
     # But where each target draws few, as of journals, a few repeats make projecting first pay.
-    possible = groups * _node_count(batch, node_type)
+    possible = groups * node_count(batch, node_type)
     is_computed = hop < batch.network.computed_hops or hop + 1 < graph.hops
     is_numbered = is_computed or possible < total or total < _FEW_DRAWS * targets
     room = min(total, possible)
@@ -163,7 +161,7 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
             for edge in range(count):
                 listed[earlier + edge] = places[done + edge] if places else known + done + edge
             done += count
-    space.free = lasting
+    give_back(space, lasting)
 
 
 @compiled
@@ -179,10 +177,9 @@ def _draw_keys(batch: Any, node_type: int, hop: int, spans: Any, salt: int, draw
             earlier = _drawn_before(batch, relation, hop)
             for edge in range(len(own) if stored.has_data else 0):
                 batch.edges[relation].places[earlier + edge] = own[edge]
-            _, sources, patch = stored_edges(batch, relation)
-            read_sources(
-                sources, patch, _node_count(batch, node_type), frontier, where, fanout, own
-            )
+            _, sources = stored_edges(batch, relation)
+            patch = all_patches(batch, relation)
+            read_sources(sources, patch, node_count(batch, node_type), frontier, where, fanout, own)
             done += len(own)
 
 
@@ -194,19 +191,3 @@ def _extended(space: Any, kind: Any, values: Any, count: int, more: int) -> Any:
     for place in range(count):
         copy[place] = values[place]
     return copy
-
-
-@njit(inline="always")
-def stored_edges(batch: Any, relation: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns what `Graph.edges_of` does."""
-    stored = batch.graph.relations[relation]
-    offsets = as_array(stored.offsets, batch.graph.node_counts[stored.target_type] + 1)
-    keys = batch.patches[relation].keys if batch.patches else at(np.int64, 0)
-    patch = as_array(keys, batch.patches[relation].length if batch.patches else 0)
-    return offsets, as_array(stored.sources, stored.edge_count), patch
-
-
-@compiled
-def _node_count(batch: Any, node_type: int) -> int:
-    new = batch.new_rows[node_type].length if batch.new_rows else 0
-    return batch.graph.node_counts[node_type] + new

@@ -3,8 +3,7 @@
 import os
 import weakref
 from functools import partial
-from threading import Lock, get_native_id
-from typing import NamedTuple
+from threading import get_native_id
 
 import numpy as np
 
@@ -12,21 +11,13 @@ from rgat_bench.backends.fused.cpu.kernels.compiling import compile_callback
 from rgat_bench.backends.fused.cpu.memory import Arena, Limits, new_scratch
 from rgat_bench.backends.fused.cpu.pointers import address_of, layout_of
 from rgat_bench.backends.fused.cpu.tasks import run_task
-from rgat_bench.backends.fused.cpu.team import Seat, Team, help_callers
+from rgat_bench.backends.fused.cpu.team import CallerSlot, Team, help_callers
 from rgat_bench.backends.fused.cpu.timing import STAGES
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.host.compiled import compile_now
 from rgat_bench.host.threads import NativeThread
 
 _LINE_WORDS = 8
-
-
-class Place(NamedTuple):
-    """Whoever holds the lock may use the seat."""
-
-    lock: Lock
-    number: int
-    seat: int
 
 
 class ThreadPool:
@@ -38,22 +29,21 @@ class ThreadPool:
             (callers + threads - 1, 2 * _LINE_WORDS), np.int64
         )
         stopwatch.watch(STAGES, nanoseconds)
-        seats = [
-            Seat(
-                shared.counter(),
-                shared.counter(),
-                shared.counter(),
-                new_scratch(limits, shared.arena, own, 0),
+        slots = [
+            CallerSlot(
+                offered=shared.counter(),
+                taken=shared.counter(),
+                done=shared.counter(),
+                scratch=new_scratch(limits, shared.arena, own, 0),
             )
             for own in nanoseconds[:callers]
         ]
-        first = shared.arena.store_records(Seat, seats)
-        self._places = [
-            Place(Lock(), n, first + n * layout_of(Seat).itemsize) for n in range(callers)
-        ]
+        first = shared.arena.store_records(CallerSlot, slots)
+        self.slots = [first + n * layout_of(CallerSlot).itemsize for n in range(callers)]
+        """Only one caller at a time may use each of these."""
         team = Team(
-            seats=first,
-            seat_count=callers,
+            slots=first,
+            slot_count=callers,
             threads=threads,
             busy=shared.counter(),
             is_closed=address_of(shared.is_closed),
@@ -69,12 +59,9 @@ class ThreadPool:
             for number, own in enumerate(nanoseconds[callers:])
         ]
 
-    def free_place(self) -> Place:
-        """If there are more callers than seats, they wait for the first."""
-        for place in self._places:
-            if not place.lock.locked():
-                return place
-        return self._places[0]
+    def check_guards(self) -> None:
+        for arena in (self._shared.arena, *self._shared.helpers_arenas):
+            arena.check_guards()
 
     def close(self) -> None:
         self._stop()
@@ -87,6 +74,7 @@ class _Shared:
 
     def __init__(self) -> None:
         self.arena, self._process = Arena(), os.getpid()
+        self.helpers_arenas: list[Arena] = []
         self.is_closed = self.arena.array(np.int64, 1)
         self.reader, self.writer = os.pipe()
         for end in (self.reader, self.writer):
@@ -105,4 +93,5 @@ class _Shared:
 def _help(shared: _Shared, team: int, limits: Limits, nanoseconds: np.ndarray, home: int) -> None:
     arena = Arena()  # allocated here, on this thread's NUMA node
     scratch = new_scratch(limits, arena, nanoseconds, get_native_id())
+    shared.helpers_arenas.append(arena)
     help_callers(team, scratch, home)

@@ -26,7 +26,9 @@ def note(trace: Any, kind: int, number: int, thread: int, start: int) -> None:
         return
     place = atomic_add(trace.length, 1)
     if place < trace.capacity:
-        trace.spans[place] = Span(kind, number, thread, start, nanoseconds())
+        trace.spans[place] = Span(
+            kind=kind, number=number, thread=thread, start=start, end=nanoseconds()
+        )
 
 
 @compiled

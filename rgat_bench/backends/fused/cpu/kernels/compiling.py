@@ -21,15 +21,22 @@ from numba.extending import intrinsic
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet
 from rgat_bench.backends.fused.cpu.kernels.code import I64, Address, Code, Value
 from rgat_bench.graph.formats import FORMATS
-from rgat_bench.host.compiled import with_cache
+from rgat_bench.host.compiled import code_in, with_cache
 
 _HERE = Path(__file__).parent
 _KERNEL_FILES = *sorted(_HERE.glob("*.py")), _HERE.parent / "instruction_sets.py"
 _SHARED_FILES = (_HERE.parents[3] / name for name in ("sampling/kernels.py", "graph/patches.py"))
-_DRIVER_FILES = *sorted(_HERE.parent.glob("*.py")), *_SHARED_FILES
-_KERNEL_SOURCES = b"".join(map(Path.read_bytes, _KERNEL_FILES)) + repr(FORMATS).encode()
-DRIVER_SOURCES = _KERNEL_SOURCES + b"".join(map(Path.read_bytes, _DRIVER_FILES))
-"""All that is compiled into the code that calls kernels. Any change compiles that again."""
+_PYTHON_ONLY = {
+    *("backend", "batches", "binding", "chains", "edge_packing", "growth", "layerwise", "lending"),
+    *("packing", "program", "selection", "terms", "thread_pool"),
+}
+"""No compiled code comes from these modules, or reads their constants."""
+_DRIVER_FILES = (
+    file for file in sorted(_HERE.parent.glob("*.py")) if file.stem not in _PYTHON_ONLY
+)
+_KERNEL_SOURCES = code_in(*_KERNEL_FILES) + repr(FORMATS).encode()
+DRIVER_SOURCES = _KERNEL_SOURCES + code_in(*_DRIVER_FILES, *_SHARED_FILES)
+"""Covers all that is compiled into the code that calls kernels."""
 
 
 @cache

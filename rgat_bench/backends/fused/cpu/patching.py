@@ -1,0 +1,115 @@
+"""Lets compiled code see the edges and nodes that each call of a batch has added to the graph.
+
+While a batch is sampled, each call numbers its own new nodes from the end of the stored ones, so it
+draws what it would alone. A node's key names its group, and so its call.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from rgat_bench.backends.fused.cpu.memory import take
+from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
+from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
+from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, edges_into
+
+
+@compiled
+def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
+    """Lays the calls' patches end to end. Says whether they have at most `max_edges` in all."""
+    growth = batch.growth
+    space = batch.subgraph_space
+    patches = growth.patches[relation * growth.call_count]
+    offsets, sources = stored_edges(batch, relation)
+    total = 0
+    for call in range(growth.call_count):
+        patch = patches[call]
+        patch.keys = take(space, np.int64, patch.new_length)  # until they are merged
+        new = as_array(patch.keys, patch.new_length)
+        sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
+        patch.length = patch_size(offsets, len(sources), new)
+        total += patch.length
+    if total > max_edges:
+        return False
+    merged = take(space, np.int64, total)
+    fanout = 0
+    for hop in range(batch.graph.hops):
+        fanout = max(fanout, batch.graph.fanouts[hop])
+    for call in range(growth.call_count):
+        patch = patches[call]
+        new = as_array(patch.keys, patch.new_length)
+        patch.keys = merged
+        degree = merge_keys(offsets, sources, new, as_array(merged, patch.length))
+        if min(degree, fanout) > batch.max_degree:
+            raise IndexError
+        merged = at(np.int64, merged + 8 * patch.length)
+    return True
+
+
+@compiled
+def find_grown_edges(batch: Any, relation: int, frontier: np.ndarray, spans: Any) -> None:
+    """Does what `find_edges` does, with each node's own patch. Places count over `all_patches`."""
+    offsets, sources = stored_edges(batch, relation)
+    first_keys = batch.growth.patches[relation * batch.growth.call_count].keys
+    for row in range(len(frontier)):
+        patch = _patch_record(batch, relation, frontier[row])
+        keys = as_array(patch.keys, patch.length)
+        first, degree = edges_into(offsets, len(sources), keys, frontier[row] & ID_MASK)
+        if first >= len(sources):
+            first += (patch.keys - first_keys) // 8
+        spans[2 * row] = first
+        spans[2 * row + 1] = degree
+
+
+@compiled
+def number_new_nodes_apart(batch: Any, node_type: int) -> None:
+    """Keeps the keys, and turns each new node's id into that of its row among all the calls'."""
+    growth = batch.growth
+    nodes = batch.nodes[node_type]
+    count = nodes.reached[batch.graph.hops]
+    nodes.keys = take(batch.subgraph_space, np.int64, count)
+    for row in range(count):
+        nodes.keys[row] = key = nodes.ids[row]
+        if key & ID_MASK >= batch.graph.node_counts[node_type]:
+            call = growth.group_calls[key >> ID_BITS]
+            nodes.ids[row] += growth.first_rows[node_type * growth.call_count + call]
+
+
+@compiled
+def node_count(batch: Any, node_type: int) -> int:
+    new = batch.growth.new_rows[node_type].length if batch.growth else 0
+    return batch.graph.node_counts[node_type] + new
+
+
+@njit(inline="always")  # a function that counts no references cannot return an array
+def stored_edges(batch: Any, relation: int) -> tuple[np.ndarray, np.ndarray]:
+    stored = batch.graph.relations[relation]
+    offsets = as_array(stored.offsets, batch.graph.node_counts[stored.target_type] + 1)
+    return offsets, as_array(stored.sources, stored.edge_count)
+
+
+@njit(inline="always")
+def patch_of(batch: Any, relation: int, key: int) -> np.ndarray:
+    """Returns what `Graph.patches` would have for the call that reached this node."""
+    keys = _patch_record(batch, relation, key).keys if batch.growth else at(np.int64, 0)
+    return as_array(keys, _patch_record(batch, relation, key).length if batch.growth else 0)
+
+
+@njit(inline="always")
+def all_patches(batch: Any, relation: int) -> np.ndarray:
+    first = at(np.int64, 0)
+    length = 0
+    if batch.growth:
+        patches = batch.growth.patches[relation * batch.growth.call_count]
+        last = patches[batch.growth.call_count - 1]
+        first = patches.keys
+        length = (last.keys - first) // 8 + last.length
+    return as_array(first, length)
+
+
+@compiled
+def _patch_record(batch: Any, relation: int, key: int) -> Any:
+    growth = batch.growth
+    call = growth.group_calls[key >> ID_BITS] if growth.group_calls else 0
+    return growth.patches[relation * growth.call_count + call]
