@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -60,7 +59,8 @@ Output = torch.Tensor | np.ndarray
 """Holds a row of logits, or a class, for each id."""
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """Is what a backend is asked to compute. It gets a field only if it has said that it can."""
 
     ids: np.ndarray

@@ -161,11 +161,12 @@ def nodes_named(
 
 def _are_few_ids(given: object, count: int) -> bool:
     """Checks a short list in Python, since NumPy's checks take longer than scoring a node does."""
-    return (
-        type(given) is list
-        and len(given) < min(count, _FEW_IDS)  # so it is no mask
-        and all(type(each) is int and 0 <= each < count for each in given)
-    )
+    if type(given) is not list or len(given) >= _FEW_IDS or len(given) >= count:  # it may be a mask
+        return False
+    for each in given:  # noqa: SIM110  # a generator takes twice as long
+        if type(each) is not int or not 0 <= each < count:
+            return False
+    return True
 
 
 def node_ids(given: Any, count: int, where: str, node_type: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from rgat_bench.files.arrays import as_array
 from rgat_bench.graph.scoring import Scoring
 
 _PIECE_ROWS = 8192
+_FLOAT32 = np.dtype(np.float32)
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 _INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 
@@ -20,7 +21,7 @@ FindCause = Callable[[np.ndarray], str | None]
 
 
 def on_the_host(output: Output) -> np.ndarray:
-    if isinstance(output, np.ndarray) and output.dtype == np.float32:
+    if isinstance(output, np.ndarray) and output.dtype is _FLOAT32:
         return output
     rows = as_array(output)
     return rows.astype(np.float32, copy=False) if rows.dtype.kind == "f" else rows

@@ -14,10 +14,10 @@ from rgat_bench.sampling.sampler import BATCH_NUMBER
 def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
     """The batch is one call to the backend, however many queries it holds."""
     try:
-        ids = np.concatenate([piece.ids for piece in pieces])
+        ids = np.concatenate([piece.ids for piece in pieces]) if pieces[1:] else pieces[0].ids
         tags: list[int] = []
-        for request, start, own in pieces:
-            tags += request.tags[start : start + len(own)]
+        for piece in pieces:
+            tags += piece.request.tags[piece.start : piece.start + len(piece.ids)]
         BATCH_NUMBER.set(number)
         with stream.timer:
             output = pieces[0].request.backend.answer_batch(Batch(ids, is_measured=True))
@@ -31,36 +31,43 @@ def answer_callers(number: int, pieces: Sequence[Piece], must_be_brief: bool = F
 
     It raises `NotBriefError`, having answered nobody, if a batch that must be brief would not be.
     """
-    first = pieces[0].request
+    BATCH_NUMBER.set(number)
+    if len(pieces) == 1:
+        return _answer_alone(pieces[0], must_be_brief)
     try:
-        BATCH_NUMBER.set(number)
         batch = _joined(pieces, must_be_brief)
-        rows = rows_of(first.backend.answer_batch(batch), batch.ids)
-    except NotBriefError:
-        raise
+        rows = rows_of(pieces[0].request.backend.answer_batch(batch), batch.ids)
     except BaseException as error:
-        if len(pieces) == 1:
-            first.end(error)
-            return
+        if must_be_brief:
+            raise NotBriefError from error
     else:
-        _hand_out(rows, pieces)
-        return
-    if must_be_brief:
-        raise NotBriefError
+        return _hand_out(rows, pieces)
     for piece in pieces:  # to find whose fault it was
-        answer_callers(number, [piece])
+        _answer_alone(piece, must_be_brief=False)
+    return None
 
 
 def rows_of(output: Output, ids: np.ndarray) -> np.ndarray:
-    if (rows := on_the_host(output)).shape[:1] != ids.shape:
+    rows = on_the_host(output)
+    if not rows.ndim or len(rows) != len(ids):
         raise RunError(f"the backend answered {len(ids)} ids with {list(rows.shape)}")
     return rows
 
 
+def _answer_alone(piece: Piece, must_be_brief: bool) -> None:
+    request = piece.request
+    batch = Batch(piece.ids, None, (request.additions,) if request.additions else (), must_be_brief)
+    try:
+        rows = rows_of(request.backend.answer_batch(batch), piece.ids)
+    except NotBriefError:
+        raise
+    except BaseException as error:
+        request.end(error)
+    else:
+        request.answer(piece.start, rows)
+
+
 def _joined(pieces: Sequence[Piece], must_be_brief: bool) -> Batch:
-    if len(pieces) == 1:
-        request, _, ids = pieces[0]
-        return Batch(ids, None, (request.additions,) if request.additions else (), must_be_brief)
     ids = np.concatenate([piece.ids for piece in pieces])
     calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
     additions = tuple(piece.request.additions for piece in pieces)
@@ -68,11 +75,7 @@ def _joined(pieces: Sequence[Piece], must_be_brief: bool) -> Batch:
 
 
 def _hand_out(rows: np.ndarray, pieces: Sequence[Piece]) -> None:
-    if len(pieces) == 1:
-        pieces[0].request.answer(pieces[0].start, rows)
-        return
-    first = 0
-    for request, start, ids in pieces:
-        # It gets a copy, so that no caller holds another's rows.
-        request.answer(start, rows[first : first + len(ids)].copy())
-        first += len(ids)
+    end = 0
+    for piece in pieces:
+        start, end = end, end + len(piece.ids)
+        piece.request.answer(piece.start, rows[start:end].copy())  # so it holds no other's rows

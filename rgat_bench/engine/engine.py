@@ -22,6 +22,7 @@ from rgat_bench.engine.starting import Started, start_backend
 from rgat_bench.errors import InputError
 from rgat_bench.graph.versions import FeatureUpdate, GraphStore
 from rgat_bench.host.devices import is_gpu
+from rgat_bench.models.base import Model
 
 Here = Literal["never", "if idle", "if brief"]
 """Says when the submitting thread may compute the answers itself. Brief work must also be idle."""
@@ -83,7 +84,10 @@ class Engine:
     def submit(self, requests: Sequence[Request], here: Here = "never") -> None:
         """Starts on the requests. Each ends with its answers or its error, perhaps before this."""
         process = self._process()
-        ready = [request for request in requests if self._accept(process, request)]
+        ready = []
+        for request in requests:
+            if self._accept(process, request):
+                ready.append(request)  # a comprehension is slower for one
         is_answered = (
             here != "never"
             and self._may_run_here(process, ready)
@@ -155,6 +159,10 @@ class Engine:
             return False
         request.answer(0, rows_of(output, request.ids))
         return True
+
+    def model_for(self, node_type: str) -> Model:
+        choices = self._choices.get(node_type) or self.backend_for(node_type).choices
+        return choices.inputs.model
 
     def find_cause(self, ids: np.ndarray) -> str | None:
         """Says why these nodes' outputs are not finite, if it can tell."""

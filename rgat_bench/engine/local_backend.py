@@ -89,7 +89,8 @@ class LocalBackend:
         may_repeat = len(batch.ids) > 1 and not (batch.is_measured or batch.is_pass)
         if may_repeat and self.workload.sampler.keeps_every_edge and (distinct := _distinct(batch)):
             return on_the_host(self.answer_batch(distinct[0]))[distinct[1]]
-        self._files.require_unchanged()
+        if self._files.watched:
+            self._files.require_unchanged()
         if batch.additions and not self.takes_additions:
             output: Output = self._on_reference_model(batch.ids, batch.additions[0])
         elif self._uses_torch:
@@ -97,7 +98,8 @@ class LocalBackend:
                 output = self.backend.answer_batch(batch)
         else:
             output = self.backend.answer_batch(batch)
-        self._files.require_unchanged()
+        if self._files.watched:
+            self._files.require_unchanged()
         return output
 
     def prefers_one_pass(self, ids: np.ndarray) -> bool:
@@ -175,6 +177,6 @@ def _distinct(batch: Batch) -> tuple[Batch, np.ndarray] | None:
     if len(set(keys.tolist())) == len(keys):
         return None
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-    return batch._replace(
-        ids=batch.ids[firsts], calls=None if calls is None else calls[firsts]
+    return replace(
+        batch, ids=batch.ids[firsts], calls=None if calls is None else calls[firsts]
     ), places

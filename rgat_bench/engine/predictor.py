@@ -95,7 +95,7 @@ class Predictor:
         counts = self._shape.node_counts
         if new_nodes is not None or new_edges is not None or new_attributes is not None:
             additions = self._shape.additions(new_nodes, new_edges, node_type, new_attributes)
-            self._engine.backend_for(node_type).choices.model.require_additions(additions)
+            self._engine.model_for(node_type).require_additions(additions)
             counts = additions.node_counts
         count = counts[node_type]
         seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", node_type)

@@ -96,7 +96,8 @@ class Request(Pending):
         return np.concatenate([answers.pop(start) for start in sorted(answers)])
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """Is the part of a request that goes into one batch."""
 
     request: Request

@@ -17,14 +17,14 @@ from rgat_bench.engine.requests import Job, Piece, Request, Stream
 from rgat_bench.engine.waiters import QueuedWaiter, Waiter
 from rgat_bench.errors import InputError
 
-_SMALL_SHARE = 1 / 16  # of a batch
+_SMALL_PER_BATCH = 16  # a request is small if this many like it would fit a batch
 
 
 class _Turn:
     """Is one thread's use of a backend: for a batch of `pieces`, or else for a `job`."""
 
-    pieces: Sequence[Piece] = ()
-    number = 0
+    pieces: list[Piece]
+    number: int
     job: Job | None = None
     is_small = False
 
@@ -73,7 +73,9 @@ class Scheduler:
             has_run = not (self._queue or len(self._running) > 1 or self.is_closed)
             if has_run:
                 self._begin(turn, requests[0])
-                turn.pieces = [Piece(request, 0, request.ids) for request in requests]
+                turn.pieces = []
+                for request in requests:
+                    turn.pieces.append(Piece(request, 0, request.ids))
                 has_run = self._run(turn, must_be_brief)
             self._end(turn)
         except BaseException:  # an interrupt may have come at any point above, even in `_end`
@@ -256,7 +258,7 @@ def closed_error() -> InputError:
 
 
 def _is_small(request: Request) -> bool:
-    is_few = len(request.ids) - request.taken <= request.batch_size * _SMALL_SHARE
+    is_few = _SMALL_PER_BATCH * (len(request.ids) - request.taken) <= request.batch_size
     return is_few and not request.stream and may_share_a_batch(request)
 
 

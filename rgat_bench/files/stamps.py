@@ -26,16 +26,16 @@ class MappedFiles:
     """
 
     def __init__(self) -> None:
-        self._watched: list[tuple[Path, int, tuple[int, int]]] = []
+        self.watched: list[tuple[Path, int, tuple[int, int]]] = []
 
     def add(self, file: Path) -> None:
-        if all(file != watched for watched, *_ in self._watched):
+        if all(file != watched for watched, *_ in self.watched):
             descriptor = os.open(file, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            self._watched.append((file, descriptor, _version(descriptor)))
+            self.watched.append((file, descriptor, _version(descriptor)))
 
     def require_unchanged(self) -> None:
-        for file, descriptor, version in self._watched:
+        for file, descriptor, version in self.watched:
             if _version(descriptor) != version:
                 raise RunError(
                     f"{file} has been written since it was opened, and no copy was kept; open the "

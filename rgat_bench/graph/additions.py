@@ -201,7 +201,7 @@ def _checked_edges(relation: Relation, given: Any, counts: dict[str, int]) -> np
     return ends
 
 
-@kept_kernel()
+@kept_kernel(is_brief=True)
 def _are_within(edges: np.ndarray, sources: int, targets: int) -> bool:
     """Is several times as fast as NumPy's extremes, which matters to a call with one new node."""
     are_within = True

@@ -41,14 +41,14 @@ def _without_text(statement: ast.stmt) -> str:
     return f"{ast.dump(statement)}({''.join(map(_without_text, body))})"
 
 
-def kept_kernel(*dependencies: bytes) -> Callable[[_Function], _Function]:
-    """Compiles a function that runs without Python's lock.
+def kept_kernel(*dependencies: bytes, is_brief: bool = False) -> Callable[[_Function], _Function]:
+    """Compiles a function that releases the GIL, unless it is too brief to be worth the switch.
 
     The cache's key covers the function's own file, so `dependencies` is all else that it compiles.
     """
 
     def decorate(function: _Function) -> _Function:
-        return with_cache(njit(nogil=True)(function), function, *dependencies)
+        return with_cache(njit(nogil=not is_brief)(function), function, *dependencies)
 
     return decorate
 

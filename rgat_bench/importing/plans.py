@@ -85,9 +85,10 @@ class Plan(Model):
         return self._plan_for_type(node_type, version)
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
-        kind = self.caller.examples[node_type].numpy().dtype
-        if kind.kind == "f":
+        example = self.caller.examples[node_type]
+        if example.dtype.is_floating_point:
             return
+        kind = example.numpy().dtype
         with np.errstate(invalid="ignore"):
             if not (rows.astype(kind) == rows).all():
                 raise InputError(
@@ -236,7 +237,8 @@ class NetworkPlan(SubgraphPlan):
         return super().weighs_by_degree() or self.replaces_module
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
-        self._require_categories(Attribute(node_type, X), rows)
+        if self.reads_categories:
+            self._require_categories(Attribute(node_type, X), rows)
         super().require_rows(node_type, rows)
 
     def require_additions(self, additions: Additions) -> None:

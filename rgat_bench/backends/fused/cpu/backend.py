@@ -82,7 +82,7 @@ class FusedCpuBackend(SubgraphBackend):
         self._program = Program(planned, graph.inputs, sampler.graph, *isas)
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
-        self._runner = self._new_runner(new_edges=_MIN_DEGREE)
+        self._runner = self._new_runner(_MIN_DEGREE)
         self.keeps_calls_apart = type(sampler) is NeighbourSampler
         is_on_disk = any(table.request_rows for table in graph.features.values())
         self._samples_in_python = is_on_disk or not self.keeps_calls_apart
@@ -99,17 +99,20 @@ class FusedCpuBackend(SubgraphBackend):
     def answer_batch(self, batch: Batch) -> np.ndarray:
         if batch.is_pass:
             return self._layer_by_layer(batch.ids, batch.after_step)
-        groups = self._groups(batch)
+        is_one_group = batch.calls is None and not self._sampler.disjoint
+        groups = NO_IDS if is_one_group else self._groups(batch)
         if self._samples_in_python and not batch.additions:
-            if batch.must_be_brief:  # it may wait for the disk
-                raise NotBriefError
-            with self._workload.stopwatch("sample"):
-                is_grouped = len(groups) and not self._sampler.disjoint
-                subgraph = self._sampler.sample(
-                    *([batch.ids, groups] if is_grouped else [batch.ids])
-                )
-            return self.infer(subgraph).numpy()
-        work = self._work_for(batch, groups)
+            return self._sample_in_python(batch, groups)
+        seeds = np.array(batch.ids, np.int64)
+        logits = np.empty((len(seeds), self._program.classes), np.float32)
+        # Only seeds that share their nodes would gain from a pass over the layers.
+        max_edges = self._max_edges if groups is NO_IDS else NO_LIMIT
+        work = Work(seeds, groups, self._sampler.salt(), logits, max_edges)
+        if batch.additions:
+            self._bind_additions(batch, work)
+        if batch.must_be_brief:
+            work.max_edges = min(work.max_edges, _BRIEF_EDGES)
+            work.max_cycles = _BRIEF_CYCLES
         if self._compute(work):
             return work.logits
         if batch.must_be_brief:
@@ -118,7 +121,8 @@ class FusedCpuBackend(SubgraphBackend):
             raise MemoryError("these calls are too large for one batch")
         with suppress(MemoryError):
             return self._layer_by_layer(work.seeds)
-        self._compute(work._replace(max_edges=NO_LIMIT))
+        work.max_edges = NO_LIMIT
+        self._compute(work)
         return work.logits
 
     def prefers_one_pass(self, ids: np.ndarray) -> bool:
@@ -166,20 +170,17 @@ class FusedCpuBackend(SubgraphBackend):
         return sampler.sample(seeds)
 
     def _new_runner(self, new_edges: int) -> BatchRunner:
-        """Has room for a node of the largest degree that gains this many edges."""
-        workload = self._workload
-        degree = max(_MIN_DEGREE, self._most_drawn(new_edges))
-        return BatchRunner(
-            self._program,
-            self._graph,
-            workload.threads,
-            self.concurrency,
-            degree,
-            workload.stopwatch,
+        """Has room for a node of the largest degree that gains this many edges in one call."""
+        sampler = self._sampler
+        most_drawn = min(max(sampler.limits), max(sampler.fanouts) + new_edges)
+        degree = max(_MIN_DEGREE, most_drawn)
+        threads = self._workload.threads
+        stopwatch = self._workload.stopwatch
+        runner = BatchRunner(
+            self._program, self._graph, threads, self.concurrency, degree, stopwatch
         )
-
-    def _most_drawn(self, new_edges: int) -> int:
-        return min(max(self._sampler.limits), max(self._sampler.fanouts) + new_edges)
+        runner.max_new_edges = NO_LIMIT if degree >= max(sampler.limits) else new_edges
+        return runner
 
     def _groups(self, batch: Batch) -> np.ndarray:
         """Numbers the groups of seeds that share no nodes with each other, if there are several."""
@@ -191,27 +192,26 @@ class FusedCpuBackend(SubgraphBackend):
             return NO_IDS
         return batch.calls
 
-    def _work_for(self, batch: Batch, groups: np.ndarray) -> Work:
-        seeds = np.array(batch.ids, np.int64)
-        logits = self._new_logits(len(seeds))
-        max_edges = NO_LIMIT if len(groups) else self._max_edges  # a pass would share their nodes
-        growth = None
-        if batch.additions:
-            max_edges = NO_LIMIT
-            group_calls = NO_IDS
-            if batch.calls is not None:
-                max_edges = _MERGED_EDGES
-                is_by_call = groups is batch.calls
-                group_calls = np.arange(len(batch.additions)) if is_by_call else batch.calls
-            growth = BoundGrowth(batch.additions, group_calls, self._graph)
-        if batch.must_be_brief:
-            limits = min(max_edges, _BRIEF_EDGES), _BRIEF_CYCLES
-            return Work(seeds, groups, self._sampler.salt(), logits, *limits, growth)
-        return Work(seeds, groups, self._sampler.salt(), logits, max_edges, NO_LIMIT, growth)
+    def _sample_in_python(self, batch: Batch, groups: np.ndarray) -> np.ndarray:
+        if batch.must_be_brief:  # it may wait for the disk
+            raise NotBriefError
+        is_grouped = len(groups) and not self._sampler.disjoint
+        with self._workload.stopwatch("sample"):
+            subgraph = self._sampler.sample(*([batch.ids, groups] if is_grouped else [batch.ids]))
+        return self.infer(subgraph).numpy()
+
+    def _bind_additions(self, batch: Batch, work: Work) -> None:
+        work.max_edges = NO_LIMIT
+        group_calls = NO_IDS
+        if batch.calls is not None:
+            work.max_edges = _MERGED_EDGES
+            is_by_call = work.groups is batch.calls
+            group_calls = np.arange(len(batch.additions)) if is_by_call else batch.calls
+        work.growth = BoundGrowth(batch.additions, group_calls, self._graph)
 
     def _compute(self, work: Work) -> bool:
         runner = self._runner
-        if work.growth and self._most_drawn(work.growth.most_edges) > runner.max_degree:
+        if work.growth and work.growth.most_edges > runner.max_new_edges:
             if work.max_cycles != NO_LIMIT:
                 return False
             # The earlier runner's threads end when its last batch has let go of it.

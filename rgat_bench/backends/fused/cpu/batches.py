@@ -1,7 +1,7 @@
 """Makes the compiled calls of a team of threads, on buffers that are kept from batch to batch."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,8 @@ _THREADS_PER_TEAM = 8
 _NODES, _EDGES = map(BatchState._fields.index, ("nodes", "edges"))
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """Holds what `driver.answer` takes, and keeps alive what that reads by address."""
 
     seeds: np.ndarray
@@ -42,7 +43,8 @@ class Work(NamedTuple):
     subgraph: BoundSubgraph | None = None
 
 
-class _Buffers(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Buffers:
     """Belongs to one caller's slot. A batch writes all that it reads of these."""
 
     number: int
@@ -56,6 +58,9 @@ class _Buffers(NamedTuple):
 class BatchRunner:
     """Each slot has room for a small batch's rows. Large batches take turns with a team's."""
 
+    max_new_edges = 0
+    """One call may give a node this many more edges, and it will still fit the scratch memory."""
+
     def __init__(
         self,
         program: Program,
@@ -66,7 +71,7 @@ class BatchRunner:
         stopwatch: Stopwatch,
     ) -> None:
         """Each thread's scratch memory has room for a node that has `max_degree` edges."""
-        self.max_degree = max_degree
+        self._max_degree = max_degree
         self.threads = threads
         self._program = program
         self._graph = graph
@@ -104,10 +109,10 @@ class BatchRunner:
 
     def _run(self, buffers: _Buffers, work: Work, trace: int) -> bool:
         if work.subgraph:
+            buffers.subgraph.clear()
             buffers.state[_NODES] = work.subgraph.node_records
             buffers.state[_EDGES] = work.subgraph.edge_records
         while True:
-            buffers.subgraph.clear()
             has_fitted = self._attempt(buffers.rows, buffers, work, trace)
             if has_fitted is not None:
                 return has_fitted
@@ -116,7 +121,7 @@ class BatchRunner:
             _grow(buffers.subgraph)
         if work.max_cycles != NO_LIMIT:  # it might have to wait for the large rows
             return False
-        sampled = work._replace(seeds=NO_IDS)
+        sampled = replace(work, seeds=NO_IDS)
         return self._large_rows.use(self._run_large, buffers, sampled, trace, home=buffers.number)
 
     def _run_large(self, rows: Workspace, buffers: _Buffers, work: Work, trace: int) -> bool:
@@ -127,22 +132,20 @@ class BatchRunner:
     def _attempt(self, rows: Workspace, buffers: _Buffers, work: Work, trace: int) -> bool | None:
         """Returns None if a workspace is too small."""
         team = self._pool.team
-        seeds, groups, salt, logits, max_edges, max_cycles, growth, _ = work
-        rows.clear()
         try:
             has_fitted = driver.answer(
                 team,
                 buffers.slot,
                 buffers.state_address,
                 rows.address,
-                growth.address if growth else 0,
+                work.growth.address if work.growth else 0,
                 trace,
-                seeds,
-                groups,
-                salt,
-                max_edges,
-                max_cycles,
-                logits,
+                work.seeds,
+                work.groups,
+                work.salt,
+                work.max_edges,
+                work.max_cycles,
+                work.logits,
             )
         except (SpaceFullError, IndexError) as error:
             driver.leave_slot(team, buffers.slot)
@@ -161,7 +164,7 @@ class BatchRunner:
             network=self._program.address,
             graph=self._graph.address,
             threads=self.threads,
-            max_degree=self.max_degree,
+            max_degree=self._max_degree,
             subgraph_space=subgraph.address,
         )
         record = records(BatchState, [state])

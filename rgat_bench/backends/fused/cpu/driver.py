@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.backends.fused.cpu.kernels.compiling import DRIVER_SOURCES
-from rgat_bench.backends.fused.cpu.memory import take
+from rgat_bench.backends.fused.cpu.memory import clear, take
 from rgat_bench.backends.fused.cpu.native import nanoseconds
+from rgat_bench.backends.fused.cpu.patching import find_lists
 from rgat_bench.backends.fused.cpu.planning import PHASES_PER_LAYER, plan_layer
 from rgat_bench.backends.fused.cpu.pointers import at, compiled, start_of
 from rgat_bench.backends.fused.cpu.records import BatchState, Phase, Rows
@@ -43,10 +44,14 @@ def answer(
     batch.table_space = space_address
     batch.growth = growth_address
     batch.trace = trace_address
+    if batch.growth:
+        find_lists(batch.growth, batch.graph)
+    clear(batch.space)
     set_busy(team, slot, True)
     start = nanoseconds()
     fits = True
     if len(seeds):
+        clear(batch.subgraph_space)
         fits = sample(batch, seeds, groups, salt, max_edges) <= max_edges
         start = end_stage(batch.trace, slot.scratch, np.int64(SAMPLE), start)
     if fits and len(logits):

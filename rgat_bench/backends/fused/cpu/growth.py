@@ -1,5 +1,6 @@
 """Describes to compiled code the nodes and edges that the calls of one batch have added."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,16 +16,17 @@ _NO_PATCH = Patch()
 
 
 class BoundGrowth:
-    """Lays out a `Growth` and its records in one array, since each array costs a microsecond."""
+    """Has one of Python's own arrays, since one of NumPy's would cost a call a microsecond."""
 
     def __init__(
         self, additions: Sequence[Additions | None], group_calls: np.ndarray, graph: BoundGraph
     ) -> None:
         """Has an entry for each call. If there are several, `group_calls` gives each group's."""
-        self._kept: list[object] = [additions, group_calls]
         self.most_edges = 0
         """No call adds more edges than this to one relation."""
-        words = [0] * len(Growth._fields)
+        self._kept: list[object] = [additions, group_calls]
+        calls_address = address_of(group_calls) if len(additions) > 1 else 0
+        words = [*Growth(call_count=len(additions), group_calls=calls_address)]
         first_rows = []
         for name, table in graph.features.items():
             parts = []
@@ -35,19 +37,16 @@ class BoundGrowth:
                     parts.append(each.rows[name])
                     count += len(parts[-1])
             words += self._new_rows(parts, table, graph.node_counts[name])
-        patches_start = len(words)
         for relation in graph.relations:
             for each in additions:
-                words += self._patch(each.edges.get(relation) if each else None)
-        self._words = np.array(words + first_rows, np.int64)
-        self.address = address_of(self._words)
-        self._words[: len(Growth._fields)] = Growth(
-            call_count=len(additions),
-            group_calls=address_of(group_calls) if len(additions) > 1 else 0,
-            new_rows=self.address + 8 * len(Growth._fields),
-            patches=self.address + 8 * patches_start,
-            first_rows=self.address + 8 * len(words),
-        )
+                if each and (edges := each.edges.get(relation)) is not None:
+                    count = edges.shape[1]
+                    self.most_edges = max(self.most_edges, count)
+                    words += Patch(new_edges=address_of(edges), new_length=count)
+                else:
+                    words += _NO_PATCH
+        self._words = array("q", words + first_rows)
+        self.address = self._words.buffer_info()[0]
 
     def _new_rows(self, parts: list[np.ndarray], like: FeatureTable, first: int) -> NewRows:
         if not parts:
@@ -59,9 +58,3 @@ class BoundGrowth:
         self._kept.append(table := like.encoded(torch.tensor(rows)))
         stored = rows_of(table)
         return NewRows(first=first, length=len(rows), address=stored.address, scales=stored.scales)
-
-    def _patch(self, edges: np.ndarray | None) -> Patch:
-        if edges is None:
-            return _NO_PATCH
-        self.most_edges = max(self.most_edges, edges.shape[1])
-        return Patch(new_edges=address_of(edges), new_length=edges.shape[1])

@@ -37,7 +37,7 @@ from rgat_bench.backends.widths import round_up
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 _GROWTH = 2  # costs nothing until it is touched
-_FREE, _END = map(Space._fields.index, ("free", "end"))
+_START, _FREE, _END = map(Space._fields.index, ("start", "free", "end"))
 
 
 class Arena:
@@ -98,36 +98,29 @@ def in_scratch_file(folder: Path, size: int) -> np.ndarray:
         return np.asarray(np.memmap(file, np.uint8, "w+", shape=size))
 
 
-class _Block(NamedTuple):
-    memory: np.ndarray
-    empty: np.ndarray
-    """The words of a `Space` that has all of this memory free."""
-
-
 class Workspace:
     """Owns a `Space`. Compiled code that finds it full raises, and is run again in a larger one."""
 
     def __init__(self, size: int, allocate: Allocate = in_memory) -> None:
         self._allocate = allocate
-        self._space = np.zeros(len(Space._fields), np.int64)
-        self.address = address_of(self._space)
         self.is_guarded = is_checking()
         self._guards = np.zeros(1 + MAX_GUARDS * self.is_guarded, np.int64)
+        self._space = np.zeros(len(Space._fields), np.int64)
+        self.address = address_of(self._space)
+        self._memory: list[np.ndarray] = []
         self._resize(size)
 
     @property
     def used(self) -> int:
-        return int(self._space[_FREE] - self._block.empty[_FREE])
+        return int(self._space[_FREE] - self._space[_START])
 
     @property
     def is_full(self) -> bool:
         return bool(self._space[_FREE] > self._space[_END])
 
     def clear(self) -> None:
-        """Must precede each use, so that an interrupt in `grow` leaves no stale address behind."""
-        self._space[:] = self._block.empty
-        if self.is_guarded:
-            self._guards[0] = 0
+        self._space[_FREE] = self._space[_START]
+        self._guards[0] = 0
 
     def grow(self) -> None:
         self._resize(_GROWTH * self.used)
@@ -136,11 +129,20 @@ class Workspace:
         require_intact(self._guards[1 : 1 + self._guards[0]].tolist(), "a batch's memory")
 
     def _resize(self, size: int) -> None:
-        memory = self._allocate(size + LINE)
+        """Whenever this is interrupted, the space points to memory that is still held."""
+        self._guards[0] = 0
+        self._memory.append(memory := self._allocate(size + LINE))
         start = round_up(address_of(memory), LINE)
         guards = address_of(self._guards) if self.is_guarded else 0
-        self._block = _Block(memory, np.array(Space(free=start, end=start + size, guards=guards)))
-        self.clear()
+        self._space[:] = Space(start=start, free=start, end=start + size, guards=guards)
+        del self._memory[:-1]
+
+
+@compiled
+def clear(space: Any) -> None:
+    space.free = space.start
+    if space.guards:
+        space.guards[0] = 0
 
 
 @compiled

@@ -12,7 +12,16 @@ from numba import njit
 from rgat_bench.backends.fused.cpu.memory import take
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
 from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
-from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, edges_into
+from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, edges_into, prefetch
+
+_PREFETCHED = 64  # of a call's new edges, so that the cache misses at their targets overlap
+
+
+@compiled
+def find_lists(growth: Any, graph: Any) -> None:
+    growth.new_rows = growth[1] + 0
+    growth.patches = growth.new_rows[graph.type_count] + 0
+    growth.first_rows = growth.patches[graph.relation_count * growth.call_count] + 0
 
 
 @compiled
@@ -27,7 +36,11 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
         patch = patches[call]
         patch.keys = take(space, np.int64, patch.new_length)  # until they are merged
         new = as_array(patch.keys, patch.new_length)
+        for edge in range(min(len(new), _PREFETCHED)):
+            prefetch(offsets, patch.new_edges[len(new) + edge])
         sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
+        for edge in range(min(len(new), _PREFETCHED)):
+            prefetch(sources, offsets[min(new[edge] >> ID_BITS, len(offsets) - 1)])
         patch.length = patch_size(offsets, len(sources), new)
         total += patch.length
     if total > max_edges:
@@ -53,6 +66,7 @@ def find_grown_edges(batch: Any, relation: int, frontier: np.ndarray, spans: Any
     offsets, sources = stored_edges(batch, relation)
     first_keys = batch.growth.patches[relation * batch.growth.call_count].keys
     for row in range(len(frontier)):
+        prefetch(offsets, frontier[min(row + _PREFETCHED, len(frontier) - 1)] & ID_MASK)
         patch = _patch_record(batch, relation, frontier[row])
         keys = as_array(patch.keys, patch.length)
         first, degree = edges_into(offsets, len(sources), keys, frontier[row] & ID_MASK)

@@ -35,16 +35,19 @@ class Patch(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Holds what the calls of one batch add to the graph. Each call sees only its own."""
+    """Holds what the calls of one batch add to the graph. Each call sees only its own.
+
+    Its three lists follow it in memory, and `find_lists` points to them.
+    """
 
     call_count: int
     group_calls: Int64s
     """Gives the call that each group of seeds belongs to, unless there is only one call."""
-    new_rows: Annotated[int, NewRows]
+    new_rows: Annotated[int, NewRows] = 0
     """Has each type's new rows, for one call after another."""
-    patches: Annotated[int, Patch]
+    patches: Annotated[int, Patch] = 0
     """Has a patch for each relation and, within that, for each call."""
-    first_rows: Int64s
+    first_rows: Int64s = 0
     """Says where a call's rows begin in `new_rows`, for each type and then each call."""
 
 
@@ -251,6 +254,7 @@ class StoredGraph(NamedTuple):
 class Space(NamedTuple):
     """Memory that is handed out from `free` on."""
 
+    start: Address
     free: Address
     end: Address
     guards: Int64s

@@ -78,7 +78,7 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
             for place in range((end - first) * sum_stride(output.epilogue.shape.width) // LINE):
                 scratch.log_totals[place] = -np.inf
         for number in range(output.term_count):
-            bound, begun = terms[number], nanoseconds()
+            bound, begun = terms[number], nanoseconds() if trace else 0
             projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)
             is_projection = bound.aggregator == OWN and bound.term.relation != NONE
             kind = PROJECTION if is_projection else TERM
