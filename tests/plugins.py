@@ -244,7 +244,7 @@ class RequiresItsFormat(Echo):
 
 
 class Plain(Backend):
-    """Computes the plain model. Each subclass departs from it in one way."""
+    """Computes the reference model. Each subclass departs from it in one way."""
 
     def __init__(self, workload):
         self.work = workload

@@ -211,7 +211,7 @@ def assert_same_dataset(dataset, other):
         assert dataset.features[name].rows.dtype == table.rows.dtype
         assert torch.equal(dataset.features[name].decoded(), table.decoded())
     assert np.array_equal(dataset.task.labels, other.task.labels)
-    assert np.array_equal(dataset.task.query_nodes, other.query_nodes)
+    assert np.array_equal(dataset.task.query_nodes, other.task.query_nodes)
 
 
 def sparse_file(file, size):

@@ -226,10 +226,22 @@ caching._CacheLocator.ensure_cache_path = refuse
     assert bool(list(Path().rglob("*.nbi"))) == (writable == "ours")
 
 
-def test_the_kernels_cache_key_has_the_aggregators_numbers():
+def test_the_kernels_cache_key_covers_every_module_that_compiled_code_comes_from():
+    from rgat_bench.backends.fused.cpu import driver, tasks, team
     from rgat_bench.backends.fused.cpu.kernels.compiling import DRIVER_SOURCES
+    from rgat_bench.host.compiled import code_in
 
-    assert b"Aggregator.MEAN: _MEAN" in DRIVER_SOURCES
+    waiting, seen = [driver, tasks, team], set()
+    while waiting:
+        if (module := waiting.pop()) not in seen:
+            seen.add(module)
+            assert code_in(module.__file__) in DRIVER_SOURCES, module
+            text = Path(module.__file__).read_text()
+            names = re.findall(
+                r"from (rgat_bench\.(?:backends\.fused|sampling|graph\.pat)\S*)", text
+            )
+            waiting += [sys.modules[name] for name in names if not name.endswith(".cpu")]
+    assert len(seen) > 20
 
 
 def test_a_home_that_cannot_be_written_gets_a_private_temporary_cache(monkeypatch, tmp_path):

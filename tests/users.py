@@ -14,6 +14,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data, HeteroData
 
 from rgat_bench import Predictor
+from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.engine.loading import load_store, workload_for
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.settings import EngineSettings
 
 RELATIONS = [
     ("user", "follows", "user"),
@@ -52,9 +56,9 @@ def plain_graph(seed=0, nodes=150, width=12):
     return data
 
 
-def awkward_graph(seed=0, nodes=300):
+def awkward_graph(seed=0, nodes=300, width=12):
     """Is directed and sparse, with a hub and isolated nodes. Each target's edges are shuffled."""
-    data = plain_graph(seed, nodes)
+    data = plain_graph(seed, nodes, width)
     sources, targets = torch.randint(10, nodes - 10, (2, 3 * nodes // 2))
     targets[:25], sources[25:28] = 20, targets[25:28]
     targets[-2], targets[-1] = 0, nodes - 1  # PyG's own median fails if either has no edge
@@ -320,3 +324,23 @@ def modules(draw, is_supported=True):
 
 def backend_of(predictor):
     return predictor._engine.backend_for().backend
+
+
+def workload_of(module, data, **options):
+    choices = resolve(
+        EngineSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
+    )
+    return workload_for(choices, load_store(choices), Stopwatch())
+
+
+class Shuffles(nn.Module):
+    """Slices, repeats, reorders and joins columns, before and after it passes messages."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = pyg.SAGEConv(70, 40), pyg.SimpleConv("max")
+
+    def forward(self, x, edge_index):
+        hidden = self.first(x, edge_index).relu()
+        joined = torch.cat([x[:, 66:], hidden[:, 3:38], -2 * x[:, [9, 1, 1, 69]]], 1).tanh()
+        return torch.cat([self.second(joined, edge_index), x[:, :65]], 1)

@@ -28,7 +28,7 @@ class Ceilings(Record):
 
 
 class Measured(Record):
-    """Names one configuration, and says how well its answers agree with the plain model's."""
+    """Names one configuration, and says how well its answers agree with the reference model's."""
 
     backend: str
     dtype: str | None

@@ -105,11 +105,13 @@ def _dataset(dataset: Dataset) -> Iterator[Check]:
 
 
 def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
-    name, folder = "prepared store", store.folder
+    name = "prepared store"
+    folder = store.folder
     if damaged := ", ".join(part.name for part in store.damaged(parts)):
         return Check(name, False, f"damage in {damaged}, in {folder}; `prepare` rebuilds that")
     if missing := store.missing(parts):
-        needed, free = space_for(missing), _free_disk(folder)
+        needed = space_for(missing)
+        free = _free_disk(folder)
         sizes = f"{decimal(needed)} of {decimal(free)}"
         detail = f"`prepare` will check each edge, and needs {sizes} in {folder}"
         return Check(name, None if needed <= free else False, detail)
@@ -134,7 +136,8 @@ def _full_run(settings: DataSettings) -> Iterator[Check]:
 def _disk_needs(settings: DataSettings, full: Footprint) -> str:
     data = _nearest_existing(settings.dataset_path or Path.cwd())
     store = _nearest_existing(settings.prepared or cache_folder())
-    files, prepared = published_bytes("full"), full.preparing_bytes + full.split_bytes
+    files = published_bytes("full")
+    prepared = full.preparing_bytes + full.split_bytes
     if settings.feature_dtype not in (None, "fp32"):
         prepared += full.feature_bytes(settings.feature_dtype)
     for_files = f"{decimal(files)} for the files"

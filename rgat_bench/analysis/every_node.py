@@ -66,7 +66,8 @@ def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None
 @torch.no_grad()
 def _own_passes(choices: Choices, model: Plan) -> dict[str, Callable[[], Tensor]]:
     """A module that also takes a sparse matrix is often several times as fast on that."""
-    dataset, device = choices.dataset, choices.config.device
+    dataset = choices.dataset
+    device = choices.config.device
     caller = model.caller
     whole = WholeGraph(dataset, "it is the baseline", caller.attributes)
     readers = whole.readers_of(dataset)

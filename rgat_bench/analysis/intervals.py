@@ -39,8 +39,10 @@ class Change(NamedTuple):
         It is the confidence sequence of Wang and Ramdas's anytime-valid t-test, on the logarithms
         of the ratios. Student's interval would be wrong far more often if looked at repeatedly.
         """
-        logs, count = [math.log(new / base) for base, new in pairs], len(pairs)
-        weight, mean = count + _PRIOR_PRECISION, fmean(logs)
+        logs = [math.log(new / base) for base, new in pairs]
+        count = len(pairs)
+        weight = count + _PRIOR_PRECISION
+        mean = fmean(logs)
         level = (_ERROR_RATE**2 * _PRIOR_PRECISION / weight) ** (1 / count)
         if (room := weight * level - _PRIOR_PRECISION) <= 0:
             return cls(math.expm1(mean), None)
@@ -58,7 +60,8 @@ class Change(NamedTuple):
         if not self.interval:
             return False
         low, high = self.interval
-        radius, is_beyond = (high - low) / 2, low > tolerance or high < -tolerance
+        radius = (high - low) / 2
+        is_beyond = low > tolerance or high < -tolerance
         is_clear = is_beyond and radius <= max(tolerance, abs(self.estimate) / 4)
         return is_clear or radius <= tolerance / 2 or self.verdict(tolerance) == "the same"
 

@@ -39,7 +39,8 @@ class Trial(NamedTuple):
 
     def queries_per_second(self, scenario: str) -> float:
         """Counts what --count counts, which in Offline is samples."""
-        is_offline, performance = scenario == "Offline", self.performance
+        is_offline = scenario == "Offline"
+        performance = self.performance
         return performance.samples_per_second if is_offline else 1 / performance.latencies["mean"]
 
     def batch_size(self, default: int) -> int:
@@ -156,7 +157,8 @@ def command_trial(command: str, scenario: str, batch: int, count: int) -> Trial:
                 f"the command exited with status {done.returncode} and wrote {len(logs)} LoadGen "
                 f"logs in {{output}}\n{ending}"
             )
-        detail, result = DetailLog.read(logs[0]), own_result(logs[0].parent)
+        detail = DetailLog.read(logs[0])
+        result = own_result(logs[0].parent)
     if (detail["effective_scenario"], detail.mode) != (scenario, "performance"):
         raise InputError(f"the command must make a performance run of {scenario}")
     return Trial(detail.performance(), result)

@@ -81,7 +81,7 @@ class VerifyResult(Record):
         if not (worst := case.worst):
             return f"In the batch '{case.name}', {case.problem}"
         classes = (
-            f"class {worst.found_class} against the plain model's {worst.expected_class}, with "
+            f"class {worst.found_class} against the reference model's {worst.expected_class}, with "
         )
         return (
             f"The worst sample is node {worst.node}, at place {worst.place} of {worst.batch_size} "
@@ -98,7 +98,7 @@ class VerifyResult(Record):
             "edge is dropped. On the whole graph, "
             "its errors are within twice those of another draw."
         )
-        unit = "An error is a share of the sample's largest logit in the plain model."
+        unit = "An error is a share of the sample's largest logit in the reference model."
         applies = {classes: not self.gives_logits, own_draws: self.samples_for_itself}
         return [unit, *filter(applies.get, applies), f"{self.describe_worst()}."]
 
@@ -106,7 +106,7 @@ class VerifyResult(Record):
         return (
             f"{self.backend} in {self.dtype} {'is right' if self.passed else 'is WRONG'}: its "
             f"largest error is {self.largest_error:.2g} (tolerance {self.tolerance:g}), and "
-            f"{self.agreement:.1%} of its {_ANSWERS[self.task]} agree with the plain model's."
+            f"{self.agreement:.1%} of its {_ANSWERS[self.task]} agree with the reference model's."
         )
 
     def as_check(self) -> Check:

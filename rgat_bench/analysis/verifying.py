@@ -47,7 +47,10 @@ _ON_STORED_ROWS = "on the stored rows"
 _THINNED_SEEDS = 48
 _DRAWS_MARGIN = 2  # a backend's own draws may be this many times as far off as ours are
 FULL, OVERLAPPING = "full", "overlapping"
-_SMALL_BATCH, _SINGLES, _REPEATED_NODES, _MAX_OVERLAPPING = 16, 4, 3, 4
+_SMALL_BATCH = 16
+_SINGLES = 4
+_REPEATED_NODES = 3
+_MAX_OVERLAPPING = 4
 _MAX_CANDIDATES = 1_000_000  # degrees are looked up for this many evenly spaced nodes
 
 
@@ -73,7 +76,8 @@ class _Trial(NamedTuple):
 
     def run(self, oracle: Oracle, tolerance: float) -> _Outcome:
         comparer = comparer_for(self.backend, self.workload, oracle, tolerance)
-        sampler, report = self.workload.sampler, timed_progress("Verifying")
+        sampler = self.workload.sampler
+        report = timed_progress("Verifying")
         sizes = self.workload.max_batchsize, self.backend.concurrency
         planned = batches_by_case(
             sampler.graph, sampler.seed_type, self.samples, *sizes, self.is_thinned
@@ -111,15 +115,16 @@ def verify_engine(
 def _verify_backend(
     local: LocalBackend, given_tolerance: float | None, only_full_batch: bool
 ) -> VerifyResult:
-    choices, workload, backend = local.choices, local.workload, local.backend
-    dataset, kind = choices.dataset, choices.scoring().kind
+    choices = local.choices
+    workload = local.workload
+    backend = local.backend
+    dataset = choices.dataset
+    kind = choices.scoring().kind
     tolerance = given_tolerance or tolerance_for(choices)
     own_tolerance = given_tolerance or TOLERANCES[workload.dtype]
     model = open_inputs(choices.given).model  # the backend may have freed the run's own
-    plain, trial = (
-        model.as_oracle(dataset),
-        _Trial(backend, workload, dataset.task.query_nodes, kind, only_full_batch),
-    )
+    plain = model.as_oracle(dataset)
+    trial = _Trial(backend, workload, dataset.task.query_nodes, kind, only_full_batch)
     outcome = trial.run(thorough_oracle(plain, dataset), tolerance)
     if model.weights_digest and not outcome.passed:
         # A module's own rounding may exceed the tolerance, and its own answer is right too.
@@ -134,7 +139,8 @@ def _verify_backend(
         outcome = second._replace(
             cases=[*outcome.cases, worst.model_copy(update={"name": _ON_STORED_ROWS})]
         )
-    cases, samples_for_itself = outcome.cases, False
+    cases = outcome.cases
+    samples_for_itself = False
     # Our own kernels sample unseen, and must draw exactly what our sampler does.
     if not outcome.passed and choices.backend_name != "fused" and _could_be_draws(outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
@@ -212,7 +218,8 @@ def batches_by_case(
     only_samples: bool,
 ) -> dict[str, list[np.ndarray]]:
     """Hubs and isolated nodes may be any nodes of the seed type, unless `only_samples` is set."""
-    rng, small = np.random.default_rng(0), min(max_batchsize, _SMALL_BATCH)
+    rng = np.random.default_rng(0)
+    small = min(max_batchsize, _SMALL_BATCH)
 
     def some(count: int) -> np.ndarray:
         return np.resize(rng.choice(samples, min(count, len(samples)), replace=False), count)

@@ -62,7 +62,7 @@ class Capabilities:
     is_default_for: Callable[[Network], bool] = lambda network: True
     """A run that names no backend takes this one only for such networks."""
     is_checked_when_opened: bool = False
-    """Says whether the engine compares full batches with the plain model before it serves."""
+    """Says whether the engine compares full batches with the reference model before it serves."""
 
     def obstacle(self, model: Model, fanouts: tuple[int, ...] | None) -> str | None:
         """Says why the backend cannot run the model. Only a user's module comes with `fanouts`."""

@@ -29,7 +29,8 @@ class Declaration:
 
     @classmethod
     def of(cls, given: str | PickledOption) -> "Declaration":
-        name, factory = str(given), find_backend(given)
+        name = str(given)
+        factory = find_backend(given)
         stated = getattr(factory, "capabilities", ())
         listed = stated if isinstance(stated, tuple | list) else [stated]
         capabilities = tuple(each for each in listed if isinstance(each, Capabilities))

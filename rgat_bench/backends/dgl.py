@@ -36,7 +36,8 @@ _NORMS = {Aggregator.SUM: "none", Aggregator.MEAN: "right", Aggregator.NORMALISE
 
 class DglModel:
     def __init__(self, network: Network, seed_type: str) -> None:
-        self._network, self._seed_type = network, seed_type
+        self._network = network
+        self._seed_type = seed_type
         terms = (term for update in network.updates(seed_type).values() for term in update.terms)
         self._layers = {id(term): _stock_layer(term) for term in terms if term.relation}
 
@@ -63,7 +64,8 @@ class DglBackend(Backend):
     )
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._dtype = workload, DTYPES[workload.dtype]
+        self._workload = workload
+        self._dtype = DTYPES[workload.dtype]
         network = workload.model.frozen_network().map(lambda t: t.to(workload.device, self._dtype))
         self._model = DglModel(network, workload.sampler.seed_type)
         self._features = workload.stored_features()
@@ -99,6 +101,7 @@ def _stock_layer(term: Term) -> nn.Module:
         layer = GATConv(widths, head_width, heads, negative_slope=attention.slope, **common)
     else:
         norm = _NORMS[term.aggregator]
-        layer, state = GraphConv(inputs, outputs, norm, **common), {"weight": term.weights.T}
+        layer = GraphConv(inputs, outputs, norm, **common)
+        state = {"weight": term.weights.T}
     layer.to(term.weights).load_state_dict(state)
     return layer.eval()

@@ -47,7 +47,9 @@ class Peers:
     """Every worker must make the same calls in the same order. Each call waits for them all."""
 
     def __init__(self, member: Member, device: str) -> None:
-        self.member, self._device, self._rounds = member, device, count()
+        self.member = member
+        self._device = device
+        self._rounds = count()
         self._store: Any = torch.distributed.FileStore(
             str(member.meeting_file), member.worker_count
         )
@@ -55,7 +57,8 @@ class Peers:
 
     def gather(self, value: _Value) -> list[_Value]:
         """Returns each worker's value. A tensor on a GPU is shared, not copied."""
-        round_number, own = next(self._rounds), self.member.number
+        round_number = next(self._rounds)
+        own = self.member.number
         numbers = range(self.member.worker_count)
         for other in set(numbers) - {own}:  # torch counts a reference for each pickle
             self._store.set(f"{round_number} {own} {other}", bytes(ForkingPickler.dumps(value)))
@@ -80,7 +83,8 @@ class Peers:
 
     def on_the_host(self, size: int, what: str) -> Tensor:
         """Returns one block of pinned bytes that all the workers share."""
-        size, folder = max(1, size), shared_memory_folder()
+        size = max(1, size)
+        folder = shared_memory_folder()
         with TemporaryFile(dir=folder) as file:  # having no name, it ends with the workers
             if self.member.number == 0:
                 require_memory(size, what)
@@ -101,7 +105,8 @@ def block_size(sizes: Mapping[_Name, int]) -> int:
 
 def divided(block: Tensor, sizes: Mapping[_Name, int]) -> dict[_Name, Tensor]:
     """Cuts a block of `block_size(sizes)` bytes into aligned pieces."""
-    pieces, start = {}, 0
+    pieces = {}
+    start = 0
     for name, size in sizes.items():
         pieces[name] = block[start : start + size]
         start += round_up(size, _ALIGNMENT)

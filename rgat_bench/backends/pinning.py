@@ -18,9 +18,11 @@ _PIECE_BYTES = 64 << 30  # registering 512 GiB or more at once fails
 
 def pinned_in_place(block: Tensor, what: str) -> Tensor:
     """Takes bytes that start at a page. They stay pinned for as long as any view of the result."""
-    runtime, owner = torch.cuda.cudart(), block.numpy()
+    runtime = torch.cuda.cudart()
+    owner = block.numpy()
     for start in range(0, len(block), _PIECE_BYTES):
-        address, size = block.data_ptr() + start, min(_PIECE_BYTES, len(block) - start)
+        address = block.data_ptr() + start
+        size = min(_PIECE_BYTES, len(block) - start)
         if int(status := runtime.cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)):
             raise InputError(f"{what} cannot be pinned: {runtime.cudaGetErrorString(status)}")
         weakref.finalize(owner, runtime.cudaHostUnregister, address).atexit = False

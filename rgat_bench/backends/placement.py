@@ -80,10 +80,13 @@ def place_features(
 
     Only a caller that reads them through `read` may keep their columns balanced.
     """
-    device, placed = workload.device, {}
+    device = workload.device
+    placed = {}
     hot_ids = workload.sampler.graph.most_read(hot_rows, workload.ranking)
     for node_type, host in workload.features.items():
-        hot, places, count = torch.from_numpy(hot_ids[node_type]), None, len(host)
+        hot = torch.from_numpy(hot_ids[node_type])
+        places = None
+        count = len(host)
         if len(hot) < len(host):
             places = torch.full([len(host)], -1, dtype=torch.int32, device=device)
             places[hot.to(device)] = torch.arange(len(hot), dtype=torch.int32, device=device)

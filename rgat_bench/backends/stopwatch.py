@@ -18,13 +18,15 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
-        self._lock, self._thread = Lock(), local()
+        self._lock = Lock()
+        self._thread = local()
         self._watched: list[tuple[Sequence[str], Any, Any]] = []
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
         """Time in a nested stage counts only there."""
-        earlier, self._thread.nested = getattr(self._thread, "nested", 0), 0
+        earlier = getattr(self._thread, "nested", 0)
+        self._thread.nested = 0
         start = time.monotonic_ns()
         try:
             yield

@@ -103,7 +103,7 @@ _SUBCOMMANDS = (
     Command("store", "Publishes, lists or drops datasets in shared memory.", _stores),
     Command("doctor", "Checks the data, the checkpoint and this machine.", _checks),
     Command("forecast", "Estimates what IGBH-full will take on this machine.", text.forecast_table),
-    Command("verify", "Checks a backend's answers against the plain model.", text.verify_table),
+    Command("verify", "Checks a backend's answers against the reference model.", text.verify_table),
     Command("compare", "Says whether one side is faster than another.", text.compare_table),
     Command("bench", "Compares backends and settings, or draws load curves.", text.bench_table),
     Command("tune", "Finds this machine's fastest settings for Offline.", text.tune_table),

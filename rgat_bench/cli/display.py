@@ -32,7 +32,8 @@ def showing_progress(debug: bool) -> Iterator[None]:
         refresh_per_second=2,  # the benchmark needs the cores
         disable=not console.is_terminal,
     )
-    handler, level = _Handler(bars), log.level
+    handler = _Handler(bars)
+    level = log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if debug else logging.INFO)
     try:

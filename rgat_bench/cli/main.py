@@ -18,7 +18,11 @@ from rgat_bench.records.progress import log
 from rgat_bench.runtime.flags import Parser
 
 _PROGRAM = "rgat-bench"
-_SUCCESS, _FAILED, _BAD_INPUT, _NOT_PASSED, _INTERRUPTED = 0, 1, 2, 3, 130
+_SUCCESS = 0
+_FAILED = 1
+_BAD_INPUT = 2
+_NOT_PASSED = 3
+_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -73,7 +77,8 @@ def _fitted(text: str, stream: TextIO) -> str:
     """On a terminal, wraps long lines between words, under the text that follows their label."""
     if not stream.isatty():
         return text
-    width, lines = shutil.get_terminal_size().columns, []
+    width = shutil.get_terminal_size().columns
+    lines = []
     for line in text.splitlines():
         label = re.match(r".{0,20}\s\s+", line)
         indent = " " * min(label.end() if label else 2, width // 2)

@@ -19,7 +19,8 @@ class FeatureFile(NamedTuple):
     """The same rows, if `generate` wrote them in a type other than fp32."""
 
     def source(self) -> FeatureSource:
-        values, table = self.values, self.encoded
+        values = self.values
+        table = self.encoded
         dtype = "fp16" if values.dtype == np.float16 else "fp32"
         if table:
             dtype = dtype_name(table.rows.dtype)

@@ -24,7 +24,8 @@ def read_hgb(path: Path, name: str) -> HeteroData:
 
     HGB has no validation split, so a fixed fifth of its training nodes is held out.
     """
-    folder, data = _locate(path, name.upper()), HeteroData()
+    folder = _locate(path, name.upper())
+    data = HeteroData()
     with reading(folder / "info.dat", "HGB's description of a graph"):
         info = json.loads((folder / "info.dat").read_text(encoding="utf-8-sig"))
         type_names = info["node.dat"]["node type"]
@@ -47,9 +48,11 @@ def read_hgb(path: Path, name: str) -> HeteroData:
         ends = zip(pairs.T, relations[kind][::2], strict=True)
         data[relations[kind]].edge_index = torch.stack([within_type(*e, "link.dat") for e in ends])
 
-    seed_type, labelled = type_names[labelled_type], {}
+    seed_type = type_names[labelled_type]
+    labelled = {}
     seeds = data[seed_type]
-    seeds.y, seeds.num_classes = torch.zeros(len(seeds.x), dtype=torch.long), len(class_names)
+    seeds.y = torch.zeros(len(seeds.x), dtype=torch.long)
+    seeds.num_classes = len(class_names)
     for file in ("label.dat.test", "label.dat"):
         with _records(folder / file) as records:
             ids, labels = np.array([(int(node), int(label)) for node, _, _, label in records]).T
@@ -58,7 +61,8 @@ def read_hgb(path: Path, name: str) -> HeteroData:
         seeds.y[labelled[file]] = torch.from_numpy(labels)
     shuffled = torch.from_numpy(np.random.RandomState(0).permutation(labelled["label.dat"].numpy()))
     held_out = int(_VALIDATION_SHARE * len(shuffled))
-    seeds.val_idx, seeds.train_idx = shuffled[:held_out], shuffled[held_out:]
+    seeds.val_idx = shuffled[:held_out]
+    seeds.train_idx = shuffled[held_out:]
     seeds.test_idx = labelled["label.dat.test"]
     return data
 

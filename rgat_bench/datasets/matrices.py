@@ -32,9 +32,11 @@ class Matrix(NamedTuple):
             targets, sources, values = given.coo()
         elif getattr(given, "layout", None) in _FORMS:
             require_sound(given, f"{where}'s {MATRIX}")
-            form, entries = _FORMS[given.layout], given.to_sparse_coo()
+            form = _FORMS[given.layout]
+            entries = given.to_sparse_coo()
             entries = entries.coalesce() if form == "coo" else entries
-            (targets, sources), values = entries._indices(), entries._values()
+            targets, sources = entries._indices()
+            values = entries._values()
         else:
             raise InputError(f"{where} has an {MATRIX} that is not a sparse matrix")
         is_plain = values is None or (
@@ -51,8 +53,10 @@ class Matrix(NamedTuple):
             matrix = cls.of(given, "the graph")
         except InputError:
             return cls("other edges", edges, None)
-        ours, theirs = edge_keys(*matrix.edges), edge_keys(*edges)
-        our_order, their_order = ours.argsort(kind="stable"), theirs.argsort(kind="stable")
+        ours = edge_keys(*matrix.edges)
+        theirs = edge_keys(*edges)
+        our_order = ours.argsort(kind="stable")
+        their_order = theirs.argsort(kind="stable")
         if not np.array_equal(ours[our_order], theirs[their_order]):
             return cls("other edges", edges, None)
         values = None if matrix.values is None else matrix.values[our_order[their_order.argsort()]]

@@ -44,7 +44,8 @@ def open_dataset(
     if settings.store:
         return _open_store(settings, settings.store, self_loops)
     if not settings.names_data:
-        settings, likely_classes = or_the_demo(settings), likely_classes or DEMO_CLASSES
+        settings = or_the_demo(settings)
+        likely_classes = likely_classes or DEMO_CLASSES
     preparation = Preparation(
         folder=settings.prepared,
         feature_dtype=settings.feature_dtype,
@@ -54,7 +55,8 @@ def open_dataset(
         copies_borrowed=copies_borrowed,
         keeps_sparse=keeps_sparse,
     )
-    name, path = settings.dataset or dataset_at(settings.dataset_path), settings.dataset_path
+    name = settings.dataset or dataset_at(settings.dataset_path)
+    path = settings.dataset_path
     if isinstance(name, PickledOption):
         return _open_object(settings, name, preparation, likely_classes)
     if name not in DATASET_NAMES:

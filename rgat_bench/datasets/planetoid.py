@@ -30,15 +30,19 @@ def read_planetoid(path: Path, name: str) -> HeteroData:
         # CiteSeer has papers in its graph that have no row of features or labels.
         count = max(len(ally) + len(ty), max(neighbours) + 1)
         check_range(test, count, index_file, "paper")
-        features, labels = np.zeros((count, allx.shape[1]), np.float32), np.zeros(count, np.int64)
-        features[: len(ally)], features[test] = allx, tx
-        labels[: len(ally)], labels[test] = ally.argmax(1), ty.argmax(1)
+        features = np.zeros((count, allx.shape[1]), np.float32)
+        labels = np.zeros(count, np.int64)
+        features[: len(ally)] = allx
+        features[test] = tx
+        labels[: len(ally)] = ally.argmax(1)
+        labels[test] = ty.argmax(1)
         pairs = np.array([(u, v) for u, cited in neighbours.items() for v in cited if u != v])
     check_range(pairs, count, folder / f"{prefix}.graph", "paper")
 
     data = HeteroData()
     papers = data["paper"]
-    papers.x, papers.y = torch.from_numpy(features), torch.from_numpy(labels)
+    papers.x = torch.from_numpy(features)
+    papers.y = torch.from_numpy(labels)
     papers.num_classes = y.shape[1]
     papers.train_idx = torch.arange(len(y))
     papers.val_idx = torch.arange(len(y), min(len(y) + _VALIDATION_PAPERS, len(ally)))

@@ -87,7 +87,8 @@ class PygDataset(PreparedDataset):
     ) -> None:
         """`is_borrowed` says that the user may change the tensors, or the file behind them."""
         super().__init__(path, preparation, name)
-        self._is_borrowed, self._data = is_borrowed, as_graph_object(data, name)
+        self._is_borrowed = is_borrowed
+        self._data = as_graph_object(data, name)
         self._nodes, self._edges = stores_of(self._data)
         self._names = frozenset(name for store in self._data.stores for name in store)
         self._name = name
@@ -113,7 +114,8 @@ class PygDataset(PreparedDataset):
     def given_object(self) -> Data | HeteroData:
         if not self._selection.ignore_edge_attributes:
             return self._data
-        data, kept = copy.copy(self._data), {key.name for key in self.attributes}
+        data = copy.copy(self._data)
+        kept = {key.name for key in self.attributes}
         for relation, store in stores_of(data)[1].items():
             count = self._edge_arrays[relation].shape[1]
             for name in {*store} - kept - {"x", "edge_index"}:
@@ -227,7 +229,8 @@ class PygDataset(PreparedDataset):
         return f"{self._name}'s relation {tuple(relation)}" if is_typed else self._name
 
     def _checked_edges(self, relation: Relation) -> np.ndarray:
-        where, given = self._where(relation), self._edges[relation].get("edge_index")
+        where = self._where(relation)
+        given = self._edges[relation].get("edge_index")
         if not self._has_edge_index and relation in self._matrices:
             given = self._matrices[relation].edges
         is_dense = getattr(given, "layout", torch.strided) == torch.strided
@@ -274,18 +277,18 @@ class PygObject(PygDataset):
     def graph(self) -> Graph:  # type: ignore[override]
         adjacency = {}
         for relation, edges in self._edge_arrays.items():
-            targets, pieces = self._counts[relation.target], iter([tuple(edges)])
+            targets = self._counts[relation.target]
+            pieces = iter([tuple(edges)])
             if self.has_self_loops and relation.source == relation.target:
                 pieces = with_self_loops(pieces, targets, _PIECE_EDGES)
             adjacency[relation] = compress(list(pieces), targets)
         return Graph(self._counts, adjacency)
 
     def _in_stored_order(self, relation: Relation, attribute: Attribute) -> np.ndarray:
-        given, pieces = (
-            self.attributes[attribute],
-            self.edge_sources()[relation].pieces(_PIECE_EDGES),
-        )
-        stored, repeats = np.empty(given.shape, given.dtype), np.zeros(len(given), np.int32)
+        given = self.attributes[attribute]
+        pieces = self.edge_sources()[relation].pieces(_PIECE_EDGES)
+        stored = np.empty(given.shape, given.dtype)
+        repeats = np.zeros(len(given), np.int32)
         sum(put_in_stored_order(self.graph.adjacency[relation], pieces, given, stored, repeats))
         return stored
 
@@ -300,9 +303,11 @@ class PygObject(PygDataset):
         self.feature_sources()
 
     def _tables(self, products: str) -> dict[str, FeatureTable]:
-        tables, dtype = {}, DTYPES[self._dtype]
+        tables = {}
+        dtype = DTYPES[self._dtype]
         for name, source in self._feature_sources.items():
-            table, columns = source.between(0, source.node_count), self._columns(name, products)
+            table = source.between(0, source.node_count)
+            columns = self._columns(name, products)
             table.require_fit(self._dtype)
             is_converted = columns or dtype != table.rows.dtype
             if is_converted or self._must_copy(source):

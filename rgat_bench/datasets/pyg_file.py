@@ -46,7 +46,8 @@ def _data(record: Record, build: Build) -> Data:
 
 
 def _hetero_data(record: Record, build: Build) -> HeteroData:
-    data, state = HeteroData(), record.state
+    data = HeteroData()
+    state = record.state
     data.stores[0].update(_values_in(state["_global_store"], build))
     for key, store in (state["_node_store_dict"] | state["_edge_store_dict"]).items():
         data[key].update(_values_in(store, build, key))

@@ -17,7 +17,9 @@ from rgat_bench.options.settings import Settings, option
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
-_OK, _UNAUTHORISED, _MAX_QUOTED = 200, 401, 300
+_OK = 200
+_UNAUTHORISED = 401
+_MAX_QUOTED = 300
 _USUAL_INPUT = {"name": protocol.IDS, "datatype": "INT64", "shape": [-1]}
 
 
@@ -50,11 +52,13 @@ class EndpointClient:
         """Takes the values of `HttpOptions`, and asks the endpoint for a first answer."""
         import urllib3
 
-        self._url, self.concurrency = options["url"], options["connections"]
+        self._url = options["url"]
+        self.concurrency = options["connections"]
         self._pool = urllib3.connection_from_url(
             self._url, maxsize=self.concurrency, timeout=options["timeout"], retries=False
         )
-        self._errors, token = urllib3.exceptions.HTTPError, protocol.token_from_environment()
+        self._errors = urllib3.exceptions.HTTPError
+        token = protocol.token_from_environment()
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         root = (urllib3.util.parse_url(self._url).path or "").rstrip("/").removesuffix(
             "/v2"
@@ -88,7 +92,8 @@ class EndpointClient:
         """The width of the endpoint's logits. It is None if the endpoint gives classes."""
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
-        ids, name = seeds.astype(self._id_type).reshape(self._id_shape), self._output_name
+        ids = seeds.astype(self._id_type).reshape(self._id_shape)
+        name = self._output_name
         body = protocol.write_request(self._input["name"], ids, name, self._wants_binary)
         start = time.monotonic()
         response = self._send("POST", f"{self._model_path}/infer", body)

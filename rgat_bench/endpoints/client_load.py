@@ -13,7 +13,8 @@ _VERDICT = "Our client limited this figure, and the endpoint may be faster"
 
 class ClientLoad:
     def __init__(self, connections: int) -> None:
-        self._connections, self._lock = connections, Lock()
+        self._connections = connections
+        self._lock = Lock()
         self._fastest: dict[int, float] = {}
         """The shortest time of any request, by its number of ids."""
         self._restart()
@@ -42,5 +43,6 @@ class ClientLoad:
         return None
 
     def _restart(self) -> None:
-        self._start, self._cpu_start = time.monotonic(), time.process_time()
+        self._start = time.monotonic()
+        self._cpu_start = time.process_time()
         self._request_seconds = self._unloaded_seconds = 0.0

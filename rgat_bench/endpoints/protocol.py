@@ -19,7 +19,9 @@ from rgat_bench.errors import InputError
 JSON_LENGTH = "Inference-Header-Content-Length"
 BINARY_EXTENSION = "binary_tensor_data"
 TOKEN_VARIABLE = "RGAT_BENCH_TOKEN"
-IDS, OUTPUT, DEFAULT_NAME = "ids", "output", "model"
+IDS = "ids"
+OUTPUT = "output"
+DEFAULT_NAME = "model"
 TEXT = "BYTES"
 DATATYPES = {
     "BOOL": np.dtype("?"),
@@ -180,7 +182,8 @@ def write_response(model_name: str, request: InferRequest, rows: np.ndarray) -> 
     response: dict[str, Any] = {"model_name": model_name}
     if request.id is not None:
         response["id"] = request.id
-    values, is_long = rows.ravel(), rows.size > _PIECE_VALUES
+    values = rows.ravel()
+    is_long = rows.size > _PIECE_VALUES
     pieces = (values[start : start + _PIECE_VALUES] for start in range(0, rows.size, _PIECE_VALUES))
     if request.wants_binary:
         tensor["parameters"] = {"binary_data_size": rows.nbytes}
@@ -286,7 +289,8 @@ def _from_json(data: list[Any], shape: list[int], dtype: np.dtype) -> np.ndarray
 
 
 def _texts_in(binary: bytes) -> list[str]:
-    texts, start = [], 0
+    texts = []
+    start = 0
     while start < len(binary):
         first = start + _LENGTH_BYTES
         start = first + int.from_bytes(binary[start:first], "little")

@@ -77,5 +77,6 @@ def _joined(pieces: Sequence[Piece], must_be_brief: bool) -> Batch:
 def _hand_out(rows: np.ndarray, pieces: Sequence[Piece]) -> None:
     end = 0
     for piece in pieces:
-        start, end = end, end + len(piece.ids)
+        start = end
+        end = end + len(piece.ids)
         piece.request.answer(piece.start, rows[start:end].copy())  # so it holds no other's rows

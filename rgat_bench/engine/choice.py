@@ -50,7 +50,8 @@ def may_fall_back(settings: EngineSettings) -> bool:
 
 def fall_back(settings: EngineSettings, own: Inputs | None, cause: str) -> BackendChoice:
     """Chooses `pyg` because the GPU's kernels cannot be used, or else refuses with that cause."""
-    cause, name = cause.removesuffix(REMEDY), DEFAULT_BACKENDS[-1]  # a worker has refused already
+    cause = cause.removesuffix(REMEDY)  # a worker has refused already
+    name = DEFAULT_BACKENDS[-1]
     if not may_fall_back(settings):
         raise KernelError(cause + REMEDY) from None
     try:
@@ -80,7 +81,8 @@ def _choose(
             return None
         if obstacle := supported.obstacle(model, own.fanouts if own else None):
             return f"{backend.name} on {kind} cannot run {title}: {obstacle}"
-        if not (is_named or supported.is_default_for(model.frozen_network())):
+        network = model.for_backend(supported.operations).frozen_network
+        if not (is_named or supported.is_default_for(network())):
             return f"{backend.name} on {kind} takes such layers only if it is named"
         return None
 

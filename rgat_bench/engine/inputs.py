@@ -69,7 +69,8 @@ class Inputs(NamedTuple):
 
 def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inputs:
     """With `copies_borrowed`, later changes to the user's tensors or file change no answer."""
-    data, module = data_settings(settings), settings.model.module
+    data = data_settings(settings)
+    module = settings.model.module
 
     def opened(data: DataSettings) -> Inputs:
         limit = (
@@ -113,7 +114,8 @@ def _with_built_in_model(
     settings: EngineSettings, data: DataSettings, open_data: _Opener
 ) -> Inputs:
     name = settings.model.model_name
-    kind, file = find_model(name), _checkpoint_path(settings)
+    kind = find_model(name)
+    file = _checkpoint_path(settings)
     if not file:
         dataset = open_data(self_loops=kind.needs_self_loops)
         recipe = kind.recipe._replace(fanouts=settings.sampling.fanouts or kind.recipe.fanouts)
@@ -141,7 +143,8 @@ def _with_module(
     from rgat_bench.importing.importer import import_module
     from rgat_bench.importing.loading import lazy_parameters, load_module, may_draw_weights
 
-    file, sampling = settings.model.model_path, settings.sampling
+    file = settings.model.model_path
+    sampling = settings.sampling
     dataset = open_data(self_loops=False, keeps_sparse=not sampling.fanouts)
     # The seed makes every worker's random weights the same. A trained module draws none, and
     # then torch's generator is left to the user's other threads.
@@ -186,7 +189,8 @@ def _checkpoint_path(settings: EngineSettings) -> Path | None:
 
 
 def demo_checkpoint(model_name: str) -> Path:
-    folder, kind = built_in_graph("demo"), find_model(model_name)
+    folder = built_in_graph("demo")
+    kind = find_model(model_name)
     with locked_cache(folder.name):
         if not (checkpoint := folder / f"{model_name.upper()}.pt").exists():
             log.info("Training the demo's model, once.")

@@ -56,7 +56,8 @@ def workload_for(choices: Choices, store: GraphStore, stopwatch: Stopwatch) -> W
 def _features(
     choices: Choices, sampler: NeighbourSampler, is_sharded: bool
 ) -> dict[str, FeatureTable]:
-    config, read_ahead = choices.config, choices.given.machine.read_ahead
+    config = choices.config
+    read_ahead = choices.given.machine.read_ahead
     # Only these kernels multiply rows as they are stored. All other code decodes them first.
     reads_in_place = choices.backend_name == "fused" and config.device == CPU
     reads_in_place &= not choices.model.reads_categories  # balancing would change them

@@ -53,7 +53,9 @@ class Shard:
         ranking: Ranking | None = None,
     ) -> None:
         """`max_nodes` bounds the nodes of each type in one batch."""
-        self._shards, self._partitions, self.tables = shards, {}, {}
+        self._shards = shards
+        self._partitions = {}
+        self.tables = {}
         self.fetched_bytes = 0
         total = sum(graph.node_counts.values())
         self.hot_rows = round(hot_share * total)
@@ -86,7 +88,8 @@ class Shard:
     def rows(self, ids: Ids) -> Iterator[Piece]:
         """Yields the rows that another shard has requested."""
         for name, wanted in ids.items():
-            table, places = self.tables[name], self._partitions[name].held.searchsorted(wanted)
+            table = self.tables[name]
+            places = self._partitions[name].held.searchsorted(wanted)
             for span in _spans(table, len(places)):
                 yield name, [array.take(places[span], 0) for array in _bytes_of(table)]
 
@@ -100,7 +103,8 @@ class Shard:
             places[name] = held.searchsorted(ids)
             is_missing = places[name] == held.searchsorted(ids, "right")
             missing, order = np.unique(ids[is_missing], return_inverse=True)
-            first, cuts = len(held) + slot * slot_rows, missing.searchsorted(bounds)
+            first = len(held) + slot * slot_rows
+            cuts = missing.searchsorted(bounds)
             places[name][is_missing] = first + order
             for shard in np.flatnonzero(np.diff(cuts)).tolist():
                 requests[shard][name] = missing[cuts[shard] : cuts[shard + 1]]
@@ -154,7 +158,8 @@ class RaySharding(NamedTuple):
 
     def backend(self, workload: Workload, make: Callable[[Workload], Backend]) -> Backend:
         """Loads the shard, and wraps the backend that `make` builds on it."""
-        sampler, one_seed = workload.sampler, max_subgraph_size(workload.sampler, 1)
+        sampler = workload.sampler
+        one_seed = max_subgraph_size(workload.sampler, 1)
         max_nodes = {
             name: workload.max_batchsize * one_seed[name, len(sampler.fanouts)]
             for name in workload.features
@@ -173,8 +178,11 @@ class ShardedBackend(Backend):
 
     def __init__(self, workload: Workload, inner: SubgraphBackend, shard: Shard) -> None:
         """`inner` was made on the shard's tables."""
-        self._workload, self._inner, self.shard = workload, inner, shard
-        self._slots, self._samples = Pool(range(FETCH_SLOTS)), 0
+        self._workload = workload
+        self._inner = inner
+        self.shard = shard
+        self._slots = Pool(range(FETCH_SLOTS))
+        self._samples = 0
         self._fetching, self._computing = Lock(), Lock()  # two at once would only delay the first
 
     def predict(self, seeds: np.ndarray) -> Tensor:
@@ -194,7 +202,8 @@ class ShardedBackend(Backend):
         return [*(self._inner.optimisations() or []), *copies]
 
     def describe(self) -> dict[str, str]:
-        held, fetched = self.shard.held_bytes, self.shard.fetched_bytes / max(1, self._samples)
+        held = self.shard.held_bytes
+        fetched = self.shard.fetched_bytes / max(1, self._samples)
         shard = f"{held / 1e9:,.3f} GB held, and {fetched / 1e3:,.1f} kB fetched per sample"
         return self._inner.describe() | {"shard": shard}
 

@@ -48,7 +48,9 @@ def map_array(
         if headerless_row is not None and stream.peek(len(magic))[: len(magic)] != magic:
             row_bytes = 4 * int(np.prod(headerless_row))
             rows = max(1, -(-size // row_bytes))
-            shape, fortran, dtype = (rows, *headerless_row), False, np.dtype("<f4")
+            shape = (rows, *headerless_row)
+            fortran = False
+            dtype = np.dtype("<f4")
         elif np.lib.format.read_magic(stream) == (1, 0):
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
         else:

@@ -83,7 +83,8 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
     with ExitStack() as cleanup:
         try:
             descriptor = os.open(file.parent, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o666)
-            stream, named = cleanup.enter_context(os.fdopen(descriptor, "wb")), None
+            stream = cleanup.enter_context(os.fdopen(descriptor, "wb"))
+            named = None
         except OSError:
             named = cleanup.enter_context(scratch_folder(file.parent)) / file.name
             stream = cleanup.enter_context(named.open("wb"))

@@ -27,7 +27,8 @@ class Record:
 
     def __new__(cls, *arguments: object, **named: object) -> "Record":
         record = super().__new__(cls)
-        record.arguments, record.state = arguments, None
+        record.arguments = arguments
+        record.state = None
         return record
 
     def __setstate__(self, state: object) -> None:
@@ -110,7 +111,8 @@ class _Unpickler(pickle.Unpickler):
 
 class _Builder:
     def __init__(self, file: Path, builders: Builders) -> None:
-        self._file, self._builders = file, builders
+        self._file = file
+        self._builders = builders
         self._built: dict[int, tuple[object, object]] = {}  # holding a value reserves its id
         self._keys: list[object] = []
 
@@ -151,7 +153,8 @@ class _Builder:
 
 def _dtype_of(record: Record) -> np.dtype:
     """Goes by the type's code alone, since NumPy would trust the sizes and flags in its state."""
-    code, (_, byte_order, *_, last) = record.arguments[0], record.state
+    code = record.arguments[0]
+    _, byte_order, *_, last = record.state
     if not re.fullmatch(r"[biufcSUOMm]\d+", code):
         raise ValueError(f"it has a NumPy array of the type {code}, which is not supported")
     if code[0] in "Mm":

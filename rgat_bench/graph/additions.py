@@ -54,7 +54,8 @@ class Additions(NamedTuple):
 
     def _for_patch(self, graph: Graph, relation: Relation, attribute: Attribute) -> np.ndarray:
         """Merges the new edges' rows with those of their targets' stored edges, as a patch does."""
-        (offsets, sources), new = graph.adjacency[relation], self.edges[relation]
+        offsets, sources = graph.adjacency[relation]
+        new = self.edges[relation]
         targets = np.unique(new[1][new[1] < len(offsets) - 1])
         degrees = offsets[targets + 1] - offsets[targets]
         places = np.arange(degrees.sum()) + (offsets[targets + 1] - degrees.cumsum()).repeat(
@@ -70,10 +71,13 @@ class GraphShape:
 
     def __init__(self, dataset: GraphSource, attributes: Mapping[Attribute, np.ndarray]) -> None:
         """The model reads these `attributes`."""
-        self.attributes, self._flat_types = attributes, dataset.form.flat_types
+        self.attributes = attributes
+        self._flat_types = dataset.form.flat_types
         self._wide_types = set(dataset.form.wide_features)
-        self.node_counts, self.schema = dict(dataset.node_counts), dataset.schema
-        self.featureless, self._has_self_loops = dataset.form.featureless, dataset.has_self_loops
+        self.node_counts = dict(dataset.node_counts)
+        self.schema = dataset.schema
+        self.featureless = dataset.form.featureless
+        self._has_self_loops = dataset.has_self_loops
 
     def require_type(self, node_type: str) -> None:
         if node_type not in self.node_counts:
@@ -88,7 +92,8 @@ class GraphShape:
                 f"{node_type} has wide sparse features, which cannot be changed or added to; open "
                 "another Predictor on the new graph"
             )
-        rows, width = _array_of(given, where), self.schema.widths[node_type]
+        rows = _array_of(given, where)
+        width = self.schema.widths[node_type]
         if node_type in self.featureless:
             is_count = rows.shape == () and rows.dtype.kind in "iu" and rows >= 0
             if not (is_count or (rows.ndim == 2 and not rows.shape[1])):
@@ -109,7 +114,9 @@ class GraphShape:
         """Rows that are not in a dict are of this node type."""
         if not isinstance(new_nodes, dict):
             new_nodes = {} if new_nodes is None else {node_type: new_nodes}
-        rows, edges, counts = {}, {}, self.node_counts.copy()
+        rows = {}
+        edges = {}
+        counts = self.node_counts.copy()
         for name, given in new_nodes.items():
             rows[name] = self.rows_of(name, given, "new_nodes")
             counts[name] += len(rows[name])
@@ -144,7 +151,8 @@ class GraphShape:
         for attribute, stored in self.attributes.items():
             if attribute.owner not in lengths:
                 continue
-            values, count = given.get(attribute.name), lengths[attribute.owner]
+            values = given.get(attribute.name)
+            count = lengths[attribute.owner]
             values = values.get(attribute.owner) if isinstance(values, dict) else values
             if values is None and count:
                 kind = "edge" if attribute.is_of_edges else "node"
@@ -175,7 +183,8 @@ def _array_of(given: Any, where: str) -> np.ndarray:
 
 
 def _rows_like(stored: np.ndarray, given: Any, count: int, where: str) -> np.ndarray:
-    rows, shape = _array_of(given, where) if count else stored[:0], (count, *stored.shape[1:])
+    rows = _array_of(given, where) if count else stored[:0]
+    shape = (count, *stored.shape[1:])
     if rows.shape != shape or rows.dtype.kind not in "biuf":
         raise InputError(
             f"{where} must have the shape {list(shape)}, not {rows.dtype} {list(rows.shape)}"

@@ -14,7 +14,8 @@ from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
 from rgat_bench.host.forks import cached_property
 from rgat_bench.host.machine import require_memory
 
-_MIN_SAMPLED_ROWS, _SAMPLED_VALUES = 1024, 1 << 21
+_MIN_SAMPLED_ROWS = 1024
+_SAMPLED_VALUES = 1 << 21
 # Columns of one range lose 1% of their deviation in int8, and 3% in fp8.
 _HARMLESS_LOSS = 0.05
 _WORTHWHILE_GAIN = 2
@@ -45,7 +46,8 @@ def _balanced(sample: Tensor) -> Columns:
 
 def _worst_loss(sample: Tensor, dtypes: list[torch.dtype], columns: Columns | None) -> float:
     """Returns the largest rounding error of any column, as a share of that column's deviation."""
-    varies, losses = (sample != sample[0]).any(0), [0.0]
+    varies = (sample != sample[0]).any(0)
+    losses = [0.0]
     if not varies.any():
         return 0.0
     for dtype in dtypes:

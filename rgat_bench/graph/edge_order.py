@@ -33,7 +33,8 @@ def _places(
 ) -> np.ndarray:
     places = np.empty(len(u), np.int64)
     for edge in range(len(u)):
-        start, end = offsets[v[edge]], offsets[v[edge] + 1]
+        start = offsets[v[edge]]
+        end = offsets[v[edge] + 1]
         first = start + np.searchsorted(sources[start:end], u[edge])
         places[edge] = first + repeats[first]
         repeats[first] += 1

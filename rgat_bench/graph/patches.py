@@ -25,9 +25,11 @@ def sort_keys(edges: np.ndarray, keys: np.ndarray) -> None:
     while gap > 1:
         gap = gap // 3 | 1
         for end in range(gap, len(keys)):
-            key, place = keys[end], end
+            key = keys[end]
+            place = end
             while place >= gap and keys[place - gap] > key:
-                keys[place], place = keys[place - gap], place - gap
+                keys[place] = keys[place - gap]
+                place = place - gap
             keys[place] = key
 
 
@@ -46,7 +48,9 @@ def patch_size(offsets: np.ndarray, edge_count: int, new: np.ndarray) -> int:
 @njit
 def merge_keys(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray, keys: np.ndarray) -> int:
     """Merges the new keys with those of their targets' stored edges. Returns the largest degree."""
-    count, place, largest = 0, 0, 0
+    count = 0
+    place = 0
+    largest = 0
     while place < len(new):
         target = new[place] >> 32
         edge, end = (offsets[target], offsets[target + 1]) if target < len(offsets) - 1 else (0, 0)
@@ -60,10 +64,15 @@ def merge_keys(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray, keys: 
             last += 1
         count += end - edge + last - place
         # It merges from the back, where a new node's own edges belong.
-        old, out = first + end - edge - 1, count - 1
+        old = first + end - edge - 1
+        out = count - 1
         for added in range(last - 1, place - 1, -1):
             while old >= first and keys[old] > new[added]:
-                keys[out], old, out = keys[old], old - 1, out - 1
-            keys[out], out = new[added], out - 1
-        place, largest = last, max(largest, count - first)
+                keys[out] = keys[old]
+                old = old - 1
+                out = out - 1
+            keys[out] = new[added]
+            out = out - 1
+        place = last
+        largest = max(largest, count - first)
     return largest

@@ -61,7 +61,8 @@ class PreparedDataset(Dataset, ABC):
 
     def __init__(self, path: Path, preparation: Preparation, name: str = "") -> None:
         """`name` tells apart the datasets that can be read from one `path`."""
-        self._preparation, self.has_self_loops = preparation, preparation.self_loops
+        self._preparation = preparation
+        self.has_self_loops = preparation.self_loops
         self._path = source = path.resolve()
         self.mapped_files = MappedFiles()
         digest = hashlib.sha256(bytes(source) + name.encode()).hexdigest()[:16]
@@ -81,7 +82,8 @@ class PreparedDataset(Dataset, ABC):
 
     @cached_property
     def graph(self) -> Graph:  # type: ignore[override]
-        parts, counts = self._edge_parts(), self.node_counts
+        parts = self._edge_parts()
+        counts = self.node_counts
         folders = zip(parts, self.store.ensure(list(parts.values())), strict=True)
         return Graph(counts, {r: map_adjacency(folder, counts[r.target]) for r, folder in folders})
 
@@ -130,7 +132,8 @@ class PreparedDataset(Dataset, ABC):
         }
 
     def stored_attribute(self, attribute: Attribute) -> np.ndarray:
-        values, relation = self.attributes[attribute], attribute.owner
+        values = self.attributes[attribute]
+        relation = attribute.owner
         if not isinstance(relation, Relation):
             files = self.attribute_files(attribute)
             if self._preparation.copies_borrowed and (_fits(values.nbytes) or not files):
@@ -188,14 +191,17 @@ class PreparedDataset(Dataset, ABC):
         return self._preparation.feature_dtype or self._feature_sources[self.task.node_type].dtype
 
     def _edge_parts(self) -> dict[Relation, StorePart]:
-        sources, limit = self.edge_sources(), self._preparation.memory_limit
+        sources = self.edge_sources()
+        limit = self._preparation.memory_limit
         return {
             r: edge_part(sources[r], r, label, self.node_counts, self.has_self_loops, limit)
             for r, label in relation_labels(sources).items()
         }
 
     def _tables(self, products: str) -> dict[str, FeatureTable]:
-        parts, tables, copies_fit = self._feature_parts(products), {}, self._copies_fit
+        parts = self._feature_parts(products)
+        tables = {}
+        copies_fit = self._copies_fit
         folders = dict(zip(parts, self.store.ensure(list(parts.values())), strict=True))
         for name, source in self._feature_sources.items():
             if source.table is None or name in folders:

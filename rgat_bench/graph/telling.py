@@ -55,12 +55,14 @@ def paths_to_every_relation(graph: Graph, seed_type: str) -> tuple[list[int], Pl
         ways += found
         for way in found:
             del waiting[way.relation]
-    seeds, places = [], {relation: list[int]() for relation in graph.adjacency}
+    seeds = []
+    places = {relation: list[int]() for relation in graph.adjacency}
     for way in ways:
         edge = 0
         while True:
             places[way.relation].append(way.places[edge])
-            node_type, node = way.relation.target, way.targets[edge]
+            node_type = way.relation.target
+            node = way.targets[edge]
             if node_type == seed_type:
                 break
             way = next(w for w in ways if w.relation.source == node_type and node in w.sources)

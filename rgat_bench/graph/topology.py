@@ -135,10 +135,8 @@ class Graph:
         stored = self.attributes[attribute]
         if attribute not in self.added_rows:
             return stored[places]
-        rows, is_new = (
-            np.empty((len(places), *stored.shape[1:]), stored.dtype),
-            places >= len(stored),
-        )
+        rows = np.empty((len(places), *stored.shape[1:]), stored.dtype)
+        is_new = places >= len(stored)
         rows[~is_new] = stored[places[~is_new]]
         rows[is_new] = self.added_rows[attribute][places[is_new] - len(stored)]
         return rows

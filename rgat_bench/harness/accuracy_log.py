@@ -149,7 +149,9 @@ def _entries(file: Path) -> Iterator[list[dict]]:
         raise InputError(f"{file} was truncated for submission; only the whole log can be scored")
     blocks = _blocks(file)
     # After the first cut, the rest starts with a comma, so a dummy entry is put before it.
-    opening, rest, read = b"", b"", 0
+    opening = b""
+    rest = b""
+    read = 0
     for block in chain([next(blocks, b"").removeprefix(BOM_UTF8)], blocks):
         head, brace, rest = (rest + block).rpartition(b"}")
         read += len(block)

@@ -18,7 +18,8 @@ _MAX_QUERIES = 1_000_000  # LoadGen keeps a record of each
 def offline_rate(runner: Runner, rules: Rules, seconds: float) -> float:
     """Warms up, and returns the throughput of full batches over about this long."""
     test = trial_settings(rules)
-    test.scenario, test.min_query_count = lg.TestScenario.Offline, runner.system.max_batchsize
+    test.scenario = lg.TestScenario.Offline
+    test.min_query_count = runner.system.max_batchsize
     step = runner.system.max_batchsize * runner.system.concurrency
     wanted = min(runner.warm_up(test).samples_per_second * seconds, _MAX_QUERIES)
     test.min_query_count = step * math.ceil(wanted / step)
@@ -27,7 +28,10 @@ def offline_rate(runner: Runner, rules: Rules, seconds: float) -> float:
 
 class LoadSweep:
     def __init__(self, runner: Runner, rules: Rules, bound: float, seconds: float) -> None:
-        self._runner, self._rules, self._bound, self._seconds = runner, rules, bound, seconds
+        self._runner = runner
+        self._rules = rules
+        self._bound = bound
+        self._seconds = seconds
         self.capacity = offline_rate(runner, rules, seconds)
         self._points: list[LoadPoint] = []
         self._client_limits = {math.inf: runner.client_limit}

@@ -12,7 +12,8 @@ def scores_of(scoring: Scoring, nodes: np.ndarray, answers: np.ndarray) -> dict[
     """The answers are classes, or rows of outputs. The keys are fields of `Score`."""
     if scoring.values is None:
         return _of_classes(scoring, scoring.dataset.task.labels_of(nodes), answers)
-    truth, outputs = scoring.values[nodes], answers.astype(np.float64)
+    truth = scoring.values[nodes]
+    outputs = answers.astype(np.float64)
     is_known = ~np.isnan(truth)
     if scoring.kind == "regression":
         return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
@@ -36,7 +37,8 @@ def _of_classes(
     classes = answers if answers.ndim == 1 else answers.argmax(1)
     found = _accuracy(classes == labels)
     if scoring.metric == "f1":  # over more than two classes, micro-averaging gives the accuracy
-        hits, said = (classes & labels).sum(), classes.sum() + labels.sum()
+        hits = (classes & labels).sum()
+        said = classes.sum() + labels.sum()
         found["f1"] = float(2 * hits / max(1, said)) if scoring.outputs == 2 else found["accuracy"]
     if answers.ndim == 1:
         return found

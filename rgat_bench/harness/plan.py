@@ -26,7 +26,8 @@ def planned_samples(test: lg.TestSettings, sample_count: int) -> int:
 
 def check_memory(test: lg.TestSettings, sample_count: int) -> None:
     """Refuses a test if the per-sample records that LoadGen builds up front would not fit."""
-    samples, free = planned_samples(test, sample_count), free_memory()
+    samples = planned_samples(test, sample_count)
+    free = free_memory()
     needed = samples * _BYTES_PER_SAMPLE
     if test.scenario != lg.TestScenario.Offline:
         size = query_size(test)

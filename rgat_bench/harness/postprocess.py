@@ -20,7 +20,9 @@ CLASS_TYPE, OUTPUT_TYPE = np.dtype("<i8"), np.dtype("<f4")
 
 class PostProcessIGBH:
     def __init__(self, scoring: Scoring, find_cause: FindCause = lambda seeds: None) -> None:
-        self.scoring, self._dataset, self._find_cause = scoring, scoring.dataset, find_cause
+        self.scoring = scoring
+        self._dataset = scoring.dataset
+        self._find_cause = find_cause
         self.no_responses = np.empty(0, CLASS_TYPE)
         """Has the type and the width of the latest responses."""
 
@@ -45,7 +47,8 @@ class PostProcessIGBH:
 
     def score_log(self, logged: AccuracyLog, text_file: Path) -> Score:
         """Writes the score, and the log's hash, to `text_file`."""
-        dataset, (file, indices, answers, hash_line) = self._dataset, logged
+        dataset = self._dataset
+        file, indices, answers, hash_line = logged
         check_range(indices, len(dataset.task.query_nodes), f"{file}, for this dataset,", "qsl_idx")
         if answers.ndim == 2:
             if np.isnan(answers).any():

@@ -29,7 +29,8 @@ class TestOutcome(NamedTuple):
 
 def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
     """Writes LoadGen's logs into `folder`."""
-    load, test = rules.load, rules.test_settings()
+    load = rules.load
+    test = rules.test_settings()
     warm_up = runner.warm_up(test)
     is_calibrated = calibrate_target(test, rules, runner, warm_up)
     check_memory(test, rules.sample_count)
@@ -44,7 +45,8 @@ def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
         log.info("Expect the run to take about %s.", expected)
     audit = rules.audit_conf if rules.audit_conf.values else None
     attempt = partial(runner.run, test, load.scenario, folder, audit, trace=load.debug)
-    other_load, detail = OtherLoad(), attempt()
+    other_load = OtherLoad()
+    detail = attempt()
     if rules.mode.find_peak_performance:
         return _run_at_peak(test, detail, attempt)
     for margin in REPEAT_MARGINS:
@@ -53,7 +55,8 @@ def run_test(runner: Runner, rules: Rules, folder: Path) -> TestOutcome:
         log.info("The run was faster than measured and ended early; running it again.")
         recalibrate_target(test, detail, margin)
         check_memory(test, rules.sample_count)
-        other_load, detail = OtherLoad(), attempt()
+        other_load = OtherLoad()
+        detail = attempt()
     return TestOutcome(detail, other_load.share())
 
 
@@ -72,12 +75,14 @@ def _run_at_peak(
         log.info("%.1f samples/s does not hold, so the search starts lower.", rate)
         set_rate(test, min(rate, search.performance().samples_per_second) / 2)
         search = attempt()
-    peak, test.mode = search.peak or test.server_target_qps, lg.TestMode.PerformanceOnly
+    peak = search.peak or test.server_target_qps
+    test.mode = lg.TestMode.PerformanceOnly
     test.min_query_count = max(test.min_query_count, MIN_QUERIES["Server"])
     for share in _SHARES_OF_PEAK:
         log.info("Checking that %.1f samples/s holds.", share * peak)
         set_rate(test, share * peak)
-        other_load, detail = OtherLoad(), attempt()
+        other_load = OtherLoad()
+        detail = attempt()
         if not (search.peak and detail.invalid_reasons()) or detail.errors:
             break
     return TestOutcome(detail, other_load.share())

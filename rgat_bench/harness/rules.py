@@ -49,7 +49,8 @@ class Rules:
 
     def test_settings(self) -> lg.TestSettings:
         """Builds a new settings object, which the caller may modify."""
-        load, test = self.load, lg.TestSettings()
+        load = self.load
+        test = lg.TestSettings()
         test.scenario = getattr(lg.TestScenario, load.scenario)
         # Conf types 0 (built-in rules) and 2 can be loaded repeatedly. Loading type 1 (user.conf)
         # a second time would drop MLPerf's rules.
@@ -71,7 +72,8 @@ class Rules:
         return self.test_settings().mode == lg.TestMode.AccuracyOnly
 
     def check(self, batches_share_work: bool = True) -> None:
-        load, test = self.load, self.test_settings()
+        load = self.load
+        test = self.test_settings()
         for name, scenarios in _SCENARIO_FLAGS.items():
             if getattr(load, name) and load.scenario not in scenarios:
                 log.warning("%s has no effect in %s.", flag(name), load.scenario)

@@ -155,7 +155,8 @@ class Runner:
 
     def _time_batches(self, first: int, size: int, batches: int) -> float:
         """Times `batches` concurrent batches. They meet at the end, so each has its own thread."""
-        start, meeting = time.perf_counter(), Barrier(batches)
+        start = time.perf_counter()
+        meeting = Barrier(batches)
         seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
 
         def classify(batch: Answered) -> None:
@@ -189,7 +190,8 @@ class Runner:
 
 def _show_progress(task: str, test: lg.TestSettings, sample_count: int, sut: SUT) -> None:
     start = time.perf_counter()
-    samples, seconds = planned_samples(test, sample_count), planned_seconds(test, sample_count)
+    samples = planned_samples(test, sample_count)
+    seconds = planned_seconds(test, sample_count)
     while not wait([sut.stream.done], _PROGRESS_SECONDS).done:
         if not sut.answered or test.mode == lg.TestMode.FindPeakPerformance:
             report_progress(task, 0.0)

@@ -123,7 +123,8 @@ class _Responder:
 
     def _allocate(self, capacity: int) -> None:
         self._values = np.zeros((capacity, *self._values.shape[1:]), self._values.dtype)
-        first, size = self._values.ctypes.data, self._values[0].nbytes
+        first = self._values.ctypes.data
+        size = self._values[0].nbytes
         self._responses = [
             lg.QuerySampleResponse(0, first + size * i, size) for i in range(capacity)
         ]

@@ -23,7 +23,8 @@ _BOUND_IN_LATENCIES = 20
 
 def calibrate_target(test: lg.TestSettings, rules: Rules, runner: Runner, warm_up: WarmUp) -> bool:
     """Sets the missing targets in `test`. Returns whether `recalibrate_target` may correct them."""
-    scenario, rough_rate = rules.load.scenario, warm_up.samples_per_second
+    scenario = rules.load.scenario
+    rough_rate = warm_up.samples_per_second
     if scenario == "Server":
         _calibrate_server(test, rules, runner, rough_rate)
         return False

@@ -37,7 +37,8 @@ def _without_text(statement: ast.stmt) -> str:
         return ""
     if not isinstance(statement, ast.ClassDef | ast.FunctionDef):
         return ast.dump(statement)
-    body, statement.body = statement.body, []
+    body = statement.body
+    statement.body = []
     return f"{ast.dump(statement)}({''.join(map(_without_text, body))})"
 
 

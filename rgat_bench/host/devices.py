@@ -9,7 +9,9 @@ from pydantic import AfterValidator
 
 from rgat_bench.errors import InputError
 
-CPU, GPU, IPU = "cpu", "cuda", "ipu"
+CPU = "cpu"
+GPU = "cuda"
+IPU = "ipu"
 FP8_CAPABILITY = (8, 9)
 """GPUs multiply in fp8 from this compute capability on."""
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"

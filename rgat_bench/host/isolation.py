@@ -145,7 +145,8 @@ def _describe_exit(status: int) -> str:
 
 def _serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    parent, lock = Connection(descriptor), Lock()
+    parent = Connection(descriptor)
+    lock = Lock()
 
     def send(message: object) -> None:
         with lock:

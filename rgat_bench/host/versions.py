@@ -41,7 +41,8 @@ def install_command(*names: str) -> str:
 
 
 def _fault(requirement: Requirement, is_extra: bool) -> Check | None:
-    name, remedy = requirement.name, f"`{install_command(requirement.name)}`"
+    name = requirement.name
+    remedy = f"`{install_command(requirement.name)}`"
     try:
         installed = metadata.version(name)
         # A vendor's build, such as torch 2.3.0a0+git, counts as its release.

@@ -6,11 +6,13 @@ stored as a table only when something must read it.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
+from rgat_bench.network.copies import Copy, Weights, as_matrix
 from rgat_bench.network.description import (
     FEATURES,
     NO_ACTIVATION,
@@ -22,8 +24,7 @@ from rgat_bench.network.description import (
 )
 from rgat_bench.network.rowwise import Constant, RowOperation
 
-# An update copies rows by multiplying them with an identity matrix, which is slow if they are wide.
-_MAX_COPIED_FEATURES, _MAX_WIDTH = 1024, 4096
+_MAX_FOLDED_CATEGORIES = 4096  # a larger embedding is not multiplied by the layer after it
 
 
 class UnsupportedError(Exception):
@@ -55,8 +56,9 @@ class TracedRows:
         return any(term.reads_targets for term in self.terms)
 
 
-def exact(values: Tensor) -> Tensor:
-    return values.detach().double()
+def exact(values: Any) -> Any:
+    """Takes a tensor or a `Copy`, which is in float64 already."""
+    return values if isinstance(values, Copy) else values.detach().double()
 
 
 def zeros(width: int) -> Tensor:
@@ -83,29 +85,23 @@ class Algebra:
         if rows.is_input:
             return self.stored(rows), list(range(rows.width))
         if len(rows.terms) == 1 and not (rows.operations or rows.bias.any()):
-            aggregator, weights, layer = (
-                rows.terms[0].aggregator,
-                rows.terms[0].weights,
-                rows.terms[0].source_layer,
-            )
-            is_selection = (weights.count_nonzero(1) == 1).all() and (weights.sum(1) == 1).all()
-            if (
-                aggregator == Aggregator.OWN
-                and is_selection
-                and layer is not None
-                and layer <= FEATURES
-            ):
-                return layer, weights.argmax(1).tolist()
+            (term,) = rows.terms
+            layer = term.source_layer
+            is_selection = isinstance(term.weights, Copy) and (term.weights.scales == 1).all()
+            is_own = term.aggregator == Aggregator.OWN
+            if is_own and is_selection and layer is not None and layer <= FEATURES:
+                return layer, term.weights.columns.tolist()
         raise UnsupportedError("is given categories or edges' data that the model has computed")
 
     def select(self, rows: TracedRows, columns: list[int]) -> TracedRows:
         if columns == list(range(rows.width)):
             return rows
-        return self.linear(rows, one_hot(torch.tensor(columns), rows.width))
+        return self.linear(rows, Copy.of(columns, rows.width))
 
     def look_up(self, categories: TracedRows, table: Tensor) -> list[TracedRows]:
         """Returns the table's rows for each column of the categories."""
-        (layer, columns), weights = self.columns_in(categories), exact(table).T
+        layer, columns = self.columns_in(categories)
+        weights = exact(table).T
         terms = (
             Term(Aggregator.LOOKUP, weights, source_layer=layer, column=each) for each in columns
         )
@@ -113,18 +109,19 @@ class Algebra:
 
     def joined(self, aggregator: Aggregator, parts: list[TracedRows]) -> TracedRows:
         """Multiplies the parts, or takes their maximum. A part of one column applies to all."""
-        width, terms = max(part.width for part in parts), list[Term]()
+        width = max(part.width for part in parts)
+        terms = list[Term]()
         for part in parts:
             if part.node_type != parts[0].node_type or part.width not in (1, width):
                 raise UnsupportedError("combines rows of different node types or widths")
             if part.width < width:
-                part = self.linear(part, torch.ones(width, 1))
+                part = self.linear(part, Copy.of([0] * width, 1))
             if part.is_input or part.heads > 1:  # kernels join only rows that are laid out alike
-                part = self.linear(part, identity(width))
+                part = self.linear(part, Copy.whole(width))
             terms.append(
                 Term(
                     aggregator if terms else Aggregator.OWN,
-                    identity(width),
+                    Copy.whole(width),
                     source_layer=self.stored(part),
                 )
             )
@@ -140,9 +137,10 @@ class Algebra:
             self._stored.append(rows)
         return rows.layer
 
-    def linear(self, rows: TracedRows, weights: Tensor, bias: Tensor | None = None) -> TracedRows:
+    def linear(self, rows: TracedRows, weights: Weights, bias: Tensor | None = None) -> TracedRows:
         """Multiplies the matrices of linear layers that follow one another."""
-        weights, bias = exact(weights), zeros(len(weights)) if bias is None else exact(bias)
+        weights = exact(weights)
+        bias = zeros(len(weights)) if bias is None else exact(bias)
         can_absorb = all(_takes_a_product(term, len(weights)) for term in rows.terms)
         if rows.layer is not None or rows.operations or not can_absorb:
             own = Term(Aggregator.OWN, weights, source_layer=self.stored(rows))
@@ -182,7 +180,8 @@ class Algebra:
     def concatenate(self, parts: list[TracedRows]) -> TracedRows:
         if len(parts) == 1:
             return parts[0]
-        places = identity(sum(part.width for part in parts)).split([p.width for p in parts], 1)
+        *firsts, total = accumulate((part.width for part in parts), initial=0)
+        places = (Copy.into(total, n, part.width) for n, part in zip(firsts, parts, strict=True))
         return self.total([self.linear(*pair) for pair in zip(parts, places, strict=True)])
 
     def total(self, parts: list[TracedRows]) -> TracedRows:
@@ -194,7 +193,8 @@ class Algebra:
         A plain stack of convolutions then has one layer for each hop, as most backends need.
         """
         last = self.stored(self._as_sum(output) if output.is_input else output)
-        depths, taken = {last: 0}, set()
+        depths = {last: 0}
+        taken = set()
         for number, rows in reversed(list(enumerate(self._stored))):
             if number not in depths:
                 continue
@@ -218,17 +218,12 @@ class Algebra:
     def _as_sum(self, rows: TracedRows) -> TracedRows:
         """Returns equal rows to which more terms can be added."""
         is_sum = rows.layer is None and not rows.operations
-        if rows.is_input and rows.width > _MAX_COPIED_FEATURES:
-            raise UnsupportedError(
-                f"changes more than {_MAX_COPIED_FEATURES:,} features before a linear layer"
-            )
-        return rows if is_sum else self.linear(rows, identity(rows.width))
+        return rows if is_sum else self.linear(rows, Copy.whole(rows.width))
 
 
-def identity(width: int) -> Tensor:
-    if width > _MAX_WIDTH:
-        raise UnsupportedError(f"passes on rows that are wider than {_MAX_WIDTH:,}")
-    return torch.eye(width, dtype=torch.float64)
+def mean_of_parts(width: int, count: int) -> Tensor:
+    """Returns weights that average this many parts of a row, each of this width."""
+    return Copy.whole(width).matrix().repeat(1, count) / count
 
 
 def _takes_a_product(term: Term, outputs: int) -> bool:
@@ -238,7 +233,7 @@ def _takes_a_product(term: Term, outputs: int) -> bool:
         # a product, or if the layer narrows them, since narrow rows can then be summed instead.
         is_input = term.source_layer is not None and term.source_layer <= FEATURES
         return copied_scale(term) is not None and (is_input or 2 * outputs <= len(term.weights))
-    return term.aggregator == Aggregator.OWN or term.weights.shape[1] <= _MAX_WIDTH
+    return term.aggregator == Aggregator.OWN or term.weights.shape[1] <= _MAX_FOLDED_CATEGORIES
 
 
 def _merged(terms: list[Term]) -> list[Term]:
@@ -254,10 +249,20 @@ def _merged(terms: list[Term]) -> list[Term]:
             term.edges,
         )
         key = place if term.reads_targets else (*reads, term.weights.shape)
-        if key in merged:
-            term = term._replace(weights=merged[key].weights + term.weights)
-        merged[key] = term
+        if key not in merged:
+            merged[key] = term
+        elif (weights := _sum_of(merged[key].weights, term.weights)) is not None:
+            merged[key] = term._replace(weights=weights)
+        else:
+            merged[place] = term
     return list(merged.values())
+
+
+def _sum_of(first: Weights, second: Weights) -> Weights | None:
+    """Two copies that would make a matrix are better kept apart."""
+    if isinstance(first, Copy) and isinstance(second, Copy):
+        return first.joined_with(second)
+    return as_matrix(first) + as_matrix(second)
 
 
 def _update(rows: TracedRows, places: dict[int, int]) -> Update:

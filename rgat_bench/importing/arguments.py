@@ -119,7 +119,8 @@ def _matrix(
     """A repeated edge stays two entries, except in COO, which torch keeps coalesced."""
     major, minor = (0, 1) if form == "csc" else (1, 0)
     order = (edges[major] * size[major] + edges[minor]).argsort(stable=True)
-    edges, values = edges[:, order], None if values is None else values[order]
+    edges = edges[:, order]
+    values = None if values is None else values[order]
     if form == "SparseTensor":
         return SparseTensor(
             row=edges[1], col=edges[0], value=values, sparse_sizes=size, is_sorted=True

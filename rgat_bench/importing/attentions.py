@@ -14,10 +14,11 @@ from rgat_bench.importing.algebra import (
     TracedRows,
     UnsupportedError,
     exact,
-    identity,
+    mean_of_parts,
     zeros,
 )
 from rgat_bench.importing.messages import Messages, with_bias
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Aggregator, Attention, Matching
 from rgat_bench.network.rowwise import RowOperation
 
@@ -31,10 +32,8 @@ def _gat(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_attr: Any = 
         scoring = torch.einsum("hd,hdi->hi", exact(conv.att_edge[0]), by_head)
         messages = messages.with_features(edge_attr, scoring, conv.fill_value)
     shared = getattr(conv, "lin", None)
-    weights, target_weights = (
-        (shared or conv.lin_src).weight,
-        None if shared else exact(conv.lin_dst.weight),
-    )
+    weights = (shared or conv.lin_src).weight
+    target_weights = None if shared else exact(conv.lin_dst.weight)
     vectors = exact(conv.att_src[0]), exact(conv.att_dst[0])
     term = messages._replace(aggregator=Aggregator.ATTENTION).term(
         weights,
@@ -71,19 +70,20 @@ def _as_gat_ends(messages: Messages, conv: Any, out: TracedRows) -> TracedRows:
 def _with_heads_joined(algebra: Algebra, conv: Any, out: TracedRows) -> TracedRows:
     if conv.concat or conv.heads == 1:
         return out
-    return algebra.linear(out, identity(conv.out_channels).repeat(1, conv.heads) / conv.heads)
+    return algebra.linear(out, mean_of_parts(conv.out_channels, conv.heads))
 
 
 def _matched(
     messages: Messages, matching: Matching, sources: TracedRows, queries: TracedRows
 ) -> TracedRows:
     """The sources' rows start with their keys and end with their values, which may be the same."""
-    algebra, width = messages.algebra, queries.width
+    algebra = messages.algebra
+    width = queries.width
     term = (
         messages.summed()
         ._replace(aggregator=Aggregator.MATCHING)
         .term(
-            identity(sources.width)[-width:],
+            Copy.whole(sources.width)[-width:],
             replace(sources, heads=matching.heads * sources.width // width),
             matching=matching,
             target_layer=algebra.stored(replace(queries, heads=matching.heads)),
@@ -127,7 +127,7 @@ def _agnn(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).with_loops(conv.add_self_loops)
     algebra.stored(messages.source)
     algebra.stored(unit := algebra.apply(messages.source, UNIT_LENGTH))
-    queries = algebra.linear(unit, exact(conv.beta) * identity(unit.width))
+    queries = algebra.linear(unit, exact(conv.beta) * Copy.whole(unit.width))
     return _matched(messages, Matching(1), algebra.concatenate([unit, messages.source]), queries)
 
 
@@ -137,10 +137,12 @@ def _rgat(
     """Each head has one number for each end of an edge, which the first of its columns holds."""
     if conv.attention_mode != "additive-self-attention" or conv.mod:
         raise UnsupportedError("has multiplicative or modified attention")
-    messages, heads = Messages.of(algebra, conv, x, edge_index), conv.heads
+    messages = Messages.of(algebra, conv, x, edge_index)
+    heads = conv.heads
     algebra.stored(messages.source)
-    firsts = identity(heads * conv.out_channels)[:, :: conv.out_channels]
-    shares_softmax, parts = conv.attention_mechanism == "across-relation", []
+    firsts = Copy.whole(heads * conv.out_channels).matrix()[:, :: conv.out_channels]
+    shares_softmax = conv.attention_mechanism == "across-relation"
+    parts = []
     matching = Matching(
         heads, firsts.sum(1).view(heads, -1), float(conv.negative_slope), shares_softmax
     )
@@ -167,7 +169,7 @@ def _hgt(
     def by_head(linear: Any, relation: tuple) -> Tensor:
         return exact(linear.weight)[conv.edge_types_map[relation] :: len(conv.edge_types)].mT
 
-    keys, queries, values = identity(3 * width).chunk(3)
+    keys, queries, values = Copy.whole(3 * width).matrix().chunk(3)
     sums: dict[str, list[TracedRows]] = {name: [] for name in x_dict if name in conv.dst_node_types}
     for rows in x_dict.values():
         algebra.stored(rows)

@@ -24,7 +24,8 @@ def categories_of(network: Network, seed_type: str) -> Categories:
     found: Categories = {}
     for output, _, update in planned_updates(network, seed_type):
         for term in (term for term in update.terms if term.aggregator == Aggregator.LOOKUP):
-            table, count = term.tables(output)[0], term.weights.shape[1]
+            table = term.tables(output)[0]
+            count = term.weights.shape[1]
             is_features = table.layer == FEATURES
             key = (
                 Attribute(table.node_type, X) if is_features else network.attribute_of(table),
@@ -49,15 +50,14 @@ def types_of(network: Network, seed_type: str) -> Categories:
 def require_categories(dataset: GraphSource, graph: Graph, categories: Categories) -> None:
     """A module that is left to run as it is says itself what is wrong with a category."""
     for attribute in {attribute for attribute, _ in categories}:
-        node_type, is_features = str(attribute.owner), attribute.name == X
+        node_type = str(attribute.owner)
+        is_features = attribute.name == X
         if is_features and dataset.feature_dtype != "fp32":
             raise UnsupportedError(
                 f"it looks up categories, which {dataset.feature_dtype} would round"
             )
-        count, step = (
-            graph.node_counts[node_type],
-            max(1, _PIECE_VALUES // dataset.schema.widths[node_type]),
-        )
+        count = graph.node_counts[node_type]
+        step = max(1, _PIECE_VALUES // dataset.schema.widths[node_type])
         for ids in (np.arange(start, min(start + step, count)) for start in range(0, count, step)):
             rows = (
                 dataset.given_rows(node_type)(ids).numpy()
@@ -73,7 +73,8 @@ def category_fault(
 ) -> str | None:
     for (own, column), count in categories.items():
         if own == attribute:
-            values, limit = as_rows(rows)[:, column], min(count, _MAX_CATEGORIES)
+            values = as_rows(rows)[:, column]
+            limit = min(count, _MAX_CATEGORIES)
             if not ((values >= 0) & (values < limit)).all():
                 return f"column {column} of {attribute} has a category outside 0 to {limit - 1:,}"
     return None

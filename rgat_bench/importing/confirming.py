@@ -34,7 +34,8 @@ def subgraphs_agree(caller: Caller, part: Probe, expected: Tensor, depth: int) -
     sampler = NeighbourSampler(graph, caller.seed_type, (EVERY_EDGE,) * max(1, depth))
     telling = telling_seeds(graph, caller.seed_type)
     together = np.union1d(telling, evenly_spaced(len(expected), _SPACED_SEEDS))
-    runner, largest = SubgraphRunner.of(caller), expected.nan_to_num(0, 0, 0).abs().max()
+    runner = SubgraphRunner.of(caller)
+    largest = expected.nan_to_num(0, 0, 0).abs().max()
     for seeds in (together, *telling[:_SEEDS_ALONE, None]):
         subgraph = sampler.sample(seeds)
         x = {name: torch.from_numpy(part.x[name].numpy()[i]) for name, i in subgraph.nodes.items()}

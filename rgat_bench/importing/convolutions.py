@@ -9,14 +9,16 @@ from typing import Any
 from torch_geometric import nn as pyg
 
 from rgat_bench.importing import attentions, propagations
-from rgat_bench.importing.algebra import Algebra, TracedRows, exact, identity, zeros
+from rgat_bench.importing.algebra import Algebra, TracedRows, exact, zeros
 from rgat_bench.importing.messages import Messages, with_bias
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import RELU, Aggregator
 from rgat_bench.network.rowwise import RowOperation
 
 
 def _sage(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
-    messages, source = Messages.of(algebra, conv, x, edge_index).as_in_sage(), None
+    messages = Messages.of(algebra, conv, x, edge_index).as_in_sage()
+    source = None
     if conv.project:
         projected = algebra.linear(messages.source, conv.lin.weight, conv.lin.bias)
         source = algebra.apply(projected, RowOperation("leaky_relu", RELU))
@@ -38,7 +40,7 @@ def _graph_conv(
 def _gin(algebra: Algebra, conv: Any, x: Any, edge_index: Any) -> TracedRows:
     messages = Messages.of(algebra, conv, x, edge_index).as_in_sage()
     neighbours = messages.sent()
-    own = algebra.linear(messages.target, (1 + exact(conv.eps)) * identity(messages.target.width))
+    own = algebra.linear(messages.target, (1 + exact(conv.eps)) * Copy.whole(messages.target.width))
     return algebra.through(conv.nn, algebra.add(neighbours, own))
 
 
@@ -56,10 +58,8 @@ def _simple(
 def _rgcn(
     algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_type: Any = None
 ) -> TracedRows:
-    messages, bases = (
-        Messages.of(algebra, conv, x, edge_index),
-        (conv.comp, conv.weight) if conv.num_bases else None,
-    )
+    messages = Messages.of(algebra, conv, x, edge_index)
+    bases = (conv.comp, conv.weight) if conv.num_bases else None
     terms = [own.term(weights) for own, weights in messages.by_type(edge_type, conv, bases)]
     out = TracedRows(messages.target.node_type, zeros(conv.out_channels), terms)
     if conv.root is not None:

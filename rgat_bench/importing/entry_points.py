@@ -32,7 +32,8 @@ def set_entry_point(module: nn.Module, method: str | None) -> None:
 
 class _Method:
     def __init__(self, module: nn.Module, method: str) -> None:
-        self._module, self.method = module, method
+        self._module = module
+        self.method = method
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -53,7 +54,8 @@ class _WithGlobalGraph:
     """Runs a `forward` that takes nothing, with another graph in place of its script's."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._module, self._name = module, name
+        self._module = module
+        self._name = name
 
     def __call__(self, data: object) -> object:
         own: Any = type(self._module).forward
@@ -64,7 +66,8 @@ class _WithGlobalGraph:
 def _global_graph(forward: Callable | None) -> str | None:
     if not isinstance(forward, FunctionType) or len(inspect.signature(forward).parameters) != 1:
         return None
-    variables, names = forward.__globals__, forward.__code__.co_names
+    variables = forward.__globals__
+    names = forward.__code__.co_names
     graphs = [name for name in names if isinstance(variables.get(name), Data | HeteroData)]
     return graphs[0] if len(graphs) == 1 else None
 

@@ -169,7 +169,8 @@ def _callers(module: nn.Module, dataset: GraphSource, options: CallOptions) -> I
     """Tries the features in their own types first, as PyG would give them, and then in fp32."""
     examples = {name: dataset.example_rows(name) for name in dataset.schema.widths}
     half = module if is_in_half_precision(module) else None
-    module, form = widened(half) if half else module, Form.of(dataset)
+    module = widened(half) if half else module
+    form = Form.of(dataset)
     for signature in signatures_for(module, dataset, options.inputs or {}):
         attributes = {
             k: v for k, v in dataset.attributes.items() if k.name in signature.attribute_names
@@ -203,7 +204,8 @@ def _callers(module: nn.Module, dataset: GraphSource, options: CallOptions) -> I
 def _with_own_tables(callers: list[Caller], dataset: GraphSource) -> Iterator[Caller]:
     """Treats a tensor with a row for each node as an attribute, so that it follows its nodes."""
     for caller in callers:
-        tables, layers = {}, dict(caller.module.named_modules())
+        tables = {}
+        layers = dict(caller.module.named_modules())
         for name, tensor in [*caller.module.named_parameters(), *caller.module.named_buffers()]:
             layer = layers[name.rpartition(".")[0]]
             if (
@@ -330,11 +332,9 @@ def _plain_misfit(failure: _Failure, dataset: GraphSource) -> InputError | None:
     _, error, stack = failure
     if isinstance(error, InputError) and failure.caller.layer:
         return error
-    graph, cause, calls = (
-        _describe(dataset.schema, dataset.form.featureless),
-        _cause(error),
-        stack.calls,
-    )
+    graph = _describe(dataset.schema, dataset.form.featureless)
+    cause = _cause(error)
+    calls = stack.calls
     if isinstance(error, KeyError):
         return InputError(f"the model needs the type {cause}; {graph}")
     has_types = len(dataset.schema.widths) > 1
@@ -346,7 +346,8 @@ def _plain_misfit(failure: _Failure, dataset: GraphSource) -> InputError | None:
             return InputError(f"the model's {call} needs a type that is missing; {graph}")
     if not calls:
         return None
-    layer, rows = calls[-1].layer, next(iter(calls[-1].arguments), None)
+    layer = calls[-1].layer
+    rows = next(iter(calls[-1].arguments), None)
     wanted = getattr(layer, "in_features", getattr(layer, "in_channels", None))
     is_misfit = (
         isinstance(rows, Tensor) and isinstance(wanted, int) and 0 < wanted != rows.shape[-1]

@@ -142,7 +142,8 @@ def _batch_norm(
 ) -> TracedRows:
     _require(not training, "normalises with the statistics of each batch")
     scale = (exact(running_var) + eps).rsqrt() * (1 if weight is None else exact(weight))
-    mean, shift = exact(running_mean), 0 if bias is None else exact(bias)
+    mean = exact(running_mean)
+    shift = 0 if bias is None else exact(bias)
     if (mean.square() > _FAR_FROM_ZERO**2 * (exact(running_var) + eps)).any():
         # Scaling first would round away the digits in which the rows differ.
         centred = algebra.apply(rows, RowOperation("affine", 1.0, -mean))
@@ -268,7 +269,8 @@ def _lstm_step(
     """Takes one step, for a batch that has a row for each node. Its states may be constants."""
     _, layers, _, _, is_bidirectional, _ = options
     _require(layers == 1 and not is_bidirectional and len(weights) in (2, 4), "runs a deep LSTM")
-    (hidden, cell), biases = states, [exact(each).chunk(4) for each in weights[2:]]
+    hidden, cell = states
+    biases = [exact(each).chunk(4) for each in weights[2:]]
 
     def gate(number: int, activation: str) -> TracedRows:
         own, recurrent = (exact(each).chunk(4)[number] for each in weights[:2])
@@ -277,10 +279,8 @@ def _lstm_step(
         earlier = algebra.linear(hidden, recurrent) if is_rows else exact(hidden) @ recurrent.T
         return _apply(algebra, _add(algebra, total, earlier), activation)
 
-    kept, added = (
-        _multiply(algebra, gate(1, "sigmoid"), cell),
-        _multiply(algebra, gate(0, "sigmoid"), gate(2, "tanh")),
-    )
+    kept = _multiply(algebra, gate(1, "sigmoid"), cell)
+    added = _multiply(algebra, gate(0, "sigmoid"), gate(2, "tanh"))
     algebra.stored(cell := algebra.add(kept, added))
     hidden = _multiply(algebra, gate(3, "sigmoid"), _apply(algebra, cell, "tanh"))
     return [hidden, hidden, cell]

@@ -119,9 +119,11 @@ class _Importer:
         if locality.depth > MAX_HOPS and not is_sampled:
             locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
         try:
-            network, obstacle = self._network(fit, source), None
+            network = self._network(fit, source)
+            obstacle = None
         except (UnsupportedError, MalformedNetworkError) as error:
-            network, obstacle = None, str(error)
+            network = None
+            obstacle = str(error)
         part = Part.of(source, self._graph, caller.seed_type, locality.depth + 1, fit.widest_row)
         require_own_answer(caller, source, part)
         if not locality.obstacle:

@@ -14,9 +14,9 @@ from rgat_bench.importing.algebra import (
     TracedRows,
     UnsupportedError,
     exact,
-    identity,
     zeros,
 )
+from rgat_bench.network.copies import Copy, Weights
 from rgat_bench.network.description import (
     FEATURES,
     Aggregator,
@@ -137,7 +137,7 @@ class Messages(NamedTuple):
             raise UnsupportedError("is given several weights or types for each edge")
         return Column(name, columns[0])
 
-    def term(self, weights: Tensor, source: TracedRows | None = None, **more: Any) -> Term:
+    def term(self, weights: Weights, source: TracedRows | None = None, **more: Any) -> Term:
         layer = self.algebra.stored(source or self.source)
         return Term(
             self.aggregator,
@@ -151,12 +151,12 @@ class Messages(NamedTuple):
 
     def sent(
         self,
-        weights: Tensor | None = None,
+        weights: Weights | None = None,
         bias: Tensor | None = None,
         source: TracedRows | None = None,
     ) -> TracedRows:
         """Aggregates the source's rows, or others of its type, and then applies a linear layer."""
-        weights = identity((source or self.source).width) if weights is None else weights
+        weights = Copy.whole((source or self.source).width) if weights is None else weights
         shift = zeros(len(weights)) if bias is None else exact(bias)
         return TracedRows(self.edges.relation.target, shift, [self.term(weights, source)])
 

@@ -24,7 +24,8 @@ def own_output(caller: Caller, given: Data | HeteroData, reason: str) -> Tensor 
 
     That is so where we convert the edges to another form, or where the object is only a part.
     """
-    signature, caller = caller.signature, caller.converted()
+    signature = caller.signature
+    caller = caller.converted()
     if signature.takes_dicts != isinstance(given, HeteroData):
         return None
     allocations = Allocations(lambda size: require_room(size, "one step of the model", reason))

@@ -77,7 +77,8 @@ def _neighbourhoods(
         }
         if sum(map(len, more.values())) > max_rows:
             break
-        nodes, places = _with_ends(graph, nodes, more), more
+        nodes = _with_ends(graph, nodes, more)
+        places = more
     return nodes, places
 
 

@@ -39,7 +39,8 @@ class Probe(NamedTuple):
         Each type has at least `nodes`. So that a count shows which axis has the rows, all are
         different primes, and none is a width of the features or one of the other `widths`.
         """
-        schema, rng = dataset.schema, np.random.default_rng(nodes)
+        schema = dataset.schema
+        rng = np.random.default_rng(nodes)
         taken = {*widths, *schema.widths.values()}
         counts: dict[Any, int] = dict(zip(schema.widths, _primes_from(nodes, taken), strict=False))
         edge_counts = _primes_from(_EDGES_PER_NODE * max(counts.values()), taken)
@@ -182,7 +183,8 @@ def _random_edges(rng: np.random.Generator, sources: int, targets: int, count: i
     v = ((targets - 1) * rng.random(count) ** 3).astype(int)
     u[u == v] = (u[u == v] + 1) % (sources - 1)
     u[:_SELF_LOOPS] = v[:_SELF_LOOPS] = range(_SELF_LOOPS)
-    u[-2:], v[-2:] = (u[-3], 0), (v[-3], targets - 1)
+    u[-2:] = (u[-3], 0)
+    v[-2:] = (v[-3], targets - 1)
     return torch.tensor(compress([(u, v)], targets).edge_index())
 
 

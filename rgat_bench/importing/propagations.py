@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from rgat_bench.importing.algebra import Algebra, TracedRows, UnsupportedError, exact, identity
+from rgat_bench.importing.algebra import Algebra, TracedRows, UnsupportedError, exact, mean_of_parts
 from rgat_bench.importing.messages import Messages, with_bias
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Aggregator
 
 
@@ -25,7 +26,8 @@ def _messages(algebra: Algebra, conv: Any, x: Any, edge_index: Any, edge_weight:
 
 def _polynomial(messages: Messages, weights: list[Tensor | None]) -> TracedRows:
     """Sums each number of hops times its weights, by Horner's rule. The last are never None."""
-    algebra, (*earlier, last) = messages.algebra, weights
+    algebra = messages.algebra
+    *earlier, last = weights
     assert last is not None
     if messages.aggregator == Aggregator.MAX:
         raise UnsupportedError("takes the largest message over several hops")
@@ -98,7 +100,7 @@ def _appnp(
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     out = first = messages.source
     for _ in range(conv.K):
-        sent = messages.sent((1 - conv.alpha) * identity(first.width), source=out)
+        sent = messages.sent((1 - conv.alpha) * Copy.whole(first.width), source=out)
         out = algebra.add(sent, algebra.affine(first, float(conv.alpha)))
     return out
 
@@ -107,12 +109,12 @@ def _gcn2(
     algebra: Algebra, conv: Any, x: Any, x_0: TracedRows, edge_index: Any, edge_weight: Any = None
 ) -> TracedRows:
     def mixed(weights: Tensor) -> Tensor:
-        return (1 - conv.beta) * identity(conv.channels) + conv.beta * exact(weights).T
+        return (1 - conv.beta) * Copy.whole(conv.channels).matrix() + conv.beta * exact(weights).T
 
     messages = _messages(algebra, conv, x, edge_index, edge_weight)
     algebra.stored(x_0)
     if conv.weight2 is None:
-        sent = messages.sent((1 - conv.alpha) * identity(conv.channels))
+        sent = messages.sent((1 - conv.alpha) * Copy.whole(conv.channels))
         return algebra.linear(
             algebra.add(sent, algebra.affine(x_0, float(conv.alpha))), mixed(conv.weight1)
         )
@@ -142,9 +144,7 @@ def _arma(
             sent, algebra.linear(messages.source, side_by_side(conv.root_weight[own]))
         )
         out = out if conv.act is None else algebra.through(conv.act, out)
-    return algebra.linear(
-        out, identity(conv.out_channels).repeat(1, conv.num_stacks) / conv.num_stacks
-    )
+    return algebra.linear(out, mean_of_parts(conv.out_channels, conv.num_stacks))
 
 
 LAYERS: dict[type, Callable[..., TracedRows]] = {

@@ -24,7 +24,8 @@ def settle_aggregations(caller: Caller, dataset: GraphSource) -> str | None:
     edge_count = sum(len(edges.sources) for edges in dataset.graph.adjacency.values())
     if not any(_aggregates_once(layer, edge_count) for layer in layers.values()):
         return None
-    trial, probe = caller.converted(), caller.probe(dataset, FITTING_NODES)
+    trial = caller.converted()
+    probe = caller.probe(dataset, FITTING_NODES)
     with (calls := _EdgeTypes()).watching(trial.module):
         trial.on(probe)
     for name, given in calls.given.items():

@@ -93,7 +93,9 @@ def signatures_for(
     module: nn.Module, dataset: GraphSource, inputs: ModelInputs
 ) -> Iterator[Signature]:
     """Yields the ways in which the module might be called, with the likeliest first."""
-    schema, forms, parameters = dataset.schema, [True], parameters_of(module)
+    schema = dataset.schema
+    forms = [True]
+    parameters = parameters_of(module)
     if len(schema.widths) == len(schema.relations) == 1:
         forms = [False, True] if schema.seed_type == ONLY_TYPE else [True, False]
     for arguments in _assignments(parameters, dataset, inputs):
@@ -113,10 +115,8 @@ def _assignments(
     rivals = [key for key in dataset.attributes if [key.name] == stems[:1] and not key.is_of_edges]
     if rivals and not has_features and given[0].name not in requested:
         owner, name = rivals[0]
-        is_featureless, shape = (
-            str(owner) in dataset.form.featureless,
-            dataset.attributes[rivals[0]].shape,
-        )
+        is_featureless = str(owner) in dataset.form.featureless
+        shape = dataset.attributes[rivals[0]].shape
         if (
             len(given) > 1
             and not is_featureless
@@ -205,7 +205,8 @@ def _with_edges(signature: Signature, dataset: GraphSource) -> Iterator[Signatur
         arguments = {n: source if s in _EDGES else s for n, s in signature.arguments.items()}
         return signature._replace(arguments=arguments, matrix_form=form)
 
-    form, sources = dataset.form.matrix_form, signature.arguments.values()
+    form = dataset.form.matrix_form
+    sources = signature.arguments.values()
     if Source.GRAPH in sources:
         edges = {"edge_index"} if dataset.form.has_edge_index else set()
         names = {name for _, name in dataset.attributes if name != MATRIX} | edges

@@ -71,7 +71,8 @@ class SubgraphRunner(NamedTuple):
         subgraph: Subgraph | None,
     ) -> Tensor:
         """Runs the module as on a batch of `NeighborLoader`. A GPU's sampler has no `subgraph`."""
-        seed_type, device = self.caller.seed_type, x[self.caller.seed_type].device
+        seed_type = self.caller.seed_type
+        device = x[self.caller.seed_type].device
         attributes = {
             key: torch.from_numpy(subgraph.read(key)).to(device)
             for key in self.caller.attributes
@@ -112,10 +113,13 @@ class SubgraphRunner(NamedTuple):
 
     def _with_spare_edges(self, given: Probe) -> Probe:
         """Layers fail on an empty tensor, and PyG's median on a first or last isolated node."""
-        x, edges, attributes = dict(given.x), dict(given.edge_index), dict(given.attributes)
+        x = dict(given.x)
+        edges = dict(given.edge_index)
+        attributes = dict(given.attributes)
         empty = self.caller.form.empty_parts
         for relation in edges.keys() - empty:
-            each, counts = edges[relation], (len(x[relation.source]), len(x[relation.target]))
+            each = edges[relation]
+            counts = (len(x[relation.source]), len(x[relation.target]))
             last = each.new_tensor([[counts[0] + 1], [counts[1] + 2]])
             edges[relation] = torch.cat([each.new_zeros(2, 1), each + 1, last], 1)
         for key in (key for key in given.attributes if key.owner not in empty):

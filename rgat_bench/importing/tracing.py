@@ -201,10 +201,8 @@ class _Tracer(CallStack):
 
     def _through(self, part: Callable[[Tensor], Tensor], rows: TracedRows) -> TracedRows:
         """Traces a part of the convolution that has just run, on rows of its own."""
-        tracer, given = (
-            _Tracer(self.algebra),
-            torch.zeros(_REPLAYED_ROWS, rows.width, dtype=self._dtype),
-        )
+        tracer = _Tracer(self.algebra)
+        given = torch.zeros(_REPLAYED_ROWS, rows.width, dtype=self._dtype)
         tracer.note(given, rows)
         tracer.calls.append(Call("", nn.Sequential(), (), {}))  # so that it takes notes
         with _Interception(tracer):

@@ -1,6 +1,7 @@
 """Defines what every model has: its sizes, its training recipe and a description of its layers."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -16,6 +17,7 @@ from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
 from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.models.seeding import seeded
+from rgat_bench.network.copies import COPY
 from rgat_bench.network.description import ALL_OPERATIONS, IMPORTED_OPERATIONS, Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.network.planning import hops_needed
@@ -50,6 +52,7 @@ class Recipe(NamedTuple):
         return Shape(features, classes, self.hidden, self.heads or 1, len(self.fanouts))
 
 
+_MAX_COPY_MATRIX = 4096  # a matrix that stands for a copy may have this many rows and columns
 SUBGRAPH, WHOLE_GRAPH = "subgraph", "whole graph"
 """These are the values of `Model.plan`."""
 
@@ -85,7 +88,8 @@ class Model(nn.Module, ABC):
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         super().__init__()
-        self.schema, self.shape = schema, shape
+        self.schema = schema
+        self.shape = shape
         labels = relation_labels(schema.relations)
         self.relation_keys = {relation: module_key(label) for relation, label in labels.items()}
 
@@ -97,7 +101,8 @@ class Model(nn.Module, ABC):
         """Returns the description that a backend is built from, without gradients."""
         if obstacle := self.obstacle_for(self.operations_read):
             raise InputError(f"this backend cannot run the model: {obstacle}; give --backend pyg")
-        return self.as_network().map(Tensor.detach)
+        network = self.as_network().map(Tensor.detach)
+        return network if COPY in self.operations_read else network.with_matrices()
 
     @property
     def has_network(self) -> bool:
@@ -110,6 +115,9 @@ class Model(nn.Module, ABC):
             return self.obstacle
         if missing := sorted(self.operations() - set(operations)):
             return f"it has operations that the backend does not read ({', '.join(missing)})"
+        copies = [] if COPY in operations else self.as_network().copies()
+        if any(math.prod(each.shape) > _MAX_COPY_MATRIX**2 for each in copies):
+            return f"it copies rows wider than {_MAX_COPY_MATRIX:,}, which needs the operation copy"
         return None
 
     def operations(self) -> set[str]:
@@ -185,7 +193,8 @@ class Model(nn.Module, ABC):
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
         """Returns the seeds' logits, from the features of `subgraph.nodes`."""
-        network, rate = self.as_network(), self.dropout if self.training else 0.0
+        network = self.as_network()
+        rate = self.dropout if self.training else 0.0
         return run_on_subgraph(network, subgraph, features, seed_type, dropout_rate=rate)
 
     def input_widths(self, layer: int) -> dict[str, int]:

@@ -34,7 +34,8 @@ class Checkpoint(NamedTuple):
 
     def model_for(self, schema: Schema, classes: int, dataset: str = "the dataset") -> Model:
         """Builds the model for a graph. `dataset` names that graph if the two do not fit."""
-        features, shape = schema.widths[schema.seed_type], self.shape
+        features = schema.widths[schema.seed_type]
+        shape = self.shape
         if (shape.features, shape.classes) != (features, classes):
             raise InputError(
                 f"{self.file} is for {shape.features:,} features and {shape.classes:,} classes; "
@@ -134,5 +135,6 @@ def recognise(state: dict[str, Tensor]) -> tuple[str, Shape]:
         if key not in state:
             raise ValueError(f"{key} is missing")
     hidden, features = state[f"{first}.fc.weight"].shape
-    heads, layers = state[f"{first}.attn_l"].shape[1], len({layer for layer, _ in found})
+    heads = state[f"{first}.attn_l"].shape[1]
+    layers = len({layer for layer, _ in found})
     return "rgat", Shape(features, len(state["linear.weight"]), hidden, heads, layers)

@@ -39,7 +39,8 @@ class GCN(Model):
         self.convs = nn.ModuleList(self._convolutions)
 
     def as_network(self) -> Network:
-        (relation,), layers = self.schema.relations, []
+        (relation,) = self.schema.relations
+        layers = []
         for convolution in self._convolutions:
             term = Term(Aggregator.NORMALISED, convolution.lin.weight, relation)
             slope = NO_ACTIVATION if convolution is self._convolutions[-1] else RELU

@@ -112,7 +112,8 @@ class RGAT(Model):
         return dropout(leaky_relu(rows, ACTIVATION_SLOPE), self.dropout, self.training)
 
     def _new_layer(self, layer: int) -> nn.Module:
-        widths, sizes = self.input_widths(layer), (self.shape.hidden, self.shape.heads)
+        widths = self.input_widths(layer)
+        sizes = (self.shape.hidden, self.shape.heads)
         modules = {
             key: GraphAttention(widths[relation.source], widths[relation.target], *sizes)
             for relation, key in self.relation_keys.items()
@@ -120,7 +121,8 @@ class RGAT(Model):
         return nn.ModuleDict({"mods": nn.ModuleDict(modules)})
 
     def _update(self, layer: int, node_type: str) -> Update:
-        terms, bias = [], self.linear.bias.new_zeros(self.shape.hidden)
+        terms = []
+        bias = self.linear.bias.new_zeros(self.shape.hidden)
         for relation, key in self.relation_keys.items():
             if relation.target == node_type:
                 module = self.attention(layer, key)

@@ -17,7 +17,8 @@ class GraphSAGE(Model):
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         super().__init__(schema, shape)
-        self.roots, self.neighbours = nn.ModuleDict(), nn.ModuleDict()
+        self.roots = nn.ModuleDict()
+        self.neighbours = nn.ModuleDict()
         for layer in range(shape.layers):
             widths = self.input_widths(layer)
             for node_type, width in widths.items():

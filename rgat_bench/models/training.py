@@ -36,7 +36,10 @@ class Trainer:
             raise InputError("training needs a dataset with both training and validation nodes")
         dataset.task.require_labels(dataset.task.train_nodes, "training")
         dataset.task.require_labels(dataset.task.validation_nodes, "validation")
-        self._recipe, self._dataset, self._device, self._seed = recipe, dataset, device, seed
+        self._recipe = recipe
+        self._dataset = dataset
+        self._device = device
+        self._seed = seed
         self._rng = np.random.default_rng(seed)
         shape = recipe.shape(dataset.schema, dataset.task.class_count)
         self.model = random_model(kind, dataset.schema, shape, seed).to(device)
@@ -49,23 +52,24 @@ class Trainer:
 
     def train(self) -> float:
         """Leaves the model at its best epoch on the validation nodes, and returns that accuracy."""
-        best, best_state = -1.0, {}
+        best = -1.0
+        best_state = {}
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self._seed)
             for epoch in range(self._recipe.epochs):
-                loss, accuracy = (
-                    self._train_epoch(epoch),
-                    self.evaluate(self._dataset.task.validation_nodes),
-                )
+                loss = self._train_epoch(epoch)
+                accuracy = self.evaluate(self._dataset.task.validation_nodes)
                 log.info("Epoch %d: loss %.4f, validation %.2f%%", epoch + 1, loss, 100 * accuracy)
                 if accuracy > best:
-                    best, best_state = accuracy, copy.deepcopy(self.model.state_dict())
+                    best = accuracy
+                    best_state = copy.deepcopy(self.model.state_dict())
         self.model.load_state_dict(best_state)
         return best
 
     def test_nodes(self) -> np.ndarray | None:
         """Returns the dataset's samples, if they have labels and are a test of their own."""
-        dataset, nodes = self._dataset, self._dataset.task.query_nodes
+        dataset = self._dataset
+        nodes = self._dataset.task.query_nodes
         is_seen = np.array_equal(nodes, dataset.task.validation_nodes) or len(nodes) == len(
             dataset.task.labels
         )
@@ -82,7 +86,9 @@ class Trainer:
     def _train_epoch(self, epoch: int) -> float:
         """Makes one pass over the training nodes, and returns the mean loss."""
         self.model.train()
-        nodes, seen, total = self._rng.permutation(self._dataset.task.train_nodes), 0, 0.0
+        nodes = self._rng.permutation(self._dataset.task.train_nodes)
+        seen = 0
+        total = 0.0
         sampler = replace(self._sampler, seed=int(self._rng.integers(2**62)))
         for logits, labels in self._logits_and_labels(sampler, nodes, self._recipe.batch_size):
             loss = cross_entropy(logits, labels)
@@ -93,7 +99,8 @@ class Trainer:
             self._optimiser.zero_grad()
             loss.backward()
             self._optimiser.step()
-            seen, total = seen + len(labels), total + value * len(labels)
+            seen = seen + len(labels)
+            total = total + value * len(labels)
             self._report((epoch + seen / len(nodes)) / self._recipe.epochs)
         return total / seen
 

@@ -1,6 +1,7 @@
 """Describes a model's layers as data. Every backend is built from this description."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.graph.topology import Attribute, Relation
+from rgat_bench.network.copies import Copy, as_matrix
 from rgat_bench.network.rowwise import ROW_OPERATIONS, RowOperation
 
 NO_ACTIVATION, RELU = 1.0, 0.0
@@ -142,7 +144,8 @@ class Term(NamedTuple):
     """Projects rows with `weights` [outputs, inputs], and aggregates them over `relation`."""
 
     aggregator: Aggregator
-    weights: Tensor
+    weights: Any
+    """Is a tensor or, for a backend that has declared that operation, perhaps a `Copy`."""
     relation: Relation | None = None
     attention: Attention | None = None
     self_loops: bool = False
@@ -251,6 +254,22 @@ class Network(NamedTuple):
         """Yields (hops, layer) pairs, for a network that has one layer for each hop."""
         return zip(reversed(range(len(self.layers))), self.layers, strict=True)
 
+    def copies(self) -> list[Copy]:
+        updates = self.updates(seed_type="").values()
+        return [t.weights for each in updates for t in each.terms if isinstance(t.weights, Copy)]
+
+    def with_matrices(self) -> "Network":
+        """Puts a matrix in the place of each copy."""
+
+        def converted(update: Update) -> Update:
+            terms = [term._replace(weights=as_matrix(term.weights)) for term in update.terms]
+            return update._replace(terms=terms)
+
+        layers = [{name: converted(each) for name, each in layer.items()} for layer in self.layers]
+        return self._replace(
+            layers=layers, classifier=self.classifier and converted(self.classifier)
+        )
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
         return map_tensors(self, change)
 
@@ -259,6 +278,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Applies `change` to every tensor in a description."""
     if isinstance(value, Tensor):
         return change(value)
+    if isinstance(value, Copy):
+        return replace(value, scales=change(value.scales))
     if isinstance(value, dict):
         return {name: map_tensors(item, change) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -268,16 +289,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def copied_scale(term: Term) -> float | None:
     """Returns the factor, if the term's weights only multiply each column by the same one."""
-    weights = term.weights
-    if term.reads_targets or term.aggregator in (Aggregator.MAX, Aggregator.LOOKUP):
-        return None
-    diagonal = weights.diagonal()
-    is_diagonal = weights.shape[0] == weights.shape[1] and weights.count_nonzero() == len(diagonal)
-    return (
-        float(diagonal[0])
-        if is_diagonal and diagonal[0] and (diagonal == diagonal[0]).all()
-        else None
-    )
+    is_linear = not (term.reads_targets or term.aggregator == Aggregator.MAX)
+    return term.weights.common_scale if is_linear and isinstance(term.weights, Copy) else None
 
 
 def relation_terms(layer: dict[str, Update]) -> dict[Relation, Term]:

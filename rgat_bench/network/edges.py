@@ -45,12 +45,11 @@ def term_edges(subgraph: Subgraph, device: torch.device | str, term: Term, hops:
 def _edges_by_rules(
     subgraph: Subgraph, device: torch.device | str, term: Term, relation: Relation, hops: int
 ) -> TermEdges:
-    rules, ids, drawn = (
-        term.edges,
-        subgraph.nodes[relation.target],
-        subgraph.edges_within(relation, hops),
-    )
-    (u, v), targets = drawn.edge_index(), np.arange(len(drawn.offsets) - 1)
+    rules = term.edges
+    ids = subgraph.nodes[relation.target]
+    drawn = subgraph.edges_within(relation, hops)
+    u, v = drawn.edge_index()
+    targets = np.arange(len(drawn.offsets) - 1)
 
     def rows_of(attribute: str) -> np.ndarray:
         return as_rows(
@@ -66,13 +65,15 @@ def _edges_by_rules(
         factors = degree_factors(
             subgraph.graph, term, ids[: subgraph.reached[relation.target][hops + 1]]
         )
-        roots, unbiased = factors.inverse_roots, factors.edge_counts[v] / np.diff(drawn.offsets)[v]
+        roots = factors.inverse_roots
+        unbiased = factors.edge_counts[v] / np.diff(drawn.offsets)[v]
         weights *= unbiased * roots[u] * roots[v]
         loop_weights = factors.loop_weights[targets] * roots[targets] ** 2
     is_kept = column(rules.types) == rules.wanted_type if rules.types else np.ones(len(u), bool)
     if term.self_loops and rules.stored_loops != "kept":
         is_kept &= ids[u] != ids[v]
-    ends, weights = np.stack([u, v])[:, is_kept], weights[is_kept]
+    ends = np.stack([u, v])[:, is_kept]
+    weights = weights[is_kept]
     features = (
         rows_of(rules.features.attribute)[is_kept].astype(np.float64) if rules.features else None
     )
@@ -81,7 +82,8 @@ def _edges_by_rules(
             features = np.vstack(
                 [features, _loop_rows(rules.features, features, ends[1], len(targets))]
             )
-        ends, weights = np.hstack([ends, [targets, targets]]), np.append(weights, loop_weights)
+        ends = np.hstack([ends, [targets, targets]])
+        weights = np.append(weights, loop_weights)
     found = TermEdges(torch.from_numpy(ends).to(device), torch.from_numpy(weights).to(device))
     return (
         found
@@ -112,10 +114,13 @@ class DegreeFactors(NamedTuple):
 def degree_factors(graph: Graph, term: Term, ids: np.ndarray) -> DegreeFactors:
     """Reads all of the edges into these nodes, whose weights sum to their degrees."""
     assert term.relation
-    rules, source_count = term.edges, graph.node_counts[term.relation.source]
+    rules = term.edges
+    source_count = graph.node_counts[term.relation.source]
     every_edge = partial(kernels.draw, *graph.edges_of(term.relation), source_count, ids, 2**62, 0)
-    (counts, sources), (_, places) = every_edge(False), every_edge(True)
-    weights, rows = np.ones(len(places)), np.arange(len(ids)).repeat(counts)
+    counts, sources = every_edge(False)
+    _, places = every_edge(True)
+    weights = np.ones(len(places))
+    rows = np.arange(len(ids)).repeat(counts)
     if rules.weights:
         attribute = Attribute(term.relation, rules.weights.attribute)
         weights *= as_rows(graph.read(attribute, places))[:, rules.weights.number]
@@ -149,7 +154,8 @@ def _with_one_loop_each(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Compares ids, not rows, to find the drawn loops, since a repeated seed has two rows."""
     new_offsets = np.zeros(len(offsets), np.int64)
-    new_sources, count = np.empty(len(sources) + len(offsets), np.int32), 0
+    new_sources = np.empty(len(sources) + len(offsets), np.int32)
+    count = 0
     for target in range(len(offsets) - 1):
         for source in sources[offsets[target] : offsets[target + 1]]:
             new_sources[count] = source

@@ -4,6 +4,7 @@ For each head, `q . (K x + b)` is `(K^T q) . x` plus a constant of the target, w
 cancels. The weights of a target's edges sum to one, so the values can be projected after the sum.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rgat_bench.network.copies import as_matrix
 from rgat_bench.network.description import NO_ACTIVATION, Aggregator, Network, Table, Term, Update
 from rgat_bench.network.planning import PlannedUpdate, planned_updates
 from rgat_bench.sampling.subgraph import Subgraph
@@ -28,34 +30,39 @@ class _Fold(NamedTuple):
 
     def saving(self, trial: Subgraph, edge_cost: float) -> float:
         assert self.term.relation
-        sources, queries = self.sources, self.queries
+        sources = self.sources
+        queries = self.queries
         senders, targets = (trial.reached[e.output.node_type][e.hops] for e in (sources, queries))
         edges = len(trial.edges_within(self.term.relation, queries.hops).sources)
-        projection, outputs = sources.update.terms[0].weights, len(self.term.weights)
+        projection = sources.update.terms[0].weights
+        outputs = len(self.term.weights)
         widening = queries.update.heads * projection.shape[1] - outputs
         query_inputs = sum(term.weights.shape[1] for term in queries.update.terms)
         per_target = outputs * projection.shape[1] + widening * query_inputs
         per_edge = 2 * widening * edge_cost
-        return senders * projection.numel() - targets * per_target - edges * per_edge
+        return senders * math.prod(projection.shape) - targets * per_target - edges * per_edge
 
     def folded_term(self) -> Term:
-        term, (projection,) = self.term, self.sources.update.terms
+        term = self.term
+        (projection,) = self.sources.update.terms
         assert term.matching
         return term._replace(
-            weights=term.weights @ projection.weights,
+            weights=as_matrix(term.weights @ projection.weights),
             source_layer=projection.tables(self.sources.output)[0].layer,
             matching=term.matching._replace(value_bias=term.weights @ self.sources.update.bias),
         )
 
     def folded_queries(self) -> Update:
-        update, (projection,) = self.queries.update, self.sources.update.terms
-        keys = projection.weights[: len(update.bias)].unflatten(0, (update.heads, -1)).double()
+        update = self.queries.update
+        (projection,) = self.sources.update.terms
+        keys = as_matrix(projection.weights[: len(update.bias)])
+        keys = keys.unflatten(0, (update.heads, -1)).double()
 
         def through_keys(values: Tensor) -> Tensor:
             by_head = values.unflatten(0, (update.heads, -1)).double()
             return torch.einsum("hdi,hd...->hi...", keys, by_head).flatten(0, 1).to(values)
 
-        terms = [term._replace(weights=through_keys(term.weights)) for term in update.terms]
+        terms = [t._replace(weights=through_keys(as_matrix(t.weights))) for t in update.terms]
         return update._replace(terms=terms, bias=through_keys(update.bias))
 
 
@@ -66,10 +73,12 @@ def with_folded_keys(
 
     An operation along an edge counts as `edge_cost` operations of a matrix product.
     """
-    layers, trial = [dict(layer) for layer in network.layers], cache(trial)
+    layers = [dict(layer) for layer in network.layers]
+    trial = cache(trial)
     for fold in _possible_folds(planned_updates(network, seed_type)):
         if fold.saving(trial(), edge_cost) > 0:
-            (layer, node_type), queries = fold.output, fold.queries.output
+            layer, node_type = fold.output
+            queries = fold.queries.output
             terms = list(layers[layer][node_type].terms)
             terms[fold.number] = fold.folded_term()
             layers[layer][node_type] = layers[layer][node_type]._replace(terms=terms)

@@ -6,9 +6,10 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, embedding, leaky_relu, linear
+from torch.nn.functional import dropout, embedding, leaky_relu
 
 from rgat_bench.errors import InputError
+from rgat_bench.network.copies import linear
 from rgat_bench.network.description import (
     FEATURES,
     NO_ACTIVATION,
@@ -32,12 +33,11 @@ Convolve = Callable[[Term, TermEdges, Tensor, Tensor], Tensor]
 
 def plain_term(term: Term, edges: TermEdges, sources: Tensor, targets: Tensor) -> Tensor:
     """Defines each aggregator. Edge `e` runs from source `u[e]` to target `v[e]`."""
-    (u, v), count = edges.ends, len(targets)
+    u, v = edges.ends
+    count = len(targets)
     if term.aggregator == Aggregator.MAX:
-        index, zeros = (
-            v[:, None].expand(-1, sources.shape[1]),
-            sources.new_zeros(count, sources.shape[1]),
-        )
+        index = v[:, None].expand(-1, sources.shape[1])
+        zeros = sources.new_zeros(count, sources.shape[1])
         return linear(
             zeros.scatter_reduce(0, index, sources[u], "amax", include_self=False), term.weights
         )
@@ -71,10 +71,13 @@ def _matched(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each edge's scores, its message and its target."""
     assert term.matching
-    (u, v), (heads, vectors, slope, _, bias) = edges.ends, term.matching
-    added, messages = _of_edge_features(term, edges), linear(sources, term.weights, bias)[u]
+    u, v = edges.ends
+    heads, vectors, slope, _, bias = term.matching
+    added = _of_edge_features(term, edges)
+    messages = linear(sources, term.weights, bias)[u]
     keys = sources.repeat(1, heads) if term.has_folded_keys else sources[:, : len(term.weights)]
-    keys, queries = keys[u] + added, targets[v]
+    keys = keys[u] + added
+    queries = targets[v]
     if term.edges.features and term.edges.features.joins_messages:
         messages = messages + added
     parts = (
@@ -124,7 +127,8 @@ def run_on_subgraph(
 ) -> Tensor:
     """Returns the seeds' logits, from the features of `subgraph.nodes`."""
     edges_of = partial(term_edges, subgraph, features[seed_type].device)
-    reached, tables = subgraph.reached, input_tables(network, subgraph, features, seed_type)
+    reached = subgraph.reached
+    tables = input_tables(network, subgraph, features, seed_type)
     return run_network(network, reached, edges_of, tables, seed_type, convolve, dropout_rate)
 
 
@@ -141,7 +145,8 @@ def run_network(
 
     def rows_of(output: Table, hops: int, update: Update) -> Tensor:
         count = reached[output.node_type][hops]
-        rows, matched = update.bias.new_zeros(1).expand(count, len(update.bias)), []
+        rows = update.bias.new_zeros(1).expand(count, len(update.bias))
+        matched = []
         if not count:
             return rows
         for term in update.terms:

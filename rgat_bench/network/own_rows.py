@@ -7,6 +7,7 @@ from itertools import permutations
 
 import torch
 
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import (
     Aggregator,
     EdgeRules,
@@ -14,7 +15,6 @@ from rgat_bench.network.description import (
     Table,
     Term,
     Update,
-    copied_scale,
 )
 
 _ROUNDING = 1e-6
@@ -41,7 +41,8 @@ def _are_alike(total: Term, own: Term, output: Table) -> bool:
     return (
         (total.aggregator, own.aggregator) == (Aggregator.SUM, Aggregator.OWN)
         and total.tables(output) == own.tables(output)
-        and not (total.self_loops or total.edges.operations() or copied_scale(total))
+        and not (total.self_loops or total.edges.operations())
+        and not any(isinstance(term.weights, Copy) for term in (total, own))
     )
 
 

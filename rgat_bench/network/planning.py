@@ -25,7 +25,8 @@ class PlannedUpdate(NamedTuple):
 
 def planned_updates(network: Network, seed_type: str) -> list[PlannedUpdate]:
     """Lists the updates that must run, in order. The last gives the logits."""
-    hops, planned = {network.logits(seed_type): 0}, list[PlannedUpdate]()
+    hops = {network.logits(seed_type): 0}
+    planned = list[PlannedUpdate]()
     for output, update in reversed(network.updates(seed_type).items()):
         if output not in hops:
             continue

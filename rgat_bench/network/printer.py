@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import (
     FEATURES,
     NO_ACTIVATION,
@@ -57,6 +58,8 @@ def _term_line(network: Network, output: Table, term: Term) -> str:
     if term.aggregator == Aggregator.LOOKUP:
         return f"{text} of column {term.column} of {_table_name(network, source)}"
     text += f", from {_table_name(network, source)} ({term.weights.shape[1]:,} columns)"
+    if isinstance(term.weights, Copy) and not term.matching:
+        text += f", copied into {int(term.weights.scales.count_nonzero()):,} outputs"
     return ", ".join([text, *_edge_notes(term)])
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Attribute, Relation, Schema
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import FEATURES, Aggregator, Network, Table, Term, Update
 from rgat_bench.network.rowwise import ROW_OPERATIONS
 
@@ -102,6 +103,8 @@ class _Verifier:
     def _size_faults(self, output: Table, update: Update, term: Term) -> Iterator[str]:
         source, target = (self.widths[table] for table in term.tables(output))
         outputs = len(update.bias)
+        if isinstance(term.weights, Copy):
+            yield from _copy_faults(term, term.weights)
         if term.aggregator == Aggregator.LOOKUP:
             if not 0 <= term.column < source:
                 yield f"the categories are in column {term.column} of {source}"
@@ -126,6 +129,14 @@ def _update_faults(update: Update) -> Iterator[str]:
             yield f"the row operation {name!r} is none of {', '.join(ROW_OPERATIONS)}"
         if {torch.as_tensor(each).shape for each in constants} - {(), (1,), update.bias.shape}:
             yield f"a constant of {name} must be one number, or one for each output"
+
+
+def _copy_faults(term: Term, copy: Copy) -> Iterator[str]:
+    if term.aggregator in (Aggregator.ATTENTION, Aggregator.LOOKUP):
+        yield f"{term.aggregator.name} needs a matrix, and not a copy"
+    yield from _shape_faults("a copy's `scales`", copy.scales, len(copy))
+    if not ((copy.columns >= 0) & (copy.columns < copy.inputs)).all():
+        yield f"a copy reads a column outside 0 to {copy.inputs - 1}"
 
 
 def _attention_faults(update: Update, term: Term, target: int) -> Iterator[str]:

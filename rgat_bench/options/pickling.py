@@ -23,7 +23,9 @@ class PickledOption:
     """
 
     def __init__(self, content: object, name: str, packed: bytes | None = None) -> None:
-        self._content, self._name, self._packed = content, name, packed
+        self._content = content
+        self._name = name
+        self._packed = packed
 
     @classmethod
     def of(cls, value: object) -> object:
@@ -37,7 +39,8 @@ class PickledOption:
     @property
     def content(self) -> Any:
         if self._packed is not None:
-            self._content, self._packed = self.copied_content(), None
+            self._content = self.copied_content()
+            self._packed = None
         return self._content
 
     def copied_content(self) -> Any:
@@ -142,10 +145,8 @@ def _compile_for_itself(sequential: Any) -> None:
 def _as_plain_module(traced: Any) -> tuple:
     """Keeps `to_hetero`'s code. torch would trace it again, and lose its optional arguments."""
     base = sys.modules["torch"].nn.Module
-    plain, own = (
-        type(type(traced).__name__, (base,), {"forward": type(traced).forward}),
-        vars(base()),
-    )
+    plain = type(type(traced).__name__, (base,), {"forward": type(traced).forward})
+    own = vars(base())
     return plain, (), {name: v for name, v in vars(traced).items() if name in own or name[0] != "_"}
 
 

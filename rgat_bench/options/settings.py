@@ -139,7 +139,8 @@ class Settings(BaseModel):
 
     def refuse(self, names: Iterable[str], what: str) -> None:
         """Raises if any of these options was changed, since it would have no effect."""
-        values, fields = self.flat(), self.options()
+        values = self.flat()
+        fields = self.options()
         for name in names:
             if values[name] != fields[name].default:
                 raise InputError(f"{flag(name)} does not apply to {what}")

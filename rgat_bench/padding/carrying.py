@@ -32,8 +32,10 @@ class AttributeCopier:
         for store in padded.stores:
             store_of(batch, store._key).update(store)
         for attribute in self._attributes:
-            key, name = attribute.store._key, attribute.name
-            sampled, holds_ids = store_of(padded, key), (key, name) in self._with_ids
+            key = attribute.store._key
+            name = attribute.name
+            sampled = store_of(padded, key)
+            holds_ids = (key, name) in self._with_ids
             if name in sampled and name not in ("n_id", "e_id"):
                 continue
             value = attribute.store[name]
@@ -63,7 +65,8 @@ def _is_ragged(attribute: Attribute) -> bool:
 
 def _holds_node_ids(attribute: Attribute) -> bool:
     """Detects node ids: integers that PyG offsets when it collates, and that are all in range."""
-    value, store = attribute.store[attribute.name], attribute.store
+    value = attribute.store[attribute.name]
+    store = attribute.store
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64):
         return False
     if "batch" in attribute.name or not (limit := attribute.increment(attribute.name, value)).any():

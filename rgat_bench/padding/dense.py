@@ -54,7 +54,8 @@ def _dense_leaf(name: str, leaf: Any) -> Any:
 
 
 def _check_edges(edges: Attribute, part: BatchPart) -> None:
-    index, graph = edges.store.edge_index, edges.graph
+    index = edges.store.edge_index
+    graph = edges.graph
     is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
     if not is_ids or index.dim() != 2 or len(index) != 2:
         raise InputError(f"{edges} must be two rows of integers")

@@ -42,7 +42,8 @@ class FixedSizeNeighbourLoader:
     ) -> None:
         """`input_nodes` holds ids or a mask. The default `size` fits every possible batch."""
         stores = stores_of(data := dense(_as_one_graph(data)))
-        self._parts, self._seed_part = list(stores), BatchPart("nodes", input_type)
+        self._parts = list(stores)
+        self._seed_part = BatchPart("nodes", input_type)
         if self._seed_part not in stores:
             raise InputError(f"input_type is {input_type!r}, which is not a node type of the data")
         if min([batch_size, *fanouts]) < 1:
@@ -60,18 +61,21 @@ class FixedSizeNeighbourLoader:
             if part.level == "edges"
         }
         adjacency = {r: compress([(u, v)], counts[r.target]) for r, (u, v) in edges.items()}
-        self._graph, self._fanouts = Graph(counts, adjacency), tuple(fanouts)
+        self._graph = Graph(counts, adjacency)
+        self._fanouts = tuple(fanouts)
         self._edge_ids = {
             r: np.argsort(edge_keys(*ends), kind="stable") for r, ends in edges.items()
         }
-        self._batch_size, self._shuffle = batch_size, shuffle
+        self._batch_size = batch_size
+        self._shuffle = shuffle
         self._rng = np.random.default_rng(seed)
         self.size = size or self._worst_case_size()
         self._collate = FixedSizeCollater(self.size, oversize)
         self._copy_attributes = AttributeCopier(data, self.size)
 
     def __iter__(self) -> Iterator[AnyData]:
-        count, rng = len(self._seeds), self._rng
+        count = len(self._seeds)
+        rng = self._rng
         order = torch.from_numpy(rng.permutation(count) if self._shuffle else np.arange(count))
         sampler = NeighbourSampler(
             self._graph, str(self._seed_part.type), self._fanouts, seed=int(rng.integers(2**62))
@@ -85,7 +89,8 @@ class FixedSizeNeighbourLoader:
                 yield batch
 
     def _worst_case_size(self) -> FixedSize:
-        seeds, seed_type = self._seeds.numpy(), str(self._seed_part.type)
+        seeds = self._seeds.numpy()
+        seed_type = str(self._seed_part.type)
         nodes, edges = max_batch_size(
             self._graph, seed_type, seeds, self._batch_size, self._fanouts
         )
@@ -134,7 +139,8 @@ def max_batch_size(
     """Returns the maximum node and edge counts, assuming each hop reaches the highest degrees."""
     degrees = {relation: np.diff(edges.offsets) for relation, edges in graph.adjacency.items()}
     frontier = Counter({seed_type: min(batch_size, len(seeds))})
-    nodes, edges = frontier.copy(), Counter[Relation]()
+    nodes = frontier.copy()
+    edges = Counter[Relation]()
     for hop, fanout in enumerate(fanouts):
         reached = Counter[str]()
         for relation, stored in degrees.items():

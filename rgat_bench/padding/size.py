@@ -165,10 +165,12 @@ class StreamPackingSampler:
             counts = counts_of([self.dataset[index]])
             (joined := total.copy()).update(counts)
             if self.size.fits(joined):
-                batch, total = [*batch, index], joined
+                batch = [*batch, index]
+                total = joined
             elif self.size.fits(counts):
                 yield batch
-                batch, total = [index], counts
+                batch = [index]
+                total = counts
             elif not self.skip_oversize:
                 raise self.size.refusal(f"graph {index}", counts)
         if batch:

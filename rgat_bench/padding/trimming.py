@@ -53,7 +53,8 @@ def _check_ids(whole: AnyData, trimmed: AnyData) -> None:
     for after in attributes_of(trimmed):
         before = Attribute(whole, store_of(whole, after.store._key), after.name)
         for name, leaf in after.leaves():
-            kept, had = after.increment(name, leaf), before.increment(name, leaf)
+            kept = after.increment(name, leaf)
+            had = before.increment(name, leaf)
             if (kept < had).any():
                 ids = torch.as_tensor(leaf).cpu()
                 if ((kept <= ids) & (ids < had)).any():

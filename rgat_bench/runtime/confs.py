@@ -48,7 +48,8 @@ def rules_for(given: RunSettings, confs: Confs, dataset: Dataset) -> Rules:
 
 
 def _user_conf(settings: RunSettings) -> tuple[Path | None, Conf]:
-    model_name, tuned = settings.model.conf_name, settings.presets.tuned
+    model_name = settings.model.conf_name
+    tuned = settings.presets.tuned
     file = settings.load.user_conf or (_USER_CONF if _USER_CONF.is_file() else None)
     conf = read_conf(file, model_name)
     if tuned and not settings.load.user_conf:

@@ -51,7 +51,8 @@ def measure(
         report = system.describe()
 
     # Record: score the answers, and write down what ran.
-    score, invalid_reasons = None, detail.invalid_reasons()
+    score = None
+    invalid_reasons = detail.invalid_reasons()
     dataset = system.dataset
     outputs = runner.post_process.scoring.outputs
     has_outputs = runner.post_process.no_responses.ndim == 2

@@ -48,11 +48,9 @@ class Peaks(NamedTuple):
 
     def _cpu_kernel_rate(self, dtype: str) -> float:
         """Sums each thread's best operations/s, measured while all the threads multiply."""
-        isa, rows, weights = (
-            choose_instruction_set(dtype),
-            torch.ones(96, 1024),
-            torch.randn(128, 1024),
-        )
+        isa = choose_instruction_set(dtype)
+        rows = torch.ones(96, 1024)
+        weights = torch.randn(128, 1024)
         products = [PlainProduct(isa, rows, weights) for _ in range(self.threads)]
         with ThreadPoolExecutor(self.threads) as pool:
             seconds = pool.map(lambda product: self._best_seconds(product.run), products)

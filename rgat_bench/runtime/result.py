@@ -176,11 +176,13 @@ class RunResult(Record):
     def differs_in(self, other: "RunResult") -> list[str]:
         """Names what makes the two runs' work differ, so that a ratio would mislead."""
         has_facts = bool(self.graph and other.graph)
-        ours, theirs = self._work_done(has_facts), other._work_done(has_facts)
+        ours = self._work_done(has_facts)
+        theirs = other._work_done(has_facts)
         return [name for name in ours if ours[name] != theirs[name]]
 
     def _work_done(self, has_facts: bool) -> dict[str, object]:
-        args, graph = self.args, self.graph if has_facts else None
+        args = self.args
+        graph = self.graph if has_facts else None
         place: object = [args.get(n) for n in ("dataset", "dataset_path", "store", "num_classes")]
         if graph:  # IGBH's digest changes with the number format of its rows
             place = graph.model_dump(exclude=None if graph.is_users else {"digest"})

@@ -79,7 +79,8 @@ class TuneResult(Record):
 
 def with_tuned(settings: RunSettings) -> RunSettings:
     """Overrides the saved options with the given ones. Any change drops the saved target."""
-    given, folder = settings.given(), settings.presets.tuned
+    given = settings.given()
+    folder = settings.presets.tuned
     if not folder:
         return settings
     with reading(file := folder / TUNED_FILE, "what tune writes"):

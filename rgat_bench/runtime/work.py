@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from rgat_bench.engine.inputs import Inputs
 from rgat_bench.graph.topology import Graph, Schema
@@ -11,7 +12,8 @@ from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.host.devices import CPU
 from rgat_bench.models.base import WHOLE_GRAPH
-from rgat_bench.network.description import Aggregator, Network, copied_scale
+from rgat_bench.network.copies import Copy
+from rgat_bench.network.description import Aggregator, Network
 from rgat_bench.network.edges import term_edges
 from rgat_bench.network.folding import with_folded_keys
 from rgat_bench.network.own_rows import with_own_rows_in_sums
@@ -31,10 +33,13 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
     """Only a graph that stands in for IGBH-full can be faulted for sharing too many neighbours."""
     # Every sampler draws from the same distribution, and ours is the fastest.
     sampler = replace(inputs.sampler(sampling), fresh=False)
-    seeds, model = np.concatenate(batches), inputs.model
+    seeds = np.concatenate(batches)
+    model = inputs.model
     if model.plan == WHOLE_GRAPH:
         return _whole_graph_work(sampler.graph, model.schema.widths, len(batches) / len(seeds))
-    network = None if model.obstacle else with_own_rows_in_sums(model.frozen_network())
+    network = (
+        None if model.obstacle else with_own_rows_in_sums(model.as_network().map(Tensor.detach))
+    )
     counts = (_count(network, model.schema, sampler.sample(batch)) for batch in batches)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
     alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
@@ -82,14 +87,15 @@ def _count(
 
 def _operations(network: Network, seed_type: str, subgraph: Subgraph) -> int:
     """Counts the operations in the matrix products, with each term in its cheapest form."""
-    total, network = 0, with_folded_keys(network, seed_type, lambda: subgraph, edge_cost=0)
+    total = 0
+    network = with_folded_keys(network, seed_type, lambda: subgraph, edge_cost=0)
     for output, hops, update in planned_updates(network, seed_type):
         for term in update.terms:
             rows = subgraph.reached[output.node_type][hops]
             if (
                 term.aggregator == Aggregator.LOOKUP
                 or (term.matching and not term.has_folded_keys)
-                or copied_scale(term) is not None
+                or isinstance(term.weights, Copy)
             ):
                 continue
             if term.relation:

@@ -19,7 +19,8 @@ def counts_in(subgraph: Subgraph) -> Counts:
 
 
 def max_subgraph_size(sampler: NeighbourSampler, seeds: int) -> Counts:
-    graph, copies = sampler.graph, seeds if sampler.disjoint else 1
+    graph = sampler.graph
+    copies = seeds if sampler.disjoint else 1
     frontier = {name: seeds * (name == sampler.seed_type) for name in graph.node_counts}
     maximum: Counts = {(name, 0): count for name, count in frontier.items()}
     for hop, fanout in enumerate(sampler.fanouts):

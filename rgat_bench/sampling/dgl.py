@@ -19,7 +19,8 @@ class DglSampler(NeighbourSampler):
     def draw(
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        graph, ids = self._graphs[relation], targets & ID_MASK
+        graph = self._graphs[relation]
+        ids = targets & ID_MASK
         nodes = {"target": torch.from_numpy(ids).to(graph.idtype)}
         drawn = graph.sample_neighbors(nodes, self.fanouts[hop], copy_ndata=False, copy_edata=False)
         offsets = self.graph.adjacency[relation].offsets
@@ -30,7 +31,8 @@ class DglSampler(NeighbourSampler):
     def _graphs(self) -> dict[Relation, dgl.DGLGraph]:
         """Builds one graph per relation, so that those with 32-bit offsets need no copy."""
         dgl.seed(self.seed % 2**31)
-        graphs, counts = {}, self.graph.node_counts
+        graphs = {}
+        counts = self.graph.node_counts
         for relation, (offsets, sources) in self.graph.adjacency.items():
             idtype = torch.int32 if len(sources) < 2**31 else torch.int64
             csc = [tensor_over(array).to(idtype) for array in (offsets, sources, sources[:0])]

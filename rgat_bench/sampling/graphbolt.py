@@ -22,7 +22,8 @@ class GraphBoltSampler(NeighbourSampler):
     def draw(
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        ids, fanout = targets & ID_MASK, torch.tensor([self.fanouts[hop]])
+        ids = targets & ID_MASK
+        fanout = torch.tensor([self.fanouts[hop]])
         drawn = self._graphs[relation].sample_neighbors(torch.from_numpy(ids).int(), fanout)
         counts = drawn.sampled_csc.indptr.diff().numpy()
         return counts, np.repeat(targets - ids, counts) | drawn.sampled_csc.indices.numpy()
@@ -67,7 +68,9 @@ class _Rows(gb.Feature):
     """Reads rows in their stored format (pinned, for a GPU). They are decoded after the copy."""
 
     def __init__(self, table: FeatureTable, device: str, timed: Timer) -> None:
-        self._table, self._pinned, self._timed = table, is_gpu(device), timed
+        self._table = table
+        self._pinned = is_gpu(device)
+        self._timed = timed
 
     def read(self, ids: torch.Tensor) -> FeatureTable:
         with self._timed("fetch"):

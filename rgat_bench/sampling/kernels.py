@@ -64,7 +64,8 @@ def _pick_many(picks: np.ndarray, first: int, degree: int, stream: int) -> None:
 
 @njit
 def _count_below(ascending: np.ndarray, value: int) -> int:
-    low, high = 0, len(ascending)
+    low = 0
+    high = len(ascending)
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
@@ -77,7 +78,8 @@ def edges_into(
 ) -> tuple[int, int]:
     """Returns the place of the node's first edge, and its degree. A patch's places come last."""
     if len(patch):
-        first, end = _count_below(patch, node << ID_BITS), _count_below(patch, node + 1 << ID_BITS)
+        first = _count_below(patch, node << ID_BITS)
+        end = _count_below(patch, node + 1 << ID_BITS)
         if first < end:
             return edge_count + first, end - first
     if node >= len(offsets) - 1:
@@ -97,7 +99,8 @@ def inverse_root(
         loop = node << ID_BITS | node
         degree += 1 - _count_below(patch, loop + 1) + _count_below(patch, loop)
     elif has_one_loop:
-        low, high = first, first + degree
+        low = first
+        high = first + degree
         # It halves a long list and scans the rest, which is faster than branches that are guessed.
         while high - low > _MAX_SCANNED and sources[(low + high) >> 1] != node:
             middle = (low + high) >> 1
@@ -126,7 +129,8 @@ def find_edges(
     for row in range(len(frontier)):
         prefetch(offsets, frontier[min(row + _NODES_AHEAD, len(frontier) - 1)] & ID_MASK)
         first, degree = edges_into(offsets, edge_count, patch, frontier[row] & ID_MASK)
-        spans[2 * row], spans[2 * row + 1] = first, degree
+        spans[2 * row] = first
+        spans[2 * row + 1] = degree
 
 
 @njit
@@ -136,7 +140,8 @@ def pick_edges(
     """Writes the places of the edges that the nodes draw."""
     start = 0
     for row in range(len(frontier)):
-        first, degree = spans[2 * row], spans[2 * row + 1]
+        first = spans[2 * row]
+        degree = spans[2 * row + 1]
         node_stream = _random(stream, frontier[row] & ID_MASK)
         if degree <= fanout:
             for slot in range(degree):
@@ -198,7 +203,8 @@ def draw(
 
     Raises IndexError for a stored value that is out of range.
     """
-    spans, counts = np.empty(2 * len(frontier), np.int64), np.empty(len(frontier), np.int64)
+    spans = np.empty(2 * len(frontier), np.int64)
+    counts = np.empty(len(frontier), np.int64)
     find_edges(offsets, len(sources), patch, frontier, spans)
     for row in range(len(frontier)):
         counts[row] = min(fanout, spans[2 * row + 1])
@@ -226,7 +232,8 @@ def number_in(
 
     Returns the number of keys. The hash `table` needs `table_bits` for the length of `keys`.
     """
-    shift, count = np.uint64(64 - table_bits(len(keys))), known
+    shift = np.uint64(64 - table_bits(len(keys)))
+    count = known
     for entry in range(len(table)):
         table[entry] = -1
     for item in range(-known, len(drawn)):
@@ -249,5 +256,6 @@ def number(known: np.ndarray, drawn: np.ndarray, max_new: int) -> tuple[np.ndarr
     keys = np.empty(len(known) + min(len(drawn), max_new), np.int64)
     for row in range(len(known)):
         keys[row] = known[row]
-    table, places = np.empty(1 << table_bits(len(keys)), np.int32), np.empty(len(drawn), np.int32)
+    table = np.empty(1 << table_bits(len(keys)), np.int32)
+    places = np.empty(len(drawn), np.int32)
     return keys[: number_in(keys, len(known), drawn, table, places)], places

@@ -56,10 +56,12 @@ class PygSampler(NeighbourSampler):
 
 def _without_repeats(seeds: np.ndarray) -> Iterator[np.ndarray]:
     """Splits the seeds into the longest consecutive slices that have no repeats."""
-    start, seen = 0, set[int]()
+    start = 0
+    seen = set[int]()
     for position, seed in enumerate(seeds.tolist()):
         if seed in seen:
             yield seeds[start:position]
-            start, seen = position, set()
+            start = position
+            seen = set()
         seen.add(seed)
     yield seeds[start:]

@@ -111,7 +111,8 @@ class NeighbourSampler:
         is_ours = type(self) in (NeighbourSampler, SamplerOnGpu)
         if not is_ours or (self.fresh and BATCH_NUMBER.get() is None):
             raise InputError("only our own sampler, in a numbered batch, can place its edges")
-        ids, ends = subgraph.nodes[relation.target], [0, *subgraph.reached[relation.target][:-1]]
+        ids = subgraph.nodes[relation.target]
+        ends = [0, *subgraph.reached[relation.target][:-1]]
         frontiers = enumerate(ids[start:end] for start, end in pairwise(ends))
         draws = (
             self._own_draws(relation, new, hop, self.salt(), gives_places=True)
@@ -122,7 +123,8 @@ class NeighbourSampler:
     def _own_draws(
         self, relation: Relation, targets: np.ndarray, hop: int, salt: int, gives_places: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        adjacency, sources = self.graph.edges_of(relation), self.graph.node_counts[relation.source]
+        adjacency = self.graph.edges_of(relation)
+        sources = self.graph.node_counts[relation.source]
         stream = self.stream(relation, hop) ^ salt
         try:
             return draw(*adjacency, sources, targets, self.fanouts[hop], stream, gives_places)
@@ -150,7 +152,8 @@ class NeighbourSampler:
 
     def sample(self, seeds: np.ndarray, groups: np.ndarray | None = None) -> Subgraph:
         """With a group's number for each seed, each group gets the subgraph that it would alone."""
-        graph, copies = self.graph, len(seeds) if self.disjoint or groups is not None else 1
+        graph = self.graph
+        copies = len(seeds) if self.disjoint or groups is not None else 1
         keys = {node_type: np.empty(0, np.int64) for node_type in graph.node_counts}
         keys[self.seed_type] = self.seed_keys(seeds, groups)
         reached = {node_type: [len(known)] for node_type, known in keys.items()}
@@ -174,7 +177,8 @@ class NeighbourSampler:
                 sending = [r for r in sources if r.source == node_type and len(frontier[r.target])]
                 if sending:
                     counts, found = zip(*(draw_edges(r, hop) for r in sending), strict=True)
-                    sizes, joined = list(map(len, found)), np.concatenate(found)
+                    sizes = list(map(len, found))
+                    joined = np.concatenate(found)
                     del found
                     max_new = graph.node_counts[node_type] * copies
                     keys[node_type], places = number(keys[node_type], joined, max_new)
@@ -202,7 +206,8 @@ class SamplerOnGpu(NeighbourSampler):
 
 
 def drops_edges(graph: Graph, seed_type: str, fanouts: tuple[int, ...]) -> bool:
-    frontier, limits = {seed_type}, []
+    frontier = {seed_type}
+    limits = []
     for fanout in fanouts:
         drawn = [relation for relation in graph.adjacency if relation.target in frontier]
         limits += [(relation, fanout) for relation in drawn if fanout != EVERY_EDGE]

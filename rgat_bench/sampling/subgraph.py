@@ -86,7 +86,9 @@ def join(parts: Sequence[Subgraph]) -> Subgraph:
     """Returns the disjoint union of the subgraphs, with their seeds in order."""
     if len(parts) == 1:
         return parts[0]
-    nodes, reached, places = {}, {}, {}
+    nodes = {}
+    reached = {}
+    places = {}
     for name in parts[0].nodes:
         counts = np.array([part.reached[name] for part in parts])
         hops = np.concatenate([row.searchsorted(np.arange(row[-1]), "right") for row in counts])

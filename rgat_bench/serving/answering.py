@@ -34,7 +34,8 @@ class Answerer:
 
     def _submit(self) -> None:
         """For brief work, handing a batch to another thread would cost more than it frees."""
-        requests, self._arrived = self._arrived, []
+        requests = self._arrived
+        self._arrived = []
         self._engine.submit(requests, "if brief")
 
     def _finished(self, answered: asyncio.Future[None]) -> None:

@@ -9,7 +9,9 @@ from rgat_bench.graph.tasks import NO_LABEL, are_one_hot
 
 def why_no_classes(choices: Choices) -> str | None:
     """What a module's `forward` gives is taken for classes, unless the labels say otherwise."""
-    given, dataset, width = choices.given, choices.dataset, choices.model.shape.classes
+    given = choices.given
+    dataset = choices.dataset
+    width = choices.model.shape.classes
     if given.outputs.layer is not None or width == 1:
         return "there is one" if width == 1 else "these are a layer's"
     if not given.model.module:
@@ -29,7 +31,8 @@ def why_no_classes(choices: Choices) -> str | None:
 
 def _known_labels(dataset: Dataset) -> np.ndarray:
     """Returns a row for each node that has a label. A graph that is yet to be scored has none."""
-    labels, count = dataset.task.given_labels(), dataset.node_counts[dataset.task.node_type]
+    labels = dataset.task.given_labels()
+    count = dataset.node_counts[dataset.task.node_type]
     if labels is None or labels.shape[:1] != (count,):
         labels = dataset.task.labels
     rows = labels.reshape(count, -1)

@@ -6,12 +6,13 @@ import re
 import time
 import traceback
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 from ipaddress import ip_address
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from rgat_bench import __version__
 from rgat_bench.endpoints import protocol
@@ -20,12 +21,12 @@ from rgat_bench.engine.engine import Engine
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.records.progress import log
 from rgat_bench.serving.answering import Answerer
+from rgat_bench.serving.connections import TOO_MANY_CONNECTIONS, Connections
 from rgat_bench.serving.metrics import Metrics
 from rgat_bench.serving.questions import QuestionReader
 from rgat_bench.serving.settings import ServeSettings
 
 RETRY_SOON = {"Retry-After": "1"}
-TOO_MANY_CONNECTIONS = "there are too many connections"
 _PROBES = "/v2/health/live", "/v2/health/ready"
 _LARGE_BODIES = 16  # the requests in the queue may have this many times --max-body between them
 _QUEUED_OUTPUT_BYTES = 1 << 30
@@ -37,7 +38,8 @@ class RefusalError(Exception):
     def __init__(
         self, status: HTTPStatus, message: str, headers: dict[str, str] | None = None
     ) -> None:
-        self.status, self.body = status, protocol.json_body({"error": message})
+        self.status = status
+        self.body = protocol.json_body({"error": message})
         self.body.headers.update(headers or {})
 
 
@@ -49,14 +51,19 @@ class Endpoint:
         questions: QuestionReader,
         token: str | None,
         is_loopback: bool,
-        connections: Callable[[], int],
+        connections: Connections,
     ) -> None:
-        self._settings, self._questions, self._is_loopback = settings, questions, is_loopback
+        self._settings = settings
+        self._questions = questions
+        self._is_loopback = is_loopback
         self._token = token.encode() if token else None
-        self._answerer, self._max_body = Answerer(engine), round(1e6 * settings.max_body)
+        self._answerer = Answerer(engine)
+        self._max_body = round(1e6 * settings.max_body)
         self._row_bytes = 4 * engine.choices.model.shape.classes
         self.queued = self._body_bytes = self._output_bytes = 0
-        self._metrics = Metrics(lambda: self.queued, connections)
+        self._connections = connections
+        self._metrics = Metrics(lambda: self.queued, connections.count)
+        connections.on_refusal = self._metrics.refused_connections.inc
         self.stopped = asyncio.get_running_loop().create_future()
         """Its result is None after a signal, or the error that has ended the workers."""
         model = f"/v2/models/{settings.name}"
@@ -67,37 +74,43 @@ class Endpoint:
             "extensions": [protocol.BINARY_EXTENSION],
         }
         platform = f"rgat_bench_{engine.choices.backend_name}"
-        self._pages: dict[str, dict] = {
+        pages: dict[str, dict] = {
             "/v2": server,
             _PROBES[0]: {"live": True},
             _PROBES[1]: {"live": True, "ready": True},
             model: {"name": settings.name, "platform": platform, **questions.tensors()},
             f"{model}/ready": {"name": settings.name, "ready": True},
         }
+        self.application = web.Application()
+        router = self.application.router
+        router.add_post(self._infer_path, self._infer, expect_handler=_continue_later)
+        router.add_get("/metrics", partial(_show, self._metrics.body))
+        for path, page in pages.items():
+            for spelling in (path, f"{path}/"):
+                router.add_get(spelling, partial(_show, partial(protocol.json_body, page)))
 
     def stop(self, error: RunError | None = None) -> None:
         if not self.stopped.done():
             self.stopped.set_result(error)
 
-    def count_refused_connection(self) -> None:
-        self._metrics.refused_connections.inc()
+    async def handle(self, route: Handler, request: web.Request) -> web.StreamResponse:
+        """Goes around the application's routing, as a middleware would at a higher cost.
 
-    async def handle(self, request: web.BaseRequest, is_spare: bool) -> web.StreamResponse:
-        """A spare connection is beyond the limit, and gets one answer that needs no model."""
+        A spare connection is beyond the limit, and gets one answer that needs no model.
+        """
         is_inference = request.path == self._infer_path
+        is_spare = self._connections.begin_request(request.protocol)
         try:
             self._admit(request)
-            page = None if is_inference else self._page(request.path)
-            if request.method not in (methods := ["GET", "HEAD"] if page else ["POST"]):
-                allowed = {"Allow": ", ".join(methods)}
-                raise RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", allowed)
-            if is_spare and is_inference:
-                self.count_refused_connection()
+            if is_spare and is_inference and request.method == "POST":
+                self._metrics.refused_connections.inc()
                 raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, TOO_MANY_CONNECTIONS, RETRY_SOON)
-            response = _response(page) if page else await self._infer(request)
+            response = await route(request)
         except Exception as error:
-            refusal = self._refusal_for(error)
+            refusal = self._refusal_for(error, request.path)
             response = _response(refusal.body, refusal.status)
+        finally:
+            self._connections.end_request(request.protocol)
         if is_inference:
             self._metrics.requests_with(response.status).inc()
         if is_spare or self.stopped.done():
@@ -121,16 +134,10 @@ class Endpoint:
         if self.stopped.done():
             raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping", RETRY_SOON)
 
-    def _page(self, path: str) -> protocol.Body:
-        if path == "/metrics":
-            return self._metrics.body()
-        if page := self._pages.get(path.rstrip("/")):
-            return protocol.json_body(page)
-        model = f"the model is {self._settings.name}, with no versions"
-        raise RefusalError(HTTPStatus.NOT_FOUND, f"there is no {protocol.quoted(path)}; {model}")
-
     async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
-        start, settings, output_bytes = time.monotonic(), self._settings, 0
+        start = time.monotonic()
+        settings = self._settings
+        output_bytes = 0
         if (request.content_length or 0) > self._max_body:
             raise self._too_large()
         if self.queued >= settings.max_queue:
@@ -221,9 +228,17 @@ class Endpoint:
     def _too_large(self) -> TooManyError:
         return TooManyError(f"a request may have at most {self._settings.max_body:g} MB")
 
-    def _refusal_for(self, error: Exception) -> RefusalError:
+    def _refusal_for(self, error: Exception, path: str) -> RefusalError:
         if isinstance(error, RefusalError):
             return error
+        if isinstance(error, web.HTTPNotFound):
+            model = f"the model is {self._settings.name}, with no versions"
+            message = f"there is no {protocol.quoted(path)}; {model}"
+            return RefusalError(HTTPStatus.NOT_FOUND, message)
+        if isinstance(error, web.HTTPMethodNotAllowed):
+            methods = sorted(error.allowed_methods)
+            allowed = {"Allow": ", ".join(methods)}
+            return RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", allowed)
         if isinstance(error, InputError):
             is_large = isinstance(error, TooManyError)
             status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE if is_large else HTTPStatus.BAD_REQUEST
@@ -234,6 +249,14 @@ class Endpoint:
         return RefusalError(
             HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed; the server's log says why"
         )
+
+
+async def _show(body: Callable[[], protocol.Body], request: web.Request) -> web.Response:
+    return _response(body())
+
+
+async def _continue_later(request: web.Request) -> None:
+    """A client that asks before it sends its body is told to go on only once it is admitted."""
 
 
 def _response(body: protocol.Body, status: int = HTTPStatus.OK) -> web.Response:

@@ -1,19 +1,15 @@
-"""Opens the engine and the socket, bounds the connections, and stops without dropping a request."""
+"""Opens the engine and the socket, and stops without dropping a request."""
 
 import asyncio
 import gc
-import logging
 import signal
 import socket
-import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from ipaddress import ip_address
 from threading import current_thread, main_thread
-from typing import Any
 
 import numpy as np
-from aiohttp import web
 
 from rgat_bench.endpoints import protocol
 from rgat_bench.engine.engine import Engine
@@ -23,18 +19,12 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
 from rgat_bench.host.devices import on_the_first_gpu
 from rgat_bench.records.progress import log
-from rgat_bench.serving.endpoint import TOO_MANY_CONNECTIONS, Endpoint
+from rgat_bench.serving.connections import Connections
+from rgat_bench.serving.endpoint import Endpoint
 from rgat_bench.serving.questions import QuestionReader
 from rgat_bench.serving.settings import ServeSettings
 
 _BACKLOG, _SPARE_FILES = 1024, 256
-# Beyond the limit, this many connections may take this long to say what they want.
-_SPARE_CONNECTIONS, _SPARE_SECONDS = 128, 1.0
-_FULL = protocol.json_body({"error": TOO_MANY_CONNECTIONS}).content
-_TOO_MANY_CONNECTIONS = (
-    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
-    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(_FULL), _FULL)
-)
 
 
 def run_server(settings: ServeSettings) -> None:
@@ -51,7 +41,7 @@ def run_server(settings: ServeSettings) -> None:
             _allow_files(2 * settings.max_connections + _SPARE_FILES)
             gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
             try:
-                asyncio.run(_Listener(settings).run(bound, engine, questions, token))
+                asyncio.run(_listen(settings, bound, engine, questions, token))
             finally:
                 gc.unfreeze()
 
@@ -117,113 +107,37 @@ def _allow_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class _Listener:
-    def __init__(self, settings: ServeSettings) -> None:
-        self._settings = settings
-        self._idle_since: dict[Any, float | None] = {}
-        """Has each open connection, with None while one of its requests is being handled."""
-        self._spare: set[Any] = set()
-        """These are beyond the limit. They are accepted so that probes are still answered."""
-        self._silent: dict[Any, None] = {}
-        """Those of them that have sent no request yet, oldest first."""
-
-    async def run(
-        self, bound: socket.socket, engine: Engine, questions: QuestionReader, token: str | None
-    ) -> None:
-        loop, (host, port, *_) = asyncio.get_running_loop(), bound.getsockname()
-        is_loopback = ip_address(host).is_loopback
-        self._endpoint = endpoint = Endpoint(
-            self._settings, engine, questions, token, is_loopback, self._connections
-        )
-        (quiet := logging.Logger("http")).disabled = True  # a client's garbage is not our error
-        self._http = _Http(
-            self._handle,
-            access_log=None,
-            logger=quiet,
-            auto_decompress=False,
-            handler_cancellation=True,
-        )
-        self._http.forget = self._forget
-        if current_thread() is main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, endpoint.stop)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server's sake
-        try:
-            server = await loop.create_server(self._accept, sock=bound, backlog=_BACKLOG)
-        except OSError as error:
-            raise _cannot_listen(host, port, error) from None
-        log.info(
-            "Serving %s on http://%s:%d",
-            self._settings.name,
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
-        while not (
-            await asyncio.wait([endpoint.stopped], timeout=min(1, self._settings.idle_timeout / 4))
-        )[0]:
-            self._close_idle(self._settings.idle_timeout)
-        server.close()
-        while self._idle_since:  # each request in flight is answered, or times out
-            self._close_idle(0)
-            await asyncio.sleep(0.02)
-        if failure := endpoint.stopped.result():
-            raise failure
-
-    def _connections(self) -> int:
-        return len(self._idle_since) - len(self._spare)
-
-    def _accept(self) -> asyncio.BaseProtocol:
-        connection = self._http()
-        if self._connections() >= self._settings.max_connections:
-            if len(self._silent) >= _SPARE_CONNECTIONS:
-                self._refuse(next(iter(self._silent)))
-            self._spare.add(connection)
-            self._silent[connection] = None
-            asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._refuse, connection)
-        self._idle_since[connection] = time.monotonic()
-        return connection
-
-    def _refuse(self, connection: Any) -> None:
-        if connection in self._silent and (transport := connection.transport):
-            del self._silent[connection]
-            self._endpoint.count_refused_connection()
-            transport.write(_TOO_MANY_CONNECTIONS)
-            transport.close()
-
-    def _forget(self, connection: Any) -> None:
-        self._idle_since.pop(connection, None)
-        self._spare.discard(connection)
-        self._silent.pop(connection, None)
-
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection, idle_since = request.protocol, self._idle_since
-        if connection in idle_since:
-            idle_since[connection] = None
-        if is_spare := connection in self._spare:
-            self._silent.pop(connection, None)
-        try:
-            return await self._endpoint.handle(request, is_spare)
-        finally:
-            if connection in idle_since:
-                idle_since[connection] = time.monotonic()
-
-    def _close_idle(self, seconds: float) -> None:
-        """A connection that sends its headers a byte at a time is idle too."""
-        now = time.monotonic()
-        for connection, since in list(self._idle_since.items()):
-            if since is None or now - since < seconds:
-                continue
-            if not (transport := connection.transport):
-                self._forget(connection)
-            elif not transport.get_write_buffer_size():
-                transport.close()
-            elif now - since >= self._settings.idle_timeout:  # it is not reading its answer
-                transport.abort()
-
-
-class _Http(web.Server):
-    forget: Any
-
-    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
-        super().connection_lost(handler, exc)
-        self.forget(handler)
+async def _listen(
+    settings: ServeSettings,
+    bound: socket.socket,
+    engine: Engine,
+    questions: QuestionReader,
+    token: str | None,
+) -> None:
+    loop = asyncio.get_running_loop()
+    host, port, *_ = bound.getsockname()
+    connections = Connections(settings.max_connections, settings.idle_timeout)
+    endpoint = Endpoint(
+        settings, engine, questions, token, ip_address(host).is_loopback, connections
+    )
+    accept = await connections.acceptor_for(endpoint.application, endpoint.handle)
+    if current_thread() is main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, endpoint.stop)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server's sake
+    try:
+        server = await loop.create_server(accept, sock=bound, backlog=_BACKLOG)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    log.info(
+        "Serving %s on http://%s:%d", settings.name, f"[{host}]" if ":" in host else host, port
+    )
+    while not endpoint.stopped.done():
+        await asyncio.wait([endpoint.stopped], timeout=min(1, settings.idle_timeout / 4))
+        connections.close_idle(settings.idle_timeout)
+    server.close()
+    while not connections.are_all_closed:  # each request in flight is answered, or times out
+        connections.close_idle(0)
+        await asyncio.sleep(0.02)
+    if failure := endpoint.stopped.result():
+        raise failure

@@ -37,10 +37,8 @@ def nodes_by_own_ids(wanted: Any, ids: np.ndarray, node_type: str) -> np.ndarray
     with reading("--nodes", "a list of ids or a mask"):
         given = _as_ids(wanted)
     names = Names.of(node_type, ids)
-    is_text, is_mask = (
-        given.dtype.kind in "OU",
-        given.dtype in (bool, np.uint8) and len(given) == len(ids),
-    )
+    is_text = given.dtype.kind in "OU"
+    is_mask = given.dtype in (bool, np.uint8) and len(given) == len(ids)
     if is_mask or not (is_text or (names.are_integers and given.dtype.kind in "iu")):
         return node_ids(given, len(ids), "--nodes", node_type)
     texts = list(map(str, given.ravel().tolist()))
@@ -67,7 +65,8 @@ def own_ids(dataset: Dataset, node_type: str, attributes: IdAttributes) -> np.nd
         raise InputError(
             f"the nodes of the type {node_type} have no attribute {attribute!r}{_remedy(node_type)}"
         )
-    where, count = f"--id-attribute {attribute}", dataset.node_counts[node_type]
+    where = f"--id-attribute {attribute}"
+    count = dataset.node_counts[node_type]
     with reading(where, "a list of integers or of text in UTF-8"):
         ids = _as_ids(given)
     is_text = ids.dtype.kind == "U" or (

@@ -39,7 +39,8 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         **more, nodes=None if has_own_samples or has_own_ids else data.nodes
     )
     choices = resolve(given, owns_process=True)
-    dataset, width = choices.dataset, choices.model.shape.classes
+    dataset = choices.dataset
+    width = choices.model.shape.classes
     require_no_input(settings.output, "--output", dataset=dataset)
     if settings.memory_limit:
         nodes = sum(dataset.node_counts.values())
@@ -64,7 +65,8 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
         start = 0
         report = timed_progress("Writing")
         for rows in _in_pieces(engine, ids, max(1, _PIECE_VALUES // width)):
-            nodes, start = ids[start : start + len(rows)], start + len(rows)
+            nodes = ids[start : start + len(rows)]
+            start = start + len(rows)
             if rows.shape != (len(nodes), width):
                 raise RunError(
                     f"the backend answered with {list(rows.shape)}, not {width} outputs each"

@@ -14,23 +14,26 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.serving.own_ids import Names, own_ids
 from rgat_bench.serving.settings import IdAttributes
 
-_NODES, _IDS, _EDGES = "new_nodes", "new_ids", "new_edges"
+_NODES = "new_nodes"
+_IDS = "new_ids"
+_EDGES = "new_edges"
 _ATTRIBUTES = "new_attributes"
 
 
 class QuestionReader:
     def __init__(self, choices: Choices, id_attributes: IdAttributes | None, max_ids: int) -> None:
-        dataset, self._model, self._max_ids = choices.dataset, choices.model, max_ids
-        self._shape, self._type = (
-            GraphShape(dataset, self._model.attributes),
-            dataset.task.node_type,
-        )
+        dataset = choices.dataset
+        self._model = choices.model
+        self._max_ids = max_ids
+        self._shape = GraphShape(dataset, self._model.attributes)
+        self._type = dataset.task.node_type
         self._formats = {dataset.feature_dtype, choices.config.dtype}
         self._names: dict[str, Names] = {}
         if id_attributes:
             given = {name: own_ids(dataset, name, id_attributes) for name in dataset.node_counts}
             self._names = {t: Names.of(t, ids) for t, ids in given.items() if ids is not None}
-        relations, is_typed = dataset.schema.relations, len(dataset.node_counts) > 1
+        relations = dataset.schema.relations
+        is_typed = len(dataset.node_counts) > 1
         self._inputs: dict[str, tuple[str, Any]] = {}
         for name in dataset.node_counts:
             for kind in (_NODES, _IDS) if name in self._names else (_NODES,):
@@ -165,12 +168,15 @@ class QuestionReader:
         self, ids: np.ndarray, node_type: str, new: dict[str, dict[str, int]]
     ) -> list[int]:
         """Integers are the nodes' numbers, unless the user's own ids are integers too."""
-        names, listed, is_text = self._names.get(node_type), ids.tolist(), ids.dtype == object
+        names = self._names.get(node_type)
+        listed = ids.tolist()
+        is_text = ids.dtype == object
         if ids.dtype.kind not in "iuO" or (is_text and not self._names):
             raise InputError("ids must be integers" + (" or BYTES" if self._names else ""))
         if not (is_text or (names and names.are_integers)):
             return listed
-        numbers, added = [], new.get(node_type, {})
+        numbers = []
+        added = new.get(node_type, {})
         for text in map(str, listed):
             if names:
                 number = names.numbers.get(text, added.get(text))

@@ -20,7 +20,9 @@ _COUNT_KEYS = ("effective_accuracy_sample_count", "qsl_reported_total_count")
 
 
 def check_accuracy(scope: Scope, folder: Path) -> None:
-    findings, file, total = scope.findings, folder / ACCURACY_TEXT, None
+    findings = scope.findings
+    file = folder / ACCURACY_TEXT
+    total = None
     listing_rule = scope.round.dropped()
     scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, ACCURACY_TEXT], listing_rule)
     if scope.in_tree:
@@ -45,16 +47,20 @@ def stated_percent(scope: Scope, file: Path) -> float:
 
 def check_answers(scope: Scope, folder: Path, total: int | None, is_audited: bool = False) -> None:
     """Checks an accuracy log and its hash. For TEST01, MLCommons' checker reads neither."""
-    findings, file, text = scope.findings, folder / ACCURACY_LOG, folder / ACCURACY_TEXT
+    findings = scope.findings
+    file = folder / ACCURACY_LOG
+    text = folder / ACCURACY_TEXT
     require = findings.require
     with findings.reading(file, RESTORE_REMEDY, Rule.THEIRS.unless(is_audited)):
         with reading(file, "a file"):
             is_small = file.stat().st_size <= accuracy_log.MAX_SUBMITTED_LOG_BYTES
-        remedy, rule = "keep its first and last 4,096 bytes", Rule.THEIRS.unless(is_audited)
+        remedy = "keep its first and last 4,096 bytes"
+        rule = Rule.THEIRS.unless(is_audited)
         may_be_whole = scope.is_open and scope.round.has_first_checker
         fits = is_small or not scope.in_tree
         require(file, fits, "is not truncated", remedy, rule.unless(may_be_whole))
-        stated, rule = scope.text(text), rule.unless(scope.is_open)
+        stated = scope.text(text)
+        rule = rule.unless(scope.is_open)
         if not require(text, _HASH.search(stated), "has no hash", "add the log's sha256", rule):
             return
         if accuracy_log.is_truncated(file):
@@ -66,7 +72,8 @@ def check_answers(scope: Scope, folder: Path, total: int | None, is_audited: boo
 
 def _check_score(scope: Scope, file: Path) -> int | None:
     """Returns how many samples were scored, if the file says."""
-    require, score = scope.findings.require, StatedScore.find(scope.text(file))
+    require = scope.findings.require
+    score = StatedScore.find(scope.text(file))
     if score:
         percent, good, total, _ = score
         adds_up = good <= total and abs(percent - 100 * good / total) < 0.001
@@ -78,7 +85,8 @@ def _check_score(scope: Scope, file: Path) -> int | None:
     if not scope.is_open:
         scope.require_no_bom(file)
     counts = f", {score.good:,} of {score.total:,}" if score else " (with no counts to confirm it)"
-    stated, target = f"accuracy {percent:.3f}%{counts}", f"{ACCURACY_TARGET:.4%}"
+    stated = f"accuracy {percent:.3f}%{counts}"
+    target = f"{ACCURACY_TARGET:.4%}"
     reaches = (score.good / score.total if score else percent / 100) >= ACCURACY_TARGET
     below = f"{stated}, is below the closed division's {target}"
     remedy = "use the official checkpoint, or a wider --dtype"
@@ -104,6 +112,7 @@ def _check_whole_log(scope: Scope, file: Path, stated: str, total: int | None) -
 
 def _check_count(scope: Scope, detail: DetailLog) -> None:
     if key := next((key for key in _COUNT_KEYS if key in detail.values), None):
-        count, rule = detail.number(key), Rule.THEIRS.unless(scope.is_rehearsal)
+        count = detail.number(key)
+        rule = Rule.THEIRS.unless(scope.is_rehearsal)
         few = f"issued {count:,} samples, not {SAMPLES:,}"
         scope.findings.require(detail.file, count == SAMPLES, few, FULL_RUN_REMEDY, rule)

@@ -17,7 +17,8 @@ _PASS = "TEST PASS"
 
 def check_test01(scope: Scope, plain: SummaryLog | None) -> None:
     """Checks TEST01. The open division does not require it, so there a failure becomes a note."""
-    folder, findings = scope.result.beside(scope.round.compliance) / "TEST01", scope.findings
+    folder = scope.result.beside(scope.round.compliance) / "TEST01"
+    findings = scope.findings
     first = len(findings.checks)
     if findings.require(folder, folder.is_dir(), "is missing", _RUN_AGAIN):
         audited = check_performance(scope, folder / PERFORMANCE, is_audited=True)
@@ -37,10 +38,12 @@ def check_test01(scope: Scope, plain: SummaryLog | None) -> None:
 def _check_speed(
     scope: Scope, file: Path, plain: SummaryLog | None, audited: SummaryLog | None
 ) -> None:
-    findings, require = scope.findings, scope.findings.require
+    findings = scope.findings
+    require = scope.findings.require
     with findings.reading(file, _RUN_AGAIN):
         cause = ", as its run is INVALID" if audited and not audited.is_valid else ""
-        problem, rule = f"does not say {_PASS}{cause}", Rule.THEIRS.unless(scope.is_open)
+        problem = f"does not say {_PASS}{cause}"
+        rule = Rule.THEIRS.unless(scope.is_open)
         require(file, _PASS in scope.text(file), problem, _RUN_AGAIN, rule)
     if not audited:
         return
@@ -54,7 +57,8 @@ def _check_speed(
 
 
 def _check_verdict(scope: Scope, file: Path, answers: Path) -> None:
-    findings, text = scope.findings, scope.text(file)
+    findings = scope.findings
+    text = scope.text(file)
     lines = [line.strip() for line in text.splitlines()]
     is_same = _PASS in (text if scope.round.has_first_checker else lines)
     names = [ACCURACY_LOG, ACCURACY_TEXT, *(() if is_same else audits.FALLBACK_FILES)]

@@ -43,10 +43,12 @@ def compare_speed(test: str, plain: SummaryLog, audited: SummaryLog) -> tuple[bo
     ratio = audited.score / plain.score
     slack = 0.2 if plain.score <= _SHORT_LATENCY_NS.get(plain.scenario, 0) else 0.1
     if test == "TEST01":
-        passed, limit = 1 - slack <= ratio <= 1 + slack, f"within {slack:.0%}"
+        passed = 1 - slack <= ratio <= 1 + slack
+        limit = f"within {slack:.0%}"
     else:
         speed_up = ratio if plain.is_rate else 1 / ratio
-        passed, limit = speed_up < 1 + slack, f"at most {slack:.0%} faster"
+        passed = speed_up < 1 + slack
+        limit = f"at most {slack:.0%} faster"
     figures = f"{audited.with_unit(audited.score)} against {plain.headline}"
     return passed, f"{figures} ({ratio - 1:+.1%}; {limit} passes)"
 

@@ -44,7 +44,8 @@ def check_result(
 
 def check_tree(scope: Scope, submitter: Path) -> None:
     division = scope.result.division
-    problem, remedy = f"lies in a folder named {division}", f"use {' or '.join(_DIVISIONS)}"
+    problem = f"lies in a folder named {division}"
+    remedy = f"use {' or '.join(_DIVISIONS)}"
     scope.findings.require(submitter, division in _DIVISIONS, problem, remedy)
     _check_model_name(scope, submitter)
     _check_source(scope, submitter / scope.round.source)
@@ -60,8 +61,10 @@ def check_tree(scope: Scope, submitter: Path) -> None:
 
 
 def _check_model_name(scope: Scope, submitter: Path) -> None:
-    findings, file = scope.findings, submitter / MODEL_MAPPING
-    folder, name = scope.result.root.resolve().parent, scope.result.place.parent.name
+    findings = scope.findings
+    file = submitter / MODEL_MAPPING
+    folder = scope.result.root.resolve().parent
+    name = scope.result.place.parent.name
     mapping = {}
     if scope.is_open and file.exists():  # only the open division may map names
         with findings.reading(file, "write it again"):
@@ -75,7 +78,8 @@ def _check_model_name(scope: Scope, submitter: Path) -> None:
 
 
 def _check_source(scope: Scope, source: Path) -> None:
-    findings, remedy = scope.findings, "put the implementation there"
+    findings = scope.findings
+    remedy = "put the implementation there"
     if not findings.require(source, source.exists(), "is missing", remedy):
         return
     if scope.round.needs_source_per_model:
@@ -89,7 +93,8 @@ def _check_source(scope: Scope, source: Path) -> None:
 
 
 def _check_documents(scope: Scope, submitter: Path) -> None:
-    findings, folder = scope.findings, submitter / "documentation"
+    findings = scope.findings
+    folder = submitter / "documentation"
     has_calibration = any((place / "calibration.md").exists() for place in (submitter, folder))
     if scope.round.needs_calibration:
         remedy = "describe the quantisation there, or say that there is none"

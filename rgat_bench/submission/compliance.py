@@ -50,7 +50,8 @@ def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
     """Makes the audited run, and writes the files that MLPerf's checker reads."""
     if test == "TEST01":
         steps.accuracy()
-    folder, audit = steps.folder / test, audits.audit_conf(test, CURRENT)
+    folder = steps.folder / test
+    audit = audits.audit_conf(test, CURRENT)
     steps.run(test, test / PERFORMANCE, None, audit, **_targets_of(plain))
     summaries = [SummaryLog.read(place / PERFORMANCE) for place in (steps.folder, folder)]
     if missing := audits.unapplied(test, CURRENT, summaries[1]):
@@ -69,7 +70,8 @@ def run_test(test: str, steps: Steps, plain: RunResult) -> list[Check]:
 
 def _targets_of(plain: RunResult) -> dict[str, float]:
     """Returns the plain run's targets, so that the audited run gets the same load."""
-    scenario, used = plain.args["scenario"], plain.loadgen
+    scenario = plain.args["scenario"]
+    used = plain.loadgen
     if scenario == "Offline":
         return {"qps": used["target_qps"]}
     if scenario == "Server":
@@ -82,7 +84,8 @@ def _verify_performance(test: str, folder: Path, plain: SummaryLog, audited: Sum
     if not passed:
         detail += f"; {_TEST04_REMEDY if test == 'TEST04' else 'run again on a quiet machine'}"
     elif not (plain.is_valid and audited.is_valid):
-        passed, detail = False, f"{detail}, but a run is INVALID"
+        passed = False
+        detail = f"{detail}, but a run is INVALID"
     scores = f"Reference score = {plain.score}", f"Test score = {audited.score}"
     _write_verdict(folder / audits.VERIFY_PERFORMANCE, ["Verifying performance.", *scores], passed)
     return Check(f"{test} performance", passed, detail)
@@ -134,7 +137,8 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
             _figure(scoring, scores_of(scoring, dataset.task.query_nodes[indices], each))
             for each in answers
         ]
-    passed, (baseline, audited) = audits.accuracies_agree(*figures), figures
+    passed = audits.accuracies_agree(*figures)
+    baseline, audited = figures
     name, unit = ("", "%") if scoring.metric == "accuracy" else (f"{scoring.metric} ", "")
     detail = (
         f"{differing:,} of {len(indices):,} logged answers differ, so the fallback applies: "

@@ -21,7 +21,9 @@ _ECC = re.compile(r"\b(no[n ]-?|without )?ECC\b", re.IGNORECASE)
 
 
 def check_system(scope: Scope) -> None:
-    result, require, file = scope.result, scope.findings.require, scope.result.system_file
+    result = scope.result
+    require = scope.findings.require
+    file = scope.result.system_file
     with scope.findings.reading(file, "write it again"):
         fields = _read(scope, file)
         filled = {name for name, value in fields.items() if value or name in system.MAY_BE_EMPTY}
@@ -40,7 +42,8 @@ def check_system(scope: Scope) -> None:
 
 
 def check_measurements(scope: Scope) -> None:
-    require, folder = scope.findings.require, scope.result.beside(scope.round.measurements)
+    require = scope.findings.require
+    folder = scope.result.beside(scope.round.measurements)
     for file in (folder / "user.conf", folder / "README.md"):
         require(file, file.is_file() and file.stat().st_size, "is missing or empty", RESTORE_REMEDY)
     pattern = scope.round.measurements_file.format(system=escape(scope.result.system))

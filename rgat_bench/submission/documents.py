@@ -22,7 +22,8 @@ def sections(result: RunResult, fields: dict[str, Any]) -> dict[str, str]:
 def with_section(document: str, name: str, system: str, text: str) -> str:
     """Adds or replaces one system's section, and leaves all else that the submitter wrote."""
     heading = f"## R-GAT on {system}"
-    section, document = f"{heading}\n\n{text}", document or f"# {name.title()}\n"
+    section = f"{heading}\n\n{text}"
+    document = document or f"# {name.title()}\n"
     earlier = re.search(rf"(?ms)^{re.escape(heading)}$.*?(?=^##? |\Z)", document)
     if not earlier:
         return f"{document.rstrip()}\n\n{section}"

@@ -40,8 +40,10 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
     given = RunSettings.of(options)
     if closed and given.is_demo:
         raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
-    confs, run = read_confs(given), resolve(given.for_engine(), owns_process=True)
-    rules, dataset = rules_for(given, confs, run.dataset), run.dataset
+    confs = read_confs(given)
+    run = resolve(given.for_engine(), owns_process=True)
+    rules = rules_for(given, confs, run.dataset)
+    dataset = run.dataset
     if any(key == "mode" for *_, key in rules.user_conf.values):
         raise InputError(f"{confs.user_file} sets the mode, which each step must choose itself")
     test = rules.test_settings()

@@ -25,7 +25,8 @@ _NETWORK_NAME = "Network SUT"
 
 def check_performance(scope: Scope, folder: Path, is_audited: bool = False) -> SummaryLog | None:
     """Returns the summary, if it can be read."""
-    findings, file = scope.findings, folder / SUMMARY_LOG
+    findings = scope.findings
+    file = folder / SUMMARY_LOG
     listing_rule = Rule.THEIRS if is_audited else scope.round.dropped()
     power = ["spl.txt"] if (folder.parent / "power").exists() else []
     scope.require_only(folder, [SUMMARY_LOG, DETAIL_LOG, ACCURACY_LOG, *power], listing_rule)
@@ -49,7 +50,8 @@ def check_performance(scope: Scope, folder: Path, is_audited: bool = False) -> S
 def check_detail(
     scope: Scope, folder: Path, mode: str, is_audited: bool = False
 ) -> DetailLog | None:
-    require, file = scope.findings.require, folder / DETAIL_LOG
+    require = scope.findings.require
+    file = folder / DETAIL_LOG
     if not require(
         file, file.exists(), "is missing", RESTORE_REMEDY, Rule.THEIRS.unless(not scope.in_tree)
     ):
@@ -93,7 +95,9 @@ def check_own_record(scope: Scope, folder: Path) -> None:
 
 
 def _check_summary(scope: Scope, summary: SummaryLog, is_audited: bool) -> None:
-    require, file, short = scope.findings.require, summary.file, scope.is_rehearsal
+    require = scope.findings.require
+    file = summary.file
+    short = scope.is_rehearsal
     remedy = "run without --quick, at a higher or measured target_qps"
     invalid = scope.round.dropped(Rule.OURS).unless(short)
     if require(file, summary.is_valid, f"{summary.headline}, INVALID", remedy, invalid):
@@ -103,7 +107,8 @@ def _check_summary(scope: Scope, summary: SummaryLog, is_audited: bool) -> None:
     scenario = f"the scenario is {summary.scenario}"
     if scope.in_tree and (named := scope.result.place.name).lower() != summary.scenario.lower():
         require(file, False, f"{scenario}, in a folder named {named}", "rename the folder")
-    is_offline, closed = summary.scenario == "Offline", Rule.THEIRS.unless(scope.is_open)
+    is_offline = summary.scenario == "Offline"
+    closed = Rule.THEIRS.unless(scope.is_open)
     if not require(file, is_offline, scenario, "R-GAT needs Offline", closed):
         return
     seconds = summary.number("Max latency (ns)") / 1e9
@@ -148,7 +153,8 @@ def _compare(
 
 
 def _check_seeds(scope: Scope, file: Path, seeds: tuple[float, ...], rule: Rule) -> None:
-    found, wanted = round_with(seeds), scope.round.name
+    found = round_with(seeds)
+    wanted = scope.round.name
     problem = f"has the seeds of {found.name if found else 'no round'}, not of {wanted}"
     remedy = f"run with {wanted}'s LoadGen" + (f", or give --round {found.name}" if found else "")
     scope.findings.require(file, found == scope.round, problem, remedy, rule)

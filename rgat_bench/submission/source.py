@@ -81,7 +81,8 @@ def _extras(result: RunResult) -> list[str]:
 
 
 def _pinned(requirement: str) -> str:
-    name, marker = (parsed := Requirement(requirement)).name, parsed.marker
+    name = (parsed := Requirement(requirement)).name
+    marker = parsed.marker
     if marker and not marker.evaluate():  # the run did not use it, even if it can be found
         return requirement
     try:

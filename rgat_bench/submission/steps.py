@@ -58,7 +58,8 @@ class Steps:
         audit: Conf | None = None,
         **changes: Any,
     ) -> RunResult:
-        folder, conf = self.folder / place, conf or self.inputs.user_conf
+        folder = self.folder / place
+        conf = conf or self.inputs.user_conf
         options = self.inputs.options | changes
         key = self.inputs.identity | {name: options.get(name) or None for name in _LOAD_OPTIONS}
         key |= {"user.conf": conf.lines(), "audit": audit and audit.lines()}

@@ -49,7 +49,8 @@ class Submission(NamedTuple):
 def make_submission(
     given: RunSettings, entrant: Entrant, output: Path, command: str, tolerance: float | None
 ) -> Submission:
-    run, is_closed = with_tuned(given), entrant.division == "closed"
+    run = with_tuned(given)
+    is_closed = entrant.division == "closed"
     if run.load.scenario != "Offline":
         raise InputError("MLPerf accepts only --scenario Offline for R-GAT")
     if objects := objects_among(run.given()):

@@ -60,7 +60,8 @@ def default_name(system: dict[str, str]) -> str:
 
 def describe(result: RunResult) -> dict[str, Any]:
     """Returns every field except the submitter, the division and the system's name."""
-    nodes, device = result.nodes or [result.system], result.args["device"]
+    nodes = result.nodes or [result.system]
+    device = result.args["device"]
 
     def each(fact: str, otherwise: str = "N/A") -> str:
         return "; ".join(dict.fromkeys(node.get(fact, otherwise) for node in nodes))
@@ -109,7 +110,8 @@ def read_overrides(file: Path, submitter: str, division: str) -> dict[str, Any]:
     def refuse(problem: str) -> None:
         raise InputError(f"{file} {problem}")
 
-    fields, eccs = read_fields(file, refuse), (HOST_ECC, ACCELERATOR_ECC)
+    fields = read_fields(file, refuse)
+    eccs = (HOST_ECC, ACCELERATOR_ECC)
     for name in fields.keys() - {*FIELDS, *eccs}:
         if nearest := get_close_matches(name, FIELDS + eccs, n=1, cutoff=0.85):
             log.warning("%s: %r is kept, but the field's name is %r.", file, name, nearest[0])

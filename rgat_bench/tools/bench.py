@@ -45,7 +45,8 @@ def bench(**options: Any) -> BenchResult:
 
 
 def _benchmark(settings: BenchSettings) -> BenchResult:
-    workload, configs = _workload_options(settings), settings.configurations()
+    workload = _workload_options(settings)
+    configs = settings.configurations()
     threads = max(config.threads or 0 for config in configs) or None
     stored = configs[0].feature_dtype  # so that no other format has to be prepared
     widest = EngineSettings.of(workload | {"threads": threads, "feature_dtype": stored})
@@ -61,14 +62,17 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
     )
     clear_output(settings.output, [BENCH_FILE])
     options_of = _options_finder(settings, workload)
-    agreement, rows, curves = _agreement_finder(options_of), [], []
+    agreement = _agreement_finder(options_of)
+    rows = []
+    curves = []
     if settings.scenario == "Server":
         found = _where_possible(configs, lambda config: _curve(settings, options_of(config)))
         curves = [curve.model_copy(update=agreement(config)) for config, curve in found.items()]
     else:
         trials = _run_rounds(settings, options_of, configs)
         for config in trials:
-            row, baseline = _row(config, trials, settings, ceilings), settings.baseline_of(config)
+            row = _row(config, trials, settings, ceilings)
+            baseline = settings.baseline_of(config)
             checked = [agreement(each) for each in (config, baseline) if each in trials]
             if any(each.get("verified") is False for each in checked):
                 row = row.model_copy(update={"speedup": None})
@@ -77,7 +81,8 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
         facts["system"] = next(runs[0].result for runs in trials.values() if runs[0].result).system
     ran = found if settings.scenario == "Server" else trials
     facts["every_node"] = _every_node(settings, options_of, ran, agreement)
-    args, now = settings.flat("json"), int(time.time())
+    args = settings.flat("json")
+    now = int(time.time())
     return BenchResult(time=now, args=args, **facts, ceilings=ceilings, rows=rows, curves=curves)
 
 
@@ -110,7 +115,8 @@ def _where_possible(
     configs: Iterable[Configuration], attempt: Callable[[Configuration], _Outcome]
 ) -> dict[Configuration, _Outcome]:
     """Leaves out what a backend refuses, unless none of our own configurations is left."""
-    outcomes, refusals = {}, []
+    outcomes = {}
+    refusals = []
     for config in configs:
         try:
             outcomes[config] = attempt(config)
@@ -141,7 +147,8 @@ def _every_node(
         return []
     ours = {c._replace(max_batchsize=None): c for c in configs if c.backend in DEFAULT_BACKENDS}
     backend = next((n for n in DEFAULT_BACKENDS if any(c.backend == n for c in ours)), None)
-    job, found = "rgat_bench.analysis.every_node:measure_every_node", []
+    job = "rgat_bench.analysis.every_node:measure_every_node"
+    found = []
     for unbatched, config in ours.items():
         if config.backend == backend and agreement(config).get("verified") is not False:
             with quietly():
@@ -181,9 +188,11 @@ def _run_rounds(
 
     def sized(config: Configuration) -> Side:
         workers = 1 if config.dtype is None else settings.scale.workers or 1
-        batch, command = (config.max_batchsize or 1) * workers, settings.command
+        batch = (config.max_batchsize or 1) * workers
+        command = settings.command
         side = Side(options_of(config), settings.scenario, batch, None if config.dtype else command)
-        side.count, side.seconds = side.count_for(side.trial(), settings.time), settings.time
+        side.count = side.count_for(side.trial(), settings.time)
+        side.seconds = settings.time
         report((configs.index(config) + 1) / len(configs) / (1 + settings.repeats))
         return side
 
@@ -199,12 +208,14 @@ def _row(
     settings: BenchSettings,
     ceilings: Ceilings,
 ) -> BenchRow:
-    own, speedup = trials[config], None
+    own = trials[config]
+    speedup = None
     speeds = [trial.speed(settings.scenario) for trial in own]
     if (baseline := settings.baseline_of(config)) != config and baseline in trials:
         bases = (trial.speed(settings.scenario) for trial in trials[baseline])
         speedup = median(speeds) / median(bases)
-        ours, theirs = own[0].result, trials[baseline][0].result
+        ours = own[0].result
+        theirs = trials[baseline][0].result
         if ours and theirs and (differing := ours.differs_in(theirs)):
             log.warning("The baseline differs in its %s, so there is no speed-up.", differing[0])
             speedup = None
@@ -221,7 +232,8 @@ def _row(
     )
     if not results:
         return row
-    shares, matrix_rate = {}, ceilings.operations_per_second.get(row.dtype or "")
+    shares = {}
+    matrix_rate = ceilings.operations_per_second.get(row.dtype or "")
     if matrix_rate and not settings.scale.has_workers:  # the ceilings cover one process
         peaks = PeakRates(
             operations_per_second=matrix_rate, bytes_per_second=ceilings.bytes_per_second

@@ -72,13 +72,15 @@ def _compare_sides(settings: CompareSettings) -> CompareResult:
         side.count = side.count_for(first, settings.time, common_rate)
     start = time.monotonic()
     for pairs in rounds(sides):
-        change, spent = Change.of(pairs), time.monotonic() - start
+        change = Change.of(pairs)
+        spent = time.monotonic() - start
         log.info("After %s: %s.", counted(len(pairs), "pair"), change)
         if change.is_tight(settings.tolerance) or spent * (1 + 1 / len(pairs)) > settings.budget:
             break
         report_progress("Comparing", spent / settings.budget)
     report_progress("Comparing", 1.0)
-    own, is_rate = base or new, scenario == "Offline"
+    own = base or new
+    is_rate = scenario == "Offline"
     return CompareResult(
         time=int(time.time()),
         system=own.system if own else {},

@@ -44,7 +44,8 @@ def report(**options: Any) -> Path:
     """Writes report.html, which needs no other file, and report.md. Returns the first."""
     settings = ReportSettings.of(options)
     folders = [path.parent if path.is_file() else path for path in settings.paths]
-    runs, jobs = {}, defaultdict(list)
+    runs = {}
+    jobs = defaultdict(list)
     for name, folder in _named(list(dict.fromkeys(folders))).items():
         saved = [file for file in _JOBS if (folder / file).exists()]
         for file in saved:

@@ -31,7 +31,8 @@ def split(**options: Any) -> Path:
     from rgat_bench.datasets.igbh.task import map_labels
 
     source = processed_folder(settings.path, settings.dataset_size)
-    papers, folder = len(map_labels(source, settings.num_classes)), settings.output or source
+    papers = len(map_labels(source, settings.num_classes))
+    folder = settings.output or source
     chosen = split_papers(
         papers, settings.num_classes, settings.random_seed, settings.validation_frac
     )

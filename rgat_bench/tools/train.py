@@ -54,8 +54,10 @@ def train(**options: Any) -> Accuracies:
     from rgat_bench.models.training import Trainer
     from rgat_bench.sampling.registry import find_sampler
 
-    kind, sampler = find_model(settings.model_name), find_sampler(settings.sampler)
-    recipe, device = _recipe(settings, kind.recipe), _device(settings.device)
+    kind = find_model(settings.model_name)
+    sampler = find_sampler(settings.sampler)
+    recipe = _recipe(settings, kind.recipe)
+    device = _device(settings.device)
     if settings.output.exists():
         raise InputError(f"{settings.output} already exists; choose another --output")
     require_writable(settings.output.parent)
@@ -69,7 +71,8 @@ def train(**options: Any) -> Accuracies:
         device=device,
         seed=settings.seed,
     )
-    fanouts, test_nodes = settings.eval_fanouts or recipe.fanouts, trainer.test_nodes()
+    fanouts = settings.eval_fanouts or recipe.fanouts
+    test_nodes = trainer.test_nodes()
     size = len(checkpoint_bytes(trainer.model, settings.model_name, fanouts))
     require_space(settings.output.parent, size, "the checkpoint")
     validation = trainer.train()

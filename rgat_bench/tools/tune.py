@@ -44,7 +44,8 @@ class TuneSettings(WorkloadSettings):
 def _find_fastest(settings: TuneSettings) -> TuneResult:
     search = _Search(settings)
     first = search.start()
-    batch, samples = search.best.options["max_batchsize"], first.sample_count
+    batch = search.best.options["max_batchsize"]
+    samples = first.sample_count
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
     if not search.best.problem:
@@ -182,7 +183,8 @@ class _Search:
             return TuneTrial(options=options, problem=str(error), **nothing)
 
     def _run(self, options: Options) -> RunResult:
-        start, side = time.monotonic(), self._side(options)
+        start = time.monotonic()
+        side = self._side(options)
         trial = side.trial()
         timed = (side.count + options["max_batchsize"]) / trial.performance.samples_per_second
         self._rough_rate = max(self._rough_rate, trial.performance.samples_per_second)
@@ -193,7 +195,8 @@ class _Search:
 
     def _as_trial(self, options: Options, result: RunResult) -> TuneTrial:
         assert result.performance
-        used, limit = result.peak_memory_bytes, self._memory_limit
+        used = result.peak_memory_bytes
+        limit = self._memory_limit
         return TuneTrial(
             options=options,
             samples_per_second=result.performance.samples_per_second,

@@ -26,7 +26,7 @@ class VerifySettings(WorkloadSettings):
 
 @takes_options(VerifySettings, "dataset_path")
 def verify(**options: Any) -> VerifyResult:
-    """Checks a backend's answers against the plain model in float64, on the same draws."""
+    """Checks a backend's answers against the reference model in float64, on the same draws."""
     settings = VerifySettings.of(options)
     require_writable(settings.output)
     batch = settings.model_dump(include={"max_batchsize"}, exclude_none=True)

@@ -20,6 +20,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GraphConv, SAGEConv
 
 from rgat_bench import Predictor, Workload
+from rgat_bench.backends.fused.backend import ON_CPU
 from rgat_bench.backends.fused.cpu import instruction_sets, selection
 from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
 from rgat_bench.backends.fused.cpu.instruction_sets import INSTRUCTION_SETS, cpu_features
@@ -29,6 +30,7 @@ from rgat_bench.host.machine import usable_cores
 from rgat_bench.models.base import Shape
 from rgat_bench.network.description import Aggregator, Network, Term, Update
 from rgat_bench.sampling.sampler import NeighbourSampler
+from tests import users
 from tests.support import (
     ROOT,
     Case,
@@ -86,6 +88,17 @@ def test_each_instruction_set_is_right_where_hubs_are_projected_first(isa):
     types = {"dtype": isa.dtype, "feature_dtype": isa.dtype}
     workload = random_workload(rng, sampler, Shape(100, 7, 120, 5, 2), max_batchsize=99, **types)
     assert relative_error(Case(workload, np.arange(99)), isa) < TOLERANCES[isa.dtype]
+
+
+@pytest.mark.slow
+def test_each_instruction_set_copies_columns_without_a_product(isa):
+    module, data = users.Shuffles(), users.awkward_graph(width=70)
+    expected, workload = users.whole_graph_output(module, data), users.workload_of(module, data)
+    model = workload.model.for_backend(ON_CPU.operations)
+    backend = FusedCpuBackend(replace(workload, model=model, dtype=isa.dtype), isa=isa)
+    assert sum(bool(term.product.kernel) for term in backend._program._terms) == 2  # SAGEConv's
+    bound = TOLERANCES[isa.dtype] * float(expected.abs().max())
+    assert_allclose(backend.predict(np.arange(300)), expected, atol=bound)
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_a_backend_that_is_checked_when_it_opens_must_agree_with_the_plain_model
     if factor == 1:
         Engine.open(settings).close()
     else:
-        with pytest.raises(InputError, match="differs from the plain model for paper"):
+        with pytest.raises(InputError, match="differs from the reference model for paper"):
             Engine.open(settings)
 
 

@@ -193,5 +193,5 @@ def test_the_check_of_a_devices_kernels_notices_one_spoilt_row_in_a_full_batch(g
 
     settings = EngineSettings.of(golden.options | {"backend": SpoilsARow, "device": "cpu"})
     local = Engine(resolve(settings)).backend_for()
-    with pytest.raises(KernelError, match="differs from the plain model"):
+    with pytest.raises(KernelError, match="differs from the reference model"):
         require_agreement(local.choices, local.workload, local.backend, 1e-4)

@@ -108,7 +108,7 @@ FAILURES = {
     "or later, and finds 3.1.0": {"triton": "3.1.0"},
     "Failed to find C compiler": {"trouble": "no compiler"},
     "the inner kernel's own error": {"trouble": "nested error"},
-    "differs from the plain model for node": {"trouble": "wrong answers"},
+    "differs from the reference model for node": {"trouble": "wrong answers"},
     "an illegal memory access": {"trouble": "fault"},
     "killed by SIGABRT": {"trouble": "crash"},
 }

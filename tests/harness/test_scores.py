@@ -66,7 +66,7 @@ def test_the_outputs_and_the_labels_choose_the_task(labels, outputs, metric, kin
         ([0, 1, 2], 3, "mae", "3 outputs, and each node has 1"),
         ([0, 1, -1], 1, None, "only -1, 0 and 1; give --metric"),
         ([0, 2], 1, "roc-auc", "takes only 0 and 1"),
-        ([-2.5, NAN], 1, None, "75 of its 150 nodes have none"),
+        ([-2.5, NAN], 1, None, "25 of its 50 nodes have none"),
     ],
 )
 def test_labels_that_do_not_fit_are_named(labels, outputs, metric, message):

@@ -16,10 +16,6 @@ from torch_geometric.utils import to_undirected
 
 from rgat_bench import InputError, Predictor
 from rgat_bench.backends.fused.backend import ON_GPU
-from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.loading import load_store, workload_for
-from rgat_bench.engine.resolve import resolve
-from rgat_bench.engine.settings import EngineSettings
 from tests import users
 from tests.users import as_if_trained, plain_graph, typed_graph, whole_graph_output
 
@@ -285,12 +281,6 @@ def test_a_relation_that_heteroconv_would_skip_is_refused():
         served(module, data)
 
 
-def _workload(module, data, **options):
-    settings = EngineSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
-    choices = resolve(settings)
-    return workload_for(choices, load_store(choices), Stopwatch())
-
-
 def _with_leftover_memory(module, value):
     """Chooses what the memory holds where PyG has not yet filled a lazy layer's bias."""
     for layer in module.modules():
@@ -305,7 +295,7 @@ def test_an_unused_lazy_layer_changes_neither_the_answers_nor_the_digest(spare):
     module.spare = spare()
     for value in (1.0, torch.nan):
         assert_exact(_with_leftover_memory(module, value), data, "fused")
-        digests.add(_workload(module, data).model.weights_digest)
+        digests.add(users.workload_of(module, data).model.weights_digest)
     assert len(digests) == 1
 
 
@@ -337,7 +327,7 @@ def _attention_module(**options):
 def test_the_cuda_kernels_take_over_a_module_of_their_form(make):
     fused_cuda = pytest.importorskip("rgat_bench.backends.fused.cuda.backend")
     module, data = make(), typed_graph()
-    workload = _workload(module, data, fanouts=[3, 2], max_batchsize=8)
+    workload = users.workload_of(module, data, fanouts=[3, 2], max_batchsize=8)
     assert ON_GPU.obstacle(workload.model, (3, 2)) is None
     device = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter stands in
     backend = fused_cuda.FusedCudaBackend(replace(workload, device=device, gpu_memory=10**8))
@@ -358,7 +348,7 @@ def test_the_cuda_kernels_take_over_a_module_of_their_form(make):
     ],
 )
 def test_the_gpu_kernels_say_what_they_cannot_do(make, fanouts, message):
-    model = _workload(make(), typed_graph()).model
+    model = users.workload_of(make(), typed_graph()).model
     assert re.search(message, ON_GPU.obstacle(model, fanouts))
 
 

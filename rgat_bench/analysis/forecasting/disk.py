@@ -31,7 +31,8 @@ class DiskRates(NamedTuple):
 
 
 def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
-    file, rng = folder / "disk.npy", np.random.default_rng(0)
+    file = folder / "disk.npy"
+    rng = np.random.default_rng(0)
     piece = rng.integers(256, size=_PIECE_BYTES, dtype=np.uint8)
 
     def write() -> None:
@@ -46,7 +47,8 @@ def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
 
     def faults_per_second(is_lone: bool) -> float:
         _evict(file)
-        values, places = map_array(file), rng.integers(size, size=_FAULTS * (10 if is_lone else 1))
+        values = map_array(file)
+        places = rng.integers(size, size=_FAULTS * (10 if is_lone else 1))
         if is_lone:
             expect_scattered_reads(tensor_over(values))
         return len(places) / _seconds(lambda: values[places])
@@ -60,7 +62,8 @@ def measure_disk(folder: Path, size: int, row_sizes: set[int]) -> DiskRates:
 
     written = size / _seconds(write)
     _evict(file)
-    streamed, faults = size / _seconds(read), (faults_per_second(False), faults_per_second(True))
+    streamed = size / _seconds(read)
+    faults = (faults_per_second(False), faults_per_second(True))
     rates = {row: sorted(rows_per_second(row) for _ in range(_ROUNDS)) for row in row_sizes}
     file.unlink()
     rows = {row: (found[0], found[-1]) for row, found in rates.items()}

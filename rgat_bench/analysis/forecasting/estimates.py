@@ -29,7 +29,8 @@ _BUCKETS = 64
 
 def reads_on(papers: int, probe: ProbeGraph, batch: int) -> tuple[Reads, Reads]:
     """Papers and authors are shared as in a batch that holds the same fraction of the probe."""
-    as_given, scaled = probe.reads(batch), probe.reads(math.ceil(batch * probe.papers / papers))
+    as_given = probe.reads(batch)
+    scaled = probe.reads(math.ceil(batch * probe.papers / papers))
     central = scaled._replace(small_rows=as_given.small_rows)
     growth = GROWTH_PER_DECADE ** math.log10(papers / probe.papers)
     fewest = Reads(*(max(a, _HUB_SHARING * b) for a, b in zip(as_given, central, strict=True)))
@@ -41,7 +42,8 @@ def compute_seconds(timings: tuple[Timing, Timing], reads: tuple[Reads, Reads]) 
     shared, alone = timings
 
     def at(case: int) -> float:
-        rows, start = reads[case].rows, shared.seconds[case]
+        rows = reads[case].rows
+        start = shared.seconds[case]
         slope = max(0, alone.seconds[case] - start) / max(1, alone.rows - shared.rows)
         slope = min(slope, start / shared.rows) if rows < shared.rows else slope
         return TIMING_MARGINS[case] * (start + slope * (rows - shared.rows))
@@ -70,14 +72,16 @@ class Storage(NamedTuple):
 
         In the bad case two batches are in flight, and Linux gives new pages half of the cache.
         """
-        size, room = self.footprint.feature_bytes(self.dtype), self.memory - PROGRAM_BYTES
+        size = self.footprint.feature_bytes(self.dtype)
+        room = self.memory - PROGRAM_BYTES
         asked = (1 + case) * self.batch * reads.rows * (self.row_bytes + PAGE_BYTES)
         distinct = -size * math.expm1(-asked / size)
         return 0 if self.fits else min(1, max(0, 1 - room / (1 + case) / distinct))
 
     def disk_seconds(self, reads: tuple[Reads, Reads]) -> Range:
         """In the good case some pages are far more popular than others. In the bad, none is."""
-        counts, pages = self.footprint.node_counts, 1 + self.row_bytes / PAGE_BYTES
+        counts = self.footprint.node_counts
+        pages = 1 + self.row_bytes / PAGE_BYTES
         large = sum(counts[name] for name in LARGE_TYPES)
 
         def at(case: int) -> float:
@@ -101,7 +105,8 @@ class Storage(NamedTuple):
 
     def preparing_seconds(self, edges_per_second: float, rows_per_second: float) -> Range:
         """At best the disk and the CPU work at once. At worst they take turns, at half speed."""
-        footprint, disk = self.footprint, self.disk
+        footprint = self.footprint
+        disk = self.disk
         computing = footprint.edges / edges_per_second
         read = (_STORED_EDGE_BYTES + _SORTED_EDGE_BYTES) * footprint.edges
         written = _SORTED_EDGE_BYTES * footprint.edges + footprint.graph_bytes
@@ -118,7 +123,8 @@ class Storage(NamedTuple):
         verifying = (self.footprint.graph_bytes + converted) / self.disk.read_bytes
 
         # LoadGen issues whole passes over the samples, so a faster system can take longer.
-        speeds, margins = np.geomspace(*rate), np.array([[1.1], [1.3]])
+        speeds = np.geomspace(*rate)
+        margins = np.array([[1.1], [1.3]])
         passes = np.ceil(margins * SECONDS * speeds / SAMPLES)
         seconds = verifying + (2 * passes + 1) * SAMPLES / speeds
         return float(seconds.min()), float(seconds.max())
@@ -142,7 +148,8 @@ def miss_rates(regions: Sequence[Region], memory: float, skew: float) -> list[fl
     if memory <= 0:
         return [1.0] * len(regions)
     ranks = np.array([np.geomspace(1, 1 + r.size / PAGE_BYTES, _BUCKETS + 1) for r in regions])
-    pages, weights = np.diff(ranks), np.diff(ranks ** (1 - skew))
+    pages = np.diff(ranks)
+    weights = np.diff(ranks ** (1 - skew))
     shares = weights / weights.sum(1, keepdims=True)
     rates = shares / pages * np.array([[max(region.touches, 1e-9)] for region in regions])
 

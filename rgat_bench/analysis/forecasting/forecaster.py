@@ -99,8 +99,12 @@ class _Forecaster:
         disk: DiskRates,
         memory: int,
     ) -> None:
-        self._choice, self._effort, self._disk, self._memory = choice, effort, disk, memory
-        self._footprint, self._device = Footprint(settings.papers), choice.config.device
+        self._choice = choice
+        self._effort = effort
+        self._disk = disk
+        self._memory = memory
+        self._footprint = Footprint(settings.papers)
+        self._device = choice.config.device
         self._timed = self._counted = probes.ProbeGraph(scratch / "timed", effort.timed_papers)
         papers = min(effort.counted_papers, settings.papers // _SMALLER_BY)
         if papers > self._timed.papers:
@@ -111,7 +115,8 @@ class _Forecaster:
         self._batch = min(settings.max_batchsize, enough)
 
     def forecast(self, options: dict[str, Any], dtype: str, rows: str) -> FormatForecast:
-        request, width = self._choice.config, self._effort.width
+        request = self._choice.config
+        width = self._effort.width
         options = options | {"dtype": dtype, "max_batchsize": self._batch}
         if (dtype, rows) != _formats(self._choice)[0]:  # a backend need not take this option
             options["feature_dtype"] = rows
@@ -119,7 +124,8 @@ class _Forecaster:
         computing = estimates.compute_seconds(timings, self._reads)
         sizes = request.max_batchsize, request.threads
         storage = estimates.Storage(self._footprint, rows, self._memory, self._disk, *sizes)
-        waiting, copying = storage.disk_seconds(self._reads), self._copying_seconds(rows)
+        waiting = storage.disk_seconds(self._reads)
+        copying = self._copying_seconds(rows)
         best, worst = zip(computing, waiting, copying, strict=True)
         rate = 1 / sum(worst), 1 / max(best)
         preparing = storage.preparing_seconds(
@@ -144,7 +150,8 @@ class _Forecaster:
         )
 
     def describe_measurements(self, folder: Path) -> list[str]:
-        (fewest, most), disk = self._reads, self._disk
+        fewest, most = self._reads
+        disk = self._disk
         rates = [rate for pair in disk.rows.values() for rate in pair]
         return [
             f"The backend was timed at batch {self._batch:,} on {self._timed.papers:,} papers, "

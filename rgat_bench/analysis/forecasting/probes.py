@@ -31,7 +31,9 @@ from rgat_bench.runtime.work import needed_work
 from rgat_bench.sampling.sampler import NeighbourSampler
 
 LARGE_TYPES = ("paper", "author")
-_COUNTED_SAMPLES, _RANDOM_ROWS, _ROUNDS = 512, 4096, 2
+_COUNTED_SAMPLES = 512
+_RANDOM_ROWS = 4096
+_ROUNDS = 2
 
 
 class Reads(NamedTuple):
@@ -59,13 +61,15 @@ class ProbeGraph:
 
     def __init__(self, folder: Path, papers: int) -> None:
         write_graph(folder, GraphRecipe.of({"shape": "full", "papers": papers, "features": 1}))
-        self.papers, self._dataset = papers, IGBH(folder, prepared=folder / "store")
+        self.papers = papers
+        self._dataset = IGBH(folder, prepared=folder / "store")
         start = time.perf_counter()
         edges = sum(len(sources) for _, sources in self._dataset.graph.adjacency.values())
         self.edges_per_second = edges / (time.perf_counter() - start)
 
     def reads(self, batch: int, disjoint: bool = False) -> Reads:
-        dataset, batch = self._dataset, min(batch, len(self._dataset.task.query_nodes))
+        dataset = self._dataset
+        batch = min(batch, len(self._dataset.task.query_nodes))
         sampler = NeighbourSampler(dataset.graph, dataset.task.node_type, disjoint=disjoint)
         batches = np.resize(dataset.task.query_nodes, (-(-_COUNTED_SAMPLES // batch), batch))
         counts = np.zeros(3)
@@ -79,7 +83,8 @@ class ProbeGraph:
         self, options: dict[str, Any], rows: str, width: int, seconds: float
     ) -> tuple[Timing, Timing]:
         """Times the backend where a batch shares much, and where it shares nothing."""
-        dataset, dtype = self._dataset, DTYPES[rows]
+        dataset = self._dataset
+        dtype = DTYPES[rows]
         counts = dataset.graph.node_counts
         require_memory(sum(counts.values()) * row_bytes(width, dtype), "the forecast")
         dataset.schema = dataset.schema._replace(widths=dict.fromkeys(counts, width))
@@ -92,16 +97,15 @@ class ProbeGraph:
 
     def _timing(self, options: dict[str, Any], sampling: str, seconds: float) -> Timing:
         files = {"user_conf": os.devnull, "audit_conf": os.devnull, "in_memory": True}
-        settings, dataset = RunSettings.of(options | files | {"sampling": sampling}), self._dataset
+        settings = RunSettings.of(options | files | {"sampling": sampling})
+        dataset = self._dataset
         shape = RGAT.recipe.shape(dataset.schema, dataset.task.class_count)
         model = random_model(RGAT, dataset.schema, shape, seed=0)
         inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
         given = settings.for_engine(may_fall_back=True)
         with closing(Engine(combined(given, choose_backend(given), inputs, True))) as engine:
-            runner, rules = (
-                Runner(engine, engine.choices.scoring()),
-                rules_for(settings, read_confs(settings), dataset),
-            )
+            runner = Runner(engine, engine.choices.scoring())
+            rules = rules_for(settings, read_confs(settings), dataset)
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
         work = needed_work(inputs, settings.sampling, runner.first_batches)
         rows = self.reads(engine.max_batchsize, sampling == "disjoint").rows
@@ -115,7 +119,8 @@ def random_rows(count: int, width: int, dtype: torch.dtype) -> FeatureTable:
 
 
 def converted_rows_per_second(width: int, dtype: str) -> float:
-    table, start = random_rows(16 * _RANDOM_ROWS, width, torch.float32), time.perf_counter()
+    table = random_rows(16 * _RANDOM_ROWS, width, torch.float32)
+    start = time.perf_counter()
     table.converted(DTYPES[dtype])
     return len(table) / (time.perf_counter() - start)
 
@@ -123,7 +128,8 @@ def converted_rows_per_second(width: int, dtype: str) -> float:
 def copied_rows_per_second(width: int, dtype: str, device: str) -> float:
     """Times gathering rows on the host and copying them to a device that cannot hold them."""
     table = random_rows(64 * _RANDOM_ROWS, width, DTYPES[dtype])
-    ids, best = torch.randperm(len(table)), 0.0
+    ids = torch.randperm(len(table))
+    best = 0.0
     for _ in range(_ROUNDS):
         start = time.perf_counter()
         table.select(ids, is_gpu(device)).to(device).rows[-1].cpu()

@@ -94,10 +94,8 @@ def tune_finding(name: str, result: TuneResult) -> Finding:
 def forecast_finding(name: str, result: ForecastResult) -> Finding:
     ranges = {each.label: Estimate(None, each.samples_per_second) for each in result.formats}
     chart = Bars(ranges, "estimated samples/s", "The lines are estimated ranges, not measurements.")
-    rows, notes = (
-        [each.cells() for each in result.formats],
-        result.cautions() + result.measured + result.assumptions,
-    )
+    rows = [each.cells() for each in result.formats]
+    notes = result.cautions() + result.measured + result.assumptions
     section = Section.of(f"Estimates for {result.graph}, in {name}", rows, None, *notes)
     return Finding([result.headline()], chart, [section], *_context(result))
 
@@ -105,7 +103,7 @@ def forecast_finding(name: str, result: ForecastResult) -> Finding:
 def verify_finding(name: str, result: VerifyResult) -> Finding:
     rows = [case.cells() for case in result.cases]
     section = Section.of(
-        f"Answers of {result.backend} against the plain model, in {name}",
+        f"Answers of {result.backend} against the reference model, in {name}",
         rows,
         None,
         *result.notes(),

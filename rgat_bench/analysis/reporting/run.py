@@ -212,7 +212,8 @@ def _full_logs_of(result: ResultFolder) -> Path | None:
     if not (result.submitter and result.performance):
         return None
     kept = result.submitter.resolve().parent.parent / "runs" / result.system / PERFORMANCE
-    ours, theirs = kept / SUMMARY_LOG, result.performance / SUMMARY_LOG
+    ours = kept / SUMMARY_LOG
+    theirs = result.performance / SUMMARY_LOG
     return kept if ours.exists() and theirs.exists() and filecmp.cmp(ours, theirs, False) else None
 
 

@@ -100,7 +100,8 @@ def _with_backend(name: str, run: Run) -> str:
 
 def _gains(group: dict[str, Run]) -> Iterator[tuple[str, str]]:
     """Sets each run against the slowest, by the medians of repeats, as the verdict does."""
-    repeats, summary = _repeats(group), next(iter(group.values())).summary
+    repeats = _repeats(group)
+    summary = next(iter(group.values())).summary
     power = 1 if summary and summary.is_rate else -1
     speeds = {label: median(figures.values()) ** power for label, figures in repeats.items()}
     slowest, *others = sorted(speeds, key=speeds.__getitem__)

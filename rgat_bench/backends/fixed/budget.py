@@ -20,7 +20,8 @@ class Budget:
     @classmethod
     def estimate(cls, sampler: NeighbourSampler, seeds: int, max_seeds: int) -> "Budget":
         """Sizes a pack for about `seeds` seeds, from the graph's structure. Any one seed fits."""
-        rng, count = np.random.default_rng(0), sampler.graph.node_counts[sampler.seed_type]
+        rng = np.random.default_rng(0)
+        count = sampler.graph.node_counts[sampler.seed_type]
         trials = [
             counts_in(sampler.sample(s)) for s in rng.integers(count, size=(_TRIAL_PACKS, seeds))
         ]
@@ -45,11 +46,15 @@ class Budget:
             yield pack
 
     def _largest_pack(self, seeds: np.ndarray) -> Subgraph:
-        fitting, too_many, count, best = 0, len(seeds) + 1, len(seeds), None
+        fitting = 0
+        too_many = len(seeds) + 1
+        count = len(seeds)
+        best = None
         while fitting < count:
             subgraph = self.sampler.sample(seeds[:count])
             if all(used <= self.limits[key] for key, used in counts_in(subgraph).items()):
-                fitting, best = count, subgraph
+                fitting = count
+                best = subgraph
             else:
                 too_many = count
             count = (fitting + too_many) // 2

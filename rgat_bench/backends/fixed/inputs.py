@@ -20,9 +20,12 @@ _WORDS_PER_SCORE = 4  # 32 bits each: the score, its exponential, its weight and
 
 class PaddedInputs:
     def __init__(self, model: Model, limits: Counts) -> None:
-        network, self._limits = model.frozen_network(), limits
-        self._types, self._seed_type = list(model.schema.widths), model.schema.seed_type
-        self._width, self._depth = max(model.schema.widths.values()), len(network.layers)
+        network = model.frozen_network()
+        self._limits = limits
+        self._types = list(model.schema.widths)
+        self._seed_type = model.schema.seed_type
+        self._width = max(model.schema.widths.values())
+        self._depth = len(network.layers)
         self._network = network
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
         self._convolutions: list[tuple[Relation, int]] = [
@@ -44,7 +47,8 @@ class PaddedInputs:
         """Fills the inputs. Unused rows keep stale values, which only padding edges read."""
         tensors = iter(inputs)
         for name in self._types:
-            ids, table = torch.from_numpy(pack.nodes[name]), features[name]
+            ids = torch.from_numpy(pack.nodes[name])
+            table = features[name]
             next(tensors)[: len(ids), : table.width] = table.read(ids, inputs[0].dtype)
         for relation, hops in self._convolutions:
             padding = (
@@ -53,15 +57,19 @@ class PaddedInputs:
             )
             for ends, last_row in zip(pack.edge_index(relation, hops), padding, strict=True):
                 values = next(tensors).numpy()
-                values[: len(ends)], values[len(ends) :] = ends, last_row
+                values[: len(ends)] = ends
+                values[len(ends) :] = last_row
 
     def plan(self) -> dict[str, Any]:
         """Describes `PaddedRGAT` in tensors and plain values, which any torch version can load."""
-        network, names, layers = self._network, self._types, list[dict[str, Any]]()
+        network = self._network
+        names = self._types
+        layers = list[dict[str, Any]]()
         (attention_slope,) = _attention_slopes(network)
         for hops, layer in network.with_hops():
             live = [relation for relation, within in self._convolutions if within == hops]
-            terms, heads = relation_terms(layer), layer[self._seed_type].heads
+            terms = relation_terms(layer)
+            heads = layer[self._seed_type].heads
             layers.append(
                 {
                     "rows": [self._rows(name, hops) for name in names],
@@ -87,13 +95,16 @@ class PaddedInputs:
         PopTorch joins gathers and scatters of one shape into one operation. So a convolution's
         heads are live together, as are a layer's convolutions with equal numbers of edges.
         """
-        update, first = self._network.layers[0][self._seed_type], self._depth - 1
-        heads, hidden = update.heads, len(update.bias)
+        update = self._network.layers[0][self._seed_type]
+        first = self._depth - 1
+        heads = update.heads
+        hidden = len(update.bias)
         values = self._parameters + 2 * hidden * sum(self._rows(n, first) for n in self._types)
         values += int(np.prod(self.output_shape))
         groups: Counter[tuple[int, int]] = Counter()
         for relation, hops in self._convolutions:
-            edges, targets = self._limits[relation, hops], self._rows(relation.target, hops)
+            edges = self._limits[relation, hops]
+            targets = self._rows(relation.target, hops)
             width = self._width if hops == first else hidden
             values += 2 * heads * width  # the folded attention vectors
             rows = edges + heads * (edges + targets)  # gathered, weighted and summed

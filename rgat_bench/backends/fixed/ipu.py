@@ -73,7 +73,8 @@ class PopTorchBackend(PackedBackend):
         dtype = DTYPES[workload.dtype]
         budget, padded_inputs = _within_memory(workload, dtype)
         iterations, replicas = options.get("ipu_iterations", 1), options.get("ipu_replicas", 1)
-        count, memory = iterations * replicas, os.memfd_create("rgat-bench")
+        count = iterations * replicas
+        memory = os.memfd_create("rgat-bench")
         parts = [*padded_inputs.inputs(dtype), (padded_inputs.output_shape, dtype)]
         buffers = [([count * rows, *rest], kind) for (rows, *rest), kind in parts]
         try:
@@ -124,7 +125,8 @@ class PopTorchBackend(PackedBackend):
         try:
             kind, _, text = self._connection.recv_bytes().decode().partition(":")
         except (EOFError, ConnectionError):
-            kind, text = "failed", f"it ended with status {self._worker.wait()}"
+            kind = "failed"
+            text = f"it ended with status {self._worker.wait()}"
         if kind == "ok":
             return text
         self.close()
@@ -135,7 +137,9 @@ class PopTorchBackend(PackedBackend):
 
 def _within_memory(workload: Workload, dtype: torch.dtype) -> tuple[Budget, PaddedInputs]:
     given = workload.options.get("pack_seeds")
-    seeds, room, refusal = given or PACK_SEEDS, _USABLE_SHARE * _IPU_BYTES, ""
+    seeds = given or PACK_SEEDS
+    room = _USABLE_SHARE * _IPU_BYTES
+    refusal = ""
     while seeds:
         budget, padded_inputs = lay_out(workload, seeds)
         if (needed := padded_inputs.device_bytes(dtype)) <= room:

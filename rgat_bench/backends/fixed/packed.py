@@ -43,8 +43,10 @@ class PackedBackend(Backend):
         slots: list[list[Tensor]],
     ) -> None:
         """Each slot holds the zeroed inputs of one of the packs that `compute` runs in a call."""
-        self._workload, self._budget = workload, budget
-        self._padded_inputs, self._slots = padded_inputs, slots
+        self._workload = workload
+        self._budget = budget
+        self._padded_inputs = padded_inputs
+        self._slots = slots
         self._features = workload.stored_features()
         self._real: Counter = Counter()
         self._packs = 0
@@ -54,7 +56,8 @@ class PackedBackend(Backend):
         """Returns the logits of every slot, concatenated."""
 
     def predict(self, seeds: np.ndarray) -> Tensor:
-        packs, timed = self._budget.packs(seeds), self._workload.stopwatch
+        packs = self._budget.packs(seeds)
+        timed = self._workload.stopwatch
         logits: list[Tensor] = []
         while True:
             with timed("sample"):

@@ -21,23 +21,29 @@ class PaddedRGAT(nn.Module):
 
     def __init__(self, plan: dict[str, Any]) -> None:
         super().__init__()
-        self.type_count, self.seed_type = plan["type_count"], plan["seed_type"]
+        self.type_count = plan["type_count"]
+        self.seed_type = plan["seed_type"]
         self.layers = nn.ModuleList(_Layer(layer) for layer in plan["layers"])
-        self.weight, self.bias = nn.Parameter(plan["weight"]), nn.Parameter(plan["bias"])
+        self.weight = nn.Parameter(plan["weight"])
+        self.bias = nn.Parameter(plan["bias"])
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        h, start = list(inputs[: self.type_count]), self.type_count
+        h = list(inputs[: self.type_count])
+        start = self.type_count
         for layer in self.layers:
             end = start + 2 * len(layer.ends)  # type: ignore[arg-type]
-            h, start = layer(h, inputs[start:end]), end
+            h = layer(h, inputs[start:end])
+            start = end
         return linear(h[self.seed_type], self.weight, self.bias)
 
 
 class _Layer(nn.Module):
     def __init__(self, plan: dict[str, Any]) -> None:
         super().__init__()
-        self.slope, slope = plan["activation_slope"], plan["attention_slope"]
-        self.rows, self.ends = plan["rows"], plan["ends"]
+        self.slope = plan["activation_slope"]
+        slope = plan["attention_slope"]
+        self.rows = plan["rows"]
+        self.ends = plan["ends"]
         self.biases = nn.Parameter(plan["biases"])
         self.convolutions = nn.ModuleList(_Convolution(slope, *w) for w in plan["weights"])
 
@@ -45,7 +51,8 @@ class _Layer(nn.Module):
         out = [self.biases[kind].expand(count, -1) for kind, count in enumerate(self.rows)]
         for number, convolution in enumerate(self.convolutions):
             source, target = self.ends[number]
-            u, v = edges[2 * number].long(), edges[2 * number + 1].long()
+            u = edges[2 * number].long()
+            v = edges[2 * number + 1].long()
             out[target] = out[target] + convolution(h[source], h[target][: self.rows[target]], u, v)
         return out if self.slope == 1 else [leaky_relu(rows, self.slope) for rows in out]
 
@@ -62,7 +69,8 @@ class _Convolution(nn.Module):
         rows = sources.index_select(0, u)
         scores = linear(rows, self.left) + linear(targets, self.right).index_select(0, v)
         shares = _softmax_by_target(leaky_relu(scores.float(), self.slope), v, targets.shape[0])
-        shares, heads = shares.to(rows.dtype), []
+        shares = shares.to(rows.dtype)
+        heads = []
         for head in range(shares.shape[1]):
             total = _sum_by_target(rows * shares[:, head, None], v, targets.shape[0])
             heads.append(linear(total, self.weights[head]))
@@ -70,7 +78,8 @@ class _Convolution(nn.Module):
 
 
 def _softmax_by_target(scores: Tensor, v: Tensor, target_count: int) -> Tensor:
-    zeros, index = scores.new_zeros(target_count, scores.shape[1]), v[:, None].expand_as(scores)
+    zeros = scores.new_zeros(target_count, scores.shape[1])
+    index = v[:, None].expand_as(scores)
     largest = zeros.scatter_reduce(0, index, scores, "amax", include_self=False)
     powers = (scores - largest.index_select(0, v)).exp()
     return powers / _sum_by_target(powers, v, target_count).index_select(0, v)

@@ -31,7 +31,9 @@ class StaticBackend(PackedBackend):
     )
 
     def __init__(self, workload: Workload) -> None:
-        options, dtype, on_gpu = workload.options, DTYPES[workload.dtype], is_gpu(workload.device)
+        options = workload.options
+        dtype = DTYPES[workload.dtype]
+        on_gpu = is_gpu(workload.device)
         budget, padded_inputs = lay_out(workload, options.get("pack_seeds") or PACK_SEEDS)
         inputs = [
             torch.zeros(size, dtype=kind, pin_memory=on_gpu)

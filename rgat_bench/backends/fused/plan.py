@@ -27,7 +27,8 @@ class LayerSizes(NamedTuple):
 def gpu_projects_first(edges: Adjacency, sizes: LayerSizes) -> bool:
     """Chooses the order once, from a typical batch, on a GPU, where memory traffic dominates."""
     offsets, sources = edges
-    senders, targets = np.count_nonzero(np.bincount(sources)), len(offsets) - 1
+    senders = np.count_nonzero(np.bincount(sources))
+    targets = len(offsets) - 1
     product = 2 * sizes.inputs * sizes.hidden / _OPERATIONS_PER_BYTE[sizes.value_bytes]
     projected = sizes.hidden * max(2, sizes.value_bytes)  # 8-bit products are written in 16
     sums = sizes.heads * sizes.inputs * sizes.value_bytes

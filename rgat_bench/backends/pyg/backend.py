@@ -30,6 +30,7 @@ from rgat_bench.host.machine import free_memory, has_private_limit
 from rgat_bench.importing.allocations import Allocations
 from rgat_bench.importing.plans import NetworkPlan, SubgraphPlan, WholeGraphPlan
 from rgat_bench.importing.whole_graph import APPROXIMATE
+from rgat_bench.network.copies import COPY
 from rgat_bench.network.description import ALL_OPERATIONS
 from rgat_bench.network.interpreter import RowsByType
 from rgat_bench.records.results import Optimisation
@@ -41,7 +42,7 @@ _MAX_GPU_THREADS = 8  # the others sample meanwhile, on the CPU
 _ON_CPU = Capabilities(
     dtypes=FLOAT_FORMATS,
     feature_dtypes=FEATURE_FORMATS,
-    operations=ALL_OPERATIONS,
+    operations={*ALL_OPERATIONS, COPY},
     shards_features=True,
 )
 
@@ -49,7 +50,8 @@ _ON_CPU = Capabilities(
 class PygBackend(SubgraphBackend):
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._model, self._sampler = _model_of(workload), workload.sampler
+        self._model = _model_of(workload)
+        self._sampler = workload.sampler
         self._description = {"torch_geometric": torch_geometric.__version__}
         self._optimisations: list[Optimisation] = []
         self._gpu_samplers = None
@@ -66,7 +68,8 @@ class PygBackend(SubgraphBackend):
             threads = min(workload.threads, _MAX_GPU_THREADS)
             self.concurrency = _STREAMS + 1 if self._gpu_samplers else threads
         else:
-            self._features, self.reads_features_in_place = workload.stored_features(), True
+            self._features = workload.stored_features()
+            self.reads_features_in_place = True
         self._streams = Pool(
             BatchStream(workload.device, workload.stopwatch) for _ in range(_STREAMS)
         )
@@ -118,7 +121,8 @@ class PygBackend(SubgraphBackend):
 
     def _whole_graph_forward(self) -> Callable[[PygBatch], Tensor]:
         """Has its own copy of the model and its own stream, since batches run beside it."""
-        workload, features = self._workload, self._features
+        workload = self._workload
+        features = self._features
         model = _model_of(workload)
 
         def forward(batch: PygBatch) -> Tensor:
@@ -195,7 +199,8 @@ def _run(
     stream: BatchStream,
 ) -> Tensor:
     with stream.stage("fetch"):
-        batch, dtype = batch.to(workload.device), DTYPES[workload.dtype]
+        batch = batch.to(workload.device)
+        dtype = DTYPES[workload.dtype]
         x = {name: features[name].read(ids, dtype) for name, ids in batch.nodes.items()}
     with stream.stage("infer"):
         return model(batch, x)
@@ -207,7 +212,8 @@ def _require(size: int) -> None:
 
 
 def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
-    model, dtype = workload.model, DTYPES[workload.dtype]
+    model = workload.model
+    dtype = DTYPES[workload.dtype]
     if isinstance(model, WholeGraphPlan):
         whole = model.prepared(workload.device, dtype)
         return lambda batch, x: whole.run(x)[batch.seeds]

@@ -23,10 +23,13 @@ from rgat_bench.sampling.kernels import ID_MASK
 class GpuSamplers(Pool[Callable[[np.ndarray], PygBatch]]):
     def __init__(self, workload: Workload, count: int) -> None:
         """The samplers and the graph may take half of the GPU's memory."""
-        sampler, device, batch = workload.sampler, workload.device, workload.max_batchsize
+        sampler = workload.sampler
+        device = workload.device
+        batch = workload.max_batchsize
         if obstacle := gpu_fanout_obstacle(sampler.fanouts):  # a checkpoint may have them
             raise InputError(f"{obstacle}; leave out --sampler gpu")
-        capacity, counter = Capacity.of(sampler, batch), Buffers("meta")
+        capacity = Capacity.of(sampler, batch)
+        counter = Buffers("meta")
         GpuSampler(sampler, {}, capacity, counter)
         if (room := memory_budget(workload) // 2 - count * counter.bytes) < 0:
             raise InputError(

@@ -9,6 +9,7 @@ from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from rgat_bench.backends.streams import pinned
 from rgat_bench.errors import InputError
 from rgat_bench.graph.topology import Relation
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Aggregator, Network, Term
 from rgat_bench.network.edges import TermEdges, term_edges
 from rgat_bench.network.interpreter import RowsByType, input_tables, plain_term, run_network
@@ -60,7 +61,8 @@ class PygModel:
     """A term for which PyG has no layer here is computed by the plain interpreter."""
 
     def __init__(self, network: Network, seed_type: str) -> None:
-        self._network, self._seed_type = network, seed_type
+        self._network = network
+        self._seed_type = seed_type
         terms = (term for update in network.updates(seed_type).values() for term in update.terms)
         self._layers = {id(term): _stock_layer(term) for term in terms}
 
@@ -81,7 +83,7 @@ class PygModel:
 def _stock_layer(term: Term) -> nn.Module | None:
     """The interpreter applies the bias and the root weight."""
     outputs, inputs = term.weights.shape
-    if term.edges.operations():
+    if term.edges.operations() or isinstance(term.weights, Copy):
         return None
     match term.aggregator:
         case Aggregator.ATTENTION if attention := term.attention:

@@ -20,13 +20,15 @@ _BYTES_PER_EDGE = 32  # an edge index, and the two rows that it is made from
 
 class WholePass:
     def __init__(self, workload: Workload, forward: Callable[[PygBatch], Tensor]) -> None:
-        self._workload, self._forward = workload, forward
+        self._workload = workload
+        self._forward = forward
         self._needed_bytes: int | None = None
         """Is known once a pass has been watched to its end."""
 
     def is_less_work(self, seeds: np.ndarray) -> bool:
         """Counts nodes and edges. One batch of evenly spaced seeds stands for all."""
-        sampler, size = self._workload.sampler, self._workload.max_batchsize
+        sampler = self._workload.sampler
+        size = self._workload.max_batchsize
         whole = _size(sampler.graph.node_counts, sampler.graph.adjacency)
         if len(seeds) >= sampler.graph.node_counts[sampler.seed_type]:
             return True
@@ -42,7 +44,8 @@ class WholePass:
             raise MemoryError(str(error)) from None
 
     def _every_node(self) -> Tensor:
-        at_first, needed = free_memory(), 0
+        at_first = free_memory()
+        needed = 0
 
         def require(size: int) -> None:
             nonlocal needed

@@ -40,9 +40,11 @@ def fetch_source(name: str, root: Path, mirrors: tuple[str, ...] | None) -> Path
 
 
 def _fetch_all(source: Source, mirrors: tuple[str, ...], folder: Path) -> None:
-    wanted, needed = {}, source.unpacked_bytes
+    wanted = {}
+    needed = source.unpacked_bytes
     for name, md5 in source.files.items():
-        file, urls = folder / name, [f"{mirror.rstrip('/')}/{name}" for mirror in mirrors]
+        file = folder / name
+        urls = [f"{mirror.rstrip('/')}/{name}" for mirror in mirrors]
         if file.exists():
             _check_existing(file, md5, urls)
             continue
@@ -109,7 +111,8 @@ def size_at(urls: Sequence[str]) -> int:
 
 
 def fetch(urls: Sequence[str], file: Path, md5: str | None) -> None:
-    partial, failures = partial_of(file), []
+    partial = partial_of(file)
+    failures = []
     partial.parent.mkdir(parents=True, exist_ok=True)
     partial.touch()
     for url in urls:
@@ -155,8 +158,11 @@ def _append(url: str, partial: Path) -> None:
         resumes = reply.status_code == HTTPStatus.PARTIAL_CONTENT
         if resumes and not span.startswith(f"bytes {have}-"):
             raise _BadMirrorError(f"it sent {span!r} when asked for byte {have} on")
-        length, got, start = int(reply.headers.get("Content-Length", 0)), 0, time.monotonic()
-        first, task = have * resumes, f"{partial.parent.name}/{partial.stem}"
+        length = int(reply.headers.get("Content-Length", 0))
+        got = 0
+        start = time.monotonic()
+        first = have * resumes
+        task = f"{partial.parent.name}/{partial.stem}"
         with partial.open("ab" if resumes else "wb") as stream:
             for block in reply.iter_content(_BLOCK_BYTES):
                 got += stream.write(block)

@@ -72,7 +72,9 @@ def _reach_last_target(pairs: np.ndarray, targets: int) -> None:
 
 def _draw_ranks(count: int, skew: float, size: int, rng: np.random.Generator) -> np.ndarray:
     """Draws by inverting the weight's integral. Rank r gets the area from r - 0.5 to r + 0.5."""
-    low, high, draws = _RANK_OFFSET - 0.5, _RANK_OFFSET - 0.5 + count, rng.random(size)
+    low = _RANK_OFFSET - 0.5
+    high = _RANK_OFFSET - 0.5 + count
+    draws = rng.random(size)
     if skew == 1:
         points = low * (high / low) ** draws
     else:

@@ -60,7 +60,8 @@ def write_graph(root: Path, recipe: GraphRecipe) -> Path:
 
 
 def _check_space(folder: Path, recipe: GraphRecipe) -> None:
-    counts, dtype = recipe.node_counts, DTYPES[recipe.feature_dtype]
+    counts = recipe.node_counts
+    dtype = DTYPES[recipe.feature_dtype]
     features = row_bytes(recipe.features, dtype) * sum(counts.values())
     needed = features + 16 * (_edge_total(recipe) + counts["paper"])
     remedy = "; --feature-dtype int8 makes the features smaller" if dtype.itemsize > 1 else ""
@@ -78,7 +79,8 @@ def _write_edges(
     counts = recipe.node_counts
     classes = {n: rng.integers(recipe.classes, size=counts[n]).astype(np.int16) for n in counts}
     write = write_streamed_edges if recipe.shape == "full" else write_tabled_edges
-    written, report = 0, timed_progress("Generating edges")
+    written = 0
+    report = timed_progress("Generating edges")
     for relation in STORED_RELATIONS:
         source, name, target = relation
         file = folder / folder_name(relation) / "edge_index.npy"
@@ -95,7 +97,8 @@ def _write_features(
 ) -> None:
     centres = rng.standard_normal((recipe.classes, recipe.features), np.float32)
     centres *= _CENTRE_LENGTH / np.linalg.norm(centres, axis=1, keepdims=True)
-    written, total = 0, sum(map(len, classes.values()))
+    written = 0
+    total = sum(map(len, classes.values()))
     report = timed_progress("Generating features")
     for node_type, node_classes in classes.items():
         for rows in _write_rows(folder / node_type, recipe, centres, node_classes, rng):
@@ -112,7 +115,8 @@ def _write_rows(
     """Writes one node type's features, and yields the number of rows in each piece."""
     folder.mkdir()
     row_file, scale_file = encoded_files(folder, recipe.feature_dtype)
-    dtype, shape = DTYPES[recipe.feature_dtype], (len(classes), recipe.features)
+    dtype = DTYPES[recipe.feature_dtype]
+    shape = (len(classes), recipe.features)
     with ExitStack() as files:
         rows = files.enter_context(array_file(row_file, stored_type(dtype), shape))
         if dtype.itemsize == 1:
@@ -149,7 +153,8 @@ def _write_labels_and_split(
 ) -> None:
     for class_count, name in LABEL_FILES.items():
         np.save(folder / "paper" / name, (labels % class_count).astype(np.float32))
-    papers, validation = len(labels), recipe.validation_papers
+    papers = len(labels)
+    validation = recipe.validation_papers
     order = Shuffle(papers, rng) if recipe.shape == "full" else rng.permutation(papers).take
     end = min(papers, validation + max(1, int(0.6 * papers)))
     torch.save(torch.from_numpy(order(np.arange(validation))), folder / "val_idx.pt")

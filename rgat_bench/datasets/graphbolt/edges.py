@@ -22,11 +22,13 @@ _SHORTEST_LINE = len("0,0\n")
 
 
 def edge_source(folder: Path, edges: Edges, counts: dict[str, int]) -> EdgeSource:
-    file, relation = folder / edges.path, edges.type
+    file = folder / edges.path
+    relation = edges.type
     origin: dict[str, Any] = {"files": fingerprint(file)}
     if edges.format == "numpy":
         array = _mapped_edges(file)
-        max_edges, read = array.shape[1], pieces_of(*array)
+        max_edges = array.shape[1]
+        read = pieces_of(*array)
     else:
         table = Table.open(file, _columns_for(relation))
         max_edges = file.stat().st_size // _SHORTEST_LINE + 1

@@ -38,7 +38,8 @@ _LABELS = re.compile(r"(node_)?(labels?|y|class(es)?|targets?)|.*_(mask|labels?)
 class GraphBoltDataset(PreparedDataset):
     def __init__(self, path: Path, preparation: Preparation, selection: Selection) -> None:
         self._file = path if path.is_file() else path / GRAPHBOLT_METADATA
-        self._folder, self._metadata = self._file.parent, read_metadata(self._file)
+        self._folder = self._file.parent
+        self._metadata = read_metadata(self._file)
         super().__init__(self._folder, preparation, self._file.name)
         counts = {nodes.type: nodes.num for nodes in self._metadata.graph.nodes}
         self._check_types(counts)
@@ -144,7 +145,8 @@ class GraphBoltDataset(PreparedDataset):
         return digest.hexdigest()
 
     def _check_types(self, counts: dict[str, int]) -> None:
-        nodes, edges = self._metadata.graph.nodes, self._metadata.graph.edges
+        nodes = self._metadata.graph.nodes
+        edges = self._metadata.graph.edges
         if not edges or len(counts) < len(nodes) or len({e.type for e in edges}) < len(edges):
             raise InputError(f"{self._file} must list edges, and each type of node or edge once")
         used = [end for each in edges for end in (each.type.source, each.type.target)]
@@ -172,7 +174,8 @@ class GraphBoltDataset(PreparedDataset):
         )
 
     def _feature_source(self, feature: Feature) -> FeatureSource:
-        file, values = self._folder / feature.path, read_array(self._file, feature)
+        file = self._folder / feature.path
+        values = read_array(self._file, feature)
         count = self._counts[feature.type]
         if values.shape[:1] != (count,) or values.ndim > 2 or 0 in values.shape[1:]:
             raise InputError(f"{file} has shape {values.shape}, not ({count}, features)")

@@ -83,10 +83,8 @@ class _EdgeFiles:
             raise InputError(f"{self.files[0]} does not rise from 0 to {len(others):,}")
         for start in range(0, len(others), size):
             positions = np.arange(start, min(start + size, len(others)), dtype=offsets.dtype)
-            grouped, piece = (
-                np.searchsorted(offsets, positions, "right") - 1,
-                others[start : start + size],
-            )
+            grouped = np.searchsorted(offsets, positions, "right") - 1
+            piece = others[start : start + size]
             yield (piece, grouped) if self.layout == "CSC" else (grouped, piece)
 
 
@@ -107,7 +105,8 @@ def _source(stored: _EdgeFiles, relation: Relation) -> EdgeSource:
 
 
 def feature_files(folder: Path, dtype: str | None) -> dict[str, FeatureFile]:
-    found, width = {}, None
+    found = {}
+    width = None
     # The small types come first because they have headers, which give the width of the rest.
     for node_type in reversed(NODE_TYPES):
         found[node_type] = _open(folder / node_type, dtype, width or OFFICIAL_WIDTH)
@@ -137,7 +136,8 @@ def _open(folder: Path, dtype: str | None, width: int) -> FeatureFile:
 
 def _map_encoded(folder: Path, dtype: str) -> FeatureFile:
     file, scale_file = encoded_files(folder, dtype)
-    values, scales = np.asarray(map_array(file)), None
+    values = np.asarray(map_array(file))
+    scales = None
     if values.dtype != stored_type(DTYPES[dtype]) or not values.flags.c_contiguous:
         raise InputError(f"{file} does not hold {dtype} rows as `generate` writes them")
     if values.itemsize == 1:

@@ -100,7 +100,8 @@ def _one_for_each_paper(labels: np.ndarray, file: Path, features: FeatureFile) -
 
 def _may_be_truncated(papers: FeatureFile) -> bool:
     """A file without a header does not state its length, but the citations show a missing end."""
-    count, has_header = len(papers.values), papers.file.stat().st_size > papers.values.nbytes
+    count = len(papers.values)
+    has_header = papers.file.stat().st_size > papers.values.nbytes
     if has_header or count in LARGE_PAPERS.values():
         return False
     citations = papers.file.parents[1] / folder_name(CITES) / "edge_index.npy"

@@ -1,1 +1,1 @@
-"""Compares a backend's answers with the plain model in float64."""
+"""Compares a backend's answers with the reference model in float64."""

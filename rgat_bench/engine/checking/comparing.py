@@ -59,8 +59,10 @@ class Comparer(NamedTuple):
 
     def _compare(self, seeds: np.ndarray, output: Tensor, drawn: list[_Draw]) -> Comparison:
         whole = self.sampler.sample(seeds)
-        places, classes = self.oracle.places_to_compare(whole), self.oracle.classes
-        found, compared = _well_formed(output, len(seeds), classes)[places], seeds[places]
+        places = self.oracle.places_to_compare(whole)
+        classes = self.oracle.classes
+        found = _well_formed(output, len(seeds), classes)[places]
+        compared = seeds[places]
         # A backend may split its batch, or try several splits. Any that it drew may be the one.
         seen = [(ids, subgraph) for ids, subgraph in reversed(drawn) if np.isin(ids, seeds).all()]
         saw_draws = bool(seen) and np.isin(seeds, np.concatenate([ids for ids, _ in seen])).all()
@@ -140,7 +142,8 @@ def _well_formed(output: Tensor, seeds: int, classes: int) -> Tensor:
 @contextmanager
 def _watching(sampler: NeighbourSampler) -> Iterator[list[_Draw]]:
     """Notes the seeds and the result of each call of this one sampler."""
-    drawn, sample = [], sampler.sample
+    drawn = []
+    sample = sampler.sample
 
     def noted(seeds: np.ndarray) -> Subgraph:
         subgraph = sample(seeds)

@@ -1,7 +1,7 @@
 """Checks, on the user's own graph, that kernels compiled for this device give the model's answers.
 
-It answers one full batch on every thread at once, each in another order. So the plain model and the
-CPU's sampler work only once, and threads that share a buffer by mistake still show.
+It answers one full batch on every thread at once, each in another order. So the reference model and
+the CPU's sampler work only once, and threads that share a buffer by mistake still show.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -24,14 +24,17 @@ from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Graph
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
-_COMPARED = 4  # at the official size, the plain model takes a CPU a fraction of a second for each
+_COMPARED = (
+    4  # at the official size, the reference model takes a CPU a fraction of a second for each
+)
 _MARGIN = 2  # a fault is far beyond the tolerance, and `verify` judges what is near it
 
 
 def require_agreement(
     choices: Choices, workload: Workload, backend: Backend, tolerance: float
 ) -> None:
-    dataset, size = choices.source, workload.max_batchsize
+    dataset = choices.source
+    size = workload.max_batchsize
     hubs = hubs_for(workload.sampler.graph, workload.sampler.seed_type)[:size]
     seeds = np.resize(evenly_spaced(dataset.node_counts[workload.sampler.seed_type], size), size)
     seeds[: len(hubs)] = hubs
@@ -51,10 +54,11 @@ def require_agreement(
         comparer_for(backend, workload, oracle, tolerance).sampler.sample(seeds), places
     )
     compared = Comparison(seeds, places, first[places], expected, saw_draws=False)
-    typical, what = typical_logit([compared]), f"{choices.backend_name} on {workload.device}"
+    typical = typical_logit([compared])
+    what = f"{choices.backend_name} on {workload.device}"
     if (errors := relative_errors(compared, typical)).max() > _MARGIN * tolerance:
         raise KernelError(
-            f"{what} differs from the plain model for {workload.sampler.seed_type} "
+            f"{what} differs from the reference model for {workload.sampler.seed_type} "
             f"{seeds[places[int(errors.argmax())]]}, by {errors.max():.2g} of its largest logit"
         )
     if first.ndim == 1:  # a class may change with the rounding
@@ -67,10 +71,8 @@ def require_agreement(
 
 def hubs_for(graph: Graph, seed_type: str) -> list[int]:
     """Returns the seed type's largest hub, and a neighbour of the graph's if that is another's."""
-    found, by_size = (
-        [],
-        sorted(graph.adjacency, key=graph.largest_degrees.__getitem__, reverse=True),
-    )
+    found = []
+    by_size = sorted(graph.adjacency, key=graph.largest_degrees.__getitem__, reverse=True)
     if own := [relation for relation in by_size if relation.target == seed_type]:
         found.append(graph.hubs[own[0]])
     largest = by_size[0]

@@ -53,7 +53,8 @@ def format_fault(
     choices: Choices, workload: Workload, backend: Backend, plain: Model | None = None
 ) -> str | None:
     """Says what the formats do to the answers, if it is more than their tolerance allows."""
-    dataset, dtype = choices.source, choices.config.dtype
+    dataset = choices.source
+    dtype = choices.config.dtype
     is_timing_only = choices.given.model.random_weights or choices.backend_name == NULL_BACKEND
     is_narrow = dtype != "fp32" or dataset.is_converted or dataset.witnesses()
     if dataset.is_igbh or is_timing_only or not is_narrow:
@@ -81,7 +82,8 @@ def _damage(
     choices: Choices, workload: Workload, backend: Backend, plain: Model, seeds: np.ndarray
 ) -> str | None:
     """A plug-in's own arithmetic is for `verify` to judge, so here only its rows are."""
-    dataset, size = choices.source, workload.max_batchsize
+    dataset = choices.source
+    size = workload.max_batchsize
     oracle = oracle_for(plain, dataset, given_rows(dataset))
     if choices.backend_name not in BUILT_IN:
         if any(isinstance(table, PlainView) for table in workload.features.values()):

@@ -1,4 +1,4 @@
-"""Computes the plain model's logits in float64, on a given subgraph and in bounded memory."""
+"""Computes the reference model's logits in float64, on a given subgraph and in bounded memory."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,8 +27,11 @@ class Oracle:
         self, model: Model, features: Mapping[str, RowReader], every_node: Tensor | None = None
     ) -> None:
         """`every_node` has the logits of a pass over the whole graph, which need no subgraph."""
-        self._model, self._schema, self._features = model, model.schema, dict(features)
-        self.classes, self._every_node = model.shape.classes, every_node
+        self._model = model
+        self._schema = model.schema
+        self._features = dict(features)
+        self.classes = model.shape.classes
+        self._every_node = every_node
         self._values_at_once = affordable_values(_VALUES_AT_ONCE)
 
     @property
@@ -65,7 +68,8 @@ class Oracle:
 
     def _values(self, subgraph: Subgraph) -> int:
         edges = sum(len(sources) for _, sources in subgraph.edges.values())
-        widths, widest = self._schema.widths, self._model.widest_row
+        widths = self._schema.widths
+        widest = self._model.widest_row
         rows = (len(ids) * max(widths[name], widest) for name, ids in subgraph.nodes.items())
         return sum(rows) + _VALUES_PER_EDGE * edges
 

@@ -25,7 +25,8 @@ _PIECES_AHEAD = 2  # bounds the space that one reply takes in Ray's object store
 
 
 def ray_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
-    settings, threads = choices.given.scale, choices.given.machine.threads
+    settings = choices.given.scale
+    threads = choices.given.machine.threads
     ray = _connect(settings.ray_address or "")
     on_gpus = is_gpu(choices.device)
     offered = (node["Resources"] for node in ray.nodes() if node["Alive"])
@@ -38,7 +39,8 @@ def ray_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
     if count * cpus > sum(node.get("CPU", 0) for node in nodes) or not group.wait(
         _PLACEMENT_SECONDS
     ):
-        free, gpu = ray.available_resources(), " and a GPU" if on_gpus else ""
+        free = ray.available_resources()
+        gpu = " and a GPU" if on_gpus else ""
         raise InputError(
             f"Ray cannot place {count} workers of {cpus} CPUs{gpu} each; "
             f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
@@ -84,7 +86,9 @@ def _connect(address: str) -> Any:
 
 class _RayWorker(RemoteWorker):
     def __init__(self, actor: Any, name: str, node: str) -> None:
-        self.actor, self.name, self.node = actor, name, node
+        self.actor = actor
+        self.name = name
+        self.node = node
 
     def call(self, method: str, *arguments: object) -> Any:
         return _result(getattr(self.actor, method).remote(*arguments))

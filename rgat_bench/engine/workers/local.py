@@ -27,11 +27,13 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def local_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
-    count, threads = choices.given.scale.workers or 1, choices.given.machine.threads
+    count = choices.given.scale.workers or 1
+    threads = choices.given.machine.threads
     groups = core_groups(allowed_cpus(), count)
     if threads and threads > len(groups[-1]):
         raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
-    on_gpus, scale = is_gpu(choices.device), choices.given.scale
+    on_gpus = is_gpu(choices.device)
+    scale = choices.given.scale
     gpus = min(count, torch.cuda.device_count()) if on_gpus else count
     if count > gpus and not scale.shard_features:  # shards may share a card, to try them out
         raise InputError(f"--workers {count} needs as many GPUs, and there are {gpus}")

@@ -55,7 +55,8 @@ class WorkerPool:
         gpu_count: int | None = None,
     ) -> None:
         """`gpu_count` is for workers that may share GPUs."""
-        self.workers, self._stopwatch = workers, stopwatch
+        self.workers = workers
+        self._stopwatch = stopwatch
         self._failures: list[Exception] = []
         self._busy_threads: set[int] = set()
         own = [_worker_options(choices) | {"threads": count} for count in threads]
@@ -68,7 +69,8 @@ class WorkerPool:
                     f"{worker.name} and the driver differ in their {' and '.join(differing)}"
                 )
         systems = {w.node: system for w, (_, system) in zip(workers, opened, strict=True) if w.node}
-        self._nodes, self.worker_count = list(systems.values()), len(workers)
+        self._nodes = list(systems.values())
+        self.worker_count = len(workers)
         self._gpu_count = (gpu_count or len(workers)) if is_gpu(choices.device) else 0
         started = self._call_all("start", lambda n: [shardings[n] if shardings else None])
         concurrencies = [each.concurrency for each in started]
@@ -82,7 +84,8 @@ class WorkerPool:
             for w, n in zip(workers, concurrencies, strict=True)
             if turn < n
         ]
-        self.concurrency, self._free = len(slots), Pool(slots)
+        self.concurrency = len(slots)
+        self._free = Pool(slots)
 
     def answer_batch(self, batch: Batch) -> np.ndarray:
         """In a pass, each worker computes its share of the nodes."""

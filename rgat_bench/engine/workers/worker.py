@@ -33,10 +33,8 @@ class Abilities(NamedTuple):
 class Worker:
     def open(self, options: dict[str, Any]) -> tuple[dict[str, str | None], dict[str, str]]:
         """Makes the choices, and returns its identity and a description of this machine."""
-        self._memory, self._choices = (
-            PeakMemory(),
-            resolve(EngineSettings.of(options), owns_process=True),
-        )
+        self._memory = PeakMemory()
+        self._choices = resolve(EngineSettings.of(options), owns_process=True)
         return self._choices.identity(), describe_system(self._choices.config.device)
 
     def start(self, sharding: Sharding | None) -> Abilities:

@@ -59,7 +59,8 @@ def write_table(
     count, width = shape
     safe_point = folder / SAFE_POINT
     done = int(safe_point.read_text()) if safe_point.exists() else 0
-    row_bytes, piece = width * dtype.itemsize, max(1, _PIECE_VALUES // width)
+    row_bytes = width * dtype.itemsize
+    piece = max(1, _PIECE_VALUES // width)
     if columns:
         write_array(folder / COLUMNS, torch.stack(columns).numpy())
     yield done * row_bytes

@@ -40,7 +40,9 @@ def checksum_of_folders(folders: Iterable[Path]) -> int:
 
 def damaged_files(files: Iterable[Path], seconds: float = math.inf) -> set[Path]:
     """Returns the files that differ from their checksums, as far as `seconds` allows checking."""
-    deadline, damaged, blocks = time.monotonic() + seconds, set(), []
+    deadline = time.monotonic() + seconds
+    damaged = set()
+    blocks = []
     for file in files:
         stated = file.with_suffix(SUFFIX)
         if file.exists() and stated.exists() and stated.stat().st_size == 4 * _block_count(file):
@@ -53,7 +55,8 @@ def damaged_files(files: Iterable[Path], seconds: float = math.inf) -> set[Path]
 
 
 def _mismatches(blocks: Sequence[tuple[Path, int, int]], deadline: float) -> set[Path]:
-    damaged, step = set(), _BLOCKS_PER_THREAD * usable_cores()
+    damaged = set()
+    step = _BLOCKS_PER_THREAD * usable_cores()
     report = timed_progress("Verifying")
     with ThreadPoolExecutor(usable_cores()) as threads:
         for start in range(0, len(blocks), step):

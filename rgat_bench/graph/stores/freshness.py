@@ -29,7 +29,8 @@ def has_its_stamps(folder: Path, files: Sequence[Path]) -> bool:
     """Says whether the part in this folder is known to hold what these files now have."""
     if not files:
         return True
-    stamps, recorded = stamps_of(files), []
+    stamps = stamps_of(files)
+    recorded = []
     for place in folder / STAMPS, _place_in_cache(folder):
         with suppress(OSError, ValueError):
             recorded.append(json.loads(place.read_text()))
@@ -68,7 +69,8 @@ def edge_digest(pieces: Iterable[EdgeList], values: np.ndarray | None = None) ->
             rows = np.ascontiguousarray(values[start : start + len(bits)]).reshape(len(bits), -1)
             own = rows.view(np.uint8)
             bits = _mixed(bits + own @ _mixed(np.arange(1, own.shape[1] + 1, dtype=np.uint64)))
-        total, start = total + int(bits.sum()), start + len(bits)
+        total = total + int(bits.sum())
+        start = start + len(bits)
     return total % 2**64
 
 

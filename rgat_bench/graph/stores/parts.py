@@ -125,7 +125,8 @@ def edge_data_part(
         with array_file(file := folder / EDGE_VALUES, values.dtype, values.shape) as append:
             for piece in np.array_split(values, 1 + values.nbytes // _PIECE_BYTES):
                 append(piece)  # a full disk raises here, and would kill a write through a mapping
-        stored, row_bytes = np.load(file, "r+"), values.nbytes // len(values)
+        stored = np.load(file, "r+")
+        row_bytes = values.nbytes // len(values)
         with TemporaryFile(dir=folder) as scratch:
             repeats = np.asarray(np.memmap(scratch, np.int32, "w+", shape=len(values)))
             pieces = source.pieces(max(1, _PIECE_BYTES // (row_bytes + 3 * KEY_BYTES)))

@@ -93,7 +93,8 @@ class _Manifest(BaseModel):
 
 class PreparedStore:
     def __init__(self, folder: Path, source: Path) -> None:
-        self.folder, self._source = folder, str(source)
+        self.folder = folder
+        self._source = str(source)
         self._seconds_left = RUN_SECONDS
 
     def missing(self, parts: Sequence[StorePart]) -> list[StorePart]:
@@ -102,10 +103,13 @@ class PreparedStore:
 
     def damaged(self, parts: Sequence[StorePart], seconds: float = math.inf) -> list[StorePart]:
         """Lists the parts that exist but are damaged, as far as `seconds` allows checking."""
-        deadline, listed = time.monotonic() + seconds, self._listed()
-        damaged, arrays = [], dict[Path, StorePart]()
+        deadline = time.monotonic() + seconds
+        listed = self._listed()
+        damaged = []
+        arrays = dict[Path, StorePart]()
         for part in (part for part in parts if self._is_complete(part, listed.get(part.name))):
-            entry, folder = listed[part.name], self.folder / part.folder_name
+            entry = listed[part.name]
+            folder = self.folder / part.folder_name
             has_time = part.size < _STRUCTURE_BYTES_PER_SECOND * (deadline - time.monotonic())
             is_sound = _passes_check(part, folder, has_time and not entry.has_checksums)
             if not (is_sound and _is_fresh(part, folder)):
@@ -133,7 +137,8 @@ class PreparedStore:
 
     def ensure(self, parts: Sequence[StorePart], verify_all: bool = False) -> list[Path]:
         """Builds missing or damaged parts, and returns all the folders. Otherwise it only reads."""
-        start, stamps = time.monotonic(), self._modified_times(parts)
+        start = time.monotonic()
+        stamps = self._modified_times(parts)
         damaged = self.damaged(parts, math.inf if verify_all else self._seconds_left)
         self._seconds_left = max(
             _MIN_VERIFY_SECONDS, self._seconds_left - (time.monotonic() - start)
@@ -142,7 +147,8 @@ class PreparedStore:
             with writing(self.folder):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with self._lock():
-                    now, missing = self._modified_times(parts), self.missing(parts)
+                    now = self._modified_times(parts)
+                    missing = self.missing(parts)
                     # Another process may have rebuilt a damaged part meanwhile.
                     missing += [part for part in damaged if now[part.name] == stamps[part.name]]
                     self._build([part for part in parts if part in missing])
@@ -177,7 +183,8 @@ class PreparedStore:
         )
         log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
 
-        done, total = 0, 1 + sum(part.size + part.scratch for part in parts)
+        done = 0
+        total = 1 + sum(part.size + part.scratch for part in parts)
         report = timed_progress("Preparing")
         for part in parts:
             (folder := self.folder / part.folder_name).mkdir(exist_ok=True)

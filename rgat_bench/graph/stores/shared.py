@@ -156,7 +156,8 @@ class SharedDataset(Dataset):
         self.features = {}
         self._given: dict[str, np.ndarray] = {}
         for number, node_type in enumerate(manifest.node_types):
-            place, dtype = folder / f"features-{number}", DTYPES[manifest.feature_dtype]
+            place = folder / f"features-{number}"
+            dtype = DTYPES[manifest.feature_dtype]
             is_balanced = node_type in manifest.balanced
             self.features[node_type] = map_table(place, dtype, (None, None), is_balanced)
             if node_type in manifest.given_types:

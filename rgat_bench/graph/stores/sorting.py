@@ -12,7 +12,8 @@ from rgat_bench.graph.topology import EdgeList, edge_keys
 
 KEY_BYTES = 8
 _BYTES_PER_EDGE = 48  # includes the temporary copies made while a piece's keys are computed
-_MIN_PIECE, _RUNS = 1 << 21, 64
+_MIN_PIECE = 1 << 21
+_RUNS = 64
 _MARKS_PER_PIECE = 4096
 
 
@@ -26,7 +27,8 @@ def write_adjacency(
 ) -> Iterator[int]:
     """Writes offsets.npy and sources.npy, and yields how many edges each step of a pass took."""
     with TemporaryFile(dir=folder) as scratch:
-        bounds, marks = [0], [np.empty(0, np.int64)]
+        bounds = [0]
+        marks = [np.empty(0, np.int64)]
         stride = max(1, piece // _MARKS_PER_PIECE)
         for edges in pieces:
             keys = edge_keys(*edges)
@@ -53,7 +55,8 @@ def write_adjacency(
                 last_target = int(keys[-1] >> 32)
                 write_offsets(range(next_target, last_target + 1), keys, written)
                 sources(keys)
-                written, next_target = written + len(keys), last_target + 1
+                written = written + len(keys)
+                next_target = last_target + 1
                 yield len(keys)
             write_offsets(range(next_target, target_count + 1), np.empty(0, np.int64), written)
 

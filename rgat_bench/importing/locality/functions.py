@@ -29,17 +29,16 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        watch, name, arguments, named = (
-            self._watch,
-            _name_of(function),
-            plain(args),
-            plain(kwargs or {}),
-        )
+        watch = self._watch
+        name = _name_of(function)
+        arguments = plain(args)
+        named = plain(kwargs or {})
         if not watch.is_passive and has_size((args, kwargs)) and name not in _SHAPE_TAKERS:
             watch.stop(READS_A_SIZE)
         if watch.is_passive or not (arguments and isinstance(tensor := arguments[0], Tensor)):
             return function(*arguments, **named)
-        options, by_library = [*arguments[1:], *named.values()], is_library(sys._getframe(1))
+        options = [*arguments[1:], *named.values()]
+        by_library = is_library(sys._getframe(1))
         if name in ("getitem", "setitem"):
             self._check_slices(tensor, options[0])
         elif name in _EXPORTERS and watch.origins.has(tensor):

@@ -21,7 +21,8 @@ _SELECTED_ROWS = 23
 class OperatorWatch(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
-        self._watch, self._origins = watch, watch.origins
+        self._watch = watch
+        self._origins = watch.origins
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: tuple = (), kwargs: dict | None = None
@@ -92,7 +93,8 @@ class OperatorWatch(TorchDispatchMode):
             return index
         if rows.origin.hops < 0 and not self._origins.is_every_node(rows.origin):
             return index
-        rng, mask = np.random.default_rng(index.tolist()), np.zeros(len(index), bool)
+        rng = np.random.default_rng(index.tolist())
+        mask = np.zeros(len(index), bool)
         mask[rng.permutation(len(mask))[:_SELECTED_ROWS]] = True
         self._watch.note([swapped := torch.from_numpy(mask)], rows.origin)
         return swapped

@@ -119,11 +119,13 @@ class Origins:
         if earlier and isinstance(earlier.origin, Origin) and tensor.numel() < size:
             if earlier.origin.source_type != origin.source_type:
                 raise NotLocalError("computes with node ids")
-            memory, merged = earlier.owners, origin.joined(earlier.origin)
+            memory = earlier.owners
+            merged = origin.joined(earlier.origin)
         elif tensor.numel() < size:
             raise NotLocalError("writes rows into a part of a constant")
         else:
-            memory, merged = np.empty(size, np.int32), origin
+            memory = np.empty(size, np.int32)
+            merged = origin
         np.moveaxis(_view(memory, tensor), axes[0], -1)[...] = origin.owners
         self._memories[_address(tensor)] = _Memory(tensor, merged, memory, _contents(tensor))
         self._by_length[len(origin.owners)] = Origin(*origin[:2], depth=origin.depth)

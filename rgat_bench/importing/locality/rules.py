@@ -138,7 +138,8 @@ def _against_a_table(name: str, given: Arguments, origins: Origins) -> Origin:
 
 def _concatenate(name: str, given: Arguments, origins: Origins) -> Origin:
     parts = [part for part in given["tensors"] if part.numel()]
-    source_type, rows = _source_type(parts, origins), list(map(origins.rows, parts))
+    source_type = _source_type(parts, origins)
+    rows = list(map(origins.rows, parts))
     if all(each.axis != given["dim"] % parts[0].ndim for each in rows if each):
         return _aligned(parts, origins, source_type)
     known = [each.origin for each in rows if each and each.axis == given["dim"] % parts[0].ndim]
@@ -164,7 +165,8 @@ def _index_of_rows(
     tensor: Tensor, indices: dict[int, Tensor], origins: Origins
 ) -> tuple[int, RowAxis] | None:
     """Finds the index that chooses among the rows. Any other only chooses within each row."""
-    rows, found = origins.rows(tensor), None
+    rows = origins.rows(tensor)
+    found = None
     for axis, index in indices.items():
         chooser = origins.rows(index)
         if chooser and (chooser.id_type or index.dtype == torch.bool):
@@ -184,12 +186,14 @@ def _read(name: str, given: Arguments, origins: Origins) -> Origin:
     tensor, indices = _indices(name, given)
     if not (found := _index_of_rows(tensor, indices, origins)):
         return _aligned([tensor, indices], origins, _source_type([tensor], origins))
-    (axis, chooser), rows = found, origins.rows(tensor)
+    axis, chooser = found
+    rows = origins.rows(tensor)
     if not chooser.id_type:
         chosen = _aligned([tensor, indices], origins, _source_type([tensor], origins))
         return chosen._replace(owners=chosen.owners[indices[axis].numpy()])
     _require_no_ids(tensor, origins)
-    nodes, edges = origins.every_node[chooser.id_type], _aligned(indices, origins)
+    nodes = origins.every_node[chooser.id_type]
+    edges = _aligned(indices, origins)
     if not rows:
         if tensor.shape[axis] != len(nodes.owners):
             raise NotLocalError("keeps a value for each node or edge")
@@ -214,7 +218,8 @@ def _write(name: str, given: Arguments, origins: Origins) -> Origin:
         return _aligned([tensor, indices, values], origins)
     if not (found := _index_of_rows(tensor, indices, origins)):
         return _aligned([tensor, indices, values], origins)
-    (axis, chooser), rows = found, origins.rows(tensor)
+    axis, chooser = found
+    rows = origins.rows(tensor)
     if not chooser.id_type:
         whole = _aligned([tensor, indices], origins)
         chosen = whole._replace(owners=whole.owners[indices[axis].numpy()])
@@ -245,7 +250,8 @@ def _count(name: str, given: Arguments, origins: Origins) -> Origin:
 
 
 def _chosen_ids(name: str, given: Arguments, origins: Origins) -> Origin:
-    mask, nodes = given["self"], _aligned(given, origins)
+    mask = given["self"]
+    nodes = _aligned(given, origins)
     if mask.ndim != 1 or mask.dtype != torch.bool or not origins.is_every_node(nodes):
         raise NotLocalError("picks nodes or edges by their places")
     return nodes._replace(owners=nodes.owners[mask.numpy()], source_type=nodes.node_type)

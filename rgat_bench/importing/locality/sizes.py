@@ -31,7 +31,9 @@ class Size(torch.SymInt):
 
     def __init__(self, value: int, on_use: Callable[[], None], is_positive: bool = False) -> None:
         """A size that is positive in every subgraph may be compared with zero."""
-        self.value, self.on_use, self.is_positive = value, on_use, is_positive
+        self.value = value
+        self.on_use = on_use
+        self.is_positive = is_positive
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -58,7 +60,8 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 
 for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
-    _function, _keeps = getattr(operator, _name), _name in ("add", "sub", "mul", "floordiv")
+    _function = getattr(operator, _name)
+    _keeps = _name in ("add", "sub", "mul", "floordiv")
     setattr(Size, f"__{_name}__", _method(_function, _keeps))
     setattr(Size, f"__r{_name}__", _method(_reflected(_function), _keeps))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "index"):

@@ -26,7 +26,8 @@ class Watch(CallStack):
             *map(len, probe.x.values()),
             *(e.shape[1] for e in probe.edge_index.values()),
         }
-        self._module_name, self._is_paused = module_name, False
+        self._module_name = module_name
+        self._is_paused = False
         for node_type, rows in probe.x.items():
             self.note([rows], self.origins.every_node[node_type]._replace(hops=0))
         for (source, _, target), edges in probe.edge_index.items():
@@ -62,7 +63,8 @@ class Watch(CallStack):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Runs our own code unwatched, and takes a `NotLocalError` as the obstacle."""
-        was_paused, self._is_paused = self._is_paused, True
+        was_paused = self._is_paused
+        self._is_paused = True
         try:
             yield
         except NotLocalError as error:

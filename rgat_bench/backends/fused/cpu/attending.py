@@ -34,7 +34,8 @@ def score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
     scored = 0
     for place in range(count):
         scored += scratch.first_edges[place + 1] - scratch.first_edges[place] > 1
-    term, out = bound.term, scratch.target_scores
+    term = bound.term
+    out = scratch.target_scores
     _score(term.target_scorer, head, bound.target, scratch.target_rows, np.int64(0), scored, out)
     for entry in range(HEAD_GROUP * scored if term.score_shifts else 0):
         out[entry] += term.score_shifts[head + entry % HEAD_GROUP]
@@ -43,8 +44,10 @@ def score_targets(bound: Any, scratch: Any, count: int, head: int) -> None:
 @compiled
 def attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int:
     """Writes one target's attention weights, for four heads. Returns 1 if it used its score."""
-    term, first = bound.term, scratch.first_edges[place]
-    degree, weights = scratch.first_edges[place + 1] - first, weights_from(scratch, first)
+    term = bound.term
+    first = scratch.first_edges[place]
+    degree = scratch.first_edges[place + 1] - first
+    weights = weights_from(scratch, first)
     if degree == 1:
         for entry in range(HEAD_GROUP):
             weights[entry] = 1
@@ -63,9 +66,13 @@ def attend(bound: Any, scratch: Any, place: int, head: int, scored: int) -> int:
 @compiled
 def match_edges(bound: Any, scratch: Any, place: int, head: int) -> None:
     """Writes one target's attention weights, from the keys of its sources and its own query."""
-    term, first = bound.term, scratch.first_edges[place]
-    degree, weights = scratch.first_edges[place + 1] - first, weights_from(scratch, first)
-    product, data, sums = term.product, term.edges, scratch.sum_rows[place]
+    term = bound.term
+    first = scratch.first_edges[place]
+    degree = scratch.first_edges[place + 1] - first
+    weights = weights_from(scratch, first)
+    product = term.product
+    data = term.edges
+    sums = scratch.sum_rows[place]
     if data.features:
         locate_features(bound, scratch, first, degree)
     arguments = _Match(
@@ -118,7 +125,8 @@ def _make_room(scratch: Any, sums: int, head: int, head_width: int, log_total: A
     place = (sums - scratch.sums) // LINE + head  # a row has more lines than heads
     earlier = scratch.log_totals[place]
     scratch.log_totals[place] = joint = np.logaddexp(earlier, log_total)
-    kept, out = np.exp(earlier - joint), at(np.float32, sums + 4 * head * head_width)
+    kept = np.exp(earlier - joint)
+    out = at(np.float32, sums + 4 * head * head_width)
     for column in range(head_width):
         out[column] *= kept
     return np.exp(log_total - joint)
@@ -132,11 +140,9 @@ def weights_from(scratch: Any, edge: int) -> Any:
 @compiled
 def fetch_scores(bound: Any, scratch: Any, edges: int, head: int) -> None:
     """Reads the whole tile's kept scores in one short loop, which overlaps its cache misses."""
-    nodes, places, out = (
-        scratch.source_rows.nodes,
-        bound.sender_places,
-        at(_Scores, scratch.weights),
-    )
+    nodes = scratch.source_rows.nodes
+    places = bound.sender_places
+    out = at(_Scores, scratch.weights)
     kept = at(_Scores, _kept_scores(bound, np.int64(0), head))
     groups = (bound.term.product.heads + HEAD_GROUP - 1) // HEAD_GROUP
     for edge in range(edges):
@@ -147,7 +153,8 @@ def fetch_scores(bound: Any, scratch: Any, edges: int, head: int) -> None:
 def keep_scores(bound: Any, scratch: Any, count: int) -> None:
     """Scores the listed senders, for the term that will add them up."""
     for head in range(0, bound.term.product.heads, HEAD_GROUP):
-        scorer, out = bound.term.source_scorer, scratch.weights
+        scorer = bound.term.source_scorer
+        out = scratch.weights
         _score(scorer, head, bound.source, scratch.source_rows, np.int64(0), count, out)
         for place in range(count):
             kept = _kept_scores(bound, scratch.targets[place], head)

@@ -50,7 +50,8 @@ _BRIEF_CYCLES = 10_000_000
 # Calls with additions share no nodes. Beyond this many edges they are answered one by one.
 _MERGED_EDGES = 4_000_000
 _MIN_DEGREE = 4095  # a tile has room for this many edges, whatever the fan-outs
-_SURELY_FREE_BYTES, _USED_SHARE = 16 << 20, 0.8
+_SURELY_FREE_BYTES = 16 << 20
+_USED_SHARE = 0.8
 _MAX_INT8_WIDTH = 2**31 // 127**2  # a wider row's product could overflow int32
 _INT8 = Optimisation(
     title="8-bit products",
@@ -61,11 +62,14 @@ _INT8 = Optimisation(
 
 
 class FusedCpuBackend(SubgraphBackend):
-    needs_model, takes_any_thread, reads_features_in_place = False, True, True
+    needs_model = False
+    takes_any_thread = True
+    reads_features_in_place = True
 
     def __init__(self, workload: Workload, isa: InstructionSet | None = None) -> None:
         """By default it uses the fastest instruction set that this CPU has."""
-        self._workload, self._sampler = workload, (sampler := workload.sampler)
+        self._workload = workload
+        self._sampler = (sampler := workload.sampler)
         stored = dtype_name(workload.features[sampler.seed_type].rows.dtype)
         self._feature_dtype = workload.feature_dtype or stored
         _check(replace(workload, feature_dtype=self._feature_dtype))
@@ -164,7 +168,8 @@ class FusedCpuBackend(SubgraphBackend):
         self._runner.close()
 
     def _trial_batch(self) -> Subgraph:
-        graph, seed_type = self._sampler.graph, self._sampler.seed_type
+        graph = self._sampler.graph
+        seed_type = self._sampler.seed_type
         sampler = NeighbourSampler(graph, seed_type, self._sampler.fanouts, self._sampler.disjoint)
         seeds = evenly_spaced(graph.node_counts[seed_type], self._workload.max_batchsize)
         return sampler.sample(seeds)

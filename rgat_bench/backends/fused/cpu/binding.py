@@ -52,8 +52,10 @@ class BoundGraph(Bindings):
         attributes: Mapping[Table, Attribute],
     ) -> None:
         super().__init__()
-        graph, hops = sampler.graph, range(len(sampler.fanouts))
-        self.types, self.relations = list(graph.node_counts), list(graph.adjacency)
+        graph = sampler.graph
+        hops = range(len(sampler.fanouts))
+        self.types = list(graph.node_counts)
+        self.relations = list(graph.adjacency)
         self.node_counts = graph.node_counts
         self.features = {name: _contiguous(features[name]) for name in self.types}
         self.inputs = {Table(FEATURES, name): table for name, table in self.features.items()}

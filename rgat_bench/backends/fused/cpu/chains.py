@@ -12,7 +12,8 @@ Chain = list[PlannedUpdate]
 def chains_of(planned: list[PlannedUpdate], splits_logits: bool) -> list[Chain]:
     """The chains are in the order of their first updates. Logits in several parts join none."""
     readers = Counter(table for each in planned for table in each.inputs())
-    chains, by_end = list[Chain](), dict[Table, Chain]()
+    chains = list[Chain]()
+    by_end = dict[Table, Chain]()
     for each in planned:
         chain = None
         is_split = splits_logits and each is planned[-1]

@@ -1,4 +1,4 @@
-"""The calls that Python makes into compiled code. Each runs without Python's lock."""
+"""The calls that Python makes into compiled code. Each runs without the GIL."""
 
 from typing import Any
 

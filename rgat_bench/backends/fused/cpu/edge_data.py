@@ -16,14 +16,19 @@ from rgat_bench.backends.fused.cpu.records import CONSTANT_LOOP, MEAN_LOOP
 @compiled
 def list_by_rules(bound: Any, scratch: Any, node: int, first: int) -> int:
     """Lists the edges that count, with their places and their weights. Returns their number."""
-    data, edges, ids = bound.term.edges, bound.edges, bound.ids
-    listed, places, scales = (
-        scratch.source_rows.nodes,
-        scratch.edge_places,
-        scratch.source_rows.scales,
-    )
-    sources, drawn_places, types, wanted = edges.sources, edges.places, data.types, data.wanted_type
-    end, own, drops_loops = first, ids[node] if ids else node, data.drops_loops
+    data = bound.term.edges
+    edges = bound.edges
+    ids = bound.ids
+    listed = scratch.source_rows.nodes
+    places = scratch.edge_places
+    scales = scratch.source_rows.scales
+    sources = edges.sources
+    drawn_places = edges.places
+    types = data.types
+    wanted = data.wanted_type
+    end = first
+    own = ids[node] if ids else node
+    drops_loops = data.drops_loops
     for edge in range(edges.offsets[node], edges.offsets[node + 1]):
         listed[end] = source = sources[edge]
         places[end] = place = drawn_places[edge] if drawn_places else edge
@@ -43,13 +48,17 @@ def list_by_rules(bound: Any, scratch: Any, node: int, first: int) -> int:
 @compiled
 def locate_features(bound: Any, scratch: Any, first: int, degree: int) -> None:
     """Lists the addresses of one target's edges' features in `scratch.edge_rows`."""
-    data, rows, loop = bound.term.edges, scratch.edge_rows, scratch.loop_row
-    width, stored = data.feature_width, degree - bound.term.self_loops
+    data = bound.term.edges
+    rows = scratch.edge_rows
+    loop = scratch.loop_row
+    width = data.feature_width
+    stored = degree - bound.term.self_loops
     for edge in range(stored):
         rows[edge] = data.features + 4 * width * scratch.edge_places[first + edge]
     if not bound.term.self_loops:
         return
-    rows[stored], share = loop, 1 / max(1, stored) if data.loop_rule == MEAN_LOOP else 1.0
+    rows[stored] = loop
+    share = 1 / max(1, stored) if data.loop_rule == MEAN_LOOP else 1.0
     for column in range(width):
         total = 0.0  # in float64, since a hub has many edges
         for edge in range(0 if data.loop_rule == CONSTANT_LOOP else stored):
@@ -60,16 +69,27 @@ def locate_features(bound: Any, scratch: Any, first: int, degree: int) -> None:
 @compiled
 def add_to_scores(bound: Any, scratch: Any, degree: int, head: int, scores: Any) -> None:
     """Adds what the located features give four heads."""
-    data, padded_heads = bound.term.edges, (bound.term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
-    vectors, width = at(np.float32, data.projection + 4 * head), data.feature_width
+    data = bound.term.edges
+    padded_heads = (bound.term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
+    vectors = at(np.float32, data.projection + 4 * head)
+    width = data.feature_width
     for edge in range(degree):
-        features, own = at(np.float32, scratch.edge_rows[edge]), HEAD_GROUP * edge
-        a, b, c, d = scores[own], scores[own + 1], scores[own + 2], scores[own + 3]
+        features = at(np.float32, scratch.edge_rows[edge])
+        own = HEAD_GROUP * edge
+        a = scores[own]
+        b = scores[own + 1]
+        c = scores[own + 2]
+        d = scores[own + 3]
         for column in range(width):
-            value, row = features[column], column * padded_heads
-            a, b = a + value * vectors[row], b + value * vectors[row + 1]
+            value = features[column]
+            row = column * padded_heads
+            a = a + value * vectors[row]
+            b = b + value * vectors[row + 1]
             c, d = c + value * vectors[row + 2], d + value * vectors[row + 3]
-        scores[own], scores[own + 1], scores[own + 2], scores[own + 3] = a, b, c, d
+        scores[own] = a
+        scores[own + 1] = b
+        scores[own + 2] = c
+        scores[own + 3] = d
 
 
 @compiled
@@ -81,7 +101,8 @@ def add_to_sums(
     for head in range(first_head, min(first_head + HEAD_GROUP, product.heads)):
         out = at(np.float32, sums + 4 * head * product.head_width)
         for column in range(data.feature_width):
-            total, row = 0.0, column * product.heads + head
+            total = 0.0
+            row = column * product.heads + head
             for edge in range(degree):
                 value = at(np.float32, scratch.edge_rows[edge])[column]
                 total += value * weights[HEAD_GROUP * edge + head - first_head]

@@ -20,7 +20,8 @@ from rgat_bench.network.description import Aggregator, Column, Term
 from rgat_bench.network.edges import as_rows, degree_factors
 from rgat_bench.sampling.kernels import all_inverse_roots
 
-_PIECE_EDGES, _COUNTED_EDGES = 1 << 22, 4096
+_PIECE_EDGES = 1 << 22
+_COUNTED_EDGES = 4096
 _LOOP_RULES: dict[object, int] = {"sum": SUMMED_LOOP, "mean": MEAN_LOOP}
 
 
@@ -28,7 +29,8 @@ class EdgePacker:
     """Terms that read the same array share it, and a contiguous fp32 one is read where it lies."""
 
     def __init__(self, graph: Graph, arena: Arena) -> None:
-        self._graph, self._arena = graph, arena
+        self._graph = graph
+        self._arena = arena
         self._arrays: dict[Hashable, np.ndarray] = {}
 
     def pack(self, term: Term, arranged: Callable[[Tensor], Tensor]) -> EdgeData:

@@ -73,7 +73,8 @@ class InstructionSet:
 
 
 class Avx2(InstructionSet):
-    name, features = "AVX2", frozenset({"avx2", "fma"})
+    name = "AVX2"
+    features = frozenset({"avx2", "fma"})
     intrinsics: ClassVar[Mapping[str, str]] = {
         "add_word_pairs": "avx2.pmadd.wd",
         "add_byte_pairs": "avx2.pmadd.ub.sw",
@@ -84,7 +85,8 @@ class Avx2(InstructionSet):
 
 
 class AvxVnni(Avx2):
-    name, features = "AVX-VNNI", Avx2.features | {"avxvnni"}
+    name = "AVX-VNNI"
+    features = Avx2.features | {"avxvnni"}
     intrinsics: ClassVar[Mapping[str, str]] = {
         **Avx2.intrinsics,
         "dot_bytes": "avx512.vpdpbusd.256",
@@ -92,8 +94,11 @@ class AvxVnni(Avx2):
 
 
 class Avx512(InstructionSet):
-    name, features = "AVX-512", frozenset({"avx512f", "avx512bw"})
-    lanes, registers, block_rows = 16, 32, 12
+    name = "AVX-512"
+    features = frozenset({"avx512f", "avx512bw"})
+    lanes = 16
+    registers = 32
+    block_rows = 12
     intrinsics: ClassVar[Mapping[str, str]] = {
         "add_word_pairs": "avx512.pmaddw.d.512",
         "add_byte_pairs": "avx512.pmaddubs.w.512",
@@ -104,7 +109,8 @@ class Avx512(InstructionSet):
 
 
 class Avx512Vnni(Avx512):
-    name, features = "AVX-512 VNNI", Avx512.features | {"avx512vnni"}
+    name = "AVX-512 VNNI"
+    features = Avx512.features | {"avx512vnni"}
     intrinsics: ClassVar[Mapping[str, str]] = {
         **Avx512.intrinsics,
         "dot_bytes": "avx512.vpdpbusd.512",
@@ -115,7 +121,8 @@ class Avx512Vnni(Avx512):
 
 
 class Avx512Bf16(Avx512):
-    name, features = "AVX-512 BF16", Avx512.features | {"avx512bf16"}
+    name = "AVX-512 BF16"
+    features = Avx512.features | {"avx512bf16"}
 
     def arithmetic(self, row_format: str) -> str:
         return "bf16" if row_format == "bf16" else "fp32"
@@ -124,7 +131,9 @@ class Avx512Bf16(Avx512):
 class Amx(Avx512Vnni):
     """It scores and sums bf16 rows in fp32, since these Xeons' bf16 vectors are slower."""
 
-    name, block_rows, has_tiles = "AMX", 32, True
+    name = "AMX"
+    block_rows = 32
+    has_tiles = True
 
     @property
     def needs(self) -> frozenset[str]:

@@ -93,10 +93,8 @@ class LayerwisePass:
             layer.tables.check_guards()
 
     def _nodes(self, ids: np.ndarray, reached: list[int], count: int) -> Nodes:
-        nodes, order = (
-            Nodes(ids=self._bindings.array(ids), reached=self._bindings.array(reached)),
-            np.arange(len(ids)),
-        )
+        nodes = Nodes(ids=self._bindings.array(ids), reached=self._bindings.array(reached))
+        order = np.arange(len(ids))
         if np.array_equal(ids, order):
             return nodes
         places = np.empty(count, np.int64)
@@ -110,10 +108,8 @@ class LayerwisePass:
             for update in updates
         )
         tables = Workspace(sum(sizes) + 2 * (LINE + GUARD_BYTES) * len(updates), self._allocate)
-        space, phases = (
-            Workspace(_FIRST_SPACE_BYTES, self._allocate),
-            np.zeros(PHASES_PER_LAYER, layout_of(Phase)),
-        )
+        space = Workspace(_FIRST_SPACE_BYTES, self._allocate)
+        phases = np.zeros(PHASES_PER_LAYER, layout_of(Phase))
         record = records(
             BatchState, [batch._replace(space=space.address, table_space=tables.address)]
         )

@@ -1,7 +1,9 @@
 """Packs the weights once, in the order and the number format that the kernels read."""
 
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,9 +12,10 @@ from rgat_bench.backends.fused.cpu.kernels import attention, products
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
 from rgat_bench.backends.fused.cpu.memory import Arena
-from rgat_bench.backends.fused.cpu.records import Product, Scorer
+from rgat_bench.backends.fused.cpu.records import TILE_FORMATS, CopiedRun, Product, Scorer
 from rgat_bench.backends.widths import round_up, widened
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Term, Update, map_tensors
 
 _TILE_ROWS = 48  # enough to amortise reading the weights, and few enough to stay in cache
@@ -67,19 +70,56 @@ def pack_product(
     else:
         panels = words.unflatten(0, (-1, columns)).transpose(1, 2)
     packed = torch.cat([scales.view(-1, columns), offsets.view(-1, columns), panels.flatten(1)], 1)
-    # One spare line keeps a block's rows out of each other's cache sets.
-    stride = inputs.width * VALUE_BYTES[isa.operand] + LINE
-    kernel = compile_kernel(products.multiply, isa, stride).address
-    rows = isa.block_rows if isa.has_tiles else round_up(_TILE_ROWS, isa.block_rows)
-    return Product(
-        kernel, arena.store(packed), heads, head_width, len(weights) // heads, stride, rows
+    stride = _tile_stride(isa, inputs)
+    return no_product(isa, len(weights), heads)._replace(
+        kernel=compile_kernel(products.multiply, isa, stride).address,
+        panels=arena.store(packed),
+        tile_stride=stride,
+        tile_rows=isa.block_rows if isa.has_tiles else round_up(_TILE_ROWS, isa.block_rows),
+    )
+
+
+def pack_copy(
+    isa: InstructionSet, copy: Copy, heads: int, inputs: RowLayout, sums: RowLayout, arena: Arena
+) -> Product:
+    """Finds the runs of columns that lie side by side in both layouts."""
+    scales = sums.arranged(copy.scales).float()
+    targets = np.flatnonzero(scales.numpy())
+    places = np.empty(copy.inputs + 1, np.int64)  # the last receives the padding
+    places[inputs.columns.numpy()] = np.arange(inputs.width)
+    sources = places[copy.columns[sums.columns.numpy()[targets]]]
+    is_first = (np.diff(sources, prepend=-2) != 1) | (np.diff(targets, prepend=-2) != 1)
+    bounds = [*np.flatnonzero(is_first), len(targets)]
+    runs = [
+        CopiedRun(source=sources[first], target=targets[first], length=end - first)
+        for first, end in pairwise(bounds)
+    ]
+    return no_product(isa, len(copy), heads)._replace(
+        tile_stride=_tile_stride(isa, inputs),
+        runs=arena.store_records(CopiedRun, runs) if runs else 0,
+        run_count=len(runs),
+        run_scales=arena.store(scales),
+        tile_format=TILE_FORMATS.index(isa.operand),
     )
 
 
 def no_product(isa: InstructionSet, outputs: int, heads: int) -> Product:
     """Has only the sizes, for a term whose rows need no product."""
     width = outputs // heads
-    return Product(0, 0, heads, round_up(width, isa.panel_columns), width, LINE, _TILE_ROWS)
+    return Product(
+        kernel=0,
+        panels=0,
+        heads=heads,
+        head_width=round_up(width, isa.panel_columns),
+        used_width=width,
+        tile_stride=LINE,
+        tile_rows=_TILE_ROWS,
+    )
+
+
+def _tile_stride(isa: InstructionSet, inputs: RowLayout) -> int:
+    """One spare line keeps a block's rows out of each other's cache sets."""
+    return inputs.width * VALUE_BYTES[isa.operand] + LINE
 
 
 def pack_vectors(isa: InstructionSet, vectors: Tensor, inputs: RowLayout, arena: Arena) -> Scorer:
@@ -94,7 +134,7 @@ def pack_vectors(isa: InstructionSet, vectors: Tensor, inputs: RowLayout, arena:
     turns = words.view(len(header), HEAD_GROUP, -1, isa.lanes).transpose(1, 2)
     packed = torch.cat([header, turns.flatten(1)], 1)
     kernel = compile_kernel(attention.score, isa, inputs.row_format).address
-    return Scorer(kernel, arena.store(packed), packed[0].nbytes)
+    return Scorer(kernel=kernel, vectors=arena.store(packed), group_bytes=packed[0].nbytes)
 
 
 def _stored(values: Tensor, dtype: str) -> FeatureTable:
@@ -112,16 +152,15 @@ def _within_pair_limit(values: Tensor) -> FeatureTable:
 
 def _as_words(table: FeatureTable, operand: str) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's words, scale and offset, as int32. The offset cancels uint8's 128."""
-    scales, offsets = torch.ones(len(table)).float(), torch.zeros(len(table), dtype=torch.int32)
+    scales = torch.ones(len(table)).float()
+    offsets = torch.zeros(len(table), dtype=torch.int32)
     if operand == "fp32":
         held = table.decoded()
     elif table.scales is None:
         held = table.rows
     else:
-        held, scales = (
-            table.rows.to(torch.int16 if operand == "int16" else torch.int8),
-            table.scales,
-        )
+        held = table.rows.to(torch.int16 if operand == "int16" else torch.int8)
+        scales = table.scales
     if operand == "uint8":
         offsets = -128 * table.rows.sum(1, dtype=torch.int32)
     return held.view(torch.int32), scales.view(torch.int32), offsets
@@ -163,5 +202,7 @@ def arranged_queries(update: Update, keys: RowLayout, columns: Columns | None) -
     return update._replace(terms=terms, bias=arranged(update.bias))
 
 
-def _spread(weights: Tensor, columns: Columns | None) -> Tensor:
+def _spread(weights: Any, columns: Columns | None) -> Any:
+    if columns and isinstance(weights, Copy):
+        return columns.spreads[weights.columns] * weights
     return weights * columns.spreads if columns else weights

@@ -40,7 +40,8 @@ def plan_layer(batch: Any, layer: int, phases: Any) -> None:
     """Fills in the layer's phases, and gives its tables their memory."""
     network = batch.network
     updates = network.updates[network.layer_starts[layer]]
-    count, terms = network.layer_starts[layer + 1] - network.layer_starts[layer], 0
+    count = network.layer_starts[layer + 1] - network.layer_starts[layer]
+    terms = 0
     for number in range(count):
         terms += updates[number].term_count
     for number, room in enumerate((terms, count)):
@@ -59,11 +60,13 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     nodes = batch.nodes[update.node_type]
     output = _add_output(phase, update, update.epilogue, nodes.reached[update.hops])
     if update.logit_count:
-        first, row_bytes = batch.logits + 4 * update.first_logit, 4 * batch.network.classes
+        first = batch.logits + 4 * update.first_logit
+        row_bytes = 4 * batch.network.classes
         _set_rows(output.rows, first, update.logit_count, row_bytes)
         output.kind = LOGITS
     elif update.is_passed_on:
-        shape, output.kind = update.epilogue.shape, PASSED_ROWS
+        shape = update.epilogue.shape
+        output.kind = PASSED_ROWS
         _set_rows(output.rows, np.int64(0), shape.width, shape.row_bytes)
         batch.tables[update.table] = output.rows
     else:
@@ -75,12 +78,13 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
     output.terms.targets = nodes.ids if nodes.places else 0
     output.terms.source = batch.tables[update.padded_table]  # an update that pads has no term
     for number in range(update.term_count if output.length else 0):
-        term, bound = update.terms[number], output.terms[output.term_count]
-        bound.term, bound.aggregator, bound.targets = term, term.aggregator, output.terms.targets
-        bound.source, bound.target = (
-            batch.tables[term.source_table],
-            batch.tables[term.target_table],
-        )
+        term = update.terms[number]
+        bound = output.terms[output.term_count]
+        bound.term = term
+        bound.aggregator = term.aggregator
+        bound.targets = output.terms.targets
+        bound.source = batch.tables[term.source_table]
+        bound.target = batch.tables[term.target_table]
         bound.is_projected = term.is_projected
         cost = term.costs.weights + output.length * (term.costs.row + term.costs.edge)
         if term.relation != NONE:
@@ -93,14 +97,17 @@ def _plan_update(batch: Any, update: Any, projections: Any, phase: Any) -> None:
 def _add_output(phase: Any, update: Any, epilogue: Any, count: int) -> Any:
     output = phase.outputs[phase.output_count]
     phase.output_count += 1
-    output.update, output.epilogue, output.length = update, epilogue, count
+    output.update = update
+    output.epilogue = epilogue
+    output.length = count
     output.cost = count * epilogue.shape.width // 4
     return output
 
 
 @compiled
 def _take_rows(space: Any, output: Any) -> None:
-    shape, count = output.epilogue.shape, output.length
+    shape = output.epilogue.shape
+    count = output.length
     address = take(space, np.uint8, count * shape.row_bytes)
     _set_rows(output.rows, address + 0, shape.width, shape.row_bytes)
     if shape.has_scales:
@@ -115,17 +122,20 @@ def _set_rows(rows: Any, address: int, width: int, row_bytes: int) -> None:
 @compiled
 def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     """Gives a term its edges, and the cheaper order. Returns its cost, or 0 if it has no edge."""
-    term, costs = bound.term, bound.term.costs
+    term = bound.term
+    costs = bound.term.costs
     stored = batch.graph.relations[term.relation]
     if batch.edges:
-        bound.edges, bound.ids = batch.edges[term.relation], batch.nodes[stored.target_type].ids
+        bound.edges = batch.edges[term.relation]
+        bound.ids = batch.nodes[stored.target_type].ids
     else:
         bound.edges = Edges(offsets=stored.offsets, sources=stored.sources, places=0)
     edges, live_targets = 0, 0
     for target in range(output.length):
         node = bound.targets[target] if bound.targets else target
         degree = bound.edges.offsets[node + 1] - bound.edges.offsets[node] + term.self_loops
-        edges, live_targets = edges + degree, live_targets + (degree > 0)
+        edges = edges + degree
+        live_targets = live_targets + (degree > 0)
     if not edges:
         return 0
     edges = 1 + edges * term.edges.wanted_share // WHOLE_SHARE
@@ -138,10 +148,8 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     reached = nodes.reached[output.update.hops + 1]
     scoring = costs.scoring * min(edges, _SCORING_AHEAD_COST * reached)
     aggregating_first = edges * costs.edge + scoring + live_targets * costs.row
-    adding, sender_cost = (
-        edges * costs.projected_edge,
-        costs.row + costs.edge + costs.scoring + costs.projected_edge,
-    )
+    adding = edges * costs.projected_edge
+    sender_cost = costs.row + costs.edge + costs.scoring + costs.projected_edge
     saved = int((1 - _MIN_SAVED_SHARE) * aggregating_first) - adding - _MIN_SAVED_ROWS * costs.row
     max_senders = reached if term.must_project_first else saved // sender_cost
     may_project = max_senders > 0 and term.aggregator not in (MAX, MATCHING)
@@ -157,10 +165,12 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
 
 @compiled
 def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
-    nodes, loops = batch.nodes[stored.target_type], bound.term.self_loops
+    nodes = batch.nodes[stored.target_type]
+    loops = bound.term.self_loops
     count = nodes.reached[output.update.hops + 1]
     size = count if batch.edges else batch.graph.node_counts[stored.target_type]
-    kept, is_kept = bound.term.edges.inverse_roots, not batch.growth  # new edges change degrees
+    kept = bound.term.edges.inverse_roots
+    is_kept = not batch.growth  # new edges change degrees
     if is_kept and not batch.edges:
         bound.inverse_roots = kept
         return
@@ -188,10 +198,12 @@ def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
 @compiled
 def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders: int) -> bool:
     """Splits a term into the projection of its senders and their sums, if they are few enough."""
-    term, update = bound.term, output.update
+    term = bound.term
+    update = output.update
     source_type = batch.graph.relations[term.relation].source_type
     nodes = batch.nodes[source_type]
-    count, places = nodes.reached[update.hops + 1], nodes.places
+    count = nodes.reached[update.hops + 1]
+    places = nodes.places
     senders = nodes.ids if places else at(np.int64, 0)
     # If there is only one relation, every node that was reached sends, or very nearly.
     if count > max_senders or batch.graph.relation_count > 1 or term.edges.types:
@@ -207,7 +219,8 @@ def _project_first(batch: Any, output: Any, bound: Any, phase: Any, max_senders:
     projection = _add_senders(batch, output, bound, phase, senders, count, places)
     _take_rows(batch.space, projection)
     projection.cost += term.costs.weights + count * term.costs.row
-    bound.source, bound.is_projected = projection.rows, 1
+    bound.source = projection.rows
+    bound.is_projected = 1
     bound.source.ids = places
     return True
 
@@ -220,21 +233,30 @@ def _add_senders(
     term = bound.term
     added = _add_output(phase, output.update, output.update.plain_epilogue, count)
     added.cost += count * (term.costs.edge + term.costs.scoring)
-    added.terms, added.term_count = take_zeroed(batch.space, BoundTerm, 1), 1
+    added.terms = take_zeroed(batch.space, BoundTerm, 1)
+    added.term_count = 1
     own = added.terms
-    own.term, own.aggregator, own.source, own.targets = term, OWN, bound.source, senders
+    own.term = term
+    own.aggregator = OWN
+    own.source = bound.source
+    own.targets = senders
     if term.aggregator == ATTENTION:
         padded_heads = (term.product.heads + HEAD_GROUP - 1) & -HEAD_GROUP
         own.source_scores = take(batch.space, np.float32, count * padded_heads)
-        bound.source_scores, bound.sender_places = own.source_scores, places
+        bound.source_scores = own.source_scores
+        bound.sender_places = places
     return added
 
 
 @compiled
 def _list_senders(bound: Any, targets: int, is_listed: Any, senders: Any, max_senders: int) -> int:
     """Counts and lists the distinct sources, and stops as soon as there are too many."""
-    offsets, sources, count = bound.edges.offsets, bound.edges.sources, 0
-    types, places, wanted = bound.term.edges.types, bound.edges.places, bound.term.edges.wanted_type
+    offsets = bound.edges.offsets
+    sources = bound.edges.sources
+    count = 0
+    types = bound.term.edges.types
+    places = bound.edges.places
+    wanted = bound.term.edges.wanted_type
     for target in range(targets):
         node = bound.targets[target] if bound.targets else target
         end = offsets[node + 1]

@@ -261,10 +261,8 @@ def as_array(typing_context: Any, pointer: Any, count: Any) -> Any:
     kind = types.Array(pointer.item, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, size = (
-            context.make_array(kind)(context, builder),
-            layout_of(pointer.element).itemsize,
-        )
+        array = context.make_array(kind)(context, builder)
+        size = layout_of(pointer.element).itemsize
         data = builder.inttoptr(values[0], array.data.type)
         populate_array(array, data, [values[1]], [_WORD(size)], _WORD(size), None)
         return array._getvalue()

@@ -44,8 +44,11 @@ class Program:
         isa: InstructionSet,
         fp32_isa: InstructionSet,
     ) -> None:
-        self.isa, self._fp32_isa, self._arena = isa, fp32_isa, Arena()
-        self._types, self._relations = list(graph.node_counts), list(graph.adjacency)
+        self.isa = isa
+        self._fp32_isa = fp32_isa
+        self._arena = Arena()
+        self._types = list(graph.node_counts)
+        self._relations = list(graph.adjacency)
         self._edges = EdgePacker(graph, self._arena)
         self._columns = {name: table.columns for name, table in given.items()}
         self._numbers = {name: number for number, name in enumerate(given)}
@@ -54,7 +57,8 @@ class Program:
             for name, table in given.items()
         }
         planned = self._with_queries_arranged(planned)
-        self.table_names, self.term_names = [table.node_type for table in given], list[str]()
+        self.table_names = [table.node_type for table in given]
+        self.term_names = list[str]()
         self._terms: list[CompiledTerm] = []
         self.layers = [self._padding(planned, given)]
         self.last_readers: dict[int, int] = {}
@@ -120,22 +124,21 @@ class Program:
             each.widen(hops)
         updates = []
         for table in (each for each in features if each in hops and features[each].width < CHUNK):
-            padded, number = (
-                self._numbers[table],
-                self._new_table(table, f"padding: {table.node_type}"),
-            )
-            epilogue = Epilogue(_shape_of(self._layouts[table]))
-            node_type, targets = self._types.index(table.node_type), _TASK_SUM_BYTES // CHUNK
+            padded = self._numbers[table]
+            number = self._new_table(table, f"padding: {table.node_type}")
+            epilogue = Epilogue(shape=_shape_of(self._layouts[table]))
+            node_type = self._types.index(table.node_type)
+            targets = _TASK_SUM_BYTES // CHUNK
             updates.append(
                 CompiledUpdate(
-                    number,
-                    node_type,
-                    hops[table],
-                    0,
-                    0,
-                    epilogue,
-                    epilogue,
-                    targets,
+                    table=number,
+                    node_type=node_type,
+                    hops=hops[table],
+                    terms=0,
+                    term_count=0,
+                    epilogue=epilogue,
+                    plain_epilogue=epilogue,
+                    max_task_targets=targets,
                     padded_table=padded,
                 )
             )
@@ -158,7 +161,8 @@ class Program:
         return [*passing, ends[0]._replace(leaders=len(passing), max_task_targets=targets)]
 
     def _logit_blocks(self, planned: PlannedUpdate) -> list[CompiledUpdate]:
-        update, blocks = planned.update, []
+        update = planned.update
+        blocks = []
         for span in _logit_spans(update):
             terms = [term._replace(weights=term.weights[span]) for term in update.terms]
             part = update._replace(terms=terms, bias=update.bias[span])
@@ -198,7 +202,8 @@ class Program:
         """The kernel that stores the rows adds a bias and applies a leaky ReLU at no cost."""
         operations, bias = update.operations, update.bias
         if operations:
-            operations, bias = (RowOperation("affine", 1.0, bias), *operations), 0 * bias
+            operations = (RowOperation("affine", 1.0, bias), *operations)
+            bias = 0 * bias
         listed = []
         for name, first, second in operations:
             ones = torch.ones_like(bias)
@@ -206,12 +211,12 @@ class Program:
             kernel = compile_kernel(rowwise.operate, isa, name)
             listed += [kernel.address, self._arena.store(constants)]
         return Epilogue(
-            _shape_of(layout),
-            compile_kernel(rowwise.finish, isa, layout.row_format).address,
-            self._arena.store(layout.arranged(bias)),
-            self._arena.store_float(update.slope),
-            self._arena.store(torch.tensor(listed)) if listed else 0,
-            len(operations),
+            shape=_shape_of(layout),
+            kernel=compile_kernel(rowwise.finish, isa, layout.row_format).address,
+            bias=self._arena.store(layout.arranged(bias)),
+            slope=self._arena.store_float(update.slope),
+            operations=self._arena.store(torch.tensor(listed)) if listed else 0,
+            operation_count=len(operations),
         )
 
     def _term(
@@ -240,4 +245,4 @@ def _logit_spans(update: Update) -> list[slice]:
 
 def _shape_of(layout: RowLayout) -> RowShape:
     row_bytes = layout.width * VALUE_BYTES[layout.row_format]
-    return RowShape(layout.width, row_bytes, has_scales=layout.row_format == "int8")
+    return RowShape(width=layout.width, row_bytes=row_bytes, has_scales=layout.row_format == "int8")

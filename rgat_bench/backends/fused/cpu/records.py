@@ -9,6 +9,8 @@ from rgat_bench.backends.fused.cpu.pointers import Address, Flag, Floats, Int32s
 
 NONE = -1
 """Stands in for the number of a relation."""
+TILE_FORMATS = "fp32", "bf16", "int8", "uint8"
+"""`Product.tile_format` is a place in this."""
 WHOLE_SHARE = 1 << 16
 CONSTANT_LOOP, SUMMED_LOOP, MEAN_LOOP = range(3)
 """These say which features an added self-loop has."""
@@ -68,6 +70,14 @@ class RowShape(NamedTuple):
     has_scales: Flag
 
 
+class CopiedRun(NamedTuple):
+    """Adds neighbouring columns of a tile's row to neighbouring columns of the sums."""
+
+    source: int
+    target: int
+    length: int
+
+
 class Product(NamedTuple):
     kernel: Address
     panels: Address
@@ -78,6 +88,12 @@ class Product(NamedTuple):
     tile_stride: int
     tile_rows: int
     """This many targets are aggregated before they are projected."""
+    runs: Annotated[int, CopiedRun] = 0
+    """A copy has these in place of a kernel and panels."""
+    run_count: int = 0
+    run_scales: Floats = 0
+    """Has a factor for each column of the sums."""
+    tile_format: int = 0
 
 
 class Scorer(NamedTuple):

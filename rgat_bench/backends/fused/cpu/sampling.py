@@ -36,7 +36,9 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
     It stops once that, or the size of a relation's patches, exceeds `max_edges`. It raises
     IndexError for a value out of range. With no `groups`, all seeds share their nodes.
     """
-    graph, space, edges = batch.graph, batch.subgraph_space, 0
+    graph = batch.graph
+    space = batch.subgraph_space
+    edges = 0
     batch.nodes = take_zeroed(space, Nodes, graph.type_count)
     batch.edges = take(space, Edges, graph.relation_count)
     for node_type in range(graph.type_count):
@@ -45,13 +47,16 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
         batch.edges[relation] = Edges(offsets=take_zeroed(space, np.int64, 1), sources=0, places=0)
         if batch.growth and not make_patches(batch, relation, max_edges):
             return max_edges + 1
-    first, group_count = batch.nodes[graph.seed_type], 1
-    first.ids, first.reached[0] = take(space, np.int64, len(seeds)), len(seeds)
+    first = batch.nodes[graph.seed_type]
+    group_count = 1
+    first.ids = take(space, np.int64, len(seeds))
+    first.reached[0] = len(seeds)
     for row in range(len(seeds)):
         if not 0 <= seeds[row] < node_count(batch, graph.seed_type):
             raise IndexError
         group = groups[row] if len(groups) else 0
-        first.ids[row], group_count = seeds[row] | group << ID_BITS, max(group_count, group + 1)
+        first.ids[row] = seeds[row] | group << ID_BITS
+        group_count = max(group_count, group + 1)
 
     spans = take(space, np.int64, graph.relation_count)
     for hop in range(graph.hops):
@@ -98,7 +103,8 @@ def _frontier_keys(batch: Any, relation: int, hop: int) -> np.ndarray:
 @compiled
 def _find_edges(batch: Any, relation: int, hop: int) -> Any:
     """Extends the relation's offsets over the frontier, and returns where the nodes' edges lie."""
-    graph, edges = batch.graph, batch.edges[relation]
+    graph = batch.graph
+    edges = batch.edges[relation]
     start, end = _frontier(batch, relation, hop)
     spans = take(batch.subgraph_space, np.int64, 2 * (end - start))
     frontier = _frontier_keys(batch, relation, hop)
@@ -119,12 +125,15 @@ def _find_edges(batch: Any, relation: int, hop: int) -> Any:
 @compiled
 def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, groups: int) -> None:
     """Draws the edges of every relation from this type, and numbers their sources."""
-    graph, space, nodes = batch.graph, batch.subgraph_space, batch.nodes[node_type]
+    graph = batch.graph
+    space = batch.subgraph_space
+    nodes = batch.nodes[node_type]
     total, targets = 0, 0
     for relation in range(graph.relation_count):
         if graph.relations[relation].source_type == node_type:
             start, end = _frontier(batch, relation, hop)
-            total, targets = total + _drawn_at(batch, relation, hop), targets + end - start
+            total = total + _drawn_at(batch, relation, hop)
+            targets = targets + end - start
     nodes.reached[hop + 1] = known = nodes.reached[hop]
     if not total:
         return
@@ -137,7 +146,8 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
     nodes.ids = _extended(space, np.int64, nodes.ids, known, room)
     for relation in range(graph.relation_count):
         if graph.relations[relation].source_type == node_type:
-            edges, earlier = batch.edges[relation], _drawn_before(batch, relation, hop)
+            edges = batch.edges[relation]
+            earlier = _drawn_before(batch, relation, hop)
             count = _drawn_at(batch, relation, hop)
             edges.sources = _extended(space, np.int32, edges.sources, earlier, count)
             if graph.relations[relation].has_data:
@@ -146,17 +156,21 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
     lasting = space.free  # what is taken from here on is given back
     drawn = take(space, np.int64, total) if is_numbered else at(np.int64, nodes.ids + 8 * known)
     _draw_keys(batch, node_type, hop, spans, salt, drawn)
-    places, nodes.reached[hop + 1] = at(np.int32, 0), known + total
+    places = at(np.int32, 0)
+    nodes.reached[hop + 1] = known + total
     if is_numbered:
-        places, slots = take(space, np.int32, total), 1 << table_bits(known + room)
-        keys, table = as_array(nodes.ids, known + room), take(space, np.int32, slots)
+        places = take(space, np.int32, total)
+        slots = 1 << table_bits(known + room)
+        keys = as_array(nodes.ids, known + room)
+        table = take(space, np.int32, slots)
         nodes.reached[hop + 1] = number_in(
             keys, known, as_array(drawn, total), as_array(table, slots), as_array(places, total)
         )
     done = 0
     for relation in range(graph.relation_count):
         if graph.relations[relation].source_type == node_type:
-            listed, count = batch.edges[relation].sources, _drawn_at(batch, relation, hop)
+            listed = batch.edges[relation].sources
+            count = _drawn_at(batch, relation, hop)
             earlier = _drawn_before(batch, relation, hop)
             for edge in range(count):
                 listed[earlier + edge] = places[done + edge] if places else known + done + edge
@@ -166,7 +180,9 @@ def _draw_sources(batch: Any, node_type: int, hop: int, spans: Any, salt: int, g
 
 @compiled
 def _draw_keys(batch: Any, node_type: int, hop: int, spans: Any, salt: int, drawn: Any) -> None:
-    graph, fanout, done = batch.graph, batch.graph.fanouts[hop], 0
+    graph = batch.graph
+    fanout = batch.graph.fanouts[hop]
+    done = 0
     for relation in range(graph.relation_count):
         stored = graph.relations[relation]
         if stored.source_type == node_type:

@@ -19,7 +19,9 @@ from rgat_bench.backends.widths import round_up
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.records.progress import log
 
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
 _OPERANDS = DTYPES | {"uint8": torch.uint8}
 
 
@@ -60,13 +62,16 @@ class PlainProduct:
     """Each `run` adds `rows @ weights.T` to `sums`. The rows hold integers in int8's range."""
 
     def __init__(self, isa: InstructionSet, rows: Tensor, weights: Tensor) -> None:
-        self._arena, layout = Arena(), RowLayout.of_features("fp32", rows.shape[1])
+        self._arena = Arena()
+        layout = RowLayout.of_features("fp32", rows.shape[1])
         product = pack_product(isa, weights, 1, layout, self._arena)
-        count, operand = round_up(len(rows), isa.block_rows), _OPERANDS[isa.operand]
+        count = round_up(len(rows), isa.block_rows)
+        operand = _OPERANDS[isa.operand]
         tile = torch.zeros(count, product.tile_stride // operand.itemsize, dtype=operand)
         tile[: len(rows), : layout.width] = layout.arranged(rows) + 128 * (operand == torch.uint8)
         sums = self._arena.array(np.float32, count, product.head_width)
-        self.sums, store = sums[: len(rows), : len(weights)], self._arena.store
+        self.sums = sums[: len(rows), : len(weights)]
+        store = self._arena.store
         sum_rows = store(torch.tensor([address_of(row) for row in sums]))
         self._kernel = product.kernel
         self._arguments = arguments_of(multiply)(

@@ -40,7 +40,9 @@ class Task(NamedTuple):
 
 def run_task(address: Any) -> None:
     task = at(Task, address)
-    output, first_task, scratch = task.phase.outputs, 0, task.scratch
+    output = task.phase.outputs
+    first_task = 0
+    scratch = task.scratch
     while task.number >= output.end_task:
         output, first_task = output[1], output.end_task
     first = (task.number - first_task) * output.task_size
@@ -58,7 +60,8 @@ def _over_passed_rows(output: Any, scratch: Any, first: int) -> Any:
     """Returns this thread's copy of the output's only term, which reads the leader's rows."""
     bound = scratch.follower
     bound[0] = output.terms[0]
-    bound.targets, bound.source.address = 0, scratch.passed_rows - first * bound.source.row_bytes
+    bound.targets = 0
+    bound.source.address = scratch.passed_rows - first * bound.source.row_bytes
     if output[-1].epilogue.shape.has_scales:
         bound.source.scales = scratch.passed_scales - 4 * first
     return bound
@@ -66,7 +69,8 @@ def _over_passed_rows(output: Any, scratch: Any, first: int) -> Any:
 
 @compiled
 def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, trace: Any) -> None:
-    start, projecting = nanoseconds(), 0
+    start = nanoseconds()
+    projecting = 0
     if output.kind == PADDED_ROWS:
         pad(terms, output.rows, first, end)
     elif output.kind == SCORES:
@@ -78,7 +82,8 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
             for place in range((end - first) * sum_stride(output.epilogue.shape.width) // LINE):
                 scratch.log_totals[place] = -np.inf
         for number in range(output.term_count):
-            bound, begun = terms[number], nanoseconds() if trace else 0
+            bound = terms[number]
+            begun = nanoseconds() if trace else 0
             projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)
             is_projection = bound.aggregator == OWN and bound.term.relation != NONE
             kind = PROJECTION if is_projection else TERM
@@ -93,7 +98,8 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
 def _run_term(bound: Any, scratch: Any, target: int, end: int, width: int) -> int:
     """Returns the nanoseconds that it spent in products."""
     stride = sum_stride(width)
-    sums, projecting = scratch.sums - target * stride, 0
+    sums = scratch.sums - target * stride
+    projecting = 0
     is_sender = bound.aggregator == OWN and bound.term.relation != NONE
     while target < end:
         target, count = collect(bound, scratch, target, end)
@@ -111,22 +117,45 @@ def _run_term(bound: Any, scratch: Any, target: int, end: int, width: int) -> in
 
 @compiled
 def _finish(output: Any, scratch: Any, first: int, count: int) -> None:
-    out, epilogue, sums = output.rows, output.epilogue, scratch.sums
-    width, bias, slope = epilogue.shape.width, epilogue.bias, epilogue.slope
+    out = output.rows
+    epilogue = output.epilogue
+    sums = scratch.sums
+    width = epilogue.shape.width
     stride = sum_stride(width)
     for number in range(epilogue.operation_count):
-        kernel, constants = epilogue.operations[2 * number], epilogue.operations[2 * number + 1]
-        invoke(kernel, _Operate(sums, stride, count, width, constants))
+        kernel = epilogue.operations[2 * number]
+        constants = epilogue.operations[2 * number + 1]
+        invoke(
+            kernel,
+            _Operate(sums=sums, stride=stride, count=count, width=width, constants=constants),
+        )
     if output.kind != LOGITS:
-        rows, scales = out.address + first * out.row_bytes, out.scales + 4 * first
+        rows = out.address + first * out.row_bytes
+        scales = out.scales + 4 * first
         if output.kind == PASSED_ROWS:
-            rows, scales = scratch.passed_rows, scratch.passed_scales + 0
-        invoke(epilogue.kernel, _Finish(sums, stride, count, width, bias, slope, rows, scales))
+            rows = scratch.passed_rows
+            scales = scratch.passed_scales + 0
+        _store(epilogue, sums, count, rows, scales)
         return
-    padded, columns = scratch.spare_row, output.update.logit_columns
+    padded = scratch.spare_row
+    columns = output.update.logit_columns
     for row in range(count):
-        arguments = _Finish(sums + row * stride, stride, 1, width, bias, slope, padded, 0)
-        invoke(epilogue.kernel, arguments)
+        _store(epilogue, sums + row * stride, np.int64(1), padded + 0, np.int64(0))
         logits = at(np.float32, out.address + (first + row) * out.row_bytes)
         for column in range(out.width):
             logits[column] = padded[columns[column] if columns else column]
+
+
+@compiled
+def _store(epilogue: Any, sums: int, count: int, rows: int, scales: int) -> None:
+    arguments = _Finish(
+        sums=sums,
+        stride=sum_stride(epilogue.shape.width),
+        count=count,
+        width=epilogue.shape.width,
+        bias=epilogue.bias,
+        slope=epilogue.slope,
+        out=rows,
+        out_scales=scales,
+    )
+    invoke(epilogue.kernel, arguments)

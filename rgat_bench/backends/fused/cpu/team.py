@@ -67,7 +67,8 @@ def run_tasks(team: Any, slot: Any, phase: Any, first: int, end: int) -> None:
         for number in range(first, end):
             invoke(team.run_task, Task(phase=phase, number=number, scratch=slot.scratch))
         return
-    slot.phase, slot.shift = phase, first - slot.offered[0]
+    slot.phase = phase
+    slot.shift = first - slot.offered[0]
     offered = atomic_add(slot.offered, end - first) + end - first
     while atomic_read(slot.taken) < offered:
         _wake_helpers(team, slot, offered - atomic_read(slot.taken) - 1)
@@ -112,7 +113,8 @@ def help_callers(team_address: int, scratch_address: int, home: int) -> None:
 @compiled
 def _help_while_needed(team: Any, scratch: Any, home: int) -> None:
     """It waits for more only as long as it has worked, since other programs may want the core."""
-    last_work, patience = nanoseconds(), _MIN_PATIENCE
+    last_work = nanoseconds()
+    patience = _MIN_PATIENCE
     while True:
         busy = atomic_read(team.busy)
         is_idle = nanoseconds() - last_work > patience

@@ -17,6 +17,7 @@ from rgat_bench.backends.fused.cpu.packing import (
     RowLayout,
     no_product,
     over_balanced_rows,
+    pack_copy,
     pack_product,
     pack_vectors,
 )
@@ -24,6 +25,7 @@ from rgat_bench.backends.fused.cpu.records import NONE, CompiledTerm, Costs, Loo
 from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.backends.widths import round_up, widened
 from rgat_bench.graph.features import Columns
+from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Aggregator, Matching, Term, copied_scale
 
 _PANELS_AT_ONCE = 4
@@ -61,6 +63,11 @@ class TermCompiler(NamedTuple):
         if is_projected:
             product = no_product(self.isa, len(term.weights), self.heads)
             added_format = "fp32" if is_lookup else source.layout.row_format
+        elif isinstance(copy := term.weights, Copy):
+            product = pack_copy(
+                self.isa, copy, self.heads, source.layout, self.projected, self.arena
+            )
+            added_format = self.isa.hidden_format
         else:
             product = pack_product(self.isa, term.weights, self.heads, source.layout, self.arena)
             added_format = self.isa.hidden_format
@@ -102,7 +109,12 @@ class TermCompiler(NamedTuple):
         if is_lookup:
             table = self.projected.arranged(term.weights.T)
             return compiled._replace(
-                lookup=Lookup(len(table), self.arena.store(table), table[0].nbytes, term.column)
+                lookup=Lookup(
+                    length=len(table),
+                    address=self.arena.store(table),
+                    row_bytes=table[0].nbytes,
+                    column=term.column,
+                )
             )
         if term.matching:
             return self._with_matching(compiled, term, term.matching, source.layout, target.layout)
@@ -128,7 +140,8 @@ class TermCompiler(NamedTuple):
         outputs, inputs = term.weights.shape
         key_width = keys.width if term.has_folded_keys else compiled.product.head_width
         key_bytes = self.heads * key_width * VALUE_BYTES[keys.row_format]
-        is_additive, has_features = matching.vectors is not None, bool(term.edges.features)
+        is_additive = matching.vectors is not None
+        has_features = bool(term.edges.features)
         vectors = torch.zeros(outputs) if matching.vectors is None else matching.vectors.flatten()
         formats = keys.row_format, queries.row_format
         matcher = Matcher(
@@ -163,8 +176,10 @@ class TermCompiler(NamedTuple):
 
     def _costs(self, term: Term, source: RowLayout, is_projected: bool) -> Costs:
         """Only the ratios matter: they choose the order of the products, and the tasks' size."""
-        isa, out = self.isa, self.projected
-        weights = 0 if is_projected else source.width * out.width
+        isa = self.isa
+        out = self.projected
+        is_copy = isinstance(term.weights, Copy) and not is_projected
+        weights = 0 if is_projected or is_copy else source.width * out.width
         vector_rate = 8 * isa.lanes // VALUE_BYTES[isa.arithmetic(source.row_format)]
         by_heads = round_up(self.heads, HEAD_GROUP) * source.width // vector_rate
         attending = by_heads if term.attention else 0
@@ -174,7 +189,7 @@ class TermCompiler(NamedTuple):
         matching = 2 * reading if term.matching else 0
         return Costs(
             weights=weights * VALUE_BYTES[isa.operand] // _BYTES_PER_CYCLE,
-            row=weights // isa.products_per_cycle,
+            row=2 * out.width // isa.lanes if is_copy else weights // isa.products_per_cycle,
             edge=_CYCLES_PER_EDGE + reading + (3 * by_heads if term.has_folded_keys else attending),
             scoring=attending,
             projected_edge=_CYCLES_PER_EDGE

@@ -24,7 +24,8 @@ class ThreadPool:
     """At most `threads` threads compute: up to `callers` that call in, and helpers."""
 
     def __init__(self, threads: int, callers: int, limits: Limits, stopwatch: Stopwatch) -> None:
-        self.threads, self._shared = threads, (shared := _Shared())
+        self.threads = threads
+        self._shared = (shared := _Shared())
         self._nanoseconds = nanoseconds = np.zeros(
             (callers + threads - 1, 2 * _LINE_WORDS), np.int64
         )
@@ -73,7 +74,8 @@ class _Shared:
     """Holds what must last for as long as the pool or any helper does."""
 
     def __init__(self) -> None:
-        self.arena, self._process = Arena(), os.getpid()
+        self.arena = Arena()
+        self._process = os.getpid()
         self.helpers_arenas: list[Arena] = []
         self.is_closed = self.arena.array(np.int64, 1)
         self.reader, self.writer = os.pipe()

@@ -15,6 +15,7 @@ from rgat_bench.backends.fused.cpu.attending import (
     score_targets,
     weights_from,
 )
+from rgat_bench.backends.fused.cpu.copying import copy_columns
 from rgat_bench.backends.fused.cpu.edge_data import list_by_rules
 from rgat_bench.backends.fused.cpu.kernels.attention import (
     HEAD_GROUP,
@@ -48,13 +49,17 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
 
     Returns the next target to collect, and the number listed.
     """
-    offsets, listed = bound.edges.offsets, scratch.source_rows.nodes
-    count, edges, scored = 0, 0, 0
+    offsets = bound.edges.offsets
+    listed = scratch.source_rows.nodes
+    count = 0
+    edges = 0
+    scored = 0
     has_rules = bound.term.edges.is_used and bound.aggregator != OWN
     while target < end and count < bound.term.product.tile_rows:
         node = bound.targets[target] if bound.targets else target
         if bound.aggregator == OWN:
-            listed[edges], degree = node, 1
+            listed[edges] = node
+            degree = 1
         elif edges + offsets[node + 1] - offsets[node] >= scratch.max_edges:
             break
         elif has_rules:
@@ -65,9 +70,12 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
         if is_scored or (degree and bound.aggregator == MATCHING):
             scratch.target_rows.nodes[scored] = node
             scored += 1
-        scratch.targets[count], scratch.first_edges[count] = target, edges
+        scratch.targets[count] = target
+        scratch.first_edges[count] = edges
         scratch.total_weights[count] = _weigh(bound, scratch, node, edges, degree, has_rules)
-        target, count, edges = target + 1, count + (degree > 0), edges + degree
+        target = target + 1
+        count = count + (degree > 0)
+        edges = edges + degree
     scratch.first_edges[count] = edges
     for place in range(scored):
         scratch.target_rows.scales[place] = 1
@@ -81,14 +89,16 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
 @compiled
 def _list_sources(bound: Any, node: int, listed: Any) -> int:
     """Returns the number of edges. A self-loop that is added comes last, and replaces any other."""
-    first, ids = bound.edges.offsets[node], bound.ids
+    first = bound.edges.offsets[node]
+    ids = bound.ids
     degree = bound.edges.offsets[node + 1] - first
     sources = at(np.int32, bound.edges.sources + 4 * first)
     if not bound.term.self_loops:
         for edge in range(degree):
             listed[edge] = sources[edge]
         return degree
-    count, own = 0, ids[node] if ids else node
+    count = 0
+    own = ids[node] if ids else node
     for edge in range(degree):
         listed[count] = source = sources[edge]
         count += (ids[source] if ids else source) != own
@@ -104,14 +114,16 @@ def _weigh(
 
     Edges that were listed by rules have their own weights there already.
     """
-    term, scales = bound.term, at(np.float32, scratch.source_rows.scales + 4 * first)
+    term = bound.term
+    scales = at(np.float32, scratch.source_rows.scales + 4 * first)
     factor = (
         term.scale[0] / np.float32(max(1, degree)) if bound.aggregator == _MEAN else term.scale[0]
     )
     for edge in range(degree):
         scales[edge] = factor * scales[edge] if has_weights else factor
     if bound.aggregator == NORMALISED:
-        sources, roots = at(np.int64, scratch.source_rows.nodes + 8 * first), bound.inverse_roots
+        sources = at(np.int64, scratch.source_rows.nodes + 8 * first)
+        roots = bound.inverse_roots
         factor = roots[node] * bound.corrections[node] if bound.corrections else roots[node]
         for edge in range(degree - term.self_loops):
             scales[edge] *= factor * roots[sources[edge]]
@@ -140,8 +152,13 @@ def _look_up(lookup: Any, listed: Any, count: int) -> None:
 @compiled
 def _locate(rows: Any, listed: Any, count: int) -> None:
     """Turns listed nodes into their rows' addresses. A short loop overlaps its cache misses."""
-    nodes, addresses, scales = listed.nodes, listed.addresses, listed.scales
-    first_row, row_bytes, ids, row_scales = rows.address, rows.row_bytes, rows.ids, rows.scales
+    nodes = listed.nodes
+    addresses = listed.addresses
+    scales = listed.scales
+    first_row = rows.address
+    row_bytes = rows.row_bytes
+    ids = rows.ids
+    row_scales = rows.scales
     for place in range(count):
         addresses[place] = ids[nodes[place]] if ids else nodes[place]
     if rows.new:
@@ -160,14 +177,18 @@ def _stored_or_new(rows: Any, row: int) -> tuple[int, Any]:
     """Returns a row's address and its scale."""
     address, scales = rows.address, rows.scales
     if rows.new and row >= rows.new.first:
-        address, scales, row = rows.new.address, rows.new.scales, row - rows.new.first
+        address = rows.new.address
+        scales = rows.new.scales
+        row = row - rows.new.first
     return address + row * rows.row_bytes, scales[row] if scales else np.float32(1)
 
 
 @compiled
 def pad(bound: Any, out: Any, first: int, end: int) -> None:
     """Copies feature rows that are narrower than a chunk, since the kernels read whole chunks."""
-    rows, row_bytes, padded_bytes = bound.source, bound.source.row_bytes, out.row_bytes
+    rows = bound.source
+    row_bytes = bound.source.row_bytes
+    padded_bytes = out.row_bytes
     zeros = at(np.uint8, out.address + first * padded_bytes)
     for byte in range((end - first) * padded_bytes):
         zeros[byte] = 0
@@ -188,7 +209,8 @@ def aggregate(bound: Any, scratch: Any, count: int, sums: int, sum_stride: int) 
 
     Target t's row of sums is at `sums + t * sum_stride`.
     """
-    product, is_attention = bound.term.product, bound.aggregator == ATTENTION
+    product = bound.term.product
+    is_attention = bound.aggregator == ATTENTION
     for place in range(count):
         scratch.sum_rows[place] = sums + scratch.targets[place] * sum_stride
     for place in range(count, product.tile_rows):
@@ -220,7 +242,9 @@ def _has_heads(bound: Any) -> bool:
 @compiled
 def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
     """Writes one target's weighted sums into the tile."""
-    term, product, first = bound.term, bound.term.product, scratch.first_edges[place]
+    term = bound.term
+    product = bound.term.product
+    first = scratch.first_edges[place]
     row = head * product.tile_rows + place
     arguments = _Mix(
         rows=scratch.source_rows.addresses + 8 * first,
@@ -239,7 +263,8 @@ def _mix(bound: Any, scratch: Any, place: int, head: int) -> None:
 
 @compiled
 def _add_projected(bound: Any, scratch: Any, place: int, head: int) -> None:
-    product, first = bound.term.product, scratch.first_edges[place]
+    product = bound.term.product
+    first = scratch.first_edges[place]
     arguments = _AddProjected(
         rows=scratch.source_rows.addresses + 8 * first,
         scales=scratch.source_rows.scales + 4 * first,
@@ -259,7 +284,8 @@ def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
     """Adds, in fp32, what the term's shifts give the listed targets."""
     shifts = bound.term.shifts
     for place in range(count):
-        out, total = at(np.float32, scratch.sum_rows[place]), scratch.total_weights[place]
+        out = at(np.float32, scratch.sum_rows[place])
+        total = scratch.total_weights[place]
         for column in range(width):
             out[column] += total * shifts[column]
 
@@ -268,6 +294,9 @@ def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
 def project(bound: Any, scratch: Any, count: int) -> None:
     """Adds the tile's products to the sums."""
     product = bound.term.product
+    if product.run_scales:
+        copy_columns(product, scratch, count)
+        return
     arguments = _Multiply(
         tile=scratch.tile,
         tile_scales=scratch.tile_scales,

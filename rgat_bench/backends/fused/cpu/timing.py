@@ -43,8 +43,11 @@ def end_stage(trace: Any, scratch: Any, stage: int, start: int) -> int:
 @contextmanager
 def tracing(table_names: list[str], term_names: list[str]) -> Iterator[int]:
     """Yields the address of a `Trace`, whose spans then go to the timeline."""
-    spans, count = np.empty(_MAX_SPANS, layout_of(Span)), np.zeros(1, np.int64)
-    trace = records(Trace, [Trace(address_of(spans), len(spans), address_of(count))])
+    spans = np.empty(_MAX_SPANS, layout_of(Span))
+    count = np.zeros(1, np.int64)
+    trace = records(
+        Trace, [Trace(spans=address_of(spans), capacity=len(spans), length=address_of(count))]
+    )
     yield address_of(trace)
     names = {
         STAGE: (STAGES, "stage"),

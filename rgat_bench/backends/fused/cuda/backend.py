@@ -32,7 +32,8 @@ class FusedCudaBackend(Backend):
         sampler.graph.require_sound()
         peers = Peers(workload.member, device) if isinstance(workload, MemberWorkload) else None
         planner = Planner(workload, peers)
-        plan, network = planner.plan(), planner.network
+        plan = planner.plan()
+        network = planner.network
         graph = place_graph(sampler.graph, device, plan.graph_on_gpu, peers)
         rows = planner.feature_width, DTYPES[planner.feature_dtype], plan.resident_rows
         tables = (

@@ -31,7 +31,9 @@ class Capacity:
 
     @classmethod
     def of(cls, sampler: NeighbourSampler, batch: int) -> "Capacity":
-        graph, bounds, hops = sampler.graph, max_subgraph_size(sampler, batch), len(sampler.fanouts)
+        graph = sampler.graph
+        bounds = max_subgraph_size(sampler, batch)
+        hops = len(sampler.fanouts)
         copies = batch if sampler.disjoint else 1
         nodes = {name: [bounds[name, h] for h in range(hops + 1)] for name in graph.node_counts}
         senders = {

@@ -65,7 +65,9 @@ class _ResidentFeatures(BatchFeatures):
         self, sampler: GpuSampler, tables: dict[str, PlacedTable], spare_rows: dict[str, range]
     ) -> None:
         """`spare_rows` are this pipeline's own, in each table that has cold rows."""
-        self._sampler, self._tables, self._spare_rows = sampler, tables, spare_rows
+        self._sampler = sampler
+        self._tables = tables
+        self._spare_rows = spare_rows
         self.fetches = bool(spare_rows)
         self.rows = {
             name: DeviceRows(table.resident.rows, table.resident.scales, sampler.nodes[name].keys)
@@ -76,7 +78,8 @@ class _ResidentFeatures(BatchFeatures):
         """Loads the cold rows, and replaces each node's key with its row of the GPU's table."""
         reached = self._sampler.all_reached()
         for node_type, spare in self._spare_rows.items():
-            table, keys = self._tables[node_type], self._sampler.nodes[node_type].keys
+            table = self._tables[node_type]
+            keys = self._sampler.nodes[node_type].keys
             assert table.places is not None
             ids = keys[: reached[node_type][-1]] & ID_MASK
             rows = table.places[ids].long()

@@ -41,7 +41,8 @@ def place_graph(graph: Graph, device: str, on_gpu: bool, peers: Peers | None = N
 
 
 def _pinned_once(tensors: dict[tuple, Tensor], peers: Peers) -> dict[tuple, Tensor]:
-    sizes, member = {key: tensor.nbytes for key, tensor in tensors.items()}, peers.member
+    sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
+    member = peers.member
     pieces = divided(peers.on_the_host(block_size(sizes), _WHAT), sizes)
     shared = {key: pieces[key].view(tensor.dtype) for key, tensor in tensors.items()}
     for key, tensor in tensors.items():

@@ -16,7 +16,9 @@ from rgat_bench.backends.fused.cuda.kernels import products, sums
 from rgat_bench.backends.fused.cuda.packing import PackedTerm, PackedUpdate, Weights
 from rgat_bench.backends.fused.cuda.sampler import SampledEdges
 
-_ATTEND_PROGRAMS, _AGGREGATE_PROGRAMS, _ROWS_IN_FLIGHT = 128, 8, 3
+_ATTEND_PROGRAMS = 128
+_AGGREGATE_PROGRAMS = 8
+_ROWS_IN_FLIGHT = 3
 
 
 class DeviceRows(NamedTuple):
@@ -87,7 +89,8 @@ class Launcher(NamedTuple):
         by_head: bool = False,
         add: bool = False,
     ) -> None:
-        (_, head_width, width), dtype = weights.values.shape, weights.values.dtype
+        _, head_width, width = weights.values.shape
+        dtype = weights.values.dtype
         inputs = inputs if inputs.rows.dtype == dtype else inputs.as_bytes_if_fp8()
         columns = head_width if by_head else weights.outputs
         shapes = tilings.for_project(dtype, inputs.rows.dtype, columns, width)
@@ -100,7 +103,8 @@ class Launcher(NamedTuple):
         )  # fmt: skip
 
     def aggregate(self, work: Aggregation, span: Span, out: DeviceRows) -> None:
-        heads, width = work.term.summed_heads, work.term.weights.values.shape[2]
+        heads = work.term.summed_heads
+        width = work.term.weights.values.shape[2]
         lanes = next_power_of_2(width), next_power_of_2(heads)
         grid = self.buffers.grid(span.max_count, 1, _AGGREGATE_PROGRAMS)
         self._launch(sums.aggregate, tilings.for_aggregate(math.prod(lanes)), lambda _: grid)(
@@ -119,7 +123,8 @@ class Launcher(NamedTuple):
         add: bool,
     ) -> None:
         """`scores` are the senders', if the term has attention."""
-        term, (rows, *finding) = work.term, work.inputs.as_bytes_if_fp8()
+        term = work.term
+        rows, *finding = work.inputs.as_bytes_if_fp8()
         sizes = term.weights.values.shape[2], term.summed_heads, work.edges.places.shape[1]
         width, heads, fanout = sizes
         grid, shape = self.buffers.edge_grid(span.max_count, fanout)

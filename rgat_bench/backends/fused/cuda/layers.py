@@ -32,11 +32,14 @@ class Layers:
     def __init__(
         self, updates: list[PackedUpdate], sampler: GpuSampler, formats: Formats, launcher: Launcher
     ) -> None:
-        self._updates, self._sampler, self._launcher = updates, sampler, launcher
+        self._updates = updates
+        self._sampler = sampler
+        self._launcher = launcher
         self.ways: dict[tuple[int, Relation], str] = {}
         """Says how `--autotune` chose to aggregate and project each relation in each layer."""
         self.scratch_lock = Lock()
-        new, dtype = launcher.buffers.new, formats.values
+        new = launcher.buffers.new
+        dtype = formats.values
         self._outputs = [new(dtype, self._targets(s).max_count, s.layout.width) for s in updates]
         self._projected = new(dtype, max(self._starts(s)[-1] * s.layout.width for s in updates))
         self._source_scores = new(
@@ -59,7 +62,8 @@ class Layers:
 
     def sharing_scratch(self, sampler: GpuSampler) -> "Layers":
         """Returns layers for another pipeline. Whichever runs must hold `scratch_lock`."""
-        other, new = copy(self), self._launcher.buffers.new
+        other = copy(self)
+        new = self._launcher.buffers.new
         other._sampler = sampler
         other._edge_weights = {key: new(w.dtype, *w.shape) for key, w in self._edge_weights.items()}
         return other
@@ -80,7 +84,8 @@ class Layers:
             by_hops.setdefault(update.hops, {})[update.target] = DeviceRows(out)
 
     def _allocate_for_aggregating(self) -> None:
-        new, terms = self._launcher.buffers.new, []
+        new = self._launcher.buffers.new
+        terms = []
         for update in self._updates:
             targets = min(self._targets(update).max_count, _TARGETS_PER_PASS)
             terms += [
@@ -99,7 +104,9 @@ class Layers:
             self._sender_scores = new(torch.float32, max(sizes, default=0))
 
     def _run_update(self, update: PackedUpdate, inputs: dict[str, DeviceRows], out: Tensor) -> None:
-        launcher, targets, columns = self._launcher, self._targets(update), update.score_columns
+        launcher = self._launcher
+        targets = self._targets(update)
+        columns = update.score_columns
         scores = self._target_scores[: targets.max_count * columns].view(-1, columns)
         if update.target_scorer:
             launcher.project(inputs[update.target], targets, update.target_scorer, scores)
@@ -128,7 +135,8 @@ class Layers:
     def _project(
         self, update: PackedUpdate, term: PackedTerm, inputs: DeviceRows, start: int
     ) -> Projected:
-        edges, attends = self._sampler.edges[term.relation], term.attention is not None
+        edges = self._sampler.edges[term.relation]
+        attends = term.attention is not None
         rows = self._projected[start * update.layout.width :]
         scores = self._source_scores[start * self._score_parts(update) :] if attends else None
         self._launcher.project(
@@ -145,7 +153,8 @@ class Layers:
             TWO_KERNELS: partial(self._in_two_kernels, update, work, add),
             ONE_KERNEL: partial(self._in_one_kernel, update, work, add),
         }
-        key, weights = (update.hops, work.term.relation), work.term.weights.values
+        key = (update.hops, work.term.relation)
+        weights = work.term.weights.values
         if self._launcher.autotune and key not in self.ways:
             sizes = weights.shape, work.term.summed_heads, self._targets(update).max_count
             described = f"{key} {sizes} {weights.dtype} {work.inputs.rows.dtype}"
@@ -154,7 +163,8 @@ class Layers:
         ways[self.ways.get(key, TWO_KERNELS)]()
 
     def _in_two_kernels(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
-        weights, by_head = work.term.weights, work.edge_weights is None
+        weights = work.term.weights
+        by_head = work.edge_weights is None
         scales = None if weights.scales is None else self._sum_scales
         sums = DeviceRows(self._sums.view(weights.values.dtype), scales)
         for span in self._passes(update):
@@ -162,7 +172,8 @@ class Layers:
             self._launcher.project(sums, span, weights, self._partial, by_head=by_head, add=add)
 
     def _in_one_kernel(self, update: PackedUpdate, work: Aggregation, add: bool) -> None:
-        launcher, scores = self._launcher, self._sender_scores
+        launcher = self._launcher
+        scores = self._sender_scores
         if scorer := work.term.scorer:
             senders = self._senders(update, work.term)
             launcher.project(work.inputs, senders, scorer, scores, nodes=work.edges.senders)

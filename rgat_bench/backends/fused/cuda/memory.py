@@ -44,7 +44,8 @@ def projects_first(trial: Subgraph, hops: int, sizes: LayerSizes, relation: Rela
 
 class Planner:
     def __init__(self, workload: Workload, peers: Peers | None = None) -> None:
-        self._workload, self._peers = workload, peers
+        self._workload = workload
+        self._peers = peers
         self.autotune = bool(workload.options.get("autotune"))
         self.feature_dtype = workload.feature_dtype or workload.dtype
         self.feature_width = round_up(max(workload.model.schema.widths.values()), _FEATURE_MULTIPLE)
@@ -74,7 +75,8 @@ class Planner:
             return bounds[hops] > 0
 
         def order(hops: int, term: PackedTerm) -> bool:
-            inputs, value = term.weights.values.shape[2], term.weights.values.itemsize
+            inputs = term.weights.values.shape[2]
+            value = term.weights.values.itemsize
             reads_features = hops == len(self._workload.sampler.fanouts) - 1
             row = self._row_bytes if reads_features else inputs * value
             sizes = LayerSizes(inputs, term.summed_heads, term.weights.outputs, row, value)
@@ -85,7 +87,8 @@ class Planner:
     def _fit(self, batch: int, budget: int) -> MemoryPlan | None:
         """Fits the pipelines first. They share scratch if they must, and beside shards."""
         sampler = self._workload.sampler
-        capacity, counter = Capacity.of(sampler, batch), Buffers("meta")
+        capacity = Capacity.of(sampler, batch)
+        counter = Buffers("meta")
         gpu_sampler = GpuSampler(sampler, {}, capacity, counter)
         if PIPELINES * (sampler_bytes := counter.bytes) > budget:
             return None  # skips a trial batch that might not fit in host memory either
@@ -97,7 +100,8 @@ class Planner:
         alone = counter.bytes
         layers.sharing_scratch(gpu_sampler)
         sharing = sampler_bytes + counter.bytes - alone
-        classes, value = self._workload.model.shape.classes, self.network.formats.values.itemsize
+        classes = self._workload.model.shape.classes
+        value = self.network.formats.values.itemsize
         logits = (batch * PIPELINES + updates[-1].layout.width) * classes * value
         room = budget - alone - sum(update.weight_bytes for update in updates) - logits
         others = PIPELINES - 1
@@ -111,8 +115,10 @@ class Planner:
         self, capacity: Capacity, trial: Subgraph, shares_scratch: bool, room: int
     ) -> MemoryPlan | None:
         """Gives the room to the graph, and then to as many feature rows as it holds."""
-        plan, graph = partial(MemoryPlan, capacity, trial, shares_scratch), trial.graph
-        rows, edge_bytes = sum(graph.node_counts.values()), graph_bytes(graph)
+        plan = partial(MemoryPlan, capacity, trial, shares_scratch)
+        graph = trial.graph
+        rows = sum(graph.node_counts.values())
+        edge_bytes = graph_bytes(graph)
         if room >= edge_bytes + rows * self._row_bytes:
             return plan(True, rows, {})
         one_seed = Capacity.of(self._workload.sampler, 1).nodes
@@ -131,7 +137,8 @@ class Planner:
         self, peers: Peers, capacity: Capacity, trial: Subgraph, room: int
     ) -> MemoryPlan | None:
         """Gives the room to rows first, since each card would need the whole of the graph."""
-        graph, nodes = trial.graph, sum(bounds[-1] for bounds in capacity.nodes.values())
+        graph = trial.graph
+        nodes = sum(bounds[-1] for bounds in capacity.nodes.values())
         room -= index_bytes(graph) + PIPELINES * nodes * _BYTES_TO_LOCATE_A_NODE
         if (room := min(peers.gather(room))) < 0:  # fresh draws may give each another trial
             return None

@@ -119,7 +119,8 @@ class PackedUpdate(NamedTuple):
 
 class PaddedNetwork:
     def __init__(self, network: Network, feature_width: int, formats: Formats) -> None:
-        self._network, self.formats = network, formats
+        self._network = network
+        self.formats = formats
         self._layouts = [
             {name: Layout.of(u) for name, u in each.items()} for each in network.layers
         ]
@@ -141,7 +142,8 @@ class PaddedNetwork:
 
     def classifier(self, seed_type: str, device: str) -> Callable[[Tensor], Tensor]:
         """Returns a function that makes new logits from the last layer's rows."""
-        layout, update = self._layouts[-1][seed_type], self._network.classifier
+        layout = self._layouts[-1][seed_type]
+        update = self._network.classifier
         if not update:
             columns = layout.columns.to(device)
             return lambda rows: rows.index_select(1, columns)
@@ -178,14 +180,16 @@ class PaddedNetwork:
 
         projected: list[PackedTerm] = []
         aggregated: list[PackedTerm] = []
-        target_vectors, slope = {}, 1.0
+        target_vectors = {}
+        slope = 1.0
         for term in update.terms:
             if not (relation := term.relation):
                 continue
             packed = PackedTerm(term.aggregator, relation, weights(term, relation.source))
             if term.attention:
                 for_source, for_target = term.score_vectors()
-                vectors, slope = padded(for_source, relation.source), float(term.attention.slope)
+                vectors = padded(for_source, relation.source)
+                slope = float(term.attention.slope)
                 target_vectors[relation] = padded(for_target, target)
                 packed = packed._replace(
                     attention=layout.padded(term.attention.source.flatten()).to(device),

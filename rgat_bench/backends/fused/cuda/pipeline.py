@@ -23,8 +23,11 @@ class Pipeline:
         layers: Layers,
         classifier: Callable[[Tensor], Tensor],
     ) -> None:
-        self._stream, self._sampler, self._features = stream, sampler, features
-        self.layers, self._classifier = layers, classifier
+        self._stream = stream
+        self._sampler = sampler
+        self._features = features
+        self.layers = layers
+        self._classifier = classifier
         self._sample: Callable[[], object] = self._launch_sampling
         self._infer: Callable[[], object] = self._launch_layers
 

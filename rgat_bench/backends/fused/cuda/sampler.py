@@ -41,9 +41,12 @@ class GpuSampler:
     def __init__(
         self, sampler: NeighbourSampler, graph: DeviceGraph, capacity: Capacity, buffers: Buffers
     ) -> None:
-        self._sampler, self._graph, self._buffers = sampler, graph, buffers
+        self._sampler = sampler
+        self._graph = graph
+        self._buffers = buffers
         self.capacity = capacity
-        self.hops, self.max_fanout = len(sampler.fanouts), max(sampler.fanouts)
+        self.hops = len(sampler.fanouts)
+        self.max_fanout = max(sampler.fanouts)
         self._columns = {name: i for i, name in enumerate([*capacity.nodes, *capacity.senders])}
         # Row h + 1 is for h hops. Four values per count give every count the same alignment.
         self._counts = buffers.new(torch.int32, self.hops + 2, len(self._columns), 4)
@@ -122,7 +125,8 @@ class GpuSampler:
 
     def _draw(self, relation: Relation, hop: int) -> None:
         source, _, target = relation
-        fanout, edges = self._sampler.fanouts[hop], self.edges[relation]
+        fanout = self._sampler.fanouts[hop]
+        edges = self.edges[relation]
         keys, table, numbers = self.nodes[source]
         grid, shape = self._buffers.edge_grid(self.capacity.nodes[target][hop], fanout)
         draws.draw[grid](

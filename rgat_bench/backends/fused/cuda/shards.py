@@ -37,7 +37,9 @@ class Shards:
     def __init__(
         self, workload: Workload, peers: Peers, width: int, dtype: torch.dtype, rows_per_card: int
     ) -> None:
-        device, member, graph = workload.device, peers.member, workload.sampler.graph
+        device = workload.device
+        member = peers.member
+        graph = workload.sampler.graph
         self._sizes = part_sizes(sum(graph.node_counts.values()), rows_per_card, member)
         hot, *on_cards, cold = self._sizes
         firsts = list(accumulate(self._sizes, initial=0))
@@ -57,7 +59,8 @@ class Shards:
         ]
         positions = _positions(workload, hot, hot + sum(on_cards))
         cuts = np.linspace(firsts[-2], firsts[-1], member.worker_count + 1).astype(np.int64)
-        own, host = 1 + member.number, len(self.parts) - 1
+        own = 1 + member.number
+        host = len(self.parts) - 1
         shares = {0: firsts[:2], own: firsts[own : own + 2], host: cuts[own - 1 : own + 1].tolist()}
         for done, (part, (start, end)) in enumerate(shares.items(), start=1):
             for name, places in positions.items():
@@ -81,13 +84,15 @@ class Shards:
         return _ShardedFeatures(sampler, self, buffers)
 
     def optimisations(self) -> list[Optimisation]:
-        (hot, *on_cards, _), total = self._sizes, sum(self._sizes)
+        hot, *on_cards, _ = self._sizes
+        total = sum(self._sizes)
         held = ranked_rows("The GPUs hold", hot + sum(on_cards), total)
         return held + ranked_rows("Every GPU holds a copy of", hot, total)
 
     def describe(self) -> dict[str, str]:
         hot, *on_cards, cold = self._sizes
-        on_gpus, total = hot + sum(on_cards), sum(self._sizes)
+        on_gpus = hot + sum(on_cards)
+        total = sum(self._sizes)
         return {
             "features": f"{on_gpus:,} of {total:,} rows on the GPUs",
             "shard": f"{hot:,} rows copied to every GPU, {max(on_cards):,} more on each, and "
@@ -97,17 +102,23 @@ class Shards:
 
 class _ShardedFeatures(BatchFeatures):
     def __init__(self, sampler: GpuSampler, shards: Shards, buffers: Buffers) -> None:
-        self._sampler, self._shards, self._buffers = sampler, shards, buffers
-        first, self.rows = shards.parts[0], {}
+        self._sampler = sampler
+        self._shards = shards
+        self._buffers = buffers
+        first = shards.parts[0]
+        self.rows = {}
         for name, nodes in sampler.nodes.items():
             scales = None if first.scales is None else buffers.new(torch.float32, len(nodes.keys))
             starts = buffers.new(torch.int64, len(nodes.keys))
             self.rows[name] = DeviceRows(first.rows, scales, starts=starts)
 
     def locate(self) -> None:
-        sampler, shards, first = self._sampler, self._shards, self._shards.parts[0]
+        sampler = self._sampler
+        shards = self._shards
+        first = self._shards.parts[0]
         for name, (_, scales, _, starts) in self.rows.items():
-            keys, count = sampler.nodes[name].keys, sampler.reached(name, sampler.hops)
+            keys = sampler.nodes[name].keys
+            count = sampler.reached(name, sampler.hops)
             locate[self._buffers.grid(len(keys), BLOCK)](
                 keys, count, shards.positions[name], shards.directory, first.scales,
                 starts, scales, first.width, len(shards.parts), BLOCK,
@@ -130,7 +141,8 @@ def _distances(part: FeatureTable, first: FeatureTable) -> tuple[int, int]:
 def _positions(workload: Workload, hot: int, on_gpus: int) -> dict[str, np.ndarray]:
     """Numbers the hot rows, then the others on GPUs, then the rest, each by type and id."""
     graph = workload.sampler.graph
-    ranking, total = cache(workload.ranking or graph.degrees), sum(graph.node_counts.values())
+    ranking = cache(workload.ranking or graph.degrees)
+    total = sum(graph.node_counts.values())
     kind = np.int32 if total < 2**31 else np.int64
     positions = {name: np.full(count, -1, kind) for name, count in graph.node_counts.items()}
     taken = 0

@@ -44,7 +44,9 @@ _PROJECT = {
 # Each tile of columns converts 8-bit rows again, so those take wide tiles first.
 _PROJECT_CONVERTED = (64, 256, 64, 4, 2)
 _AGGREGATE_AND_PROJECT = [(64, 128, 64, 4, 2), (64, 128, 128, 8, 2), (128, 128, 64, 8, 2)]
-_ATTEND_VALUES, _AGGREGATE_VALUES_PER_WARP, _MAX_WARPS = 512, 1024, 16
+_ATTEND_VALUES = 512
+_AGGREGATE_VALUES_PER_WARP = 1024
+_MAX_WARPS = 16
 
 
 def scored_columns(head_width: int, dtype: torch.dtype) -> int:

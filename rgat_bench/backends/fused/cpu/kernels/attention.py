@@ -39,7 +39,8 @@ def score(
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
     done = Variable(code.constant(0))
     with code.repeat_while(lambda: done.value < count):
-        first, left = done.value, count - done.value
+        first = done.value
+        left = count - done.value
         wanted = (left <= max_rows).choose(left, (left + 1) >> 1)
         for size in code.smallest_that_holds(wanted, range(1, max_rows + 1)):
             group = [rows.entry(first + row) for row in range(size)]
@@ -90,8 +91,11 @@ def match(
     out: Address,
 ) -> None:
     """Writes four heads' scores for each of a target's edges, as `Matching` defines them."""
-    lanes, zeros = isa.lanes, code.constant(0, F32, isa.lanes)
-    size, negative_slope, factor = VALUE_BYTES[key_format], slope.load(F32), query_scale.load(F32)
+    lanes = isa.lanes
+    zeros = code.constant(0, F32, isa.lanes)
+    size = VALUE_BYTES[key_format]
+    negative_slope = slope.load(F32)
+    factor = query_scale.load(F32)
 
     def part_of_score(edge: Value, column: Value, key_column: Value) -> Value:
         key = read_floats(key_format, rows.entry(edge) + size * key_column, lanes)
@@ -141,7 +145,8 @@ def softmax(
 
     It reads up to a register past the last score, and leaves that as it was.
     """
-    lanes, size = isa.lanes, count * HEAD_GROUP_BYTES
+    lanes = isa.lanes
+    size = count * HEAD_GROUP_BYTES
     offsets = code.constant([4 * lane for lane in range(lanes)], I32, lanes)
 
     def for_each_edge(by_head: Value) -> Value:
@@ -159,20 +164,24 @@ def softmax(
     largest = Variable(code.constant(-math.inf, F32, lanes))
     total, excess = (Variable(code.constant(0, F32, lanes)) for _ in range(2))
     with code.loop(size, 4 * lanes) as at:
-        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        is_own = offsets < (size - at).to(I32)
+        given = (scores + at).load(F32, lanes)
         largest.value = is_own.choose(largest.value.at_least(activated(given)), largest.value)
     peak = over_the_edges(largest.value, Value.at_least)
     with code.loop(size, 4 * lanes) as at:
-        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        is_own = offsets < (size - at).to(I32)
+        given = (scores + at).load(F32, lanes)
         power = exp(is_own.choose(activated(given) - peak, 0))
         # This is Kahan's summation, since a plain sum over a hub's edges would drift.
-        term, earlier = is_own.choose(power, 0) - excess.value, total.value
+        term = is_own.choose(power, 0) - excess.value
+        earlier = total.value
         total.value = earlier + term
         excess.value = (total.value - earlier) - term
         (scores + at).store(is_own.choose(power, given))
     inverse = total.value.like(1) / over_the_edges(total.value, Value.__add__)
     with code.loop(size, 4 * lanes) as at:
-        is_own, given = offsets < (size - at).to(I32), (scores + at).load(F32, lanes)
+        is_own = offsets < (size - at).to(I32)
+        given = (scores + at).load(F32, lanes)
         (scores + at).store(is_own.choose(given * inverse, given))
 
 

@@ -37,7 +37,9 @@ class Value:
     """A number or a vector. The right operand of an operator takes the type of the left one."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.ir, self.type = builder, value, value.type
+        self.builder = builder
+        self.ir = value
+        self.type = value.type
         self.element = getattr(self.type, "element", self.type)
         self.lanes = getattr(self.type, "count", 0)
         self.is_float = self.element in _FLOATS
@@ -45,10 +47,15 @@ class Value:
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__ = _operator("sub", "fsub")
-    __truediv__, __floordiv__ = _operator(None, "fdiv"), _operator("sdiv")
-    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __truediv__ = _operator(None, "fdiv")
+    __floordiv__ = _operator("sdiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
-    __lt__, __le__, __gt__ = _comparison("<"), _comparison("<="), _comparison(">")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
 
     def __getitem__(self, lane: int) -> "Value":
         return self.derive(self.builder.extract_element(self.ir, I32(lane)))
@@ -80,7 +87,8 @@ class Value:
         """Converts the values to another type. Integers are signed, and floats are truncated."""
         if element == self.element:
             return self
-        is_wider, to_float = _BYTES[element] > _BYTES[self.element], element in _FLOATS
+        is_wider = _BYTES[element] > _BYTES[self.element]
+        to_float = element in _FLOATS
         if self.is_float != to_float:
             name = "sitofp" if to_float else "fptosi"
         else:
@@ -119,7 +127,8 @@ class Address:
     """A pointer whose offsets are in bytes."""
 
     def __init__(self, builder: Any, pointer: Any) -> None:
-        self._builder, self.ir = builder, pointer
+        self._builder = builder
+        self.ir = pointer
 
     @classmethod
     def of(cls, number: Value) -> "Address":
@@ -153,7 +162,8 @@ class Variable:
     """Carries a value through a loop. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
-        self._builder, self._slot = first.builder, cgutils.alloca_once(first.builder, first.type)
+        self._builder = first.builder
+        self._slot = cgutils.alloca_once(first.builder, first.type)
         self.value = first
 
     @property

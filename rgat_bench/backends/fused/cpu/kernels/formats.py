@@ -78,7 +78,8 @@ def quantise_row(
 ) -> Value:
     """Scales a row of floats to int8's range, given its largest magnitudes. Returns the scale."""
     peak = largest.value.largest().view(F32).at_least(TINY)
-    factor, lanes = peak.like(127) / peak, 2 * largest.value.lanes
+    factor = peak.like(127) / peak
+    lanes = 2 * largest.value.lanes
     with code.loop(width, lanes) as column:
         scaled = (values + 4 * column).load(F32, lanes) * factor
         write_floats(row_format, out + column * VALUE_BYTES[row_format], scaled)

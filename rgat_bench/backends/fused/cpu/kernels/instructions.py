@@ -56,9 +56,11 @@ def dot(isa: InstructionSet, operand: str, total: Value, a: Value, b: Value) -> 
         return total + _x86(isa.intrinsics["add_word_pairs"], total.type, a.view(I16), b.view(I16))
     # The operands' declared types have changed between LLVM's versions.
     if operand == "uint8":
-        name, element = isa.intrinsics["dot_bytes"], I8 if _LLVM >= 22 else I32
+        name = isa.intrinsics["dot_bytes"]
+        element = I8 if _LLVM >= 22 else I32
     else:
-        name, element = "avx512bf16.dpbf16ps.512", _BFloat() if _LLVM >= 16 else I32
+        name = "avx512bf16.dpbf16ps.512"
+        element = _BFloat() if _LLVM >= 16 else I32
     return _x86(name, total.type, total, a.view(element), b.view(element))
 
 
@@ -80,7 +82,8 @@ def plain_dot(operand: str, total: Value, a: Value, b: Value) -> Value:
 
 def _unpacked(operand: str, words: Value) -> list[Value]:
     """Returns a vector of each word's first value, a vector of its second value, and so on."""
-    bits, words = 8 * VALUE_BYTES[operand], words.view(I32)
+    bits = 8 * VALUE_BYTES[operand]
+    words = words.view(I32)
     values = [words << (32 - bits - low) >> (32 - bits) for low in range(0, 32, bits)]
     if operand == "bf16":
         return [(value << 16).view(F32) for value in values]
@@ -91,7 +94,8 @@ def _unpacked(operand: str, words: Value) -> list[Value]:
 
 def interleave(a: Value, b: Value, element: Any) -> list[Value]:
     """Alternates a's and b's elements: the low halves of each 16 bytes, and then the high ones."""
-    a, b = a.view(element), b.view(element)
+    a = a.view(element)
+    b = b.view(element)
     size = _GROUP_BYTES * 8 // element.width
     return [
         a.pick(
@@ -121,7 +125,8 @@ def narrow(isa: InstructionSet, a: Value, b: Value) -> Value:
     if not isa.lowered:
         name = isa.intrinsics[f"narrow_to_{element.width}"]
         return _x86(name, Vector(element, 2 * a.lanes), a, b)
-    size, limit = _GROUP_BYTES * 8 // a.element.width, 1 << (element.width - 1)
+    size = _GROUP_BYTES * 8 // a.element.width
+    limit = 1 << (element.width - 1)
     lanes = (
         side + lane
         for group in range(0, a.lanes, size)
@@ -156,7 +161,8 @@ class TileUnit:
     """Drives eight registers of 16 rows of 64 bytes. Each thread configures its own."""
 
     def __init__(self, code: Code) -> None:
-        self._code, self._configuration = code, code.memory(LINE)
+        self._code = code
+        self._configuration = code.memory(LINE)
         self._configuration.store(code.constant(0, I8, LINE))
         self._configuration.store(code.constant(1, I8))
         (self._configuration + _WIDTHS_AT).store(code.constant(LINE, I16, _REGISTERS))
@@ -207,7 +213,8 @@ class LoweredTileUnit(TileUnit):
             (address + row * stride).store(self._row(register, row).load(I8, LINE))
 
     def dot(self, operand: str, total: int, rows: int, weights: int) -> None:
-        code, lanes = self._code, LINE // 4
+        code = self._code
+        lanes = LINE // 4
         with code.loop(self._height(total)) as row, code.loop(self._height(weights)) as word:
             sums = self._row(total, row).load(I32 if operand == "int8" else F32, lanes)
             a = (self._row(rows, row) + 4 * word).load(I32).repeated(lanes)

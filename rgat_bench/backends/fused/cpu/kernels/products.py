@@ -50,8 +50,10 @@ def multiply(
     The tile and the list `sums` extend to a whole block. A tile's rows are `stride` bytes apart and
     end in one spare line.
     """
-    columns, row_lines = isa.panel_columns, stride // LINE - 1
-    header_bytes, word_bytes = 8 * columns, row_lines * LINE * columns
+    columns = isa.panel_columns
+    row_lines = stride // LINE - 1
+    header_bytes = 8 * columns
+    word_bytes = row_lines * LINE * columns
     blocks = (count + (isa.block_rows - 1)) // isa.block_rows
     unit = (LoweredTileUnit if isa.lowered else TileUnit)(code) if isa.has_tiles else None
     with code.loop(heads) as head, code.loop(head_width, columns) as offset:
@@ -59,7 +61,8 @@ def multiply(
         panel = panels + column // columns * (word_bytes + header_bytes)
         with code.loop(blocks) as number:
             first = number * isa.block_rows
-            row, weights = head * plane_rows + first, panel + header_bytes
+            row = head * plane_rows + first
+            weights = panel + header_bytes
             later = weights + word_bytes + number * (word_bytes // 4)
             block = _Block(tile + row * stride, stride, row_lines, weights, later)
             outputs = _Outputs(isa, panel, tile_scales + 4 * row, sums + 8 * first, column)
@@ -84,7 +87,8 @@ class _Outputs(NamedTuple):
             (self.sums.entry(row) + 4 * self.column + offset).prefetch(level=1)
 
     def add(self, row: Value | int, products: list[Value]) -> None:
-        lanes, sums = self.isa.lanes, self.sums.entry(row) + 4 * self.column
+        lanes = self.isa.lanes
+        sums = self.sums.entry(row) + 4 * self.column
         for part, product in enumerate(products):
             at = 4 * lanes * part
             total = (sums + at).load(F32, lanes)
@@ -113,7 +117,8 @@ def _shapes(
 def _multiply_vectors(
     code: Code, isa: InstructionSet, block: _Block, shape: tuple[int, int], outputs: _Outputs
 ) -> None:
-    lanes, (size, vectors) = isa.lanes, shape
+    lanes = isa.lanes
+    size, vectors = shape
     unrolled = 1 if isa.lowered or isa.saturates_pairs else 2
     zeros = code.constant(0, I32 if isa.is_integer else F32, lanes)
     totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(size)]
@@ -145,7 +150,8 @@ def _multiply_tiles(
     outputs: _Outputs,
 ) -> None:
     """Registers 0 to 3 hold the products, 4 and 5 the rows, and 6 and 7 the weights."""
-    products, packed = code.memory(4 * TILE_BYTES), code.constant(LINE)
+    products = code.memory(4 * TILE_BYTES)
+    packed = code.constant(LINE)
     count = rows_left.at_most(isa.block_rows)
     with code.loop(count) as row:
         outputs.prefetch(row)

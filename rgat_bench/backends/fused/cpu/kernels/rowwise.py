@@ -46,7 +46,10 @@ class _Row:
         self, code: Code, lanes: int, values: Address, width: Value, constants: Address
     ) -> None:
         self.values = values
-        self._code, self._lanes, self._width, self._constants = code, lanes, width, constants
+        self._code = code
+        self._lanes = lanes
+        self._width = width
+        self._constants = constants
 
     def load(self, column: Value) -> Value:
         return (self.values + 4 * column).load(F32, self._lanes)
@@ -101,7 +104,8 @@ def _tanh(x: Value) -> Value:
 
 def _gelu(x: Value) -> Value:
     distance = _intrinsic("fabs", x) * math.sqrt(0.5)
-    t, series = x.like(1) / (distance * _ERF_SCALE + 1), x.like(0)
+    t = x.like(1) / (distance * _ERF_SCALE + 1)
+    series = x.like(0)
     for coefficient in _ERF_SERIES:
         series = (series + coefficient) * t
     tail = series * _power(distance * distance * -1) * 0.5
@@ -172,10 +176,13 @@ def finish(
     out_scales: Address,
 ) -> None:
     """Adds the bias, activates and stores each row, and zeroes the sums for the next task."""
-    lanes, size = isa.lanes, VALUE_BYTES[row_format]
-    zeros, negative_slope = code.constant(0, F32, lanes), slope.load(F32)
+    lanes = isa.lanes
+    size = VALUE_BYTES[row_format]
+    zeros = code.constant(0, F32, lanes)
+    negative_slope = slope.load(F32)
     with code.loop(count) as row:
-        values, stored = sums + row * stride, out + row * width * size
+        values = sums + row * stride
+        stored = out + row * width * size
         largest = Variable(code.constant(0, I32, lanes))
         with code.loop(width, lanes) as column:
             total = (values + 4 * column).load(F32, lanes) + (bias + 4 * column).load(F32, lanes)

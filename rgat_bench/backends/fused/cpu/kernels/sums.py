@@ -41,7 +41,8 @@ ROWS_AHEAD = 10
 """The prefetch distance: while a row is summed, the row this many entries later is fetched."""
 # Weights are rounded to bytes only if that changes their total by at most 3%, and if the total
 # leaves the sums enough digits in int16. Otherwise, as among a hub's edges, floats are summed.
-_MIN_MEAN_WEIGHT, _MAX_TOTAL_WEIGHT = 16, 2.0**20
+_MIN_MEAN_WEIGHT = 16
+_MAX_TOTAL_WEIGHT = 2.0**20
 _BLOCK_EDGES = 512
 
 
@@ -128,7 +129,8 @@ def _mix_floats(
     width: Value,
     heads: list[_Head],
 ) -> None:
-    size, is_bf16 = VALUE_BYTES[isa.operand], edges.arithmetic == "bf16"
+    size = VALUE_BYTES[isa.operand]
+    is_bf16 = edges.arithmetic == "bf16"
     if is_bf16 or edges.has_heads:
         _pack_weights(code, edges, 2 if is_bf16 else 1, lambda w: bf16_bits(w) if is_bf16 else w)
     largest = [Variable(code.constant(0, I32, isa.lanes)) for _ in heads]
@@ -231,9 +233,12 @@ def _weighted_sums(
     code: Code, isa: InstructionSet, row_format: str, edges: _Edges, width: Value, heads: int
 ) -> Iterator[tuple[Value, list[list[Value]]]]:
     """Writes the loop over columns. The caller's loop body gets each head's vectors of sums."""
-    arithmetic, size = edges.arithmetic, VALUE_BYTES[row_format]
-    per_word, piece = 4 // VALUE_BYTES[arithmetic], isa.lanes**2 // 4
-    vectors, is_packed = edges.pieces * isa.lanes // 4, per_word > 1 or edges.has_heads
+    arithmetic = edges.arithmetic
+    size = VALUE_BYTES[row_format]
+    per_word = 4 // VALUE_BYTES[arithmetic]
+    piece = isa.lanes**2 // 4
+    vectors = edges.pieces * isa.lanes // 4
+    is_packed = per_word > 1 or edges.has_heads
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
     with code.loop(padded(width), vectors * isa.lanes) as column:
         starts = [stored_column(column + n * piece, width) for n in range(edges.pieces)]
@@ -280,7 +285,8 @@ def _summing_loop(code: Code, count: Value, step: int, totals: list[Variable]) -
         with code.when(count > _BLOCK_EDGES):
             has_more = start + _BLOCK_EDGES < count
             for number, total in enumerate(totals):
-                place, block = kept + 8 * lanes * number, total.value.to(F64)
+                place = kept + 8 * lanes * number
+                block = total.value.to(F64)
                 so_far = (start > 0).choose(place.load(F64, lanes) + block, block)
                 place.store(so_far)
                 total.value = has_more.choose(total.value.like(0), so_far.to(F32))
@@ -311,13 +317,12 @@ def largest(
     scratch: Address,
 ) -> None:
     """Writes each column's largest value to a tile. It is called as `mix` is."""
-    lanes, size = 4 * isa.lanes, VALUE_BYTES[row_format]
+    lanes = 4 * isa.lanes
+    size = VALUE_BYTES[row_format]
     peak = Variable(code.constant(0, I32, isa.lanes))
     with code.loop(padded(width), lanes) as column:
-        start, found = (
-            size * stored_column(column, width),
-            Variable(code.constant(-math.inf, F32, lanes)),
-        )
+        start = size * stored_column(column, width)
+        found = Variable(code.constant(-math.inf, F32, lanes))
         with code.loop(count) as edge:
             for at in range(0, size * lanes, LINE):
                 (rows.entry(edge + ROWS_AHEAD) + start + at).prefetch(level=2)
@@ -362,11 +367,13 @@ def add_projected(
 
     With the `join` "times" or "at_least", it multiplies `out` by them or raises it to them.
     """
-    lanes, size = panels * isa.panel_columns, VALUE_BYTES[row_format]
+    lanes = panels * isa.panel_columns
+    size = VALUE_BYTES[row_format]
     is_sum = join == "add"
     with code.loop(heads) as head, code.loop(head_width, lanes) as offset:
         column = (first_head + head) * head_width + offset
-        start, earlier = row_offset + size * column, (out + 4 * column).load(F32, lanes)
+        start = row_offset + size * column
+        earlier = (out + 4 * column).load(F32, lanes)
         total = Variable(earlier.like(0) if is_sum else earlier)
         for edge in _summing_loop(code, count, 1, [total] if is_sum else []):
             weight = (scales + 4 * edge).load(F32)

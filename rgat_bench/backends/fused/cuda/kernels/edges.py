@@ -36,11 +36,13 @@ def weigh_edges(
     DRAWS: tl.constexpr,
 ) -> None:
     """Weighs edges for a sum, a mean or GCN. Such weights are the same in every layer."""
-    count, draws = tl.load(target_count), tl.arange(0, DRAWS)[None, :]
+    count = tl.load(target_count)
+    draws = tl.arange(0, DRAWS)[None, :]
     for first in range(tl.program_id(0) * TARGETS, count, tl.num_programs(0) * TARGETS):
         targets = first + tl.arange(0, TARGETS)[:, None]
         drawn = tl.load(degrees + targets, mask=targets < count, other=0)
-        live, cells = draws < drawn, targets.to(tl.int64) * WIDTH + draws
+        live = draws < drawn
+        cells = targets.to(tl.int64) * WIDTH + draws
         weights = tl.full((TARGETS, DRAWS), 1.0, tl.float32)
         if AGGREGATOR != _SUM:
             weights /= tl.maximum(drawn, 1)
@@ -82,10 +84,8 @@ def list_edges(
 
     Without `edge_weights`, the weights are the softmax of the scores.
     """
-    count, draws = (
-        tl.minimum(tl.load(target_count) - first, max_count),
-        tl.arange(0, DRAWS)[None, :],
-    )
+    count = tl.minimum(tl.load(target_count) - first, max_count)
+    draws = tl.arange(0, DRAWS)[None, :]
     for item in range(tl.program_id(0) * TARGETS, count, tl.num_programs(0) * TARGETS):
         items = item + tl.arange(0, TARGETS)[:, None]
         targets = (first + tl.minimum(items, count - 1)).to(tl.int64)

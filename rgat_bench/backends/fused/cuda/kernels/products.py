@@ -116,16 +116,19 @@ def aggregate_and_project(
     for tile in range(tl.program_id(0), tl.cdiv(count, ROWS) * across, tl.num_programs(0)):
         items = tile // across * ROWS + tl.arange(0, ROWS)[:, None]
         left = tile % across * COLUMNS
-        columns, live = left + tl.arange(0, COLUMNS)[None, :], items < count
+        columns = left + tl.arange(0, COLUMNS)[None, :]
+        live = items < count
         degree = tl.load(degrees + first + items, mask=live, other=0)
-        most_edges, head = tl.max(degree), left // (OUTPUTS // HEADS)
+        most_edges = tl.max(degree)
+        head = left // (OUTPUTS // HEADS)
         inputs = rows + tl.arange(0, DEPTH)[None, :]
         panel = weights + columns * INPUTS + tl.arange(0, DEPTH)[:, None]
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
         for depth in range(0, INPUTS, DEPTH):
             sums = tl.zeros((ROWS, DEPTH), tl.float32)
             for edge in range(most_edges):
-                real, cells = edge < degree, items * WIDTH + edge
+                real = edge < degree
+                cells = items * WIDTH + edge
                 start = tl.load(edge_starts + cells, mask=real, other=0) * START_UNIT
                 weight = tl.load(edge_weights + cells * HEADS + head, mask=real, other=0.0)
                 x = tl.load(inputs + start + depth, mask=real, other=0)

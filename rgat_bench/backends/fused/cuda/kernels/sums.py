@@ -40,8 +40,10 @@ def aggregate(
 
     Each row is read once: it is gathered, scored, normalised and added in one pass.
     """
-    heads, columns = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, INPUT_LANES)[None, :]
-    cells, inside = heads * INPUTS + columns, (heads < HEADS) & (columns < INPUTS)
+    heads = tl.arange(0, HEAD_LANES)[:, None]
+    columns = tl.arange(0, INPUT_LANES)[None, :]
+    cells = heads * INPUTS + columns
+    inside = (heads < HEADS) & (columns < INPUTS)
     if edge_weights is None:
         folded = tl.load(vectors + cells, mask=inside, other=0.0)
     count = tl.minimum(tl.load(target_count) - first, max_count)
@@ -62,8 +64,11 @@ def aggregate(
             if edge_weights is None:
                 score = activate(tl.sum(folded * x, 1, keep_dims=True) + own, attention_slope)
                 peak = tl.maximum(largest, score)
-                weight, decay, largest = tl.exp(score - peak), tl.exp(largest - peak), peak
-                sums, total = sums * decay + weight * x, total * decay + weight
+                weight = tl.exp(score - peak)
+                decay = tl.exp(largest - peak)
+                largest = peak
+                sums = sums * decay + weight * x
+                total = total * decay + weight
             else:
                 sums += tl.load(edge_weights + target * WIDTH + edge) * x
         sums *= 1 / tl.maximum(total, 1.0)
@@ -107,7 +112,8 @@ def attend(
     for first in range(tl.program_id(0) * PAIRS, count, tl.num_programs(0) * PAIRS):
         pairs = first + tl.arange(0, PAIRS)[:, None]
         live = pairs < count
-        targets, heads = (pairs // HEADS).to(tl.int64), pairs % HEADS
+        targets = (pairs // HEADS).to(tl.int64)
+        heads = pairs % HEADS
         cells = pairs.to(tl.int64) * HEAD_WIDTH + columns
         result = tl.load(bias + heads * HEAD_WIDTH + columns)
         if partial is not None:
@@ -122,7 +128,9 @@ def attend(
             sums = tl.zeros((PAIRS, HEAD_WIDTH), tl.float32)
             for start in range(0, tl.max(degree), GROUPS[relation]):
                 # Issuing all of a group's loads before using any hides their latency.
-                rows, scores, peak = (), (), largest
+                rows = ()
+                scores = ()
+                peak = largest
                 for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
                     real = start + edge < degree
                     at = places[relation] + targets * WIDTH + start + edge
@@ -140,11 +148,13 @@ def attend(
                         at = weighing[relation] + targets * WIDTH + start + edge
                         scores += (tl.load(at, mask=real, other=0.0),)  # type: ignore[assignment]
                 if ATTENDS[relation]:
-                    decay, largest = tl.exp(largest - peak), peak
+                    decay = tl.exp(largest - peak)
+                    largest = peak
                     sums, total = sums * decay, total * decay
                 for edge in tl.static_range(tl.constexpr(GROUPS[relation])):
                     weight = tl.exp(scores[edge] - peak) if ATTENDS[relation] else scores[edge]
-                    sums, total = sums + weight * rows[edge].to(tl.float32), total + weight
+                    sums = sums + weight * rows[edge].to(tl.float32)
+                    total = total + weight
             result += sums * (1 / tl.maximum(total, 1.0)) if ATTENDS[relation] else sums
         result = tl.where(result < 0, slope * result, result)
         tl.store(out + cells, result.to(out.dtype.element_ty), mask=live)
