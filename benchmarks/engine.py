@@ -103,7 +103,7 @@ class Table:
             )
 
     def calls(self) -> None:
-        pairs = self.interleaved(lambda code: case(code, "calls"))
+        pairs = self.interleaved(lambda code: case(code, "calls", *CALLS))
         for key, (minimum, title) in CALLS.items():
             self.against_release(title, [(a[key], b[key]) for a, b in pairs], minimum)
 

@@ -49,6 +49,26 @@ def cache(tmp_path_factory):
     os.environ["RGAT_BENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiled_driver(cache, tmp_path_factory):
+    """Its two large parts take ten seconds each, so two processes compile one each for all."""
+    if not (worker := os.environ.get("PYTEST_XDIST_WORKER")):
+        return
+    from numba import float32, int64
+
+    from rgat_bench.backends.fused.cpu import driver, tasks
+    from rgat_bench.backends.fused.cpu.kernels.compiling import compile_callback
+
+    signature = *6 * [int64], *2 * [int64[::1]], *3 * [int64], float32[:, ::1]
+    parts = {
+        "answer": lambda: driver.answer.compile(signature),
+        "run_task": lambda: compile_callback(tasks.run_task),
+    }
+    for name in sorted(parts, reverse=int(worker.removeprefix("gw")) % 2):
+        with FileLock(tmp_path_factory.getbasetemp().parent / f"{name}.lock"):
+            parts[name]()
+
+
 @pytest.fixture(autouse=True)
 def empty_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -47,7 +47,7 @@ def find_backend(name: str | PickledOption) -> Factory:
         if not callable(name.content):
             raise InputError(f"--backend must be a name, a class or a function, not a {name}")
         return name.content
-    known = known_backends()
+    known = BUILT_IN if name in BUILT_IN else known_backends()  # finding plug-ins takes 5 ms
     if name not in known and ":" not in name:
         raise InputError(
             f"there is no backend {name!r}; give --backend {', '.join(known)} or module:factory"

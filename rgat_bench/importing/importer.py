@@ -118,36 +118,36 @@ class _Importer:
         locality = self._localities[caller.seed_type]
         if locality.depth > MAX_HOPS and not is_sampled:
             locality = Locality(f"it reads more than {MAX_HOPS} hops, which is the sampler's limit")
-        try:
-            network = self._network(fit, source)
-            obstacle = None
-        except (UnsupportedError, MalformedNetworkError) as error:
-            network = None
-            obstacle = str(error)
         part = Part.of(source, self._graph, caller.seed_type, locality.depth + 1, fit.widest_row)
         require_own_answer(caller, source, part)
+        if not locality.obstacle and _remembers(fit):
+            locality = Locality("it keeps something of the graph from one call to the next")
+        trial = caller.converted()  # one copy serves all further passes
         if not locality.obstacle:
-            expected = caller.converted().on(part.probe)
-            if _remembers(fit):
-                locality = Locality("it keeps something of the graph from one call to the next")
-            elif not subgraphs_agree(caller.converted(), part.probe, expected, locality.depth):
+            expected = trial.on(part.probe)
+            if not subgraphs_agree(trial, part.probe, expected, locality.depth):
                 locality = Locality("its output on a subgraph differs from that on a larger graph")
-            elif network and not _is_right_in_fp32(network, caller, part.probe, expected):
-                obstacle = "in fp32, its layers would not give its own output on the graph's rows"
-        obstacle = obstacle or locality.obstacle
-        return locality, None if obstacle else network, obstacle
+        try:
+            network = self._network(trial, fit.outputs, source)
+        except (UnsupportedError, MalformedNetworkError) as error:
+            return locality, None, str(error)
+        if locality.obstacle:
+            return locality, None, locality.obstacle
+        if not _is_right_in_fp32(network, caller, part.probe, expected):
+            reason = "in fp32, its layers would not give its own output on the graph's rows"
+            return locality, None, reason
+        return locality, network, None
 
-    def _network(self, fit: Fit, source: GraphSource) -> Network:
+    def _network(self, caller: Caller, outputs: int, source: GraphSource) -> Network:
         """Compares the traced network with the module, on graphs other than the traced one."""
-        seed_type = fit.caller.seed_type
+        seed_type = caller.seed_type
         if isinstance(network := self._traced[seed_type], str):
             raise UnsupportedError(network)
         schema = source.schema._replace(seed_type=seed_type)
-        verify_network(network, schema, self._graph.attributes, fit.outputs)
+        verify_network(network, schema, self._graph.attributes, outputs)
         categories = categories_of(network, seed_type)
         require_categories(source, self._graph, categories)
         limits = categories | types_of(network, seed_type)
-        caller = fit.caller.converted()
         probes = [caller.full_probe(source, nodes).randomised(limits) for nodes in _CHECKED_NODES]
         empty = caller.form.empty_parts
         try:

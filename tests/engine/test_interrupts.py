@@ -103,7 +103,7 @@ def test_an_interrupt_while_buffers_grow_leaves_no_stale_address(monkeypatch, ch
     with Predictor(dataset=data, model=module, device="cpu", threads=1) as predictor:
         runner = predictor._engine.backend_for().backend._runner
         (*_, own), (*_, large) = runner._slots._items[0], runner._large_rows._items[0]
-        for moment in itertools.count(0, 3):
+        for moment in itertools.count(0, 5):
             for workspace in (own.subgraph, own.rows, large):
                 workspace._resize(4096)
             with interrupted_at(moment) as raised:

@@ -49,6 +49,7 @@ SHORTENED = {
     r"--(?!.*--accuracy)": "--count 500",
 }
 """The first pattern that matches a command's arguments adds these flags after them."""
+LANGUAGES = "sh", "python", "json", "text", "mermaid"
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
 REFERENCE = [*PROGRAM, "--dataset=igbh-dgl-small", "--dataset-path=graph", "--random-weights"]
 VARIABLES = {"REFERENCE": shlex.join(REFERENCE)}  # our own program takes the reference's flags
@@ -89,6 +90,9 @@ class Reader:
 
     def text(self, text):
         """Is output or a diagram."""
+
+    def mermaid(self, text):
+        assert text.split()[0] in ("flowchart", "sequenceDiagram")
 
     def json(self, text):
         json.loads(text)
@@ -158,7 +162,7 @@ def test_a_reader_can_follow_the_page(page, files, request, monkeypatch):
     with ExitStack() as stack:
         reader = Reader(page, stack)
         for language, text in blocks_of(page):
-            assert language in ("sh", "python", "json", "text"), "a block must name its language"
+            assert language in LANGUAGES, "a block must name its language"
             getattr(reader, language)(text)
     for name in ("mine", "pieces", "my_models", "my_package", "my_package.models"):
         sys.modules.pop(name, None)
