@@ -13,7 +13,7 @@ from rgat_bench.backends.base import Batch, Output
 from rgat_bench.graph.additions import Additions
 
 
-class BatchRunner(Protocol):
+class RunsBatches(Protocol):
     """Is all that the scheduler knows of a backend. `Backend` explains each member."""
 
     concurrency: int
@@ -44,7 +44,7 @@ class Pending:
 class Request(Pending):
     """Asks for the outputs of some nodes of one type."""
 
-    backend: BatchRunner
+    backend: RunsBatches
     """The engine sets this and `batch_size` as it accepts the request."""
     batch_size = 0
     taken = 0
@@ -71,10 +71,13 @@ class Request(Pending):
         self.may_take_a_pass = may_take_a_pass
         self._answers: dict[int, np.ndarray] = {}
 
+    def piece(self, start: int = 0, end: int | None = None) -> "Piece":
+        return Piece(self, start, self.ids[start:end])
+
     def take(self, count: int) -> "Piece":
         start = self.taken
         self.taken = min(start + count, len(self.ids))
-        return Piece(self, start, self.ids[start : self.taken])
+        return self.piece(start, self.taken)
 
     def answer(self, start: int, rows: np.ndarray) -> None:
         """Takes the rows of the piece that began at `start`, or those of all the ids."""

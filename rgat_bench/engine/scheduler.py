@@ -75,7 +75,7 @@ class Scheduler:
                 self._begin(turn, requests[0])
                 turn.pieces = []
                 for request in requests:
-                    turn.pieces.append(Piece(request, 0, request.ids))
+                    turn.pieces.append(request.piece())
                 has_run = self._run(turn, must_be_brief)
             self._end(turn)
         except BaseException:  # an interrupt may have come at any point above, even in `_end`
