@@ -68,8 +68,10 @@ class Batch:
     """Numbers each id's call, if several were merged. Each must get what it would get alone."""
     additions: Sequence[Additions | None] = ()
     """If any call has added nodes or edges to the graph, this has an entry for each call."""
+    is_on_callers_thread: bool = False
+    """Makes the backend raise `NotHereError` rather than do what Ctrl-C could leave half done."""
     must_be_brief: bool = False
-    """Makes the backend raise `NotBriefError`, unless it knows that a few milliseconds will do."""
+    """Makes it raise that too, unless it knows that a few milliseconds will do."""
     is_measured: bool = False
     """Is true under LoadGen, where even a repeated id must be computed again."""
     is_pass: bool = False
@@ -81,8 +83,8 @@ class Batch:
     """A pass tells this the share that is done. It raises if the caller has gone."""
 
 
-class NotBriefError(Exception):
-    pass
+class NotHereError(Exception):
+    """Hands a batch from its caller's thread to one of the engine's."""
 
 
 class Backend(ABC):

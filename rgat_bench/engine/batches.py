@@ -1,12 +1,13 @@
 """Joins pieces of requests into one batch, runs it, and hands each request its own answers."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from rgat_bench.backends.base import Batch, NotBriefError, Output
+from rgat_bench.backends.base import Batch, NotHereError, Output
 from rgat_bench.engine.answers import on_the_host
-from rgat_bench.engine.requests import Answered, Piece, Stream
+from rgat_bench.engine.requests import Answered, Here, Piece, Stream
 from rgat_bench.errors import RunError
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
@@ -26,24 +27,27 @@ def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
         stream.end(error)
 
 
-def answer_callers(number: int, pieces: Sequence[Piece], must_be_brief: bool = False) -> None:
+def answer_callers(number: int, pieces: Sequence[Piece], here: Here = "never") -> None:
     """Each caller gets what it would get alone, and only its own error.
 
-    It raises `NotBriefError`, having answered nobody, if a batch that must be brief would not be.
+    On a caller's thread it may raise `NotHereError`, having answered nobody.
     """
     BATCH_NUMBER.set(number)
     if len(pieces) == 1:
-        return _answer_alone(pieces[0], must_be_brief)
+        return _answer_alone(pieces[0], here)
     try:
-        batch = _joined(pieces, must_be_brief)
+        batch = _joined(pieces, here)
         rows = rows_of(pieces[0].request.backend.answer_batch(batch), batch.ids)
+        answers = _split(rows, pieces)
     except BaseException as error:
-        if must_be_brief:
-            raise NotBriefError from error
+        if here != "never":
+            raise NotHereError from error
     else:
-        return _hand_out(rows, pieces)
+        for piece, own_rows in zip(pieces, answers, strict=True):
+            piece.request.answer(piece.start, own_rows)
+        return None
     for piece in pieces:  # to find whose fault it was
-        _answer_alone(piece, must_be_brief=False)
+        _answer_alone(piece, "never")
     return None
 
 
@@ -54,12 +58,13 @@ def rows_of(output: Output, ids: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _answer_alone(piece: Piece, must_be_brief: bool) -> None:
+def _answer_alone(piece: Piece, here: Here) -> None:
     request = piece.request
-    batch = Batch(piece.ids, None, (request.additions,) if request.additions else (), must_be_brief)
+    additions = (request.additions,) if request.additions else ()
+    batch = Batch(piece.ids, None, additions, here != "never", here == "if brief")
     try:
         rows = rows_of(request.backend.answer_batch(batch), piece.ids)
-    except NotBriefError:
+    except NotHereError:
         raise
     except BaseException as error:
         request.end(error)
@@ -67,16 +72,15 @@ def _answer_alone(piece: Piece, must_be_brief: bool) -> None:
         request.answer(piece.start, rows)
 
 
-def _joined(pieces: Sequence[Piece], must_be_brief: bool) -> Batch:
+def _joined(pieces: Sequence[Piece], here: Here) -> Batch:
     ids = np.concatenate([piece.ids for piece in pieces])
     calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
     additions = tuple(piece.request.additions for piece in pieces)
-    return Batch(ids, calls, additions if any(additions) else (), must_be_brief)
+    additions = additions if any(additions) else ()
+    return Batch(ids, calls, additions, here != "never", here == "if brief")
 
 
-def _hand_out(rows: np.ndarray, pieces: Sequence[Piece]) -> None:
-    end = 0
-    for piece in pieces:
-        start = end
-        end = end + len(piece.ids)
-        piece.request.answer(piece.start, rows[start:end].copy())  # so it holds no other's rows
+def _split(rows: np.ndarray, pieces: Sequence[Piece]) -> list[np.ndarray]:
+    """Copies each piece's rows, so that no caller's answer holds another's."""
+    ends = list(accumulate(len(piece.ids) for piece in pieces))
+    return [rows[start:end].copy() for start, end in pairwise([0, *ends])]

@@ -1,11 +1,10 @@
 """Answers requests for every node type of one model. LoadGen, `Predictor` and `serve` call this."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.batches import rows_of
 from rgat_bench.engine.loading import load_store
 from rgat_bench.engine.local_backend import Description, LocalBackend
-from rgat_bench.engine.requests import Job, Request, Stream
+from rgat_bench.engine.requests import Here, Job, Request, Stream
 from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.engine.scheduler import Scheduler, closed_error, may_share_a_batch
 from rgat_bench.engine.settings import EngineSettings
@@ -22,10 +21,9 @@ from rgat_bench.engine.starting import Started, start_backend
 from rgat_bench.errors import InputError
 from rgat_bench.graph.versions import FeatureUpdate, GraphStore
 from rgat_bench.host.devices import is_gpu
+from rgat_bench.host.forks import this_process
 from rgat_bench.models.base import Model
-
-Here = Literal["never", "if idle", "if brief"]
-"""Says when the submitting thread may compute the answers itself. Brief work must also be idle."""
+from rgat_bench.options.settings import EVERY_EDGE
 
 
 @dataclass
@@ -62,7 +60,7 @@ class Engine:
         self._kept_outputs: dict[str, np.ndarray] = {}
         """Has every node's outputs on the current version, for a type that keeps them."""
         process = _Process(backends={self.node_type: backend})
-        self._processes = {os.getpid(): process}
+        self._processes = {this_process(): process}
         if choices.owns_process:
             process.batches.start_threads(self.concurrency - 1)
             return
@@ -91,7 +89,7 @@ class Engine:
         is_answered = (
             here != "never"
             and self._may_run_here(process, ready)
-            and process.batches.run_if_idle(ready, must_be_brief=here == "if brief")
+            and process.batches.run_if_idle(ready, here)
         )
         if not is_answered:
             for request in ready:
@@ -102,7 +100,7 @@ class Engine:
         try:
             self.submit([request], "if idle")
             if not request.has_ended:
-                self._process().batches.wait(request)
+                self._process_to_wait_for().batches.wait(request)
         except BaseException:
             request.cancel()
             raise
@@ -114,7 +112,7 @@ class Engine:
 
     def update(self, node_type: str, ids: np.ndarray, rows: np.ndarray) -> None:
         """Replaces some nodes' rows. It waits for the requests that have begun on the old ones."""
-        process = self._process()
+        process = self._process_to_wait_for()
 
         def prepare_and_commit() -> None:
             self.store.finish_commit()
@@ -127,11 +125,11 @@ class Engine:
 
     def backend_for(self, node_type: str | None = None) -> Started:
         """Another type than the task's is opened on first use, and so is any after a fork."""
-        process = self._process()
         node_type = node_type or self.node_type
-        if node_type not in process.backends:
-            process.background.run_job(Job(partial(self._open, process, node_type)))
-        return process.backends[node_type]
+        if backend := self._process().backends.get(node_type):
+            return backend
+        process = self._process_to_wait_for()
+        return process.background.run_job(Job(partial(self._opened, process, node_type)))
 
     def answer_in_one_pass(
         self, request: Request, report: Callable[[float], None] = lambda share: None
@@ -178,19 +176,26 @@ class Engine:
     def close(self, waits: bool = True) -> None:
         """Lets what was submitted finish, unless it owns the process, which is about to end."""
         self.is_closed = True
-        if not (process := self._processes.get(os.getpid())):
+        if not (process := self._processes.get(this_process())):
             return
         if self.choices.owns_process:
             _stop(process)
             return
         process.background.submit(job := Job(partial(_finish_and_stop, process)))
-        if waits:
+        if waits and not process.batches.is_running_here():
+            process.background.wait(job)
             process.background.join()
             if job.has_begun:  # or else an earlier call has closed the engine
                 job.result()
 
+    def _process_to_wait_for(self) -> _Process:
+        process = self._process()
+        if process.batches.is_running_here():
+            raise InputError("a signal handler cannot wait for the call that it has interrupted")
+        return process
+
     def _process(self) -> _Process:
-        if process := self._processes.get(os.getpid()):
+        if process := self._processes.get(this_process()):
             return process
         if self.is_closed:
             raise closed_error()
@@ -200,32 +205,32 @@ class Engine:
         new.batches.start_threads(1)
         new.background.start_threads(1)
         # It is shared only once it is whole. Of two threads that come together, the first wins.
-        if (process := self._processes.setdefault(os.getpid(), new)) is not new:
+        if (process := self._processes.setdefault(this_process(), new)) is not new:
             _stop(new)
         return process
 
     def _accept(self, process: _Process, request: Request) -> bool:
         """Says whether the request is ready for the scheduler. Otherwise it is seen to here."""
         node_type = request.node_type or self.node_type
-        backend = process.backends.get(node_type) or self.backend_for(node_type)
-        request.backend = backend
+        backend = process.backends.get(node_type)
         count = len(request.ids)
         if request.stream:
+            request.backend = backend or self.backend_for(node_type)
             request.batch_size = request.batch_size or self._even_batch_size(count)
             return count > 0
         request.batch_size = self.max_batchsize
-        takes_kept_output = backend.choices.keeps_output and not request.additions
         if self.is_closed:
             request.end(closed_error())
-        elif not count:
-            request.answer(0, np.empty((0, backend.choices.model.shape.classes), np.float32))
-        elif takes_kept_output and (kept := self._kept_outputs.get(node_type)) is not None:
-            request.answer(0, kept[request.ids])
-        elif takes_kept_output or count > request.batch_size:
-            start = partial(self._start_long_request, process, request)
-            process.background.submit(Job(start, on_error=request.end))
-        else:
+            return False
+        if backend and backend.choices.keeps_output and not request.additions:
+            if (kept := self._kept_outputs.get(node_type)) is not None:
+                request.answer(0, kept[request.ids])
+                return False
+        elif backend and 0 < count <= request.batch_size:
+            request.backend = backend
             return True
+        start = partial(self._start_in_background, process, request)
+        process.background.submit(Job(start, on_error=request.end))
         return False
 
     def _may_run_here(self, process: _Process, requests: Sequence[Request]) -> bool:
@@ -258,13 +263,19 @@ class Engine:
 
     # The rest runs in jobs.
 
-    def _start_long_request(self, process: _Process, request: Request) -> None:
+    def _start_in_background(self, process: _Process, request: Request) -> None:
         """Comes between updates, so a new long request cannot keep one waiting for ever."""
         if request.has_ended:
             return
-        if not request.additions and self.answer_in_one_pass(request):
+        request.backend = backend = self._opened(process, request.node_type or self.node_type)
+        choices = backend.choices
+        if not len(request.ids):
+            request.answer(0, np.empty((0, choices.model.shape.classes), np.float32))
             return
-        if request.additions and self.backend_for(request.node_type).choices.keeps_every_edge:
+        is_long = len(request.ids) > request.batch_size or choices.keeps_output
+        if is_long and not request.additions and self.answer_in_one_pass(request):
+            return
+        if is_long and request.additions and set(choices.inputs.fanouts) == {EVERY_EDGE}:
             request.batch_size = len(request.ids)  # batches would compute the same neighbours again
         process.batches.submit(request)
 
@@ -276,9 +287,9 @@ class Engine:
             )
         return self._kept_outputs[node_type]
 
-    def _open(self, process: _Process, node_type: str) -> None:
+    def _opened(self, process: _Process, node_type: str) -> Started:
         if node_type in process.backends:
-            return
+            return process.backends[node_type]
         self.store.finish_commit()
         is_new = node_type not in self._choices
         choices = self._choices.get(node_type) or self.choices.for_type(
@@ -288,6 +299,7 @@ class Engine:
         process.batches.start_threads(backend.concurrency)
         self._choices[node_type] = choices
         process.backends[node_type] = backend
+        return backend
 
     def _commit(self, process: _Process, update: FeatureUpdate) -> None:
         self._kept_outputs.clear()
@@ -305,6 +317,8 @@ def _finish_and_stop(process: _Process) -> None:
 
 def _stop(process: _Process) -> None:
     process.batches.close()
-    process.background.close()
-    while process.backends:
-        process.backends.popitem()[1].close()
+    try:
+        while process.backends:
+            process.backends.popitem()[1].close()
+    finally:
+        process.background.close()  # comes last, since it lets any later `close` return

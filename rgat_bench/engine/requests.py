@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from rgat_bench.backends.base import Batch, Output
 from rgat_bench.graph.additions import Additions
+
+Here = Literal["never", "if idle", "if brief"]
+"""Says when the submitting thread may compute the answers itself. Brief work must also be idle."""
 
 
 class RunsBatches(Protocol):

@@ -10,10 +10,11 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
-from rgat_bench.backends.base import NotBriefError
+from rgat_bench.backends.base import NotHereError
 from rgat_bench.engine.batches import answer_callers, answer_stream
-from rgat_bench.engine.requests import Job, Piece, Request, Stream
+from rgat_bench.engine.requests import Here, Job, Piece, Request, Stream
 from rgat_bench.engine.waiters import QueuedWaiter, Waiter
 from rgat_bench.errors import InputError
 
@@ -27,6 +28,8 @@ class _Turn:
     number: int
     job: Job | None = None
     is_small = False
+    caller: int | None = None
+    """Identifies the thread, if it is a caller's."""
 
 
 class Scheduler:
@@ -62,11 +65,12 @@ class Scheduler:
         elif self._may_start(pending):
             self._wake_a_thread()
 
-    def run_if_idle(self, requests: Sequence[Request], must_be_brief: bool = False) -> bool:
+    def run_if_idle(self, requests: Sequence[Request], here: Here = "if idle") -> bool:
         """Answers requests that fit one batch on this thread, unless anything runs or waits."""
         if self._queue or self._running:
             return False
         turn = _Turn()
+        turn.caller = threading.get_ident()
         try:
             self._running.add(turn)
             # Another thread may have come meanwhile. One that comes later will see this turn.
@@ -76,13 +80,17 @@ class Scheduler:
                 turn.pieces = []
                 for request in requests:
                     turn.pieces.append(request.piece())
-                has_run = self._run(turn, must_be_brief)
+                has_run = self._run(turn, here)
             self._end(turn)
         except BaseException:  # an interrupt may have come at any point above, even in `_end`
             self._running.discard(turn)
             self._end(turn)
             raise
         return has_run
+
+    def is_running_here(self) -> bool:
+        """Is true in a signal handler that has interrupted this thread's own batch."""
+        return threading.get_ident() in [turn.caller for turn in self._running.copy()]
 
     def wait(self, pending: Request | Job) -> None:
         """Blocks until a submitted request or job has ended."""
@@ -96,7 +104,7 @@ class Scheduler:
             waiter.leave()
             raise
 
-    def run_job(self, job: Job) -> object:
+    def run_job(self, job: Job) -> Any:
         """After an interrupt, the job has either finished or will never begin."""
         try:
             self.submit(job)
@@ -150,7 +158,7 @@ class Scheduler:
             if self.is_closed:
                 return
             self.is_closed = True
-            running_jobs = [turn.job for turn in tuple(self._running)]
+            running_jobs = [turn.job for turn in self._running.copy()]
             while self._queue:
                 if (pending := self._queue.popleft()) not in running_jobs:
                     _fail(pending, closed_error())
@@ -161,7 +169,7 @@ class Scheduler:
             thread.join()
 
     def _may_start(self, pending: Request | Job) -> bool:
-        running = tuple(self._running)
+        running = self._running.copy()  # unlike `tuple`, this lets no other thread in
         if isinstance(pending, Job):
             return not running
         if len(running) >= pending.backend.concurrency:
@@ -186,7 +194,7 @@ class Scheduler:
             first = self._queue[0]
             if _is_over(first):
                 self._queue.popleft()
-            elif isinstance(first, Job) and any(map(_is_half_answered, tuple(self._queue))):
+            elif isinstance(first, Job) and any(map(_is_half_answered, self._queue.copy())):
                 self._queue.rotate(-1)
             else:
                 return first
@@ -221,15 +229,15 @@ class Scheduler:
         turn.is_small = _is_small(first)
         turn.number = next(first.stream.batch_numbers if first.stream else self._batch_numbers)
 
-    def _run(self, turn: _Turn, must_be_brief: bool = False) -> bool:
+    def _run(self, turn: _Turn, here: Here = "never") -> bool:
         if turn.job:
             turn.job.run()
         elif stream := turn.pieces[0].request.stream:
             answer_stream(stream, turn.number, turn.pieces)
         else:
             try:
-                answer_callers(turn.number, turn.pieces, must_be_brief)
-            except NotBriefError:
+                answer_callers(turn.number, turn.pieces, here)
+            except NotHereError:
                 return False
         return True
 

@@ -78,6 +78,8 @@ class GraphShape:
         self.schema = dataset.schema
         self.featureless = dataset.form.featureless
         self._has_self_loops = dataset.has_self_loops
+        # This compiles now, since Ctrl-C during a call could leave Numba's lock held.
+        _are_within(np.empty((2, 0), np.int64), 0, 0)
 
     def require_type(self, node_type: str) -> None:
         if node_type not in self.node_counts:

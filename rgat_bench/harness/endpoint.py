@@ -7,8 +7,7 @@ import numpy as np
 from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.endpoints.client import EndpointClient
-from rgat_bench.engine.engine import Here
-from rgat_bench.engine.requests import Request, Stream
+from rgat_bench.engine.requests import Here, Request, Stream
 from rgat_bench.engine.scheduler import Scheduler
 
 

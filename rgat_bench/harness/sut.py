@@ -10,8 +10,7 @@ from threading import Lock
 
 import numpy as np
 
-from rgat_bench.engine.engine import Here
-from rgat_bench.engine.requests import Answered, Request, Stream
+from rgat_bench.engine.requests import Answered, Here, Request, Stream
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.monitors import BatchTimer
 from rgat_bench.harness.postprocess import PostProcessIGBH

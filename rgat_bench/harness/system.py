@@ -6,8 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from rgat_bench.backends.stopwatch import Stopwatch
-from rgat_bench.engine.engine import Here
-from rgat_bench.engine.requests import Request, Stream
+from rgat_bench.engine.requests import Here, Request, Stream
 
 
 class System(Protocol):

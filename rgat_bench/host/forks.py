@@ -1,10 +1,17 @@
-"""Keeps a fork from inheriting a lock that another thread holds, since that thread is gone."""
+"""Keeps a fork from inheriting locks and threads' state, since the other threads are gone."""
 
 import functools
 import os
 from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
+_TOKENS = [object()]
+os.register_at_fork(after_in_child=lambda: _TOKENS.append(object()))
+
+
+def this_process() -> object:
+    """Tells a process from those that it was forked from. Their ids could have been used again."""
+    return _TOKENS[-1]
 
 
 def hold_across_forks(*locks: Any) -> None:

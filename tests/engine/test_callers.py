@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -291,3 +292,76 @@ def test_a_small_call_runs_beside_a_modules_own_forward_pass():
         assert_close(predictor.predict([7]), expected[[7]])
         may_end.set()
         assert_close(large.result(), expected)
+
+
+def test_a_signal_handler_that_interrupts_a_batch_may_close_and_is_refused_a_wait():
+    def as_a_handler_would(ids):
+        with pytest.raises(InputError, match="a signal handler cannot wait"):
+            predictor.predict([2])
+        with pytest.raises(InputError, match="a signal handler cannot wait"):
+            predictor.update([2], torch.zeros(1, 12))
+        predictor.close()
+
+    with opened(threads=1) as predictor:
+        expected = predictor.predict([1])
+        watch(predictor, before=as_a_handler_would)
+        assert_close(predictor.predict([1]), expected)
+
+
+def test_a_call_that_is_opening_its_backend_finishes_before_a_close():
+    data = typed_graph()
+    predictor = opened(typed_sage(data), data, backend="pyg")
+    other = next(name for name in data.node_types if name != predictor._engine.node_type)
+    background = predictor._engine._process().background
+    background.submit(Job((may_end := threading.Event()).wait))
+    with ThreadPoolExecutor(2) as pool:
+        call = pool.submit(predictor.predict, [1], node_type=other)
+        wait_until(lambda: len(background._queue) == 2)
+        pool.submit(predictor.close)
+        wait_until(lambda: len(background._queue) == 3)
+        may_end.set()
+    assert len(call.result()) == 1
+
+
+def test_a_close_that_follows_an_interrupted_one_still_waits():
+    def interrupt_the_close(ids):
+        wait_until(lambda: len(process.background._running) == 1)
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        wait_until(lambda: len(process.background._queue) == 2)
+        time.sleep(0.05)
+
+    predictor = opened(backend="pyg")
+    process, seen = predictor._engine._process(), watch(predictor, before=interrupt_the_close)
+    predictor._engine.submit([request := Request(np.array([1]))])
+    wait_until(lambda: seen)
+    with pytest.raises(KeyboardInterrupt):
+        predictor.close()
+    predictor.close()
+    assert len(request.result()) == 1
+
+
+def test_disjoint_seeds_stay_apart_where_only_new_edges_exceed_the_fanouts():
+    data = plain_graph()
+    new, fanout = data.num_nodes, int(data.edge_index[1].bincount().max())
+    edges = [[*range(3 * fanout), new], [new] * 3 * fanout + [3]]
+    added = {"new_nodes": torch.ones(1, 12), "new_edges": edges}
+    with opened(data=data, fanouts=[fanout, fanout], sampling="disjoint") as predictor:
+        assert_close(predictor.predict([3, new], **added)[:1], predictor.predict([3], **added))
+
+
+def test_a_callers_thread_runs_only_the_one_compiled_call(monkeypatch):
+    """Numba turns Ctrl-C into another error as it returns an array, and compiles under a lock."""
+    threads, reach_of = [], fused.reach_of
+    monkeypatch.setattr(fused, "_PASS_EDGES", 0)
+    monkeypatch.setattr(fused, "_PASS_EDGES_PER_NODE", 0)
+    monkeypatch.setattr(
+        fused, "reach_of", lambda *given: threads.append(threading.get_ident()) or reach_of(*given)
+    )
+    with opened() as predictor:
+        predictor.predict([1, 2])
+    with opened(read_ahead="on", fanouts=[2, 2]) as predictor:
+        watch(predictor, before=lambda ids: threads.append(threading.get_ident()))
+        predictor.predict([1, 2])
+    assert len(threads) == 2
+    assert threading.get_ident() not in threads

@@ -57,7 +57,7 @@ class WorkerPool:
         """`gpu_count` is for workers that may share GPUs."""
         self.workers = workers
         self._stopwatch = stopwatch
-        self._failures: list[Exception] = []
+        self._failure: Exception | None = None
         self._busy_threads: set[int] = set()
         own = [_worker_options(choices) | {"threads": count} for count in threads]
         opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
@@ -89,11 +89,14 @@ class WorkerPool:
 
     def answer_batch(self, batch: Batch) -> np.ndarray:
         """In a pass, each worker computes its share of the nodes."""
+        if self._failure and not batch.is_measured:
+            raise RunError(f"the workers have ended, after an error in {self._failure}")
         if not batch.is_pass:
-            return self._on_a_free_worker(batch)
+            with self._free.take() as worker:
+                return self._run(worker, batch)
         shares = [Batch(ids, is_pass=True) for ids in self._shares(batch.ids)]
         with ThreadPoolExecutor(len(shares)) as threads:
-            return np.concatenate(list(threads.map(self._on_a_free_worker, shares)))
+            return np.concatenate(list(threads.map(self._run, self.workers, shares)))
 
     def prefers_one_pass(self, ids: np.ndarray) -> bool:
         """All the outputs must fit in this process too."""
@@ -127,14 +130,13 @@ class WorkerPool:
         )
 
     def close(self) -> None:
-        if not (self._failures or self._busy_threads):
+        if not (self._failure or self._busy_threads):
             self._call_all("close", lambda _: [])
         self._kill()
 
-    def _on_a_free_worker(self, batch: Batch) -> np.ndarray:
+    def _run(self, worker: RemoteWorker, batch: Batch) -> np.ndarray:
         self._busy_threads.add(get_ident())
-        with self._free.take() as worker:
-            answer, stages = self._call(worker, "run", batch_number(), batch)
+        answer, stages = self._call(worker, "run", batch_number(), batch)
         self._busy_threads.remove(get_ident())
         for stage, seconds in stages.items():
             self._stopwatch.add(stage, seconds)
@@ -157,9 +159,9 @@ class WorkerPool:
         try:
             return worker.call(method, *arguments)
         except (InputError, RunError) as error:
-            self._failures.append(type(error)(f"{worker.name}: {error}"))
+            self._failure = self._failure or type(error)(f"{worker.name}: {error}")
             self._kill()  # so that no thread goes on waiting for another worker's batch
-            raise self._failures[0] from error
+            raise self._failure from error
 
 
 def _worker_options(choices: Choices) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Worker:
             try:
                 output = self._local.answer_batch(batch)
             except (InputError, MemoryError) as error:
-                if not (batch.additions or batch.is_pass):
+                if batch.is_measured:
                     raise
                 return error
             if self._choices.given.keeps_outputs:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from threading import Lock
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from rgat_bench.backends.base import (
     FOLDED_ATTENTION,
     Batch,
-    NotBriefError,
+    NotHereError,
     SubgraphBackend,
     Workload,
 )
@@ -63,7 +64,6 @@ _INT8 = Optimisation(
 
 class FusedCpuBackend(SubgraphBackend):
     needs_model = False
-    takes_any_thread = True
     reads_features_in_place = True
 
     def __init__(self, workload: Workload, isa: InstructionSet | None = None) -> None:
@@ -87,9 +87,12 @@ class FusedCpuBackend(SubgraphBackend):
         threads = workload.threads
         self.concurrency = min(threads, 1 + -(-threads // _THREADS_PER_CALLER))
         self._runner = self._new_runner(_MIN_DEGREE)
+        self._growing = Lock()
         self.keeps_calls_apart = type(sampler) is NeighbourSampler
         is_on_disk = any(table.request_rows for table in graph.features.values())
         self._samples_in_python = is_on_disk or not self.keeps_calls_apart
+        # Ctrl-C would come out of that sampler's compiled calls as another error.
+        self.takes_any_thread = not self._samples_in_python
         self._max_edges = NO_LIMIT
         if sampler.keeps_every_edge and self.keeps_calls_apart:
             nodes = sum(sampler.graph.node_counts.values())
@@ -119,8 +122,8 @@ class FusedCpuBackend(SubgraphBackend):
             work.max_cycles = _BRIEF_CYCLES
         if self._compute(work):
             return work.logits
-        if batch.must_be_brief:
-            raise NotBriefError
+        if batch.is_on_callers_thread:
+            raise NotHereError
         if batch.additions:
             raise MemoryError("these calls are too large for one batch")
         with suppress(MemoryError):
@@ -191,15 +194,14 @@ class FusedCpuBackend(SubgraphBackend):
         """Numbers the groups of seeds that share no nodes with each other, if there are several."""
         sampler = self._sampler
         is_plain = not batch.additions
-        if sampler.disjoint and (is_plain or not sampler.keeps_every_edge):
+        # New edges may exceed fan-outs that keep every stored edge.
+        if sampler.disjoint and (is_plain or min(sampler.limits) < NO_LIMIT):
             return np.arange(len(batch.ids))
         if batch.calls is None or (is_plain and sampler.keeps_every_edge):
             return NO_IDS
         return batch.calls
 
     def _sample_in_python(self, batch: Batch, groups: np.ndarray) -> np.ndarray:
-        if batch.must_be_brief:  # it may wait for the disk
-            raise NotBriefError
         is_grouped = len(groups) and not self._sampler.disjoint
         with self._workload.stopwatch("sample"):
             subgraph = self._sampler.sample(*([batch.ids, groups] if is_grouped else [batch.ids]))
@@ -213,16 +215,22 @@ class FusedCpuBackend(SubgraphBackend):
             is_by_call = work.groups is batch.calls
             group_calls = np.arange(len(batch.additions)) if is_by_call else batch.calls
         work.growth = BoundGrowth(batch.additions, group_calls, self._graph)
+        if work.growth.most_edges > self._runner.max_new_edges:
+            self._make_room(batch, work.growth.most_edges_into_a_node())
+
+    def _make_room(self, batch: Batch, new_edges: int) -> None:
+        """The earlier runner's threads end when its last batch has let go of it."""
+        if new_edges <= self._runner.max_new_edges:
+            return
+        if batch.is_on_callers_thread:
+            raise NotHereError
+        with self._growing:
+            if new_edges > self._runner.max_new_edges:
+                self._runner = self._new_runner(2 * new_edges)
 
     def _compute(self, work: Work) -> bool:
-        runner = self._runner
-        if work.growth and work.growth.most_edges > runner.max_new_edges:
-            if work.max_cycles != NO_LIMIT:
-                return False
-            # The earlier runner's threads end when its last batch has let go of it.
-            runner = self._runner = self._new_runner(2 * work.growth.most_edges)
         try:
-            return runner.run(work)
+            return self._runner.run(work)
         except IndexError:
             if not work.growth:
                 self._sampler.seed_keys(work.seeds)  # this or the next names the cause

@@ -24,7 +24,8 @@ class BoundGrowth:
         """Has an entry for each call. If there are several, `group_calls` gives each group's."""
         self.most_edges = 0
         """No call adds more edges than this to one relation."""
-        self._kept: list[object] = [additions, group_calls]
+        self._additions = additions
+        self._kept: list[object] = [group_calls]
         calls_address = address_of(group_calls) if len(additions) > 1 else 0
         words = [*Growth(call_count=len(additions), group_calls=calls_address)]
         first_rows = []
@@ -47,6 +48,11 @@ class BoundGrowth:
                     words += _NO_PATCH
         self._words = array("q", words + first_rows)
         self.address = self._words.buffer_info()[0]
+
+    def most_edges_into_a_node(self) -> int:
+        calls = filter(None, self._additions)
+        targets = (edges[1] for each in calls for edges in each.edges.values())
+        return max(int(np.unique(ids, return_counts=True)[1].max(initial=0)) for ids in targets)
 
     def _new_rows(self, parts: list[np.ndarray], like: FeatureTable, first: int) -> NewRows:
         if not parts:
