@@ -12,7 +12,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu lint gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu test-arm lint gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -52,6 +52,17 @@ test-lowest: .envs/lowest/ready
 test-ipu: $(READY) .envs/ipu/ready
 	IPU_TEST_PYTHON=$(CURDIR)/.envs/ipu/bin/python $(PY) -m pytest tests/backends/test_fixed.py -k ipu
 
+# Needs Debian's qemu-user and mmdebstrap. The emulated CPU has every instruction that we use.
+ARM = $(CURDIR)/.envs/arm
+ARM_CPU ?= max,sve=off,sme=off,pauth=off
+ARM_PYTHON = PYTHONPATH=$(ARM)/wheels qemu-aarch64 -cpu $(ARM_CPU) -L $(ARM) $(ARM)/usr/bin/python3.11
+ARM_PIP = $(PYTHON) -m pip install --quiet --target $(ARM)/wheels --only-binary=:all: \
+	--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+
+test-arm: .envs/arm/ready
+	$(ALONGSIDE) $(ARM_PYTHON) -m pytest --timeout 7200 -k "fused-cpu or NEON" \
+		tests/backends/test_conformance.py tests/backends/test_fused_cpu.py tests/backends/test_arm.py
+
 lint: $(READY)
 	$(BIN)ruff check .
 	$(BIN)ruff format --check .
@@ -83,6 +94,13 @@ $(READY): requirements-dev.txt pyproject.toml
 .envs/lowest/ready: .envs/dgl/ready
 	rm -rf $(@D)
 	.envs/dgl/bin/python -m pip install --quiet --target $(@D) $(LOWEST)
+	touch $@
+
+.envs/arm/ready: tests/arm/requirements.txt
+	rm -rf $(@D) && mkdir -p .envs
+	mmdebstrap --variant=extract --architectures=arm64 --include=python3,libstdc++6 bookworm $(@D)
+	$(ARM_PIP) -r $<
+	$(ARM_PIP) --no-deps torch==2.9.1  # pip would add the CUDA that torch wants on this machine
 	touch $@
 
 .envs/ipu/ready: tests/ipu/environment.yml

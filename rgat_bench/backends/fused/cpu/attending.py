@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rgat_bench.backends.fused.cpu.edge_data import add_to_scores, add_to_sums, locate_features
-from rgat_bench.backends.fused.cpu.instruction_sets import LINE
+from rgat_bench.backends.fused.cpu.instruction_sets import MIN_HEAD_BYTES
 from rgat_bench.backends.fused.cpu.kernels.attention import (
     HEAD_GROUP,
     HEAD_GROUP_BYTES,
@@ -122,7 +122,7 @@ def _largest(values: Any, entry: int, count: int) -> Any:
 @compiled
 def _make_room(scratch: Any, sums: int, head: int, head_width: int, log_total: Any) -> Any:
     """Scales down what earlier terms have given a head, and returns this term's share of it."""
-    place = (sums - scratch.sums) // LINE + head  # a row has more lines than heads
+    place = (sums - scratch.sums) // MIN_HEAD_BYTES + head
     earlier = scratch.log_totals[place]
     scratch.log_totals[place] = joint = np.logaddexp(earlier, log_total)
     kept = np.exp(earlier - joint)

@@ -8,11 +8,14 @@ from typing import ClassVar
 from numba.core.registry import cpu_target
 
 from rgat_bench.graph.formats import FORMATS
+from rgat_bench.host.arm import arm_features
 
 CHUNK = 64
 """The kernels take rows this many values at a time, so every width is padded to a multiple."""
 LINE = 64
 """The bytes in a cache line, and in a row of an AMX tile register."""
+MIN_HEAD_BYTES = 32
+"""A head's sums are at least one panel of the narrowest vectors."""
 CPU_FORMATS = [name for name in FORMATS if name != "fp8"]
 VALUE_BYTES = {name: kind.value_bytes for name, kind in FORMATS.items()} | {"int16": 2, "uint8": 1}
 
@@ -38,6 +41,7 @@ class InstructionSet:
     intrinsics: ClassVar[Mapping[str, str]] = {}
     """Gives LLVM's name for each instruction in `kernels/instructions.py`."""
     has_tiles: ClassVar[bool] = False
+    is_arm: ClassVar[bool] = False
 
     @property
     def needs(self) -> frozenset[str]:
@@ -60,6 +64,11 @@ class InstructionSet:
     @property
     def panel_columns(self) -> int:
         return 2 * self.lanes
+
+    @property
+    def summed_columns(self) -> int:
+        """The sums of this many columns, for four heads, take half of the registers."""
+        return self.lanes * self.registers // 8
 
     @property
     def products_per_cycle(self) -> int:
@@ -141,18 +150,61 @@ class Amx(Avx512Vnni):
         return vectors.features | {"amx-tile", f"amx-{self.dtype}"}
 
 
+class Neon(InstructionSet):
+    name = "NEON"
+    features = frozenset({"neon"})
+    lanes = 4
+    registers = 32
+    block_rows = 9  # four words of weights take eight more registers
+    is_arm = True
+
+    def arithmetic(self, row_format: str) -> str:
+        return "fp32"
+
+
+class NeonDot(Neon):
+    """It multiplies only signed bytes by signed ones, and an edge's weight needs all eight bits."""
+
+    name = "NEON DotProd"
+    features = Neon.features | {"dotprod"}
+
+
+class NeonI8mm(NeonDot):
+    name = "NEON I8MM"
+    features = NeonDot.features | {"i8mm"}
+
+    def arithmetic(self, row_format: str) -> str:
+        return "uint8" if row_format == "int8" else "fp32"
+
+
+class NeonBf16(Neon):
+    name = "NEON BF16"
+    features = Neon.features | {"bf16"}
+
+    def arithmetic(self, row_format: str) -> str:
+        return "bf16" if row_format == "bf16" else "fp32"
+
+
 INSTRUCTION_SETS = (
     *(Amx(dtype, dtype) for dtype in ("int8", "bf16", "fp16")),
     Avx512Bf16("bf16", "bf16"),
     *(kind("int8", "uint8") for kind in (Avx512Vnni, AvxVnni, Avx512, Avx2)),
     *(kind(dtype) for kind in (Avx512, Avx2) for dtype in ("fp32", "bf16", "fp16")),
+    *(kind("int8", "int8") for kind in (NeonI8mm, NeonDot)),
+    NeonBf16("bf16", "bf16"),
+    *(Neon(dtype) for dtype in CPU_FORMATS),
     *(InstructionSet(dtype) for dtype in CPU_FORMATS),
 )
 """The fastest come first."""
 
 
 def cpu_features() -> set[str]:
-    """Lists the CPU's features that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
+    """Lists the CPU's features that Numba compiles for, or on Arm those that it has.
+
+    NUMBA_CPU_FEATURES can narrow the first.
+    """
+    if features := arm_features():
+        return features
     flags = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     return {flag[1:] for flag in flags if flag.startswith("+")}
 

@@ -17,7 +17,7 @@ from rgat_bench.backends.fused.cpu.guards import (
     is_checking,
     require_intact,
 )
-from rgat_bench.backends.fused.cpu.instruction_sets import LINE
+from rgat_bench.backends.fused.cpu.instruction_sets import LINE, MIN_HEAD_BYTES
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.kernels.sums import ROWS_AHEAD
 from rgat_bench.backends.fused.cpu.pointers import (
@@ -270,7 +270,7 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         target_rows=row_list(rows),
         target_scores=new(np.float32, rows * HEAD_GROUP),
         weights=new(np.float32, edges * HEAD_GROUP + LINE),
-        log_totals=new(np.float32, limits.sum_bytes // LINE),
+        log_totals=new(np.float32, limits.sum_bytes // MIN_HEAD_BYTES),
         edge_places=new(np.int64, edges if limits.edge_width else 1),
         edge_rows=new(np.int64, edges if limits.edge_width else 1),
         loop_row=new(np.float32, max(1, limits.edge_width)),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from rgat_bench.backends.fused.cpu.attending import keep_scores
-from rgat_bench.backends.fused.cpu.instruction_sets import LINE
+from rgat_bench.backends.fused.cpu.instruction_sets import MIN_HEAD_BYTES
 from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.rowwise import finish, operate
 from rgat_bench.backends.fused.cpu.memory import Scratch, sum_stride
@@ -79,7 +79,8 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
             keep_scores(terms, scratch, count)
     else:
         if terms.term and terms.term.matcher.shares_softmax:
-            for place in range((end - first) * sum_stride(output.epilogue.shape.width) // LINE):
+            sum_bytes = (end - first) * sum_stride(output.epilogue.shape.width)
+            for place in range(sum_bytes // MIN_HEAD_BYTES):
                 scratch.log_totals[place] = -np.inf
         for number in range(output.term_count):
             bound = terms[number]

@@ -45,15 +45,9 @@ def compile_kernel(write: Callable[..., None], isa: InstructionSet, *constants: 
 
     Each of those is an `Address` or an integer `Value`. The kernel takes a list of them all.
     """
-    parameters = list(inspect.signature(write).parameters.values())[2 + len(constants) :]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        listed = Address(builder, values[0])
-        arguments = [
-            listed.entry(n) if parameter.annotation is Address else (listed + 8 * n).load(I64)
-            for n, parameter in enumerate(parameters)
-        ]
-        write(Code(builder), isa, *constants, *arguments)
+        builder.call(write_function(builder.module, write, isa, *constants), values)
 
     body = intrinsic(lambda context, arguments: (types.void(arguments), generate))
     # Numba could not cache a closure over `body`, so it gets a function with globals of its own.
@@ -63,6 +57,28 @@ def compile_kernel(write: Callable[..., None], isa: InstructionSet, *constants: 
     callback = CFunc(kernel, ((types.voidptr,), types.void), locals={}, options={})
     with_cache(callback, kernel, variant, _KERNEL_SOURCES).compile()
     return callback
+
+
+def write_function(
+    module: Any, write: Callable[..., None], isa: InstructionSet, *constants: object
+) -> Any:
+    """Adds a kernel to one of LLVM's modules, as a function of the list of its arguments."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+    function = ir.Function(module, kind, module.get_unique_name(write.__name__))
+    function.linkage = "internal"
+    if isa.is_arm and not isa.lowered:  # LLVM may not know this CPU, or that it has these
+        features = ",".join(f"+{name}" for name in sorted(isa.needs))
+        set.add(function.attributes, f'"target-features"="{features}"')  # llvmlite's `add` refuses
+    builder = ir.IRBuilder(function.append_basic_block())
+    listed = Address(builder, function.args[0])
+    parameters = list(inspect.signature(write).parameters.values())[2 + len(constants) :]
+    arguments = [
+        listed.entry(n) if parameter.annotation is Address else (listed + 8 * n).load(I64)
+        for n, parameter in enumerate(parameters)
+    ]
+    write(Code(builder), isa, *constants, *arguments)
+    builder.ret_void()
+    return function
 
 
 @cache

@@ -1,6 +1,7 @@
 """The instructions that LLVM would not find by itself, each beside its plain equivalent."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import binding, ir
@@ -23,7 +24,7 @@ from rgat_bench.backends.fused.cpu.kernels.code import call as call_llvm
 from rgat_bench.backends.fused.cpu.kernels.formats import bf16_bits
 
 _LLVM = binding.llvm_version_info[0]
-_GROUP_BYTES = 16  # x86 interleaves and packs within each 16 bytes of a register
+_GROUP_BYTES = 16  # x86 interleaves and packs within this many, and they are one of Arm's registers
 TILE_ROWS = 16
 TILE_BYTES = TILE_ROWS * LINE
 _REGISTERS = 8
@@ -43,6 +44,13 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
+_ARM_DOTS = {
+    "int8": ("sdot.v4i32.v16i8", I8),
+    "uint8": ("usdot.v4i32.v16i8", I8),
+    "bf16": ("bfdot.v4f32.v8bf16", _BFloat()),
+}
+
+
 def dot(isa: InstructionSet, operand: str, total: Value, a: Value, b: Value) -> Value:
     """Adds to each lane the dot product of a's and b's words. With uint8 in `a`, `b` has int8."""
     if operand == "fp32":
@@ -52,6 +60,8 @@ def dot(isa: InstructionSet, operand: str, total: Value, a: Value, b: Value) -> 
         return dot(isa, "int16", total, pairs, pairs.like(1))
     if isa.lowered:
         return plain_dot(operand, total, a, b)
+    if isa.is_arm:
+        return _arm_dot(operand, total, a, b)
     if operand == "int16":
         return total + _x86(isa.intrinsics["add_word_pairs"], total.type, a.view(I16), b.view(I16))
     # The operands' declared types have changed between LLVM's versions.
@@ -62,6 +72,13 @@ def dot(isa: InstructionSet, operand: str, total: Value, a: Value, b: Value) -> 
         name = "avx512bf16.dpbf16ps.512"
         element = _BFloat() if _LLVM >= 16 else I32
     return _x86(name, total.type, total, a.view(element), b.view(element))
+
+
+def _arm_dot(operand: str, total: Value, a: Value, b: Value) -> Value:
+    name, element = _ARM_DOTS[operand]
+    # The instructions can repeat one word of their last operand, and `a` is what kernels repeat.
+    operands = (a, b) if operand == "uint8" else (b, a)
+    return _arm(name, total.type, total, *(each.view(element) for each in operands))
 
 
 def _add_byte_pairs(isa: InstructionSet, a: Value, b: Value) -> Value:
@@ -122,7 +139,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 def narrow(isa: InstructionSet, a: Value, b: Value) -> Value:
     """Joins two vectors as integers of half the size, saturating, and undoes `interleave`."""
     element = I16 if a.element == I32 else I8
-    if not isa.lowered:
+    if not (isa.lowered or isa.is_arm):  # LLVM finds Arm's instruction by itself
         name = isa.intrinsics[f"narrow_to_{element.width}"]
         return _x86(name, Vector(element, 2 * a.lanes), a, b)
     size = _GROUP_BYTES * 8 // a.element.width
@@ -138,7 +155,7 @@ def narrow(isa: InstructionSet, a: Value, b: Value) -> Value:
 
 def join_as_bf16(isa: InstructionSet, a: Value, b: Value) -> Value:
     """Rounds two vectors of floats to one of bf16, in which a's values come first."""
-    if isa.lowered:
+    if isa.lowered or isa.is_arm:
         return bf16_bits(a.pick(range(2 * a.lanes), b)).to(I16)
     element = _BFloat() if _LLVM >= 16 else I16
     return _x86("avx512bf16.cvtne2ps2bf16.512", Vector(element, 2 * a.lanes), b, a)
@@ -149,12 +166,20 @@ def times_fraction(isa: InstructionSet, values: Value, fraction: Value) -> Value
     fraction = values.like(fraction)
     if isa.lowered:
         return (values.to(I32) * fraction.to(I32) + (1 << 14) >> 15).to(I16)
+    if isa.is_arm:
+        return _arm("sqrdmulh.v8i16", values.type, values, fraction)
     return _x86(isa.intrinsics["times_fraction"], values.type, values, fraction)
 
 
-def _x86(name: str, result: Any, *values: Value) -> Value:
+def _intrinsic(family: str, name: str, result: Any, *values: Value) -> Value:
     first = values[0]
-    return first.derive(call(first.builder, f"llvm.x86.{name}", result, *(v.ir for v in values)))
+    return first.derive(
+        call(first.builder, f"llvm.{family}.{name}", result, *(v.ir for v in values))
+    )
+
+
+_x86 = partial(_intrinsic, "x86")
+_arm = partial(_intrinsic, "aarch64.neon")
 
 
 class TileUnit:

@@ -119,7 +119,8 @@ def _multiply_vectors(
 ) -> None:
     lanes = isa.lanes
     size, vectors = shape
-    unrolled = 1 if isa.lowered or isa.saturates_pairs else 2
+    together = lanes if isa.is_arm else 1  # Arm multiplies by any one word of a register
+    unrolled = max(together, 1 if isa.lowered or isa.saturates_pairs else 2)
     zeros = code.constant(0, I32 if isa.is_integer else F32, lanes)
     totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(size)]
     rows = [block.rows + row * block.stride for row in range(size)]
@@ -128,15 +129,23 @@ def _multiply_vectors(
     with code.loop(block.row_lines * _WORDS_PER_LINE, unrolled) as first:
         for at in range(0, 2 * lanes * unrolled, LINE):
             (block.later_weights + first * (2 * lanes) + at).prefetch(level=2)
-        for word in (first + step for step in range(unrolled)):
+        for word in (first + step for step in range(0, unrolled, together)):
             packed = block.weights + word * (8 * lanes)
-            for at in range(0, 4 * lanes * vectors, LINE):
+            for at in range(0, 4 * lanes * vectors * together, LINE):
                 (packed + _WEIGHTS_AHEAD + at).prefetch(level=1)
-            weights = [(packed + 4 * lanes * part).load(I32, lanes) for part in range(vectors)]
+            weights = [
+                [
+                    (packed + 4 * lanes * (2 * step + part)).load(I32, lanes)
+                    for part in range(vectors)
+                ]
+                for step in range(together)
+            ]
             for values, sums in zip(rows, totals, strict=True):
-                repeated = (values + 4 * word).load(I32).repeated(lanes)
-                for total, vector in zip(sums, weights, strict=True):
-                    total.value = dot(isa, isa.operand, total.value, repeated, vector)
+                words = (values + 4 * word).load(zeros.element, together)
+                for step, of_word in enumerate(weights):
+                    repeated = words.pick([step] * lanes)
+                    for total, vector in zip(sums, of_word, strict=True):
+                        total.value = dot(isa, isa.operand, total.value, repeated, vector)
     for row, sums in enumerate(totals):
         outputs.add(row, [total.value for total in sums])
 

@@ -74,7 +74,8 @@ class _Head(NamedTuple):
 
 def pieces_at_once(isa: InstructionSet, width: int) -> int:
     """One head has the registers for more columns than four do, and longer reads are faster."""
-    return math.gcd(width // (isa.lanes**2 // 4), HEAD_GROUP)
+    most = 2 if isa.is_arm else HEAD_GROUP  # there more would spill, as narrow rows are widened
+    return math.gcd(width // isa.summed_columns, most)
 
 
 def mix(
@@ -97,8 +98,8 @@ def mix(
     """Writes the weighted sums of one or four heads to a tile, `plane_rows` rows apart.
 
     One head is weighted by the scales alone. The weights are overwritten in any case. The scratch
-    memory holds four rows of floats. It sums this many `pieces` of a row at once, each a quarter as
-    many registers as a register has lanes.
+    memory holds four rows of floats. It sums this many `pieces` of a row at once, each of
+    `isa.summed_columns`.
     """
     edges = _Edges(rows, scales, weights, count, head_count > 1, pieces, isa.arithmetic(row_format))
     heads = [
@@ -236,8 +237,8 @@ def _weighted_sums(
     arithmetic = edges.arithmetic
     size = VALUE_BYTES[row_format]
     per_word = 4 // VALUE_BYTES[arithmetic]
-    piece = isa.lanes**2 // 4
-    vectors = edges.pieces * isa.lanes // 4
+    piece = isa.summed_columns
+    vectors = edges.pieces * piece // isa.lanes
     is_packed = per_word > 1 or edges.has_heads
     zeros = code.constant(0, I32 if "int" in arithmetic else F32, isa.lanes)
     with code.loop(padded(width), vectors * isa.lanes) as column:
