@@ -17,7 +17,6 @@ from rgat_bench import Workload
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Relation, Schema, compress
-from rgat_bench.harness.rules import Rules
 from rgat_bench.models.base import Model, Shape, random_model
 from rgat_bench.models.registry import find_model
 from rgat_bench.network.description import Aggregator, Attention, Network, Term, Update
@@ -63,6 +62,8 @@ def checked_backend(name, workload):
 
 
 def rules_of(options, user_conf, audit_conf, sample_count):
+    from rgat_bench.harness.rules import Rules  # `make test-arm` has no LoadGen
+
     run = RunSettings.of(options)
     confs = {"user_conf": user_conf, "audit_conf": audit_conf, "is_demo": run.is_demo}
     return Rules(

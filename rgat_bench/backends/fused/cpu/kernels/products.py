@@ -119,7 +119,8 @@ def _multiply_vectors(
 ) -> None:
     lanes = isa.lanes
     size, vectors = shape
-    together = lanes if isa.is_arm else 1  # Arm multiplies by any one word of a register
+    # Arm multiplies by any one word of a register, though LLVM does not find that form for bf16.
+    together = lanes if isa.is_arm and isa.operand != "bf16" else 1
     unrolled = max(together, 1 if isa.lowered or isa.saturates_pairs else 2)
     zeros = code.constant(0, I32 if isa.is_integer else F32, lanes)
     totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(size)]
@@ -141,7 +142,7 @@ def _multiply_vectors(
                 for step in range(together)
             ]
             for values, sums in zip(rows, totals, strict=True):
-                words = (values + 4 * word).load(zeros.element, together)
+                words = (values + 4 * word).load(I32, together)
                 for step, of_word in enumerate(weights):
                     repeated = words.pick([step] * lanes)
                     for total, vector in zip(sums, of_word, strict=True):
