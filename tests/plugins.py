@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, Field, create_model
 
-from rgat_bench import Backend, Capabilities
+from rgat_bench import Backend, Capabilities, InputError
 from rgat_bench.backends.fused.backend import create
 from rgat_bench.harness import monitors
 from rgat_bench.records.progress import log
@@ -382,3 +382,10 @@ def interpreted(workload):
 
 
 interpreted.peer_devices = ["cpu"]
+
+
+class RefusesThirteen(Plain):
+    def predict(self, seeds):
+        if 13 in seeds:
+            raise InputError("this batch needs too much memory")
+        return super().predict(seeds)

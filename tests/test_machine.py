@@ -22,7 +22,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.workers import local
 from rgat_bench.files import folders
 from rgat_bench.graph import paging
-from rgat_bench.host import hardware, machine
+from rgat_bench.host import hardware, limits
 from tests.support import ROOT
 
 MB = 10**6
@@ -49,29 +49,29 @@ CGROUPS = {
 
 def in_container(monkeypatch, files):
     for name, content in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(f"{content}\n")
-    monkeypatch.setattr(machine, "_MEMBERSHIP", Path("membership"))
-    monkeypatch.setattr(machine, "_CGROUPS", Path())
+        file = Path("proc/self/cgroup") if name == "membership" else Path("sys/fs/cgroup", name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{content}\n")
+    monkeypatch.setenv(limits.ROOT_VARIABLE, str(Path.cwd()))
 
 
 @pytest.mark.parametrize("name", CGROUPS)
 def test_a_containers_limits_size_threads_and_memory(monkeypatch, golden, name):
     in_container(monkeypatch, CGROUPS[name])
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    assert (machine.total_memory(), machine.free_memory()) == (900 * MB, 500 * MB)
+    assert (limits.total_memory(), limits.free_memory()) == (900 * MB, 500 * MB)
     assert resolve(EngineSettings.of(golden.options | {"device": "cpu"})).config.threads == 1
     assert hardware.describe_system(None)["memory"] == "1 GB"
-    machine.require_memory(500 * MB, "a table")
+    limits.require_memory(500 * MB, "a table")
     with pytest.raises(InputError, match=r"500\.0 MB is free"):
-        machine.require_memory(500 * MB + 1, "a table")
+        limits.require_memory(500 * MB + 1, "a table")
 
 
 def test_a_group_without_limits_leaves_the_hosts(monkeypatch):
     files = {"membership": "3:cpu:/", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}
     in_container(monkeypatch, files)
-    assert machine.usable_cores() == len(os.sched_getaffinity(0))
-    assert machine.total_memory() == psutil.virtual_memory().total
+    assert limits.usable_cores() == len(os.sched_getaffinity(0))
+    assert limits.total_memory() == psutil.virtual_memory().total
 
 
 SAMPLING = """
@@ -184,7 +184,7 @@ def test_macos_leaves_mapped_files_out_of_private_memory(monkeypatch):
 
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
-    assert machine.private_memory() == 5 * MB
+    assert limits.private_memory() == 5 * MB
 
 
 def test_macos_may_refuse_to_signal_a_group_that_has_exited(monkeypatch, golden):

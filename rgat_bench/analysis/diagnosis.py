@@ -1,16 +1,15 @@
 """Finds what would stop a run, without preparing or changing anything."""
 
-import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from rich.filesize import decimal
 
+from rgat_bench.analysis.advice import Advice, Folders, free_disk, nearest_existing
 from rgat_bench.backends.fused.cpu.instruction_sets import fast_dtypes
 from rgat_bench.backends.registry import find_backend, known_backends
 from rgat_bench.datasets.generated.recipe import Footprint
-from rgat_bench.datasets.igbh.layout import published_bytes
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.errors import InputError
@@ -20,28 +19,52 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import PreparedDataset
 from rgat_bench.graph.stores.prepared import PreparedStore, StorePart, space_for
 from rgat_bench.harness.official import CHECKPOINT_MD5, SAMPLES, SECONDS, is_official
-from rgat_bench.host.devices import choose_device, require_numbered_gpu
+from rgat_bench.host.devices import choose_device, is_gpu, require_numbered_gpu
 from rgat_bench.host.hardware import describe_system, ecc_check
-from rgat_bench.host.machine import total_memory
+from rgat_bench.host.machine import Machine
 from rgat_bench.host.versions import version_checks
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint
 from rgat_bench.models.registry import find_model
-from rgat_bench.records.results import Check
+from rgat_bench.records.results import Check, counted
+
+_LAYOUT_FACTS = {
+    "numa_nodes": "NUMA nodes",
+    "caches": "caches",
+    "huge_pages": "huge pages",
+    "shared_memory": "/dev/shm",
+    "gpu_numa_nodes": "the GPUs' NUMA nodes",
+}
 
 
 def diagnose(data: DataSettings, model_path: Path | None, device: str | None) -> list[Check]:
-    return [*_machine(device), *_backends(), *_inputs(data, model_path), *_full_run(data)]
+    machine = Machine.read()
+    path = data.dataset_path
+    folder = path if path and not path.is_file() else Path("igbh")
+    folders = Folders(
+        folder, model_path and checkpoint_file(model_path), data.prepared, cache_folder()
+    )
+    advice = Advice(machine, fast_dtypes(), is_gpu(device or choose_device(None)), folders)
+    return [
+        *_machine(machine, device),
+        *_backends(),
+        *_inputs(data, model_path),
+        *_full_run(data, machine),
+        *advice.checks(),
+    ]
 
 
-def _machine(device: str | None) -> Iterator[Check]:
+def _machine(machine: Machine, device: str | None) -> Iterator[Check]:
     try:
         require_numbered_gpu(choose_device(device))
     except InputError as error:
         yield Check("device", False, str(error))
     facts = describe_system(choose_device(None))
-    yield Check(
-        "CPU", True, f"{facts['cpu']}, {facts['cores']} cores; fast in {', '.join(fast_dtypes())}"
-    )
+    sizes = (len(machine.cores), "core"), (machine.threads, "thread"), (machine.sockets, "socket")
+    counts = ", ".join(counted(*size) for size in sizes)
+    yield Check("CPU", True, f"{facts['cpu']}, {counts}; fast in {', '.join(fast_dtypes())}")
+    for name, title in _LAYOUT_FACTS.items():
+        if name in facts:
+            yield Check(title, None, facts[name])
     if "gpu" not in facts:
         yield Check("GPU", None, "torch finds none")
     else:
@@ -111,7 +134,7 @@ def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
         return Check(name, False, f"damage in {damaged}, in {folder}; `prepare` rebuilds that")
     if missing := store.missing(parts):
         needed = space_for(missing)
-        free = _free_disk(folder)
+        free = free_disk(folder)
         sizes = f"{decimal(needed)} of {decimal(free)}"
         detail = f"`prepare` will check each edge, and needs {sizes} in {folder}"
         return Check(name, None if needed <= free else False, detail)
@@ -120,10 +143,10 @@ def _prepared_store(store: PreparedStore, parts: list[StorePart]) -> Check:
     return Check(name, True, f"up to date and verified, in {folder}")
 
 
-def _full_run(settings: DataSettings) -> Iterator[Check]:
+def _full_run(settings: DataSettings, machine: Machine) -> Iterator[Check]:
     full = Footprint()
     yield Check("disk for IGBH-full", None, _disk_needs(settings, full))
-    memory = total_memory()
+    memory = machine.memory_bytes
     needs = {name: full.memory_bytes(name) for name in ("fp32", "bf16", "int8")}
     fitting = next((name for name, needed in needs.items() if needed < memory), None)
     verdict = f"--feature-dtype {fitting} fits" if fitting else "runs will read rows from disk"
@@ -134,26 +157,16 @@ def _full_run(settings: DataSettings) -> Iterator[Check]:
 
 
 def _disk_needs(settings: DataSettings, full: Footprint) -> str:
-    data = _nearest_existing(settings.dataset_path or Path.cwd())
-    store = _nearest_existing(settings.prepared or cache_folder())
-    files = published_bytes("full")
-    prepared = full.preparing_bytes + full.split_bytes
-    if settings.feature_dtype not in (None, "fp32"):
-        prepared += full.feature_bytes(settings.feature_dtype)
+    data = nearest_existing(settings.dataset_path or Path.cwd())
+    store = nearest_existing(settings.prepared or cache_folder())
+    files = full.download_bytes
+    prepared = full.store_bytes(settings.feature_dtype or "fp32")
     for_files = f"{decimal(files)} for the files"
     for_store = f"{prepared / 1e9:.0f} GB to prepare"
     if data.stat().st_dev == store.stat().st_dev:
         total = f"{decimal(files + prepared)} in all, on one disk"
-        return f"{for_files} and {for_store}: {total} ({decimal(_free_disk(data))} free)"
+        return f"{for_files} and {for_store}: {total} ({decimal(free_disk(data))} free)"
     return (
-        f"{for_files} ({decimal(_free_disk(data))} free in {data}), and "
-        f"{for_store} ({decimal(_free_disk(store))} free in {store})"
+        f"{for_files} ({decimal(free_disk(data))} free in {data}), and "
+        f"{for_store} ({decimal(free_disk(store))} free in {store})"
     )
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
-
-
-def _free_disk(path: Path) -> int:
-    return shutil.disk_usage(_nearest_existing(path)).free

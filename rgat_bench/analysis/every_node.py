@@ -26,7 +26,8 @@ from rgat_bench.runtime.settings import RunSettings
 
 def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None:
     """Returns None unless the model is a user's module that keeps every edge."""
-    choices = resolve(RunSettings.of(options).for_engine(), owns_process=True)
+    settings = RunSettings.of(options).for_engine().model_copy(update={"prefers_workers": False})
+    choices = resolve(settings, owns_process=True)
     if not isinstance(choices.model, Plan) or choices.model.drops_edges:
         return None
     try:

@@ -21,7 +21,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_space
 from rgat_bench.graph.stores.shared import shared_memory_folder
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 
 _Value = TypeVar("_Value")
 _Name = TypeVar("_Name")

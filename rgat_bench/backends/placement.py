@@ -14,7 +14,7 @@ from rgat_bench.backends.widths import widened
 from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.topology import Graph
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.records.progress import report_progress
 from rgat_bench.records.results import Optimisation
 

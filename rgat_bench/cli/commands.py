@@ -11,7 +11,7 @@ from rgat_bench.cli import text
 from rgat_bench.cli.text import describe_target, summarise
 from rgat_bench.harness.result import Score
 from rgat_bench.options.settings import Settings
-from rgat_bench.records.results import Check, counted
+from rgat_bench.records.results import COMMAND, Check, counted
 from rgat_bench.runtime.result import RunResult
 
 
@@ -64,6 +64,12 @@ def _checks(checks: list[Check]) -> str:
     return "\n".join(f"{marks[check.passed]}  {check.name}: {check.detail}" for check in checks)
 
 
+def _diagnosis(checks: list[Check]) -> str:
+    commands = (f"  {check.detail}" for check in checks if check.name == COMMAND)
+    findings = _checks([check for check in checks if check.name != COMMAND])
+    return "\n".join([findings, "", "For IGBH-full on this machine, run:", *commands])
+
+
 def _checked(checks: list[Check]) -> str:
     failures = counted(sum(check.passed is False for check in checks), "check")
     verdict = "It passes every check." if has_passed(checks) else f"It FAILS {failures}."
@@ -101,7 +107,7 @@ _SUBCOMMANDS = (
         "prepare", "Prepares a dataset ahead of the first run.", _sentence("The prepared store is")
     ),
     Command("store", "Publishes, lists or drops datasets in shared memory.", _stores),
-    Command("doctor", "Checks the data, the checkpoint and this machine.", _checks),
+    Command("doctor", "Checks the data, the checkpoint and this machine.", _diagnosis),
     Command("forecast", "Estimates what IGBH-full will take on this machine.", text.forecast_table),
     Command("verify", "Checks a backend's answers against the reference model.", text.verify_table),
     Command("compare", "Says whether one side is faster than another.", text.compare_table),

@@ -13,7 +13,7 @@ from typing import TextIO
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, has_passed
 from rgat_bench.errors import InputError, RunError, explained
-from rgat_bench.host.machine import require_supported_system
+from rgat_bench.host.limits import require_supported_system
 from rgat_bench.records.progress import log
 from rgat_bench.runtime.flags import Parser
 

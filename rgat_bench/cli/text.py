@@ -77,7 +77,12 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if result.was_disturbed:
         yield "Busy machine", f"other work took {result.other_load:.0%} of the cores' time"
     if workers := result.backend.get("workers"):
-        yield "Workers", workers + (f", on {len(result.nodes)} Ray nodes" if result.nodes else "")
+        where = f", on {len(result.nodes)} Ray nodes" if result.nodes else ""
+        yield "Workers", f"{workers}{where}, with threads: {result.backend['worker_threads']}"
+    if policy := result.backend.get("memory_policy"):
+        yield "Memory policy", policy
+    if idle := result.backend.get("idle_gpus"):
+        yield "Idle GPUs", f"{idle}; --workers auto uses them all"
     for name in sorted(result.backend.keys() & {"budget", "shard"}):
         yield name.capitalize(), result.backend[name]
     for number, reason in enumerate(result.departures):

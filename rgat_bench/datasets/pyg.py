@@ -39,7 +39,7 @@ from rgat_bench.graph.source import EDGE_DATA, MATRIX, GraphForm, MatrixForm
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
 from rgat_bench.graph.stores.prepared import StorePart
 from rgat_bench.graph.topology import ONLY_RELATION, Attribute, Graph, Relation, compress
-from rgat_bench.host.machine import free_memory, require_memory
+from rgat_bench.host.limits import free_memory, require_memory
 
 _NODE_ATTRIBUTES = ("x", "y", "pos", "batch", "n_id")
 _NO_NODE_DATA = ("x", MATRIX, "train_idx", "val_idx", "test_idx")

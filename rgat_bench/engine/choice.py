@@ -13,7 +13,7 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError, KernelError
 from rgat_bench.host.devices import GPU, choose_device, is_gpu, kind_of
 from rgat_bench.host.isolation import restart_cause
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.models.base import Model, example_model
 from rgat_bench.models.registry import MODELS, find_model
 from rgat_bench.options.pickling import PickledOption

@@ -48,7 +48,7 @@ class Engine:
     def __init__(self, choices: Choices, is_checked: bool = True) -> None:
         """Loads the graph, unless workers hold it, and starts the backend for the task's type."""
         self.stopwatch = Stopwatch()
-        self._store = None if choices.given.scale.has_workers else load_store(choices)
+        self._store = None if choices.has_workers else load_store(choices)
         self.choices, backend = start_backend(choices, self.stopwatch, self._store, is_checked)
         self.node_type = self.choices.model.schema.seed_type
         self.max_batchsize = self.choices.config.max_batchsize

@@ -21,7 +21,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
 from rgat_bench.graph.topology import Graph
 from rgat_bench.graph.versions import GraphVersion
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint

@@ -1,6 +1,7 @@
 """Loads the graph and the features into a store, and gives a backend its view of that."""
 
 import mmap
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +14,13 @@ from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
-from rgat_bench.graph.paging import load_into_memory
+from rgat_bench.graph.paging import as_bytes, load_into_memory
+from rgat_bench.graph.shared_tables import SharedTables
+from rgat_bench.graph.topology import Graph
 from rgat_bench.graph.versions import GraphStore
+from rgat_bench.host import numa
 from rgat_bench.host.devices import CPU
-from rgat_bench.host.machine import room_for_files
+from rgat_bench.host.limits import room_for_files
 from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -24,11 +28,39 @@ _MAX_SEEDS = 65_536
 _SEEDS_PER_STEP = 256
 
 
-def load_store(choices: Choices, is_sharded: bool = False) -> GraphStore:
+def load_store(
+    choices: Choices, is_sharded: bool = False, shared: SharedTables | None = None
+) -> GraphStore:
+    """A worker may be given the features, as its parent has `shared` them."""
     log.info("Loading the graph.")
-    sampler = choices.inputs.sampler(choices.given.sampling)
-    features = _features(choices, sampler, is_sharded)
+    with numa.interleaved() if choices.owns_process else nullcontext():
+        sampler = choices.inputs.sampler(choices.given.sampling)
+        features = shared.mapped() if shared else feature_tables(choices)
+        exceed_memory = sum(table.bytes for table in features.values()) > room_for_files()
+        is_in_memory = bool(shared or choices.inputs.data.in_memory or choices.inputs.data.store)
+        read_ahead = choices.given.machine.read_ahead
+        if read_ahead == "on" or (read_ahead == "auto" and exceed_memory and not is_in_memory):
+            log.info("Each batch's features will be read ahead from disk.")
+            if exceed_memory:
+                _warn_if_a_batch_evicts_itself(choices, sampler, features)
+            features = {name: table.on_disk() for name, table in features.items()}
+        # A shard copies its own part.
+        elif (
+            (is_in_memory or not exceed_memory) and choices.config.device == CPU and not is_sharded
+        ):
+            _load(sampler.graph, features, choices.owns_process)
     return GraphStore(choices.dataset, sampler.graph, features, choices.model.exact_types)
+
+
+def feature_tables(choices: Choices) -> dict[str, FeatureTable]:
+    config = choices.config
+    # Only these kernels multiply rows as they are stored. All other code decodes them first.
+    reads_in_place = choices.backend_name == "fused" and config.device == CPU
+    reads_in_place &= not choices.model.reads_categories  # balancing would change them
+    tables = choices.dataset.features_for_products(config.dtype if reads_in_place else "fp32")
+    for table in tables.values():
+        table.between(0, TYPICAL_ROWS).require_fit(config.dtype)
+    return tables
 
 
 def workload_for(choices: Choices, store: GraphStore, stopwatch: Stopwatch) -> Workload:
@@ -53,29 +85,15 @@ def workload_for(choices: Choices, store: GraphStore, stopwatch: Stopwatch) -> W
     )
 
 
-def _features(
-    choices: Choices, sampler: NeighbourSampler, is_sharded: bool
-) -> dict[str, FeatureTable]:
-    config = choices.config
-    read_ahead = choices.given.machine.read_ahead
-    # Only these kernels multiply rows as they are stored. All other code decodes them first.
-    reads_in_place = choices.backend_name == "fused" and config.device == CPU
-    reads_in_place &= not choices.model.reads_categories  # balancing would change them
-    tables = choices.dataset.features_for_products(config.dtype if reads_in_place else "fp32")
-    for table in tables.values():
-        table.between(0, TYPICAL_ROWS).require_fit(config.dtype)
-    exceed_memory = sum(t.bytes for t in tables.values()) > room_for_files()
-    is_mapped = not (choices.inputs.data.in_memory or choices.inputs.data.store)
-    if read_ahead == "on" or (read_ahead == "auto" and is_mapped and exceed_memory):
-        log.info("Each batch's features will be read ahead from disk.")
-        if exceed_memory:
-            _warn_if_a_batch_evicts_itself(choices, sampler, tables)
-        return {name: table.on_disk() for name, table in tables.items()}
-    fit = choices.inputs.data.store or not exceed_memory
-    if fit and choices.config.device == CPU and not is_sharded:  # a shard copies its own part
-        arrays = (array for table in tables.values() for array in (table.rows, table.scales))
-        load_into_memory([array for array in arrays if array is not None])
-    return tables
+def _load(graph: Graph, features: dict[str, FeatureTable], owns_process: bool) -> None:
+    """In a user's own process, it reads only the features and moves nothing."""
+    arrays = [as_bytes(tensor) for table in features.values() for tensor in table.tensors]
+    edges = [as_bytes(array) for adjacency in graph.adjacency.values() for array in adjacency]
+    if owns_process and sum(map(len, arrays + edges)) <= room_for_files():
+        arrays += edges
+    load_into_memory(arrays)
+    if owns_process:
+        numa.interleave(arrays)
 
 
 def _warn_if_a_batch_evicts_itself(

@@ -1,5 +1,6 @@
 """Makes every choice that an engine's settings leave open."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +12,11 @@ from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.engine.affinities import Affinity
 from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
 from rgat_bench.engine.inputs import Inputs, open_inputs
-from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.engine.settings import AUTO, EngineSettings
+from rgat_bench.engine.worker_choice import local_workers
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import md5_of
 from rgat_bench.graph.dataset import Dataset
@@ -23,7 +26,7 @@ from rgat_bench.graph.versions import GraphVersion
 from rgat_bench.host.code import package_digest
 from rgat_bench.host.devices import hide_other_gpus, is_gpu, kind_of
 from rgat_bench.host.forks import cached_property
-from rgat_bench.host.machine import limit_private_memory
+from rgat_bench.host.limits import limit_private_memory
 from rgat_bench.host.memory import return_freed_memory
 from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.base import WHOLE_GRAPH, Model
@@ -46,6 +49,12 @@ class Choices:
     owns_process: bool
     """The process exists for this engine, which may then take over its threads, GPU and memory."""
     fallback_reason: str | None = None
+    affinities: Sequence[Affinity] = ()
+    """Has an entry for each worker on this machine."""
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.affinities or self.given.scale.ray_address)
 
     def fallen_back(self, cause: str) -> "Choices":
         choice = fall_back(self.given, self.inputs if self.given.model.module else None, cause)
@@ -107,7 +116,8 @@ class Choices:
                 "fanouts": self.given.sampling.fanouts if is_cut else self.inputs.fanouts,
                 "backend": self.backend_name,
                 "device": self.device,
-                "threads": self.config.threads,
+                "threads": self.given.machine.threads if self.has_workers else self.config.threads,
+                "workers": self.given.scale.workers or (AUTO if self.affinities else None),
                 "max_batchsize": self.config.max_batchsize,
             }
         )
@@ -151,6 +161,8 @@ def resolve(
     choice = choose_backend(settings, own)
     find_sampler(settings.backend.sampler)  # fails if its framework is missing
     choices = combined(settings, choice, own or opened(), owns_process)
+    if choices.affinities:  # they get one copy between them
+        choices.dataset.leave_features_in_place()
     if owns_process:
         _limit_resources(choices)
     places_rows = is_gpu(choice.device) or settings.scale.shard_features
@@ -173,6 +185,7 @@ def combined(
         inputs,
         owns_process,
         choice.fallback_reason,
+        local_workers(settings, choice, inputs),
     )
 
 
@@ -185,6 +198,6 @@ def _claim_gpu(settings: EngineSettings) -> None:
 
 def _limit_resources(choices: Choices) -> None:
     torch.set_num_threads(choices.config.threads)
-    if (limit := choices.config.gpu_memory) and not choices.given.scale.has_workers:
+    if (limit := choices.config.gpu_memory) and not choices.has_workers:
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))

@@ -1,9 +1,10 @@
 """The settings that an engine is opened from. None means that the engine chooses."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, ValidationError, WrapValidator, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.datasets.registry import DataSettings
@@ -13,7 +14,18 @@ from rgat_bench.models.registry import ModelSettings
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
 from rgat_bench.sampling.settings import SamplingSettings
 
+AUTO: Final = "auto"
 _HOT_SHARE = 0.05
+
+
+def _count_or_auto(given: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(given)
+    except ValidationError:
+        raise ValueError("give auto, or a number from 1 to 1024") from None
+
+
+Workers = Annotated[SmallCount | Literal["auto"], WrapValidator(_count_or_auto)]
 
 
 class MachineSettings(Settings):
@@ -37,8 +49,10 @@ class MachineSettings(Settings):
 class ScaleSettings(Settings):
     heading = "scaling out"
 
-    workers: SmallCount | None = option(
-        None, "processes, one for each NUMA node, group of cores or GPU (on Ray: each node or GPU)"
+    workers: Workers | None = option(
+        None,
+        "processes that share the cores; auto is one for each NUMA node, GPU or node of Ray "
+        "(default: auto for an Offline run on a CPU)",
     )
     ray_address: str | None = option(None, "run the workers on this Ray cluster; local starts one")
     shard_features: bool = option(
@@ -52,12 +66,12 @@ class ScaleSettings(Settings):
     )
 
     @property
-    def has_workers(self) -> bool:
+    def asks_for_workers(self) -> bool:
         return bool(self.workers or self.ray_address)
 
     @model_validator(mode="after")
     def _check_shards(self) -> "ScaleSettings":
-        if self.shard_features and not self.has_workers:
+        if self.shard_features and not self.asks_for_workers:
             raise InputError("--shard-features needs --ray-address, or --workers on cuda")
         if self.hot_share != _HOT_SHARE and not self.shard_features:
             raise InputError("--hot-share needs --shard-features")
@@ -75,8 +89,10 @@ class WorkloadSettings(Settings):
 
     @model_validator(mode="after")
     def _check_memory(self) -> "WorkloadSettings":
-        if self.scale.has_workers and self.data.in_memory:
-            raise InputError("--in-memory would give each worker a copy; they can share a --store")
+        if self.data.in_memory and (self.scale.ray_address or self.scale.shard_features):
+            raise InputError(
+                "--in-memory would give each shard or Ray worker a copy; they can share a --store"
+            )
         return self
 
 
@@ -99,6 +115,8 @@ class EngineSettings(WorkloadSettings):
     max_batchsize: BatchSize | None = None
     usual_batchsize: BatchSize = DEFAULT_BATCH_SIZE
     """Applies without `max_batchsize`, unless the dataset has fewer samples."""
+    prefers_workers: bool = False
+    """Makes `auto` the default of `workers`, where nothing speaks against it."""
     clients_options: frozenset[str] = frozenset()
     """A backend may not declare an option with one of these names."""
 

@@ -16,7 +16,7 @@ from rgat_bench.backends.placement import ranked_rows
 from rgat_bench.backends.streams import Pool
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Graph, Ranking
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.bounds import max_subgraph_size
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rgat_bench.graph.features import DTYPES, Columns, FeatureTable, RowReader
 from rgat_bench.host.forks import cached_property
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 
 _MIN_SAMPLED_ROWS = 1024
 _SAMPLED_VALUES = 1 << 21

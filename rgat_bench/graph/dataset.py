@@ -13,7 +13,7 @@ from rgat_bench.graph.balancing import columns_for
 from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.tasks import NodeTask
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 
 
 class Dataset(GraphSource):
@@ -26,6 +26,8 @@ class Dataset(GraphSource):
     generated: bool = False
     is_users: bool = False
     """Is true for a user's own graph, which only its digest identifies."""
+    is_mapped: bool = False
+    """Says that the graph and the features lie in files, so that processes share one copy."""
     mapped_files = MappedFiles()
     """Answers are read from these files of the user's, so they must not be written meanwhile."""
 
@@ -45,6 +47,9 @@ class Dataset(GraphSource):
                 require_memory(table.bytes, f"a copy of {name}'s features that suits {dtype}")
                 tables[name] = table.converted(table.rows.dtype, columns)
         return tables
+
+    def leave_features_in_place(self) -> None:
+        """Undoes `in_memory`, for a caller that makes its own copy before it reads any."""
 
     def columns_for(self, node_type: str, formats: Iterable[str]) -> Columns | None:
         if self.is_igbh:

@@ -77,6 +77,10 @@ class FeatureTable:
     def bytes(self) -> int:
         return self.rows.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.rows] if self.scales is None else [self.rows, self.scales]
+
     def between(self, start: int, end: int) -> "FeatureTable":
         scales = None if self.scales is None else self.scales[start:end]
         return FeatureTable(self.rows[start:end], scales, columns=self.columns)

@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,13 @@ from rgat_bench.graph.stores.parts import (
 )
 from rgat_bench.graph.stores.prepared import BALANCED, PreparedStore, StorePart
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema, relation_labels
-from rgat_bench.host.machine import free_memory, require_memory
+from rgat_bench.host.limits import free_memory, require_memory, usable_cores
 from rgat_bench.records.progress import log
 
 DEFAULT_MEMORY_LIMIT = 1_500_000_000
 _PIECE_EDGES = 1 << 22
+_MAX_LANES = 16  # IGBH has no more parts than this
+_BYTES_PER_LANE = 250_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,9 @@ class PreparedDataset(Dataset, ABC):
         self.mapped_files = MappedFiles()
         digest = hashlib.sha256(bytes(source) + name.encode()).hexdigest()[:16]
         folder = preparation.folder or prepared_folder(digest)
-        self.store = PreparedStore(folder, source)
+        lanes = min(usable_cores(), _MAX_LANES, preparation.memory_limit // _BYTES_PER_LANE) or 1
+        self._memory_per_lane = preparation.memory_limit // lanes
+        self.store = PreparedStore(folder, source, lanes)
 
     @abstractmethod
     def edge_sources(self) -> dict[Relation, EdgeSource]: ...
@@ -106,6 +110,9 @@ class PreparedDataset(Dataset, ABC):
 
     def features_for_products(self, dtype: str) -> dict[str, FeatureTable]:
         return self.features if self.is_igbh or dtype == "fp32" else self._tables(dtype)
+
+    def leave_features_in_place(self) -> None:
+        self._preparation = replace(self._preparation, in_memory=False)
 
     def given_rows(self, node_type: str, lasting: bool = False) -> RowReader:
         source = self._feature_sources[node_type]
@@ -192,7 +199,7 @@ class PreparedDataset(Dataset, ABC):
 
     def _edge_parts(self) -> dict[Relation, StorePart]:
         sources = self.edge_sources()
-        limit = self._preparation.memory_limit
+        limit = self._memory_per_lane
         return {
             r: edge_part(sources[r], r, label, self.node_counts, self.has_self_loops, limit)
             for r, label in relation_labels(sources).items()

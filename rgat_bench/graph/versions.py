@@ -11,7 +11,7 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import FeatureTable, RowReader, array_reader, with_new_rows
 from rgat_bench.graph.source import GraphForm, GraphSource
 from rgat_bench.graph.topology import Attribute, Graph, Schema
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

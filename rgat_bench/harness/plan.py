@@ -2,7 +2,7 @@
 
 from rgat_bench.errors import InputError
 from rgat_bench.harness.loadgen import lg
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 
 _BYTES_PER_SAMPLE = 200
 _BYTES_PER_QUERY = 200

@@ -14,7 +14,7 @@ GPU = "cuda"
 IPU = "ipu"
 FP8_CAPABILITY = (8, 9)
 """GPUs multiply in fp8 from this compute capability on."""
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def _device_name(name: str) -> str:
@@ -77,5 +77,5 @@ def on_the_first_gpu() -> AbstractContextManager[object]:
 
 def environment_for_gpu(number: int) -> dict[str, str]:
     """Returns the variables under which a process sees only one of this process's GPUs."""
-    visible = os.environ.get(_VISIBLE_GPUS)
-    return {_VISIBLE_GPUS: visible.split(",")[number].strip() if visible else str(number)}
+    visible = os.environ.get(VISIBLE_GPUS)
+    return {VISIBLE_GPUS: visible.split(",")[number].strip() if visible else str(number)}

@@ -1,10 +1,8 @@
 """Describes the hardware and software that a job runs on, as far as is visible without root."""
 
-import os
 import platform
 import re
 import shutil
-import subprocess
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
@@ -13,8 +11,8 @@ import psutil
 import torch
 
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import total_memory, usable_cores
-from rgat_bench.records.results import Check
+from rgat_bench.host.machine import Machine, output_of, text_of
+from rgat_bench.records.results import Check, counted
 
 _PACKAGES = ("mlcommons-loadgen", "numba", "numpy", "torch")
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -23,13 +21,14 @@ _UDEV_DMI = Path("/run/udev/data/+dmi:id")
 
 
 def describe_system(device: str | None) -> dict[str, str]:
-    packages = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")
+    machine = Machine.read()
     facts = {
         "cpu": _cpu_name(),
-        "cores": str(usable_cores()),
-        "physical_cores": str(psutil.cpu_count(logical=False) or usable_cores()),
-        "sockets": str(len({file.read_text() for file in packages}) or 1),
-        "memory": f"{total_memory() / 1e9:.0f} GB",
+        "cores": str(machine.threads),
+        "physical_cores": str(len(machine.cores)),
+        "sockets": str(machine.sockets),
+        "numa_nodes": describe_nodes(machine),
+        "memory": f"{machine.memory_bytes / 1e9:.0f} GB",
         "storage": f"{shutil.disk_usage('/').total / 1e9:.0f} GB",
         "network_cards": str(len(list(Path("/sys/class/net").glob("*/device")))),
         "os": _operating_system(),
@@ -43,12 +42,36 @@ def describe_system(device: str | None) -> dict[str, str]:
             "cuda": str(torch.version.cuda),
         }
     if_known = {
+        "caches": describe_caches(machine),
+        "huge_pages": machine.huge_pages,
+        "shared_memory": (shm := machine.shared_memory) and f"{shm.size_bytes / 1e9:.0f} GB",
+        "gpu_numa_nodes": describe_gpu_nodes(machine) if is_gpu(device) else None,
         "ecc": _host_ecc(),
         "gpu_ecc": _gpu_ecc() if is_gpu(device) else None,
         "network_links": _network_links(),
     }
     facts |= {name: fact for name, fact in if_known.items() if fact}
     return facts | {name: version(name) for name in _PACKAGES}
+
+
+def describe_nodes(machine: Machine) -> str:
+    kinds = Counter(
+        f"{counted(len(node.cores), 'core')} and {node.memory_bytes / 1e9:.0f} GB"
+        for node in machine.nodes
+        if node.cores or node.memory_bytes
+    )
+    return ", ".join(f"{count} of {kind}" for kind, count in kinds.items())
+
+
+def describe_caches(machine: Machine) -> str:
+    return ", ".join(
+        f"L{cache.level}: {cache.copies} x {cache.size_bytes >> 10:,} KiB"
+        for cache in machine.caches
+    )
+
+
+def describe_gpu_nodes(machine: Machine) -> str:
+    return ", ".join("unknown" if gpu.node is None else str(gpu.node) for gpu in machine.gpus)
 
 
 def ecc_check() -> Check:
@@ -65,18 +88,18 @@ def ecc_check() -> Check:
 
 def _host_ecc() -> str | None:
     """Asks the kernel's EDAC driver, and then udev's copy of the firmware's memory table."""
-    modes = {_text(file).strip() for file in _EDAC.glob("mc*/*/dimm_edac_mode")}
+    modes = {text_of(file).strip() for file in _EDAC.glob("mc*/*/dimm_edac_mode")}
     if "None" in modes:
         return "no"
     if any("ECD" in mode for mode in modes):  # SECDED, S4ECD4ED and the like
         return "yes"
-    table = dict(re.findall(r"^E:MEMORY_ARRAY_(\w+)=(.*)", _text(_UDEV_DMI), re.MULTILINE))
+    table = dict(re.findall(r"^E:MEMORY_ARRAY_(\w+)=(.*)", text_of(_UDEV_DMI), re.MULTILINE))
     kind = table.get("EC_TYPE", "None" if "LOCATION" in table else "")  # udev leaves "None" out
     return "yes" if "ECC" in kind else "no" if kind in ("None", "Parity") else None
 
 
 def _gpu_ecc() -> str | None:
-    listed = _output_of("nvidia-smi", "--query-gpu=uuid,ecc.mode.current", "--format=csv,noheader")
+    listed = output_of("nvidia-smi", "--query-gpu=uuid,ecc.mode.current", "--format=csv,noheader")
     if not listed:
         return None
     ours = str(getattr(torch.cuda.get_device_properties(0), "uuid", ""))  # older torch has none
@@ -95,32 +118,14 @@ def _network_links() -> str:
     return ", ".join(f"{count} x {speed / 1000:g} Gb/s" for speed, count in sorted(speeds.items()))
 
 
-def _text(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _cpu_name() -> str:
     """py-cpuinfo would spend a second of every run's start on this."""
-    if found := re.search(r"^model name\s*: (.+)", _text(_CPU_INFO), re.MULTILINE):
+    if found := re.search(r"^model name\s*: (.+)", text_of(_CPU_INFO), re.MULTILINE):
         return found[1]
     # On Arm, the kernel gives only numbers, which lscpu knows by name. A chip may mix its cores.
-    names = re.findall(r"^\s*Model name:\s*(\w.*)", _output_of("lscpu"), re.MULTILINE)
-    named = " and ".join(names) or _output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    names = re.findall(r"^\s*Model name:\s*(\w.*)", output_of("lscpu"), re.MULTILINE)
+    named = " and ".join(names) or output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
     return named or platform.machine()
-
-
-def _output_of(*command: str) -> str:
-    """Is empty where the program is missing."""
-    english = os.environ | {"LC_ALL": "C"}
-    try:
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=20, env=english
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
 
 
 def _operating_system() -> str:

@@ -1,131 +1,221 @@
-"""Finds the cores and the memory that this process may use, within a container's limits."""
+"""Knows the layout of this machine, as far as a container lets this process use it."""
 
-import ctypes
-import math
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
+import re
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from rgat_bench.errors import InputError
-
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# The limit, the usage and the prefix of the statistics, in version 2 of cgroups and in version 1.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+from rgat_bench.host.devices import VISIBLE_GPUS
+from rgat_bench.host.limits import (
+    allowed_cpus,
+    cpu_quotas,
+    memory_limits,
+    system_path,
+    total_memory,
 )
-_PRIVATE_LIMITS: list[int] = []
-_BYTES_PER_CHECKED_VALUE = 64
-_RUSAGE_VERSION, _RUSAGE_WORDS, _FOOTPRINT_WORD = 0, 12, 9  # of macOS's `rusage_info_v0`
-_CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
-def require_supported_system() -> None:
-    if sys.platform == "win32":
-        raise InputError("rgat-bench needs Linux or macOS; on Windows, run it under WSL 2")
+class Core(NamedTuple):
+    socket: int
+    cpus: tuple[int, ...]
+    """Has one CPU for each of the core's threads."""
 
 
-def allowed_cpus() -> list[int]:
-    """Lists the CPUs that this process may run on, whatever its quota of their time."""
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+class NumaNode(NamedTuple):
+    number: int
+    cores: tuple[Core, ...]
+    memory_bytes: int
+    """Is 0 if the node has no memory, or none that this process may use."""
+
+    @property
+    def cpus(self) -> list[int]:
+        return [cpu for core in self.cores for cpu in core.cpus]
 
 
-def usable_cores() -> int:
-    return min([len(allowed_cpus()), *_cpu_quotas()])
+class Gpu(NamedTuple):
+    name: str
+    memory_bytes: int
+    node: int | None
 
 
-def total_memory() -> int:
-    import psutil  # --help does not need it
-
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
-
-
-def limit_private_memory(size: int) -> None:
-    """Makes `free_memory` count at most this much for the process, beside mapped files."""
-    _PRIVATE_LIMITS.append(size)
+class Cache(NamedTuple):
+    level: int
+    size_bytes: int
+    copies: int
 
 
-def private_memory() -> int:
-    if sys.platform == "darwin":
-        return _physical_footprint()
-    import psutil
+class SharedMemory(NamedTuple):
+    """Describes /dev/shm."""
 
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
-
-
-def _physical_footprint() -> int:
-    """Reads macOS's own count, which leaves out mapped files. psutil does not give it."""
-    usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
-    ctypes.CDLL(None).proc_pid_rusage(os.getpid(), _RUSAGE_VERSION, usage)
-    return usage[_FOOTPRINT_WORD]
+    size_bytes: int
+    huge_pages: str
+    """Is the mount's own setting: never, advise, within_size or always."""
 
 
-def has_private_limit() -> bool:
-    return bool(_PRIVATE_LIMITS)
+@dataclass(frozen=True)
+class Machine:
+    """Without Linux's files, as on macOS, it is one node whose cores have a thread each."""
 
+    nodes: tuple[NumaNode, ...]
+    """Also has the nodes whose cores are missing or out of reach."""
 
-def free_memory() -> int:
-    """Returns what this process may still allocate."""
-    own = (max(0, limit - private_memory()) for limit in _PRIVATE_LIMITS)
-    return min([room_for_files(), *own])
+    @classmethod
+    def read(cls) -> "Machine":
+        status = text_of(system_path("proc/self/status"))
+        cpus = set(_listed(_field(status, "Cpus_allowed_list")) or allowed_cpus())
+        with_memory = _listed(_field(status, "Mems_allowed_list"))
+        nodes = []
+        for folder in system_path("sys/devices/system/node").glob("node[0-9]*"):
+            number = int(folder.name.removeprefix("node"))
+            cores = _cores_among(cpus.intersection(_listed(text_of(folder / "cpulist"))))
+            size = _bytes(_field(text_of(folder / "meminfo"), r"Node \d+ MemTotal"))
+            is_allowed = number in with_memory or not with_memory
+            nodes.append(NumaNode(number, cores, size if is_allowed else 0))
+        if not any(node.cores for node in nodes):
+            nodes = [NumaNode(0, _cores_among(cpus), total_memory())]
+        return cls(tuple(sorted(nodes)))
 
+    @property
+    def computing_nodes(self) -> list[NumaNode]:
+        return [node for node in self.nodes if node.cores]
 
-def affordable_values(wanted: int) -> int:
-    """Bounds the values in one tensor of a check, which holds several such tensors in float64."""
-    return max(1, min(wanted, free_memory() // _BYTES_PER_CHECKED_VALUE))
+    @property
+    def interleaved_nodes(self) -> list[int]:
+        """Leaves out memory that has no cores, such as CXL's or a GPU's, since it is slower."""
+        return [node.number for node in self.computing_nodes if node.memory_bytes]
 
+    @property
+    def cores(self) -> list[Core]:
+        return [core for node in self.nodes for core in node.cores]
 
-def room_for_files() -> int:
-    """Counts cached files as free, since the system gives their pages up on demand."""
-    import psutil
+    @property
+    def cpus(self) -> list[int]:
+        """Lists a node's CPUs together, and a core's."""
+        return [cpu for core in self.cores for cpu in core.cpus]
 
-    left = (max(0, limit - used) for limit, used in _memory_limits())
-    return min([psutil.virtual_memory().available, *left])
+    @property
+    def sockets(self) -> int:
+        return len({core.socket for core in self.cores})
 
+    @cached_property
+    def threads(self) -> int:
+        """This many can compute at once, within any quota of CPU time."""
+        return min([len(self.cpus), *cpu_quotas()])
 
-def require_memory(needed: int, what: str, remedy: str = "") -> None:
-    if needed > (free := free_memory()):
-        from rich.filesize import decimal
+    @cached_property
+    def memory_bytes(self) -> int:
+        installed = sum(node.memory_bytes for node in self.nodes) or total_memory()
+        return min([installed, *(limit for limit, _ in memory_limits())])
 
-        sizes = f"{decimal(needed)} of memory and {decimal(free)} is free"
-        raise InputError(f"{what} needs {sizes}{remedy}")
-
-
-def _cpu_quotas() -> Iterator[int]:
-    for folder in _groups("cpu"):
-        for names in _CPU_FILES:
-            with suppress(OSError, ValueError):  # no quota is "max" or -1
-                words = " ".join((folder / name).read_text() for name in names).split()
-                quota, period = map(int, words)
-                if quota > 0:
-                    yield math.ceil(quota / period)
-
-
-def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Yields each limit on this process's memory, and the bytes that count towards it."""
-    for folder in _groups("memory"):
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
-            with suppress(OSError, ValueError):
-                limit, used = (int((folder / f).read_text()) for f in (limit_file, usage_file))
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                cached = (
-                    counts.get(f"{prefix}{list_}_file", 0) for list_ in ("active", "inactive")
+    @cached_property
+    def caches(self) -> list[Cache]:
+        """Lists the caches of data. A chip that mixes its cores has several sizes of a level."""
+        found = set()
+        for core in self.cores:
+            for folder in _cpu_folder(core.cpus[0]).glob("cache/index[0-9]*"):
+                level, kind, size, sharers = (
+                    text_of(folder / name).strip()
+                    for name in ("level", "type", "size", "shared_cpu_list")
                 )
-                yield limit, used - sum(map(int, cached))
+                if level and size and kind != "Instruction":
+                    found.add((int(level), _bytes(size), sharers))
+        counts = Counter((level, size) for level, size, _ in found)
+        return sorted(Cache(*kind, copies) for kind, copies in counts.items())
+
+    @property
+    def huge_pages(self) -> str | None:
+        """Says when private memory gets transparent huge pages: always, madvise or never."""
+        setting = text_of(system_path("sys/kernel/mm/transparent_hugepage/enabled"))
+        return found[1] if (found := re.search(r"\[(\w+)\]", setting)) else None
+
+    @property
+    def shared_memory(self) -> SharedMemory | None:
+        mounts = text_of(system_path("proc/self/mounts"))
+        if not (found := re.findall(r"(?m)^\S+ /dev/shm tmpfs (\S+)", mounts)):
+            return None
+        options = dict(re.findall(r"(\w+)=(\w+)", found[-1]))
+        usual = sum(node.memory_bytes for node in self.nodes) // 2
+        size = _bytes(options["size"]) if "size" in options else usual
+        return SharedMemory(size or self.memory_bytes, options.get("huge", "never"))
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        """Lists the visible GPUs in CUDA's order, without initialising CUDA."""
+        query = "--query-gpu=index,uuid,pci.bus_id,memory.total,name"
+        lines = output_of("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+        rows = [row for line in lines if len(row := line.split(", ", 4)) == 5]
+        if (visible := os.environ.get(VISIBLE_GPUS)) is not None:
+            names = filter(None, map(str.strip, visible.split(",")))
+            rows = [
+                row
+                for name in names
+                for row in rows
+                if name == row[0] or name in row[1][: len(name)]
+            ]
+        return [
+            Gpu(name, _bytes(f"{size}m"), _node_of_device(address))
+            for _, _, address, size, name in rows
+        ]
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """Yields the folders of this process's control group and of those above it."""
-    if not _MEMBERSHIP.exists():
-        return
-    for line in _MEMBERSHIP.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            # A container may see its own group at the root, under the name that the host gave it.
-            own = Path(group.lstrip("/"))
-            yield from (_CGROUPS / controllers / each for each in (own, *own.parents))
+def text_of(file: Path) -> str:
+    """Is empty where the system has no such file."""
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def output_of(*command: str) -> str:
+    """Is empty where the program is missing."""
+    english = os.environ | {"LC_ALL": "C"}
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=20, env=english
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _cores_among(cpus: set[int]) -> tuple[Core, ...]:
+    cores = set()
+    for cpu in cpus:
+        topology = _cpu_folder(cpu) / "topology"
+        siblings = cpus.intersection(_listed(text_of(topology / "thread_siblings_list")))
+        socket = int(text_of(topology / "physical_package_id") or 0)
+        cores.add(Core(socket, tuple(sorted(siblings | {cpu}))))
+    return tuple(sorted(cores))
+
+
+def _cpu_folder(cpu: int) -> Path:
+    return system_path(f"sys/devices/system/cpu/cpu{cpu}")
+
+
+def _node_of_device(address: str) -> int | None:
+    """nvidia-smi gives eight digits of the PCI domain, and Linux at least four."""
+    domain, _, rest = address.lower().partition(":")
+    folder = system_path(f"sys/bus/pci/devices/{domain.lstrip('0'):0>4}:{rest}")
+    node = int(text_of(folder / "numa_node") or -1)
+    return node if node >= 0 else None
+
+
+def _field(text: str, name: str) -> str:
+    return found[1] if (found := re.search(rf"(?m)^{name}:[ \t]*(.*)", text)) else ""
+
+
+def _listed(text: str) -> list[int]:
+    """Reads a list such as 0-3,8."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return [each for first, last in ranges for each in range(int(first), int(last or first) + 1)]
+
+
+def _bytes(text: str) -> int:
+    """Reads a size such as 48K or 1024 kB. It is 0 if there is no number."""
+    found = re.match(r"(\d+) ?([kmg]?)", text.lower())
+    return int(found[1]) * _UNITS[found[2]] if found else 0

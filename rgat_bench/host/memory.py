@@ -7,7 +7,7 @@ from threading import Thread
 import torch
 
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import private_memory
+from rgat_bench.host.limits import private_memory
 
 _SECONDS_BETWEEN_READINGS = 0.1
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3

@@ -8,7 +8,7 @@ import torch
 from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.telling import Places, ends_of, lonely_seeds, paths_to_every_relation
 from rgat_bench.graph.topology import Adjacency, Graph, Relation
-from rgat_bench.host.machine import affordable_values
+from rgat_bench.host.limits import affordable_values
 from rgat_bench.importing.probes import Probe
 
 _MAX_VALUES = 8_000_000  # in any one tensor that the module computes on a part

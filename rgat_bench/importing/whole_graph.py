@@ -14,7 +14,7 @@ from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import Attribute, Relation
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 from rgat_bench.importing.allocations import Allocations
 from rgat_bench.importing.calling import (
     Call,

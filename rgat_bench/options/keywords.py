@@ -11,7 +11,7 @@ from os import PathLike
 from typing import Any, TypeVar, get_origin
 
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.host.machine import require_supported_system
+from rgat_bench.host.limits import require_supported_system
 from rgat_bench.options.settings import Settings, flag
 
 _Result = TypeVar("_Result")

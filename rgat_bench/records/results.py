@@ -19,6 +19,10 @@ class Optimisation(Record):
     """The first two transform the weights, and the third places rows by their ranking."""
 
 
+COMMAND = "command"
+"""A check of this name has a command for the user to run."""
+
+
 class Check(NamedTuple):
     name: str
     passed: bool | None

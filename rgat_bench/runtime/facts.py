@@ -23,8 +23,6 @@ def run_args(settings: RunSettings, options: dict[str, Any]) -> dict[str, Any]:
     chosen = options | {"model_name": str(model.module or model.model_name)}
     if settings.is_demo:  # with its folder named, a repeat would no longer be the demo
         chosen |= {"dataset": None, "dataset_path": None, "model_path": model.model_path}
-    if settings.scale.has_workers:  # each worker takes its share of the cores
-        chosen["threads"] = settings.machine.threads
     return to_jsonable_python(settings.flat() | chosen, serialize_unknown=True)
 
 

@@ -120,7 +120,7 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
         text += " (required)"
     elif field.default is not None:
         text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
-    choices = choices_of(field)
+    choices = choices_of(field) + ["N"] * (name == "workers")
     return {
         "help": text,
         "metavar": "|".join(dict.fromkeys(choices)) or name.rpartition("_")[2].upper(),

@@ -13,7 +13,7 @@ from rgat_bench.backends.fused.cpu.instruction_sets import CPU_FORMATS, cpu_feat
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
 from rgat_bench.graph.features import DTYPES
 from rgat_bench.host.devices import FP8_CAPABILITY, GPU, is_gpu
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.host.precision import TRUE_FP32
 
 

@@ -68,6 +68,7 @@ class RunSettings(WorkloadSettings):
         if self.load.scenario == "Server" and self.backend.backend == HTTP_BACKEND:
             usual = 1  # even while warming up, and for the capacity of a load curve
         options["usual_batchsize"] = min(usual, DEFAULT_BATCH_SIZE)
+        options["prefers_workers"] = self.load.scenario == "Offline"
         options |= {"max_batchsize": self.load.max_batchsize, "clients_options": own}
         return EngineSettings.of(options | {"may_fall_back": may_fall_back})
 

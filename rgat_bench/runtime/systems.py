@@ -15,7 +15,7 @@ from rgat_bench.engine.choice import checked_config
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import data_settings
 from rgat_bench.engine.local_backend import Description
-from rgat_bench.engine.resolve import chosen_data_options, resolve
+from rgat_bench.engine.resolve import Choices, chosen_data_options, resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
@@ -23,7 +23,8 @@ from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.endpoint import Endpoint
 from rgat_bench.harness.runner import Runner
-from rgat_bench.host.devices import CPU, IPU
+from rgat_bench.host import numa
+from rgat_bench.host.devices import CPU, IPU, is_gpu
 from rgat_bench.records.progress import log
 from rgat_bench.runtime.facts import model_facts, model_obstacles
 from rgat_bench.runtime.peaks import Peaks
@@ -85,6 +86,7 @@ class _MeasuredEngine(MeasuredSystem):
         scoring = self._choices.scoring()
         if needs_labels:
             scoring.require_labels("an accuracy run")
+        self._machine_facts = _memory_facts(self._choices) | _idle_gpu_facts(self._choices)
         self._engine = Engine(self._choices)
         self._choices = self._engine.choices  # it may have fallen back
         self.name = str(self._choices.backend_name)
@@ -92,7 +94,8 @@ class _MeasuredEngine(MeasuredSystem):
 
     def describe(self) -> Description:
         self._description = self._engine.describe()
-        return self._description
+        facts = self._description.facts | {"concurrency": str(self._engine.concurrency)}
+        return self._description._replace(facts=facts | self._machine_facts)
 
     def write_trace(self, runner: Runner, overlaps: bool, folder: Path) -> None:
         write_trace(self._engine.call(trace_backend, runner.first_batches, overlaps), folder)
@@ -122,7 +125,7 @@ class _MeasuredEngine(MeasuredSystem):
         """Is None where one process on this machine's CPU or GPU did not do the work."""
         choices = self._choices
         dtype = self._description.dtype
-        is_here = choices.config.device != IPU and not choices.given.scale.has_workers
+        is_here = choices.config.device != IPU and not choices.has_workers
         if not is_here or choices.backend_name == NULL_BACKEND or dtype not in FORMATS:
             return None
         peaks = Peaks(choices.config.device, choices.config.threads, _PEAK_SECONDS, _PEAK_BYTES)
@@ -143,7 +146,7 @@ class _MeasuredEndpoint(MeasuredSystem):
         self._config = checked_config(settings, HTTP_BACKEND, settings.machine.device or CPU)
         self._data = data_settings(settings)
         self.dataset = dataset_for_endpoint(settings)
-        if settings.scale.has_workers:
+        if settings.scale.asks_for_workers:
             log.warning("One process asks an endpoint, so workers make no difference.")
 
     def start(self, needs_labels: bool = False) -> Runner:
@@ -195,6 +198,28 @@ class _MeasuredEndpoint(MeasuredSystem):
                 f"the endpoint gives {outputs:,} outputs, and the dataset has "
                 f"{task.class_count:,} classes{hint}"
             )
+
+
+def _memory_facts(choices: Choices) -> dict[str, str]:
+    """Says how the features lie on a machine of several NUMA nodes, and warns if that is chance."""
+    nodes = numa.shared_nodes()
+    if len(nodes) < 2 or choices.given.scale.ray_address or choices.config.device != CPU:
+        return {}
+    if not (obstacle := numa.obstacle()):
+        return {"memory_policy": f"interleaved over {len(nodes)} NUMA nodes"}
+    if obstacle == numa.FORBIDDEN:
+        log.warning("The features may fill one NUMA node, because %s; %s.", obstacle, numa.REMEDY)
+    return {"memory_policy": f"none was set, because {obstacle}"}
+
+
+def _idle_gpu_facts(choices: Choices) -> dict[str, str]:
+    if not is_gpu(choices.device) or choices.given.scale.ray_address:
+        return {}
+    count = torch.cuda.device_count()
+    if (idle := count - max(1, len(choices.affinities))) <= 0:
+        return {}
+    log.warning("This run leaves %d of %d GPUs idle; --workers auto uses them all.", idle, count)
+    return {"idle_gpus": str(idle)}
 
 
 def dataset_for_endpoint(settings: EngineSettings) -> Dataset:

@@ -17,7 +17,7 @@ _AXES = ("max_batchsize", "threads", "workers")
 _DISPLACED_BY = {
     "model_path": {"random_weights"},
     "random_weights": {"model_path"},
-    "workers": {"threads", "in_memory"},
+    "workers": {"threads"},
     "ray_address": {"threads", "workers", "in_memory"},
     "store": {"dataset", "dataset_path", "prepared", "layout", "num_classes", "in_memory"},
     "dataset_path": {"store"},
@@ -26,7 +26,7 @@ _DISPLACED_BY = {
 
 
 class TuneTrial(Record):
-    options: dict[str, int]
+    options: dict[str, int | str]
     samples_per_second: float | None
     """Is None if the trial could not run."""
     peak_memory_bytes: int | None
@@ -37,9 +37,8 @@ class TuneTrial(Record):
 
     def cells(self) -> dict[str, str]:
         """Returns the trial's row of a table. The last cell is text."""
-        return {
-            n.replace("_", " "): f"{self.options[n]:,}" if n in self.options else "" for n in _AXES
-        } | {
+        values = {name.replace("_", " "): self.options.get(name, "") for name in _AXES}
+        return {name: f"{v:,}" if isinstance(v, int) else v for name, v in values.items()} | {
             "samples/s": f"{self.samples_per_second:,.1f}" if self.samples_per_second else "",
             "memory GB": gigabytes(self.peak_memory_bytes),
             "": self.problem or self.verdict or "",

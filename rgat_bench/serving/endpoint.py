@@ -57,6 +57,7 @@ class Endpoint:
         self._questions = questions
         self._is_loopback = is_loopback
         self._token = token.encode() if token else None
+        self._has_workers = engine.choices.has_workers
         self._answerer = Answerer(engine)
         self._max_body = round(1e6 * settings.max_body)
         self._row_bytes = 4 * engine.choices.model.shape.classes
@@ -244,7 +245,7 @@ class Endpoint:
             status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE if is_large else HTTPStatus.BAD_REQUEST
             return RefusalError(status, str(error))
         log.warning("A request failed: %s", "".join(traceback.format_exception(error)))
-        if isinstance(error, RunError) and self._settings.scale.has_workers:
+        if isinstance(error, RunError) and self._has_workers:
             self.stop(error)
         return RefusalError(
             HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed; the server's log says why"

@@ -17,7 +17,7 @@ from rgat_bench.engine.resolve import resolve
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import replacing, require_no_input, require_space
 from rgat_bench.graph.dataset import Dataset
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 from rgat_bench.options.pickling import PickledOption
 from rgat_bench.records.progress import timed_progress
 from rgat_bench.serving.classes import why_no_classes

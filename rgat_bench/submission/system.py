@@ -82,6 +82,8 @@ def describe(result: RunResult) -> dict[str, Any]:
         "host_processor_model_name": each("cpu"),
         "host_processors_per_node": each("sockets"),
         "host_processor_core_count": "; ".join(dict.fromkeys(map(str, cores))),
+        "host_processor_caches": each("caches", ""),
+        "hw_notes": f"NUMA nodes: {each('numa_nodes', UNKNOWN)}",
         "host_memory_capacity": each("memory"),
         "host_storage_capacity": each("storage"),
         "host_networking": each("network_links", UNKNOWN),

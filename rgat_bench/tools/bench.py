@@ -143,7 +143,7 @@ def _every_node(
     agreement: Callable[[Configuration], dict[str, Any]],
 ) -> list[EveryNode]:
     """Measures the backend that a run would choose, in each format that gives right answers."""
-    if not settings.model.module or settings.scale.has_workers:
+    if not settings.model.module or settings.scale.asks_for_workers:
         return []
     ours = {c._replace(max_batchsize=None): c for c in configs if c.backend in DEFAULT_BACKENDS}
     backend = next((n for n in DEFAULT_BACKENDS if any(c.backend == n for c in ours)), None)
@@ -187,7 +187,8 @@ def _run_rounds(
     report = timed_progress("Benchmarking")
 
     def sized(config: Configuration) -> Side:
-        workers = 1 if config.dtype is None else settings.scale.workers or 1
+        given = settings.scale.workers
+        workers = given if config.dtype and isinstance(given, int) else 1
         batch = (config.max_batchsize or 1) * workers
         command = settings.command
         side = Side(options_of(config), settings.scenario, batch, None if config.dtype else command)
@@ -234,7 +235,7 @@ def _row(
         return row
     shares = {}
     matrix_rate = ceilings.operations_per_second.get(row.dtype or "")
-    if matrix_rate and not settings.scale.has_workers:  # the ceilings cover one process
+    if matrix_rate and "workers" not in results[0].backend:  # the ceilings cover one process
         peaks = PeakRates(
             operations_per_second=matrix_rate, bytes_per_second=ceilings.bytes_per_second
         )

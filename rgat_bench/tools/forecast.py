@@ -5,6 +5,7 @@ from typing import Any
 from rgat_bench.analysis.forecasting.result import (
     EFFORT,
     FORECAST_FILE,
+    QUICK_EFFORT,
     ForecastResult,
     ForecastSettings,
 )
@@ -20,6 +21,6 @@ def forecast(**options: Any) -> ForecastResult:
     settings = ForecastSettings.of(options)
     require_writable(settings.output)
     job = "rgat_bench.analysis.forecasting.forecaster:make_forecast"
-    result = call_isolated(job, settings, EFFORT)
+    result = call_isolated(job, settings, QUICK_EFFORT if settings.quick else EFFORT)
     publish_texts({FORECAST_FILE: result.model_dump_json(indent=2)}, settings.output)
     return result

@@ -11,12 +11,14 @@ from pydantic import PositiveFloat
 from rgat_bench.analysis.intervals import MIN_PAIRS, Change
 from rgat_bench.analysis.trials import Side, rounds, sample_count, scratch_run
 from rgat_bench.backends.registry import BackendSettings
-from rgat_bench.engine.settings import WorkloadSettings
+from rgat_bench.engine.affinities import for_each_node
+from rgat_bench.engine.settings import AUTO, WorkloadSettings
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.files.disk import require_writable
 from rgat_bench.harness.conf import Conf
 from rgat_bench.host.devices import CPU
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory, usable_cores
+from rgat_bench.host.machine import Machine
 from rgat_bench.options.keywords import takes_options
 from rgat_bench.options.pickling import objects_among
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, option
@@ -25,7 +27,8 @@ from rgat_bench.runtime.output import publish_texts
 from rgat_bench.runtime.result import RunResult, cautions_about
 from rgat_bench.runtime.tuned import TUNED_CONF, TUNED_FILE, TuneResult, TuneTrial
 
-Options = dict[str, int]
+Options = dict[str, Any]
+_LAYOUT = "workers", "threads"
 _SIZING_BATCH_SIZE = 64
 _TIMED_SHARE = 1 / 150  # each trial's share of the time budget
 _TOLERANCE, _MAX_PAIRS = 0.01, 12
@@ -44,7 +47,11 @@ class TuneSettings(WorkloadSettings):
 def _find_fastest(settings: TuneSettings) -> TuneResult:
     search = _Search(settings)
     first = search.start()
-    batch = search.best.options["max_batchsize"]
+    machine = Machine.read()
+    is_free = not (settings.machine.threads or settings.scale.asks_for_workers)
+    if is_free and _leaves_some_out(first, machine):
+        search.climb([{"workers": AUTO}])  # this comes first, since it can gain the most
+    batch = int(search.best.options["max_batchsize"])
     samples = first.sample_count
     # A batch larger than the dataset would hold samples twice, and only seem faster.
     larger = [batch * 4**step for step in range(1, 8) if batch * 4**step < samples]
@@ -53,13 +60,13 @@ def _find_fastest(settings: TuneSettings) -> TuneResult:
     if search.best.options["max_batchsize"] == batch:
         search.climb({"max_batchsize": size} for size in [batch // 4, batch // 16, batch // 64, 1])
     search.climb([{"max_batchsize": min(2 * search.best.options["max_batchsize"], samples)}])
-    cores = first.args["threads"]
-    if not (settings.machine.threads or settings.scale.has_workers):
-        if first.args["device"] == CPU and not settings.data.in_memory:
-            counts = (2**step for step in range(1, cores.bit_length()))
-            search.climb({"workers": count, "threads": cores // count} for count in counts)
-        if "workers" not in search.best.options:
-            search.climb({"threads": cores >> step} for step in range(1, 4))
+    workers = search.best.options.get("workers") or settings.scale.workers
+    is_by_node = workers == AUTO and first.args["device"] == CPU and not settings.scale.ray_address
+    most_cores = max(len(node.cores) for node in machine.nodes)
+    if is_by_node and not settings.machine.threads and len(machine.cores) < machine.threads:
+        search.climb([{"workers": AUTO, "threads": most_cores}])
+    if is_free:
+        _try_other_layouts(search, machine, first.args["device"])
     if search.best.problem or not search.best.samples_per_second:
         raise InputError(f"no setting that was tried fits: {search.best.problem}")
 
@@ -79,8 +86,39 @@ def _find_fastest(settings: TuneSettings) -> TuneResult:
     )
 
 
+def _leaves_some_out(result: RunResult, machine: Machine) -> bool:
+    """Says whether the default took one process where there are several GPUs or NUMA nodes."""
+    has_nodes = result.args["device"] == CPU and len(for_each_node(machine)) > 1
+    return "idle_gpus" in result.backend or (has_nodes and "workers" not in result.backend)
+
+
+def _try_other_layouts(search: "_Search", machine: Machine, device: str) -> None:
+    threads = machine.threads
+    if device == CPU:
+        nodes = len(for_each_node(machine))
+        counts = (nodes << step for step in range(1, threads.bit_length()))
+        search.climb({"workers": count, "threads": threads // count} for count in counts)
+        if nodes > 1:
+            search.climb([{"threads": threads}])
+    if "workers" not in search.best.options:
+        fewer = {len(machine.cores), *(threads >> step for step in range(1, 4))}
+        search.climb({"threads": count} for count in sorted(fewer, reverse=True) if count < threads)
+
+
+def _changed(options: Options, change: Options) -> Options:
+    """A change of the workers or the threads replaces both."""
+    is_layout = any(name in change for name in _LAYOUT)
+    return {n: value for n, value in options.items() if not (is_layout and n in _LAYOUT)} | change
+
+
 def _threads(options: Options) -> int:
-    return options.get("threads", 1) * options.get("workers", 1)
+    if "threads" not in options or options.get("workers") == AUTO:
+        return usable_cores()
+    return options["threads"] * options.get("workers", 1)
+
+
+def _layout_of(options: Options) -> tuple:
+    return tuple(map(options.get, _LAYOUT))
 
 
 def _rate(trial: TuneTrial) -> float:
@@ -105,8 +143,9 @@ class _Search:
         sizing = scratch_run(**given | options, count=2 * _SIZING_BATCH_SIZE)
         self._deadline = time.monotonic() + self._settings.budget  # after preparing and compiling
         options = {"max_batchsize": min(DEFAULT_BATCH_SIZE, sizing.sample_count)}
-        if not self._settings.scale.has_workers:
-            options["threads"] = sizing.args["threads"]
+        if not self._settings.scale.asks_for_workers:
+            options |= {name: sizing.args[name] for name in _LAYOUT if sizing.args[name]}
+        self._concurrencies = {_layout_of(options): int(sizing.backend.get("concurrency", 1))}
         assert sizing.performance
         self._rough_rate = sizing.performance.samples_per_second
         self.best = self._try(options)
@@ -116,7 +155,7 @@ class _Search:
     def climb(self, changes: Iterable[Options]) -> None:
         """Tries each change once until one is no better, and then tests the best of them."""
         leader = self.best
-        for options in (self.best.options | change for change in changes):
+        for options in (_changed(self.best.options, change) for change in changes):
             if not all(options.values()) or any(t.options == options for t in self.trials):
                 continue
             if not (leader.problem or self._has_time(options)):
@@ -165,9 +204,11 @@ class _Search:
         report_progress("Tuning", min(0.99, 1 - left / self._settings.budget), left)
 
     def _count(self, options: Options) -> int:
+        """A trial has at least twice as many batches as the engine runs at once."""
         wanted = _TIMED_SHARE * self._settings.budget * self._rough_rate
-        workers = options.get("workers") or self._settings.scale.workers or 1
-        return sample_count("Offline", workers * options["max_batchsize"], wanted)
+        known = self._concurrencies
+        batches = known.get(_layout_of(options)) or known[_layout_of(self.best.options)]
+        return sample_count("Offline", batches * options["max_batchsize"], wanted)
 
     def _has_time(self, options: Options) -> bool:
         samples = self._count(options) + options["max_batchsize"]  # and one batch to warm up
@@ -191,7 +232,11 @@ class _Search:
         self._start_up_seconds = max(0, time.monotonic() - start - timed)
         self._report_progress()
         assert trial.result
-        return trial.result
+        self._concurrencies[_layout_of(options)] = batches = int(
+            trial.result.backend.get("concurrency", 1)
+        )
+        has_filled_the_engine = side.count >= 2 * batches * options["max_batchsize"]
+        return trial.result if has_filled_the_engine else self._run(options)
 
     def _as_trial(self, options: Options, result: RunResult) -> TuneTrial:
         assert result.performance

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 from rgat_bench import InputError, Workload
 from rgat_bench.backends.fused.backend import ON_GPU, check_gpu_formats
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.models.base import Shape
 from rgat_bench.sampling.sampler import BATCH_NUMBER, NeighbourSampler
 from tests.support import (

@@ -20,7 +20,7 @@ from rgat_bench.backends.fused.cuda.shards import part_sizes
 from rgat_bench.backends.peers import Member, MemberWorkload, Peers
 from rgat_bench.graph.stores.shared import shared_memory_folder
 from rgat_bench.harness.accuracy_log import read_answers
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from tests.support import DEVICE, ROOT, large_case, logits_of
 
 

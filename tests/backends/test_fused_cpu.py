@@ -26,7 +26,7 @@ from rgat_bench.backends.fused.cpu.backend import FusedCpuBackend
 from rgat_bench.backends.fused.cpu.instruction_sets import INSTRUCTION_SETS, cpu_features
 from rgat_bench.backends.fused.cpu.selection import PlainProduct, choose_instruction_set
 from rgat_bench.graph.features import FeatureTable
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.models.base import Shape
 from rgat_bench.network.description import Aggregator, Network, Term, Update
 from rgat_bench.sampling.sampler import NeighbourSampler

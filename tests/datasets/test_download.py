@@ -46,6 +46,8 @@ class Mirror(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.starts.append(asked)
             end = {"flaky": start + 2**20, "dies": 2**21, "stalls": 2**21}.get(manner, len(body))
+            if manner == "together":
+                self.server.meeting.wait(10)
             self.wfile.write(body[start:end])
             if manner == "stalls":
                 self.server.closing.wait()
@@ -146,7 +148,7 @@ def test_the_next_run_finishes_a_killed_download(server):
         program.kill()
     assert not list(Path().rglob("*.npy"))
     download(what="large", output="data", mirrors=f"{server.url}/good")
-    assert server.starts[1] > 0
+    assert any(server.starts)
     assert [file.read_bytes() == BODY for file in Path().rglob("*.npy")] == [True] * 14
 
 
@@ -173,6 +175,19 @@ def test_an_archive_cannot_write_outside_its_folder(fetch, server, monkeypatch):
         fetch("good", what="tiny")
     assert not Path("escaped").exists()
     assert not Path("data/tiny").exists()
+
+
+def test_files_come_at_once_and_are_never_read_again_and_a_bad_one_stops_no_other(
+    server, fetch, monkeypatch
+):
+    files = {"a": md5(BODY), "b": md5(BODY), "bad": md5(b"")}
+    monkeypatch.setitem(SOURCES, "cora", Source((), files))
+    monkeypatch.delattr("rgat_bench.datasets.downloads.fetching.md5_of")
+    server.meeting = threading.Barrier(3)
+    with pytest.raises(RunError, match="together/bad: the md5 is"):
+        fetch("together", what="cora")
+    assert Path("data/a").read_bytes() == Path("data/b").read_bytes() == BODY
+    assert not Path("data/bad").exists()
 
 
 def test_the_checksums_are_the_publishers(shared):

@@ -79,7 +79,7 @@ def test_a_planetoid_file_cannot_run_code():
 def test_acm_has_its_published_sizes(shared):
     acm = opened("acm", shared / "data/acm")
     assert acm.graph.node_counts == {"paper": 3025, "author": 5959, "subject": 56, "term": 1902}
-    assert (acm.schema.widths["paper"], acm.class_count, len(acm.task.query_nodes)) == (
+    assert (acm.schema.widths["paper"], acm.task.class_count, len(acm.task.query_nodes)) == (
         1902,
         3,
         2118,

@@ -185,7 +185,8 @@ class Counting(fused.FusedCpuBackend):
         return super().answer_batch(batch)
 
     def _layer_by_layer(self, seeds, after_step=None):
-        self.passes += BATCH_NUMBER.get() >= 0
+        is_the_pass = (np.diff(seeds) > 0).all()  # otherwise it sorts them, and calls itself
+        self.passes += bool(is_the_pass and BATCH_NUMBER.get() >= 0)
         return super()._layer_by_layer(seeds, after_step)
 
     def prefers_one_pass(self, ids):

@@ -128,7 +128,7 @@ def test_a_file_may_be_saved_again(monkeypatch, fits):
 
 def test_a_copy_that_does_not_fit_is_refused_and_a_run_makes_none(monkeypatch):
     mine = {"dataset": (data := plain_graph()), "model": sage(), "device": "cpu"}
-    monkeypatch.setattr("rgat_bench.host.machine.free_memory", lambda: 7199)
+    monkeypatch.setattr("rgat_bench.host.limits.free_memory", lambda: 7199)
     with pytest.raises(InputError, match=r"a copy of node's features needs 7\.2 kB"):
         Predictor(**mine)
     Predictor(**mine, feature_dtype="bf16").close()

@@ -14,9 +14,8 @@ import psutil
 import pytest
 
 from rgat_bench import IGBH, InputError, bench, run, train
-from rgat_bench.engine.workers.local import core_groups
 from rgat_bench.harness.accuracy_log import read_answers
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.submission.system import describe
 from tests.support import PROGRAM, ROOT, flags, hung_processes
 
@@ -217,7 +216,8 @@ def test_a_worker_with_another_checkpoint_is_refused(small, monkeypatch):
     ("options", "message"),
     [
         ({"workers": 1000}, "more than the .* cores"),
-        ({"workers": 2, "in_memory": True}, "share a `store`"),
+        ({"ray_address": "local", "in_memory": True}, "share a `store`"),
+        ({"workers": "many"}, "give auto, or a number"),
         ({"shard_features": True}, "needs `ray_address`"),
         ({"workers": 2, "backend": "null", "dtype": "int8"}, "null on cpu cannot do `dtype` int8"),
         ({"ray_address": True, "workers": 3}, "cannot place 3 workers"),
@@ -229,12 +229,3 @@ def test_what_cannot_be_done_is_refused(small, request, options, message):
     options = on_the_cluster(options, request)
     with pytest.raises(InputError, match=message):
         run(**small, **{"device": "cpu"} | options, count=10)
-
-
-def test_a_workers_cores_share_a_numa_node_and_a_core_is_never_divided():
-    for cpu in range(8):  # numbered across the sockets, with each core's second thread after
-        Path(f"cpu{cpu}/node{cpu % 2}").mkdir(parents=True)
-        Path(f"cpu{cpu}/topology").mkdir()
-        Path(f"cpu{cpu}/topology/core_id").write_text(f"{cpu % 4 // 2}\n")
-    assert core_groups(list(range(8)), 2, Path()) == [[0, 4, 2, 6], [1, 5, 3, 7]]
-    assert core_groups(list(range(8)), 4, Path()) == [[0, 4], [2, 6], [1, 5], [3, 7]]

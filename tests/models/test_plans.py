@@ -283,7 +283,7 @@ def test_a_graph_that_does_not_fit_is_refused_with_the_layer_and_the_way_out(
     monkeypatch, free, what
 ):
     mine = {"dataset": awkward_graph(), "model": Written(NOT_LOCAL["attention over all"][0])}
-    monkeypatch.setattr("rgat_bench.host.machine.free_memory", lambda: free)
+    monkeypatch.setattr("rgat_bench.host.limits.free_memory", lambda: free)
     with pytest.raises(InputError, match=rf"because Written.forward .*, and {what}.*`fanouts`"):
         Predictor(**mine, device="cpu")
     Predictor(**mine, fanouts=[2, 2], device="cpu").close()

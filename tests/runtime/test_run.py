@@ -9,7 +9,7 @@ import pytest
 
 from rgat_bench import IGBH, RunError, generate, report, run, train
 from rgat_bench.harness.accuracy_log import read_answers
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from tests.support import batches, cpu_and_gpu
 
 OUTPUT = Path("output")

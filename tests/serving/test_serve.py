@@ -360,6 +360,13 @@ def test_workers_serve_and_outlive_a_bad_request(mine, expected):
         assert_allclose(outputs(server.ask(body=asking(*range(150)))), expected, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_worker_outlives_a_batch_that_its_backend_refuses(mine, expected):
+    with serving(**mine, workers=1, backend="tests.plugins:RefusesThirteen") as server:
+        assert server.ask(body=asking(13))[0] == 400
+        assert_allclose(outputs(server.ask(body=asking(14))), expected[[14]], atol=1e-5)
+
+
 @pytest.mark.parametrize("scenario", ["Offline", "Server", "SingleStream", "MultiStream"])
 @pytest.mark.slow
 def test_loadgen_scores_an_endpoint_without_the_model(server, mine, expected, scenario):

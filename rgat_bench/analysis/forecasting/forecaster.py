@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,7 +27,7 @@ from rgat_bench.files.folders import cache_folder, scratch_folder
 from rgat_bench.graph.formats import FLOAT_FORMATS, FORMATS
 from rgat_bench.host.devices import hide_other_gpus, is_gpu
 from rgat_bench.host.hardware import describe_system
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.result import PeakRates
@@ -39,7 +40,8 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
     memory = int(1e9 * settings.memory) if settings.memory else free_memory()
     hide_other_gpus(settings.device)
     options = settings.given_to_groups() | settings.model_dump(
-        include={"device", "threads", "feature_dtype", "max_batchsize"}, exclude_none=True
+        include={"device", "threads", "workers", "feature_dtype", "max_batchsize"},
+        exclude_none=True,
     )
     choice = choose_backend(EngineSettings.of(options))
     torch.set_num_threads(choice.config.threads)
@@ -64,6 +66,7 @@ def make_forecast(settings: ForecastSettings, effort: Effort) -> ForecastResult:
         graph="IGBH-full" if is_full else f"a full-shaped graph of {settings.papers:,} papers",
         backend=str(choice.backend_name),
         max_batchsize=settings.max_batchsize,
+        workers=len(forecaster.worker_threads) or None,
         memory_bytes=memory,
         formats=forecasts,
         measured=forecaster.describe_measurements(folder),
@@ -103,6 +106,7 @@ class _Forecaster:
         self._effort = effort
         self._disk = disk
         self._memory = memory
+        self.worker_threads: Sequence[int] = ()
         self._footprint = Footprint(settings.papers)
         self._device = choice.config.device
         self._timed = self._counted = probes.ProbeGraph(scratch / "timed", effort.timed_papers)
@@ -122,8 +126,10 @@ class _Forecaster:
             options["feature_dtype"] = rows
         timings = self._timed.timings(options, rows, width, self._effort.seconds)
         computing = estimates.compute_seconds(timings, self._reads)
-        sizes = request.max_batchsize, request.threads
-        storage = estimates.Storage(self._footprint, rows, self._memory, self._disk, *sizes)
+        self.worker_threads = threads = timings[0].worker_threads
+        memory = self._memory - len(threads) * estimates.PROGRAM_BYTES
+        sizes = request.max_batchsize * max(1, len(threads)), sum(threads) or request.threads
+        storage = estimates.Storage(self._footprint, rows, memory, self._disk, *sizes)
         waiting = storage.disk_seconds(self._reads)
         copying = self._copying_seconds(rows)
         best, worst = zip(computing, waiting, copying, strict=True)
@@ -141,6 +147,7 @@ class _Forecaster:
             dtype=dtype,
             feature_dtype=rows,
             memory_bytes=self._footprint.memory_bytes(rows),
+            disk_bytes=self._footprint.download_bytes + self._footprint.store_bytes(rows),
             fits=storage.fits,
             batch_fits=not storage.evicted_share(self._reads[1], case=1),
             bound=bound,
@@ -169,7 +176,7 @@ class _Forecaster:
         return [
             "The graph has IGBH-full's mean degrees, and assumed skews. No real IGBH was measured.",
             f"A sample takes {faster:g} to {slower:g} times what the timings give for its rows.",
-            "One process has the machine to itself, and needs "
+            "The run has the machine to itself, and each of its processes needs "
             f"{estimates.PROGRAM_BYTES / 1e9:g} GB beside the data.",
             "The disk is as fast over the whole dataset as over "
             f"{self._effort.disk_bytes / 1e9:.1f} GB. A virtual disk's own cache can flatter it.",
@@ -190,7 +197,8 @@ class _Forecaster:
 
     def _is_nearer_memory(self, alone: probes.Timing, dtype: str, rows: str) -> bool:
         """Says whether a sample needs more of the memory's bandwidth than of the matrix units."""
-        peaks = Peaks(self._device, self._choice.config.threads, self._effort.seconds / 10)
+        threads = sum(self.worker_threads) or self._choice.config.threads
+        peaks = Peaks(self._device, threads, self._effort.seconds / 10)
         rates = PeakRates(
             operations_per_second=peaks.operations_per_second(dtype),
             bytes_per_second=peaks.bytes_per_second(),

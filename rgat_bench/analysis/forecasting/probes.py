@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +13,13 @@ import torch
 from rgat_bench.datasets.generated.recipe import GraphRecipe
 from rgat_bench.datasets.generated.writer import write_graph
 from rgat_bench.datasets.igbh.reader import IGBH
-from rgat_bench.engine.choice import choose_backend
 from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.inputs import Inputs
-from rgat_bench.engine.resolve import combined
+from rgat_bench.files.folders import scratch_folder
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.harness.load_sweep import offline_rate
 from rgat_bench.harness.runner import Runner
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import require_memory
-from rgat_bench.models.base import random_model
-from rgat_bench.models.rgat import RGAT
-from rgat_bench.options.settings import OFFICIAL_FANOUTS
+from rgat_bench.host.limits import require_memory
 from rgat_bench.runtime.confs import read_confs, rules_for
 from rgat_bench.runtime.result import Work
 from rgat_bench.runtime.settings import RunSettings
@@ -54,14 +50,16 @@ class Timing(NamedTuple):
     seconds: tuple[float, float]
     """A sample that read `rows` took this long, at best and at worst."""
     work: Work
+    worker_threads: Sequence[int] = ()
 
 
 class ProbeGraph:
-    """Has the full shape. Its features are made in memory, only for as long as they are needed."""
+    """Has the full shape. It gets features of the full width only while they are needed."""
 
     def __init__(self, folder: Path, papers: int) -> None:
         write_graph(folder, GraphRecipe.of({"shape": "full", "papers": papers, "features": 1}))
         self.papers = papers
+        self._folder = folder
         self._dataset = IGBH(folder, prepared=folder / "store")
         start = time.perf_counter()
         edges = sum(len(sources) for _, sources in self._dataset.graph.adjacency.values())
@@ -83,33 +81,28 @@ class ProbeGraph:
         self, options: dict[str, Any], rows: str, width: int, seconds: float
     ) -> tuple[Timing, Timing]:
         """Times the backend where a batch shares much, and where it shares nothing."""
-        dataset = self._dataset
-        dtype = DTYPES[rows]
-        counts = dataset.graph.node_counts
-        require_memory(sum(counts.values()) * row_bytes(width, dtype), "the forecast")
-        dataset.schema = dataset.schema._replace(widths=dict.fromkeys(counts, width))
-        dataset.features = {name: random_rows(n, width, dtype) for name, n in counts.items()}
-        try:
-            shared = self._timing(options, "shared", seconds)
-            return shared, self._timing(options, "disjoint", seconds)
-        finally:
-            dataset.features = {}
+        nodes = sum(self._dataset.node_counts.values())
+        require_memory(nodes * row_bytes(width, DTYPES[rows]), "the forecast")
+        recipe = {"shape": "full", "papers": self.papers, "features": width, "feature_dtype": rows}
+        with scratch_folder(self._folder) as folder:
+            write_graph(folder, GraphRecipe.of(recipe | {"parallel": True}))
+            data = {"dataset_path": folder, "prepared": folder / "store", "random_weights": True}
+            shared = self._timing(options | data, "shared", seconds)
+            return shared, self._timing(options | data, "disjoint", seconds)
 
     def _timing(self, options: dict[str, Any], sampling: str, seconds: float) -> Timing:
-        files = {"user_conf": os.devnull, "audit_conf": os.devnull, "in_memory": True}
+        files = {"user_conf": os.devnull, "audit_conf": os.devnull}
         settings = RunSettings.of(options | files | {"sampling": sampling})
-        dataset = self._dataset
-        shape = RGAT.recipe.shape(dataset.schema, dataset.task.class_count)
-        model = random_model(RGAT, dataset.schema, shape, seed=0)
-        inputs = Inputs(settings.data, dataset, model, None, OFFICIAL_FANOUTS)
         given = settings.for_engine(may_fall_back=True)
-        with closing(Engine(combined(given, choose_backend(given), inputs, True))) as engine:
-            runner = Runner(engine, engine.choices.scoring())
-            rules = rules_for(settings, read_confs(settings), dataset)
+        with closing(Engine.open(given, owns_process=True)) as engine:
+            choices = engine.choices
+            runner = Runner(engine, choices.scoring())
+            rules = rules_for(settings, read_confs(settings), choices.dataset)
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
-        work = needed_work(inputs, settings.sampling, runner.first_batches)
+        work = needed_work(choices.inputs, settings.sampling, runner.first_batches)
         rows = self.reads(engine.max_batchsize, sampling == "disjoint").rows
-        return Timing(rows, (times[0], times[-1]), work)
+        threads = [each.threads for each in choices.affinities]
+        return Timing(rows, (times[0], times[-1]), work, threads)
 
 
 def random_rows(count: int, width: int, dtype: torch.dtype) -> FeatureTable:

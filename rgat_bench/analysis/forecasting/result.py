@@ -7,10 +7,11 @@ from pydantic import Field, PositiveFloat, computed_field
 
 from rgat_bench.backends.registry import BackendSettings
 from rgat_bench.datasets.igbh.layout import FULL_PAPERS, OFFICIAL_WIDTH
+from rgat_bench.engine.settings import Workers
 from rgat_bench.graph.formats import Dtype
 from rgat_bench.host.devices import Device
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, SmallCount, option
-from rgat_bench.records.results import Record, as_range
+from rgat_bench.records.results import Record, as_range, counted
 
 FORECAST_FILE = "forecast.json"
 Range = tuple[float, float]
@@ -29,6 +30,7 @@ class Effort(NamedTuple):
 
 
 EFFORT = Effort(200_000, 2_000_000, OFFICIAL_WIDTH, disk_bytes=1 << 31, seconds=1.5)
+QUICK_EFFORT = Effort(50_000, 500_000, OFFICIAL_WIDTH, 1 << 28, seconds=0.5, other_formats=False)
 
 
 class ForecastSettings(Settings):
@@ -38,7 +40,11 @@ class ForecastSettings(Settings):
     )
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the batch size")
     device: Device | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one)")
-    threads: SmallCount | None = option(None, "CPU threads for computing (default: every core)")
+    threads: SmallCount | None = option(
+        None, "CPU threads for computing, in each worker (default: every core)"
+    )
+    workers: Workers | None = option(None, "as for a run (default: auto on a CPU)")
+    quick: bool = option(False, "measure only the given number formats, and on less data")
     memory: PositiveFloat | None = option(
         None, "the memory that the run will have, in GB (default: what is free now)"
     )
@@ -56,6 +62,8 @@ class FormatForecast(Record):
     feature_dtype: str
     memory_bytes: int
     """The graph and the features take this much."""
+    disk_bytes: int | None = None
+    """The download and the prepared store take this much."""
     fits: bool
     batch_fits: bool
     """Is false if memory may not even hold the rows of the batches in flight."""
@@ -72,8 +80,9 @@ class FormatForecast(Record):
     def cells(self) -> dict[str, str]:
         return {
             "format": self.label,
-            "needs GB": f"{self.memory_bytes / 1e9:,.0f}",
+            "memory GB": f"{self.memory_bytes / 1e9:,.0f}",
             "fits": "yes" if self.fits else "no",
+            "disk GB": f"{self.disk_bytes / 1e9:,.0f}" if self.disk_bytes else "",
             "bound by": self.bound,
             "samples/s": as_range(self.samples_per_second),
             "hours to prepare": as_range(self.hours_to_prepare),
@@ -89,6 +98,7 @@ class ForecastResult(Record):
     graph: str
     backend: str
     max_batchsize: int
+    workers: int | None = None
     memory_bytes: int
     formats: list[FormatForecast]
     """The first is for the settings that were given."""
@@ -102,10 +112,11 @@ class ForecastResult(Record):
 
     def headline(self) -> str:
         given = self.formats[0]
+        workers = f", {counted(self.workers, 'worker')}" if self.workers else ""
         return (
             f"An estimate: {self.graph} would run at {as_range(given.samples_per_second)} "
-            f"samples/s ({self.backend}, {given.label}, batch {self.max_batchsize:,}), bound by "
-            f"{given.bound}, with {self.memory_bytes / 1e9:,.0f} GB of memory."
+            f"samples/s ({self.backend}, {given.label}, batch {self.max_batchsize:,}{workers}), "
+            f"bound by {given.bound}, with {self.memory_bytes / 1e9:,.0f} GB of memory."
         )
 
     def cautions(self) -> list[str]:

@@ -12,7 +12,7 @@ from rgat_bench.backends.fused.cpu.tiles import AGGREGATORS
 from rgat_bench.errors import InputError, KernelError
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.host.devices import CPU, FP8_CAPABILITY, GPU, is_gpu
-from rgat_bench.host.machine import allowed_cpus
+from rgat_bench.host.limits import allowed_cpus
 from rgat_bench.network.copies import COPY
 from rgat_bench.network.description import DATA_OPERATIONS, NO_ACTIVATION, WIRINGS, Network, Update
 from rgat_bench.options.settings import EVERY_EDGE, Settings, option

@@ -26,7 +26,7 @@ from rgat_bench.errors import InputError, RunError
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.host.devices import CPU, GPU, is_gpu
-from rgat_bench.host.machine import free_memory, has_private_limit
+from rgat_bench.host.limits import free_memory, has_private_limit
 from rgat_bench.importing.allocations import Allocations
 from rgat_bench.importing.plans import NetworkPlan, SubgraphPlan, WholeGraphPlan
 from rgat_bench.importing.whole_graph import APPROXIMATE

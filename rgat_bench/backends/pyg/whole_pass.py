@@ -11,7 +11,7 @@ from rgat_bench.backends.pyg.model import PygBatch
 from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Adjacency, Relation
 from rgat_bench.host.devices import CPU
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.importing.allocations import Allocations
 from rgat_bench.sampling.subgraph import Subgraph
 

@@ -1,25 +1,23 @@
-"""Fetches a source's files from its mirrors, resuming what was cut off and checking each."""
+"""Fetches the files of a source that are not there yet, several at once, and unpacks an archive."""
 
 import shutil
 import tarfile
 import time
-from collections.abc import Sequence
-from http import HTTPStatus
+from contextlib import closing
 from pathlib import Path
 
-import requests
 from filelock import FileLock
 
 from rgat_bench.datasets.downloads.sources import SOURCES, Source
+from rgat_bench.datasets.downloads.transfer import Transfer, partial_of, size_at
 from rgat_bench.datasets.igbh.layout import GENERATED_MARKER
 from rgat_bench.errors import InputError, RunError, writing
 from rgat_bench.files.disk import md5_of, require_space
+from rgat_bench.host.parallel import steps_of_all
 from rgat_bench.records.progress import log, report_progress
 
 _MAX_RECHECK_BYTES = 10**10  # bytes; reading terabytes again at each resume would take hours
-_TIMEOUT_SECONDS = 60
-_BLOCK_BYTES = 1 << 20
-_AS_STORED = {"Accept-Encoding": "identity"}  # so that ranges count the file's own bytes
+_FILES_AT_ONCE = 8
 
 
 def fetch_source(name: str, root: Path, mirrors: tuple[str, ...] | None) -> Path:
@@ -40,23 +38,33 @@ def fetch_source(name: str, root: Path, mirrors: tuple[str, ...] | None) -> Path
 
 
 def _fetch_all(source: Source, mirrors: tuple[str, ...], folder: Path) -> None:
-    wanted = {}
-    needed = source.unpacked_bytes
+    transfers = []
     for name, md5 in source.files.items():
         file = folder / name
         urls = [f"{mirror.rstrip('/')}/{name}" for mirror in mirrors]
         if file.exists():
             _check_existing(file, md5, urls)
-            continue
-        wanted[file] = urls, md5
-        needed += size_at(urls) - (
-            partial.stat().st_size if (partial := partial_of(file)).exists() else 0
-        )
+        else:
+            transfers.append(Transfer(urls, file, md5))
     folder.mkdir(parents=True, exist_ok=True)
-    require_space(folder, needed, "the download")
-    for file, (urls, md5) in wanted.items():
-        log.info("Fetching %s.", file)
-        fetch(urls, file, md5)
+    left = sum(transfer.size - transfer.fetched for transfer in transfers)
+    require_space(folder, source.unpacked_bytes + left, "the download")
+    transfers.sort(key=lambda transfer: -transfer.size)  # the largest decides when all is done
+    total = sum(transfer.size for transfer in transfers)
+    start = time.monotonic()
+    # A stalled connection must not hold up Ctrl-C.
+    with closing(
+        steps_of_all([each.steps() for each in transfers], _FILES_AT_ONCE, False)
+    ) as steps:
+        for _ in steps:
+            still_left = max(0, total - sum(transfer.fetched for transfer in transfers))
+            if still_left < left:
+                seconds = (time.monotonic() - start) * still_left / (left - still_left)
+                report_progress("Downloading", 1 - still_left / total, seconds)
+    if failures := [failure for transfer in transfers for failure in transfer.failures]:
+        raise RunError(
+            "no mirror gave the file; running this again resumes\n  " + "\n  ".join(failures)
+        )
 
 
 def _check_existing(file: Path, md5: str | None, urls: list[str]) -> None:
@@ -86,86 +94,3 @@ def _unpack(archive: Path, destination: Path) -> None:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     archive.unlink()
-
-
-class _BadMirrorError(Exception):
-    pass
-
-
-def partial_of(file: Path) -> Path:
-    return file.with_name(f"{file.name}.partial")
-
-
-def size_at(urls: Sequence[str]) -> int:
-    """Returns the file's size, or 0 if no mirror reports it."""
-    for url in urls:
-        try:
-            reply = requests.head(
-                url, headers=_AS_STORED, timeout=_TIMEOUT_SECONDS, allow_redirects=True
-            )
-        except requests.RequestException:
-            continue
-        if reply.ok:
-            return int(reply.headers.get("Content-Length", 0))
-    return 0
-
-
-def fetch(urls: Sequence[str], file: Path, md5: str | None) -> None:
-    partial = partial_of(file)
-    failures = []
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    partial.touch()
-    for url in urls:
-        try:
-            _fetch_rest(url, partial)
-            if md5 and (found := md5_of(partial)) != md5:
-                partial.write_bytes(b"")
-                raise _BadMirrorError(f"the md5 is {found}, not {md5}")
-        except (requests.RequestException, _BadMirrorError) as error:
-            failures.append(f"{url}: {error}")
-            if url != urls[-1]:
-                log.warning("%s. Trying the next mirror.", failures[-1])
-        else:
-            partial.rename(file)
-            return
-    raise RunError(
-        "no mirror gave the file; running this again resumes\n  " + "\n  ".join(failures)
-    )
-
-
-def _fetch_rest(url: str, partial: Path) -> None:
-    """Keeps resuming for as long as each attempt gets further."""
-    while True:
-        before = partial.stat().st_size
-        try:
-            return _append(url, partial)
-        except requests.RequestException:
-            if partial.stat().st_size <= before:
-                raise
-
-
-def _append(url: str, partial: Path) -> None:
-    have = partial.stat().st_size
-    headers = _AS_STORED | {"Range": f"bytes={have}-"}
-    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as reply:
-        span = reply.headers.get("Content-Range", "")
-        if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            if span in (f"bytes */{have}", ""):
-                return
-            partial.write_bytes(b"")
-            raise _BadMirrorError("its file is shorter than the part already fetched")
-        reply.raise_for_status()
-        resumes = reply.status_code == HTTPStatus.PARTIAL_CONTENT
-        if resumes and not span.startswith(f"bytes {have}-"):
-            raise _BadMirrorError(f"it sent {span!r} when asked for byte {have} on")
-        length = int(reply.headers.get("Content-Length", 0))
-        got = 0
-        start = time.monotonic()
-        first = have * resumes
-        task = f"{partial.parent.name}/{partial.stem}"
-        with partial.open("ab" if resumes else "wb") as stream:
-            for block in reply.iter_content(_BLOCK_BYTES):
-                got += stream.write(block)
-                if length:
-                    left = (time.monotonic() - start) * (length / got - 1)
-                    report_progress(task, (first + got) / (first + length), left)

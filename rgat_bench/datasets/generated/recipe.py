@@ -4,7 +4,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, model_validator
 
-from rgat_bench.datasets.igbh.layout import CITES, FULL_PAPERS, OFFICIAL_WIDTH, STORED_RELATIONS
+from rgat_bench.datasets.igbh.layout import (
+    CITES,
+    FULL_PAPERS,
+    OFFICIAL_WIDTH,
+    STORED_RELATIONS,
+    published_bytes,
+)
 from rgat_bench.datasets.igbh.sizes import IgbhSize
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import FORMATS, Dtype
@@ -147,6 +153,15 @@ class Footprint(NamedTuple):
         return sum(self.node_counts.values()) * (
             FORMATS[dtype].value_bytes * OFFICIAL_WIDTH + scale
         )
+
+    @property
+    def download_bytes(self) -> int:
+        return published_bytes("full") * self.papers // FULL_PAPERS
+
+    def store_bytes(self, dtype: str) -> int:
+        """Is what preparing needs of the disk. Features in fp32 are read where they lie."""
+        converted = 0 if dtype == "fp32" else self.feature_bytes(dtype)
+        return self.preparing_bytes + self.split_bytes + converted
 
     def memory_bytes(self, dtype: str) -> int:
         return self.graph_bytes + self.feature_bytes(dtype)

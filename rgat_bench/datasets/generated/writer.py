@@ -27,7 +27,7 @@ from rgat_bench.files.disk import require_space
 from rgat_bench.files.folders import scratch_folder
 from rgat_bench.graph.features import DTYPES, FeatureTable, row_bytes
 from rgat_bench.graph.stores.arrays import array_file, as_bits, stored_type
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.records.progress import timed_progress
 
 _CENTRE_LENGTH = 6.0  # against noise of 1 in each direction

@@ -36,6 +36,8 @@ _LABELS = re.compile(r"(node_)?(labels?|y|class(es)?|targets?)|.*_(mask|labels?)
 
 
 class GraphBoltDataset(PreparedDataset):
+    is_mapped = True
+
     def __init__(self, path: Path, preparation: Preparation, selection: Selection) -> None:
         self._file = path if path.is_file() else path / GRAPHBOLT_METADATA
         self._folder = self._file.parent

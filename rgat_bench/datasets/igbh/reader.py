@@ -31,6 +31,7 @@ class IGBH(PreparedDataset):
 
     task: IgbhTask
     is_igbh = True
+    is_mapped = True
 
     def __init__(
         self,

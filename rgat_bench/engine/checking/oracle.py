@@ -10,7 +10,7 @@ from torch import Tensor
 from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.source import GraphSource
-from rgat_bench.host.machine import affordable_values
+from rgat_bench.host.limits import affordable_values
 from rgat_bench.models.base import WHOLE_GRAPH, Model
 from rgat_bench.options.settings import EVERY_EDGE
 from rgat_bench.sampling.sampler import NeighbourSampler

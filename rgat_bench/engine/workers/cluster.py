@@ -14,10 +14,10 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.sharding import Ids, Piece, RaySharding
 from rgat_bench.engine.workers.pool import RemoteWorker, WorkerPool
-from rgat_bench.engine.workers.worker import MAX_BATCHES, Worker
+from rgat_bench.engine.workers.worker import Worker, max_batches
 from rgat_bench.errors import InputError, RunError
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.host.versions import install_command
 
 _PLACEMENT_SECONDS = 20
@@ -32,7 +32,8 @@ def ray_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
     offered = (node["Resources"] for node in ray.nodes() if node["Alive"])
     if not (nodes := [node for node in offered if node.get("GPU" if on_gpus else "CPU")]):
         raise InputError(f"no node of the Ray cluster offers a {'GPU' if on_gpus else 'CPU'}")
-    count = settings.workers or sum(int(node["GPU"]) if on_gpus else 1 for node in nodes)
+    usual = sum(int(node["GPU"]) if on_gpus else 1 for node in nodes)
+    count = settings.workers if isinstance(settings.workers, int) else usual
     min_cpus = min(int(node.get("CPU", 0)) for node in nodes)
     cpus = threads or max(1, min_cpus // math.ceil(count / len(nodes)))
     group = ray.util.placement_group([{"CPU": cpus, "GPU": int(on_gpus)}] * count, "SPREAD")
@@ -51,16 +52,18 @@ def ray_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
         actor = ray.remote(Worker).options(
             num_cpus=cpus,
             num_gpus=int(on_gpus),
-            max_concurrency=MAX_BATCHES + 2 * count,  # batches, and other shards' requests
+            max_concurrency=max_batches(cpus) + 2 * count,  # batches, and other shards' requests
             scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
                 group, number
             ),
         )
         name = f"worker {number} (node {addresses[node]}, {node[:8]})"
-        workers.append(_RayWorker(actor.remote(), name, node))
+        workers.append(_RayWorker(actor.remote(), name, node, cpus))
     shards = [partial(_request_rows, w.actor, w.name) for w in workers if settings.shard_features]
     shardings = [RaySharding(number, shards, settings.hot_share) for number in range(len(shards))]
-    return WorkerPool(workers, choices, [cpus] * count, stopwatch, shardings)
+    pool = WorkerPool(workers, choices, stopwatch)
+    pool.start(shardings)
+    return pool
 
 
 def _connect(address: str) -> Any:
@@ -85,7 +88,8 @@ def _connect(address: str) -> Any:
 
 
 class _RayWorker(RemoteWorker):
-    def __init__(self, actor: Any, name: str, node: str) -> None:
+    def __init__(self, actor: Any, name: str, node: str, threads: int) -> None:
+        self.threads = threads
         self.actor = actor
         self.name = name
         self.node = node

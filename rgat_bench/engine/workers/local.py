@@ -7,72 +7,61 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import LifoQueue
 from tempfile import gettempdir, mkdtemp
-from typing import Any
-
-import numpy as np
-import torch
+from typing import IO, Any
 
 from rgat_bench.backends.peers import Member
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.engine.affinities import Affinity
+from rgat_bench.engine.loading import feature_tables, load_store
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.sharding import PeerSharding
 from rgat_bench.engine.workers.pool import RemoteWorker, WorkerPool
-from rgat_bench.engine.workers.worker import MAX_BATCHES, Worker
-from rgat_bench.errors import InputError
-from rgat_bench.host.devices import environment_for_gpu, is_gpu
+from rgat_bench.engine.workers.worker import Worker, max_batches
+from rgat_bench.graph.shared_tables import SharedTables, nameless_memory
+from rgat_bench.host import numa
+from rgat_bench.host.devices import CPU, environment_for_gpu
 from rgat_bench.host.isolation import Isolated
-from rgat_bench.host.machine import allowed_cpus, usable_cores
-
-_CPUS = Path("/sys/devices/system/cpu")
 
 
 def local_pool(choices: Choices, stopwatch: Stopwatch) -> WorkerPool:
-    count = choices.given.scale.workers or 1
-    threads = choices.given.machine.threads
-    groups = core_groups(allowed_cpus(), count)
-    if threads and threads > len(groups[-1]):
-        raise InputError(f"--threads is for each worker, and each has {len(groups[-1])} cores")
-    on_gpus = is_gpu(choices.device)
+    affinities = choices.affinities
+    count = len(affinities)
+    gpus = len({each.gpu for each in affinities})
     scale = choices.given.scale
-    gpus = min(count, torch.cuda.device_count()) if on_gpus else count
-    if count > gpus and not scale.shard_features:  # shards may share a card, to try them out
-        raise InputError(f"--workers {count} needs as many GPUs, and there are {gpus}")
-    workers = [
-        _LocalWorker(number, cores, environment_for_gpu(number % gpus) if on_gpus else {})
-        for number, cores in enumerate(groups)
-    ]
     shardings = []
     if scale.shard_features:
         shared = count, Path(mkdtemp(), "meeting"), scale.hot_share, math.ceil(count / gpus)
         shardings = [PeerSharding(Member(number, *shared)) for number in range(count)]
-    quota = math.ceil(usable_cores() / count)
-    thread_counts = [threads or min(len(cores), quota) for cores in groups]
-    return WorkerPool(workers, choices, thread_counts, stopwatch, shardings, gpus)
+    with nameless_memory() as memory:
+        workers = [_LocalWorker(number, each, memory) for number, each in enumerate(affinities)]
+        pool = WorkerPool(workers, choices, stopwatch, gpus)
+        pool.start(shardings, _load_for_all(choices, memory))
+    return pool
 
 
-def core_groups(cpus: list[int], count: int, root: Path = _CPUS) -> list[list[int]]:
-    """Splits the CPUs equally, keeping a NUMA node's cores and a core's threads together."""
-    if count > len(cpus):
-        raise InputError(f"--workers {count} is more than the {len(cpus)} cores available")
-
-    def place(cpu: int) -> tuple[list[int], list[int]]:
-        folder = root / f"cpu{cpu}"
-        nodes = [int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")]
-        files = [*folder.glob("topology/physical_package_id"), *folder.glob("topology/core_id")]
-        return nodes, [int(file.read_text()) for file in files]
-
-    return [group.tolist() for group in np.array_split(sorted(cpus, key=place), count)]
+def _load_for_all(choices: Choices, memory: IO[bytes]) -> SharedTables | None:
+    """Places the one copy before any worker maps it, since Linux moves no shared page."""
+    shared = None
+    if choices.inputs.data.in_memory:
+        shared = SharedTables.copy_of(feature_tables(choices), memory)
+    is_read_in_place = choices.dataset.is_mapped and choices.config.device == CPU
+    if is_read_in_place and len(numa.shared_nodes()) > 1:
+        load_store(choices, shared=shared)
+    return shared
 
 
 class _LocalWorker(RemoteWorker):
-    def __init__(self, number: int, cores: list[int], environment: dict[str, str]) -> None:
-        pipes = [Pipe() for _ in range(MAX_BATCHES)]
+    def __init__(self, number: int, affinity: Affinity, memory: IO[bytes]) -> None:
+        self.threads = affinity.threads
+        pipes = [Pipe() for _ in range(max_batches(affinity.threads))]
         inherited = [theirs.fileno() for _, theirs in pipes]
-        self._process = Isolated(Path(gettempdir()), inherited, environment)
+        environment = {} if affinity.gpu is None else environment_for_gpu(affinity.gpu)
+        self._process = Isolated(Path(gettempdir()), [*inherited, memory.fileno()], environment)
         if hasattr(os, "sched_setaffinity"):  # macOS cannot pin a process
-            os.sched_setaffinity(self._process.pid, cores)  # before torch and Numba count them
+            os.sched_setaffinity(self._process.pid, affinity.cpus)  # before torch counts them
+        numa_nodes = numa.shared_nodes()
         self._end = ThreadPoolExecutor(1).submit(
-            self._process.call, f"{__name__}:_serve", inherited
+            self._process.call, f"{__name__}:_serve", inherited, affinity.node, numa_nodes
         )
         self._connections: LifoQueue[Connection] = LifoQueue()
         for ours, theirs in pipes:
@@ -94,8 +83,11 @@ class _LocalWorker(RemoteWorker):
         self._process.kill()
 
 
-def _serve(descriptors: list[int]) -> None:
+def _serve(descriptors: list[int], node: int | None, numa_nodes: list[int]) -> None:
     """Serves calls to one `Worker` on every connection, until one of them raises."""
+    numa.spread_over(numa_nodes)
+    if node is not None:
+        numa.prefer_node(node)
     worker = Worker()
 
     def answer(connection: Connection) -> None:

@@ -17,8 +17,9 @@ from rgat_bench.engine.resolve import Choices
 from rgat_bench.engine.settings import ScaleSettings
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.graph.shared_tables import SharedTables
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.sampling.sampler import batch_number
 
 _COPIES_IN_TRANSIT = 4
@@ -28,6 +29,7 @@ class RemoteWorker(ABC):
     """A `Worker` in another process."""
 
     name: str
+    threads: int
     node: str | None = None
     """Tells the machines of a cluster apart."""
 
@@ -49,17 +51,16 @@ class WorkerPool:
         self,
         workers: Sequence[RemoteWorker],
         choices: Choices,
-        threads: Sequence[int],
         stopwatch: Stopwatch,
-        shardings: Sequence[Sharding] = (),
         gpu_count: int | None = None,
     ) -> None:
-        """`gpu_count` is for workers that may share GPUs."""
+        """Has the workers make their choices. `gpu_count` is for workers that may share GPUs."""
+        self.choices = choices
         self.workers = workers
         self._stopwatch = stopwatch
         self._failure: Exception | None = None
         self._busy_threads: set[int] = set()
-        own = [_worker_options(choices) | {"threads": count} for count in threads]
+        own = [_worker_options(choices) | {"threads": worker.threads} for worker in workers]
         opened = self._call_all("open", lambda n: [own[n]])  # first, since they may refuse the run
         ours = choices.identity()
         for worker, (theirs, _) in zip(workers, opened, strict=True):
@@ -72,11 +73,14 @@ class WorkerPool:
         self._nodes = list(systems.values())
         self.worker_count = len(workers)
         self._gpu_count = (gpu_count or len(workers)) if is_gpu(choices.device) else 0
-        started = self._call_all("start", lambda n: [shardings[n] if shardings else None])
+
+    def start(self, shardings: Sequence[Sharding] = (), shared: SharedTables | None = None) -> None:
+        """Has the workers load the graph, and make their backends."""
+        workers = self.workers
+        started = self._call_all("start", lambda n: [shardings[n] if shardings else None, shared])
         concurrencies = [each.concurrency for each in started]
         self.keeps_calls_apart = started[0].keeps_calls_apart
         self.takes_additions = started[0].takes_additions
-        self.choices = choices
         # The only queue is the engine's, so no batch waits at one worker while another is free.
         slots = [
             w
@@ -120,6 +124,7 @@ class WorkerPool:
         """Returns the first worker's description, with the memory of all."""
         every = self._call_all("describe", lambda _: [])
         facts = every[0].facts | {"workers": str(len(self.workers))}
+        facts["worker_threads"] = ", ".join(str(worker.threads) for worker in self.workers)
         if self._gpu_count:
             facts["accelerators"] = f"{self._gpu_count / (len(self._nodes) or 1):g}"
         return every[0]._replace(
@@ -167,7 +172,7 @@ class WorkerPool:
 def _worker_options(choices: Choices) -> dict[str, Any]:
     """Returns options for a worker, which may be in another directory and sees only its GPU."""
     options = choices.given.given() | choices.chosen_options()
-    options |= {"device": choices.config.device}
+    options |= {"device": choices.config.device, "in_memory": False}
     is_remote = bool(choices.given.scale.ray_address)
     if is_remote and choices.given.scratch_folder:  # the driver's may not exist there
         options["scratch_folder"] = Path("/var/tmp")

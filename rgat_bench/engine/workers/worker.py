@@ -15,11 +15,15 @@ from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.sharding import Ids, Piece, ShardedBackend, Sharding
 from rgat_bench.errors import InputError
+from rgat_bench.graph.shared_tables import SharedTables
 from rgat_bench.host.hardware import describe_system
 from rgat_bench.host.memory import PeakMemory
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
-MAX_BATCHES = 8  # in flight at one worker
+
+def max_batches(threads: int) -> int:
+    """This many may be in flight at one worker. Each is sampled by one thread, for about four."""
+    return max(8, 2 + threads // 4)
 
 
 class Abilities(NamedTuple):
@@ -37,15 +41,15 @@ class Worker:
         self._choices = resolve(EngineSettings.of(options), owns_process=True)
         return self._choices.identity(), describe_system(self._choices.config.device)
 
-    def start(self, sharding: Sharding | None) -> Abilities:
+    def start(self, sharding: Sharding | None, shared: SharedTables | None) -> Abilities:
         """Loads the graph, and makes the backend."""
         self._stopwatch = Stopwatch()
-        store = load_store(self._choices, is_sharded=bool(sharding))
+        store = load_store(self._choices, bool(sharding), shared)
         self._local = local = LocalBackend(self._choices, store, self._stopwatch, sharding)
         # Callers come on any thread, and each new one would start another team of OpenMP threads.
         self._threads = ThreadPoolExecutor(local.concurrency)
         self._scoring = self._choices.scoring()
-        concurrency = min(local.concurrency, MAX_BATCHES)
+        concurrency = min(local.concurrency, max_batches(self._choices.config.threads))
         return Abilities(concurrency, local.keeps_calls_apart, local.takes_additions)
 
     def run(self, number: int, batch: Batch) -> tuple[np.ndarray | Exception, dict[str, float]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.host.machine import usable_cores
+from rgat_bench.host.limits import usable_cores
 from rgat_bench.records.progress import timed_progress
 
 SUFFIX = ".crc32"

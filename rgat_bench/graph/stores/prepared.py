@@ -9,8 +9,10 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +31,8 @@ from rgat_bench.graph.stores.manifests import (
     read_manifest,
     write_manifest,
 )
+from rgat_bench.host import numa
+from rgat_bench.host.parallel import steps_of_all
 from rgat_bench.records.progress import log, timed_progress
 
 BALANCED = "balanced"
@@ -92,7 +96,9 @@ class _Manifest(BaseModel):
 
 
 class PreparedStore:
-    def __init__(self, folder: Path, source: Path) -> None:
+    def __init__(self, folder: Path, source: Path, lanes: int = 1) -> None:
+        """It builds up to `lanes` parts at once."""
+        self._lanes = lanes
         self.folder = folder
         self._source = str(source)
         self._seconds_left = RUN_SECONDS
@@ -186,22 +192,37 @@ class PreparedStore:
         done = 0
         total = 1 + sum(part.size + part.scratch for part in parts)
         report = timed_progress("Preparing")
-        for part in parts:
-            (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
-            stamps = json.dumps(stamps_of(part.files))
-            if part.files and not (folder / STAMPS).exists():
-                write_atomically(folder / STAMPS, stamps)
-            for step in part.write(folder):
-                report(min((done := done + step) / total, 0.99))
-            write_checksums(folder)
-            sizes = {
-                file.name: file.stat().st_size for file in folder.iterdir() if file.name != STAMPS
-            }
-            listed[part.name] = _Entry(
-                folder=folder.name, origin=part.origin, files=sizes, source=self._source
-            )
-            self._list(listed)
+        entries: dict[str, _Entry] = {}
+        largest_first = sorted(parts, key=lambda part: -(part.size + part.scratch))
+        jobs = [self._write(part) for part in largest_first]
+        lanes = self._lanes_that_fit(parts, resumed_bytes)
+        with numa.interleaved(), closing(steps_of_all(jobs, lanes)) as steps:
+            for step in steps:
+                if isinstance(step, int):
+                    report(min((done := done + step) / total, 0.99))
+                else:
+                    entries |= step
+                    self._list(
+                        listed | {p.name: entries[p.name] for p in parts if p.name in entries}
+                    )
         report(1.0)
+
+    def _write(self, part: StorePart) -> Generator[int | dict[str, _Entry], None, None]:
+        """Yields the bytes of each step, and last the part's entry for the manifest."""
+        (folder := self.folder / part.folder_name).mkdir(exist_ok=True)
+        if part.files and not (folder / STAMPS).exists():
+            write_atomically(folder / STAMPS, json.dumps(stamps_of(part.files)))
+        yield from part.write(folder)
+        write_checksums(folder)
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.name != STAMPS}
+        entry = _Entry(folder=folder.name, origin=part.origin, files=sizes, source=self._source)
+        yield {part.name: entry}
+
+    def _lanes_that_fit(self, parts: Sequence[StorePart], resumed_bytes: int) -> int:
+        """Each part that is being sorted has a scratch file."""
+        room = shutil.disk_usage(self.folder).free + resumed_bytes - sum(p.size for p in parts)
+        scratches = sorted((part.scratch for part in parts), reverse=True)[: self._lanes]
+        return max(1, sum(needed <= room for needed in accumulate(scratches)))
 
     def _list(self, parts: dict[str, _Entry]) -> None:
         is_balanced = any(name.startswith(BALANCED) for name in parts)

@@ -46,6 +46,7 @@ from rgat_bench.graph.stores.manifests import (
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.tasks import NodeTask
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
+from rgat_bench.host import numa
 from rgat_bench.records.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
@@ -95,6 +96,8 @@ class _StoredTask(NodeTask):
 
 
 class SharedDataset(Dataset):
+    is_mapped = True
+
     def __init__(self, name: str) -> None:
         self._folder = folder = _folder_of(name)
         if not folder.exists():
@@ -193,7 +196,7 @@ class SharedDataset(Dataset):
 def publish(name: str, dataset: Dataset) -> None:
     """Publishes a store atomically. It stays until it is dropped or the machine restarts."""
     folder = _folder_of(name)
-    with writing(folder), _unfinished(name) as partial:
+    with writing(folder), _unfinished(name) as partial, numa.interleaved():
         if folder.exists():
             raise InputError(f"store {name!r} already exists; drop it first")
         dataset.verify()  # new checksums would vouch for any damage that was copied

@@ -30,7 +30,7 @@ from rgat_bench.files.disk import require_space
 from rgat_bench.graph.features import dtype_name
 from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.host.compiled import compile_now
-from rgat_bench.host.machine import free_memory
+from rgat_bench.host.limits import free_memory
 from rgat_bench.network.description import DATA_OPERATIONS
 from rgat_bench.network.folding import with_folded_keys
 from rgat_bench.network.own_rows import with_own_rows_in_sums

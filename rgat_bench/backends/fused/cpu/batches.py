@@ -17,7 +17,7 @@ from rgat_bench.backends.fused.cpu.thread_pool import ThreadPool
 from rgat_bench.backends.fused.cpu.timing import tracing
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.host.compiled import compile_now
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 from rgat_bench.records.timeline import is_recording
 
 NO_LIMIT = 2**62

@@ -9,7 +9,7 @@ from rgat_bench.backends.fused.cpu.pointers import Address, Flag, Floats, Int32s
 
 NONE = -1
 """Stands in for the number of a relation."""
-TILE_FORMATS = "fp32", "bf16", "int8", "uint8"
+TILE_FORMATS = "fp32", "bf16", "fp16", "int8", "uint8"
 """`Product.tile_format` is a place in this."""
 WHOLE_SHARE = 1 << 16
 CONSTANT_LOOP, SUMMED_LOOP, MEAN_LOOP = range(3)

@@ -9,7 +9,7 @@ from rgat_bench.backends.pinning import pinned_copy
 from rgat_bench.graph.features import tensor_over
 from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.host.devices import is_gpu
-from rgat_bench.host.machine import require_memory
+from rgat_bench.host.limits import require_memory
 
 DeviceGraph = dict[Relation, tuple[Tensor, Tensor]]
 """Each relation's offsets and sources."""
