@@ -7,6 +7,7 @@ import numpy as np
 
 from rgat_bench.backends.fused.cpu.pointers import address_of, records
 from rgat_bench.backends.fused.cpu.records import (
+    CACHED_BYTES,
     Edges,
     Nodes,
     Rows,
@@ -114,4 +115,5 @@ def rows_of(table: FeatureTable) -> Rows:
         width=table.width,
         row_bytes=table.width * table.rows.itemsize,
         scales=0 if table.scales is None else table.scales.data_ptr(),
+        is_large=table.bytes > CACHED_BYTES,
     )

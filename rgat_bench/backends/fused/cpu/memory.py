@@ -34,6 +34,8 @@ from rgat_bench.backends.fused.cpu.pointers import (
 from rgat_bench.backends.fused.cpu.records import BoundTerm, Space
 from rgat_bench.backends.widths import round_up
 
+MAX_WANTED_ROWS = 1024
+"""More would have left the cache again before a tile reads them."""
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 _GROWTH = 2  # costs nothing until it is touched
@@ -228,6 +230,9 @@ class Scratch(NamedTuple):
     total_weights: Floats
     source_rows: RowList
     target_rows: RowList
+    wanted_rows: Int64s
+    """Has the addresses of the rows that the listed tile will read."""
+    wanted_count: int
     target_scores: Floats
     weights: Floats
     log_totals: Floats
@@ -268,6 +273,8 @@ def new_scratch(limits: Limits, arena: Arena, stage_nanoseconds: np.ndarray, thr
         total_weights=new(np.float32, rows),
         source_rows=row_list(edges),
         target_rows=row_list(rows),
+        wanted_rows=new(np.int64, MAX_WANTED_ROWS),
+        wanted_count=0,
         target_scores=new(np.float32, rows * HEAD_GROUP),
         weights=new(np.float32, edges * HEAD_GROUP + LINE),
         log_totals=new(np.float32, limits.sum_bytes // MIN_HEAD_BYTES),

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rgat_bench.backends.fused.cpu.kernels.code import I32, I64, call
+from rgat_bench.backends.fused.cpu.kernels.code import I32, I64, Address, Value, call
 
 PYTHONS_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
 """The clock that `time.monotonic` reads. On macOS, CLOCK_MONOTONIC also counts time asleep."""
@@ -48,6 +48,16 @@ def atomic_read(typing_context: Any, address: Any) -> Any:
         return builder.load_atomic(pointer, "acquire", 8)
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def touch(typing_context: Any, address: Any) -> Any:
+    """Starts to load a line into the second-level cache. An address out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        Address.of(Value(builder, values[0])).prefetch(level=2)
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

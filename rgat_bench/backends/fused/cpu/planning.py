@@ -9,6 +9,7 @@ from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
 from rgat_bench.backends.fused.cpu.patching import patch_of, stored_edges
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.backends.fused.cpu.records import (
+    CACHED_BYTES,
     LOGITS,
     NONE,
     PADDED_ROWS,
@@ -110,13 +111,16 @@ def _take_rows(space: Any, output: Any) -> None:
     count = output.length
     address = take(space, np.uint8, count * shape.row_bytes)
     _set_rows(output.rows, address + 0, shape.width, shape.row_bytes)
+    output.rows.is_large = count * shape.row_bytes > CACHED_BYTES
     if shape.has_scales:
         output.rows.scales = take(space, np.float32, count)
 
 
 @compiled
 def _set_rows(rows: Any, address: int, width: int, row_bytes: int) -> None:
-    rows[0] = Rows(address=address, width=width, row_bytes=row_bytes, scales=0, ids=0, new=0)
+    rows[0] = Rows(
+        address=address, width=width, row_bytes=row_bytes, scales=0, ids=0, new=0, is_large=0
+    )
 
 
 @compiled

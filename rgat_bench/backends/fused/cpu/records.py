@@ -11,6 +11,8 @@ NONE = -1
 """Stands in for the number of a relation."""
 TILE_FORMATS = "fp32", "bf16", "fp16", "int8", "uint8"
 """`Product.tile_format` is a place in this."""
+CACHED_BYTES = 8 << 20
+"""A table of this size stays in the caches, so fetching its rows ahead would only cost time."""
 WHOLE_SHARE = 1 << 16
 CONSTANT_LOOP, SUMMED_LOOP, MEAN_LOOP = range(3)
 """These say which features an added self-loop has."""
@@ -62,6 +64,8 @@ class Rows(NamedTuple):
     scales: Floats = 0
     ids: Int64s = 0
     new: Annotated[int, NewRows] = 0
+    is_large: Flag = 0
+    """Says that the table exceeds `CACHED_BYTES`."""
 
 
 class RowShape(NamedTuple):

@@ -84,6 +84,9 @@ class PlainProduct:
             head_width=product.head_width,
             used_width=product.used_width,
             sums=sum_rows,
+            next_rows=0,
+            next_count=0,
+            next_row_bytes=0,
         )
 
     def run(self) -> None:

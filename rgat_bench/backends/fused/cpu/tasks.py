@@ -82,13 +82,8 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
             sum_bytes = (end - first) * sum_stride(output.epilogue.shape.width)
             for place in range(sum_bytes // MIN_HEAD_BYTES):
                 scratch.log_totals[place] = -np.inf
-        for number in range(output.term_count):
-            bound = terms[number]
-            begun = nanoseconds() if trace else 0
-            projecting += _run_term(bound, scratch, first, end, output.epilogue.shape.width)
-            is_projection = bound.aggregator == OWN and bound.term.relation != NONE
-            kind = PROJECTION if is_projection else TERM
-            note(trace, kind, bound.term.number, scratch.thread, begun)
+        if output.term_count:
+            projecting = _run_terms(output, terms, scratch, first, end, trace)
         _finish(output, scratch, first, end - first)
     note(trace, np.int64(UPDATE), output.update.table, scratch.thread, start)
     scratch.stage_nanoseconds[PROJECT] += projecting
@@ -96,23 +91,42 @@ def _run_output(output: Any, terms: Any, scratch: Any, first: int, end: int, tra
 
 
 @compiled
-def _run_term(bound: Any, scratch: Any, target: int, end: int, width: int) -> int:
-    """Returns the nanoseconds that it spent in products."""
+def _run_terms(output: Any, terms: Any, scratch: Any, first: int, end: int, trace: Any) -> int:
+    """Lists each tile before the last one's product, which fetches its rows from memory.
+
+    Returns the nanoseconds that it spent in products.
+    """
+    width = output.epilogue.shape.width
     stride = sum_stride(width)
-    sums = scratch.sums - target * stride
+    sums = scratch.sums - first * stride
     projecting = 0
-    is_sender = bound.aggregator == OWN and bound.term.relation != NONE
-    while target < end:
-        target, count = collect(bound, scratch, target, end)
+    number = 0
+    begun = nanoseconds() if trace else 0
+    target, count = collect(terms, scratch, first, end)
+    while number < output.term_count:
+        bound = terms[number]
+        is_sender = bound.aggregator == OWN and bound.term.relation != NONE
         aggregate(bound, scratch, count, sums, stride)
         if is_sender and bound.source_scores:
             keep_scores(bound, scratch, count)
         if bound.term.shifts and not is_sender:
             add_shifts(bound, scratch, count, width)
-        if count and not bound.is_projected:
+        aggregated = count
+        ends_term = target >= end
+        number += ends_term
+        next_rows = 0
+        next_row_bytes = 0
+        if number < output.term_count:
+            target, count = collect(terms[number], scratch, first if ends_term else target, end)
+            next_row_bytes = terms[number].source.row_bytes
+            next_rows = scratch.wanted_count
+        if aggregated and not bound.is_projected:
             start = nanoseconds()
-            project(bound, scratch, count)
+            project(bound, scratch, aggregated, next_rows, next_row_bytes)
             projecting += nanoseconds() - start
+        if trace and ends_term:
+            note(trace, PROJECTION if is_sender else TERM, bound.term.number, scratch.thread, begun)
+            begun = nanoseconds()
     return projecting
 
 

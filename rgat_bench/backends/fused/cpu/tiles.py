@@ -23,6 +23,8 @@ from rgat_bench.backends.fused.cpu.kernels.attention import (
 from rgat_bench.backends.fused.cpu.kernels.compiling import arguments_of, invoke
 from rgat_bench.backends.fused.cpu.kernels.products import multiply
 from rgat_bench.backends.fused.cpu.kernels.sums import add_projected, mix
+from rgat_bench.backends.fused.cpu.memory import MAX_WANTED_ROWS
+from rgat_bench.backends.fused.cpu.native import touch
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.network.description import Aggregator
 
@@ -83,7 +85,29 @@ def collect(bound: Any, scratch: Any, target: int, end: int) -> tuple[int, int]:
     _locate(bound.source, scratch.source_rows, edges)
     if bound.term.lookup.length:
         _look_up(bound.term.lookup, scratch.source_rows, edges)
+    scratch.wanted_count = 0
+    if bound.source.is_large:
+        _want_rows(bound, scratch, scored, edges)
     return target, count
+
+
+@compiled
+def _want_rows(bound: Any, scratch: Any, targets: int, sources: int) -> None:
+    """Lists the rows for a product to fetch, and has the CPU look up all their pages now.
+
+    It walks the page tables for several rows at once, whereas each would stall a product alone.
+    """
+    row_bytes = bound.source.row_bytes
+    wanted = scratch.wanted_rows
+    targets = targets if bound.target.row_bytes == row_bytes else 0
+    scratch.wanted_count = count = min(targets + sources, MAX_WANTED_ROWS)
+    for place in range(targets):
+        wanted[place] = scratch.target_rows.addresses[place]
+    for place in range(targets, count):
+        wanted[place] = scratch.source_rows.addresses[place - targets]
+    for place in range(count):
+        touch(wanted[place])
+        touch(wanted[place] + row_bytes - 1)
 
 
 @compiled
@@ -291,8 +315,8 @@ def add_shifts(bound: Any, scratch: Any, count: int, width: int) -> None:
 
 
 @compiled
-def project(bound: Any, scratch: Any, count: int) -> None:
-    """Adds the tile's products to the sums."""
+def project(bound: Any, scratch: Any, count: int, next_count: int, next_row_bytes: int) -> None:
+    """Adds the tile's products to the sums, and fetches this many of the wanted rows."""
     product = bound.term.product
     if product.run_scales:
         copy_columns(product, scratch, count)
@@ -307,5 +331,8 @@ def project(bound: Any, scratch: Any, count: int) -> None:
         head_width=product.head_width,
         used_width=product.used_width,
         sums=scratch.sum_rows,
+        next_rows=scratch.wanted_rows,
+        next_count=next_count,
+        next_row_bytes=next_row_bytes,
     )
     invoke(product.kernel, arguments)

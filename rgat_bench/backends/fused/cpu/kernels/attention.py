@@ -47,6 +47,9 @@ def score(
             totals = [[Variable(zeros) for _ in range(HEAD_GROUP)] for _ in group]
             with code.loop(padded(width), step) as column:
                 stored = stored_column(column, width)
+                for row in range(size):
+                    later = rows.entry(first + row + max_rows)
+                    (later + stored * VALUE_BYTES[row_format]).prefetch(level=1)
                 words = [
                     read_words(arithmetic, row_format, row, stored, isa.lanes) for row in group
                 ]

@@ -184,9 +184,14 @@ class Code:
     def constant(self, number: Any, element: Any = I64, lanes: int = 0) -> Value:
         return Value(self.builder, (Vector(element, lanes) if lanes else element)(number))
 
-    def memory(self, size: int) -> Address:
+    def memory(self, size: int, stays_in_memory: bool = False) -> Address:
+        """Otherwise LLVM may hold it in registers, and copy the spilt ones around every loop."""
         slot = cgutils.alloca_once(self.builder, I8, size)
         slot.align = 64
+        if stays_in_memory:  # empty assembly hides where the pointer comes from
+            slot = self.builder.asm(
+                ir.FunctionType(slot.type, [slot.type]), "", "=r,0", [slot], False
+            )
         return Address(self.builder, slot)
 
     @contextmanager

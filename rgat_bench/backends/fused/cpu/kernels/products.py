@@ -16,6 +16,7 @@ from rgat_bench.backends.fused.cpu.kernels.instructions import (
     TileUnit,
     dot,
 )
+from rgat_bench.backends.fused.cpu.kernels.prefetching import RowFetcher
 
 _WORDS_PER_LINE = LINE // 4
 _WEIGHTS_AHEAD = 8 * LINE
@@ -29,6 +30,8 @@ class _Block(NamedTuple):
     """The panel's words, which follow its columns' scales and offsets."""
     later_weights: Address
     """A quarter of the next panel, which the vector kernel prefetches during this block."""
+    fetcher: RowFetcher
+    """Takes a step for each line of the rows."""
 
 
 def multiply(
@@ -44,11 +47,14 @@ def multiply(
     head_width: Value,
     used_width: Value,
     sums: Address,
+    next_rows: Address,
+    next_count: Value,
+    next_row_bytes: Value,
 ) -> None:
     """Adds head h's product with tile row `h * plane_rows + i` to the row at `sums[i]`.
 
     The tile and the list `sums` extend to a whole block. A tile's rows are `stride` bytes apart and
-    end in one spare line.
+    end in one spare line. Meanwhile, the rows that `next_rows` lists are fetched into the cache.
     """
     columns = isa.panel_columns
     row_lines = stride // LINE - 1
@@ -56,6 +62,8 @@ def multiply(
     word_bytes = row_lines * LINE * columns
     blocks = (count + (isa.block_rows - 1)) // isa.block_rows
     unit = (LoweredTileUnit if isa.lowered else TileUnit)(code) if isa.has_tiles else None
+    steps = heads * (head_width // columns) * blocks * row_lines
+    fetcher = RowFetcher(code, next_rows, next_count, next_row_bytes, steps)
     with code.loop(heads) as head, code.loop(head_width, columns) as offset:
         column = head * head_width + offset
         panel = panels + column // columns * (word_bytes + header_bytes)
@@ -64,7 +72,7 @@ def multiply(
             row = head * plane_rows + first
             weights = panel + header_bytes
             later = weights + word_bytes + number * (word_bytes // 4)
-            block = _Block(tile + row * stride, stride, row_lines, weights, later)
+            block = _Block(tile + row * stride, stride, row_lines, weights, later, fetcher)
             outputs = _Outputs(isa, panel, tile_scales + 4 * row, sums + 8 * first, column)
             if unit:
                 _multiply_tiles(code, isa, unit, block, count - first, outputs)
@@ -114,6 +122,14 @@ def _shapes(
             yield size, 2
 
 
+def _words(code: Code, block: _Block, step: int) -> Iterator[Value]:
+    """Writes the loop over the words of a block's rows."""
+    with code.loop(block.row_lines * _WORDS_PER_LINE, _WORDS_PER_LINE) as first:
+        block.fetcher.step()
+        with code.loop(_WORDS_PER_LINE, step) as word:
+            yield first + word
+
+
 def _multiply_vectors(
     code: Code, isa: InstructionSet, block: _Block, shape: tuple[int, int], outputs: _Outputs
 ) -> None:
@@ -127,7 +143,7 @@ def _multiply_vectors(
     rows = [block.rows + row * block.stride for row in range(size)]
     for row in range(size):
         outputs.prefetch(row)
-    with code.loop(block.row_lines * _WORDS_PER_LINE, unrolled) as first:
+    for first in _words(code, block, unrolled):
         for at in range(0, 2 * lanes * unrolled, LINE):
             (block.later_weights + first * (2 * lanes) + at).prefetch(level=2)
         for word in (first + step for step in range(0, unrolled, together)):
@@ -170,6 +186,7 @@ def _multiply_tiles(
         for register in range(2 * len(halves)):
             unit.zero(register)
         with code.loop(block.row_lines) as line:
+            block.fetcher.step()
             weights = block.weights + line * (2 * TILE_BYTES)
             for half in halves:
                 rows = block.rows + half * TILE_ROWS * block.stride + line * LINE

@@ -279,7 +279,7 @@ def _summing_loop(code: Code, count: Value, step: int, totals: list[Variable]) -
             yield edge
         return
     lanes = totals[0].value.lanes
-    kept = code.memory(8 * lanes * len(totals))
+    kept = code.memory(8 * lanes * len(totals), stays_in_memory=True)
     with code.loop(count, _BLOCK_EDGES) as start:
         with code.loop((count - start).at_most(_BLOCK_EDGES), step) as offset:
             yield start + offset
