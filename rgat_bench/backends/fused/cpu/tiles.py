@@ -42,6 +42,7 @@ AGGREGATORS = {
 }
 """Gives the number by which this code knows each aggregator that it computes."""
 
+_PAGE_BYTES = 4096
 _Mix, _AddProjected, _Multiply = map(arguments_of, (mix, add_projected, multiply))
 
 
@@ -107,7 +108,8 @@ def _want_rows(bound: Any, scratch: Any, targets: int, sources: int) -> None:
         wanted[place] = scratch.source_rows.addresses[place - targets]
     for place in range(count):
         touch(wanted[place])
-        touch(wanted[place] + row_bytes - 1)
+        last_page = (wanted[place] + row_bytes - 1) & -_PAGE_BYTES
+        touch(max(wanted[place], last_page))
 
 
 @compiled

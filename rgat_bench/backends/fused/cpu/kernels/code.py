@@ -60,6 +60,9 @@ class Value:
     def __getitem__(self, lane: int) -> "Value":
         return self.derive(self.builder.extract_element(self.ir, I32(lane)))
 
+    def with_lane(self, lane: int, value: "Value") -> "Value":
+        return self.derive(self.builder.insert_element(self.ir, value.ir, I32(lane)))
+
     def derive(self, value: Any) -> "Value":
         return Value(self.builder, value)
 

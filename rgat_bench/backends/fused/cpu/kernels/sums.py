@@ -182,12 +182,19 @@ def _mix_integers(
                 peak.value = peak.value.at_least(magnitude(short))
                 (head.unscaled + 2 * column + 4 * isa.lanes * part).store(short)
 
+    # The heads' divisions are made together, since each would be waited for.
+    peaks = code.constant(0, I16, HEAD_GROUP)
+    for number, peak in enumerate(largest):
+        peaks = peaks.with_lane(number, peak.value.largest())
+    peaks = peaks.to(F32).at_least(128)
+    fractions = (peaks.like(127 * 32768) / peaks).to(I16)
     units = (shifts.like(1) << shifts).to(F32) / factor
-    for number, (head, peak) in enumerate(zip(heads, largest, strict=True)):
-        peak_value = peak.value.largest().to(F32).at_least(128)
-        fraction = (peak_value.like(127 * 32768) / peak_value).to(I16)
-        head.scale.store(units[number] * 32768 / fraction.to(F32))
-        _write_bytes(code, isa, per_word, head, padded(width), fraction)
+    scales = units * 32768 / fractions.to(F32)
+    for number, head in enumerate(heads):
+        head.scale.store(scales[number])
+    with code.loop(padded(width), per_word * isa.lanes) as column:
+        for number, head in enumerate(heads):
+            _write_bytes(isa, per_word, head, column, fractions[number])
 
 
 def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
@@ -204,16 +211,15 @@ def _byte_factor(code: Code, edges: _Edges) -> tuple[Value, Value]:
 
 
 def _write_bytes(
-    code: Code, isa: InstructionSet, per_word: int, head: _Head, width: Value, fraction: Value
+    isa: InstructionSet, per_word: int, head: _Head, column: Value, fraction: Value
 ) -> None:
-    with code.loop(width, per_word * isa.lanes) as column:
-        shorts = (
-            (head.unscaled + 2 * column + 4 * isa.lanes * part).load(I16, 2 * isa.lanes)
-            for part in range(per_word // 2)
-        )
-        scaled = [times_fraction(isa, values, fraction) for values in shorts]
-        values = narrow(isa, *scaled) if per_word == 4 else scaled[0].to(I8)
-        (head.row + column).store(values ^ -128 if isa.operand == "uint8" else values)
+    shorts = (
+        (head.unscaled + 2 * column + 4 * isa.lanes * part).load(I16, 2 * isa.lanes)
+        for part in range(per_word // 2)
+    )
+    scaled = [times_fraction(isa, values, fraction) for values in shorts]
+    values = narrow(isa, *scaled) if per_word == 4 else scaled[0].to(I8)
+    (head.row + column).store(values ^ -128 if isa.operand == "uint8" else values)
 
 
 def _pack_weights(
