@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -120,8 +120,13 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
         text += " (required)"
     elif field.default is not None:
         text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
-    choices = choices_of(field) + ["N"] * (name == "workers")
+    if (choices := choices_of(field)) and _takes_a_number(field.annotation):
+        choices.append("N")
     return {
         "help": text,
         "metavar": "|".join(dict.fromkeys(choices)) or name.rpartition("_")[2].upper(),
     }
+
+
+def _takes_a_number(kind: object) -> bool:
+    return kind is int or any(map(_takes_a_number, get_args(kind)))

@@ -32,7 +32,7 @@ NOT_RUN = {
     r"rgat-bench split": "it needs IGBH-full's papers, as test_split.py gives it",
     r"ray start": "it needs several machines; test_scaling.py has two nodes on loopback",
     r"source poplar_sdk|.*--backend poptorch": "it needs Graphcore's SDK",
-    r".*--workers 8 --shard-features": "it needs GPUs; test_cuda_shards.py has two workers",
+    r".*--workers \w+ --shard-features": "it needs GPUs; test_cuda_shards.py has two workers",
     r"python tools/accuracy_igbh": "it is MLCommons' script, which test_submit.py runs",
 }
 OF_OTHER_MACHINES = {"/data/": "", "--disk /data": "--disk .", "HEAD:6379": "local"}
