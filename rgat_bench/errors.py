@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MAX_QUOTED = 80
+
 
 class InputError(Exception):
     """A setting or file cannot be used. Nothing has been run."""
@@ -23,6 +25,11 @@ def explained(error: BaseException) -> InputError | RunError:
         return error
     place = traceback.extract_tb(error.__traceback__)[-1]
     return RunError(f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
+
+
+def quoted(text: object) -> str:
+    """Quotes a sender's text in a message, which must stay short whatever was sent."""
+    return ascii(text)[:_MAX_QUOTED]
 
 
 @contextmanager

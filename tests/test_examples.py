@@ -40,8 +40,13 @@ def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
 
 
 @pytest.mark.slow
-def test_a_recommenders_files_give_its_own_top_ten(shared):
+def test_a_recommender_gets_pygs_recall_and_its_own_top_ten_in_a_file_and_a_server(shared):
     command = [sys.executable, ROOT / "examples" / "dblp_recommender.py", shared / "data" / "dblp"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert int(re.search(r"ranks (\d+)%", printed)[1]) > 60
-    assert "for 4057 of 4057 authors" in printed
+    theirs = float(re.search(r"recall at ten is (\S+)", printed)[1])
+    assert theirs > 20 * 10 / 14_328  # twenty times what chance gives
+    assert float(re.search(r"recall=([\d.]+)", printed)[1]) == pytest.approx(theirs, abs=1e-6)
+    assert "has 40570 rows, such as {'source': 'author-0', 'rank': 1, 'target': 'paper-" in printed
+    differences = list(map(float, re.findall(r"plain PyG's by (\S+)", printed)))
+    assert len(differences) == 2
+    assert max(differences) < 1e-4

@@ -4,7 +4,6 @@ import os
 from contextlib import closing
 from typing import Any
 
-import numpy as np
 import torch
 
 from rgat_bench.analysis.bench_result import Ceilings, LoadCurve
@@ -12,6 +11,7 @@ from rgat_bench.backends.registry import HTTP_BACKEND
 from rgat_bench.engine.choice import config_for
 from rgat_bench.engine.inputs import Inputs, open_inputs
 from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.load_sweep import LoadSweep
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.host.devices import choose_device, hide_other_gpus
@@ -41,7 +41,7 @@ def measure_ceilings(
     else:
         inputs = open_inputs(settings)
         dataset = inputs.dataset
-        outputs = inputs.model.shape.classes
+        outputs = Scoring.of(dataset, inputs.outputs).outputs
         model = model_facts(settings.model, inputs.model)
         work = {size: _work_in_batches_of(size, inputs, settings) for size in batches}
     torch.set_num_threads(config.threads)
@@ -61,7 +61,7 @@ def measure_ceilings(
 
 
 def _work_in_batches_of(size: int, inputs: Inputs, settings: EngineSettings) -> Work:
-    batches = np.resize(inputs.dataset.task.query_nodes, (-(-SAMPLES_KEPT // size), size))
+    batches = inputs.dataset.task.in_batches(-(-SAMPLES_KEPT // size), size)
     return needed_work(inputs, settings.sampling, list(batches))
 
 

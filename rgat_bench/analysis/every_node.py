@@ -25,10 +25,14 @@ from rgat_bench.runtime.settings import RunSettings
 
 
 def measure_every_node(options: dict[str, Any], rounds: int) -> EveryNode | None:
-    """Returns None unless the model is a user's module that keeps every edge."""
+    """Returns None unless the model is a user's module for nodes that keeps every edge."""
     settings = RunSettings.of(options).for_engine().model_copy(update={"prefers_workers": False})
     choices = resolve(settings, owns_process=True)
-    if not isinstance(choices.model, Plan) or choices.model.drops_edges:
+    if (
+        not isinstance(choices.model, Plan)
+        or choices.model.drops_edges
+        or choices.dataset.task.wanted
+    ):
         return None
     try:
         passes = _own_passes(choices, choices.model)

@@ -78,6 +78,8 @@ class VerifyResult(Record):
 
     def describe_worst(self) -> str:
         case = max(self.cases, key=lambda case: (not case.passed, case.largest_error))
+        if not (case.worst or case.problem):
+            return f"The worst batch is '{case.name}', with an error of {case.largest_error:.2g}"
         if not (worst := case.worst):
             return f"In the batch '{case.name}', {case.problem}"
         classes = (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rgat_bench.analysis.verify_result import CaseResult, VerifyResult, WorstSample
+from rgat_bench.analysis.verifying_links import link_cases
 from rgat_bench.backends.base import Backend, Workload
 from rgat_bench.backends.registry import HTTP_BACKEND
 from rgat_bench.engine.checking.comparing import (
@@ -37,9 +38,11 @@ from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.graph.formats import TOLERANCES
 from rgat_bench.graph.scoring import Kind
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.telling import telling_seeds
 from rgat_bench.graph.topology import Graph
 from rgat_bench.host.hardware import describe_system
+from rgat_bench.models.base import Model
 from rgat_bench.records.progress import log, timed_progress
 from rgat_bench.sampling.sampler import NeighbourSampler
 
@@ -108,23 +111,52 @@ def verify_engine(
     """Runs in a process of its own. What opening would refuse becomes a failed case."""
     if settings.backend.backend == HTTP_BACKEND and not (settings.has_weights or settings.is_demo):
         raise InputError("to verify an endpoint, give the model that it serves, as to `serve`")
+    if settings.backend.backend == HTTP_BACKEND and settings.asks_for_links:
+        raise InputError("an endpoint's links can be scored by --accuracy, but not verified")
     with closing(Engine(resolve(settings, owns_process=True), is_checked=False)) as engine:
-        return engine.call(_verify_backend, tolerance, only_full_batch)
+        return engine.call(_verify_task, tolerance, only_full_batch)
+
+
+def _verify_task(
+    local: LocalBackend, tolerance: float | None, only_full_batch: bool
+) -> VerifyResult:
+    """For links it checks each end's encoder, and then their scores."""
+    choices = local.choices
+    task = choices.dataset.task
+    if not task.wanted:
+        model = open_inputs(choices.given).model  # the backend may have freed the run's own
+        kind = choices.scoring().kind
+        return _verify_backend(local, model, task.query_nodes, kind, tolerance, only_full_batch)
+    cases = []
+    for node_type, encoder in local.links.encoders.items():
+        own = encoder.local
+        nodes = evenly_spaced(own.choices.node_count, _MAX_CANDIDATES)
+        result = _verify_backend(
+            own, own.choices.model, nodes, "regression", tolerance, only_full_batch
+        )
+        cases += [
+            case.model_copy(update={"name": f"{node_type}: {case.name}"}) for case in result.cases
+        ]
+    cases = cases if choices.links.decoder else []  # such a module's rows are only stand-ins
+    return result.model_copy(update={"cases": [*cases, *link_cases(local, result.tolerance)]})
 
 
 def _verify_backend(
-    local: LocalBackend, given_tolerance: float | None, only_full_batch: bool
+    local: LocalBackend,
+    model: Model,
+    samples: np.ndarray,
+    kind: Kind,
+    given_tolerance: float | None,
+    only_full_batch: bool,
 ) -> VerifyResult:
     choices = local.choices
     workload = local.workload
     backend = local.backend
     dataset = choices.dataset
-    kind = choices.scoring().kind
     tolerance = given_tolerance or tolerance_for(choices)
     own_tolerance = given_tolerance or TOLERANCES[workload.dtype]
-    model = open_inputs(choices.given).model  # the backend may have freed the run's own
     plain = model.as_oracle(dataset)
-    trial = _Trial(backend, workload, dataset.task.query_nodes, kind, only_full_batch)
+    trial = _Trial(backend, workload, samples, kind, only_full_batch)
     outcome = trial.run(thorough_oracle(plain, dataset), tolerance)
     if model.weights_digest and not outcome.passed:
         # A module's own rounding may exceed the tolerance, and its own answer is right too.

@@ -12,6 +12,7 @@ from rgat_bench.backends.capabilities import BackendConfig
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import DTYPES, FeatureTable
+from rgat_bench.graph.links import Wanted
 from rgat_bench.graph.topology import Ranking
 from rgat_bench.models.base import Model
 from rgat_bench.records.results import Optimisation
@@ -81,6 +82,8 @@ class Batch:
     """
     after_step: Callable[[float], None] | None = None
     """A pass tells this the share that is done. It raises if the caller has gone."""
+    wanted: Wanted | None = None
+    """Asks about links. The engine answers that itself, from a backend's rows for their nodes."""
 
 
 class NotHereError(Exception):

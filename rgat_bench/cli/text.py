@@ -44,7 +44,8 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     data = f"store {args['store']}" if args["store"] else f"{args['dataset']}{place}"
     yield "Dataset", demo if result.demo else data
     if (graph := result.graph) and graph.is_users:
-        yield "", f"{graph}; {result.sample_count:,} {graph.node_type} samples"
+        samples = graph.sample_name or f"{graph.node_type} samples"
+        yield "", f"{graph}; {result.sample_count:,} {samples}"
     if result.model and result.model.digest:
         yield "Model", str(result.model)
     if result.fallback_reason:

@@ -1,24 +1,30 @@
 """Opens the dataset that the settings name: a shared store, IGBH, a reader's graph or a user's."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
+from rgat_bench.datasets.link_tasks import link_task, relation_in
 from rgat_bench.datasets.registry import (
     DATASET_NAMES,
     GRAPHBOLT,
     PYG_FILE,
     READERS,
     DataSettings,
+    LinkSettings,
+    RecommendingSettings,
     dataset_at,
 )
-from rgat_bench.datasets.selection import Selection
+from rgat_bench.datasets.selection import Selection, SeveralTypesError
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT, Preparation
 from rgat_bench.graph.stores.shared import SharedDataset
+from rgat_bench.graph.topology import Relation
 from rgat_bench.options.imports import load_callable
 from rgat_bench.options.pickling import PickledOption
 
@@ -71,6 +77,42 @@ def open_dataset(
     selection = _selection(settings, likely_classes if is_users else None)
     dataset = _read(name, path, preparation, selection)
     dataset.is_users = is_users
+    return dataset
+
+
+def open_for_links(
+    settings: DataSettings,
+    named: tuple[str, ...] | None,
+    open_data: Callable[[DataSettings], Dataset],
+) -> tuple[Dataset, Relation]:
+    """The task's node type is then the relation's source, unless the dataset prescribes one."""
+
+    def of_type(node_type: str) -> Dataset:
+        return open_data(settings.model_copy(update={"node_type": node_type}))
+
+    try:
+        dataset = open_data(settings)
+    except SeveralTypesError as error:
+        dataset = of_type(error.types[0]) if error.types else open_data(settings)
+    relation = relation_in(dataset, named)
+    if dataset.task.node_type != relation.source and not (settings.store or dataset.is_igbh):
+        dataset = of_type(relation.source)
+    return dataset, relation
+
+
+def open_with_task(
+    settings: DataSettings,
+    links: LinkSettings,
+    recommending: RecommendingSettings,
+    likely_classes: int | None = None,
+    self_loops: bool | None = None,
+) -> Dataset:
+    """Is for a caller that has no model, so only the options can say that the task is links."""
+    open_data = partial(open_dataset, likely_classes=likely_classes, self_loops=self_loops)
+    if links.link is None and not recommending.recommend:
+        return open_data(settings)
+    dataset, relation = open_for_links(settings, links.link, open_data)
+    dataset.task = link_task(dataset, relation, recommending)
     return dataset
 
 

@@ -21,6 +21,7 @@ from rgat_bench.datasets.pyg_objects import (
     outline_of,
     require_sound,
     stores_of,
+    stores_with_pairs,
 )
 from rgat_bench.datasets.selection import SelectedTask, Selection, selected_type
 from rgat_bench.errors import InputError
@@ -34,6 +35,7 @@ from rgat_bench.graph.features import (
     differs_from_fp32,
     row_bytes,
 )
+from rgat_bench.graph.links import PAIRS
 from rgat_bench.graph.prepared_dataset import Preparation, PreparedDataset, origin_of
 from rgat_bench.graph.source import EDGE_DATA, MATRIX, GraphForm, MatrixForm
 from rgat_bench.graph.stores.parts import EdgeSource, FeatureSource, pieces_of, with_self_loops
@@ -74,7 +76,7 @@ class PygTask(SelectedTask):
 
 
 class PygDataset(PreparedDataset):
-    task: PygTask
+    task: SelectedTask
 
     def __init__(
         self,
@@ -131,6 +133,28 @@ class PygDataset(PreparedDataset):
 
     def node_attribute(self, node_type: str, name: str) -> Any:
         return self._nodes[node_type].get(name)
+
+    def relations_with_pairs(self) -> list[Relation]:
+        return list(stores_with_pairs(self._data))
+
+    def given_pairs(self, relation: Relation) -> tuple[np.ndarray, np.ndarray | None]:
+        store = stores_with_pairs(self._data)[relation]
+        where = self._where(relation)
+        if PAIRS not in store:  # `RandomLinkSplit` has split the labels
+            signs = [sign for sign in ("pos", "neg") if f"{sign}_{PAIRS}" in store]
+            parts = [
+                self._checked_ends(relation, store[f"{s}_{PAIRS}"], f"{s}_{PAIRS}") for s in signs
+            ]
+            labels = np.repeat([sign == "pos" for sign in signs], [p.shape[1] for p in parts])
+            return np.hstack(parts), labels.astype(np.int64)
+        pairs = self._checked_ends(relation, store[PAIRS], PAIRS)
+        if (given := store.get("edge_label")) is None:
+            return pairs, None
+        if not has_rows(given, pairs.shape[1]):
+            raise InputError(
+                f"{where} needs an edge_label for each of its {pairs.shape[1]:,} pairs"
+            )
+        return pairs, as_array(given)
 
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         return {
@@ -206,7 +230,7 @@ class PygDataset(PreparedDataset):
         """Hashes every edge and feature as it was given, with the samples and their labels."""
         tables = [source.table for source in self._feature_sources.values()]
         task = self.task
-        arrays = [task.query_nodes, task.labels_of(task.query_nodes), *self._edge_arrays.values()]
+        arrays = [task.samples, task.labels_of(task.query_nodes), *self._edge_arrays.values()]
         arrays += [values for attribute, values in self.attributes.items() if attribute.is_of_edges]
         if task.label_fault and has_rows(labels := task.given_labels(), len(task.labels)):
             arrays.append(np.asarray(labels)[task.query_nodes])  # they are not classes
@@ -229,18 +253,21 @@ class PygDataset(PreparedDataset):
         return f"{self._name}'s relation {tuple(relation)}" if is_typed else self._name
 
     def _checked_edges(self, relation: Relation) -> np.ndarray:
-        where = self._where(relation)
         given = self._edges[relation].get("edge_index")
         if not self._has_edge_index and relation in self._matrices:
             given = self._matrices[relation].edges
+        return self._checked_ends(relation, given, "edge_index")
+
+    def _checked_ends(self, relation: Relation, given: Any, name: str) -> np.ndarray:
+        where = self._where(relation)
         is_dense = getattr(given, "layout", torch.strided) == torch.strided
         edges = as_array(given if is_dense else None)
         if edges.ndim != 2 or len(edges) != 2 or (edges.dtype.kind not in "iu" and edges.size):
-            raise InputError(f"{where} needs an edge_index of integers with shape (2, edges)")
+            raise InputError(f"{where} needs an {name} of integers with shape (2, edges)")
         for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
             if node_type not in self._counts:
                 raise InputError(f"{where} needs `x` or `num_nodes` for the type {node_type}")
-            check_range(ids, self._counts[node_type], f"{where}, in its edge_index,", node_type)
+            check_range(ids, self._counts[node_type], f"{where}, in its {name},", node_type)
         return np.ascontiguousarray(edges, np.int64)
 
     def _features_of(self, node_type: str) -> FeatureSource:

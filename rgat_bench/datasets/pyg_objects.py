@@ -10,6 +10,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import N_KEYS
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.links import PAIRS
 from rgat_bench.graph.source import MATRIX
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
 
@@ -45,9 +46,14 @@ def stores_of(data: Data | HeteroData) -> tuple[dict[str, Any], dict[Relation, A
     edges = {
         Relation(*key): store
         for key, store in data.edge_items()
-        if any(not name.startswith("edge_label") for name in store)
+        if any("edge_label" not in name for name in store)
     }
     return nodes, edges
+
+
+def stores_with_pairs(data: Data | HeteroData) -> dict[Relation, Any]:
+    stores = [(ONLY_RELATION, data.stores[0])] if isinstance(data, Data) else data.edge_items()
+    return {Relation(*key): each for key, each in stores if {PAIRS, f"pos_{PAIRS}"} & {*each}}
 
 
 def outline_of(data: Data | HeteroData) -> Data | HeteroData:

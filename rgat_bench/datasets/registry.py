@@ -1,5 +1,6 @@
 """Lists the readers and the options that name a dataset. Only the one wanted is imported."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,14 @@ from pydantic import BeforeValidator
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import Dtype
 from rgat_bench.options.pickling import NAMED_IN_JSON, NameOrObject, PickledOption
-from rgat_bench.options.settings import Listed, Metric, Settings, option
+from rgat_bench.options.settings import (
+    BatchSize,
+    Listed,
+    Metric,
+    Settings,
+    option,
+    option_or_switch,
+)
 
 DEFAULT_DATASET = "igbh-dgl-tiny"
 PYG_FILE, GRAPHBOLT = "pyg", "graphbolt"
@@ -40,6 +48,64 @@ def _nodes(given: object) -> object:
 
 
 _Nodes = Annotated[Path | str | PickledOption, BeforeValidator(_nodes), NAMED_IN_JSON]
+
+
+def _file_or_object(given: object) -> object:
+    return Path(value) if isinstance(value := PickledOption.of(given), str) else value
+
+
+def _relation(given: object) -> object:
+    """`True`, or the flag alone, asks for the default relation."""
+    if given is True or given == "":
+        return ()
+    return tuple(re.split(r"\s*,\s*", given)) if isinstance(given, str) else given
+
+
+def _by_type(given: object) -> object:
+    """Reads `key`, `user=user_id,tag=`, or both together."""
+    if not isinstance(given, str):
+        return given
+    pairs = (item.rpartition("=") for item in given.split(","))
+    return {node_type.strip(): name.strip() or None for node_type, _, name in pairs}
+
+
+FileOrObject = Annotated[Path | PickledOption, BeforeValidator(_file_or_object), NAMED_IN_JSON]
+EVERY_TYPE = ""
+IdAttributes = dict[str, str | None]
+"""Names each type's attribute. None means the nodes' numbers, and `EVERY_TYPE` is the default."""
+
+
+class IdSettings(Settings):
+    heading = "dataset"
+
+    id_attribute: Annotated[IdAttributes, BeforeValidator(_by_type)] | None = option(
+        None,
+        "the attribute of the nodes that holds your own ids, or one for each type, as in "
+        "user=user_id,tag= (an empty name means the nodes' numbers)",
+    )
+
+
+class LinkSettings(Settings):
+    heading = "links"
+
+    link: Annotated[tuple[str, ...], BeforeValidator(_relation)] | None = option_or_switch(
+        "score the links of this relation, such as user,rates,item or rates (default: the only one "
+        "with an edge_label_index, or the only one)"
+    )
+
+
+class RecommendingSettings(Settings):
+    heading = "links"
+
+    recommend: BatchSize | None = option(None, "find this many best targets for each source")
+    candidates: FileOrObject | None = option(
+        None, "the targets that may be recommended: ids or a mask, in a .npy or .pt file"
+    )
+    include_known: bool = option(False, "also recommend a source's present neighbours, and itself")
+
+    def require_a_number(self) -> None:
+        if not self.recommend:
+            self.refuse(["candidates", "include_known"], "anything but --recommend")
 
 
 class LabelSettings(Settings):

@@ -33,6 +33,14 @@ class SeveralFeaturesError(InputError):
         self.choices = choices if len(choices) <= MAX_CHOICES else ()
 
 
+class SeveralTypesError(InputError):
+    """Nothing in the graph says which of these node types the task is about."""
+
+    def __init__(self, message: str, types: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.types = types
+
+
 class Selection(NamedTuple):
     node_type: str | None = None
     nodes: Any = None
@@ -53,9 +61,10 @@ def selected_type(
             raise InputError(f"{name} has {count:,} nodes of the type {node_type}")
     candidates = [selection.node_type] if selection.node_type else list(labelled or counts)
     if len(candidates) != 1:
-        raise InputError(
+        raise SeveralTypesError(
             f"{name} has labels on {len(labelled)} of its node types, so choose one with "
-            f"--node-type: {', '.join(candidates)}"
+            f"--node-type: {', '.join(candidates)}",
+            [each for each in candidates if counts[each]],
         )
     (chosen,) = candidates
     if chosen not in counts:

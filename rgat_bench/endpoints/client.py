@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat
 from rgat_bench.endpoints import protocol
 from rgat_bench.endpoints.client_load import ClientLoad
 from rgat_bench.errors import InputError, RunError
+from rgat_bench.graph.links import BestTargets, PairScores, Wanted
 from rgat_bench.options.settings import Settings, option
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 _OK = 200
 _UNAUTHORISED = 401
 _MAX_QUOTED = 300
-_USUAL_INPUT = {"name": protocol.IDS, "datatype": "INT64", "shape": [-1]}
 
 
 class HttpOptions(Settings):
@@ -48,11 +48,19 @@ def check_url(given: str | None) -> None:
 class EndpointClient:
     """It follows no redirect, uses no proxy, and never tries a request again."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], wanted: Wanted | None = None) -> None:
         """Takes the values of `HttpOptions`, and asks the endpoint for a first answer."""
         import urllib3
 
         self._url = options["url"]
+        self._takes_pairs = isinstance(wanted, PairScores)
+        self._other_inputs = _inputs_for(wanted) if isinstance(wanted, BestTargets) else {}
+        self._usual_output = protocol.TARGETS if self._other_inputs else protocol.OUTPUT
+        usual = {
+            "name": protocol.PAIRS if self._takes_pairs else protocol.IDS,
+            "datatype": "INT64",
+            "shape": [-1],
+        }
         self.concurrency = options["connections"]
         self._pool = urllib3.connection_from_url(
             self._url, maxsize=self.concurrency, timeout=options["timeout"], retries=False
@@ -69,10 +77,10 @@ class EndpointClient:
             self._server, model = (self._metadata(path) for path in (root, self._model_path))
             self._wants_binary = protocol.BINARY_EXTENSION in (self._server.get("extensions") or ())
             # KServe and MLServer list no tensors unless the model's author has described them.
-            self._input = _tensor(model.get("inputs") or [_USUAL_INPUT], protocol.IDS, "input")
+            self._input = _tensor(model.get("inputs") or [usual], str(usual["name"]), "input")
             listed = model.get("outputs")
             self._output_name = (
-                _tensor(listed, protocol.OUTPUT, "output")["name"] if listed else None
+                _tensor(listed, self._usual_output, "output")["name"] if listed else None
             )
             self._id_type = protocol.DATATYPES[self._input["datatype"]]
             self._id_shape = (-1, *[1] * (len(self._input["shape"]) - 1))
@@ -81,7 +89,7 @@ class EndpointClient:
                     f"{self._url} takes ids as {self._input['datatype']}, and a run sends the "
                     "nodes' numbers; serve it without --id-attribute"
                 )
-            first = self.predict(np.zeros(1, np.int64))
+            first = self.predict(np.zeros((1, 2) if self._takes_pairs else 1, np.int64))
         except RunError as error:
             raise InputError(str(error)) from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -92,9 +100,13 @@ class EndpointClient:
         """The width of the endpoint's logits. It is None if the endpoint gives classes."""
 
     def predict(self, seeds: np.ndarray) -> np.ndarray:
-        ids = seeds.astype(self._id_type).reshape(self._id_shape)
+        ids = (seeds.T if self._takes_pairs else seeds.reshape(self._id_shape)).astype(
+            self._id_type
+        )
         name = self._output_name
-        body = protocol.write_request(self._input["name"], ids, name, self._wants_binary)
+        body = protocol.write_request(
+            {self._input["name"]: ids} | self._other_inputs, name, self._wants_binary
+        )
         start = time.monotonic()
         response = self._send("POST", f"{self._model_path}/infer", body)
         self._load.add_request(len(seeds), time.monotonic() - start)
@@ -104,11 +116,11 @@ class EndpointClient:
             )
             if not name:
                 listed = [{"name": each} for each in tensors]
-                name = _tensor(listed, protocol.OUTPUT, "output")["name"]
+                name = _tensor(listed, self._usual_output, "output")["name"]
             output = tensors[name]
         except (InputError, KeyError) as error:
             raise RunError(f"{self._url} gave an answer that cannot be read: {error}") from None
-        if output.dtype.kind != "f":
+        if output.dtype.kind != "f" and not self._other_inputs:
             return output.reshape(-1)
         return output[:, None] if output.ndim == 1 else output
 
@@ -137,6 +149,15 @@ class EndpointClient:
             hint = f"; set {protocol.TOKEN_VARIABLE}" if response.status == _UNAUTHORISED else ""
             raise RunError(f"{self._url} answered {path} with {response.status}: {text}{hint}")
         return response
+
+
+def _inputs_for(wanted: BestTargets) -> dict[str, np.ndarray]:
+    inputs = {protocol.K: np.array([wanted.k])}
+    if wanted.include_known:
+        inputs[protocol.INCLUDE_KNOWN] = np.array([True])
+    if wanted.candidates is not None:
+        inputs[protocol.CANDIDATES] = wanted.candidates
+    return inputs
 
 
 def _tensor(listed: list[dict[str, Any]], usual: str, what: str) -> dict[str, Any]:

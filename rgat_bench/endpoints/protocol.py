@@ -6,7 +6,7 @@ gives its length.
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
@@ -14,13 +14,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from rgat_bench.errors import InputError
+from rgat_bench.errors import InputError, quoted
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 BINARY_EXTENSION = "binary_tensor_data"
 TOKEN_VARIABLE = "RGAT_BENCH_TOKEN"
 IDS = "ids"
-OUTPUT = "output"
+PAIRS, K, CANDIDATES, INCLUDE_KNOWN = "pairs", "k", "candidates", "include_known"
+OUTPUT, TARGETS = "output", "targets"
 DEFAULT_NAME = "model"
 TEXT = "BYTES"
 DATATYPES = {
@@ -38,7 +39,7 @@ _JSON_TYPES: dict[str, set[type]] = {
     "f": {int, float},
     "O": {str},
 }
-_LENGTH_BYTES, _MAX_QUOTED = 4, 80
+_LENGTH_BYTES = 4
 _MAX_DIMENSIONS, _MAX_TENSORS = 8, 4096
 # Parsed, each of these takes dozens of times its one byte, so they are counted first.
 _MAX_MARKS = {b"{": 4 * _MAX_TENSORS, b":": 16 * _MAX_TENSORS, b"[": 1 << 18}
@@ -102,6 +103,13 @@ class InferRequest(NamedTuple):
     id: str | None
     inputs: dict[str, np.ndarray]
     wants_binary: bool
+    outputs: dict[str, bool]
+    """Names the outputs that it asks for, if not all, and says of each whether it is binary."""
+
+    def require_among(self, outputs: Collection[str]) -> None:
+        for name in self.outputs:
+            if name not in outputs:
+                raise InputError(f"there is no output {quoted(name)}, only {', '.join(outputs)}")
 
 
 class Body(NamedTuple):
@@ -131,12 +139,11 @@ def read_request(body: bytes, json_length: str | None) -> InferRequest:
     for part in (request, *request.inputs, *(request.outputs or ())):
         _require_known_keys(part)
     wants_binary = bool(request.parameters and request.parameters.binary_data_output)
+    outputs = {}
     for wanted in request.outputs or ():
-        if wanted.name != OUTPUT:
-            raise InputError(f"there is no output {quoted(wanted.name)}, only {OUTPUT}")
-        if given := wanted.parameters:
-            wants_binary = wants_binary if given.binary_data is None else given.binary_data
-    return InferRequest(request.id, tensors, wants_binary)
+        is_binary = wanted.parameters.binary_data if wanted.parameters else None
+        outputs[wanted.name] = wants_binary if is_binary is None else is_binary
+    return InferRequest(request.id, tensors, wants_binary, outputs)
 
 
 def _require_few_marks(text: bytes) -> None:
@@ -164,10 +171,13 @@ def read_response(body: bytes, json_length: str | None) -> dict[str, np.ndarray]
     return _read(_Response, "outputs", body, json_length)[1]
 
 
-def write_request(name: str, values: np.ndarray, output: str | None, wants_binary: bool) -> Body:
+def write_request(inputs: Mapping[str, np.ndarray], output: str | None, wants_binary: bool) -> Body:
     """Without the name of an output, it asks for all that the model has."""
     request: dict[str, Any] = {
-        "inputs": [_described(name, values) | {"data": values.ravel().tolist()}]
+        "inputs": [
+            _described(name, values) | {"data": values.ravel().tolist()}
+            for name, values in inputs.items()
+        ]
     }
     if output:
         binary = {"parameters": {"binary_data": True}} if wants_binary else {}
@@ -177,42 +187,65 @@ def write_request(name: str, values: np.ndarray, output: str | None, wants_binar
     return json_body(request)
 
 
-def write_response(model_name: str, request: InferRequest, rows: np.ndarray) -> Body | LongBody:
-    tensor = _described(OUTPUT, rows)
+def write_response(
+    model_name: str, request: InferRequest, outputs: Mapping[str, np.ndarray]
+) -> Body | LongBody:
     response: dict[str, Any] = {"model_name": model_name}
     if request.id is not None:
         response["id"] = request.id
-    values = rows.ravel()
-    is_long = rows.size > _PIECE_VALUES
-    pieces = (values[start : start + _PIECE_VALUES] for start in range(0, rows.size, _PIECE_VALUES))
-    if request.wants_binary:
-        tensor["parameters"] = {"binary_data_size": rows.nbytes}
-        text = to_json(response | {"outputs": [tensor]})
-        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
-        if not is_long:
-            return Body(text + rows.tobytes(), headers)
-        headers["Content-Length"] = str(len(text) + rows.nbytes)
-        return LongBody(chain([text], map(np.ndarray.tobytes, pieces)), headers)
-    if not np.isfinite(rows).all():
-        raise InputError("an output is not finite, which JSON cannot hold; ask for binary data")
-    body = json_body(
-        response | {"outputs": [tensor | {"data": [] if is_long else values.tolist()}]}
-    )
+    is_long = any(values.size > _PIECE_VALUES for values in outputs.values())
+    tensors, in_json, binary = [], [], []
+    for name, is_binary in (
+        request.outputs or dict.fromkeys(outputs, request.wants_binary)
+    ).items():
+        tensors.append(tensor := _described(name, outputs[name]))
+        values = outputs[name].ravel()
+        if is_binary:
+            binary.append(_as_binary(values))
+            tensor["parameters"] = {"binary_data_size": binary[-1].nbytes}
+        elif values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise InputError("an output is not finite, which JSON cannot hold; ask for binary data")
+        else:
+            in_json.append(values)
+            tensor["data"] = [] if is_long else values.tolist()
+    body = json_body(response | {"outputs": tensors})
+    text = _with_data(body.content, in_json) if is_long else [body.content]
+    if not binary:
+        return LongBody(iter(text), body.headers) if is_long else body
+    head = b"".join(text)
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
+    pieces = chain([head], (piece.tobytes() for values in binary for piece in _pieces_of(values)))
     if not is_long:
-        return body
-    opening, _, closing = body.content.rpartition(b"[]")
-    numbers = (to_json(piece.tolist())[1:-1] for piece in pieces)
-    lists = ((b"," if place else b"[") + text for place, text in enumerate(numbers))
-    return LongBody(chain([opening], lists, [b"]" + closing]), body.headers)
+        return Body(b"".join(pieces), headers)
+    headers["Content-Length"] = str(len(head) + sum(values.nbytes for values in binary))
+    return LongBody(pieces, headers)
+
+
+def _with_data(text: bytes, tensors: list[np.ndarray]) -> Iterator[bytes]:
+    """Fills the last empty lists of a response, which are these tensors' data."""
+    *openings, closing = text.rsplit(b'"data":[]', len(tensors))
+    for opening, values in zip(openings, tensors, strict=True):
+        yield opening + b'"data":['
+        for place, piece in enumerate(_pieces_of(values)):
+            yield b"," * bool(place) + to_json(piece.tolist())[1:-1]
+        yield b"]"
+    yield closing
+
+
+def _pieces_of(values: np.ndarray) -> Iterator[np.ndarray]:
+    return (values[start : start + _PIECE_VALUES] for start in range(0, len(values), _PIECE_VALUES))
+
+
+def _as_binary(values: np.ndarray) -> np.ndarray:
+    if values.dtype != object:
+        return values
+    texts = map(str.encode, values)
+    joined = b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
+    return np.frombuffer(joined, np.uint8)
 
 
 def json_body(value: Mapping[str, Any]) -> Body:
     return Body(to_json(value), {"Content-Type": "application/json"})
-
-
-def quoted(text: object) -> str:
-    """Quotes a sender's text in a message, which must stay short whatever was sent."""
-    return ascii(text)[:_MAX_QUOTED]
 
 
 def _described(name: str, values: np.ndarray) -> dict[str, Any]:

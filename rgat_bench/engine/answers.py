@@ -8,6 +8,7 @@ import torch
 from rgat_bench.backends.base import Output, Workload
 from rgat_bench.errors import RunError
 from rgat_bench.files.arrays import as_array
+from rgat_bench.graph.links import RANKED
 from rgat_bench.graph.scoring import Scoring
 
 _PIECE_ROWS = 8192
@@ -30,8 +31,15 @@ def on_the_host(output: Output) -> np.ndarray:
 def responses_of(
     output: Output, seeds: np.ndarray, scoring: Scoring, find_cause: FindCause
 ) -> np.ndarray:
-    """Checks an output, and returns the seeds' classes or, if the task takes them, the outputs."""
-    classes = classes_of(output, seeds, scoring.dataset.task.node_type, scoring.outputs, find_cause)
+    """Checks an output, and returns the seeds' classes or, if the task takes them, the outputs.
+
+    A recommendation's response is its targets.
+    """
+    if scoring.kind == "recommendations":
+        best = np.asarray(output)
+        return (best["target"] if best.dtype == RANKED else best).astype(np.int32)
+    name = scoring.dataset.task.sample_name
+    classes = classes_of(output, seeds, name, scoring.outputs, find_cause)
     has_only_classes = np.ndim(output) == 1
     if not scoring.takes_outputs or (has_only_classes and scoring.takes_classes):
         return classes

@@ -20,8 +20,9 @@ def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
             tags += piece.request.tags[piece.start : piece.start + len(piece.ids)]
         BATCH_NUMBER.set(number)
+        first = pieces[0].request
         with stream.timer:
-            output = pieces[0].request.backend.answer_batch(Batch(ids, is_measured=True))
+            output = first.backend.answer_batch(Batch(ids, is_measured=True, wanted=first.wanted))
         stream.receive(Answered(number, ids, tags, output))
     except BaseException as error:
         stream.end(error)
@@ -62,6 +63,7 @@ def _answer_alone(piece: Piece, here: Here) -> None:
     request = piece.request
     additions = (request.additions,) if request.additions else ()
     batch = Batch(piece.ids, None, additions, here != "never", here == "if brief")
+    batch.wanted = request.wanted
     try:
         rows = rows_of(request.backend.answer_batch(batch), piece.ids)
     except NotHereError:
@@ -77,7 +79,8 @@ def _joined(pieces: Sequence[Piece], here: Here) -> Batch:
     calls = np.arange(len(pieces)).repeat([len(piece.ids) for piece in pieces])
     additions = tuple(piece.request.additions for piece in pieces)
     additions = additions if any(additions) else ()
-    return Batch(ids, calls, additions, here != "never", here == "if brief")
+    wanted = pieces[0].request.wanted
+    return Batch(ids, calls, additions, here != "never", here == "if brief", wanted=wanted)
 
 
 def _split(rows: np.ndarray, pieces: Sequence[Piece]) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ import numpy as np
 from rgat_bench.backends.base import Batch
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.batches import rows_of
+from rgat_bench.engine.links.backend import LinkBackend
 from rgat_bench.engine.loading import load_store
 from rgat_bench.engine.local_backend import Description, LocalBackend
 from rgat_bench.engine.requests import Here, Job, Request, Stream
@@ -18,12 +19,16 @@ from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.engine.scheduler import Scheduler, closed_error, may_share_a_batch
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.engine.starting import Started, start_backend
+from rgat_bench.engine.workers.pool import WorkerPool
 from rgat_bench.errors import InputError
+from rgat_bench.graph.links import RANKED, BestTargets
 from rgat_bench.graph.versions import FeatureUpdate, GraphStore
 from rgat_bench.host.devices import is_gpu
 from rgat_bench.host.forks import this_process
 from rgat_bench.models.base import Model
 from rgat_bench.options.settings import EVERY_EDGE
+
+_LONG_BATCH_VALUES = 1 << 25  # the encoder's rows for one batch of links may have this many
 
 
 @dataclass
@@ -34,6 +39,7 @@ class _Process:
     background: Scheduler = field(default_factory=partial(Scheduler, "engine's background"))
     """Runs what is long, one job at a time: passes, updates, opening a backend, and closing."""
     backends: dict[str, Started] = field(default_factory=dict)
+    links: LinkBackend | WorkerPool | None = None
     is_forked: bool = False
 
 
@@ -49,10 +55,10 @@ class Engine:
         """Loads the graph, unless workers hold it, and starts the backend for the task's type."""
         self.stopwatch = Stopwatch()
         self._store = None if choices.has_workers else load_store(choices)
+        self._is_checked = is_checked
         self.choices, backend = start_backend(choices, self.stopwatch, self._store, is_checked)
         self.node_type = self.choices.model.schema.seed_type
         self.max_batchsize = self.choices.config.max_batchsize
-        self.concurrency = backend.concurrency
         self.workers = backend.worker_count
         """This many batches are computed in parallel, each at full speed."""
         self.is_closed = False
@@ -61,6 +67,12 @@ class Engine:
         """Has every node's outputs on the current version, for a type that keeps them."""
         process = _Process(backends={self.node_type: backend})
         self._processes = {this_process(): process}
+        try:
+            task_backend = self._opened_links(process) if choices.dataset.task.wanted else backend
+        except BaseException:
+            _stop(process)
+            raise
+        self.concurrency = task_backend.concurrency
         if choices.owns_process:
             process.batches.start_threads(self.concurrency - 1)
             return
@@ -116,8 +128,9 @@ class Engine:
 
         def prepare_and_commit() -> None:
             self.store.finish_commit()
-            for choices in self._choices.values():
-                choices.model.require_rows(node_type, rows)
+            opened = (choices.model for choices in self._choices.values())
+            for model in (*opened, *self.choices.inputs.encoders):
+                model.require_rows(node_type, rows)
             update = self.store.prepare(node_type, ids, rows)
             process.batches.run_job(Job(partial(self._commit, process, update)))
 
@@ -164,7 +177,7 @@ class Engine:
 
     def find_cause(self, ids: np.ndarray) -> str | None:
         """Says why these nodes' outputs are not finite, if it can tell."""
-        return self.backend_for().find_cause(ids)
+        return (self._process().links or self.backend_for()).find_cause(ids)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls `function(local_backend, *arguments)` here, or else in the first worker."""
@@ -212,7 +225,7 @@ class Engine:
     def _accept(self, process: _Process, request: Request) -> bool:
         """Says whether the request is ready for the scheduler. Otherwise it is seen to here."""
         node_type = request.node_type or self.node_type
-        backend = process.backends.get(node_type)
+        backend: Any = process.links if request.wanted else process.backends.get(node_type)
         count = len(request.ids)
         if request.stream:
             request.backend = backend or self.backend_for(node_type)
@@ -222,14 +235,14 @@ class Engine:
         if self.is_closed:
             request.end(closed_error())
             return False
-        if backend and backend.choices.keeps_output and not request.additions:
+        if backend and not (request.wanted or request.additions) and backend.choices.keeps_output:
             if (kept := self._kept_outputs.get(node_type)) is not None:
                 request.answer(0, kept[request.ids])
                 return False
         elif backend and 0 < count <= request.batch_size:
             request.backend = backend
             return True
-        start = partial(self._start_in_background, process, request)
+        start = partial(self._start_links if request.wanted else self._start, process, request)
         process.background.submit(Job(start, on_error=request.end))
         return False
 
@@ -241,7 +254,8 @@ class Engine:
             needs_torch = request.additions and (process.is_forked or not backend.takes_additions)
             if needs_torch or not backend.takes_any_thread:
                 return False
-            if count and not (backend is requests[0].backend and may_share_a_batch(request)):
+            is_alike = backend is requests[0].backend and request.wanted == requests[0].wanted
+            if count and not (is_alike and may_share_a_batch(request)):
                 return False
             count += len(request.ids)
         return 0 < count <= self.max_batchsize
@@ -263,7 +277,7 @@ class Engine:
 
     # The rest runs in jobs.
 
-    def _start_in_background(self, process: _Process, request: Request) -> None:
+    def _start(self, process: _Process, request: Request) -> None:
         """Comes between updates, so a new long request cannot keep one waiting for ever."""
         if request.has_ended:
             return
@@ -279,6 +293,42 @@ class Engine:
             request.batch_size = len(request.ids)  # batches would compute the same neighbours again
         process.batches.submit(request)
 
+    def _start_links(self, process: _Process, request: Request) -> None:
+        if request.has_ended:
+            return
+        request.backend = self._opened_links(process)
+        links = self.choices.links
+        wanted = request.wanted
+        if not (count := len(request.ids)):
+            row = (
+                (RANKED, wanted.k)
+                if isinstance(wanted, BestTargets)
+                else (np.float32, links.outputs)
+            )
+            request.answer(0, np.empty(0, row))
+            return
+        if self.choices.keeps_every_edge:  # a long batch computes each node once
+            most = _LONG_BATCH_VALUES // (sum(links.decoder.widths) if links.decoder else 1)
+            request.batch_size = max(self.max_batchsize, min(most, math.ceil(count / self.workers)))
+        process.batches.submit(request)
+
+    def _opened_links(self, process: _Process) -> LinkBackend | WorkerPool:
+        if not process.links:
+            if isinstance(first := process.backends.get(self.node_type), WorkerPool):
+                process.links = first
+            else:
+                encoder = partial(self._opened_encoder, process)
+                process.links = LinkBackend(self.choices, self.store, encoder, process.is_forked)
+                if first:
+                    first.links = process.links
+        return process.links
+
+    def _opened_encoder(self, process: _Process, node_type: str) -> Any:
+        """An encoder that is not the model of `predict` has a key that no type could have."""
+        key = node_type if self.choices.inputs.is_its_own_encoder else f"{node_type}\0"
+        model = self.choices.links.encoders[node_type]
+        return self._opened(process, key, model)
+
     def _kept_output(self, backend: Started, node_type: str) -> np.ndarray:
         if node_type not in self._kept_outputs:
             ids = np.arange(backend.choices.node_count)
@@ -287,22 +337,27 @@ class Engine:
             )
         return self._kept_outputs[node_type]
 
-    def _opened(self, process: _Process, node_type: str) -> Started:
-        if node_type in process.backends:
-            return process.backends[node_type]
+    def _opened(self, process: _Process, key: str, model: Model | None = None) -> Started:
+        """By default the key is a node type, and the model is that type's."""
+        if key in process.backends:
+            return process.backends[key]
+        if not self._store:
+            raise InputError(f"workers answer only for {self.node_type}; leave out --workers")
         self.store.finish_commit()
-        is_new = node_type not in self._choices
-        choices = self._choices.get(node_type) or self.choices.for_type(
-            node_type, self.store.current
-        )
-        choices, backend = start_backend(choices, self.stopwatch, self.store, is_checked=is_new)
-        process.batches.start_threads(backend.concurrency)
-        self._choices[node_type] = choices
-        process.backends[node_type] = backend
+        is_new = key not in self._choices
+        choices = self._choices.get(key) or self.choices.for_type(key, self.store.current, model)
+        is_checked = is_new and self._is_checked
+        choices, backend = start_backend(choices, self.stopwatch, self.store, is_checked)
+        if not self.choices.owns_process:
+            process.batches.start_threads(backend.concurrency)
+        self._choices[key] = choices
+        process.backends[key] = backend
         return backend
 
     def _commit(self, process: _Process, update: FeatureUpdate) -> None:
         self._kept_outputs.clear()
+        if isinstance(process.links, LinkBackend):
+            process.links.note_update(update.node_type, update.ids)
         self.store.commit(update)
         for backend in process.backends.values():
             assert isinstance(backend, LocalBackend)

@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from rgat_bench.backends.registry import NULL_BACKEND
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES, built_in_graph, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.link_tasks import link_task, relation_in
 from rgat_bench.datasets.opening import open_dataset
 from rgat_bench.datasets.registry import DataSettings, dataset_at
 from rgat_bench.datasets.selection import SeveralFeaturesError
@@ -23,8 +25,10 @@ from rgat_bench.graph.topology import Graph
 from rgat_bench.graph.versions import GraphVersion
 from rgat_bench.host.limits import free_memory
 from rgat_bench.host.precision import TRUE_FP32
+from rgat_bench.links.recording import NAMED_DECODERS
 from rgat_bench.models.base import Model, random_model
 from rgat_bench.models.checkpoint import checkpoint_file, load_checkpoint, save_checkpoint
+from rgat_bench.models.links import NO_DECODER, Links, with_named_decoder
 from rgat_bench.models.locks import MODEL_MAKING
 from rgat_bench.models.registry import find_model
 from rgat_bench.models.seeding import seeded
@@ -48,6 +52,32 @@ class Inputs(NamedTuple):
     fanouts: tuple[int, ...]
     version: GraphVersion | None = None
     """A model for another type than the task's was confirmed on this version of the graph."""
+    links: Links | str = NO_DECODER
+    """Text says why the model scores no pairs."""
+
+    @property
+    def encoders(self) -> list[Model]:
+        return [] if isinstance(self.links, str) else list(self.links.encoders.values())
+
+    @property
+    def is_its_own_encoder(self) -> bool:
+        return self.model in self.encoders
+
+    @property
+    def gives_only_scores(self) -> bool:
+        """The module cannot be split, so it has no rows for nodes."""
+        return self.is_its_own_encoder and isinstance(self.links, Links) and not self.links.decoder
+
+    @property
+    def outputs(self) -> int:
+        """The model gives this many values for each node, or for each pair if that is the task."""
+        if self.dataset.task.wanted and isinstance(self.links, Links):
+            return self.links.outputs
+        return self.model.shape.classes
+
+    def with_model(self, model: Model) -> "Inputs":
+        """Takes the model for another type, or an encoder."""
+        return self._replace(model=model, fanouts=model.fanouts or self.fanouts)
 
     def sampler(
         self, sampling: SamplingSettings, name: str = "builtin", graph: Graph | None = None
@@ -78,15 +108,15 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             if settings.memory_limit
             else DEFAULT_MEMORY_LIMIT
         )
-        open_data = partial(open_dataset, data, memory_limit=limit, copies_borrowed=copies_borrowed)
+        open_data = partial(open_dataset, memory_limit=limit, copies_borrowed=copies_borrowed)
         if module:
-            return _with_module(settings, data, open_data, module)
-        inputs = _with_built_in_model(settings, data, open_data)
+            return _with_links(settings, _with_module(settings, data, open_data, module))
+        inputs = _with_built_in_model(settings, data, partial(open_data, data))
         note_unread_edge_data(inputs.dataset)
-        if settings.outputs.layer is None:
-            return inputs
-        model = Truncated(inputs.model, settings.outputs.layer)
-        return inputs._replace(model=model, fanouts=inputs.fanouts[: model.shape.layers])
+        if settings.outputs.layer is not None:
+            model = Truncated(inputs.model, settings.outputs.layer)
+            inputs = inputs._replace(model=model, fanouts=inputs.fanouts[: model.shape.layers])
+        return _with_links(settings, inputs)
 
     try:
         return opened(data)
@@ -101,6 +131,31 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             raise
         log.info("Only the features %s fit the model.", as_typed(fitting[0].data.node_features))
         return fitting[0]
+
+
+def _with_links(settings: EngineSettings, inputs: Inputs) -> Inputs:
+    """Adds a decoder that the user has named, and makes the links a run's task if they are."""
+    dataset = inputs.dataset
+    if (name := settings.model.decoder) in NAMED_DECODERS:
+        relation = relation_in(dataset, settings.links.link)
+        with MODEL_MAKING, TRUE_FP32, torch.inference_mode(False):
+            inputs = inputs._replace(
+                links=with_named_decoder(inputs.model, dataset, relation, name)
+            )
+    if isinstance(links := inputs.links, str):
+        if settings.asks_for_links:
+            raise InputError(links)
+        return inputs
+    if not (settings.offers_every_task or settings.asks_for_links or inputs.is_its_own_encoder):
+        return inputs._replace(links=NO_DECODER)
+    if settings.scale.shard_features or settings.backend.backend == NULL_BACKEND:
+        raise InputError("links cannot be scored with --shard-features, or by the null backend")
+    if settings.recommending.recommend:
+        links.require_one_output()
+    if not (settings.offers_every_task or settings.keeps_outputs):
+        settings.data.refuse(["nodes"], "a run on links, whose samples come from the graph's pairs")
+        dataset.task = link_task(dataset, links.relation, settings.recommending)
+    return inputs
 
 
 def note_unread_edge_data(dataset: Dataset) -> None:
@@ -139,24 +194,21 @@ def _with_module(
     settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
 ) -> Inputs:
     # These import PyG, which takes seconds.
-    from rgat_bench.importing.fitting import CallOptions
-    from rgat_bench.importing.importer import import_module
+    from rgat_bench.engine.own_module import ModuleImporter
     from rgat_bench.importing.loading import lazy_parameters, load_module, may_draw_weights
 
     file = settings.model.model_path
     sampling = settings.sampling
-    dataset = open_data(self_loops=False, keeps_sparse=not sampling.fanouts)
+    open_graph = partial(open_data, self_loops=False, keeps_sparse=not sampling.fanouts)
     # The seed makes every worker's random weights the same. A trained module draws none, and
     # then torch's generator is left to the user's other threads.
     guard = seeded(sampling.seed) if may_draw_weights(given) else MODEL_MAKING
     with guard, torch.inference_mode(False), TRUE_FP32:
         module = load_module(given, file, settings.model.method)
         unset = lazy_parameters(module)
-        options = CallOptions(
-            settings.outputs.layer, settings.model.model_inputs, settings.model.model_output
-        )
-        model = import_module(module, dataset, sampling.fanouts, options)
-    filled = unset - lazy_parameters(model.module)
+        dataset, model, links = ModuleImporter(module, settings, data, open_graph).imported()
+    plans: list[Any] = [model] if isinstance(links, str) else [model, *links.encoders.values()]
+    filled = {name for plan in plans for name in unset - lazy_parameters(plan.module)}
     if filled and not settings.model.random_weights:
         raise InputError(
             f"the model's {min(filled)} is lazy and has never been called, so it would be random; "
@@ -167,8 +219,9 @@ def _with_module(
             "--random-weights does not apply to a model given as an object, with weights"
         )
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
-        dataset = open_data(likely_classes=19, self_loops=False)
-    return Inputs(data, dataset.for_outputs(model.shape.classes), model, file, model.fanouts)
+        dataset = open_data(data, likely_classes=19, self_loops=False)
+    dataset = dataset.for_outputs(model.shape.classes)
+    return Inputs(data, dataset, model, file, model.fanouts, links=links)
 
 
 def data_settings(settings: EngineSettings) -> DataSettings:

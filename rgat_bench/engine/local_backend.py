@@ -1,7 +1,9 @@
 """Holds one node type's backend in this process. No other code makes a backend."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +45,8 @@ class LocalBackend:
     """Runs each batch on the store's current version, and does what the backend cannot."""
 
     worker_count = 1
+    links: Any = None
+    """Is the `LinkBackend` that stands on this one, if the task is links."""
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class LocalBackend:
         self._version = store.current
         self.workload = workload = workload_for(choices, store, stopwatch)
         self._files = choices.dataset.mapped_files
+        self._passing = Lock()
         self._uses_torch = (choices.backend_name, workload.device) != ("fused", CPU)
         log.info(
             "Preparing the %s backend; its first use may compile kernels.", choices.backend_name
@@ -93,6 +98,9 @@ class LocalBackend:
             self._files.require_unchanged()
         if batch.additions and not self.takes_additions:
             output: Output = self._on_reference_model(batch.ids, batch.additions[0])
+        elif batch.is_pass:
+            with self._passing, TRUE_FP32 if self._uses_torch else nullcontext():
+                output = self.backend.answer_batch(batch)
         elif self._uses_torch:
             with TRUE_FP32:
                 output = self.backend.answer_batch(batch)

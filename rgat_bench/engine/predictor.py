@@ -1,6 +1,8 @@
 """Serves a model's logits in the caller's own process, from an engine and without LoadGen."""
 
 import weakref
+from collections.abc import Iterable
+from numbers import Integral
 from threading import main_thread
 from typing import Any
 
@@ -8,20 +10,26 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.registry import BackendSettings
-from rgat_bench.datasets.registry import DataSettings
-from rgat_bench.datasets.selection import node_ids
+from rgat_bench.datasets.own_ids import OwnIds, checked_additions
+from rgat_bench.datasets.registry import DataSettings, IdSettings, LinkSettings
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.engine.settings import EngineSettings, MachineSettings, OutputSettings
 from rgat_bench.errors import InputError
-from rgat_bench.graph.additions import GraphShape
+from rgat_bench.graph.additions import Additions, GraphShape
+from rgat_bench.graph.links import NO_TARGET, RANKED, BestTargets, PairScores
 from rgat_bench.host.devices import GPU, is_gpu, on_the_first_gpu
+from rgat_bench.host.limits import require_memory
+from rgat_bench.models.base import Model
+from rgat_bench.models.links import ONLY_SCORES
 from rgat_bench.models.registry import ModelSettings
 from rgat_bench.network.printer import network_as_text
-from rgat_bench.options.keywords import takes_options
+from rgat_bench.options.keywords import in_keywords, takes_options
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, Settings, option
 from rgat_bench.sampling.settings import SamplingSettings
+
+_SURELY_FREE_BYTES = 16 << 20
 
 
 class PredictorSettings(Settings):
@@ -31,11 +39,13 @@ class PredictorSettings(Settings):
     machine: MachineSettings
     backend: BackendSettings
     outputs: OutputSettings
+    ids: IdSettings
+    links: LinkSettings
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
 
 
 class Predictor:
-    """Gives a model's logits for any nodes of a graph. Several threads may call it at once."""
+    """Gives a model's outputs for a graph's nodes or links. Several threads may call it at once."""
 
     backend: str
     """The name of the backend that was chosen, such as "fused" or "pyg"."""
@@ -54,13 +64,24 @@ class Predictor:
             raise InputError(
                 f"a Predictor uses the first GPU; set CUDA_VISIBLE_DEVICES for {device}"
             )
-        given = EngineSettings.of(settings.given() | {"max_batchsize": settings.max_batchsize})
+        options = {
+            name: value for name, value in settings.given().items() if name != "id_attribute"
+        }
+        own = {"max_batchsize": settings.max_batchsize, "offers_every_task": True}
         # Other threads could not write to buffers that were made in inference mode.
         with torch.inference_mode(False), on_the_first_gpu():
-            self._engine = engine = Engine(resolve(given))
+            choices = resolve(EngineSettings.of(options | own))
+            self._ids = OwnIds(
+                choices.dataset, settings.ids.id_attribute, choices.dataset.node_counts
+            )
+            self._ids.prepare_to_read()
+            self._engine = engine = Engine(choices)
         choices = engine.choices
         self._model = choices.model
-        self._shape = GraphShape(engine.store.current, self._model.attributes)
+        self._shape = GraphShape(
+            engine.store.current, self._model.attributes, self._model.learned_rows()
+        )
+        self._gives_only_scores = choices.inputs.gives_only_scores
         self.backend = str(choices.backend_name)
         self.fallback_reason = choices.fallback_reason
         self.plan = self._model.plan
@@ -83,23 +104,77 @@ class Predictor:
         new_nodes: Any = None,
         new_edges: Any = None,
         new_attributes: Any = None,
+        new_ids: Any = None,
     ) -> torch.Tensor:
         """Returns a row of fp32 outputs, on the CPU, for each id or node of a mask, or for all.
 
         `new_nodes` has rows of features and `new_edges` is an edge index, or they are dicts of
         those by type and relation. They are added for this call alone, and numbered after the rest.
         `new_attributes` has their rows of each other attribute that the model reads, by its name.
+        With `id_attribute`, `new_ids` has the new nodes' own ids.
         """
         node_type = self._checked_type(node_type)
-        additions = None
-        counts = self._shape.node_counts
-        if new_nodes is not None or new_edges is not None or new_attributes is not None:
-            additions = self._shape.additions(new_nodes, new_edges, node_type, new_attributes)
-            self._engine.model_for(node_type).require_additions(additions)
-            counts = additions.node_counts
-        count = counts[node_type]
-        seeds = np.arange(count) if ids is None else node_ids(ids, count, "ids", node_type)
+        if self._gives_only_scores:
+            raise InputError(ONLY_SCORES)
+        own_ids, additions = self._ids, None
+        if not (new_nodes is new_edges is new_attributes is new_ids is None):
+            models = [self._engine.model_for(node_type)]
+            own_ids, additions = self._added(
+                node_type, models, new_nodes, new_edges, new_attributes, new_ids
+            )
+        seeds = _nodes(own_ids, ids, node_type)
         return torch.from_numpy(self._engine.answer(Request(seeds, node_type, additions)))
+
+    def score(
+        self,
+        pairs: Any,
+        *,
+        new_nodes: Any = None,
+        new_edges: Any = None,
+        new_attributes: Any = None,
+        new_ids: Any = None,
+    ) -> torch.Tensor:
+        """Takes sources above targets, as [2, n]. Returns fp32 scores [n], or [n, outputs].
+
+        The other arguments are those of `predict`, and new rows that are not in a dict are sources.
+        """
+        own_ids, additions = self._added_for_links(new_nodes, new_edges, new_attributes, new_ids)
+        ends = own_ids.pairs(pairs, self._engine.choices.links.relation, "pairs")
+        scores = self._engine.answer(Request(ends.T, additions=additions, wanted=PairScores()))
+        return torch.from_numpy(scores[:, 0] if scores.shape[1] == 1 else scores)
+
+    def recommend(
+        self,
+        ids: Any = None,
+        k: int = 10,
+        *,
+        candidates: Any = None,
+        include_known: bool = False,
+        new_nodes: Any = None,
+        new_edges: Any = None,
+        new_attributes: Any = None,
+        new_ids: Any = None,
+    ) -> tuple[Any, torch.Tensor]:
+        """Returns each source's best targets and their scores, as int64 and fp32 [n, k].
+
+        It leaves out a source's present neighbours and the source itself, unless `include_known`.
+        A place that cannot be filled has -1 and -inf. If your own ids are text, the targets are a
+        NumPy array of those, with None for such a place. The other arguments are those of `score`.
+        """
+        own_ids, additions = self._added_for_links(new_nodes, new_edges, new_attributes, new_ids)
+        links = self._engine.choices.links
+        links.require_one_output()
+        if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
+            raise InputError(f"k must be a whole number of at least 1, not {k!r}")
+        source, _, target = links.relation
+        sources = _nodes(own_ids, ids, source)
+        if (size := 3 * RANKED.itemsize * len(sources) * int(k)) > _SURELY_FREE_BYTES:
+            require_memory(size, f"finding {k:,} targets for each of {len(sources):,} sources")
+        if candidates is not None:
+            candidates = own_ids.nodes(candidates, target, "candidates")
+        wanted = BestTargets(int(k), bool(include_known), candidates)
+        best = self._engine.answer(Request(sources, additions=additions, wanted=wanted))
+        return _as_targets(own_ids, best["target"], target), torch.from_numpy(best["score"].copy())
 
     def update(self, ids: Any, rows: Any, *, node_type: str | None = None) -> None:
         """Replaces these nodes' features for later calls. A call sees all of an update or none."""
@@ -108,7 +183,7 @@ class Predictor:
         if node_type in form.featureless - form.wide_features.keys():
             raise InputError(f"{node_type} has no features to replace")
         values = self._shape.rows_of(node_type, rows, "rows")
-        nodes = node_ids(ids, self._shape.node_counts[node_type], "ids", node_type)
+        nodes = self._ids.nodes(ids, node_type, "ids")
         if len(nodes) != len(values):
             raise InputError(f"there are {len(nodes):,} ids and {len(values):,} rows")
         if len(np.unique(nodes)) < len(nodes):
@@ -130,6 +205,31 @@ class Predictor:
         summary = f"{self.backend} on {choices.device}, {choices.config.dtype}"
         return f"<Predictor: {summary}, for {choices.node_count:,} {self._engine.node_type} ids>"
 
+    def _added_for_links(self, *new: Any) -> tuple[OwnIds, Additions | None]:
+        choices = self._engine.choices
+        if isinstance(links := choices.inputs.links, str):
+            raise InputError(in_keywords(links))
+        source = self._checked_type(links.relation.source)
+        if all(each is None for each in new):
+            return self._ids, None
+        return self._added(source, choices.inputs.encoders, *new)
+
+    def _added(
+        self,
+        node_type: str,
+        models: Iterable[Model],
+        nodes: Any,
+        edges: Any,
+        attributes: Any,
+        ids: Any,
+    ) -> tuple[OwnIds, Additions]:
+        additions, own_ids = checked_additions(
+            self._shape, self._ids, node_type, nodes, edges, attributes, ids
+        )
+        for model in models:
+            model.require_additions(additions)
+        return own_ids, additions
+
     def _checked_type(self, node_type: str | None) -> str:
         if self._engine.is_closed:
             raise InputError("this Predictor has been closed")
@@ -137,6 +237,21 @@ class Predictor:
             return self._engine.node_type
         self._shape.require_type(node_type)
         return node_type
+
+
+def _nodes(own_ids: OwnIds, ids: Any, node_type: str) -> np.ndarray:
+    if ids is None:
+        return np.arange(own_ids.node_counts[node_type])
+    return own_ids.nodes(ids, node_type, "ids")
+
+
+def _as_targets(own_ids: OwnIds, numbers: np.ndarray, node_type: str) -> Any:
+    if node_type not in own_ids.named_types:
+        return torch.from_numpy(numbers.copy())
+    ids = own_ids.ids_of(numbers, node_type)
+    if ids.dtype.kind in "iu" and ids.max(initial=0) < 2**63:
+        return torch.from_numpy(np.where(numbers == NO_TARGET, NO_TARGET, ids.astype(np.int64)))
+    return np.where(numbers == NO_TARGET, np.array(None), ids.astype(object))
 
 
 def _close_abandoned(engine: Engine) -> None:

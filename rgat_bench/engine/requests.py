@@ -11,6 +11,7 @@ import numpy as np
 
 from rgat_bench.backends.base import Batch, Output
 from rgat_bench.graph.additions import Additions
+from rgat_bench.graph.links import Wanted
 
 Here = Literal["never", "if idle", "if brief"]
 """Says when the submitting thread may compute the answers itself. Brief work must also be idle."""
@@ -45,7 +46,7 @@ class Pending:
 
 
 class Request(Pending):
-    """Asks for the outputs of some nodes of one type."""
+    """Asks for the outputs of some nodes of one type, or else for what is `wanted` of links."""
 
     backend: RunsBatches
     """The engine sets this and `batch_size` as it accepts the request."""
@@ -61,6 +62,7 @@ class Request(Pending):
         stream: "Stream | None" = None,
         tags: Sequence[int] = (),
         may_take_a_pass: bool = True,
+        wanted: Wanted | None = None,
     ) -> None:
         """The ids and the additions must have been checked. By default the type is the task's.
 
@@ -72,6 +74,7 @@ class Request(Pending):
         self.stream = stream
         self.tags = tags
         self.may_take_a_pass = may_take_a_pass
+        self.wanted = wanted
         self._answers: dict[int, np.ndarray] = {}
 
     def piece(self, start: int = 0, end: int | None = None) -> "Piece":

@@ -11,6 +11,7 @@ from rgat_bench import __version__
 from rgat_bench.backends.capabilities import BackendConfig, Capabilities
 from rgat_bench.backends.declarations import Declaration
 from rgat_bench.datasets.igbh.reader import IGBH
+from rgat_bench.datasets.link_tasks import LinkTask
 from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.engine.affinities import Affinity
 from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
@@ -30,6 +31,7 @@ from rgat_bench.host.limits import limit_private_memory
 from rgat_bench.host.memory import return_freed_memory
 from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.base import WHOLE_GRAPH, Model
+from rgat_bench.models.links import Links
 from rgat_bench.models.locks import MODEL_MAKING
 from rgat_bench.options.pickling import PickledOption
 from rgat_bench.records.progress import log
@@ -60,11 +62,17 @@ class Choices:
         choice = fall_back(self.given, self.inputs if self.given.model.module else None, cause)
         return combined(self.given, choice, self.inputs, self.owns_process)
 
-    def for_type(self, node_type: str, version: GraphVersion) -> "Choices":
-        """Chooses for another type of the same model, whose layers may need another backend."""
-        with MODEL_MAKING, TRUE_FP32:
-            model = self.model.for_type(node_type, version)
-        inputs = self.inputs._replace(model=model, fanouts=model.fanouts, version=version)
+    def for_type(
+        self, node_type: str, version: GraphVersion, model: Model | None = None
+    ) -> "Choices":
+        """Chooses for another type of the same model, whose layers may need another backend.
+
+        An encoder of links has been imported already, and is given as `model`.
+        """
+        if not model:
+            with MODEL_MAKING, TRUE_FP32:
+                model = self.model.for_type(node_type, version)
+        inputs = self.inputs.with_model(model)._replace(version=version)
         return combined(self.given, choose_backend(self.given, inputs), inputs, self.owns_process)
 
     @property
@@ -94,6 +102,13 @@ class Choices:
         return self.inputs.model
 
     @property
+    def links(self) -> Links:
+        """Refuses if the model cannot score pairs."""
+        if isinstance(links := self.inputs.links, str):
+            raise InputError(links)
+        return links
+
+    @property
     def capabilities(self) -> Capabilities:
         """A backend that declares nothing has the defaults."""
         return Declaration.of(self.backend_name).on(self.config.device) or Capabilities()
@@ -103,7 +118,7 @@ class Choices:
         return self.capabilities.is_checked_when_opened or self.given.backend.sampler == "gpu"
 
     def scoring(self) -> Scoring:
-        return Scoring.of(self.dataset, self.model.shape.classes, self.inputs.data.metric)
+        return Scoring.of(self.dataset, self.inputs.outputs, self.inputs.data.metric)
 
     def chosen_options(self) -> dict[str, Any]:
         """Returns the options that, added to the given ones, leave nothing to choose."""
@@ -138,6 +153,7 @@ def chosen_data_options(data: DataSettings, dataset: Dataset) -> dict[str, Any]:
         "dataset": data.dataset,
         "dataset_path": data.dataset_path,
         "node_features": data.node_features,
+        **({"link": tuple(dataset.task.relation)} if isinstance(dataset.task, LinkTask) else {}),
         "num_classes": dataset.task.class_count if isinstance(dataset, IGBH) else None,
     }
 

@@ -221,6 +221,8 @@ class Scheduler:
             return False
         if first.stream:
             return self._merges_queries
+        if request.wanted != first.wanted:
+            return False
         # A caller's ids are cut in the same places whoever else calls, since a piece shares nodes.
         fits = len(request.ids) - request.taken <= min(room, request.batch_size)
         return fits and may_share_a_batch(first) and may_share_a_batch(request)

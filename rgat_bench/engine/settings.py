@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field, PositiveFloat, ValidationError, WrapValidator, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
-from rgat_bench.datasets.registry import DataSettings
+from rgat_bench.datasets.registry import DataSettings, LinkSettings, RecommendingSettings
 from rgat_bench.errors import InputError, reading
 from rgat_bench.host.devices import Device
 from rgat_bench.models.registry import ModelSettings
@@ -86,6 +86,14 @@ class WorkloadSettings(Settings):
     sampling: SamplingSettings
     machine: MachineSettings
     scale: ScaleSettings
+    links: LinkSettings
+    recommending: RecommendingSettings
+
+    @property
+    def asks_for_links(self) -> bool:
+        return bool(
+            self.links.link is not None or self.model.decoder or self.recommending.recommend
+        )
 
     @model_validator(mode="after")
     def _check_memory(self) -> "WorkloadSettings":
@@ -107,6 +115,8 @@ class EngineSettings(WorkloadSettings):
     outputs: OutputSettings
     keeps_outputs: bool = False
     """Has workers send whole outputs. A run seldom needs more than the classes."""
+    offers_every_task: bool = False
+    """Has the model answer for nodes and for links, as far as it can. A command has one task."""
     may_fall_back: bool = True
     """Lets `pyg` take over if no backend is named, and the GPU's kernels cannot be used."""
     memory_limit: PositiveFloat | None = None

@@ -1,10 +1,10 @@
-"""Reads columns of numbers from a CSV file as people save it, by their names or their places."""
+"""Reads columns of numbers or ids from a CSV file as people save it, by name or by place."""
 
 import csv
 import re
 import shlex
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -18,6 +18,7 @@ from rgat_bench.errors import InputError, reading
 _SEPARATORS = "\t;, "  # the first that a line has is the one, since cells may hold the later ones
 _MAX_LINES = 1 << 18  # a line takes far more memory as text than as numbers
 _ID_WORDS = {"id", "idx", "index", "nid", "node"}
+_CellTest = Callable[[list[str]], bool]
 
 
 class Column(NamedTuple):
@@ -41,8 +42,13 @@ class Table:
     """Says which cell of a row each of the columns is."""
 
     @classmethod
-    def open(cls, file: Path, columns: Sequence[Column]) -> "Table":
-        """Reads only the first row. Without a header, the file must have just these columns."""
+    def open(
+        cls, file: Path, columns: Sequence[Column], has_a_value: _CellTest = lambda cells: False
+    ) -> "Table":
+        """Reads only the first row. Without a header, the file must have just these columns.
+
+        Where the values may be text, `has_a_value` tells a first row of those from a header.
+        """
         with _rows_of(file, columns) as lines:
             if not (first := next(lines, "")):
                 roles = ",".join(column.role for column in columns)
@@ -52,12 +58,15 @@ class Table:
                 )
             separator, cells = _split(first)
             has_index = not cells[0]  # pandas leaves that column's name empty
-            has_header = has_index or not any(
-                cell[:1].isdigit() or cell[:1] == "-" for cell in cells
-            )
+            has_number = any(cell[:1].isdigit() or cell[:1] == "-" for cell in cells)
+            has_header = has_index or not (has_number or has_a_value(cells))
             has_header = has_header or _named_places(cells, columns) is not None
             places = _places_in(cells, columns, has_header)
         return cls(file, columns, separator, cells, has_header, places)
+
+    @property
+    def names_its_columns(self) -> bool:
+        return _named_places(self.first_row, self.columns, is_loose=True) is not None
 
     def pieces(self, size: int) -> Iterator[list[np.ndarray]]:
         """Yields the columns of at most this many rows at a time."""
@@ -96,6 +105,10 @@ def _split(line: str) -> tuple[str | None, list[str]]:
     return separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
 
 
+def places_in_header(names: list[str], columns: Sequence[Column]) -> list[int]:
+    return _places_in(names, columns, has_header=True)
+
+
 def _places_in(cells: list[str], columns: Sequence[Column], has_header: bool) -> list[int]:
     filled = [place for place, cell in enumerate(cells) if cell]
     if places := _named_places(cells, columns):
@@ -105,6 +118,8 @@ def _places_in(cells: list[str], columns: Sequence[Column], has_header: bool) ->
             raise ValueError(f"a line has {len(filled)} columns, and no header names them")
         roles = " and one ".join(column.role for column in columns)
         raise ValueError(f"its header has {len(filled)} columns, so it must name one {roles}")
+    if not has_header:
+        return filled
     # A name among other words, as in `reply_to`, counts only if every column has one.
     if places := _named_places(cells, columns, is_loose=True):
         return places

@@ -69,8 +69,14 @@ class Additions(NamedTuple):
 class GraphShape:
     """Holds what is needed to check rows and edges against a dataset."""
 
-    def __init__(self, dataset: GraphSource, attributes: Mapping[Attribute, np.ndarray]) -> None:
-        """The model reads these `attributes`."""
+    def __init__(
+        self,
+        dataset: GraphSource,
+        attributes: Mapping[Attribute, np.ndarray],
+        learned_rows: Mapping[str, str] = {},
+    ) -> None:
+        """The model reads these `attributes`, of which `learned_rows` are its own weights."""
+        self._learned_rows = learned_rows
         self.attributes = attributes
         self._flat_types = dataset.form.flat_types
         self._wide_types = set(dataset.form.wide_features)
@@ -114,17 +120,15 @@ class GraphShape:
         self, new_nodes: Any, new_edges: Any, node_type: str, new_attributes: Any = None
     ) -> Additions:
         """Rows that are not in a dict are of this node type."""
-        if not isinstance(new_nodes, dict):
-            new_nodes = {} if new_nodes is None else {node_type: new_nodes}
         rows = {}
         edges = {}
         counts = self.node_counts.copy()
-        for name, given in new_nodes.items():
+        for name, given in by_type(new_nodes, node_type).items():
             rows[name] = self.rows_of(name, given, "new_nodes")
             counts[name] += len(rows[name])
             if counts[name] > MAX_NODES:
                 raise InputError(f"a type may have at most {MAX_NODES:,} nodes")
-        for relation, given in self._by_relation(new_edges):
+        for relation, given in self.by_relation(new_edges):
             edges[relation] = _checked_edges(relation, given, counts)
         if self._has_self_loops:
             for relation in (r for r in self.schema.relations if r.source == r.target):
@@ -134,7 +138,7 @@ class GraphShape:
                 edges[relation] = np.ascontiguousarray(kept)
         attributes = {}
         if self.attributes or new_attributes:
-            lengths = {
+            lengths: dict[Any, int] = {
                 **{t: len(r) for t, r in rows.items()},
                 **{r: e.shape[1] for r, e in edges.items()},
             }
@@ -157,6 +161,11 @@ class GraphShape:
             count = lengths[attribute.owner]
             values = values.get(attribute.owner) if isinstance(values, dict) else values
             if values is None and count:
+                if self._learned_rows.get(str(attribute.owner)) == attribute.name:
+                    raise InputError(
+                        f"the model has learned a row for each {attribute.owner}, in "
+                        f"{attribute.name}, so a new one has none, unless new_attributes gives it"
+                    )
                 kind = "edge" if attribute.is_of_edges else "node"
                 raise InputError(
                     f"the model reads {attribute}, so new_attributes needs it for each new {kind}"
@@ -164,7 +173,7 @@ class GraphShape:
             found[attribute] = _rows_like(stored, values, count, f"the new {attribute}")
         return found
 
-    def _by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
+    def by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
         relations = self.schema.relations
         if given is None:
             return []
@@ -174,6 +183,11 @@ class GraphShape:
             known = ", ".join(str(tuple(relation)) for relation in relations)
             raise InputError(f"new_edges must be a dict whose keys are among the relations {known}")
         return [(Relation(*key), edges) for key, edges in given.items()]
+
+
+def by_type(given: Any, node_type: str) -> dict[str, Any]:
+    """What is not in a dict is of this node type."""
+    return given if isinstance(given, dict) else {} if given is None else {node_type: given}
 
 
 def _array_of(given: Any, where: str) -> np.ndarray:

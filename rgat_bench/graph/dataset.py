@@ -13,6 +13,7 @@ from rgat_bench.graph.balancing import columns_for
 from rgat_bench.graph.features import Columns, FeatureTable
 from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.tasks import NodeTask
+from rgat_bench.graph.topology import Relation
 from rgat_bench.host.limits import require_memory
 
 
@@ -60,6 +61,13 @@ class Dataset(GraphSource):
     def node_attribute(self, node_type: str, name: str) -> Any:
         """Returns the values of one of the user's attributes of these nodes, or else None."""
         return None
+
+    def relations_with_pairs(self) -> list[Relation]:
+        return []
+
+    def given_pairs(self, relation: Relation) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns the pairs of one of `relations_with_pairs` as [2, pairs], with any labels."""
+        raise NotImplementedError
 
     def verify(self) -> None:
         """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""

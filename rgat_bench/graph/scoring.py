@@ -6,10 +6,11 @@ import numpy as np
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.links import BestTargets
 from rgat_bench.graph.tasks import NO_LABEL
 from rgat_bench.options.settings import Metric
 
-Kind = Literal["classes", "yes or no", "regression"]
+Kind = Literal["classes", "yes or no", "regression", "recommendations"]
 """Under "yes or no", each output is the logit, or the probability, of a label of its own."""
 
 
@@ -18,7 +19,7 @@ class Scoring(NamedTuple):
     outputs: int
     """The model gives this many values for each node."""
     kind: Kind
-    metric: Metric
+    metric: Metric | Literal["recall"]
     """This score comes first, and TEST01 compares it."""
     takes_outputs: bool = False
     """Says whether the responses are the outputs, because a class would not give every score."""
@@ -36,7 +37,9 @@ class Scoring(NamedTuple):
         By default there is an output for each class.
         """
         task = dataset.task
-        outputs = outputs or task.class_count
+        if isinstance(task.wanted, BestTargets):
+            return cls(dataset, task.wanted.k, "recommendations", "recall", takes_outputs=True)
+        outputs = outputs or (1 if task.wanted else task.class_count)
         given = _label_rows(dataset)
         if outputs > 1 and metric != "mae" and (given is None or given.shape[1] == 1):
             ranks = metric not in (None, "accuracy", "f1") or (outputs == 2 and metric is None)
@@ -44,8 +47,8 @@ class Scoring(NamedTuple):
             return cls(dataset, outputs, "classes", metric or "accuracy", takes_outputs)
         if given is None or given.shape[1] != outputs:
             found = "none" if given is None else f"{given.shape[1]:,}"
-            fault = f"there are {outputs:,} outputs, and each {task.node_type} has {found}"
-            return cls(dataset, outputs, "regression", "mae", fault=fault)
+            fault = f"there are {outputs:,} outputs, and each {task.sample_name} has {found}"
+            return cls(dataset, outputs, "regression", "mae", bool(task.wanted), fault=fault)
         values = given.astype(np.float64)
         if metric not in (None, "mae"):
             values[values < 0] = np.nan
@@ -67,10 +70,17 @@ class Scoring(NamedTuple):
         """Says whether classes alone give the first score."""
         return self.kind == "classes" and self.metric in ("accuracy", "f1")
 
+    @property
+    def row_type(self) -> Literal["int32", "float32"]:
+        """A response that is not a class has the recommended targets, or else the outputs."""
+        return "int32" if self.kind == "recommendations" else "float32"
+
     def require_labels(self, purpose: str) -> None:
         """Refuses unless every sample can be scored."""
         task = self.dataset.task
         samples = task.query_nodes
+        if self.kind == "recommendations":
+            return
         if self.kind == "classes":
             task.require_labels(samples, purpose, self.outputs)
         elif self.fault or self.values is None:

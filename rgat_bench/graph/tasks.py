@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.links import Wanted
 
 NO_LABEL = -1
 
@@ -22,6 +23,21 @@ class NodeTask:
     """Training uses these nodes to choose its best epoch."""
     query_nodes: np.ndarray
     """LoadGen's sample `i` is node `query_nodes[i]`."""
+    wanted: Wanted | None = None
+    """Is set by a task on links."""
+
+    @property
+    def samples(self) -> np.ndarray:
+        """Has the ids that the engine is given for each of LoadGen's samples."""
+        return self.query_nodes
+
+    @property
+    def sample_name(self) -> str:
+        return self.node_type
+
+    def in_batches(self, count: int, size: int) -> np.ndarray:
+        """Returns the first samples, which repeat if there are too few."""
+        return np.resize(self.samples, (count, size, *self.samples.shape[1:]))
 
     def given_labels(self) -> np.ndarray | None:
         """Returns the labels as the user gave them, which need not be classes."""
@@ -47,8 +63,9 @@ class NodeTask:
     def require_none_missing(self, nodes: np.ndarray, is_missing: np.ndarray, purpose: str) -> None:
         if len(missing := nodes[is_missing]):
             raise InputError(
-                f"{purpose} needs labels, and {len(missing):,} of its {len(nodes):,} nodes have "
-                f"none, such as {self.node_type} {missing[0]}"
+                f"{purpose} needs labels, and {len(missing):,} of its {len(nodes):,} "
+                f"{'samples' if self.wanted else 'nodes'} have none, such as {self.sample_name} "
+                f"{missing[0]}"
             )
 
     def classes_among_samples(self) -> int:
@@ -56,7 +73,7 @@ class NodeTask:
         return 1 + int(self.labels_of(self.query_nodes).max(initial=NO_LABEL))
 
     def samples_digest(self) -> str:
-        return hashlib.sha256(self.node_type.encode() + self.query_nodes.tobytes()).hexdigest()
+        return hashlib.sha256(self.node_type.encode() + self.samples.tobytes()).hexdigest()
 
 
 def are_one_hot(labels: np.ndarray) -> bool:

@@ -90,7 +90,10 @@ def is_truncated(file: Path) -> bool:
 def read_answers(
     file: Path, dtype: str | None = None, outputs: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the sample indices, and their classes or their rows of this many float32 outputs."""
+    """Returns the sample indices, and their classes or their rows of this many outputs.
+
+    Those are float32, unless `dtype` says int32.
+    """
     indices, data = bytearray(), bytearray()  # these grow in place, where joining would copy
     for more_indices, more_data in _answers(file):
         indices += more_indices.tobytes()
@@ -98,11 +101,12 @@ def read_answers(
     found = np.frombuffer(indices, np.int32)
     size = len(data) // len(found)
     if outputs:
+        kind = "int32" if dtype == "int32" else "float32"
         if size != 4 * outputs:
             raise InputError(
-                f"{file} has {size}-byte responses, which are not {outputs:,} float32 outputs"
+                f"{file} has {size}-byte responses, which are not {outputs:,} {kind} outputs"
             )
-        return found, np.frombuffer(data, "<f4").reshape(-1, outputs)
+        return found, np.frombuffer(data, kind).reshape(-1, outputs)
     if size not in (1, 4, 8):
         raise InputError(f"{file} has responses of {size} bytes, not one class each")
     response_type = np.dtype(dtype or _response_type(size, data)).newbyteorder("<")

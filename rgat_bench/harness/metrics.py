@@ -1,22 +1,28 @@
-"""Computes a task's scores from the answers, as scikit-learn defines them."""
+"""Computes a task's scores from the answers, as scikit-learn and PyG define them."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from rgat_bench.datasets.link_tasks import RecommendingTask
 from rgat_bench.graph.scoring import Scoring
 from rgat_bench.graph.tasks import are_one_hot
+from rgat_bench.graph.topology import Adjacency, edge_keys
 
 
 def scores_of(scoring: Scoring, nodes: np.ndarray, answers: np.ndarray) -> dict[str, float | None]:
     """The answers are classes, or rows of outputs. The keys are fields of `Score`."""
+    if isinstance(task := scoring.dataset.task, RecommendingTask):
+        return _of_recommendations(task.held_out, nodes, answers)
     if scoring.values is None:
         return _of_classes(scoring, scoring.dataset.task.labels_of(nodes), answers)
     truth = scoring.values[nodes]
     outputs = answers.astype(np.float64)
     is_known = ~np.isnan(truth)
     if scoring.kind == "regression":
-        return {"mae": float(np.abs(outputs - truth)[is_known].mean())}
+        errors = (outputs - truth)[is_known]
+        of_ratings = {"rmse": float(np.sqrt(np.mean(errors**2)))} if task.wanted else {}
+        return {"mae": float(np.abs(errors).mean()), **of_ratings}
     is_yes = truth == 1
     if truth.shape[1] > 1 and are_one_hot(truth):
         said_yes = outputs.argmax(1)[:, None] == np.arange(truth.shape[1])
@@ -49,6 +55,22 @@ def _of_classes(
     if not are_probabilities(scores):
         scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
     return found | _rankings(labels[:, None] == np.arange(scores.shape[1]), scores)
+
+
+def _of_recommendations(
+    held_out: Adjacency, sources: np.ndarray, targets: np.ndarray
+) -> dict[str, float | None]:
+    """Follows `torch_geometric.metrics`, for which a link that is held out twice counts twice."""
+    is_hit = np.isin(edge_keys(targets, sources[:, None]), edge_keys(*held_out.edge_index()))
+    counts = np.diff(held_out.offsets)[sources]
+    ranks = np.arange(1, targets.shape[1] + 1)
+    gains = 1 / np.log2(ranks + 1)
+    best_gains = gains.cumsum()[np.minimum(counts, len(ranks)) - 1]
+    return {
+        "recall": float(np.mean(is_hit.sum(1) / counts)),
+        "ndcg": float(np.mean(is_hit @ gains / best_gains)),
+        "mrr": float(np.mean((is_hit / ranks).max(1))),
+    }
 
 
 def _accuracy(is_right: np.ndarray) -> dict[str, float | None]:

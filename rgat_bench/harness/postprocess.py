@@ -15,7 +15,7 @@ from rgat_bench.harness.official import ACCURACY_TARGET, is_official
 from rgat_bench.harness.result import Score
 from rgat_bench.records.progress import log
 
-CLASS_TYPE, OUTPUT_TYPE = np.dtype("<i8"), np.dtype("<f4")
+CLASS_TYPE = np.dtype("<i8")
 
 
 class PostProcessIGBH:
@@ -27,11 +27,10 @@ class PostProcessIGBH:
         """Has the type and the width of the latest responses."""
 
     def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
-        """Returns the seeds' classes or, if the scores need them, their outputs in float32."""
+        """Returns the seeds' classes or, if the scores need them, their outputs or targets."""
         responses = responses_of(output, seeds, self.scoring, self._find_cause)
-        self.no_responses = np.empty(
-            (0, *responses.shape[1:]), OUTPUT_TYPE if responses.ndim == 2 else CLASS_TYPE
-        )
+        kind = self.scoring.row_type if responses.ndim == 2 else CLASS_TYPE
+        self.no_responses = np.empty((0, *responses.shape[1:]), kind)
         return responses
 
     def score(self, indices: np.ndarray, answers: np.ndarray) -> Score:

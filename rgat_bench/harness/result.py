@@ -8,6 +8,7 @@ from pydantic import model_serializer
 from rgat_bench.records.results import Record
 
 Mode = Literal["performance", "accuracy", "find-peak"]
+_OTHER_SCORES = "roc_auc", "average_precision", "f1", "mae", "rmse", "recall", "ndcg", "mrr"
 
 
 class Score(Record):
@@ -25,6 +26,10 @@ class Score(Record):
     average_precision: float | None = None
     f1: float | None = None
     mae: float | None = None
+    rmse: float | None = None
+    recall: float | None = None
+    ndcg: float | None = None
+    mrr: float | None = None
 
     @model_serializer(mode="wrap")
     def _without_absent_scores(self, serialize: Callable[["Score"], dict]) -> dict:
@@ -41,9 +46,7 @@ class Score(Record):
     @property
     def line(self) -> str:
         parts = [] if self.accuracy is None else [f"accuracy={self.accuracy:.3%}, good={self.good}"]
-        others = {
-            name: getattr(self, name) for name in ("roc_auc", "average_precision", "f1", "mae")
-        }
+        others = {name: getattr(self, name) for name in _OTHER_SCORES}
         listed = [f"{name}={value:.6g}" for name, value in others.items() if value is not None]
         return ", ".join(
             [*parts, f"total={self.total}", *listed] if parts else [*listed, f"total={self.total}"]

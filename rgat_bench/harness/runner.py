@@ -52,7 +52,7 @@ class Runner:
     ) -> None:
         """`take_client_limit` says how a client has held the system back since its last call."""
         self.system = system
-        self.qsl = QSL(scoring.dataset.task.query_nodes)
+        self.qsl = QSL(scoring.dataset.task.samples, scoring.dataset.task.wanted)
         self.post_process = PostProcessIGBH(scoring, system.find_cause)
         self._take_client_limit = take_client_limit
         self._timer = BatchTimer(system.stopwatch)
@@ -171,7 +171,8 @@ class Runner:
         done = Future[None]()
         done.add_done_callback(lambda _: meeting.abort())
         stream = Stream(classify, self._warm_up_numbers, self._timer, done)
-        request = Request(np.tile(seeds, batches), stream=stream, tags=range(size * batches))
+        ids = np.concatenate([seeds] * batches)
+        request = Request(ids, stream=stream, tags=range(len(ids)), wanted=self.qsl.wanted)
         request.batch_size = size
         self.system.submit([request])
         self.system.wait(stream)

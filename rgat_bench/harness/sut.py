@@ -11,6 +11,7 @@ from threading import Lock
 import numpy as np
 
 from rgat_bench.engine.requests import Answered, Here, Request, Stream
+from rgat_bench.graph.links import Wanted
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.monitors import BatchTimer
 from rgat_bench.harness.postprocess import PostProcessIGBH
@@ -24,9 +25,10 @@ _SET_ID = lg.QuerySampleResponse.id.fset
 
 
 class QSL:
-    """A sample is a node id. Nothing is loaded ahead, because sampling and fetching are timed."""
+    """A sample is a node or a pair. Nothing is loaded ahead, as sampling and fetching are timed."""
 
-    def __init__(self, nodes: np.ndarray) -> None:
+    def __init__(self, nodes: np.ndarray, wanted: Wanted | None = None) -> None:
+        self.wanted = wanted
         self._nodes = nodes
 
     def __len__(self) -> int:
@@ -71,7 +73,8 @@ class SUT:
     def issue(self, query_ids: list[int], indices: list[int]) -> None:
         """LoadGen's callback. An error ends the stream, since an exception would crash LoadGen."""
         nodes = self._qsl.nodes_of(np.fromiter(indices, np.int64, len(indices)))
-        self._system.submit([Request(nodes, stream=self.stream, tags=query_ids)], self._here)
+        request = Request(nodes, stream=self.stream, tags=query_ids, wanted=self._qsl.wanted)
+        self._system.submit([request], self._here)
 
     def flush(self) -> None:
         pass

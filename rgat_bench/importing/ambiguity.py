@@ -78,7 +78,7 @@ def _possible_pairs(
         arguments = [p.name for p in parameters if not isinstance(p.default, int | float | str)]
         for stem in (name, "edge_weight", "edge_attr") if takes_any else ():
             arguments += [stem, f"{stem}_dict"] if caller.signature.takes_dicts else [stem]
-        if not name.endswith("mask"):  # these are mostly the splits of a task on the edges
+        if not name.endswith(("mask", "edge_label")):  # these belong to a task on the edges
             untried = (a for a in arguments if a not in settled and by_name.get(a) != name)
             yield from ({each: name} for each in dict.fromkeys(untried))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -25,6 +26,9 @@ from rgat_bench.importing.signatures import Signature
 from rgat_bench.importing.taps import tapped_output
 from rgat_bench.models.locks import TABLE_SWAPPING
 from rgat_bench.options.pickling import copied
+
+GIVEN_NODES: ContextVar[Mapping[str, Sized]] = ContextVar("given_nodes")
+"""Has an item for each node of the graph that the module is being called on, by type."""
 
 
 class TooLargeError(InputError):
@@ -175,7 +179,11 @@ class Caller(NamedTuple):
 
     def _returned_by(self, forward: Callable[[], object], x: Mapping[str, Sized]) -> Any:
         """A dict that is not by node type, as of logits and embeddings, becomes a tuple."""
-        value = tapped_output(self.layer, self.seed_type, forward) if self.layer else forward()
+        token = GIVEN_NODES.set(x)
+        try:
+            value = tapped_output(self.layer, self.seed_type, forward) if self.layer else forward()
+        finally:
+            GIVEN_NODES.reset(token)
         if isinstance(value, Mapping) and value and not value.keys() & x.keys():
             return tuple(value.values())
         return value

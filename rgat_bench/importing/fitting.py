@@ -75,18 +75,25 @@ class _Failure(NamedTuple):
 
 
 class CallOptions(NamedTuple):
-    """Holds what the user has said about calling the module."""
+    """Holds what is known beforehand about calling the module."""
 
     layer: str | None = None
     inputs: ModelInputs | None = None
     output_place: int | None = None
+    node_type: str | None = None
+    """By default this is the task's."""
+    whole_graph: str | None = None
+    """Says why the module must run on the whole graph, if that is known already."""
+    tries_whole_graph: bool = True
+    """Lets a module that fails on a small graph be tried on the whole one."""
 
 
 def fit_module(module: nn.Module, dataset: Dataset, options: CallOptions) -> Fit:
     if options.layer is not None:
         tap(module, options.layer, dataset.task.node_type, dataset.schema.widths)
     _require_relations(module, dataset.schema)
-    (caller, items), reason = _way_to_call(list(_callers(module, dataset, options)), dataset)
+    callers = list(_callers(module, dataset, options))
+    (caller, items), reason = _way_to_call(callers, dataset, options)
     run = _runner(dataset, reason)
     if caller.signature.graph_keys:
         _one_answer(caller.converted(), run)  # what it reads is found by comparing its outputs
@@ -99,13 +106,16 @@ def fit_module(module: nn.Module, dataset: Dataset, options: CallOptions) -> Fit
         reason = reason or settle_aggregations(caller, dataset)
     fit = _measured(caller, dataset, reason, {})
     can_probe = not fit.needs_whole_graph
+    fit = fit._replace(needs_whole_graph=fit.needs_whole_graph or options.whole_graph)
     ambiguities = find_ambiguities(caller, dataset, options.inputs or {}, can_probe)
     if ambiguity := ambiguities.get(caller.seed_type):
         raise InputError(ambiguity)
     return fit._replace(ambiguities=ambiguities)
 
 
-def _way_to_call(callers: list[Caller], dataset: GraphSource) -> tuple[_Success, str | None]:
+def _way_to_call(
+    callers: list[Caller], dataset: GraphSource, options: CallOptions
+) -> tuple[_Success, str | None]:
     """Also says why the module runs only on the whole graph, if it does."""
     if wide := dataset.form.wide_features:
         reason = f"features of {min(wide)} are sparse, and too wide to make dense"
@@ -116,6 +126,8 @@ def _way_to_call(callers: list[Caller], dataset: GraphSource) -> tuple[_Success,
             return found, None
         if refusal := _plain_misfit(found, dataset):
             raise refusal
+        if not options.tries_whole_graph:
+            raise _failure(found, dataset)
         reason = f"{found.stack.culprit() or 'forward'} runs only on the whole graph"
     found = _first_that_runs(callers, _runner(dataset, reason))
     if isinstance(found, _Success):
@@ -177,7 +189,7 @@ def _callers(module: nn.Module, dataset: GraphSource, options: CallOptions) -> I
         }
         as_given = Caller(
             module,
-            dataset.schema.seed_type,
+            options.node_type or dataset.schema.seed_type,
             signature,
             form,
             examples,

@@ -81,8 +81,11 @@ class Plan(Model):
         plan._source = store
         return plan
 
-    def for_type(self, node_type: str, version: GraphVersion) -> "Plan":
-        return self._plan_for_type(node_type, version)
+    def for_type(self, node_type: str, source: GraphSource) -> "Plan":
+        return self._plan_for_type(node_type, source)
+
+    def learned_rows(self) -> dict[str, str]:
+        return {str(table.owner): table.name for table in self.caller.own_tables}
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
         example = self.caller.examples[node_type]

@@ -78,6 +78,8 @@ class Model(nn.Module, ABC):
     """The graph's store must keep these types' rows as they were given, beside their fp32 form."""
     attributes: Mapping[Attribute, np.ndarray] = {}
     """A user's module reads these beside the features. They become `Graph.attributes`."""
+    fanouts: tuple[int, ...] = ()
+    """A user's module is sampled with these."""
     reads_categories: bool = False
     """Says whether a column of the features numbers the rows of an embedding."""
     widest_row: int = 0
@@ -154,9 +156,13 @@ class Model(nn.Module, ABC):
         """A model that reads more than its subgraph then reads the store's current version."""
         return self
 
-    def for_type(self, node_type: str, version: GraphVersion) -> Any:
+    def for_type(self, node_type: str, source: GraphSource) -> Any:
         """Returns the plan for another node type, which only a user's module can have."""
         raise InputError(f"the model gives outputs only for {self.schema.seed_type}")
+
+    def learned_rows(self) -> dict[str, str]:
+        """Names the weights that have a row for each node of a type, by that type."""
+        return {}
 
     def require_rows(self, node_type: str, rows: np.ndarray) -> None:
         """Refuses new features that the model would not read as they were given."""

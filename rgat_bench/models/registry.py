@@ -81,6 +81,10 @@ class ModelSettings(Settings):
         "fits the graph and its labels)",
     )
 
+    decoder: str | None = option(
+        None, "score a link from its nodes' outputs by dot, cosine or this submodule of your model"
+    )
+
     @property
     def module(self) -> PickledOption | str | None:
         """Returns the user's own module, or the path of its factory."""

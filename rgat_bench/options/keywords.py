@@ -39,7 +39,7 @@ def takes_options(
                 return function(*arguments[: len(own)], **by_position, **options)
             except (InputError, RunError) as error:
                 message = _with_suggestion(str(error), settings.options(), options)
-                error.args = (_in_keywords(message, [*arguments, *options.values()]),)
+                error.args = (in_keywords(message, [*arguments, *options.values()]),)
                 raise
 
         call.__signature__ = inspect.Signature([*own, *_parameters(settings, positional)])  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def _parameters(settings: type[Settings], positional: tuple[str, ...]) -> Iterat
 
 def _descriptions(settings: type[Settings]) -> Iterator[str]:
     for name, field in settings.options().items():
-        line = _in_keywords(f"{name}: {field.description}")
+        line = in_keywords(f"{name}: {field.description}")
         yield textwrap.fill(line, 96, subsequent_indent="    ")
 
 
@@ -81,7 +81,7 @@ def _with_suggestion(message: str, known: Collection[str], given: Collection[str
     return message
 
 
-def _in_keywords(message: str, values: Iterable[object] = ()) -> str:
+def in_keywords(message: str, values: Iterable[object] = ()) -> str:
     """Respells each flag, unless it is part of a text that the user gave."""
     texts = " ".join(str(value) for value in values if isinstance(value, str | PathLike))
     return _FLAG.sub(lambda m: m[0] if m[0] in texts else f"`{m[1].replace('-', '_')}`", message)

@@ -202,6 +202,15 @@ def is_operand(field: FieldInfo) -> bool:
     return field.json_schema_extra == {"operand": True}
 
 
+def option_or_switch(description: str) -> Any:
+    """Declares an option whose flag may also stand alone, and then gives it `True`."""
+    return Field(None, description=description, json_schema_extra={"switch": True})
+
+
+def may_stand_alone(field: FieldInfo) -> bool:
+    return field.json_schema_extra == {"switch": True}
+
+
 def keyword_only(description: str) -> Any:
     """Declares an option that takes an object, and so has no flag."""
     return Field(None, description=description, json_schema_extra={"flag": False})

@@ -8,12 +8,13 @@ from pydantic_core import to_jsonable_python
 from rgat_bench.backends.registry import NULL_BACKEND
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.links import BestTargets
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.official import CHECKPOINT_MD5, CLASSES, SAMPLES, SECONDS, is_official
 from rgat_bench.models.base import Model
 from rgat_bench.models.registry import MODELS, OFFICIAL_MODEL, ModelSettings
 from rgat_bench.options.settings import OFFICIAL_FANOUTS
-from rgat_bench.runtime.result import GENERATED, GraphFacts, ModelFacts
+from rgat_bench.runtime.result import EMBEDDED_AHEAD, GENERATED, GraphFacts, ModelFacts
 from rgat_bench.runtime.settings import RunSettings
 
 
@@ -36,6 +37,7 @@ def graph_facts(dataset: Dataset, outputs: int) -> GraphFacts:
         digest=dataset.digest(),
         samples_digest=dataset.task.samples_digest(),
         is_users=dataset.is_users,
+        sample_name=str(dataset.task) if dataset.task.wanted else None,
     )
 
 
@@ -68,6 +70,8 @@ def obstacles(dataset: Dataset, of_system: list[str], test: lg.TestSettings) -> 
     elif not is_official(dataset):
         yield f"the dataset is not IGBH-full with {CLASSES:,} classes and {SAMPLES:,} samples"
     yield from of_system
+    if isinstance(dataset.task.wanted, BestTargets):
+        yield EMBEDDED_AHEAD
     if test.scenario != lg.TestScenario.Offline:
         yield "only Offline can be submitted"
     if test.mode == lg.TestMode.AccuracyOnly:

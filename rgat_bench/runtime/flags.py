@@ -12,7 +12,15 @@ from typing import Any, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rgat_bench.errors import InputError
-from rgat_bench.options.settings import Settings, as_typed, choices_of, flag, has_flag, is_operand
+from rgat_bench.options.settings import (
+    Settings,
+    as_typed,
+    choices_of,
+    flag,
+    has_flag,
+    is_operand,
+    may_stand_alone,
+)
 
 _TAKE_FLAGS = ("--base", "--new")
 
@@ -116,6 +124,8 @@ def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         action = argparse.BooleanOptionalAction if field.default is True else "store_true"
         return {"action": action, "help": text}
+    if may_stand_alone(field):
+        return {"help": text, "nargs": "?", "const": True, "metavar": "NAME"}
     if field.is_required():
         text += " (required)"
     elif field.default is not None:

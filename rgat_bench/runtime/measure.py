@@ -56,8 +56,11 @@ def measure(
     dataset = system.dataset
     outputs = runner.post_process.scoring.outputs
     has_outputs = runner.post_process.no_responses.ndim == 2
+    row_type = runner.post_process.scoring.row_type
     if detail.mode == "accuracy":
-        answers = AccuracyLog.read(folder / ACCURACY_LOG, outputs=outputs if has_outputs else None)
+        answers = AccuracyLog.read(
+            folder / ACCURACY_LOG, *(row_type, outputs) if has_outputs else ()
+        )
         score = runner.post_process.score_log(answers, folder / ACCURACY_TEXT)
         if score.target and score.is_complete and not score.passed:
             invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
@@ -79,7 +82,7 @@ def measure(
         not_submittable=list(obstacles(dataset, facts.obstacles, rules.test_settings())),
         performance=None if score else detail.performance(),
         accuracy_results=score,
-        responses="float32" if has_outputs else "classes",
+        responses=row_type if has_outputs else "classes",
         stage_seconds=stages.host,
         gpu_stage_seconds=stages.gpu,
         other_load=None if is_on_ray else other_load,  # Ray's workers would count as other load

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from rgat_bench.datasets.registry import LinkSettings, RecommendingSettings
 from rgat_bench.errors import reading
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.result import Mode, Performance, Score
@@ -13,6 +14,7 @@ from rgat_bench.records.results import Optimisation, Record, roughly
 
 RESULTS_FILE = "results.json"
 GENERATED = "the graph is generated"
+EMBEDDED_AHEAD = "the candidates' embeddings were computed before the run"
 GENERATED_CAUTION = "The graph is generated, so its figures say nothing about IGBH."
 _SHOWN_DIGITS = 12
 _BUSY_CPU_SHARE = 0.1
@@ -76,6 +78,8 @@ class GraphFacts(Record):
     """Covers all of a PyG graph, and evenly spaced edges and rows of any other."""
     samples_digest: str
     is_users: bool
+    sample_name: str | None = None
+    """Says what a sample is, if the task is links."""
 
     def __str__(self) -> str:
         return f"{self.nodes:,} nodes, {self.edges:,} edges, digest {self.digest[:_SHOWN_DIGITS]}"
@@ -119,8 +123,8 @@ class RunResult(Record):
     not_submittable: list[str]
     performance: Performance | None
     accuracy_results: Score | None = None
-    responses: Literal["classes", "float32"] = "classes"
-    """Says whether each response in the accuracy log is a class, or the model's outputs."""
+    responses: Literal["classes", "float32", "int32"] = "classes"
+    """Says whether each response in the accuracy log is a class, the outputs, or some targets."""
     work: Work | None = None
     """Is counted in a performance run's first batches."""
     peak_rates: PeakRates | None = None
@@ -151,8 +155,9 @@ class RunResult(Record):
 
     @property
     def departures(self) -> list[str]:
-        """Lists `not_submittable`, except for a user's own graph, which nobody means to submit."""
-        return [] if self.graph and self.graph.is_users else self.not_submittable
+        """Lists `not_submittable`. For a user's own graph, only what bears on the figure counts."""
+        is_users = self.graph and self.graph.is_users
+        return [each for each in self.not_submittable if each == EMBEDDED_AHEAD or not is_users]
 
     @property
     def is_generated(self) -> bool:
@@ -165,7 +170,17 @@ class RunResult(Record):
     @property
     def logged_outputs(self) -> int | None:
         """Gives the number of outputs in a response, unless the responses are classes."""
-        return self.graph.classes if self.graph and self.responses == "float32" else None
+        return self.graph.classes if self.graph and self.responses != "classes" else None
+
+    @property
+    def logged_type(self) -> str | None:
+        return None if self.responses == "classes" else self.responses
+
+    @property
+    def link_settings(self) -> tuple[LinkSettings, RecommendingSettings]:
+        """Has what scoring needs to know of a task on links."""
+        link, k = self.args.get("link"), self.args.get("recommend")
+        return LinkSettings.of({"link": link}), RecommendingSettings.of({"recommend": k})
 
     def ceiling_shares(self) -> dict[str, float]:
         if not (self.peak_rates and self.work and self.performance):
@@ -191,6 +206,7 @@ class RunResult(Record):
             "graph": (place, self.sample_count),
             "model": weights or (args.get("model_name"), self.checkpoint_md5),
             "fan-outs": args.get("fanouts"),
+            "task": [args.get(n) or None for n in ("decoder", "candidates", "include_known")],
         }
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES
-from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.opening import open_with_task
 from rgat_bench.endpoints.client import EndpointClient
 from rgat_bench.engine.choice import checked_config
 from rgat_bench.engine.engine import Engine
@@ -151,8 +151,8 @@ class _MeasuredEndpoint(MeasuredSystem):
 
     def start(self, needs_labels: bool = False) -> Runner:
         settings = self._settings
-        client = EndpointClient(self._config.options)
-        if client.outputs:
+        client = EndpointClient(self._config.options, self.dataset.task.wanted)
+        if client.outputs and not self.dataset.task.wanted:
             self._require_outputs(client.outputs)
             self.dataset = self.dataset.for_outputs(client.outputs)
         scoring = Scoring.of(self.dataset, client.outputs, self._data.metric)
@@ -226,4 +226,5 @@ def dataset_for_endpoint(settings: EngineSettings) -> Dataset:
     """Gives only the samples and their labels, so no self-loops are added."""
     data = data_settings(settings)
     classes = DEMO_CLASSES if settings.is_demo else None
-    return open_dataset(data, classes, self_loops=None if data.store or classes else False)
+    self_loops = None if data.store or classes else False
+    return open_with_task(data, settings.links, settings.recommending, classes, self_loops)

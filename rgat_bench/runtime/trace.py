@@ -30,16 +30,16 @@ def trace_backend(local: LocalBackend, timed: Sequence[np.ndarray], overlaps: bo
 
     torch.profiler sees the operators of the calling thread, which takes its share of the batches.
     """
-    threads = min(local.concurrency, _MAX_THREADS) if overlaps else 1
+    task = local.choices.dataset.task
+    backend = local.links if task.wanted else local
+    threads = min(backend.concurrency, _MAX_THREADS) if overlaps else 1
     size = int(np.median([len(batch) for batch in timed]))
-    batches = np.resize(
-        local.choices.dataset.task.query_nodes, (_BATCHES_PER_THREAD * threads, size)
-    )
+    batches = task.in_batches(_BATCHES_PER_THREAD * threads, size)
 
     def answer_share(first: int) -> None:
         for number in range(first, len(batches), threads):
             with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
-                local.answer_batch(Batch(batches[number], is_measured=True))
+                backend.answer_batch(Batch(batches[number], is_measured=True, wanted=task.wanted))
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own notices
     with (

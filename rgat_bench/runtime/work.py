@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from rgat_bench.engine.inputs import Inputs
+from rgat_bench.graph.links import BestTargets
 from rgat_bench.graph.topology import Graph, Schema
 from rgat_bench.harness.official import imitates_igbh
 from rgat_bench.harness.sut import SAMPLES_KEPT
 from rgat_bench.host.devices import CPU
+from rgat_bench.links.forms import VectorForm, ranking_form
 from rgat_bench.models.base import WHOLE_GRAPH
 from rgat_bench.network.copies import Copy
 from rgat_bench.network.description import Aggregator, Network
@@ -26,10 +28,37 @@ from rgat_bench.sampling.subgraph import Subgraph
 # With ten million papers, a batch of 1,024 still reads two thirds of the rows that its samples
 # would read alone, and IGBH-full shares less than that.
 _MIN_UNSHARED_FRACTION = 0.5
+_COUNTS = "operations", "feature_values", "rows", "edges", "rows_alone"
 _ENOUGH_ROWS = 2_000_000  # with wide fan-outs, each sample alone may reach much of the graph
 
 
 def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np.ndarray]) -> Work:
+    """A pair needs both of its nodes. A recommendation needs its source, and all the products."""
+    wanted = inputs.dataset.task.wanted
+    if not wanted or isinstance(links := inputs.links, str):
+        return _work_of_nodes(inputs, sampling, batches)
+    ends = [batch.reshape(len(batch), -1).T for batch in batches]
+    parts = []
+    for node_type, encoder in links.encoders.items():
+        types = links.relation.source, links.relation.target
+        own = [place for place in range(len(ends[0])) if types[place] == node_type]
+        if own:
+            of_type = inputs.with_model(encoder)
+            parts += [_work_of_nodes(of_type, sampling, [e[own].ravel() for e in ends])] * len(own)
+    counts = {name: [getattr(part, name) for part in parts] for name in _COUNTS}
+    work = {name: None if None in each else sum(each) for name, each in counts.items()}
+    if isinstance(wanted, BestTargets) and work["operations"] and links.decoder:
+        targets = inputs.dataset.node_counts[links.relation.target]
+        targets = targets if wanted.candidates is None else len(wanted.candidates)
+        form = ranking_form(links.decoder)
+        products = 2 * targets * form.targets.width(links.decoder.widths[1])
+        work["operations"] = work["operations"] + products if isinstance(form, VectorForm) else None
+    return Work(**work)
+
+
+def _work_of_nodes(
+    inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np.ndarray]
+) -> Work:
     """Only a graph that stands in for IGBH-full can be faulted for sharing too many neighbours."""
     # Every sampler draws from the same distribution, and ours is the fastest.
     sampler = replace(inputs.sampler(sampling), fresh=False)

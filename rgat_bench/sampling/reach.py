@@ -1,10 +1,11 @@
-"""Finds the nodes that seeds reach when every edge is kept, without listing any edge."""
+"""Finds the nodes that seeds reach, or that a change reaches, without listing any edge."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.graph.topology import Graph
+from rgat_bench.graph.topology import Graph, Relation
 from rgat_bench.host.compiled import kept_kernel
 
 
@@ -31,6 +32,41 @@ def reach_of(graph: Graph, seed_type: str, seeds: np.ndarray, hops: int) -> Reac
         {name: np.concatenate(parts) for name, parts in found.items()},
         {name: np.cumsum(list(map(len, parts))).tolist() for name, parts in found.items()},
     )
+
+
+def readers_of(
+    graph: Graph,
+    changed: Mapping[str, np.ndarray],
+    new_edges: Mapping[Relation, np.ndarray],
+    node_type: str,
+    hops: int,
+) -> np.ndarray:
+    """Marks this type's nodes that have a changed node or a new edge within so many hops.
+
+    `changed` has a mask for each type, which also covers any new nodes.
+    """
+    graph.require_sound()
+    for hops_left in reversed(range(hops)):
+        further = {name: marks.copy() for name, marks in changed.items()}
+        for relation, edges in graph.adjacency.items():
+            if (hops_left or relation.target == node_type) and changed[relation.source].any():
+                _mark_targets(*edges, changed[relation.source], further[relation.target])
+        for relation, (_, targets) in new_edges.items():
+            further[relation.target][targets] = True
+        changed = further
+    return changed[node_type]
+
+
+@kept_kernel()
+def _mark_targets(
+    offsets: np.ndarray, sources: np.ndarray, is_changed: np.ndarray, marks: np.ndarray
+) -> None:
+    target = 0
+    for edge in range(len(sources)):
+        if is_changed[np.uint32(sources[edge])]:
+            while offsets[target + 1] <= edge:
+                target += 1
+            marks[target] = True
 
 
 @kept_kernel()

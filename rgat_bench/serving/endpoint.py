@@ -18,12 +18,13 @@ from rgat_bench import __version__
 from rgat_bench.endpoints import protocol
 from rgat_bench.endpoints.protocol import TooManyError
 from rgat_bench.engine.engine import Engine
-from rgat_bench.errors import InputError, RunError
+from rgat_bench.errors import InputError, RunError, quoted
+from rgat_bench.models.base import Model
 from rgat_bench.records.progress import log
 from rgat_bench.serving.answering import Answerer
 from rgat_bench.serving.connections import TOO_MANY_CONNECTIONS, Connections
 from rgat_bench.serving.metrics import Metrics
-from rgat_bench.serving.questions import QuestionReader
+from rgat_bench.serving.questions import Question, QuestionReader
 from rgat_bench.serving.settings import ServeSettings
 
 RETRY_SOON = {"Retry-After": "1"}
@@ -60,7 +61,8 @@ class Endpoint:
         self._has_workers = engine.choices.has_workers
         self._answerer = Answerer(engine)
         self._max_body = round(1e6 * settings.max_body)
-        self._row_bytes = 4 * engine.choices.model.shape.classes
+        self._engine = engine
+        self._models = {questions.usual_type: engine.choices.model}
         self.queued = self._body_bytes = self._output_bytes = 0
         self._connections = connections
         self._metrics = Metrics(lambda: self.queued, connections.count)
@@ -148,12 +150,13 @@ class Endpoint:
         try:
             await self._receive(request, body)
             asked = protocol.read_request(bytes(body), request.headers.get(protocol.JSON_LENGTH))
-            question = self._questions.read(asked.inputs)
-            self._output_bytes += (output_bytes := self._room_for_answer(len(question.ids)))
-            rows = await self._answerer.answer(question)
-            if rows.dtype != "float32" or rows.ndim != 2:
-                raise RunError("the backend gives classes, and not outputs")
-            answer = protocol.write_response(settings.name, asked, rows)
+            node_type = self._questions.node_type_in(asked.inputs)
+            model = self._models.get(node_type) or await self._opened(node_type)
+            question = self._questions.read(asked.inputs, model)
+            asked.require_among(question.output_names)
+            self._output_bytes += (output_bytes := self._room_for_answer(question))
+            rows = await self._answerer.answer(question.request)
+            answer = protocol.write_response(settings.name, asked, question.outputs(rows))
             if isinstance(answer, protocol.LongBody):
                 response = await self._send_in_time(request, answer)
             else:
@@ -166,12 +169,18 @@ class Endpoint:
         self._metrics.seconds.observe(time.monotonic() - start)
         return response
 
-    def _room_for_answer(self, count: int) -> int:
-        if count > (most := max(1, _MAX_ANSWER_BYTES // self._row_bytes)):
+    async def _opened(self, node_type: str) -> Model:
+        """Other requests go on while another type's backend is prepared."""
+        self._models[node_type] = await asyncio.to_thread(self._engine.model_for, node_type)
+        return self._models[node_type]
+
+    def _room_for_answer(self, question: Question) -> int:
+        count = len(question.request.ids)
+        if count > (most := max(1, _MAX_ANSWER_BYTES // question.row_bytes)):
             raise TooManyError(
                 f"the outputs are so wide that a request may have at most {most:,} ids"
             )
-        needed = 2 * count * self._row_bytes  # the batches' outputs, and then the whole
+        needed = 2 * count * question.row_bytes  # the batches' outputs, and then the whole
         if self._output_bytes and self._output_bytes + needed > _QUEUED_OUTPUT_BYTES:
             raise _busy()
         return needed
@@ -234,7 +243,7 @@ class Endpoint:
             return error
         if isinstance(error, web.HTTPNotFound):
             model = f"the model is {self._settings.name}, with no versions"
-            message = f"there is no {protocol.quoted(path)}; {model}"
+            message = f"there is no {quoted(path)}; {model}"
             return RefusalError(HTTPStatus.NOT_FOUND, message)
         if isinstance(error, web.HTTPMethodNotAllowed):
             methods = sorted(error.allowed_methods)

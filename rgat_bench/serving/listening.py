@@ -17,6 +17,7 @@ from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import GraphShape
+from rgat_bench.graph.links import BestTargets, PairScores, Wanted
 from rgat_bench.host.devices import on_the_first_gpu
 from rgat_bench.records.progress import log
 from rgat_bench.serving.connections import Connections
@@ -31,13 +32,15 @@ def run_server(settings: ServeSettings) -> None:
     """The address is taken first, so that a mistake there does not wait for the graph to load."""
     token = protocol.token_from_environment()
     with closing(_bound_socket(settings.host, settings.port, bool(token))) as bound:
-        choices = resolve(settings.for_engine(), owns_process=True, is_lasting=True)
-        questions = QuestionReader(choices, settings.id_attribute, settings.max_ids)
+        choices = resolve(
+            settings.for_engine(offers_every_task=True), owns_process=True, is_lasting=True
+        )
+        questions = QuestionReader(choices, settings)
         # This thread runs the event loop, so the engine needs all of its own.
         with on_the_first_gpu():
             engine = Engine(replace(choices, owns_process=False))
         with closing(engine):
-            _warm_up(engine)
+            _warm_up(engine, questions.usual_candidates)
             _allow_files(2 * settings.max_connections + _SPARE_FILES)
             gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
             try:
@@ -46,11 +49,17 @@ def run_server(settings: ServeSettings) -> None:
                 gc.unfreeze()
 
 
-def _warm_up(engine: Engine) -> None:
+def _warm_up(engine: Engine, candidates: np.ndarray | None) -> None:
     """Compiles the kernels now, so that no request waits for that."""
     choices = engine.choices
     first = np.zeros(1, np.int64)
-    engine.answer(Request(first))
+    wanted: list[Wanted | None] = [None]
+    if choices.given.asks_for_links or choices.inputs.is_its_own_encoder:
+        engine.answer(Request(np.zeros((1, 2), np.int64), wanted=PairScores()))
+        if choices.links.decoder and choices.links.outputs == 1:
+            wanted.append(BestTargets(1, candidates=candidates))
+    for each in wanted:
+        engine.answer(Request(first, wanted=each))
     if choices.keeps_output:  # a request with additions makes a whole pass, and compiles nothing
         return
     edges = dict.fromkeys(choices.dataset.schema.relations, np.zeros((2, 1), np.int64))
@@ -58,7 +67,9 @@ def _warm_up(engine: Engine) -> None:
     zeros: dict[str, dict] = {}
     for (owner, name), rows in shape.attributes.items():
         zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
-    engine.answer(Request(first, additions=shape.additions(None, edges, engine.node_type, zeros)))
+    additions = shape.additions(None, edges, engine.node_type, zeros)
+    for each in wanted:
+        engine.answer(Request(first, additions=additions, wanted=each))
 
 
 def _bound_socket(host: str, port: int, has_token: bool) -> socket.socket:

@@ -8,22 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
+from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.datasets.registry import dataset_at
 from rgat_bench.datasets.selection import nodes_named, read_ids
 from rgat_bench.engine.answers import classes_of
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.requests import Request
-from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.resolve import Choices, resolve
 from rgat_bench.errors import InputError, RunError, writing
-from rgat_bench.files.disk import replacing, require_no_input, require_space
+from rgat_bench.files.disk import replacing, require_no_input
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.host.limits import require_memory
 from rgat_bench.options.pickling import PickledOption
 from rgat_bench.records.progress import timed_progress
 from rgat_bench.serving.classes import why_no_classes
-from rgat_bench.serving.own_ids import nodes_by_own_ids, own_ids
-from rgat_bench.serving.settings import CSV, NPY, PredictSettings
-from rgat_bench.serving.writing import Answers, write_csv, write_npy, write_parquet
+from rgat_bench.serving.link_tables import Table, pair_table, recommendation_table, require_room
+from rgat_bench.serving.settings import NPY, PredictSettings
+from rgat_bench.serving.writing import Columns, write_table
 
 _PIECE_VALUES = 1 << 20
 _BYTES_PER_NODE = 64  # for the lists of the nodes that each layer needs
@@ -33,35 +34,57 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
     data = settings.data
     has_own_samples = data.store or (data.dataset or dataset_at(data.dataset_path)) in IGBH_SIZES
     wanted = data.nodes.content if isinstance(data.nodes, PickledOption) else data.nodes
-    has_own_ids = bool(settings.id_attribute) and not isinstance(wanted, str | None)
-    more = {"memory_limit": settings.memory_limit, "scratch_folder": file.parent}
+    has_own_ids = bool(settings.ids.id_attribute) and not isinstance(wanted, str | None)
+    more: dict[str, object] = {"memory_limit": settings.memory_limit, "scratch_folder": file.parent}
+    if settings.pairs:
+        more["link"] = settings.links.link or ()
     given = settings.for_engine(
         **more, nodes=None if has_own_samples or has_own_ids else data.nodes
     )
     choices = resolve(given, owns_process=True)
     dataset = choices.dataset
-    width = choices.model.shape.classes
     require_no_input(settings.output, "--output", dataset=dataset)
     if settings.memory_limit:
         nodes = sum(dataset.node_counts.values())
         require_memory(_BYTES_PER_NODE * nodes, "listing the nodes", "; raise --memory-limit")
-    names = None
-    if settings.id_attribute:
-        names = own_ids(dataset, dataset.task.node_type, settings.id_attribute)
-    if has_own_ids and names is not None:
-        listed = read_ids(wanted) if isinstance(wanted, Path) else wanted
-        ids = nodes_by_own_ids(listed, names, dataset.task.node_type)
+    links = None if isinstance(choices.inputs.links, str) else choices.links
+    types = [links.relation.source, links.relation.target] if links else [dataset.task.node_type]
+    own_ids = OwnIds(dataset, settings.ids.id_attribute, types)
+    if links:
+        settings.refuse(["top_k"], "links; --recommend gives each source's best targets")
+    if links and not settings.recommending.recommend:
+        settings.refuse(["nodes"], "pairs; it chooses the sources of --recommend")
+        table = pair_table(settings, choices, own_ids)
     else:
-        ids = _chosen_nodes(dataset, wanted, bool(has_own_samples) or has_own_ids)
-    if not len(ids):
-        raise InputError("--nodes names no node")
+        if has_own_ids:
+            listed = read_ids(wanted) if isinstance(wanted, Path) else wanted
+            ids = own_ids.nodes(listed, types[0], "--nodes")
+        else:
+            ids = _chosen_nodes(dataset, types[0], wanted, bool(has_own_samples))
+        if not len(ids):
+            raise InputError("--nodes names no node")
+        table = (recommendation_table if links else _node_table)(settings, choices, own_ids, ids)
+    # This thread writes, so the engine needs all of its own.
+    with (
+        closing(Engine(replace(choices, owns_process=False))) as engine,
+        closing(table(engine)) as pieces,
+        writing(file),
+        replacing(file) as stream,
+    ):
+        write_table(stream, settings.suffix, pieces)
+
+
+def _node_table(
+    settings: PredictSettings, choices: Choices, own_ids: OwnIds, ids: np.ndarray
+) -> Table:
+    node_type = choices.model.schema.seed_type
+    width = choices.model.shape.classes
     obstacle = why_no_classes(choices)
-    has_classes = not obstacle and settings.suffix != NPY
     if settings.top_k and obstacle:
         raise InputError(f"--top-k needs two or more outputs that are classes, and {obstacle}")
-    require_space(file.parent, 4 * len(ids) * min(width, settings.top_k or width), str(file))
+    require_room(settings, 4 * len(ids) * min(width, settings.top_k or width))
 
-    def answers(engine: Engine) -> Generator[Answers, None, None]:
+    def table(engine: Engine) -> Generator[Columns, None, None]:
         start = 0
         report = timed_progress("Writing")
         for rows in _in_pieces(engine, ids, max(1, _PIECE_VALUES // width)):
@@ -71,26 +94,18 @@ def write_answers(settings: PredictSettings, file: Path) -> None:
                 raise RunError(
                     f"the backend answered with {list(rows.shape)}, not {width} outputs each"
                 )
-            classes = None
-            if has_classes:
-                classes = classes_of(
-                    rows, nodes, choices.model.schema.seed_type, width, engine.find_cause
-                )
-            yield Answers(nodes if names is None else names[nodes], rows, classes)
+            columns = {"id": own_ids.ids_of(nodes, node_type)}
+            if not obstacle and settings.suffix != NPY:
+                columns["class"] = classes_of(rows, nodes, node_type, width, engine.find_cause)
+            yield columns | (_best(rows, settings.top_k) if settings.top_k else {"output": rows})
             report(start / len(ids))
 
-    # This thread writes, so the engine needs all of its own.
-    with (
-        closing(Engine(replace(choices, owns_process=False))) as engine,
-        closing(answers(engine)) as pieces,
-        writing(file),
-        replacing(file) as stream,
-    ):
-        if settings.suffix == NPY:
-            write_npy(stream, pieces, (len(ids), width))
-        else:
-            write = write_csv if settings.suffix == CSV else write_parquet
-            write(stream, pieces, settings.top_k)
+    return table
+
+
+def _best(rows: np.ndarray, count: int) -> Columns:
+    classes = np.argsort(-rows, axis=1, kind="stable")[:, :count]
+    return {"classes": classes, "scores": np.take_along_axis(rows, classes, 1)}
 
 
 def _in_pieces(engine: Engine, ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
@@ -110,9 +125,11 @@ def _in_pieces(engine: Engine, ids: np.ndarray, size: int) -> Iterator[np.ndarra
         report(min(1.0, (start + size) / len(ids)))
 
 
-def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np.ndarray:
+def _chosen_nodes(
+    dataset: Dataset, node_type: str, wanted: object, has_own_samples: bool
+) -> np.ndarray:
     """IGBH and a shared store prescribe a run's samples, so their readers take no `--nodes`."""
-    count = dataset.node_counts[dataset.task.node_type]
+    count = dataset.node_counts[node_type]
     if wanted is None:
         return np.arange(count)
     if not has_own_samples:
@@ -123,4 +140,4 @@ def _chosen_nodes(dataset: Dataset, wanted: object, has_own_samples: bool) -> np
             raise InputError("this dataset keeps no test split; give --nodes train, val or ids")
         return dataset.task.train_nodes if name == "train" else dataset.task.validation_nodes
 
-    return np.array(nodes_named(wanted, count, dataset.task.node_type, split), np.int64)
+    return np.array(nodes_named(wanted, count, node_type, split), np.int64)

@@ -1,188 +1,194 @@
-"""Turns a request's tensors into checked ids and additions, and describes those tensors."""
+"""Turns a request's tensors into what the engine is asked, and its answer into tensors."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rgat_bench.endpoints.protocol import IDS, OUTPUT, TEXT, TooManyError, quoted
+from rgat_bench.datasets.link_tasks import listed_ids
+from rgat_bench.datasets.own_ids import OwnIds
+from rgat_bench.endpoints.protocol import (
+    CANDIDATES,
+    IDS,
+    INCLUDE_KNOWN,
+    OUTPUT,
+    PAIRS,
+    TARGETS,
+    TEXT,
+    K,
+)
 from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import Choices
-from rgat_bench.errors import InputError
-from rgat_bench.graph.additions import Additions, GraphShape
-from rgat_bench.graph.features import FeatureTable
-from rgat_bench.graph.topology import Relation
-from rgat_bench.serving.own_ids import Names, own_ids
-from rgat_bench.serving.settings import IdAttributes
+from rgat_bench.errors import InputError, RunError, quoted
+from rgat_bench.graph.additions import Additions
+from rgat_bench.graph.links import NO_TARGET, BestTargets, PairScores
+from rgat_bench.models.base import Model
+from rgat_bench.models.links import ONLY_SCORES, Links
+from rgat_bench.serving.new_parts import Described, NewPartsReader, ends_in, numbers_in
+from rgat_bench.serving.settings import ServeSettings
 
-_NODES = "new_nodes"
-_IDS = "new_ids"
-_EDGES = "new_edges"
-_ATTRIBUTES = "new_attributes"
+_NODE_TYPE = "node_type"
+_RECOMMENDED = TARGETS, "scores", "counts"
+_LOWEST = np.finfo(np.float32).min
+_BYTES_PER_PLACE = 64  # a target may be text
+Tensors = Mapping[str, np.ndarray]
+
+
+def _as_output(rows: np.ndarray) -> Tensors:
+    if rows.dtype != "float32" or rows.ndim != 2:
+        raise RunError("the backend gives classes, and not outputs")
+    return {OUTPUT: rows}
+
+
+class Question(NamedTuple):
+    request: Request
+    row_bytes: int
+    """The answer takes about this much for each id."""
+    output_names: tuple[str, ...] = (OUTPUT,)
+    outputs: Callable[[np.ndarray], Tensors] = _as_output
 
 
 class QuestionReader:
-    def __init__(self, choices: Choices, id_attributes: IdAttributes | None, max_ids: int) -> None:
+    def __init__(self, choices: Choices, settings: ServeSettings) -> None:
         dataset = choices.dataset
-        self._model = choices.model
-        self._max_ids = max_ids
-        self._shape = GraphShape(dataset, self._model.attributes)
-        self._type = dataset.task.node_type
-        self._formats = {dataset.feature_dtype, choices.config.dtype}
-        self._names: dict[str, Names] = {}
-        if id_attributes:
-            given = {name: own_ids(dataset, name, id_attributes) for name in dataset.node_counts}
-            self._names = {t: Names.of(t, ids) for t, ids in given.items() if ids is not None}
-        relations = dataset.schema.relations
-        is_typed = len(dataset.node_counts) > 1
-        self._inputs: dict[str, tuple[str, Any]] = {}
-        for name in dataset.node_counts:
-            for kind in (_NODES, _IDS) if name in self._names else (_NODES,):
-                self._inputs[f"{kind}.{name}" if is_typed else kind] = kind, name
-        for relation in relations:
-            name = f"{_EDGES}.{'__'.join(relation)}" if is_typed or relations[1:] else _EDGES
-            self._inputs[name] = _EDGES, relation
-        for attribute in self._model.attributes:
-            owner = (
-                attribute.owner if isinstance(attribute.owner, str) else "__".join(attribute.owner)
-            )
-            name = f"{_ATTRIBUTES}.{attribute.name}"
-            self._inputs[f"{name}.{owner}" if is_typed or relations[1:] else name] = (
-                _ATTRIBUTES,
-                attribute,
-            )
+        self._choices = choices
+        self._own_ids = OwnIds(dataset, settings.ids.id_attribute, dataset.node_counts)
+        self._own_ids.prepare_to_read()
+        self._new_parts = NewPartsReader(choices, self._own_ids, settings.max_ids)
+        self._links = links if isinstance(links := choices.inputs.links, Links) else None
+        self._gives_only_scores = choices.inputs.gives_only_scores
+        self.usual_type = choices.model.schema.seed_type
+        self._include_known = settings.recommending.include_known
+        self.usual_candidates = None
+        if (listed := listed_ids(settings.recommending.candidates)) is not None:
+            target = choices.links.relation.target
+            self.usual_candidates = self._own_ids.nodes(listed, target, "--candidates")
+        self._known_inputs = dict.fromkeys(name for name, _, _ in self._inputs())
 
     def tensors(self) -> dict[str, list[dict[str, Any]]]:
-        """Returns the inputs and outputs of the model's metadata. Only `ids` is required."""
-        inputs = [(IDS, TEXT if self._type in self._names else "INT64", [-1])]
-        for name, (kind, key) in self._inputs.items():
-            if kind == _NODES:
-                width = 0 if key in self._shape.featureless else self._shape.schema.widths[key]
-                inputs.append((name, "FP32", [-1, width]))
-            elif kind == _ATTRIBUTES:
-                stored = self._model.attributes[key]
-                datatype = {"f": "FP32", "b": "BOOL"}.get(stored.dtype.kind, "INT64")
-                inputs.append((name, datatype, [-1, *stored.shape[1:]]))
-            elif kind == _IDS:
-                inputs.append((name, TEXT, [-1]))
-            else:
-                is_named = key.source in self._names or key.target in self._names
-                inputs.append((name, TEXT if is_named else "INT64", [2, -1]))
-        listed = {"inputs": inputs, "outputs": [(OUTPUT, "FP32", [-1, self._model.shape.classes])]}
+        """Returns the inputs and outputs of the model's metadata."""
         keys = "name", "datatype", "shape"
+        sides = {"inputs": self._inputs(), "outputs": self._outputs()}
         return {
-            side: [dict(zip(keys, t, strict=True)) for t in each] for side, each in listed.items()
+            side: [dict(zip(keys, t, strict=True)) for t in each] for side, each in sides.items()
         }
 
-    def read(self, inputs: dict[str, np.ndarray]) -> Request:
-        if (ids := inputs.get(IDS)) is None or ids.shape[1:] not in ((), (1,)) or not ids.ndim:
-            raise InputError(f"a request needs the input {IDS}, with the shape [n]")
-        self._require_few(len(ids), "ids")
-        additions, new_names = self._additions(inputs) if len(inputs) > 1 else (None, {})
-        count = (additions or self._shape).node_counts[self._type]
-        numbers = self._numbers(ids.ravel(), self._type, new_names)
-        if numbers and not 0 <= min(numbers) <= max(numbers) < count:
-            raise InputError(f"{IDS} has a {self._type} outside 0 to {count - 1}")
-        return Request(np.array(numbers, np.int64), self._type, additions)
+    def node_type_in(self, inputs: Tensors) -> str:
+        """Names the type whose outputs are asked for."""
+        if _NODE_TYPE not in inputs:
+            return self.usual_type
+        node_type = _only_value(inputs, _NODE_TYPE, "O", "text")
+        if node_type not in self._own_ids.node_counts:
+            known = ", ".join(self._own_ids.node_counts)
+            raise InputError(f"the graph has no node type {quoted(node_type)}, only {known}")
+        _refuse(inputs, [PAIRS, K], _NODE_TYPE)
+        return node_type
 
-    def _require_few(self, count: int, what: str) -> None:
-        if count > self._max_ids:
-            raise TooManyError(f"a request may have at most {self._max_ids:,} {what}")
+    def read(self, inputs: Tensors, model: Model) -> Question:
+        """Takes the model of `node_type_in`."""
+        if not inputs.keys() <= self._known_inputs.keys():
+            self._refuse_unknown(next(name for name in inputs if name not in self._known_inputs))
+        additions, own_ids = self._new_parts.read(inputs)
+        if self._links and (PAIRS in inputs or K in inputs):
+            for encoder in self._links.encoders.values() if additions else ():
+                encoder.require_additions(additions)  # type: ignore[arg-type]
+            read = self._scores if PAIRS in inputs else self._recommendations
+            return read(self._links, inputs, additions, own_ids)
+        if self._links:
+            _refuse(inputs, [CANDIDATES, INCLUDE_KNOWN], f"a request without {K}")
+        if self._gives_only_scores:
+            raise InputError(f"{ONLY_SCORES}; give {PAIRS}, or {IDS} with {K}")
+        if additions:
+            model.require_additions(additions)
+        node_type = model.schema.seed_type
+        ids = self._ids(inputs, node_type, own_ids)
+        return Question(Request(ids, node_type, additions), 4 * model.shape.classes)
 
-    def _additions(
-        self, inputs: dict[str, np.ndarray]
-    ) -> tuple[Additions, dict[str, dict[str, int]]]:
-        given: dict[str, dict[Any, np.ndarray]] = {
-            _NODES: {},
-            _IDS: {},
-            _EDGES: {},
-            _ATTRIBUTES: {},
-        }
-        for name, values in inputs.items():
-            if name != IDS:
-                if name not in self._inputs:
-                    known = ", ".join([IDS, *self._inputs])
-                    raise InputError(f"there is no input {quoted(name)}; the model has {known}")
-                kind, key = self._inputs[name]
-                given[kind][key] = self._in_its_shape(kind, key, values)
-        rows = {name: self._rows(name, values) for name, values in given[_NODES].items()}
-        self._require_few(sum(map(len, rows.values())), "new nodes")
-        names = {
-            t: self._new_names(t, len(rows.get(t, ())), given[_IDS].get(t)) for t in self._names
-        }
-        edges = {r: self._edges(r, values, names) for r, values in given[_EDGES].items()}
-        attributes: dict[str, dict] = {}
-        for (owner, name), values in given[_ATTRIBUTES].items():
-            attributes.setdefault(name, {})[owner] = values
-        additions = self._shape.additions(rows, edges, self._type, attributes)
-        self._model.require_additions(additions)
-        return additions, names
+    def _scores(
+        self, links: Links, inputs: Tensors, additions: Additions | None, own_ids: OwnIds
+    ) -> Question:
+        _refuse(inputs, [IDS, K, CANDIDATES, INCLUDE_KNOWN], PAIRS)
+        self._new_parts.require_few(inputs[PAIRS].size // 2, PAIRS)
+        pairs = ends_in(inputs[PAIRS], links.relation, own_ids, PAIRS).T
+        return Question(Request(pairs, additions=additions, wanted=PairScores()), 4 * links.outputs)
 
-    def _in_its_shape(self, kind: str, key: Any, values: np.ndarray) -> np.ndarray:
-        """Takes a vector as [n] or as [n, 1], since MLServer's codecs send the second."""
-        if kind == _NODES:
-            is_column = self._shape.schema.widths[key] == 1 and key not in self._shape.featureless
-            return values[:, None] if is_column and values.ndim == 1 else values
-        row = self._model.attributes[key].shape[1:] if kind == _ATTRIBUTES else ()
-        is_vector = kind != _EDGES and values.ndim > 0 and {row, values.shape[1:]} <= {(), (1,)}
-        return values.reshape(len(values), *row) if is_vector else values
+    def _recommendations(
+        self, links: Links, inputs: Tensors, additions: Additions | None, own_ids: OwnIds
+    ) -> Question:
+        links.require_one_output()
+        source, _, target = links.relation
+        if (k := _only_value(inputs, K, "iu", "integer")) < 1:
+            raise InputError(f"{K} must be at least 1")
+        self._new_parts.require_few(k, "targets for each source")
+        candidates = self.usual_candidates
+        if CANDIDATES in inputs:
+            candidates = numbers_in(_vector(inputs, CANDIDATES), target, own_ids, CANDIDATES)
+        include_known = self._include_known
+        if INCLUDE_KNOWN in inputs:
+            include_known = _only_value(inputs, INCLUDE_KNOWN, "b", "BOOL")
+        wanted = BestTargets(k, include_known, candidates)
+        request = Request(self._ids(inputs, source, own_ids), additions=additions, wanted=wanted)
+        outputs = partial(_as_recommendations, own_ids, target)
+        return Question(request, _BYTES_PER_PLACE * k, _RECOMMENDED, outputs)
 
-    def _rows(self, node_type: str, values: np.ndarray) -> np.ndarray:
-        if values.ndim != 2:
-            raise InputError(f"{_NODES} must have the shape [nodes, features]")
-        self._require_few(len(values), "new nodes")
-        rows = self._shape.rows_of(node_type, values, _NODES)
-        if rows.size and not float(np.abs(rows).max()) <= float(np.finfo(np.float32).max):
-            raise InputError(f"{_NODES} has a value that is not finite")
-        for name in self._formats & {"fp16"}:
-            FeatureTable.over(rows.astype(np.float32)).require_fit(name, is_typical=False)
-        return values
+    def _ids(self, inputs: Tensors, node_type: str, own_ids: OwnIds) -> np.ndarray:
+        ids = _vector(inputs, IDS)
+        self._new_parts.require_few(len(ids), "ids")
+        return numbers_in(ids, node_type, own_ids, IDS)
 
-    def _new_names(self, node_type: str, count: int, given: np.ndarray | None) -> dict[str, int]:
-        """A new node that is given no id has its number as one."""
-        first = self._shape.node_counts[node_type]
-        numbers = range(first, first + count)
-        if given is not None and (given.shape != (count,) or given.dtype.kind not in "iuO"):
-            raise InputError(f"{_IDS} needs one id for each new {node_type}")
-        texts = map(str, numbers if given is None else given.tolist())
-        names = dict(zip(texts, numbers, strict=True))
-        if len(names) < count or any(name in self._names[node_type].numbers for name in names):
-            raise InputError(f"each new {node_type} needs an id of its own, in {_IDS}")
-        return names
+    def _refuse_unknown(self, name: str) -> None:
+        if name in (PAIRS, K):
+            _ = self._choices.links  # this says why there are none
+        known = ", ".join(self._known_inputs)
+        raise InputError(f"there is no input {quoted(name)}; the model has {known}")
 
-    def _edges(
-        self, relation: Relation, values: np.ndarray, names: dict[str, dict[str, int]]
-    ) -> np.ndarray:
-        if values.ndim != 2 or len(values) != 2:
-            raise InputError(f"{_EDGES} must have the shape [2, edges]")
-        if not self._names:
-            return values
-        ends = zip(values, (relation.source, relation.target), strict=True)
-        try:
-            return np.array(
-                [self._numbers(ids, node_type, names) for ids, node_type in ends], np.int64
-            )
-        except OverflowError:
-            raise InputError(f"{_EDGES} has a node that is not in the graph") from None
+    def _datatype(self, *node_types: str) -> str:
+        return TEXT if self._own_ids.named_types & {*node_types} else "INT64"
 
-    def _numbers(
-        self, ids: np.ndarray, node_type: str, new: dict[str, dict[str, int]]
-    ) -> list[int]:
-        """Integers are the nodes' numbers, unless the user's own ids are integers too."""
-        names = self._names.get(node_type)
-        listed = ids.tolist()
-        is_text = ids.dtype == object
-        if ids.dtype.kind not in "iuO" or (is_text and not self._names):
-            raise InputError("ids must be integers" + (" or BYTES" if self._names else ""))
-        if not (is_text or (names and names.are_integers)):
-            return listed
-        numbers = []
-        added = new.get(node_type, {})
-        for text in map(str, listed):
-            if names:
-                number = names.numbers.get(text, added.get(text))
-            else:
-                number = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
-            if number is None:
-                raise InputError(f"there is no {node_type} with the id {quoted(text)}")
-            numbers.append(number)
-        return numbers
+    def _inputs(self) -> Iterator[Described]:
+        yield IDS, self._datatype(self.usual_type), [-1]
+        if len(self._own_ids.node_counts) > 1 and self._choices.given.model.module:
+            yield _NODE_TYPE, TEXT, [1]
+        if self._links:
+            source, _, target = self._links.relation
+            yield PAIRS, self._datatype(source, target), [2, -1]
+            yield K, "INT64", [1]
+            yield CANDIDATES, self._datatype(target), [-1]
+            yield INCLUDE_KNOWN, "BOOL", [1]
+        yield from self._new_parts.tensors()
+
+    def _outputs(self) -> Iterator[Described]:
+        yield OUTPUT, "FP32", [-1, -1 if self._links else self._choices.model.shape.classes]
+        if self._links:
+            datatypes = self._datatype(self._links.relation.target), "FP32", "INT64"
+            yield from zip(_RECOMMENDED, datatypes, ([-1, -1], [-1, -1], [-1]), strict=True)
+
+
+def _as_recommendations(own_ids: OwnIds, node_type: str, best: np.ndarray) -> Tensors:
+    """JSON has no -inf, and text has no -1, so the counts say how many places are filled."""
+    targets = best["target"]
+    is_filled = targets != NO_TARGET
+    if node_type in own_ids.named_types:
+        targets = np.where(is_filled, own_ids.ids_of(targets, node_type).astype(object), "")
+        targets = np.frompyfunc(str, 1, 1)(targets)
+    tensors = targets, np.where(is_filled, best["score"], _LOWEST), is_filled.sum(1)
+    return dict(zip(_RECOMMENDED, tensors, strict=True))
+
+
+def _vector(inputs: Tensors, name: str) -> np.ndarray:
+    if (ids := inputs.get(name)) is None or ids.shape[1:] not in ((), (1,)) or not ids.ndim:
+        raise InputError(f"a request needs the input {name}, with the shape [n]")
+    return ids.ravel()
+
+
+def _only_value(inputs: Tensors, name: str, kinds: str, what: str) -> Any:
+    if inputs[name].size != 1 or inputs[name].dtype.kind not in kinds:
+        raise InputError(f"{name} must be one {what}, with the shape [1]")
+    return inputs[name].item()
+
+
+def _refuse(inputs: Tensors, names: list[str], what: str) -> None:
+    for name in names:
+        if name in inputs:
+            raise InputError(f"{name} does not apply to {what}")

@@ -4,9 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
+from rgat_bench.datasets.registry import FileOrObject, IdSettings
 from rgat_bench.engine.settings import EngineSettings, OutputSettings, WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, option
@@ -14,38 +15,25 @@ from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, option
 SUFFIXES = PARQUET, CSV, NPY = ".parquet", ".csv", ".npy"
 
 
-EVERY_TYPE = ""
-IdAttributes = dict[str, str | None]
-"""Names each type's attribute. None means the nodes' numbers, and `EVERY_TYPE` is the default."""
-
-
-def _by_type(given: object) -> object:
-    """Reads `key`, `user=user_id,tag=`, or both together."""
-    if not isinstance(given, str):
-        return given
-    pairs = (item.rpartition("=") for item in given.split(","))
-    return {node_type.strip(): name.strip() or None for node_type, _, name in pairs}
-
-
 class AnswerSettings(WorkloadSettings):
     backend: BackendSettings
     outputs: OutputSettings
+    ids: IdSettings
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
-    id_attribute: Annotated[IdAttributes, BeforeValidator(_by_type)] | None = option(
-        None,
-        "the attribute of the nodes that holds your own ids, or one for each type, as in "
-        "user=user_id,tag= (an empty name means the nodes' numbers)",
-    )
 
     def for_engine(self, **more: object) -> EngineSettings:
         if self.backend.backend in (NULL_BACKEND, HTTP_BACKEND):
             raise InputError(f"--backend {self.backend.backend} computes no outputs")
         own = {"max_batchsize": self.max_batchsize, "keeps_outputs": True}
-        return EngineSettings.of(self.given_to_groups() | own | more)
+        given = {n: value for n, value in self.given_to_groups().items() if n != "id_attribute"}
+        return EngineSettings.of(given | own | more)
 
 
 class PredictSettings(AnswerSettings):
     output: Path = Field(description=f"the file to write, whose suffix is {', '.join(SUFFIXES)}")
+    pairs: FileOrObject | None = option(
+        None, "score these pairs of a source and a target, from a .parquet, .csv or .npy file"
+    )
     top_k: PositiveInt | None = option(None, "keep only this many best classes, with their scores")
     memory_limit: Annotated[float, Field(ge=0.5)] | None = option(
         None, "the most private memory for each process, in GB (default: what is free)"
@@ -60,7 +48,11 @@ class PredictSettings(AnswerSettings):
         if self.suffix not in SUFFIXES:
             raise InputError(f"--output must end in {', '.join(SUFFIXES)}")
         if self.suffix == NPY:
-            self.refuse(["top_k", "id_attribute"], "a .npy file, which has the outputs alone")
+            unwritten = ["top_k", "recommend", *([] if self.pairs else ["id_attribute"])]
+            self.refuse(unwritten, "a .npy file, which has the outputs alone")
+        if self.pairs:
+            self.refuse(["recommend", "nodes"], "--pairs")
+        self.recommending.require_a_number()
         if self.outputs.layer is not None:
             self.refuse(["top_k"], "--layer, which gives no classes")
         return self
@@ -79,6 +71,11 @@ class ServeSettings(AnswerSettings):
     idle_timeout: PositiveFloat = option(
         30.0, "the seconds for which a connection may idle, or take to send or receive a body"
     )
+
+    @model_validator(mode="after")
+    def _check_links(self) -> "ServeSettings":
+        self.refuse(["recommend"], "a server, where each request gives its own k")
+        return self
 
 
 def require_libraries(what: str, *modules: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.opening import open_with_task
 from rgat_bench.datasets.registry import DataSettings, LabelSettings
 from rgat_bench.errors import RunError, writing
 from rgat_bench.graph.scoring import Scoring
@@ -99,8 +99,10 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
     (kept / ACCURACY_TEXT).write_text(f"{hash_line(logged)}\n")
 
     outputs = plain.logged_outputs
-    all_indices, all_answers = read_answers(steps.folder / ACCURACY / ACCURACY_LOG, outputs=outputs)
-    indices, found = read_answers(logged, outputs=outputs)
+    all_indices, all_answers = read_answers(
+        steps.folder / ACCURACY / ACCURACY_LOG, plain.logged_type, outputs
+    )
+    indices, found = read_answers(logged, plain.logged_type, outputs)
     distinct, first, places = np.unique(all_indices, return_index=True, return_inverse=True)
     expected = all_answers[first]  # by index, since every sample was answered
     differing = _count_differing(found, expected[indices])
@@ -125,7 +127,9 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
             for n, f in LabelSettings.options().items()
         }
     )
-    dataset = open_dataset(labels, plain.graph.classes if plain.graph else None)
+    dataset = open_with_task(
+        labels, *plain.link_settings, plain.graph.classes if plain.graph else None
+    )
     answers = [expected[indices], found]
     if outputs:
         dataset = dataset.for_outputs(outputs)

@@ -7,19 +7,26 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
-from rgat_bench.datasets.registry import DataSettings, LabelSettings
+from rgat_bench.datasets.registry import (
+    DataSettings,
+    LabelSettings,
+    LinkSettings,
+    RecommendingSettings,
+)
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_no_input
 from rgat_bench.harness.accuracy_log import ACCURACY_TEXT
 from rgat_bench.harness.result import Score
 from rgat_bench.host.isolation import call_isolated
 from rgat_bench.options.keywords import takes_options
-from rgat_bench.options.settings import Settings, option
+from rgat_bench.options.settings import BatchSize, Settings, option
 from rgat_bench.runtime.result import RESULTS_FILE, own_result
 
 
 class AccuracySettings(Settings):
     labels: LabelSettings
+    links: LinkSettings
+    recommend: BatchSize | None = option(None, "each response has this many recommended targets")
     mlperf_accuracy_file: Path = option(..., "LoadGen's mlperf_log_accuracy.json")
     dataset_size: IgbhSize | None = option(None, "another way to name an IGBH dataset")
     output_file: Path | None = option(None, "default: accuracy.txt beside the log")
@@ -36,7 +43,7 @@ class AccuracySettings(Settings):
 def accuracy(**options: Any) -> Score:
     """Scores any harness's accuracy log and writes `accuracy.txt`."""
     settings = AccuracySettings.of(options)
-    data = DataSettings.of(settings.given_to_groups())
+    data = DataSettings.of(settings.labels.given())
     if settings.dataset_size:
         name = next(name for name, size in IGBH_SIZES.items() if size == settings.dataset_size)
         if IGBH_SIZES.get(str(data.dataset or name)) != settings.dataset_size:
@@ -54,16 +61,23 @@ def accuracy(**options: Any) -> Score:
         data = data.model_copy(update={"task": run.args.get("task")})
     if run and not data.metric:
         data = data.model_copy(update={"metric": run.args.get("metric")})
-    outputs = settings.outputs or (run.logged_outputs if run else None)
+    links, recommending = settings.links, RecommendingSettings.of({"recommend": settings.recommend})
+    if run and links.link is None:
+        links = run.link_settings[0]
+    if run and not settings.recommend:
+        recommending = run.link_settings[1]
+    outputs = settings.outputs or recommending.recommend or (run.logged_outputs if run else None)
+    outputs = outputs or (None if links.link is None or run else 1)
+    dtype = "int32" if recommending.recommend else None if outputs else settings.dtype
     # Loading torch takes as long as reading a full log, so another process reads it meanwhile.
     with ThreadPoolExecutor(1) as waiting:
         read = "rgat_bench.harness.accuracy_log:AccuracyLog.read"
-        answers = waiting.submit(call_isolated, read, log_file, settings.dtype, outputs)
-        from rgat_bench.datasets.opening import open_dataset
+        answers = waiting.submit(call_isolated, read, log_file, dtype, outputs)
+        from rgat_bench.datasets.opening import open_with_task
         from rgat_bench.graph.scoring import Scoring
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
-        dataset = open_dataset(data, classes)
+        dataset = open_with_task(data, links, recommending, classes)
     results = log_file.with_name(RESULTS_FILE) if run else None
     require_no_input(text_file, "--output-file", data.nodes, results, dataset=dataset)
     if graph and graph.samples_digest != dataset.task.samples_digest():

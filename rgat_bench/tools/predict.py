@@ -11,14 +11,15 @@ from rgat_bench.serving.settings import NPY, PredictSettings, require_libraries
 
 @takes_options(PredictSettings, "dataset_path")
 def predict(**options: Any) -> Path:
-    """Writes the model's outputs for every node, or for those chosen, and returns the file."""
+    """Writes the model's outputs for nodes, its scores for pairs, or its recommendations."""
     settings = PredictSettings.of(options)
     settings.for_engine().require_inputs()
     if settings.suffix != NPY:
         require_libraries(f"a {settings.suffix} file", "pyarrow")
     file = settings.output.resolve()
     inputs = settings.data.dataset_path, settings.data.nodes, settings.model.model_path
-    require_no_input(settings.output, "--output", *inputs)
+    of_links = settings.pairs, settings.recommending.candidates
+    require_no_input(settings.output, "--output", *inputs, *of_links)
     require_writable(file.parent)
     call_isolated("rgat_bench.serving.predicting:write_answers", settings, file)
     return settings.output

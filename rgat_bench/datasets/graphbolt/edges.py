@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from rgat_bench.datasets.edge_columns import edge_columns, warn_of_pandas_header
 from rgat_bench.datasets.graphbolt.metadata import Edges
 from rgat_bench.errors import InputError
 from rgat_bench.files.arrays import check_range, map_array
-from rgat_bench.files.tables import Column, Table
+from rgat_bench.files.tables import Table
 from rgat_bench.graph.stores.parts import EdgeSource, pieces_of
 from rgat_bench.graph.stores.prepared import fingerprint
-from rgat_bench.graph.topology import EdgeList, Relation
-from rgat_bench.records.progress import log
+from rgat_bench.graph.topology import EdgeList
 
-_SOURCE_NAMES = "source", "src", "from", "head", "u"
-_TARGET_NAMES = "dst", "destination", "dest", "target", "tgt", "to", "tail", "v"
 _SHORTEST_LINE = len("0,0\n")
 
 
@@ -30,7 +28,7 @@ def edge_source(folder: Path, edges: Edges, counts: dict[str, int]) -> EdgeSourc
         max_edges = array.shape[1]
         read = pieces_of(*array)
     else:
-        table = Table.open(file, _columns_for(relation))
+        table = Table.open(file, edge_columns(relation))
         max_edges = file.stat().st_size // _SHORTEST_LINE + 1
         read = partial(_csv_pieces, table)
         if table.places != sorted(table.places):  # a store that has them by place is out of date
@@ -52,21 +50,6 @@ def _mapped_edges(file: Path) -> np.ndarray:
     return edges
 
 
-def _columns_for(relation: Relation) -> list[Column]:
-    """Between two types, a header may also name the types, as `user_id,movie_id` does."""
-    source, _, target = relation
-    sources, targets = ([source], [target]) if source != target else ([], [])
-    return [
-        Column("source", [_SOURCE_NAMES, sources, ["start", "sender"]], [source]),
-        Column("target", [_TARGET_NAMES, targets, ["end", "receiver"]], [target]),
-    ]
-
-
 def _csv_pieces(table: Table, size: int) -> Iterator[EdgeList]:
-    if table.first_row == ["0", "1"]:
-        log.warning(
-            "%s starts with 0,1, which is read as an edge, as GraphBolt reads it. If it is "
-            "pandas' header, delete that line.",
-            table.file,
-        )
+    warn_of_pandas_header(table)
     return ((sources, targets) for sources, targets in table.pieces(size))

@@ -96,7 +96,7 @@ def _damage(
         comparer = comparer_for(backend, workload, oracle, tolerance_for(choices))
         batches = comparer.compare(np.split(seeds, range(size, len(seeds), size)), at_once=False)
     task = choices.dataset.task
-    is_labelled = task.node_type == workload.sampler.seed_type
+    is_labelled = task.node_type == workload.sampler.seed_type and not task.wanted
     return _described(batches, tolerance_for(choices), task if is_labelled else None)
 
 

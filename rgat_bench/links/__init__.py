@@ -1,0 +1,1 @@
+"""The decoder of a link model, which scores a pair from its two nodes' rows alone."""
