@@ -49,7 +49,10 @@ def read(file, id_attribute="key"):
     [
         'source,target\nitem 1,user 2\n007,"a,""b"""\nann,=tea\n padded,7\n',
         'item 1,user 2\n007,"a,""b"""\nann,=tea\n padded,7',
-        '\ufeffitem_id;note;user_id\r\nuser 2;x;item 1\r\n\r\n"a,""b""";;007\r\n=tea ;y; ann\r\n7;; padded\r\n;;\r\n',
+        (
+            '\ufeffitem_id;note;user_id\r\nuser 2;x;item 1\r\n\r\n"a,""b""";;007\r\n'
+            "=tea ;y; ann\r\n7;; padded\r\n;;\r\n"
+        ),
         ',user,item\n0,item 1,user 2\n1,007,"a,""b"""\n2,ann,=tea\n3, padded,7\n',
         'who\twhat\nitem 1\tuser 2\n007\t"a,""b"""\nann\t=tea\n padded\t7\n',
     ],
@@ -107,7 +110,7 @@ def test_the_command_scores_a_file_and_keeps_the_old_output_after_an_error(capsy
 @pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_recommendations_have_a_row_for_each_source_and_filled_rank(workers):
     data, model = named_shop(), Recommender()
-    items = data[RATES].edge_index[1][data[RATES].edge_index[0] == 1][:1].tolist() + [20, 21]
+    items = [int(data[RATES].edge_index[1][data[RATES].edge_index[0] == 1][0]), 20, 21]
     mine = {"dataset": data, "model": model, "device": "cpu", "workers": workers}
     candidates = [data["item"].key[item] for item in items]
     rgat_bench.predict(

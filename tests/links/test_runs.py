@@ -89,7 +89,8 @@ def test_a_commands_task_is_links_only_if_something_says_so(capsys):
     data, model = citations(), gae()
     torch.save(data, "graph.pt")
     torch.save(model.state_dict(), "state.pt")
-    mine = "--dataset-path graph.pt --model-name tests.links.test_runs:gae --model-path state.pt --device cpu --count 200"
+    mine = "--dataset-path graph.pt --model-name tests.links.test_runs:gae --model-path state.pt"
+    mine += " --device cpu --count 200"
     assert main(mine.split()) == 0
     assert "90 node samples" in capsys.readouterr().out
     assert main(["--link", *mine.split(), "--trace"]) == 0
@@ -126,7 +127,10 @@ def test_verify_bench_compliance_and_the_report_follow(task):
     assert {"user: hubs", "item: hubs"} <= names
     assert bool(names & {"pairs", "recommendations"}) == ("fanouts" not in task)
     rgat_bench.bench(**mine, backends=["fused", "pyg"], batch_sizes=[8], time=0.2, repeats=1)
-    assert rgat_bench.compliance(**mine, count=500, tests=["TEST01"])[0].passed
+    checks = {
+        check.name: check for check in rgat_bench.compliance(**mine, count=500, tests=["TEST01"])
+    }
+    assert checks["TEST01 accuracy"].passed
     for scenario in ("SingleStream", "Offline"):
         assert run(**mine, scenario=scenario, count=300, output=scenario).work.operations
     score = run(**mine, accuracy=True, output="scored").accuracy_results
