@@ -80,10 +80,10 @@ class ModuleImporter:
                 raise
             try:
                 return ImportedModule(dataset, self._for_nodes(dataset), str(error))
-            except InputError:
+            except InputError as of_nodes:
                 has_forward = type(self._module).forward is not nn.Module.forward
                 if has_forward and not self._ways[0].takes_pairs:
-                    raise
+                    raise InputError(f"{of_nodes}. For links, {error}") from None
             raise
         model = None
         with suppress(InputError):  # if the links ran on a small graph, so would the nodes

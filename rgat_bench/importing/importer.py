@@ -23,9 +23,9 @@ from rgat_bench.importing.plans import Imported, NetworkPlan, Plan, SubgraphPlan
 from rgat_bench.importing.probes import Probe, agree
 from rgat_bench.importing.tracing import Traced, trace
 from rgat_bench.importing.whole_graph import WholeGraph
-from rgat_bench.network.description import Network
+from rgat_bench.network.description import FEATURES, Network, Table
 from rgat_bench.network.interpreter import run_on_subgraph
-from rgat_bench.network.planning import hops_needed
+from rgat_bench.network.planning import hops_needed, planned_updates
 from rgat_bench.network.verifier import MalformedNetworkError, verify_network
 from rgat_bench.options.settings import EVERY_EDGE, MAX_HOPS
 from rgat_bench.sampling.sampler import drops_edges
@@ -148,7 +148,12 @@ class _Importer:
         categories = categories_of(network, seed_type)
         require_categories(source, self._graph, categories)
         limits = categories | types_of(network, seed_type)
-        probes = [caller.full_probe(source, nodes).randomised(limits) for nodes in _CHECKED_NODES]
+        read = {table for each in planned_updates(network, seed_type) for table in each.inputs()}
+        # The module may look these up for another type's output, and fail on random numbers.
+        unread = [name for name in caller.exact_types if Table(FEATURES, name) not in read]
+        probes = [
+            caller.full_probe(source, nodes).randomised(limits, unread) for nodes in _CHECKED_NODES
+        ]
         empty = caller.form.empty_parts
         try:
             if not all(_describes(network, caller, probe) for probe in probes):

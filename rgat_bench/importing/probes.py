@@ -67,7 +67,9 @@ class Probe(NamedTuple):
             {key: r[:0] if key.owner in parts else r for key, r in self.attributes.items()},
         )
 
-    def randomised(self, categories: Mapping[tuple[Attribute, int], int]) -> "Probe":
+    def randomised(
+        self, categories: Mapping[tuple[Attribute, int], int], kept_types: Collection[str]
+    ) -> "Probe":
         """Has other values, since the user's own may hide a difference, as weights of one would.
 
         `categories` gives the number of those that a column of an attribute, or of `x`, may have.
@@ -87,7 +89,10 @@ class Probe(NamedTuple):
                 .to(given)
             )
 
-        x = {name: like(Attribute(name, "x"), rows) for name, rows in self.x.items()}
+        x = {
+            name: rows if name in kept_types else like(Attribute(name, "x"), rows)
+            for name, rows in self.x.items()
+        }
         return Probe(
             x, self.edge_index, {key: like(key, rows) for key, rows in self.attributes.items()}
         )
