@@ -59,7 +59,7 @@ def compiled_driver(cache, tmp_path_factory):
     from rgat_bench.backends.fused.cpu import driver, tasks
     from rgat_bench.backends.fused.cpu.kernels.compiling import compile_callback
 
-    signature = *6 * [int64], *2 * [int64[::1]], *3 * [int64], float32[:, ::1]
+    signature = *7 * [int64], *2 * [int64[::1]], *3 * [int64], float32[:, ::1]
     parts = {
         "answer": lambda: driver.answer.compile(signature),
         "run_task": lambda: compile_callback(tasks.run_task),

@@ -330,7 +330,8 @@ def workload_of(module, data, **options):
     choices = resolve(
         EngineSettings.of({"dataset": data, "model": module, "device": "cpu"} | options)
     )
-    return workload_for(choices, load_store(choices), Stopwatch())
+    store = load_store(choices)
+    return workload_for(choices, store, store.current, Stopwatch())
 
 
 class Shuffles(nn.Module):

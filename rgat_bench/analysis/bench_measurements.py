@@ -62,7 +62,7 @@ def measure_ceilings(
 
 def _work_in_batches_of(size: int, inputs: Inputs, settings: EngineSettings) -> Work:
     batches = inputs.dataset.task.in_batches(-(-SAMPLES_KEPT // size), size)
-    return needed_work(inputs, settings.sampling, list(batches))
+    return needed_work(inputs, settings.sampling, list(inputs.dataset.task.samples[batches]))
 
 
 def measure_curve(

@@ -126,7 +126,7 @@ def _verify_task(
     if not task.wanted:
         model = open_inputs(choices.given).model  # the backend may have freed the run's own
         kind = choices.scoring().kind
-        return _verify_backend(local, model, task.query_nodes, kind, tolerance, only_full_batch)
+        return _verify_backend(local, model, task.samples, kind, tolerance, only_full_batch)
     cases = []
     for node_type, encoder in local.links.encoders.items():
         own = encoder.local
@@ -174,7 +174,8 @@ def _verify_backend(
     cases = outcome.cases
     samples_for_itself = False
     # Our own kernels sample unseen, and must draw exactly what our sampler does.
-    if not outcome.passed and choices.backend_name != "fused" and _could_be_draws(outcome):
+    may_draw = choices.backend_name != "fused" and not dataset.clock
+    if not outcome.passed and may_draw and _could_be_draws(outcome):
         log.info("The backend may sample for itself, so it is checked where no edge is dropped.")
         thinned, seeds = _thinned(replace(workload, model=model), trial.samples)
         with closing(local.make(thinned)) as again:

@@ -9,7 +9,8 @@ import torch
 from rgat_bench.analysis.verify_result import CaseResult
 from rgat_bench.backends.base import Batch
 from rgat_bench.engine.local_backend import LocalBackend
-from rgat_bench.graph.links import NO_TARGET, BestTargets, PairScores
+from rgat_bench.graph.clock import LATEST
+from rgat_bench.graph.links import NO_TARGET, BestTargets, PairScores, Wanted
 from rgat_bench.graph.source import evenly_spaced
 
 _SOURCES = 4
@@ -26,12 +27,18 @@ def link_cases(local: LocalBackend, tolerance: float) -> Iterator[CaseResult]:
         else:
             pairs = task.samples[evenly_spaced(len(task.samples), local.workload.max_batchsize)]
             expected = _own_scores(local, pairs)
-            found = local.links.answer_batch(Batch(pairs, is_measured=True, wanted=PairScores()))
+            found = _answer(local, pairs, PairScores())
             yield _case("pairs", _errors(found, expected).max(1), tolerance)
 
 
 class _NoOwnScoresError(Exception):
     pass
+
+
+def _answer(local: LocalBackend, ids: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """The encoders' own cases have tried other times."""
+    times = np.full(len(ids), LATEST) if local.choices.dataset.clock else None
+    return local.links.answer_batch(Batch(ids, is_measured=True, wanted=wanted, times=times))
 
 
 def _own_scores(local: LocalBackend, pairs: np.ndarray) -> np.ndarray:
@@ -61,7 +68,7 @@ def _recommendations(
     graph = local.choices.dataset.graph
     count = graph.node_counts[relation.target]
     stored = graph.adjacency.get(relation)
-    found = local.links.answer_batch(Batch(sources, is_measured=True, wanted=wanted))
+    found = _answer(local, sources, wanted)
     errors = []
     for source, best in zip(sources, found, strict=True):
         pairs = np.stack([np.full(count, source), np.arange(count)], 1)

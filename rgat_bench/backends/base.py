@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +68,7 @@ class Batch:
     calls: np.ndarray | None = None
     """Numbers each id's call, if several were merged. Each must get what it would get alone."""
     additions: Sequence[Additions | None] = ()
-    """If any call has added nodes or edges to the graph, this has an entry for each call."""
+    """If the graph has unmerged changes, this has an entry for each call, or one for them all."""
     is_on_callers_thread: bool = False
     """Makes the backend raise `NotHereError` rather than do what Ctrl-C could leave half done."""
     must_be_brief: bool = False
@@ -84,6 +84,14 @@ class Batch:
     """A pass tells this the share that is done. It raises if the caller has gone."""
     wanted: Wanted | None = None
     """Asks about links. The engine answers that itself, from a backend's rows for their nodes."""
+    times: np.ndarray | None = None
+    """Has a moment for each id, which `sampler.sample` takes. None lets all see everything."""
+    is_settled: bool = False
+    """Says that the engine has put in the graph's lasting changes, and the seeds' own times."""
+
+    def part(self, places: np.ndarray | slice) -> "Batch":
+        calls, times = (None if each is None else each[places] for each in (self.calls, self.times))
+        return replace(self, ids=self.ids[places], calls=calls, times=times)
 
 
 class NotHereError(Exception):

@@ -59,6 +59,8 @@ class Capabilities:
     """Raises InputError for anything else that this machine cannot do."""
     shards_features: bool = False
     """Is true for a `SubgraphBackend` that reads feature rows in place, without a copy."""
+    takes_times: bool = False
+    """Is true for a backend whose `answer_batch` honours `Batch.times`."""
     is_default_for: Callable[[Network], bool] = lambda network: True
     """A run that names no backend takes this one only for such networks."""
     is_checked_when_opened: bool = False

@@ -7,7 +7,7 @@ from rgat_bench.backends.capabilities import Capabilities
 
 
 class NullBackend(Backend):
-    capabilities = Capabilities()
+    capabilities = Capabilities(takes_times=True)
 
     def __init__(self, workload: Workload) -> None:
         pass

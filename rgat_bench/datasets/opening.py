@@ -4,19 +4,22 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from rgat_bench.datasets.clocks import clock_for
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.datasets.link_tasks import link_task, relation_in
+from rgat_bench.datasets.node_tables import TableTask, read_nodes
+from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.datasets.registry import (
     DATASET_NAMES,
     GRAPHBOLT,
     PYG_FILE,
     READERS,
     DataSettings,
-    LinkSettings,
-    RecommendingSettings,
+    TaskSettings,
     dataset_at,
 )
 from rgat_bench.datasets.selection import Selection, SeveralTypesError
@@ -40,6 +43,7 @@ def open_dataset(
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     copies_borrowed: bool = False,
     keeps_sparse: bool = False,
+    time_attribute: str | None = None,
 ) -> Dataset:
     """Reads the labels. The graph and the features are loaded on first use.
 
@@ -64,7 +68,8 @@ def open_dataset(
     name = settings.dataset or dataset_at(settings.dataset_path)
     path = settings.dataset_path
     if isinstance(name, PickledOption):
-        return _open_object(settings, name, preparation, likely_classes)
+        selection = _selection(settings, likely_classes, time_attribute)
+        return _open_object(settings, name, preparation, selection)
     if name not in DATASET_NAMES:
         hint = "; a file or folder is given with --dataset-path" * Path(name).exists()
         raise InputError(f"unknown dataset {name!r}; choose from {', '.join(DATASET_NAMES)}{hint}")
@@ -74,10 +79,26 @@ def open_dataset(
         return _open_igbh(settings, path, IGBH_SIZES[name], preparation, likely_classes)
     settings.refuse(_IGBH_ONLY if name == GRAPHBOLT else _IGBH_ONLY + _GRAPHBOLT_ONLY, name)
     is_users = name in (PYG_FILE, GRAPHBOLT)
-    selection = _selection(settings, likely_classes if is_users else None)
+    selection = _selection(settings, likely_classes if is_users else None, time_attribute)
     dataset = _read(name, path, preparation, selection)
     dataset.is_users = is_users
     return dataset
+
+
+def open_in_time(settings: DataSettings, *, task: TaskSettings, **options: Any) -> Dataset:
+    """Is `open_dataset` with the clock. It leaves any table to `take_listed_nodes`."""
+    if task.listed_nodes is not None:
+        settings = settings.model_copy(update={"nodes": None})
+    dataset = open_dataset(settings, time_attribute=task.times.attribute, **options)
+    dataset.clock = clock_for(dataset, task.times)
+    return dataset
+
+
+def take_listed_nodes(dataset: Dataset, task: TaskSettings) -> None:
+    if (nodes := task.listed_nodes) is not None:
+        node_type = dataset.task.node_type
+        own_ids = OwnIds(dataset, task.ids.id_attribute, [node_type])
+        dataset.task = TableTask(dataset, read_nodes(nodes, node_type, own_ids, task.times))
 
 
 def open_for_links(
@@ -102,17 +123,19 @@ def open_for_links(
 
 def open_with_task(
     settings: DataSettings,
-    links: LinkSettings,
-    recommending: RecommendingSettings,
+    task: TaskSettings,
     likely_classes: int | None = None,
     self_loops: bool | None = None,
 ) -> Dataset:
     """Is for a caller that has no model, so only the options can say that the task is links."""
-    open_data = partial(open_dataset, likely_classes=likely_classes, self_loops=self_loops)
-    if links.link is None and not recommending.recommend:
-        return open_data(settings)
-    dataset, relation = open_for_links(settings, links.link, open_data)
-    dataset.task = link_task(dataset, relation, recommending)
+    open_data = partial(
+        open_in_time, task=task, likely_classes=likely_classes, self_loops=self_loops
+    )
+    if task.links.link is None and not task.recommending.recommend:
+        take_listed_nodes(dataset := open_data(settings), task)
+        return dataset
+    dataset, relation = open_for_links(settings, task.links.link, open_data)
+    dataset.task = link_task(dataset, relation, task.recommending, task.ids)
     return dataset
 
 
@@ -151,7 +174,7 @@ def _read(name: str, path: Path, preparation: Preparation, selection: Selection)
 
 
 def _open_object(
-    settings: DataSettings, given: PickledOption, preparation: Preparation, classes: int | None
+    settings: DataSettings, given: PickledOption, preparation: Preparation, selection: Selection
 ) -> Dataset:
     from rgat_bench.datasets.pyg import PygObject
 
@@ -160,12 +183,14 @@ def _open_object(
     settings.refuse(
         ["dataset_path", "prepared", *_IGBH_ONLY, *_GRAPHBOLT_ONLY], "a graph given as an object"
     )
-    dataset = PygObject(given.content, "the graph", preparation, _selection(settings, classes))
+    dataset = PygObject(given.content, "the graph", preparation, selection)
     dataset.is_users = True
     return dataset
 
 
-def _selection(settings: DataSettings, classes: int | None) -> Selection:
+def _selection(
+    settings: DataSettings, classes: int | None, time_attribute: str | None
+) -> Selection:
     nodes = settings.nodes.content if isinstance(settings.nodes, PickledOption) else settings.nodes
     return Selection(
         settings.node_type,
@@ -174,6 +199,7 @@ def _selection(settings: DataSettings, classes: int | None) -> Selection:
         classes,
         settings.task,
         settings.node_features or (),
+        time_attribute,
     )
 
 

@@ -1,5 +1,6 @@
 """Translates between the nodes' numbers and the ids by which a user knows them."""
 
+import hashlib
 import re
 from collections.abc import Collection, Mapping
 from numbers import Integral
@@ -11,8 +12,9 @@ from rgat_bench.datasets.registry import EVERY_TYPE, IdAttributes
 from rgat_bench.datasets.selection import node_ids
 from rgat_bench.errors import InputError, quoted, reading
 from rgat_bench.files.arrays import as_array, check_range
-from rgat_bench.graph.additions import Additions, GraphShape, by_type
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.dataset import Dataset
+from rgat_bench.graph.shape import GivenChange, GraphShape, by_type
 from rgat_bench.graph.topology import Relation
 from rgat_bench.host.forks import cached_property
 
@@ -37,6 +39,14 @@ class _Names:
     def __init__(self, node_type: str, ids: np.ndarray) -> None:
         self._node_type = node_type
         self.ids = ids.copy()
+        self.added: list[str] = []
+        """Has the ids of the nodes that lasting changes have added."""
+
+    def extend(self, new: dict[str, int]) -> None:
+        """Other threads go on reading, and pass over numbers beyond their own counts."""
+        if new:
+            self.added[min(new.values()) - len(self.ids) :] = new
+            self.lookup.numbers.update(new)
 
     @cached_property
     def lookup(self) -> _Lookup:
@@ -63,7 +73,9 @@ class OwnIds:
         self._names = {name: _Names(name, ids) for name, ids in given.items() if ids is not None}
         self._new: dict[str, dict[str, int]] = {}
         self.node_counts = dict(dataset.node_counts)
+        self._lasting_counts = self.node_counts
         self.named_types = self._names.keys()
+        self.attributes = {name: _attribute_for(attributes or {}, name) for name in self._names}
 
     def prepare_to_read(self) -> None:
         """Does now what the first look-up would, and refuses ids that repeat."""
@@ -72,15 +84,32 @@ class OwnIds:
 
     def with_counts(self, node_counts: dict[str, int]) -> "OwnIds":
         grown = object.__new__(OwnIds)  # `copy` would take a tenth of a call with one new node
-        vars(grown).update(vars(self), node_counts=node_counts, _new={})
+        vars(grown).update(vars(self), node_counts=node_counts)
         return grown
+
+    def made_lasting(self) -> "OwnIds":
+        """Keeps the new nodes' ids for all later calls."""
+        if not self._new:
+            return self
+        for node_type, new in self._new.items():
+            self._names[node_type].extend(new)
+        lasting = self.with_counts(self.node_counts)
+        lasting._new = {}
+        lasting._lasting_counts = self.node_counts
+        return lasting
+
+    def digest(self) -> bytes:
+        """Hashes the ids that the graph came with."""
+        listed = [(name, each.ids.tolist()) for name, each in sorted(self._names.items())]
+        return hashlib.sha256(repr(listed).encode()).digest()
 
     def with_new_nodes(self, counts: Mapping[str, int], given: Mapping[str, Any]) -> "OwnIds":
         """`counts` has each type's number of new nodes. One without an id has its number as one."""
         if unnamed := given.keys() - self.named_types:
             raise InputError(f"new_ids needs an --id-attribute for the type {min(unnamed)}")
         grown = self.with_counts({t: n + counts.get(t, 0) for t, n in self.node_counts.items()})
-        for node_type, names in self._names.items():
+        grown._new = dict(self._new)
+        for node_type in self.named_types & {*counts, *given}:
             numbers = range(self.node_counts[node_type], grown.node_counts[node_type])
             ids = (
                 _ids_in(given[node_type], "new_ids")
@@ -89,9 +118,10 @@ class OwnIds:
             )
             if ids.shape != (len(numbers),) or ids.dtype.kind not in "iuOU":
                 raise InputError(f"new_ids needs one id for each new {node_type}")
-            new = grown._new[node_type] = dict(zip(map(str, ids.tolist()), numbers, strict=True))
-            if len(new) < len(numbers) or any(name in names.lookup.numbers for name in new):
+            new = dict(zip(map(str, ids.tolist()), numbers, strict=True))
+            if len(new) < len(numbers) or any(self.has(name, node_type) for name in new):
                 raise InputError(f"each new {node_type} needs an id of its own, in new_ids")
+            grown._new[node_type] = self._new.get(node_type, {}) | new
         return grown
 
     def numbers(self, ids: np.ndarray, node_type: str) -> list[int]:
@@ -102,6 +132,9 @@ class OwnIds:
             return listed
         find = names.lookup.numbers.get if names else _as_number
         numbers = list(map(find, map(str, listed)))
+        if names and names.added:
+            count = self._lasting_counts[node_type]
+            numbers = [None if each is None or each >= count else each for each in numbers]
         if None in numbers:
             new = self._new.get(node_type, {})
             for place in (place for place, number in enumerate(numbers) if number is None):
@@ -112,8 +145,27 @@ class OwnIds:
         return numbers  # type: ignore[return-value]
 
     def has(self, text: str, node_type: str) -> bool:
-        names = self._names.get(node_type)
-        return text in names.lookup.numbers if names else _as_number(str(text)) is not None
+        if not (names := self._names.get(node_type)):
+            return _as_number(str(text)) is not None
+        count = self._lasting_counts[node_type]
+        return names.lookup.numbers.get(text, count) < count or text in self._new.get(node_type, ())
+
+    def of_column(self, ids: np.ndarray, node_type: str, where: object) -> np.ndarray:
+        """An id is taken without the spaces around it, unless some node's has those too."""
+        if ids.dtype.kind not in "iuOU":
+            raise InputError(f"{where} must have ids that are integers or text, not {ids.dtype}")
+        try:
+            numbers = np.array(self.numbers(ids, node_type))
+        except UnknownIdError:
+            if ids.dtype != object:
+                raise
+            plain = [each if self.has(each, node_type) else str(each).strip() for each in ids]
+            numbers = np.array(self.numbers(np.array(plain, object), node_type))
+        count = self.node_counts[node_type]
+        for place in np.flatnonzero((numbers < 0) | (numbers >= count))[:1]:
+            message = f"there is no {node_type} {numbers[place]}, only 0 to {count - 1}"
+            raise UnknownIdError(message, int(place))
+        return numbers.astype(np.int64)
 
     def nodes(self, given: Any, node_type: str, where: str) -> np.ndarray:
         """Checks a user's list of ids. A mask still has one value for each node."""
@@ -142,7 +194,9 @@ class OwnIds:
         ids = names.ids.take(numbers, mode="clip")
         if not (is_new := numbers >= len(names.ids)).any():
             return ids
-        new = np.array(list(self._new[node_type]), object)[numbers[is_new] - len(names.ids)]
+        own = {number: text for text, number in self._new.get(node_type, {}).items()}
+        texts = (own[n] if n in own else names.added[n - len(names.ids)] for n in numbers[is_new])
+        new: Any = list(texts)
         if ids.dtype.kind in "iu" and all(map(_INTEGER.fullmatch, new)):
             ids, new = ids.astype(object), list(map(int, new))
         else:
@@ -168,23 +222,25 @@ class OwnIds:
 
 
 def checked_additions(
-    shape: GraphShape,
-    own_ids: OwnIds,
-    node_type: str,
-    new_nodes: Any,
-    new_edges: Any,
-    new_attributes: Any,
-    new_ids: Any,
+    shape: GraphShape, own_ids: OwnIds, node_type: str, given: GivenChange
 ) -> tuple[Additions, OwnIds]:
     """Also returns the ids with the new nodes'. What is not in a dict is of this node type."""
-    if not own_ids.named_types and new_ids is None:
-        additions = shape.additions(new_nodes, new_edges, node_type, new_attributes)
-        return additions, own_ids.with_counts(additions.node_counts)
-    rows, ids = (by_type(each, node_type) for each in (new_nodes, new_ids))
-    counts = {name: len(shape.rows_of(name, given, "new_nodes")) for name, given in rows.items()}
+    first_counts = own_ids.node_counts
+    if not own_ids.named_types and given.ids is None:
+        additions = shape.additions(given, node_type, first_counts)
+        return additions, own_ids.with_counts(additions.node_counts) if additions.rows else own_ids
+    rows, ids = (by_type(each, node_type) for each in (given.nodes, given.ids))
+    counts = {name: len(shape.rows_of(name, each, "new_nodes")) for name, each in rows.items()}
     own_ids = own_ids.with_new_nodes(counts, ids)
-    edges = {r: own_ids.pairs(each, r, "new_edges") for r, each in shape.by_relation(new_edges)}
-    return shape.additions(rows, edges, node_type, new_attributes), own_ids
+
+    def numbered(edges: Any, where: str) -> dict[Relation, np.ndarray]:
+        return {r: own_ids.pairs(each, r, where) for r, each in shape.by_relation(edges, where)}
+
+    given = given._replace(
+        edges=numbered(given.edges, "new_edges"),
+        removed=None if given.removed is None else numbered(given.removed, "the edges to remove"),
+    )
+    return shape.additions(given, node_type, first_counts), own_ids
 
 
 def _as_number(text: str) -> int | None:

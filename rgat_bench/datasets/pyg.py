@@ -156,6 +156,15 @@ class PygDataset(PreparedDataset):
             )
         return pairs, as_array(given)
 
+    def times_of_pairs(self, relation: Relation) -> Any:
+        return stores_with_pairs(self._data)[relation].get("edge_label_time")
+
+    def graph_digest(self) -> str:
+        edges = [source.origin for source in self.edge_sources().values()]
+        features = [source.origin for source in self._feature_sources.values()]
+        described = self.schema.widths, list(map(tuple, self.schema.relations)), edges, features
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         return {
             relation: EdgeSource(edges.shape[1], pieces_of(*edges), origin_of(edges))
@@ -173,8 +182,7 @@ class PygDataset(PreparedDataset):
     def attributes(self) -> dict[Attribute, np.ndarray]:  # type: ignore[override]
         found: dict[Attribute, np.ndarray] = {}
         for relation, edges in self._edge_arrays.items():
-            if not self._selection.ignore_edge_attributes:
-                found |= self._edge_data(relation, edges.shape[1])
+            found |= self._edge_data(relation, edges.shape[1])
         for node_type, nodes in self._nodes.items():
             for name, value in nodes.items():
                 is_taken = name in _NO_NODE_DATA or Attribute(ONLY_RELATION, name) in found
@@ -188,14 +196,14 @@ class PygDataset(PreparedDataset):
     def _edge_data(self, relation: Relation, count: int) -> dict[Attribute, np.ndarray]:
         """Leaves out what is known to be something else, as a graph may have an edge per node."""
         found = {}
+        time = self._selection.time_attribute
+        may_be_of_nodes = relation == ONLY_RELATION and count in self._counts.values()
         for name, value in self._edges[relation].items():
             if name in _NODE_ATTRIBUTES or name.endswith(("_index", "_idx", "e_id")):
                 continue
-            if (
-                name.endswith("mask")
-                and relation == ONLY_RELATION
-                and count in self._counts.values()
-            ):
+            is_of_nodes = name.endswith("mask") or (name in ("time", time) and "edge" not in name)
+            is_ignored = self._selection.ignore_edge_attributes and name != time
+            if is_ignored or (may_be_of_nodes and is_of_nodes):
                 continue
             if has_rows(value, count):
                 found[Attribute(relation, name)] = as_array(value)

@@ -11,7 +11,7 @@ from torch_geometric.data.storage import N_KEYS
 
 from rgat_bench.errors import InputError
 from rgat_bench.graph.links import PAIRS
-from rgat_bench.graph.source import MATRIX
+from rgat_bench.graph.source import MATRIX, GraphSource
 from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Relation
 
 
@@ -62,6 +62,20 @@ def outline_of(data: Data | HeteroData) -> Data | HeteroData:
     for store in outline.stores:
         store.update(dict.fromkeys(store, True))
     return outline
+
+
+def as_users_object(source: GraphSource) -> Data | HeteroData:
+    """A graph that did not come as one of PyG's objects has only its sizes, and no edges."""
+    if (given := source.given_object()) is not None:
+        return copy.copy(given)
+    data = HeteroData()
+    for name, count in source.node_counts.items():
+        data[name].x = torch.zeros(1, 1).expand(count, source.schema.widths[name])
+    for relation in source.schema.relations:
+        data[tuple(relation)].edge_index = torch.empty(2, 0, dtype=torch.long)
+    if source.schema.relations == (ONLY_RELATION,):
+        return Data(x=data[ONLY_TYPE].x, edge_index=data[tuple(ONLY_RELATION)].edge_index)
+    return data
 
 
 def has_rows(value: Any, count: int) -> bool:

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES
 from rgat_bench.graph.formats import Dtype
@@ -21,6 +21,11 @@ from rgat_bench.options.settings import (
 DEFAULT_DATASET = "igbh-dgl-tiny"
 PYG_FILE, GRAPHBOLT = "pyg", "graphbolt"
 GRAPHBOLT_METADATA = "metadata.yaml"
+TABLE_SUFFIXES = ".parquet", ".csv", ".tsv", ".txt"
+_FILE_SUFFIXES = ".npy", ".pt", *TABLE_SUFFIXES
+NO_TIME = "none"
+OF_THE_TASK = "link", "recommend", "id_attribute", "time_attribute"
+"""Scoring a run's log needs these options of that run, beside its `LabelSettings`."""
 
 READERS = {
     "cora": "rgat_bench.datasets.planetoid:read_planetoid",
@@ -44,7 +49,9 @@ def dataset_at(path: Path | None) -> str:
 def _nodes(given: object) -> object:
     """Marks a file as a path, which Ray's workers and a tuned run can then find from elsewhere."""
     value = PickledOption.of(given)
-    return Path(value) if isinstance(value, str) and value.endswith((".npy", ".pt")) else value
+    return (
+        Path(value) if isinstance(value, str) and value.lower().endswith(_FILE_SUFFIXES) else value
+    )
 
 
 _Nodes = Annotated[Path | str | PickledOption, BeforeValidator(_nodes), NAMED_IN_JSON]
@@ -85,6 +92,34 @@ class IdSettings(Settings):
     )
 
 
+class TimeSettings(Settings):
+    heading = "time"
+
+    time_attribute: str | None = option(
+        None,
+        "the attribute of the nodes or of the edges that has their times, so that a seed sees only "
+        f"what existed by its own time; {NO_TIME} lets every seed see everything",
+    )
+    temporal_strategy: Literal["uniform", "last"] = option(
+        "uniform", "with fan-outs, draw uniformly from the edges that count, or take the latest"
+    )
+    time_unit: Literal["D", "h", "m", "s", "ms", "us", "ns"] | None = option(
+        None,
+        "the unit in which the graph's times count from 1970, for times that are given as dates "
+        "(default: s, ms, us or ns, whichever makes its latest time a date of our age)",
+    )
+
+    @property
+    def attribute(self) -> str | None:
+        return None if self.time_attribute == NO_TIME else self.time_attribute
+
+    @model_validator(mode="after")
+    def _check_attribute(self) -> "TimeSettings":
+        if not self.attribute:
+            self.refuse(["temporal_strategy", "time_unit"], "a graph without --time-attribute")
+        return self
+
+
 class LinkSettings(Settings):
     heading = "links"
 
@@ -122,8 +157,9 @@ class LabelSettings(Settings):
     node_type: str | None = option(None, "the type to classify (default: the one with labels)")
     nodes: _Nodes | None = option(
         None,
-        "the samples: train, val, test, all, or ids or a mask, which may be in a .npy or .pt file "
-        "(default: test if there is such a split, or else all)",
+        "the samples: train, val, test, all, ids or a mask, which may be in a .npy or .pt file, or "
+        "a .parquet or .csv table of ids, times and labels (default: test if there is such a "
+        "split, or else all)",
     )
     task: str | None = option(
         None, "the name of a GraphBolt task (default: the one with the model's number of classes)"
@@ -154,3 +190,27 @@ class DataSettings(LabelSettings):
     feature_dtype: Dtype | None = option(
         None, "the number format of the feature rows (default: as stored on cpu, --dtype on cuda)"
     )
+
+
+class TaskSettings(Settings):
+    """Holds all that says what a run's samples are."""
+
+    data: DataSettings
+    ids: IdSettings
+    times: TimeSettings
+    links: LinkSettings
+    recommending: RecommendingSettings
+
+    @property
+    def listed_nodes(self) -> Any:
+        """Returns `--nodes` if that is a table, or has the user's own ids. No reader takes it."""
+        nodes = self.data.nodes
+        given = nodes.content if isinstance(nodes, PickledOption) else nodes
+        has_own_ids = self.ids.id_attribute and not isinstance(given, str | None)
+        return given if has_own_ids or is_table(given) else None
+
+
+def is_table(nodes: Any) -> bool:
+    if isinstance(nodes, Path):
+        return nodes.suffix.lower() in TABLE_SUFFIXES
+    return isinstance(nodes, dict) or hasattr(nodes, "columns")

@@ -50,6 +50,7 @@ class Selection(NamedTuple):
     """A model may know classes that no node has."""
     task: str | None = None
     node_features: tuple[str, ...] = ()
+    time_attribute: str | None = None
 
 
 def selected_type(
@@ -164,7 +165,8 @@ def nodes_named(
         return split(wanted)
     raise InputError(
         f"--nodes {wanted}: give {', '.join([*SPLITS, _EVERY_NODE])}, a .npy or .pt file of ids, "
-        "or in Python the ids themselves, which a result's `args` does not hold"
+        "a .parquet or .csv table, or in Python the ids themselves, which a result's `args` does "
+        "not hold"
     )
 
 

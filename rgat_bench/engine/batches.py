@@ -9,6 +9,7 @@ from rgat_bench.backends.base import Batch, NotHereError, Output
 from rgat_bench.engine.answers import on_the_host
 from rgat_bench.engine.requests import Answered, Here, Piece, Stream
 from rgat_bench.errors import RunError
+from rgat_bench.graph.clock import OWN_TIME
 from rgat_bench.sampling.sampler import BATCH_NUMBER
 
 
@@ -21,8 +22,10 @@ def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
             tags += piece.request.tags[piece.start : piece.start + len(piece.ids)]
         BATCH_NUMBER.set(number)
         first = pieces[0].request
+        times = None if first.times is None else _times_of(pieces)
         with stream.timer:
-            output = first.backend.answer_batch(Batch(ids, is_measured=True, wanted=first.wanted))
+            batch = Batch(ids, is_measured=True, wanted=first.wanted, times=times)
+            output = first.backend.answer_batch(batch)
         stream.receive(Answered(number, ids, tags, output))
     except BaseException as error:
         stream.end(error)
@@ -64,6 +67,8 @@ def _answer_alone(piece: Piece, here: Here) -> None:
     additions = (request.additions,) if request.additions else ()
     batch = Batch(piece.ids, None, additions, here != "never", here == "if brief")
     batch.wanted = request.wanted
+    if request.times is not None:
+        batch.times = piece.times
     try:
         rows = rows_of(request.backend.answer_batch(batch), piece.ids)
     except NotHereError:
@@ -80,7 +85,15 @@ def _joined(pieces: Sequence[Piece], here: Here) -> Batch:
     additions = tuple(piece.request.additions for piece in pieces)
     additions = additions if any(additions) else ()
     wanted = pieces[0].request.wanted
-    return Batch(ids, calls, additions, here != "never", here == "if brief", wanted=wanted)
+    times = _times_of(pieces) if any(p.request.times is not None for p in pieces) else None
+    is_here, is_brief = here != "never", here == "if brief"
+    return Batch(ids, calls, additions, is_here, is_brief, wanted=wanted, times=times)
+
+
+def _times_of(pieces: Sequence[Piece]) -> np.ndarray:
+    return np.concatenate(
+        [np.full(len(p.ids), OWN_TIME) if (times := p.times) is None else times for p in pieces]
+    )
 
 
 def _split(rows: np.ndarray, pieces: Sequence[Piece]) -> list[np.ndarray]:

@@ -77,7 +77,10 @@ def _choose(
     title = "the model" if own else MODELS[settings.model.model_name].title
 
     def refusal(backend: Declaration, is_named: bool) -> str | None:
-        if not (supported := backend.on(kind := kind_of(device))):
+        supported = backend.on(kind := kind_of(device))
+        if settings.times.attribute and not (supported and supported.takes_times):
+            return f"{backend.name} on {kind} cannot honour --time-attribute"
+        if not supported:
             return None
         if obstacle := supported.obstacle(model, own.fanouts if own else None):
             return f"{backend.name} on {kind} cannot run {title}: {obstacle}"
@@ -100,6 +103,9 @@ def _choose(
         if cause := refusal(backend, is_named=True):
             raise InputError(f"{cause}; give --backend pyg")
         if settings.scale.shard_features:
+            settings.times.refuse(
+                ["time_attribute"] if settings.times.attribute else [], "--shard-features"
+            )
             _require_shardable(backend, config.device, model, is_local)
     if settings.backend.sampler == "gpu":
         _check_gpu_sampler(device, model, own.fanouts if own else settings.sampling.fanouts or (1,))

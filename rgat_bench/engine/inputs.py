@@ -7,20 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rgat_bench.backends.registry import NULL_BACKEND
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES, built_in_graph, or_the_demo
 from rgat_bench.datasets.igbh.reader import IGBH
 from rgat_bench.datasets.link_tasks import link_task, relation_in
-from rgat_bench.datasets.opening import open_dataset
+from rgat_bench.datasets.opening import open_in_time, take_listed_nodes
 from rgat_bench.datasets.registry import DataSettings, dataset_at
-from rgat_bench.datasets.selection import SeveralFeaturesError
+from rgat_bench.datasets.selection import SeveralFeaturesError, SeveralTypesError
+from rgat_bench.engine.look_ahead import REMEDY, require_no_look_ahead, unread_times
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.prepared_dataset import DEFAULT_MEMORY_LIMIT
+from rgat_bench.graph.time_order import in_time_order
 from rgat_bench.graph.topology import Graph
 from rgat_bench.graph.versions import GraphVersion
 from rgat_bench.host.limits import free_memory
@@ -35,7 +38,7 @@ from rgat_bench.models.seeding import seeded
 from rgat_bench.models.training import Trainer
 from rgat_bench.models.truncated import Truncated
 from rgat_bench.options.pickling import PickledOption
-from rgat_bench.options.settings import as_typed
+from rgat_bench.options.settings import EVERY_EDGE, as_typed
 from rgat_bench.records.progress import log
 from rgat_bench.sampling.registry import find_sampler
 from rgat_bench.sampling.sampler import NeighbourSampler
@@ -75,6 +78,14 @@ class Inputs(NamedTuple):
             return self.links.outputs
         return self.model.shape.classes
 
+    def sample_moments(self) -> np.ndarray | None:
+        """Has one for each of the task's samples, if they came with times that count."""
+        clock = self.dataset.clock
+        times = self.dataset.task.times
+        return (
+            clock.asked(times, len(times), "the samples") if clock and times is not None else None
+        )
+
     def with_model(self, model: Model) -> "Inputs":
         """Takes the model for another type, or an encoder."""
         return self._replace(model=model, fanouts=model.fanouts or self.fanouts)
@@ -87,11 +98,15 @@ class Inputs(NamedTuple):
             attributes = dict(self.model.attributes)
             graph = self.dataset.graph
             graph = replace(graph, attributes=attributes) if attributes else graph
+            graph = in_time_order(graph, self.dataset)
+        is_sampled_in_time = bool(graph.clock) and set(self.fanouts) != {EVERY_EDGE}
         return find_sampler(name)(
             graph,
             self.model.schema.seed_type,
             self.fanouts,
-            disjoint=sampling.sampling == "disjoint",
+            disjoint=sampling.sampling == "disjoint"
+            or is_sampled_in_time
+            or self.model.reads_seeds,
             seed=sampling.seed,
             fresh=sampling.draws == "fresh",
         )
@@ -108,15 +123,17 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             if settings.memory_limit
             else DEFAULT_MEMORY_LIMIT
         )
-        open_data = partial(open_dataset, memory_limit=limit, copies_borrowed=copies_borrowed)
+        open_data = partial(
+            open_in_time, task=settings, memory_limit=limit, copies_borrowed=copies_borrowed
+        )
         if module:
-            return _with_links(settings, _with_module(settings, data, open_data, module))
+            return _with_task(settings, _with_module(settings, data, open_data, module))
         inputs = _with_built_in_model(settings, data, partial(open_data, data))
         note_unread_edge_data(inputs.dataset)
         if settings.outputs.layer is not None:
             model = Truncated(inputs.model, settings.outputs.layer)
             inputs = inputs._replace(model=model, fanouts=inputs.fanouts[: model.shape.layers])
-        return _with_links(settings, inputs)
+        return _with_task(settings, inputs)
 
     try:
         return opened(data)
@@ -131,6 +148,22 @@ def open_inputs(settings: EngineSettings, copies_borrowed: bool = False) -> Inpu
             raise
         log.info("Only the features %s fit the model.", as_typed(fitting[0].data.node_features))
         return fitting[0]
+
+
+def _with_task(settings: EngineSettings, inputs: Inputs) -> Inputs:
+    inputs = _with_links(settings, inputs)
+    dataset = inputs.dataset
+    if not dataset.task.wanted:
+        take_listed_nodes(dataset, settings)
+    if not settings.times.time_attribute:
+        models = dict.fromkeys([inputs.model, *inputs.encoders])
+        for model in models if settings.model.module else ():
+            require_no_look_ahead(dataset, model)
+        has_times = dataset.task.times is not None
+        if has_times and (not dataset.task.wanted or unread_times(dataset, models)):
+            raise InputError(f"the samples have times. {REMEDY}")
+    inputs.sample_moments()  # this refuses dates that the graph's times cannot be compared with
+    return inputs
 
 
 def _with_links(settings: EngineSettings, inputs: Inputs) -> Inputs:
@@ -154,7 +187,7 @@ def _with_links(settings: EngineSettings, inputs: Inputs) -> Inputs:
         links.require_one_output()
     if not (settings.offers_every_task or settings.keeps_outputs):
         settings.data.refuse(["nodes"], "a run on links, whose samples come from the graph's pairs")
-        dataset.task = link_task(dataset, links.relation, settings.recommending)
+        dataset.task = link_task(dataset, links.relation, settings.recommending, settings.ids)
     return inputs
 
 
@@ -180,7 +213,7 @@ def _with_built_in_model(
     checkpoint = load_checkpoint(file)
     if checkpoint.model_name != name:
         raise InputError(f"{file} needs --model-name {checkpoint.model_name}")
-    dataset = open_data(checkpoint.shape.classes, kind.needs_self_loops)
+    dataset = open_data(likely_classes=checkpoint.shape.classes, self_loops=kind.needs_self_loops)
     whose = "the demo, which runs without --dataset-path," if settings.is_demo else "the dataset"
     model = checkpoint.model_for(dataset.schema, dataset.task.class_count, whose)
     layers = checkpoint.shape.layers
@@ -194,17 +227,27 @@ def _with_module(
     settings: EngineSettings, data: DataSettings, open_data: _Opener, given: PickledOption | str
 ) -> Inputs:
     # These import PyG, which takes seconds.
+    from rgat_bench.datasets.pyg_objects import as_users_object
     from rgat_bench.engine.own_module import ModuleImporter
     from rgat_bench.importing.loading import lazy_parameters, load_module, may_draw_weights
 
     file = settings.model.model_path
     sampling = settings.sampling
     open_graph = partial(open_data, self_loops=False, keeps_sparse=not sampling.fanouts)
+
+    def users_graph() -> object:
+        try:
+            return as_users_object(open_graph(data))
+        except SeveralTypesError as error:
+            return as_users_object(
+                open_graph(data.model_copy(update={"node_type": error.types[0]}))
+            )
+
     # The seed makes every worker's random weights the same. A trained module draws none, and
     # then torch's generator is left to the user's other threads.
     guard = seeded(sampling.seed) if may_draw_weights(given) else MODEL_MAKING
     with guard, torch.inference_mode(False), TRUE_FP32:
-        module = load_module(given, file, settings.model.method)
+        module = load_module(given, file, settings.model.method, users_graph)
         unset = lazy_parameters(module)
         dataset, model, links = ModuleImporter(module, settings, data, open_graph).imported()
     plans: list[Any] = [model] if isinstance(links, str) else [model, *links.encoders.values()]
@@ -220,7 +263,9 @@ def _with_module(
         )
     if isinstance(dataset, IGBH) and model.shape.classes == 19 and not data.num_classes:
         dataset = open_data(data, likely_classes=19, self_loops=False)
+    clock = dataset.clock
     dataset = dataset.for_outputs(model.shape.classes)
+    dataset.clock = clock
     return Inputs(data, dataset, model, file, model.fanouts, links=links)
 
 

@@ -17,7 +17,7 @@ from rgat_bench.graph.features import TYPICAL_ROWS, FeatureTable
 from rgat_bench.graph.paging import as_bytes, load_into_memory
 from rgat_bench.graph.shared_tables import SharedTables
 from rgat_bench.graph.topology import Graph
-from rgat_bench.graph.versions import GraphStore
+from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.host import numa
 from rgat_bench.host.devices import CPU
 from rgat_bench.host.limits import room_for_files
@@ -63,9 +63,11 @@ def feature_tables(choices: Choices) -> dict[str, FeatureTable]:
     return tables
 
 
-def workload_for(choices: Choices, store: GraphStore, stopwatch: Stopwatch) -> Workload:
+def workload_for(
+    choices: Choices, store: GraphStore, version: GraphVersion, stopwatch: Stopwatch
+) -> Workload:
+    """The version must be the store's current one by the time that a batch runs."""
     given = choices.given
-    version = store.current
     sampler = choices.inputs.sampler(given.sampling, given.backend.sampler, version.graph)
     features = version.features
     if choices.backend_name not in BUILT_IN:

@@ -16,13 +16,14 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.answers import not_finite_feature, on_the_host
 from rgat_bench.engine.loading import workload_for
 from rgat_bench.engine.resolve import Choices
+from rgat_bench.engine.settling import in_order_of_time, settled
 from rgat_bench.engine.sharding import Sharding
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.graph.additions import Additions
-from rgat_bench.graph.versions import GraphStore
+from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.host.devices import CPU
 from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.host.precision import TRUE_FP32
+from rgat_bench.models.base import WHOLE_GRAPH
 from rgat_bench.records.progress import log
 from rgat_bench.records.results import Optimisation
 from rgat_bench.sampling.kernels import ID_BITS
@@ -39,6 +40,15 @@ class Description(NamedTuple):
     """The calling process measures its own."""
     nodes: Sequence[dict[str, str]] = ()
     """Describes each machine of a cluster."""
+
+
+class Successor(NamedTuple):
+    """Is a backend for a later version of the graph, made while the present one still serves."""
+
+    choices: Choices
+    version: GraphVersion
+    workload: Workload
+    backend: Backend
 
 
 class LocalBackend:
@@ -58,7 +68,8 @@ class LocalBackend:
         self.choices = choices
         self._store = store
         self._version = store.current
-        self.workload = workload = workload_for(choices, store, stopwatch)
+        self.workload = workload = workload_for(choices, store, store.current, stopwatch)
+        self._node_types = [choices.model.schema.seed_type]
         self._files = choices.dataset.mapped_files
         self._passing = Lock()
         self._uses_torch = (choices.backend_name, workload.device) != ("fused", CPU)
@@ -91,13 +102,33 @@ class LocalBackend:
     def answer_batch(self, batch: Batch) -> Output:
         if self._version is not self._store.current:
             raise RunError("the backend could not be made again after an update; open it anew")
+        if not (self._store.is_plain or batch.is_settled):
+            batch = settled(batch, self._store.backlog, self._node_types)
+        if batch.times is not None and len(batch.ids) > self.workload.max_batchsize:
+            return self._in_order_of_time(batch, batch.times)
+        return self._answer(batch)
+
+    def _in_order_of_time(self, batch: Batch, times: np.ndarray) -> np.ndarray:
+        """Seeds of one time share their neighbours, however many they are."""
+        size = self.workload.max_batchsize
+        if self.choices.model.plan == WHOLE_GRAPH:
+            parts = [np.arange(len(times))]
+        elif self.workload.sampler.disjoint:
+            parts = np.split(np.arange(len(times)), range(size, len(times), size))
+        else:
+            parts = list(in_order_of_time(times, size))
+        rows = np.concatenate([on_the_host(self._answer(batch.part(each))) for each in parts])
+        return rows[np.concatenate(parts).argsort()]
+
+    def _answer(self, batch: Batch) -> Output:
         may_repeat = len(batch.ids) > 1 and not (batch.is_measured or batch.is_pass)
+        may_repeat = may_repeat and batch.times is None
         if may_repeat and self.workload.sampler.keeps_every_edge and (distinct := _distinct(batch)):
-            return on_the_host(self.answer_batch(distinct[0]))[distinct[1]]
+            return on_the_host(self._answer(distinct[0]))[distinct[1]]
         if self._files.watched:
             self._files.require_unchanged()
         if batch.additions and not self.takes_additions:
-            output: Output = self._on_reference_model(batch.ids, batch.additions[0])
+            output: Output = self._on_reference_model(batch)
         elif batch.is_pass:
             with self._passing, TRUE_FP32 if self._uses_torch else nullcontext():
                 output = self.backend.answer_batch(batch)
@@ -118,12 +149,22 @@ class LocalBackend:
         version = self._store.current
         has_moved = version.features is not self._version.features
         if has_moved or not self.backend.reads_features_in_place:
-            workload = workload_for(self.choices, self._store, self.workload.stopwatch)
+            workload = workload_for(self.choices, self._store, version, self.workload.stopwatch)
             earlier = self.backend
             self.backend = self.make(workload)
             self.workload = workload
             earlier.close()
         self._version = version
+
+    def successor(self, choices: Choices, version: GraphVersion) -> Successor:
+        workload = workload_for(choices, self._store, version, self.workload.stopwatch)
+        return Successor(choices, version, workload, self.make(workload))
+
+    def give_way_to(self, successor: Successor) -> Backend:
+        """Returns the earlier backend, to be closed. No batch may be running."""
+        earlier = self.backend
+        self.choices, self._version, self.workload, self.backend = successor
+        return earlier
 
     def find_cause(self, ids: np.ndarray) -> str | None:
         return not_finite_feature(self.workload, ids)
@@ -144,14 +185,16 @@ class LocalBackend:
         self.backend.close()
 
     @torch.no_grad()
-    def _on_reference_model(self, ids: np.ndarray, additions: Additions | None) -> torch.Tensor:
+    def _on_reference_model(self, batch: Batch) -> torch.Tensor:
         """Runs on the CPU, for a backend that has no kernels for additions."""
+        (additions,) = batch.additions
         assert additions
         version = self._version.with_additions(additions)
         sampler = self.workload.sampler.on_grown(version.graph)
         try:
             with TRUE_FP32:
-                return self.workload.model.on_grown(version).on_seeds(version, sampler, ids)
+                model = self.workload.model.on_grown(version)
+                return model.on_seeds(version, sampler, batch.ids, batch.calls, batch.times)
         except (
             IndexError,
             RuntimeError,
@@ -180,7 +223,7 @@ def _distinct(batch: Batch) -> tuple[Batch, np.ndarray] | None:
 
     With every edge kept, a hub's whole neighbourhood would be computed once for each repeat.
     """
-    calls = batch.calls if batch.additions else None  # only additions tell the calls apart
+    calls = batch.calls if batch.additions else None  # additions may make fan-outs drop edges
     keys = batch.ids if calls is None else batch.ids | calls << ID_BITS
     if len(set(keys.tolist())) == len(keys):
         return None

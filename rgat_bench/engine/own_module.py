@@ -17,6 +17,9 @@ from rgat_bench.importing.fitting import CallOptions
 from rgat_bench.importing.importer import import_module
 from rgat_bench.importing.links.splitting import import_links
 from rgat_bench.importing.links.ways import AsArgument, ways_to_give_pairs
+from rgat_bench.importing.loaders.batches import OF_THE_SEEDS
+from rgat_bench.importing.loaders.importer import import_for_loader
+from rgat_bench.importing.mentions import mentions
 from rgat_bench.links.recording import NAMED_DECODERS
 from rgat_bench.models.base import Model
 from rgat_bench.models.links import NO_DECODER, Links
@@ -115,12 +118,30 @@ class ModuleImporter:
 
     def _for_nodes(self, dataset: Dataset, tries_whole_graph: bool = True) -> Model:
         options = self._options._replace(tries_whole_graph=tries_whole_graph)
-        return import_module(self._module, dataset, self._settings.sampling.fanouts, options)
+        given = self._module, dataset, self._settings.sampling.fanouts, options
+        reads_seed_time = mentions(self._module, "seed_time")
+        if dataset.clock and reads_seed_time:
+            return import_for_loader(*given)
+        try:
+            return import_module(*given)
+        except InputError as error:
+            if reads_seed_time:
+                raise InputError(f"{error}. To get seed_time, give --time-attribute") from None
+            if dataset.clock and mentions(self._module, *OF_THE_SEEDS):
+                with suppress(InputError):
+                    return import_for_loader(*given)
+            raise
 
     def _for_links(self, dataset: Dataset) -> Links:
         relation = relation_in(dataset, self._settings.links.link)
         fanouts = self._settings.sampling.fanouts
-        return import_links(self._module, self._ways, relation, dataset, fanouts, self._options)
+        links = import_links(self._module, self._ways, relation, dataset, fanouts, self._options)
+        if not links.decoder and dataset.clock and dataset.clock.owners & {*dataset.node_counts}:
+            raise InputError(
+                f"the model's {links.encoders[relation.source].plan_reason}, so --time-attribute "
+                "must be of the edges, and not of the nodes"
+            )
+        return links
 
 
 def _reads_no_more(encoder: Model, model: Model) -> bool:

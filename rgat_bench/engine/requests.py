@@ -31,6 +31,7 @@ class RunsBatches(Protocol):
 class Pending:
     """Waits in the scheduler's queue. Whoever submits it learns of its end from `on_end`."""
 
+    arrival = 0
     has_ended = False
     error: BaseException | None = None
     on_end: Callable[[], object] | None = None
@@ -63,10 +64,12 @@ class Request(Pending):
         tags: Sequence[int] = (),
         may_take_a_pass: bool = True,
         wanted: Wanted | None = None,
+        times: np.ndarray | None = None,
     ) -> None:
         """The ids and the additions must have been checked. By default the type is the task's.
 
         With a `stream`, the answers go there with the ids' `tags`, and the request has no result.
+        `times` has a moment for each id. Without it, each is seen at its own time, if it has one.
         """
         self.ids = ids
         self.node_type = node_type
@@ -75,6 +78,7 @@ class Request(Pending):
         self.tags = tags
         self.may_take_a_pass = may_take_a_pass
         self.wanted = wanted
+        self.times = times
         self._answers: dict[int, np.ndarray] = {}
 
     def piece(self, start: int = 0, end: int | None = None) -> "Piece":
@@ -112,6 +116,11 @@ class Piece:
     request: Request
     start: int
     ids: np.ndarray
+
+    @property
+    def times(self) -> np.ndarray | None:
+        times = self.request.times
+        return None if times is None else times[self.start : self.start + len(self.ids)]
 
 
 class Answered(NamedTuple):

@@ -16,6 +16,7 @@ from rgat_bench.datasets.registry import DataSettings
 from rgat_bench.engine.affinities import Affinity
 from rgat_bench.engine.choice import BackendChoice, choose_backend, fall_back
 from rgat_bench.engine.inputs import Inputs, open_inputs
+from rgat_bench.engine.look_ahead import require_no_look_ahead
 from rgat_bench.engine.settings import AUTO, EngineSettings
 from rgat_bench.engine.worker_choice import local_workers
 from rgat_bench.errors import InputError
@@ -72,8 +73,13 @@ class Choices:
         if not model:
             with MODEL_MAKING, TRUE_FP32:
                 model = self.model.for_type(node_type, version)
+            if not self.given.times.time_attribute:
+                require_no_look_ahead(self.dataset, model)
         inputs = self.inputs.with_model(model)._replace(version=version)
         return combined(self.given, choose_backend(self.given, inputs), inputs, self.owns_process)
+
+    def on_changed(self, version: GraphVersion, model: Model) -> "Choices":
+        return replace(self, inputs=self.inputs._replace(model=model, version=version))
 
     @property
     def dataset(self) -> Dataset:

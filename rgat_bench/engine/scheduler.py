@@ -39,13 +39,13 @@ class Scheduler:
     that needs more batches goes to the back of the queue after each. Only one batch of small
     requests runs at a time, since two would be half the size and pay every overhead twice.
 
-    A job runs alone, when no request has been answered in part.
+    A job runs alone, when no request has been answered in part. A later request that needs several
+    batches waits for it, or else overlapping ones could keep it waiting for ever.
     """
 
-    def __init__(self, name: str, merges_queries: bool = True) -> None:
-        """Unless it `merges_queries`, each request of a stream has batches of its own."""
+    def __init__(self, name: str) -> None:
         self._name = name
-        self._merges_queries = merges_queries
+        self._arrivals = itertools.count()
         self._queue = deque[Request | Job]()
         self._running = set[_Turn]()
         self._idle_threads = list[Waiter]()
@@ -59,6 +59,7 @@ class Scheduler:
     # Any thread may call these, and may be interrupted in them.
 
     def submit(self, pending: Request | Job) -> None:
+        pending.arrival = next(self._arrivals)
         self._queue.append(pending)
         if self.is_closed:  # it looks only now, so `close` either finds the request or is seen here
             _fail(pending, closed_error())
@@ -194,11 +195,19 @@ class Scheduler:
             first = self._queue[0]
             if _is_over(first):
                 self._queue.popleft()
-            elif isinstance(first, Job) and any(map(_is_half_answered, self._queue.copy())):
+            elif self._must_wait(first):
                 self._queue.rotate(-1)
             else:
                 return first
         return None
+
+    def _must_wait(self, first: Request | Job) -> bool:
+        if isinstance(first, Job):
+            return any(map(_is_half_answered, self._queue.copy()))
+        if first.taken or len(first.ids) <= first.batch_size:
+            return False
+        jobs = (each for each in self._queue.copy() if isinstance(each, Job) and not each.has_ended)
+        return any(job.arrival < first.arrival for job in jobs)
 
     def _take_pieces(self, first: Request) -> list[Piece]:
         pieces: list[Piece] = []
@@ -220,7 +229,7 @@ class Scheduler:
         if request.backend is not first.backend or request.stream is not first.stream:
             return False
         if first.stream:
-            return self._merges_queries
+            return True
         if request.wanted != first.wanted:
             return False
         # A caller's ids are cut in the same places whoever else calls, since a piece shares nodes.

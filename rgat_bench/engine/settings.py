@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field, PositiveFloat, ValidationError, WrapValidator, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
-from rgat_bench.datasets.registry import DataSettings, LinkSettings, RecommendingSettings
+from rgat_bench.datasets.registry import TaskSettings
 from rgat_bench.errors import InputError, reading
 from rgat_bench.host.devices import Device
 from rgat_bench.models.registry import ModelSettings
@@ -78,16 +78,13 @@ class ScaleSettings(Settings):
         return self
 
 
-class WorkloadSettings(Settings):
+class WorkloadSettings(TaskSettings):
     """Holds the groups of options that all commands that open an engine share."""
 
-    data: DataSettings
     model: ModelSettings
     sampling: SamplingSettings
     machine: MachineSettings
     scale: ScaleSettings
-    links: LinkSettings
-    recommending: RecommendingSettings
 
     @property
     def asks_for_links(self) -> bool:

@@ -43,6 +43,7 @@ def _suits_workers(settings: EngineSettings, choice: BackendChoice, inputs: Inpu
     shares_the_graph = (
         inputs.dataset.is_mapped
         and inputs.model.plan != WHOLE_GRAPH
+        and not inputs.dataset.clock
         and choice.backend_name in (*DEFAULT_BACKENDS, NULL_BACKEND)
         and settings.backend.sampler == "builtin"
     )

@@ -17,7 +17,7 @@ from rgat_bench.errors import InputError, reading
 
 _SEPARATORS = "\t;, "  # the first that a line has is the one, since cells may hold the later ones
 _MAX_LINES = 1 << 18  # a line takes far more memory as text than as numbers
-_ID_WORDS = {"id", "idx", "index", "nid", "node"}
+ID_WORDS = {"id", "idx", "index", "nid", "node"}
 _CellTest = Callable[[list[str]], bool]
 
 
@@ -64,6 +64,21 @@ class Table:
             places = _places_in(cells, columns, has_header)
         return cls(file, columns, separator, cells, has_header, places)
 
+    @classmethod
+    def of_text(cls, file: Path, has_a_value: _CellTest) -> "Table":
+        """Takes every column that has a first cell, whatever their number and their names."""
+        with _rows_of(file, ()) as lines:
+            separator, cells = _split(next(lines, ""))
+        if not any(cells):
+            raise InputError(f"{file} is empty, as a failed export is")
+        has_number = any(cell[:1].isdigit() or cell[:1] == "-" for cell in cells)
+        has_header = not (cells[0] and (has_number or has_a_value(cells)))
+        places = [place for place, cell in enumerate(cells) if cell]
+        columns = [
+            Column(cells[place] if has_header else "value", (), (), object) for place in places
+        ]
+        return cls(file, columns, separator, cells, has_header, places)
+
     @property
     def names_its_columns(self) -> bool:
         return _named_places(self.first_row, self.columns, is_loose=True) is not None
@@ -89,7 +104,8 @@ class Table:
 @contextmanager
 def _rows_of(file: Path, columns: Sequence[Column]) -> Iterator[Iterator[str]]:
     """Yields the lines that have more than separators."""
-    expected = f"lines of `{','.join(column.role for column in columns)}` in UTF-8"
+    roles = ",".join(column.role for column in columns)
+    expected = f"lines of `{roles}` in UTF-8" if roles else "a table in UTF-8"
     with reading(file, expected), file.open(encoding="utf-8-sig") as text:
         yield (line for line in text if line.strip(f'{_SEPARATORS}"\r\n'))
 
@@ -150,15 +166,15 @@ def _matching(
     cells: list[str], column: Column, names: Sequence[str], is_loose: bool = False
 ) -> list[int]:
     """Lists the cells that have one of the names and, unless it is loose, no other word."""
-    wanted = [own for name in names if (own := set(_words_in(name)) - _ID_WORDS)]
-    known = _ID_WORDS.union(*wanted, *map(_words_in, column.qualifiers))
+    wanted = [own for name in names if (own := set(words_in(name)) - ID_WORDS)]
+    known = ID_WORDS.union(*wanted, *map(words_in, column.qualifiers))
     return [
         place
-        for place, words in enumerate(set(_words_in(cell)) for cell in cells)
+        for place, words in enumerate(set(words_in(cell)) for cell in cells)
         if any(name <= words for name in wanted) and (is_loose or words <= known)
     ]
 
 
-def _words_in(name: str) -> list[str]:
+def words_in(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-z]{3})(?=id$)", " ", name)
     return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", spaced.lower())]

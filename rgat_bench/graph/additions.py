@@ -1,235 +1,174 @@
-"""Checks the nodes and edges that one call adds, and grows a graph by them without copying it."""
+"""Defines a change to a graph's nodes and edges, and applies it without copying the graph."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rgat_bench.errors import InputError, reading
-from rgat_bench.files.arrays import as_array, check_range
-from rgat_bench.graph.patches import patch_for
-from rgat_bench.graph.source import GraphSource
+from rgat_bench.graph.clock import ALWAYS
+from rgat_bench.graph.patches import NO_SOURCE, patch_for
 from rgat_bench.graph.topology import (
-    MAX_NODES,
     Attribute,
     Graph,
+    Owner,
     Relation,
     damaged_edges,
     edge_keys,
+    stored_or_added,
 )
-from rgat_bench.host.compiled import kept_kernel
+
+_NO_EDGES = np.empty((2, 0), np.int64)
+_NO_KEYS = np.empty(0, np.int64)
 
 
 class Additions(NamedTuple):
-    """New nodes are numbered after those of their type that exist."""
+    """New nodes are numbered after those of their type that exist. Removals come first."""
 
     rows: dict[str, np.ndarray]
     edges: dict[Relation, np.ndarray]
     """Each is a contiguous int64 [2, edges], with sources above targets."""
+    first_counts: dict[str, int]
+    """The graph had this many nodes before."""
     node_counts: dict[str, int]
-    """These include the new nodes."""
     attributes: dict[Attribute, np.ndarray]
     """Has rows for the new nodes and edges, of each attribute that the model reads."""
+    times: dict[Owner, np.ndarray]
+    """Has their moments, for each of the clock's owners."""
+    removed: dict[Relation, np.ndarray]
+    """Every edge that has one of these `edge_keys` goes."""
+    grown: Graph | None = None
+    """Is the result of `applied_to`, where that is known already."""
 
     @property
-    def parts(self) -> set[str | Relation]:
+    def parts(self) -> set[Owner]:
         """Names the types that gain nodes, and the relations that gain edges."""
         types = (name for name, rows in self.rows.items() if len(rows))
         return {*types, *(relation for relation, edges in self.edges.items() if edges.size)}
 
-    def applied_to(self, graph: Graph) -> Graph:
-        patches = {}
-        for relation, edges in self.edges.items():
-            try:
-                patches[relation] = patch_for(*graph.adjacency[relation], edges.ravel())
-            except IndexError:
-                raise damaged_edges(relation) from None
-        added = {
-            attribute: self._for_patch(graph, attribute.owner, attribute)
-            if isinstance(attribute.owner, Relation)
-            else rows
-            for attribute, rows in self.attributes.items()
+    @property
+    def size(self) -> int:
+        """Counts the bytes, roughly."""
+        parts = self.rows, self.edges, self.attributes, self.removed
+        return sum(array.nbytes for part in parts for array in part.values())
+
+    def changed_targets(self) -> dict[Relation, np.ndarray]:
+        """Lists the nodes that gain or lose an edge, with repeats."""
+        return {
+            r: np.append(self.edges.get(r, _NO_EDGES)[1], self.removed.get(r, _NO_KEYS) >> 32)
+            for r in self.edges.keys() | self.removed.keys()
         }
-        return Graph(self.node_counts, graph.adjacency, patches, graph.attributes, added)
 
-    def _for_patch(self, graph: Graph, relation: Relation, attribute: Attribute) -> np.ndarray:
-        """Merges the new edges' rows with those of their targets' stored edges, as a patch does."""
-        offsets, sources = graph.adjacency[relation]
-        new = self.edges[relation]
-        targets = np.unique(new[1][new[1] < len(offsets) - 1])
-        degrees = offsets[targets + 1] - offsets[targets]
-        places = np.arange(degrees.sum()) + (offsets[targets + 1] - degrees.cumsum()).repeat(
-            degrees
+    def then(self, later: "Additions") -> "Additions":
+        """Returns one change that does what the two do."""
+        first = self._without(later.removed) if later.removed else self
+        return Additions(
+            _joined(first.rows, later.rows),
+            _joined(first.edges, later.edges, axis=1),
+            first.first_counts,
+            later.node_counts,
+            _joined(first.attributes, later.attributes),
+            _joined(first.times, later.times),
+            _joined(first.removed, later.removed),
         )
-        keys = np.append(edge_keys(sources[places], targets.repeat(degrees)), edge_keys(*new))
-        rows = np.concatenate([graph.attributes[attribute][places], self.attributes[attribute]])
-        return rows[keys.argsort(kind="stable")]
 
+    def renumbered(self, counts: dict[str, int]) -> "Additions":
+        """Moves the new nodes behind those that the graph has gained since this was checked."""
+        edges = {
+            r: np.stack([self.moved(u, r.source, counts), self.moved(v, r.target, counts)])
+            for r, (u, v) in self.edges.items()
+        }
+        grown = {name: count + len(self.rows.get(name, ())) for name, count in counts.items()}
+        return self._replace(edges=edges, first_counts=counts, node_counts=grown)
 
-class GraphShape:
-    """Holds what is needed to check rows and edges against a dataset."""
+    def moved(self, ids: np.ndarray, node_type: str, counts: dict[str, int]) -> np.ndarray:
+        first = self.first_counts[node_type]
+        return np.where(ids < first, ids, ids + counts[node_type] - first)
 
-    def __init__(
-        self,
-        dataset: GraphSource,
-        attributes: Mapping[Attribute, np.ndarray],
-        learned_rows: Mapping[str, str] = {},
-    ) -> None:
-        """The model reads these `attributes`, of which `learned_rows` are its own weights."""
-        self._learned_rows = learned_rows
-        self.attributes = attributes
-        self._flat_types = dataset.form.flat_types
-        self._wide_types = set(dataset.form.wide_features)
-        self.node_counts = dict(dataset.node_counts)
-        self.schema = dataset.schema
-        self.featureless = dataset.form.featureless
-        self._has_self_loops = dataset.has_self_loops
-        # This compiles now, since Ctrl-C during a call could leave Numba's lock held.
-        _are_within(np.empty((2, 0), np.int64), 0, 0)
-
-    def require_type(self, node_type: str) -> None:
-        if node_type not in self.node_counts:
-            known = ", ".join(self.node_counts)
-            raise InputError(f"the graph has no node type {node_type!r}, only {known}")
-
-    def rows_of(self, node_type: str, given: Any, where: str) -> np.ndarray:
-        """A type without features takes a number of nodes, or rows with no columns."""
-        self.require_type(node_type)
-        if node_type in self._wide_types:
-            raise InputError(
-                f"{node_type} has wide sparse features, which cannot be changed or added to; open "
-                "another Predictor on the new graph"
-            )
-        rows = _array_of(given, where)
-        width = self.schema.widths[node_type]
-        if node_type in self.featureless:
-            is_count = rows.shape == () and rows.dtype.kind in "iu" and rows >= 0
-            if not (is_count or (rows.ndim == 2 and not rows.shape[1])):
-                raise InputError(f"{node_type} has no features, so {where} is a number of nodes")
-            return np.broadcast_to(np.float32(1), (int(rows) if is_count else len(rows), 1))
-        if rows.ndim == 1 and node_type in self._flat_types:
-            rows = rows[:, None]
-        if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind not in "biuf":
-            raise InputError(
-                f"{where} must be rows of {width:,} features for the type {node_type}, not "
-                f"{rows.dtype} {list(rows.shape)}"
-            )
-        return rows
-
-    def additions(
-        self, new_nodes: Any, new_edges: Any, node_type: str, new_attributes: Any = None
-    ) -> Additions:
-        """Rows that are not in a dict are of this node type."""
-        rows = {}
-        edges = {}
-        counts = self.node_counts.copy()
-        for name, given in by_type(new_nodes, node_type).items():
-            rows[name] = self.rows_of(name, given, "new_nodes")
-            counts[name] += len(rows[name])
-            if counts[name] > MAX_NODES:
-                raise InputError(f"a type may have at most {MAX_NODES:,} nodes")
-        for relation, given in self.by_relation(new_edges):
-            edges[relation] = _checked_edges(relation, given, counts)
-        if self._has_self_loops:
-            for relation in (r for r in self.schema.relations if r.source == r.target):
-                new = np.arange(self.node_counts[relation.target], counts[relation.target])
-                given = edges.get(relation, np.empty((2, 0), np.int64))
-                kept = np.hstack([given[:, given[0] != given[1]], [new, new]])
-                edges[relation] = np.ascontiguousarray(kept)
-        attributes = {}
-        if self.attributes or new_attributes:
-            lengths: dict[Any, int] = {
-                **{t: len(r) for t, r in rows.items()},
-                **{r: e.shape[1] for r, e in edges.items()},
-            }
-            attributes = self._attribute_rows(new_attributes or {}, lengths)
-        return Additions(rows, edges, counts, attributes)
-
-    def _attribute_rows(self, given: Any, lengths: dict[Any, int]) -> dict[Attribute, np.ndarray]:
-        """`lengths` has the number of new nodes of each type, and new edges of each relation."""
-        names = list(dict.fromkeys(name for _, name in self.attributes))
-        if not isinstance(given, dict) or not all(name in names for name in given):
-            raise InputError(
-                "new_attributes must be a dict whose keys are among the attributes that the model "
-                f"reads: {', '.join(names) or 'none'}"
-            )
-        found = {}
-        for attribute, stored in self.attributes.items():
-            if attribute.owner not in lengths:
-                continue
-            values = given.get(attribute.name)
-            count = lengths[attribute.owner]
-            values = values.get(attribute.owner) if isinstance(values, dict) else values
-            if values is None and count:
-                if self._learned_rows.get(str(attribute.owner)) == attribute.name:
-                    raise InputError(
-                        f"the model has learned a row for each {attribute.owner}, in "
-                        f"{attribute.name}, so a new one has none, unless new_attributes gives it"
-                    )
-                kind = "edge" if attribute.is_of_edges else "node"
-                raise InputError(
-                    f"the model reads {attribute}, so new_attributes needs it for each new {kind}"
-                )
-            found[attribute] = _rows_like(stored, values, count, f"the new {attribute}")
-        return found
-
-    def by_relation(self, given: Any) -> list[tuple[Relation, Any]]:
-        relations = self.schema.relations
-        if given is None:
-            return []
-        if not isinstance(given, dict) and len(relations) == 1:
-            return [(relations[0], given)]
-        if not isinstance(given, dict) or not all(key in relations for key in given):
-            known = ", ".join(str(tuple(relation)) for relation in relations)
-            raise InputError(f"new_edges must be a dict whose keys are among the relations {known}")
-        return [(Relation(*key), edges) for key, edges in given.items()]
-
-
-def by_type(given: Any, node_type: str) -> dict[str, Any]:
-    """What is not in a dict is of this node type."""
-    return given if isinstance(given, dict) else {} if given is None else {node_type: given}
-
-
-def _array_of(given: Any, where: str) -> np.ndarray:
-    try:
-        return as_array(given)
-    except Exception:
-        with reading(where, "an array"):  # entering this at once would cost a tenth of a call
-            raise
-
-
-def _rows_like(stored: np.ndarray, given: Any, count: int, where: str) -> np.ndarray:
-    rows = _array_of(given, where) if count else stored[:0]
-    shape = (count, *stored.shape[1:])
-    if rows.shape != shape or rows.dtype.kind not in "biuf":
-        raise InputError(
-            f"{where} must have the shape {list(shape)}, not {rows.dtype} {list(rows.shape)}"
+    def edge_times(self, graph: Graph, relation: Relation) -> np.ndarray:
+        """Returns the new edges' moments, for a relation that has `Graph.times`."""
+        sources, targets = self.edges.get(relation, _NO_EDGES)
+        if relation.source not in graph.times:
+            return self.times.get(relation, _NO_KEYS)
+        own = graph.times[relation.source], self.times.get(relation.source)
+        keeps_loops = graph.clock and graph.clock.keeps_loops and relation.source == relation.target
+        return np.where(
+            (sources == targets) & bool(keeps_loops), ALWAYS, stored_or_added(*own, sources)
         )
-    with np.errstate(all="ignore"):
-        converted = rows.astype(stored.dtype)
-    if not (np.isfinite(converted) if stored.dtype.kind == "f" else converted == rows).all():
-        raise InputError(f"{where} has a value that is not a finite {stored.dtype}")
-    return converted
 
-
-def _checked_edges(relation: Relation, given: Any, counts: dict[str, int]) -> np.ndarray:
-    edges = _array_of(given, "new_edges")
-    if edges.ndim != 2 or len(edges) != 2 or (edges.dtype.kind not in "iu" and edges.size):
-        raise InputError(
-            f"new_edges must be integers of the shape [2, edges], not {edges.dtype} "
-            f"{list(edges.shape)}"
+    def applied_to(self, graph: Graph) -> Graph:
+        if self.grown:
+            return self.grown
+        grown = replace(
+            graph,
+            node_counts=self.node_counts,
+            patches={},
+            added_rows={key: r for key, r in self.attributes.items() if not key.is_of_edges},
+            added_times={owner: t for owner, t in self.times.items() if isinstance(owner, str)},
         )
-    ends = np.array(edges, np.int64, order="C")  # a copy, since kernels trust what is checked here
-    if not _are_within(ends, counts[relation.source], counts[relation.target]):
-        for ids, node_type in zip(edges, (relation.source, relation.target), strict=True):
-            check_range(ids, counts[node_type], "new_edges", node_type)
-    return ends
+        for relation in self.edges.keys() | self.removed.keys():
+            has_data = relation in graph.times or relation in graph.relations_with_data
+            try:
+                if has_data or relation in self.removed:
+                    self._patch_with_data(grown, relation)
+                else:
+                    edges = self.edges[relation].ravel()
+                    grown.patches[relation] = patch_for(*graph.adjacency[relation], edges)
+            except (IndexError, ValueError):
+                raise damaged_edges(relation) from None
+        return grown
+
+    def _patch_with_data(self, grown: Graph, relation: Relation) -> None:
+        """Each edge of the patch has an origin: its stored place, or one after all of those."""
+        stored = grown.adjacency[relation]
+        new = self.edges.get(relation, _NO_EDGES)
+        removed = self.removed.get(relation, _NO_KEYS)
+        places, targets = stored.edges_into(np.union1d(new[1], removed >> 32))
+        old_keys = edge_keys(stored.sources[places], targets)
+        is_kept = ~np.isin(old_keys, removed)
+        keys = np.append(old_keys[is_kept], edge_keys(*new))
+        origins = np.append(places[is_kept], len(stored.sources) + np.arange(new.shape[1]))
+        if len(removed):
+            emptied = np.setdiff1d(targets[~is_kept], keys >> 32)
+            keys = np.append(keys, edge_keys(NO_SOURCE, emptied))
+            origins = np.append(origins, stored.offsets[emptied])
+        if grown.clock and relation in grown.times:
+            new_times = self.edge_times(grown, relation)
+            moments = stored_or_added(grown.times[relation], new_times, origins)
+            order = np.lexsort((origins if grown.clock.takes_latest else keys, moments, keys >> 32))
+            grown.added_times[relation] = moments[order]
+        else:
+            order = keys.argsort(kind="stable")
+        grown.patches[relation] = keys[order]
+        for key, rows in grown.attributes.items():
+            if key.owner == relation:
+                added = self.attributes.get(key)
+                grown.added_rows[key] = stored_or_added(rows, added, origins[order])
+
+    def _without(self, removed: Mapping[Relation, np.ndarray]) -> "Additions":
+        kept: dict[Owner, np.ndarray] = {
+            r: ~np.isin(edge_keys(*edges), removed[r])
+            for r, edges in self.edges.items()
+            if r in removed
+        }
+        return self._replace(
+            edges={r: e.compress(kept[r], 1) if r in kept else e for r, e in self.edges.items()},
+            attributes={
+                key: rows[kept[key.owner]] if key.owner in kept else rows
+                for key, rows in self.attributes.items()
+            },
+            times={
+                owner: t[kept[owner]] if owner in kept else t for owner, t in self.times.items()
+            },
+        )
 
 
-@kept_kernel(is_brief=True)
-def _are_within(edges: np.ndarray, sources: int, targets: int) -> bool:
-    """Is several times as fast as NumPy's extremes, which matters to a call with one new node."""
-    are_within = True
-    for place in range(edges.shape[1]):
-        are_within &= 0 <= edges[0, place] < sources and 0 <= edges[1, place] < targets
-    return are_within
+def _joined(
+    first: dict[Any, np.ndarray], second: dict[Any, np.ndarray], axis: int = 0
+) -> dict[Any, np.ndarray]:
+    if not second:
+        return first
+    joined = dict(first)
+    for key, values in second.items():
+        joined[key] = np.concatenate((first[key], values), axis) if key in first else values
+    return joined

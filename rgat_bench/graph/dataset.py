@@ -69,6 +69,14 @@ class Dataset(GraphSource):
         """Returns the pairs of one of `relations_with_pairs` as [2, pairs], with any labels."""
         raise NotImplementedError
 
+    def times_of_pairs(self, relation: Relation) -> Any:
+        """Returns the time of each of `given_pairs`, or else None."""
+        return None
+
+    def graph_digest(self) -> str:
+        """Identifies the nodes, their features and the edges, as far as it can without the task."""
+        return self.digest()
+
     def verify(self) -> None:
         """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""
 

@@ -173,12 +173,19 @@ class FeatureTable:
                 f"{_FP16.max:g}; bf16 and fp32 hold them"
             )
 
-    def copied(self) -> "FeatureTable":
+    def copied(self, spare_rows: int = 0) -> "FeatureTable":
         """Copies the table into private memory, for which NumPy requests huge pages."""
-        buffer = np.empty(self.rows.nbytes + 64, np.int8)
-        aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][: self.rows.nbytes])
-        rows = aligned.view(self.rows.dtype).view(self.rows.shape).copy_(self.rows)
-        scales = None if self.scales is None else self.scales.clone()
+        count = len(self) + spare_rows
+        size = count * self.width * self.rows.itemsize
+        buffer = np.empty(size + 64, np.int8)
+        aligned = torch.from_numpy(buffer[-buffer.ctypes.data % 64 :][:size])
+        rows = aligned.view(self.rows.dtype).view(count, self.width)
+        rows[: len(self)] = self.rows
+        scales = (
+            None
+            if self.scales is None
+            else torch.cat([self.scales, self.scales.new_zeros(spare_rows)])
+        )
         return FeatureTable(rows, scales, columns=self.columns, is_private=True)
 
 

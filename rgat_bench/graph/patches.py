@@ -1,9 +1,11 @@
-"""Builds `Graph.patches` in compiled code. Only `patch_for` allocates."""
+"""Builds `Graph.patches` in compiled code, for new edges that have no times and no data."""
 
 import numpy as np
 from numba import njit
 
 from rgat_bench.host.compiled import kept_kernel
+
+NO_SOURCE = (1 << 32) - 1
 
 
 @kept_kernel()

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rgat_bench.graph.clock import Clock
 from rgat_bench.graph.features import FeatureTable, RowReader, dtype_name
-from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
+from rgat_bench.graph.topology import Attribute, Graph, Owner, Relation, Schema
 
 EDGE_DATA = ("edge_attr", "edge_weight", "edge_type")
 MATRIX = "adj_t"
@@ -59,6 +60,12 @@ class GraphSource:
     """Is true for IGBH and the generated graphs, whose rows are converted with no calibration."""
     is_converted: bool = False
     """Says whether `features` are in a narrower number format than the user gave."""
+    clock: Clock | None = None
+    """Is set if seeds see the graph as it stood at their times."""
+    has_changed: bool = False
+    """Says whether nodes or edges have been added or removed since the graph was opened."""
+    kept_places: Mapping[Relation, np.ndarray] = {}
+    """A shared store may know each stored edge's place in the user's edge index."""
 
     @property
     def feature_dtype(self) -> str:
@@ -96,6 +103,14 @@ class GraphSource:
     def given_edges(self) -> dict[Relation, np.ndarray] | None:
         """Returns new edge indices in the user's order, or None if that order is lost."""
         return None
+
+    def given_times(self) -> dict[Owner, np.ndarray]:
+        """Returns the moments of the nodes or the edges that have the clock's attribute."""
+        if not (clock := self.clock):
+            return {}
+        return {
+            o: clock.stored(self.attributes[Attribute(o, clock.attribute)]) for o in clock.owners
+        }
 
     def stored_attribute(self, attribute: Attribute) -> np.ndarray:
         """Returns one of `attributes` for `graph`. Nothing that the user does will change it."""

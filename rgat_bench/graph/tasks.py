@@ -25,6 +25,8 @@ class NodeTask:
     """LoadGen's sample `i` is node `query_nodes[i]`."""
     wanted: Wanted | None = None
     """Is set by a task on links."""
+    times: np.ndarray | None = None
+    """Has each sample's time as the user gave it, if the samples came with times."""
 
     @property
     def samples(self) -> np.ndarray:
@@ -36,8 +38,8 @@ class NodeTask:
         return self.node_type
 
     def in_batches(self, count: int, size: int) -> np.ndarray:
-        """Returns the first samples, which repeat if there are too few."""
-        return np.resize(self.samples, (count, size, *self.samples.shape[1:]))
+        """Returns the numbers of the first samples, which repeat if there are too few."""
+        return np.resize(np.arange(min(count * size, len(self.samples))), (count, size))
 
     def given_labels(self) -> np.ndarray | None:
         """Returns the labels as the user gave them, which need not be classes."""
@@ -73,7 +75,8 @@ class NodeTask:
         return 1 + int(self.labels_of(self.query_nodes).max(initial=NO_LABEL))
 
     def samples_digest(self) -> str:
-        return hashlib.sha256(self.node_type.encode() + self.samples.tobytes()).hexdigest()
+        times = b"" if self.times is None else self.times.tobytes()
+        return hashlib.sha256(self.node_type.encode() + self.samples.tobytes() + times).hexdigest()
 
 
 def are_one_hot(labels: np.ndarray) -> bool:

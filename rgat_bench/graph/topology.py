@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.clock import ALWAYS, LATEST, Clock
 from rgat_bench.host.forks import cached_property
 
 MAX_NODES = 2**31 - 1
 ONLY_TYPE = "node"
 """The name that the nodes get in a graph without types."""
 _PIECE = 1 << 22
-_NO_PATCH = np.empty(0, np.int64)
+_NO_VALUES = np.empty(0, np.int64)
 
 EdgeList = tuple[np.ndarray, np.ndarray]
 """Sources and targets."""
@@ -35,6 +36,7 @@ class Relation(NamedTuple):
 
 
 ONLY_RELATION = Relation(ONLY_TYPE, "to", ONLY_TYPE)
+Owner = str | Relation
 
 
 class Attribute(NamedTuple):
@@ -70,7 +72,8 @@ class Schema(NamedTuple):
 class Adjacency(NamedTuple):
     """The sources of target `v` are `sources[offsets[v]:offsets[v + 1]]`.
 
-    Each target's sources are ascending, so the order of edges on disk never changes a sample.
+    Each target's sources are ascending, so the order of edges on disk never changes a sample. In a
+    relation that has `Graph.times`, they are in the order of those.
     """
 
     offsets: np.ndarray  # int64
@@ -84,6 +87,13 @@ class Adjacency(NamedTuple):
         """Returns the edges as a row of sources above a row of targets."""
         targets = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
         return np.stack([self.sources, targets])
+
+    def edges_into(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the places of these targets' edges, and each one's target. A new one has none."""
+        starts, ends = (self.offsets.take(targets + end, mode="clip") for end in (0, 1))
+        degrees = ends - starts
+        places = np.arange(degrees.sum()) + (ends - degrees.cumsum()).repeat(degrees)
+        return places, targets.repeat(degrees)
 
     def is_sound(self, source_count: int) -> bool:
         """Says whether every value is in range and in order. It reads them all."""
@@ -117,14 +127,22 @@ class Graph:
     node_counts: dict[str, int]
     adjacency: dict[Relation, Adjacency]
     patches: dict[Relation, np.ndarray] = field(default_factory=dict)
-    """Only a graph that has grown for one call has these, and more nodes than `adjacency` covers.
+    """Only a graph with unmerged changes has these, and more nodes than `adjacency` covers.
 
-    A patch has the sorted `edge_keys` of all the edges into each target that gained one.
+    A patch has the `edge_keys` of all the edges into each target that has gained or lost one, in an
+    adjacency's order. A target that has none left has one key, whose source is `NO_SOURCE`.
     """
     attributes: dict[Attribute, np.ndarray] = field(default_factory=dict)
     """The model reads these beside the features. An edge's row has its place in `sources`."""
     added_rows: dict[Attribute, np.ndarray] = field(default_factory=dict)
     """In a grown graph these follow `attributes`, for the new nodes or for a patch's edges."""
+    clock: Clock | None = None
+    times: dict[Owner, np.ndarray] = field(default_factory=dict)
+    """Has a moment for each node of some types, and for each edge that counts from some moment."""
+    added_times: dict[Owner, np.ndarray] = field(default_factory=dict)
+    """These follow `times`, as `added_rows` follow `attributes`."""
+    is_checked: bool = False
+    """Says that we have made these edges from sound ones."""
 
     @cached_property
     def relations_with_data(self) -> set[Relation]:
@@ -132,18 +150,26 @@ class Graph:
 
     def read(self, attribute: Attribute, places: np.ndarray) -> np.ndarray:
         """Returns the attribute's rows for these node ids, or for the edges at these places."""
-        stored = self.attributes[attribute]
-        if attribute not in self.added_rows:
-            return stored[places]
-        rows = np.empty((len(places), *stored.shape[1:]), stored.dtype)
-        is_new = places >= len(stored)
-        rows[~is_new] = stored[places[~is_new]]
-        rows[is_new] = self.added_rows[attribute][places[is_new] - len(stored)]
-        return rows
+        return stored_or_added(self.attributes[attribute], self.added_rows.get(attribute), places)
+
+    def node_times(self, node_type: str, ids: np.ndarray) -> np.ndarray:
+        if node_type not in self.times:
+            return np.full(len(ids), ALWAYS)
+        return stored_or_added(self.times[node_type], self.added_times.get(node_type), ids)
+
+    def own_times(self, node_types: Sequence[str], ids: np.ndarray) -> np.ndarray:
+        """A pair has the later of its two nodes' times. A seed with none sees everything."""
+        ends = zip(node_types, ids.reshape(len(ids), -1).T, strict=False)
+        times = np.maximum.reduce([self.node_times(*end) for end in ends])
+        return np.where(times == ALWAYS, LATEST, times)
 
     def edges_of(self, relation: Relation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the relation's offsets, sources and patch, as kernels take them."""
-        return *self.adjacency[relation], self.patches.get(relation, _NO_PATCH)
+        return *self.adjacency[relation], self.patches.get(relation, _NO_VALUES)
+
+    def times_of(self, relation: Relation) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the moments of the stored edges and of the patch's. Both may be empty."""
+        return self.times.get(relation, _NO_VALUES), self.added_times.get(relation, _NO_VALUES)
 
     @cached_property
     def labels(self) -> dict[Relation, str]:
@@ -169,7 +195,7 @@ class Graph:
 
     @cached_property
     def _unsound(self) -> Relation | None:
-        edges = self.adjacency.items()
+        edges = () if self.is_checked else self.adjacency.items()
         return next((r for r, a in edges if not a.is_sound(self.node_counts[r.source])), None)
 
     def in_order(self) -> "Graph":
@@ -205,6 +231,17 @@ class Graph:
             chosen[np.flatnonzero(reads == threshold)[: count - chosen.sum()]] = True
         parts = map(np.flatnonzero, np.split(chosen, np.cumsum(sizes)[:-1]))
         return dict(zip(self.node_counts, parts, strict=True))
+
+
+def stored_or_added(stored: np.ndarray, added: np.ndarray | None, places: np.ndarray) -> np.ndarray:
+    """The added rows have the places after the stored ones."""
+    if added is None:
+        return stored[places]
+    rows = np.empty((len(places), *stored.shape[1:]), stored.dtype)
+    is_new = places >= len(stored)
+    rows[~is_new] = stored[places[~is_new]]
+    rows[is_new] = added[places[is_new] - len(stored)]
+    return rows
 
 
 def edge_keys(sources: np.ndarray | int, targets: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ class Endpoint:
         self.concurrency = client.concurrency
         self.stopwatch = Stopwatch()
         self.is_closed = False
-        self._scheduler = Scheduler("endpoint", merges_queries=False)
+        self._scheduler = Scheduler("endpoint")
         self._scheduler.start_threads(self.concurrency)
 
     def submit(self, requests: Sequence[Request], here: Here = "never") -> None:

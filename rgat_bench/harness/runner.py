@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rgat_bench.engine.requests import Answered, Request, Stream
+from rgat_bench.engine.requests import Answered, Stream
 from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.loadgen import lg
@@ -47,12 +47,16 @@ class Runner:
         self,
         system: System,
         scoring: Scoring,
+        times: np.ndarray | None = None,
         has_response_thread: bool = False,
         take_client_limit: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`take_client_limit` says how a client has held the system back since its last call."""
+        """`times` has each sample's, in the form that the system takes.
+
+        `take_client_limit` says how a client has held the system back since its last call.
+        """
         self.system = system
-        self.qsl = QSL(scoring.dataset.task.samples, scoring.dataset.task.wanted)
+        self.qsl = QSL(scoring.dataset.task.samples, scoring.dataset.task.wanted, times)
         self.post_process = PostProcessIGBH(scoring, system.find_cause)
         self._take_client_limit = take_client_limit
         self._timer = BatchTimer(system.stopwatch)
@@ -157,7 +161,7 @@ class Runner:
         """Times `batches` concurrent batches. They meet at the end, so each has its own thread."""
         start = time.perf_counter()
         meeting = Barrier(batches)
-        seeds = self.qsl.nodes_of(np.arange(first, first + size) % len(self.qsl))
+        indices = np.tile(np.arange(first, first + size) % len(self.qsl), batches)
 
         def classify(batch: Answered) -> None:
             if self._response_thread:
@@ -171,8 +175,7 @@ class Runner:
         done = Future[None]()
         done.add_done_callback(lambda _: meeting.abort())
         stream = Stream(classify, self._warm_up_numbers, self._timer, done)
-        ids = np.concatenate([seeds] * batches)
-        request = Request(ids, stream=stream, tags=range(len(ids)), wanted=self.qsl.wanted)
+        request = self.qsl.request_for(indices, stream, range(len(indices)))
         request.batch_size = size
         self.system.submit([request])
         self.system.wait(stream)

@@ -27,15 +27,19 @@ _SET_ID = lg.QuerySampleResponse.id.fset
 class QSL:
     """A sample is a node or a pair. Nothing is loaded ahead, as sampling and fetching are timed."""
 
-    def __init__(self, nodes: np.ndarray, wanted: Wanted | None = None) -> None:
-        self.wanted = wanted
+    def __init__(
+        self, nodes: np.ndarray, wanted: Wanted | None = None, times: np.ndarray | None = None
+    ) -> None:
+        self._wanted = wanted
+        self._times = times
         self._nodes = nodes
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def nodes_of(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        return self._nodes[indices]
+    def request_for(self, indices: np.ndarray, stream: Stream, tags: Sequence[int]) -> Request:
+        times = None if self._times is None else self._times[indices]
+        return Request(self._nodes[indices], None, None, stream, tags, True, self._wanted, times)
 
     def load(self, indices: list[int]) -> None:
         pass
@@ -72,9 +76,8 @@ class SUT:
 
     def issue(self, query_ids: list[int], indices: list[int]) -> None:
         """LoadGen's callback. An error ends the stream, since an exception would crash LoadGen."""
-        nodes = self._qsl.nodes_of(np.fromiter(indices, np.int64, len(indices)))
-        request = Request(nodes, stream=self.stream, tags=query_ids, wanted=self._qsl.wanted)
-        self._system.submit([request], self._here)
+        numbers = np.fromiter(indices, np.int64, len(indices))
+        self._system.submit([self._qsl.request_for(numbers, self.stream, query_ids)], self._here)
 
     def flush(self) -> None:
         pass

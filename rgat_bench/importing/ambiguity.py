@@ -15,6 +15,7 @@ from rgat_bench.importing.calling import Caller, ModuleError, users_code
 from rgat_bench.importing.probes import FITTING_NODES, Probe, agree
 from rgat_bench.importing.signatures import ModelInputs, extended, parameters_of
 
+_OF_A_TASK = "mask", "edge_label", "edge_label_time"
 _Form = Callable[[Tensor], Tensor]
 _RANDOM_FORMS: tuple[_Form, ...] = (
     Tensor.float,
@@ -78,7 +79,8 @@ def _possible_pairs(
         arguments = [p.name for p in parameters if not isinstance(p.default, int | float | str)]
         for stem in (name, "edge_weight", "edge_attr") if takes_any else ():
             arguments += [stem, f"{stem}_dict"] if caller.signature.takes_dicts else [stem]
-        if not name.endswith(("mask", "edge_label")):  # these belong to a task on the edges
+        is_the_time = dataset.clock and name == dataset.clock.attribute
+        if not (is_the_time or name.endswith(_OF_A_TASK)):
             untried = (a for a in arguments if a not in settled and by_name.get(a) != name)
             yield from ({each: name} for each in dict.fromkeys(untried))
 

@@ -47,7 +47,7 @@ def arguments_for(signature: Signature, given: Probe, form: Form) -> dict[str, A
         if source == Source.NOTHING:
             return None
         if source == Source.GRAPH:
-            return _graph_object(signature, given, form)
+            return graph_object(signature, given, form)
         values = _by_owner(source, given, form)
         if not signature.takes_dicts:
             return next(iter(values.values()), None)
@@ -67,7 +67,7 @@ def _by_owner(source: Source | str, given: Probe, form: Form) -> dict[Any, Any]:
     return given.matrices if source == Source.MATRIX else given.edge_index
 
 
-def _graph_object(signature: Signature, given: Probe, form: Form) -> Data | HeteroData:
+def graph_object(signature: Signature, given: Probe, form: Form) -> Data | HeteroData:
     """Fills in the outline of the user's own object, so that all its parts keep their order."""
     kind = HeteroData if signature.takes_dicts else Data
     data = copy.copy(form.outline) if isinstance(form.outline, kind) else kind()

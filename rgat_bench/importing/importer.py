@@ -1,5 +1,6 @@
 """Imports a user's module once, and chooses a plan for each node type that is asked for."""
 
+import copy
 import hashlib
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.source import GraphSource
 from rgat_bench.host.devices import CPU
 from rgat_bench.importing.algebra import UnsupportedError
+from rgat_bench.importing.arguments import Form
 from rgat_bench.importing.calling import Caller, ModuleError
 from rgat_bench.importing.categories import categories_of, require_categories, types_of
 from rgat_bench.importing.confirming import require_own_answer, subgraphs_agree
@@ -76,7 +78,13 @@ class _Importer:
     def plan_for_type(self, node_type: str, source: GraphSource) -> Plan:
         if not source.node_counts[node_type]:
             raise InputError(f"the graph has no nodes of the type {node_type}")
-        return self.plan_for(self._fit.for_type(node_type, source, self._whole), source)
+        if not source.has_changed:
+            return self.plan_for(self._fit.for_type(node_type, source, self._whole), source)
+        importer = copy.copy(self)
+        importer._graph = source.graph
+        importer._whole = None
+        fit = self._fit._replace(caller=self._fit.caller._replace(form=Form.of(source)))
+        return importer.plan_for(fit.for_type(node_type, source, None), source)
 
     def plan_for(self, fit: Fit, source: GraphSource) -> Plan:
         caller = fit.caller

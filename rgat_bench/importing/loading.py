@@ -1,6 +1,8 @@
 """Makes our own copy of a user's module, from the object or from a factory and a state dict."""
 
 import hashlib
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -26,10 +28,15 @@ def may_draw_weights(given: PickledOption | str) -> bool:
 
 
 def load_module(
-    given: PickledOption | str, state_file: Path | None, method: str | None = None
+    given: PickledOption | str,
+    state_file: Path | None,
+    method: str | None,
+    open_graph: Callable[[], object],
 ) -> nn.Module:
     """Returns the module on the CPU and in eval mode. The user's object is not touched."""
-    module = given.copied_content() if isinstance(given, PickledOption) else _made_by(given)
+    module = (
+        given.copied_content() if isinstance(given, PickledOption) else _made_by(given, open_graph)
+    )
     if not isinstance(module, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
     module = _unwrapped(module)
@@ -93,12 +100,23 @@ def _unwrapped(module: nn.Module, is_a_layer: bool = False) -> nn.Module:
     return module
 
 
-def _made_by(path: str) -> object:
+def _made_by(path: str, open_graph: Callable[[], object]) -> object:
+    """A factory that has exactly one required argument gets the graph."""
     factory = load_callable(path, f"model {path!r}")
+    parameters = inspect.signature(factory).parameters.values()
+    required = [
+        p
+        for p in parameters
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    graphs = [open_graph()] if len(required) == 1 else []
     try:
-        return factory()
+        if graphs and required[0].kind == required[0].KEYWORD_ONLY:
+            return factory(**{required[0].name: graphs[0]})
+        return factory(*graphs)
     except Exception as error:
-        raise InputError(f"{path}() cannot make the model: {explained(error)}") from error
+        call = f"{path}({'graph' * len(graphs)})"
+        raise InputError(f"{call} cannot make the model: {explained(error)}") from error
 
 
 def _load_state(module: nn.Module, file: Path) -> None:

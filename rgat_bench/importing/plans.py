@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -23,7 +24,7 @@ from rgat_bench.importing.own_pass import own_output
 from rgat_bench.importing.propagations import NORMALISING
 from rgat_bench.importing.subgraphs import SpareEdges, SubgraphRunner, counts_degrees
 from rgat_bench.importing.whole_graph import WholeGraph
-from rgat_bench.models.base import WHOLE_GRAPH, Model, Shape
+from rgat_bench.models.base import WHOLE_GRAPH, AsOf, Model, Shape
 from rgat_bench.network.description import Network
 from rgat_bench.network.interpreter import run_on_subgraph
 from rgat_bench.options.settings import EVERY_EDGE
@@ -181,6 +182,7 @@ class SubgraphPlan(Plan):
     def on_grown(self, version: GraphVersion) -> "SubgraphPlan":
         plan = copy.copy(self)
         plan._source = version
+        plan.caller = _on_grown(self.caller, version)
         plan._runner = self._runner._replace(caller=_on_grown(self._runner.caller, version))
         return plan
 
@@ -199,6 +201,12 @@ class SubgraphPlan(Plan):
                 whole = WholeGraph(source, _VERIFYING, self.caller.attributes)
                 return whole.output(self.caller.converted(), features)
         return None
+
+    def outputs_as_of(self, source: GraphSource, features: Mapping[str, RowReader]) -> AsOf | None:
+        if self.whole_graph_output(source, features) is None:
+            return None
+        whole = WholeGraph(source, _VERIFYING, self.caller.attributes)
+        return partial(whole.outputs_as_of, self.caller, whole.rows(features))
 
     def _calling(self, caller: Caller) -> "SubgraphPlan":
         plan = copy.copy(self)
@@ -270,17 +278,28 @@ class WholeGraphPlan(Plan):
         self.first_output = whole.output(self.caller.converted(), rows)
         """The pass that showed that the whole graph fits gave this, for every node."""
 
-    def run(self, x: Mapping[str, Tensor]) -> Tensor:
-        """Returns every node's outputs, from all the features."""
+    def run(self, x: Mapping[str, Tensor], seeds: np.ndarray, times: np.ndarray | None) -> Tensor:
+        """Returns the seeds' outputs, from all the features."""
         counts = self._whole.node_counts
         rows = self._with_exact_rows(x, lambda name: np.arange(counts[name]))
-        return self._own_caller(self._whole.with_rows(rows))
+        if times is None:
+            return self._own_caller(self._whole.with_rows(rows))[seeds]
+        return self._whole.outputs_as_of(self._own_caller, rows, seeds, times)
 
     def forward(self, subgraph: Subgraph, features: dict[str, Tensor], seed_type: str) -> Tensor:
-        return self._every_node(features[seed_type].device)[subgraph.seeds(seed_type)]
+        seeds = subgraph.seeds(seed_type)
+        times = subgraph.moments_of(seed_type)[: len(seeds)] if subgraph.groups else None
+        return self.run(self._every_row(features[seed_type].device), seeds, times)
 
-    def on_seeds(self, version: GraphVersion, sampler: NeighbourSampler, ids: np.ndarray) -> Tensor:
-        return self._every_node(CPU)[ids]
+    def on_seeds(
+        self,
+        version: GraphVersion,
+        sampler: NeighbourSampler,
+        ids: np.ndarray,
+        calls: np.ndarray | None = None,
+        times: np.ndarray | None = None,
+    ) -> Tensor:
+        return self.run(self._every_row(CPU), ids, times)
 
     def weighs_by_degree(self) -> bool:
         return False
@@ -291,7 +310,9 @@ class WholeGraphPlan(Plan):
     def on_grown(self, version: GraphVersion) -> "WholeGraphPlan":
         assert version.additions
         # It gets a copy of the module, which may keep something of the graph that it sees.
-        plan = self._calling(_on_grown(self.caller, version).converted())
+        caller = _on_grown(self.caller, version)
+        plan = self._calling(caller.converted())
+        plan.caller = caller
         plan._source = version
         plan._whole = self._whole.grown(version.additions)
         return plan
@@ -303,9 +324,12 @@ class WholeGraphPlan(Plan):
     def whole_graph_output(self, source: GraphSource, features: Mapping[str, RowReader]) -> Tensor:
         return self._whole.output(self.caller.converted(), features)
 
-    def _every_node(self, device: torch.device | str) -> Tensor:
+    def outputs_as_of(self, source: GraphSource, features: Mapping[str, RowReader]) -> AsOf:
+        return partial(self._whole.outputs_as_of, self.caller, self._whole.rows(features))
+
+    def _every_row(self, device: torch.device | str) -> dict[str, Tensor]:
         rows = self._whole.rows(self._whole.readers_of(self._graph_now()))
-        return self.run({name: each.to(device) for name, each in rows.items()})
+        return {name: each.to(device) for name, each in rows.items()}
 
     def _calling(self, caller: Caller) -> "WholeGraphPlan":
         plan = copy.copy(self)

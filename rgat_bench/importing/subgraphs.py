@@ -79,6 +79,8 @@ class SubgraphRunner(NamedTuple):
             if subgraph
         }
         given = Probe(dict(x), dict(edge_index), attributes)
+        if subgraph and subgraph.groups:  # a seed is a repeat only within its own group
+            seeds = subgraph.keys_of(seed_type)[: len(seeds)]
         _, firsts, copies = np.unique(seeds, return_index=True, return_inverse=True)
         if len(firsts) < len(seeds):
             # The second row of a repeated seed would change degrees, and hide a self-loop.

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.source import GraphSource
-from rgat_bench.graph.topology import Attribute, Relation
+from rgat_bench.graph.topology import Attribute, Relation, edge_keys
 from rgat_bench.host.limits import require_memory
 from rgat_bench.importing.allocations import Allocations
 from rgat_bench.importing.calling import (
@@ -26,6 +27,8 @@ from rgat_bench.importing.calling import (
     users_code,
 )
 from rgat_bench.importing.probes import Probe, agree
+from rgat_bench.importing.snapshots import outputs_as_of
+from rgat_bench.options.pickling import copied
 
 APPROXIMATE = "--fanouts gives an approximate answer, from sampled subgraphs"
 _EDGE_BYTES = 16
@@ -49,6 +52,7 @@ class WholeGraph:
         self._has_lost_order = given is None
         arrays = given or {r: each.edge_index() for r, each in source.graph.adjacency.items()}
         self._edges = {relation: torch.from_numpy(array) for relation, array in arrays.items()}
+        self._times = source.given_times()
 
     def because(self, reason: str) -> "WholeGraph":
         whole = copy.copy(self)
@@ -59,15 +63,35 @@ class WholeGraph:
         """The new edges come after the others."""
         whole = copy.copy(self)
         whole.node_counts = additions.node_counts
-        whole._edges = self._edges | {
-            relation: torch.cat([self._edges[relation], torch.tensor(edges)], 1)
-            for relation, edges in additions.edges.items()
-        }
-        whole._attributes = self._attributes | {
-            key: torch.cat([self._attributes[key], torch.tensor(rows)])
-            for key, rows in additions.attributes.items()
-        }
+        whole._edges = edges = dict(self._edges)
+        whole._attributes = attributes = dict(self._attributes)
+        whole._times = times = dict(self._times)
+        for relation, keys in additions.removed.items():
+            is_kept: Any = ~np.isin(edge_keys(*edges[relation].numpy()), keys)
+            edges[relation] = edges[relation][:, is_kept]
+            attributes |= {
+                k: rows[is_kept] for k, rows in attributes.items() if k.owner == relation
+            }
+            times |= {relation: times[relation][is_kept]} if relation in times else {}
+        for relation, new in additions.edges.items():
+            edges[relation] = torch.cat([edges[relation], torch.tensor(new)], 1)
+        for key in attributes.keys() & additions.attributes.keys():
+            attributes[key] = torch.cat([attributes[key], torch.tensor(additions.attributes[key])])
+        for owner, moments in additions.times.items():
+            times[owner] = np.concatenate([times[owner], moments])
         return whole
+
+    @torch.no_grad()
+    def outputs_as_of(
+        self, caller: Caller, x: Mapping[str, Tensor], seeds: np.ndarray, moments: np.ndarray
+    ) -> Tensor:
+        """Each pass has a new copy of the module, which may keep something of a later graph."""
+
+        def run(snapshot: Probe) -> Tensor:
+            with users_code("the graph as it stood at a seed's time"):
+                return caller._replace(module=copied(caller.module))(snapshot)
+
+        return outputs_as_of(run, self.with_rows(x), self._times, caller.seed_type, seeds, moments)
 
     def readers_of(self, source: GraphSource) -> dict[str, RowReader]:
         return {name: source.given_rows(name) for name in self.node_counts}

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -55,6 +55,8 @@ class Recipe(NamedTuple):
 _MAX_COPY_MATRIX = 4096  # a matrix that stands for a copy may have this many rows and columns
 SUBGRAPH, WHOLE_GRAPH = "subgraph", "whole graph"
 """These are the values of `Model.plan`."""
+AsOf = Callable[[np.ndarray, np.ndarray], Tensor]
+"""Takes seeds and their moments, and gives their logits on the whole graph as it stood then."""
 
 
 class Model(nn.Module, ABC):
@@ -74,6 +76,8 @@ class Model(nn.Module, ABC):
     """Names the layer for which a user's module runs on the whole graph."""
     is_local: bool = True
     """Is false if a seed's logits may depend on parts of a subgraph that it does not reach."""
+    reads_seeds: bool = False
+    """Is true for a module that is told of its seeds, each of which needs its own subgraph."""
     exact_types: Collection[str] = ()
     """The graph's store must keep these types' rows as they were given, beside their fp32 form."""
     attributes: Mapping[Attribute, np.ndarray] = {}
@@ -189,11 +193,25 @@ class Model(nn.Module, ABC):
         """Is `whole_graph_output` on the user's own object, where there is one that it takes."""
         return None
 
-    def on_seeds(self, version: GraphVersion, sampler: NeighbourSampler, ids: np.ndarray) -> Tensor:
+    def outputs_as_of(self, source: GraphSource, features: Mapping[str, RowReader]) -> AsOf | None:
+        """Is `whole_graph_output` for a graph that has times."""
+        return None
+
+    def on_seeds(
+        self,
+        version: GraphVersion,
+        sampler: NeighbourSampler,
+        ids: np.ndarray,
+        calls: np.ndarray | None = None,
+        times: np.ndarray | None = None,
+    ) -> Tensor:
         """Samples and runs one batch in plain torch, on a version that may have additions."""
         if sampler.disjoint and not self.is_local and len(ids) > 1:  # the seeds would mix
-            return torch.cat([self.on_seeds(version, sampler, one) for one in ids[:, None]])
-        subgraph = sampler.sample(ids)
+            alone = zip(
+                ids[:, None], [None] * len(ids) if times is None else times[:, None], strict=True
+            )
+            return torch.cat([self.on_seeds(version, sampler, one, None, at) for one, at in alone])
+        subgraph = sampler.sample(ids, calls, times)
         rows = {name: version.feature_rows(name)(own) for name, own in subgraph.nodes.items()}
         return self(subgraph, rows, sampler.seed_type)
 

@@ -62,9 +62,9 @@ def _edges_by_rules(
     weights = column(rules.weights).astype(np.float64) if rules.weights else np.ones(len(u))
     loop_weights = np.full(len(targets), rules.loop_weight)
     if term.aggregator == Aggregator.NORMALISED:
-        factors = degree_factors(
-            subgraph.graph, term, ids[: subgraph.reached[relation.target][hops + 1]]
-        )
+        count = subgraph.reached[relation.target][hops + 1]
+        moments = subgraph.moments_of(relation.target)[:count]
+        factors = degree_factors(subgraph.graph, term, ids[:count], moments)
         roots = factors.inverse_roots
         unbiased = factors.edge_counts[v] / np.diff(drawn.offsets)[v]
         weights *= unbiased * roots[u] * roots[v]
@@ -111,12 +111,16 @@ class DegreeFactors(NamedTuple):
     edge_counts: np.ndarray
 
 
-def degree_factors(graph: Graph, term: Term, ids: np.ndarray) -> DegreeFactors:
+def degree_factors(graph: Graph, term: Term, ids: np.ndarray, moments: np.ndarray) -> DegreeFactors:
     """Reads all of the edges into these nodes, whose weights sum to their degrees."""
     assert term.relation
     rules = term.edges
     source_count = graph.node_counts[term.relation.source]
-    every_edge = partial(kernels.draw, *graph.edges_of(term.relation), source_count, ids, 2**62, 0)
+    edges = *graph.edges_of(term.relation), *graph.times_of(term.relation)
+    keys = ids | np.arange(len(ids)) << kernels.ID_BITS
+    every_edge = partial(
+        kernels.draw, *edges, source_count, keys, moments, False, kernels.NO_LIMIT, 0
+    )
     counts, sources = every_edge(False)
     _, places = every_edge(True)
     weights = np.ones(len(places))
@@ -126,7 +130,7 @@ def degree_factors(graph: Graph, term: Term, ids: np.ndarray) -> DegreeFactors:
         weights *= as_rows(graph.read(attribute, places))[:, rules.weights.number]
     loop_weights = np.full(len(ids), rules.loop_weight * term.self_loops)
     if term.self_loops and rules.stored_loops != "kept":
-        is_loop = sources == ids[rows]
+        is_loop = sources == keys[rows]
         if rules.stored_loops == "last":
             loop_weights[rows[is_loop]] = weights[is_loop]
         weights[is_loop] = 0
@@ -144,8 +148,9 @@ def edges_for(
         edges = Adjacency(*_with_one_loop_each(*drawn, ids))
     if not is_normalised:
         return WeightedEdges(edges, None)
-    whole = subgraph.graph.edges_of(relation)
-    return WeightedEdges(edges, _degree_weights(*whole, ids, drawn.offsets, *edges, self_loops))
+    whole = *subgraph.graph.edges_of(relation), *subgraph.graph.times_of(relation)
+    nodes = ids, subgraph.moments_of(relation.target)
+    return WeightedEdges(edges, _degree_weights(*whole, *nodes, drawn.offsets, *edges, self_loops))
 
 
 @kept_kernel()
@@ -170,21 +175,30 @@ def _degree_weights(
     whole_offsets: np.ndarray,
     whole_sources: np.ndarray,
     patch: np.ndarray,
+    times: np.ndarray,
+    patch_times: np.ndarray,
     ids: np.ndarray,
+    moments: np.ndarray,
     drawn_offsets: np.ndarray,
     offsets: np.ndarray,
     sources: np.ndarray,
     self_loops: bool,
 ) -> np.ndarray:
     inverse_roots = np.empty(len(ids))
+    degrees = np.empty(len(ids), np.int64)
     for row, node in enumerate(ids):
-        inverse_roots[row] = kernels.inverse_root(
-            whole_offsets, whole_sources, patch, node, self_loops
+        first, degree = kernels.edges_into(whole_offsets, len(whole_sources), patch, node)
+        degrees[row] = degree = kernels.degree_until(
+            times, patch_times, first, degree, moments[row]
+        )
+        inverse_roots[row] = (
+            kernels.inverse_root_of_span(whole_sources, patch, first, degree, node, self_loops)
+            if len(times) + len(patch_times)
+            else kernels.inverse_root(whole_offsets, whole_sources, patch, node, self_loops)
         )
     weights = np.empty(len(sources), np.float32)
     for target in range(len(offsets) - 1):
-        _, stored = kernels.edges_into(whole_offsets, len(whole_sources), patch, ids[target])
-        unbiased = stored / max(1, drawn_offsets[target + 1] - drawn_offsets[target])
+        unbiased = degrees[target] / max(1, drawn_offsets[target + 1] - drawn_offsets[target])
         for edge in range(offsets[target], offsets[target + 1]):
             scale = 1 if self_loops and sources[edge] == target else unbiased
             weights[edge] = scale * inverse_roots[target] * inverse_roots[sources[edge]]

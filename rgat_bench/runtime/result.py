@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from rgat_bench.datasets.registry import LinkSettings, RecommendingSettings
 from rgat_bench.errors import reading
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.harness.result import Mode, Performance, Score
@@ -176,12 +175,6 @@ class RunResult(Record):
     def logged_type(self) -> str | None:
         return None if self.responses == "classes" else self.responses
 
-    @property
-    def link_settings(self) -> tuple[LinkSettings, RecommendingSettings]:
-        """Has what scoring needs to know of a task on links."""
-        link, k = self.args.get("link"), self.args.get("recommend")
-        return LinkSettings.of({"link": link}), RecommendingSettings.of({"recommend": k})
-
     def ceiling_shares(self) -> dict[str, float]:
         if not (self.peak_rates and self.work and self.performance):
             return {}
@@ -207,6 +200,7 @@ class RunResult(Record):
             "model": weights or (args.get("model_name"), self.checkpoint_md5),
             "fan-outs": args.get("fanouts"),
             "task": [args.get(n) or None for n in ("decoder", "candidates", "include_known")],
+            "time": [args.get("time_attribute"), args.get("temporal_strategy") == "last"],
         }
 
     def __repr__(self) -> str:

@@ -90,7 +90,8 @@ class _MeasuredEngine(MeasuredSystem):
         self._engine = Engine(self._choices)
         self._choices = self._engine.choices  # it may have fallen back
         self.name = str(self._choices.backend_name)
-        return Runner(self._engine, scoring, self._choices.given.scale.response_thread)
+        moments = self._choices.inputs.sample_moments()
+        return Runner(self._engine, scoring, moments, self._choices.given.scale.response_thread)
 
     def describe(self) -> Description:
         self._description = self._engine.describe()
@@ -161,7 +162,7 @@ class _MeasuredEndpoint(MeasuredSystem):
         samples = len(self.dataset.task.query_nodes)
         self._endpoint = Endpoint(client, settings.batch_size_for(samples))
         has_response_thread = settings.scale.response_thread
-        return Runner(self._endpoint, scoring, has_response_thread, client.take_client_limit)
+        return Runner(self._endpoint, scoring, None, has_response_thread, client.take_client_limit)
 
     def describe(self) -> Description:
         return Description(self._endpoint.client.describe(), UNKNOWN_DTYPE, None, None)
@@ -227,4 +228,4 @@ def dataset_for_endpoint(settings: EngineSettings) -> Dataset:
     data = data_settings(settings)
     classes = DEMO_CLASSES if settings.is_demo else None
     self_loops = None if data.store or classes else False
-    return open_with_task(data, settings.links, settings.recommending, classes, self_loops)
+    return open_with_task(data, settings, classes, self_loops)

@@ -35,11 +35,14 @@ def trace_backend(local: LocalBackend, timed: Sequence[np.ndarray], overlaps: bo
     threads = min(backend.concurrency, _MAX_THREADS) if overlaps else 1
     size = int(np.median([len(batch) for batch in timed]))
     batches = task.in_batches(_BATCHES_PER_THREAD * threads, size)
+    moments = local.choices.inputs.sample_moments()
 
     def answer_share(first: int) -> None:
         for number in range(first, len(batches), threads):
             with timeline.span(f"batch {number}: {batches.shape[1]:,} samples", "batch"):
-                backend.answer_batch(Batch(batches[number], is_measured=True, wanted=task.wanted))
+                times = None if moments is None else moments[batches[number]]
+                ids = task.samples[batches[number]]
+                backend.answer_batch(Batch(ids, is_measured=True, wanted=task.wanted, times=times))
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own notices
     with (

@@ -34,9 +34,14 @@ _ENOUGH_ROWS = 2_000_000  # with wide fan-outs, each sample alone may reach much
 
 def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np.ndarray]) -> Work:
     """A pair needs both of its nodes. A recommendation needs its source, and all the products."""
-    wanted = inputs.dataset.task.wanted
+    task = inputs.dataset.task
+    wanted = task.wanted
+    times = None
+    if (moments := inputs.sample_moments()) is not None:  # the batches have only the ids
+        numbers = task.in_batches(len(batches), max(map(len, batches)))
+        batches, times = list(task.samples[numbers]), moments[numbers]
     if not wanted or isinstance(links := inputs.links, str):
-        return _work_of_nodes(inputs, sampling, batches)
+        return _work_of_nodes(inputs, sampling, batches, times)
     ends = [batch.reshape(len(batch), -1).T for batch in batches]
     parts = []
     for node_type, encoder in links.encoders.items():
@@ -44,7 +49,9 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
         own = [place for place in range(len(ends[0])) if types[place] == node_type]
         if own:
             of_type = inputs.with_model(encoder)
-            parts += [_work_of_nodes(of_type, sampling, [e[own].ravel() for e in ends])] * len(own)
+            own_times = None if times is None else np.tile(times, len(own))
+            seeds = [each[own].ravel() for each in ends]
+            parts += [_work_of_nodes(of_type, sampling, seeds, own_times)] * len(own)
     counts = {name: [getattr(part, name) for part in parts] for name in _COUNTS}
     work = {name: None if None in each else sum(each) for name, each in counts.items()}
     if isinstance(wanted, BestTargets) and work["operations"] and links.decoder:
@@ -52,12 +59,16 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
         targets = targets if wanted.candidates is None else len(wanted.candidates)
         form = ranking_form(links.decoder)
         products = 2 * targets * form.targets.width(links.decoder.widths[1])
-        work["operations"] = work["operations"] + products if isinstance(form, VectorForm) else None
+        is_known = isinstance(form, VectorForm) and not inputs.dataset.clock
+        work["operations"] = work["operations"] + products if is_known else None
     return Work(**work)
 
 
 def _work_of_nodes(
-    inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np.ndarray]
+    inputs: Inputs,
+    sampling: SamplingSettings,
+    batches: Sequence[np.ndarray],
+    times: Sequence[np.ndarray] | np.ndarray | None,
 ) -> Work:
     """Only a graph that stands in for IGBH-full can be faulted for sharing too many neighbours."""
     # Every sampler draws from the same distribution, and ours is the fastest.
@@ -69,9 +80,12 @@ def _work_of_nodes(
     network = (
         None if model.obstacle else with_own_rows_in_sums(model.as_network().map(Tensor.detach))
     )
-    counts = (_count(network, model.schema, sampler.sample(batch)) for batch in batches)
+    if times is None:
+        times = [sampler.graph.own_times([sampler.seed_type], batch) for batch in batches]
+    subgraphs = (sampler.sample(ids, times=at) for ids, at in zip(batches, times, strict=True))
+    counts = (_count(network, model.schema, subgraph) for subgraph in subgraphs)
     rows, values, edges, operations = np.sum(list(counts), axis=0) / len(seeds)
-    alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT])
+    alone = _rows_alone(sampler, seeds[:SAMPLES_KEPT], np.concatenate(times))
     return Work(
         operations=operations if network else None,
         feature_values=values,
@@ -96,10 +110,11 @@ def _whole_graph_work(graph: Graph, widths: dict[str, int], batches_per_sample: 
     )
 
 
-def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray) -> float:
+def _rows_alone(sampler: NeighbourSampler, seeds: np.ndarray, times: np.ndarray) -> float:
     rows: list[int] = []
     while len(rows) < len(seeds) and sum(rows) < _ENOUGH_ROWS:
-        rows.append(sum(map(len, sampler.sample(seeds[[len(rows)]]).nodes.values())))
+        subgraph = sampler.sample(seeds[[len(rows)]], times=times[[len(rows)]])
+        rows.append(sum(map(len, subgraph.nodes.values())))
     return sum(rows) / len(rows)
 
 

@@ -16,6 +16,7 @@ from rgat_bench.host.compiled import kept_kernel
 
 ID_BITS = 32
 ID_MASK = (1 << ID_BITS) - 1
+NO_LIMIT = 2**62
 _MAX_LINEAR_SEARCH = 128  # for more picks, a set is faster than a search
 _MAX_SCANNED = 64
 _NODES_AHEAD, _EDGES_AHEAD = 16, 64  # the prefetch distances
@@ -77,16 +78,80 @@ def edges_into(
     offsets: np.ndarray, edge_count: int, patch: np.ndarray, node: int
 ) -> tuple[int, int]:
     """Returns the place of the node's first edge, and its degree. A patch's places come last."""
+    # A patch marks a node that has lost every edge by a source of all ones.
     if len(patch):
         first = _count_below(patch, node << ID_BITS)
         end = _count_below(patch, node + 1 << ID_BITS)
         if first < end:
-            return edge_count + first, end - first
+            return edge_count + first, end - first - (patch[first] & ID_MASK == ID_MASK)
     if node >= len(offsets) - 1:
         return 0, 0
     if not 0 <= offsets[node] <= offsets[node + 1] <= edge_count:
         raise IndexError
     return offsets[node], offsets[node + 1] - offsets[node]
+
+
+@njit
+def degree_until(
+    times: np.ndarray, patch_times: np.ndarray, first: int, degree: int, moment: int
+) -> int:
+    """Counts those of a node's edges that exist at this moment. Without times, all do."""
+    if not degree or not len(times) + len(patch_times):
+        return degree
+    if first >= len(times):
+        return _count_until(patch_times, first - len(times), degree, moment)
+    return _count_until(times, first, degree, moment)
+
+
+@njit
+def _count_until(times: np.ndarray, first: int, count: int, moment: int) -> int:
+    low = first
+    while count > 1:  # this has no branch to mispredict
+        half = count >> 1
+        low += half * (times[np.uint64(low + half)] <= moment)
+        count -= half
+    return low - first + (times[np.uint64(low)] <= moment)
+
+
+@njit
+def span_until(
+    times: np.ndarray, patch_times: np.ndarray, first: int, degree: int, moment: int, most: int
+) -> tuple[int, int]:
+    """Narrows a node's edges to the `most` latest of those that exist at this moment."""
+    count = degree_until(times, patch_times, first, degree, moment)
+    return first + max(0, count - most), min(count, most)
+
+
+@njit
+def keep_edges_until(
+    times: np.ndarray,
+    patch_times: np.ndarray,
+    frontier: np.ndarray,
+    moments: np.ndarray,
+    most: int,
+    spans: np.ndarray,
+) -> None:
+    """Applies `span_until` to what `find_edges` has found. `moments` has one for each group."""
+    for row in range(len(frontier)):
+        ahead = 2 * min(row + _NODES_AHEAD, len(frontier) - 1)
+        for quarter in range(1, 4):
+            prefetch(times, spans[ahead] + (quarter * spans[ahead + 1] >> 2))
+        moment = moments[frontier[row] >> ID_BITS]
+        spans[2 * row], spans[2 * row + 1] = span_until(
+            times, patch_times, spans[2 * row], spans[2 * row + 1], moment, most
+        )
+
+
+@njit
+def inverse_root_of_span(
+    sources: np.ndarray, patch: np.ndarray, first: int, degree: int, node: int, has_one_loop: bool
+) -> float:
+    """Is `inverse_root` for edges in any order, all of which it reads to find the loops."""
+    total = degree + has_one_loop
+    for place in range(first, first + degree * has_one_loop):
+        source = sources[place] if place < len(sources) else patch[place - len(sources)] & ID_MASK
+        total -= source == node
+    return 1 / np.sqrt(total) if total else 0
 
 
 @njit
@@ -193,8 +258,12 @@ def draw(
     offsets: np.ndarray,
     sources: np.ndarray,
     patch: np.ndarray,
+    times: np.ndarray,
+    patch_times: np.ndarray,
     source_count: int,
     frontier: np.ndarray,
+    moments: np.ndarray,
+    takes_latest: bool,
     fanout: int,
     stream: int,
     gives_places: bool,
@@ -206,6 +275,9 @@ def draw(
     spans = np.empty(2 * len(frontier), np.int64)
     counts = np.empty(len(frontier), np.int64)
     find_edges(offsets, len(sources), patch, frontier, spans)
+    if len(times) + len(patch_times):
+        most = fanout if takes_latest else NO_LIMIT
+        keep_edges_until(times, patch_times, frontier, moments, most, spans)
     for row in range(len(frontier)):
         counts[row] = min(fanout, spans[2 * row + 1])
     drawn = np.empty(counts.sum(), np.int64)

@@ -19,7 +19,9 @@ if not (WITH_PYG_LIB or WITH_TORCH_SPARSE):
 
 
 class PygSampler(NeighbourSampler):
-    def sample(self, seeds: np.ndarray, groups: np.ndarray | None = None) -> Subgraph:
+    def sample(
+        self, seeds: np.ndarray, groups: np.ndarray | None = None, times: np.ndarray | None = None
+    ) -> Subgraph:
         assert groups is None  # only our own sampler keeps calls apart
         """Splits the batch: pyg-lib misnumbers repeated seeds, and torch-sparse lacks disjoint."""
         self.seed_keys(seeds)  # checks their range

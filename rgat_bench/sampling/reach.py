@@ -37,11 +37,11 @@ def reach_of(graph: Graph, seed_type: str, seeds: np.ndarray, hops: int) -> Reac
 def readers_of(
     graph: Graph,
     changed: Mapping[str, np.ndarray],
-    new_edges: Mapping[Relation, np.ndarray],
+    changed_targets: Mapping[Relation, np.ndarray],
     node_type: str,
     hops: int,
 ) -> np.ndarray:
-    """Marks this type's nodes that have a changed node or a new edge within so many hops.
+    """Marks this type's nodes that have a changed node or edge within so many hops.
 
     `changed` has a mask for each type, which also covers any new nodes.
     """
@@ -51,7 +51,7 @@ def readers_of(
         for relation, edges in graph.adjacency.items():
             if (hops_left or relation.target == node_type) and changed[relation.source].any():
                 _mark_targets(*edges, changed[relation.source], further[relation.target])
-        for relation, (_, targets) in new_edges.items():
+        for relation, targets in changed_targets.items():
             further[relation.target][targets] = True
         changed = further
     return changed[node_type]

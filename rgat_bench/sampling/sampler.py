@@ -14,17 +14,18 @@ import numpy as np
 import torch
 
 from rgat_bench.errors import InputError
+from rgat_bench.graph.clock import LATEST
 from rgat_bench.graph.features import FeatureTable
 from rgat_bench.graph.topology import Adjacency, Graph, Relation, damaged_edges
 from rgat_bench.host.devices import is_gpu
 from rgat_bench.host.forks import cached_property
 from rgat_bench.options.settings import EVERY_EDGE, OFFICIAL_FANOUTS
-from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, draw, number
+from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, NO_LIMIT, draw, number
 from rgat_bench.sampling.subgraph import Subgraph
 
 BATCH_NUMBER: ContextVar[int | None] = ContextVar("batch_number", default=None)
 """Seeds fresh draws. Batches are numbered as they are formed, so thread timing changes nothing."""
-_NO_LIMIT = 2**62
+_NO_MOMENTS = np.empty(0, np.int64)
 _UNNUMBERED = itertools.count(-1, -1)
 Timer = Callable[[str], AbstractContextManager]
 
@@ -59,10 +60,12 @@ class NeighbourSampler:
     """These are the fan-outs, except that a hop which keeps every edge has no limit."""
 
     def __post_init__(self) -> None:
-        limits = (_NO_LIMIT if fanout == EVERY_EDGE else fanout for fanout in self.fanouts)
+        limits = (NO_LIMIT if fanout == EVERY_EDGE else fanout for fanout in self.fanouts)
         object.__setattr__(self, "limits", tuple(limits))
         if type(self) is not NeighbourSampler:  # a framework or a GPU reads the edges unchecked
             self.graph.require_sound()
+            if self.graph.clock:
+                raise InputError("--time-attribute needs --sampler builtin")
             if attribute := next(iter(self.graph.attributes), None):
                 raise InputError(f"the model reads {attribute}, which needs --sampler builtin")
         if EVERY_EDGE in self.fanouts:  # backends size their memory by the fan-outs
@@ -97,6 +100,19 @@ class NeighbourSampler:
         groups = np.arange(len(keys)) if self.disjoint else groups
         return keys if groups is None else keys | groups << ID_BITS
 
+    def groups_in_time(
+        self, count: int, calls: np.ndarray | None, times: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each seed's group, and each group's moment. Only seeds of one call share one."""
+        moments = np.full(count, LATEST) if times is None else np.ascontiguousarray(times)
+        if self.disjoint or count == 1:
+            return np.arange(count), moments
+        distinct, groups = np.unique(moments, return_inverse=True)
+        if calls is None:
+            return groups, distinct
+        _, firsts, groups = np.unique(groups | calls << ID_BITS, True, True)
+        return groups, moments[firsts]
+
     def draw(
         self, relation: Relation, targets: np.ndarray, hop: int
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -111,23 +127,36 @@ class NeighbourSampler:
         is_ours = type(self) in (NeighbourSampler, SamplerOnGpu)
         if not is_ours or (self.fresh and BATCH_NUMBER.get() is None):
             raise InputError("only our own sampler, in a numbered batch, can place its edges")
-        ids = subgraph.nodes[relation.target]
+        ids = subgraph.keys_of(relation.target)
         ends = [0, *subgraph.reached[relation.target][:-1]]
         frontiers = enumerate(ids[start:end] for start, end in pairwise(ends))
         draws = (
-            self._own_draws(relation, new, hop, self.salt(), gives_places=True)
+            self._own_draws(relation, new, hop, self.salt(), True, subgraph.moments)
             for hop, new in frontiers
         )
         return np.concatenate([np.empty(0, np.int64), *(places for _, places in draws)])
 
     def _own_draws(
-        self, relation: Relation, targets: np.ndarray, hop: int, salt: int, gives_places: bool
+        self,
+        relation: Relation,
+        targets: np.ndarray,
+        hop: int,
+        salt: int,
+        gives_places: bool,
+        moments: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        adjacency = self.graph.edges_of(relation)
-        sources = self.graph.node_counts[relation.source]
+        graph = self.graph
+        edges = *graph.edges_of(relation), *graph.times_of(relation)
+        sources = graph.node_counts[relation.source]
+        when = (
+            _NO_MOMENTS if moments is None else moments,
+            bool(graph.clock and graph.clock.takes_latest),
+        )
         stream = self.stream(relation, hop) ^ salt
+        if graph.clock and moments is None:
+            raise InputError("only `sample` can draw from a graph that has times")
         try:
-            return draw(*adjacency, sources, targets, self.fanouts[hop], stream, gives_places)
+            return draw(*edges, sources, targets, *when, self.fanouts[hop], stream, gives_places)
         except IndexError:
             raise damaged_edges(relation) from None
 
@@ -150,9 +179,17 @@ class NeighbourSampler:
                 }
             yield Sampled(subgraph, rows)
 
-    def sample(self, seeds: np.ndarray, groups: np.ndarray | None = None) -> Subgraph:
-        """With a group's number for each seed, each group gets the subgraph that it would alone."""
+    def sample(
+        self, seeds: np.ndarray, groups: np.ndarray | None = None, times: np.ndarray | None = None
+    ) -> Subgraph:
+        """With a group's number for each seed, each group gets the subgraph that it would alone.
+
+        `times` has a moment for each seed. Without it, they see the whole graph.
+        """
         graph = self.graph
+        moments = None
+        if graph.clock:
+            groups, moments = self.groups_in_time(len(seeds), groups, times)
         copies = len(seeds) if self.disjoint or groups is not None else 1
         keys = {node_type: np.empty(0, np.int64) for node_type in graph.node_counts}
         keys[self.seed_type] = self.seed_keys(seeds, groups)
@@ -163,12 +200,14 @@ class NeighbourSampler:
         edge_places = {relation: [np.empty(0, np.int64)] for relation in graph.relations_with_data}
 
         def draw_edges(relation: Relation, hop: int) -> tuple[np.ndarray, np.ndarray]:
-            if relation not in edge_places:
-                return self.draw(relation, frontier[relation.target], hop)
+            targets = frontier[relation.target]
+            if relation not in edge_places and moments is None:
+                return self.draw(relation, targets, hop)
             same_draws = partial(
-                self._own_draws, relation, frontier[relation.target], hop, self.salt()
+                self._own_draws, relation, targets, hop, self.salt(), moments=moments
             )
-            edge_places[relation].append(same_draws(gives_places=True)[1])
+            if relation in edge_places:
+                edge_places[relation].append(same_draws(gives_places=True)[1])
             return same_draws(gives_places=False)
 
         # Each array is freed as soon as it is used, since a large batch needs many megabytes.
@@ -195,10 +234,11 @@ class NeighbourSampler:
             r: Adjacency(np.concatenate(degrees.pop(r)).cumsum(), np.concatenate(sources.pop(r)))
             for r in graph.adjacency
         }
+        reaching = {} if groups is None else {name: k >> ID_BITS for name, k in keys.items()}
         for known in keys.values():
             known &= ID_MASK
         placed = {relation: np.concatenate(parts) for relation, parts in edge_places.items()}
-        return Subgraph(graph, keys, reached, edges, placed)
+        return Subgraph(graph, keys, reached, edges, placed, reaching, moments)
 
 
 class SamplerOnGpu(NeighbourSampler):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rgat_bench.graph.clock import LATEST
 from rgat_bench.graph.topology import Adjacency, Attribute, Graph, Relation, compress
+from rgat_bench.sampling.kernels import ID_BITS
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Subgraph:
     """These are the edges drawn by the nodes before the last hop, in the subgraph's numbering."""
     places: dict[Relation, np.ndarray] = field(default_factory=dict)
     """Gives each edge's place in `graph`, for the relations that have data."""
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
+    """If the seeds have times or are of several calls, this gives each node's group of seeds."""
+    moments: np.ndarray | None = None
+    """Each group sees the graph as it stood at its moment."""
 
     @classmethod
     def from_edge_index(
@@ -47,6 +53,17 @@ class Subgraph:
 
     def seeds(self, seed_type: str) -> np.ndarray:
         return self.nodes[seed_type][: self.reached[seed_type][0]]
+
+    def moments_of(self, node_type: str) -> np.ndarray:
+        """Returns the moment at which each node is seen."""
+        if self.moments is None:
+            return np.full(len(self.nodes[node_type]), LATEST)
+        return self.moments[self.groups[node_type]]
+
+    def keys_of(self, node_type: str) -> np.ndarray:
+        """Two rows have the same key only if they are one node at one time."""
+        ids = self.nodes[node_type]
+        return ids | self.groups[node_type] << ID_BITS if self.groups else ids
 
     def read(self, attribute: Attribute) -> np.ndarray:
         """Returns the attribute's rows for the subgraph's nodes or edges."""

@@ -32,7 +32,7 @@ def why_no_classes(choices: Choices) -> str | None:
 def _known_labels(dataset: Dataset) -> np.ndarray:
     """Returns a row for each node that has a label. A graph that is yet to be scored has none."""
     labels = dataset.task.given_labels()
-    count = dataset.node_counts[dataset.task.node_type]
+    count = len(dataset.task.labels)
     if labels is None or labels.shape[:1] != (count,):
         labels = dataset.task.labels
     rows = labels.reshape(count, -1)

@@ -16,8 +16,8 @@ from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import resolve
 from rgat_bench.errors import InputError
-from rgat_bench.graph.additions import GraphShape
 from rgat_bench.graph.links import BestTargets, PairScores, Wanted
+from rgat_bench.graph.shape import GivenChange, GraphShape
 from rgat_bench.host.devices import on_the_first_gpu
 from rgat_bench.records.progress import log
 from rgat_bench.serving.connections import Connections
@@ -67,7 +67,9 @@ def _warm_up(engine: Engine, candidates: np.ndarray | None) -> None:
     zeros: dict[str, dict] = {}
     for (owner, name), rows in shape.attributes.items():
         zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
-    additions = shape.additions(None, edges, engine.node_type, zeros)
+    additions = shape.additions(
+        GivenChange(None, edges, zeros), engine.node_type, shape.node_counts
+    )
     for each in wanted:
         engine.answer(Request(first, additions=additions, wanted=each))
 

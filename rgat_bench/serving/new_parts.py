@@ -9,8 +9,9 @@ from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.endpoints.protocol import TEXT, TooManyError
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
-from rgat_bench.graph.additions import Additions, GraphShape
+from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import FeatureTable
+from rgat_bench.graph.shape import GivenChange, GraphShape
 from rgat_bench.graph.topology import Relation
 
 Described = tuple[str, str, list[int]]
@@ -90,7 +91,9 @@ class NewPartsReader:
         attributes: dict[str, dict] = {}
         for (owner, name), values in given[_ATTRIBUTES].items():
             attributes.setdefault(name, {})[owner] = values
-        return self._shape.additions(rows, edges, "", attributes), own_ids
+        return self._shape.additions(
+            GivenChange(rows, edges, attributes), "", self._own_ids.node_counts
+        ), own_ids
 
     def _in_its_shape(self, kind: str, key: Any, values: np.ndarray) -> np.ndarray:
         """Takes a vector as [n] or as [n, 1], since MLServer's codecs send the second."""

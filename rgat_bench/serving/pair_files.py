@@ -1,16 +1,20 @@
 """Reads pairs of the user's ids from a Parquet, CSV or NumPy file, a piece at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from rgat_bench.datasets.edge_columns import edge_columns, warn_of_pandas_header
+from rgat_bench.datasets.node_tables import NodeTable
 from rgat_bench.datasets.own_ids import OwnIds, UnknownIdError
+from rgat_bench.datasets.time_columns import place_of_times
 from rgat_bench.errors import InputError, quoted, reading
 from rgat_bench.files.arrays import map_array
 from rgat_bench.files.tables import Column, Table, places_in_header
+from rgat_bench.graph.dates import BadTimeError, as_times
 from rgat_bench.graph.topology import Relation
 from rgat_bench.records.progress import log
 from rgat_bench.serving.settings import NPY, PARQUET, require_libraries
@@ -19,46 +23,40 @@ _Pieces = Iterator[Sequence[np.ndarray]]
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
 
 
-def pairs_in(file: Path, relation: Relation, own_ids: OwnIds, size: int) -> Iterator[np.ndarray]:
-    """Yields the nodes' numbers, with sources above targets. Row 1 is the first after a header."""
+def pairs_in(
+    file: Path, relation: Relation, own_ids: OwnIds, size: int, reads_times: bool
+) -> Iterator[NodeTable]:
+    """Yields rows of two nodes' numbers, with any times. Row 1 is the first after a header."""
     types = relation.source, relation.target
     columns = [column._replace(dtype=object) for column in edge_columns(relation)]
     suffix = file.suffix.lower()
     if suffix == NPY:
         pieces = _of_numpy(file, size)
     elif suffix == PARQUET:
-        pieces = _of_parquet(file, columns, size)
+        pieces = _of_parquet(file, columns, size, reads_times)
     elif suffix in _TEXT_SUFFIXES:
         table = Table.open(file, columns, partial(_has_an_id, own_ids, types))
         warn_of_pandas_header(table)
         if table.has_header and not table.names_its_columns:
             log.warning("%s starts with no known id, so that line is read as a header.", file)
+        if (
+            reads_times
+            and table.has_header
+            and (place := place_of_times(table.first_row, file)) is not None
+        ):
+            with_times = [*columns, Column("time", (), (), object)]
+            table = replace(table, columns=with_times, places=[*table.places, place])
         pieces = table.pieces(size)
     else:
         raise InputError(f"--pairs must end in {', '.join([PARQUET, *_TEXT_SUFFIXES, NPY])}")
     first_row = 1
     for piece in pieces:
         try:
-            yield np.stack([_numbers(own_ids, *end) for end in zip(piece, types, strict=True)])
-        except UnknownIdError as error:
+            ends = [own_ids.of_column(*end, file) for end in zip(piece, types, strict=False)]
+            yield NodeTable(np.stack(ends, 1), as_times(piece[2], "it") if piece[2:] else None)
+        except (UnknownIdError, BadTimeError) as error:
             raise InputError(f"{file}, in row {first_row + error.place:,}: {error}") from None
         first_row += len(piece[0])
-
-
-def _numbers(own_ids: OwnIds, ids: np.ndarray, node_type: str) -> np.ndarray:
-    """An id is taken without the spaces around it, unless some node's has those too."""
-    try:
-        numbers = np.array(own_ids.numbers(ids, node_type))
-    except UnknownIdError:
-        if ids.dtype != object:
-            raise
-        plain = [each if own_ids.has(each, node_type) else str(each).strip() for each in ids]
-        numbers = np.array(own_ids.numbers(np.array(plain, object), node_type))
-    count = own_ids.node_counts[node_type]
-    for place in np.flatnonzero((numbers < 0) | (numbers >= count))[:1]:
-        message = f"there is no {node_type} {numbers[place]}, only 0 to {count - 1}"
-        raise UnknownIdError(message, int(place))
-    return numbers.astype(np.int64)
 
 
 def _has_an_id(own_ids: OwnIds, types: Sequence[str], cells: Sequence[str]) -> bool:
@@ -77,21 +75,20 @@ def _of_numpy(file: Path, size: int) -> _Pieces:
         yield list(piece)
 
 
-def _of_parquet(file: Path, columns: Sequence[Column], size: int) -> _Pieces:
+def _of_parquet(file: Path, columns: Sequence[Column], size: int, reads_times: bool) -> _Pieces:
     require_libraries("a .parquet file", "pyarrow")
     from pyarrow.parquet import ParquetFile
 
     with reading(file, "a Parquet file of a source and a target"), ParquetFile(file) as table:
         header = [name for name in table.schema_arrow.names if not name.startswith("__index_")]
         names = [header[place] for place in places_in_header(header, columns)]
+        if reads_times and (place := place_of_times(header, file)) is not None:
+            names.append(header[place])
         first_row = 1
         for batch in filter(len, table.iter_batches(size, columns=names)):
             for name in names:
                 if batch[name].null_count:
                     row = first_row + batch[name].is_null().index(True).as_py()
                     raise InputError(f"{file}, in row {row:,}: its {quoted(name)} is missing")
-            piece = [batch[name].to_numpy(zero_copy_only=False) for name in names]
-            if kinds := [str(ids.dtype) for ids in piece if ids.dtype.kind not in "iuO"]:
-                raise InputError(f"{file} must have ids that are integers or text, not {kinds[0]}")
-            yield piece
+            yield [batch[name].to_numpy(zero_copy_only=False) for name in names]
             first_row += len(batch)

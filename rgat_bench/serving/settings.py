@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
-from rgat_bench.datasets.registry import FileOrObject, IdSettings
+from rgat_bench.datasets.registry import FileOrObject
 from rgat_bench.engine.settings import EngineSettings, OutputSettings, WorkloadSettings
 from rgat_bench.errors import InputError
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE, BatchSize, option
@@ -18,15 +18,13 @@ SUFFIXES = PARQUET, CSV, NPY = ".parquet", ".csv", ".npy"
 class AnswerSettings(WorkloadSettings):
     backend: BackendSettings
     outputs: OutputSettings
-    ids: IdSettings
     max_batchsize: BatchSize = option(DEFAULT_BATCH_SIZE, "the most ids that are sampled together")
 
     def for_engine(self, **more: object) -> EngineSettings:
         if self.backend.backend in (NULL_BACKEND, HTTP_BACKEND):
             raise InputError(f"--backend {self.backend.backend} computes no outputs")
         own = {"max_batchsize": self.max_batchsize, "keeps_outputs": True}
-        given = {n: value for n, value in self.given_to_groups().items() if n != "id_attribute"}
-        return EngineSettings.of(given | own | more)
+        return EngineSettings.of(self.given_to_groups() | own | more)
 
 
 class PredictSettings(AnswerSettings):

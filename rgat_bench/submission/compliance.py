@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rgat_bench.datasets.opening import open_with_task
-from rgat_bench.datasets.registry import DataSettings, LabelSettings
+from rgat_bench.datasets.registry import OF_THE_TASK, LabelSettings, TaskSettings
 from rgat_bench.errors import RunError, writing
 from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, hash_line, read_answers
@@ -121,15 +121,11 @@ def _verify_accuracy(folder: Path, steps: Steps, plain: RunResult) -> Check:
         return Check("TEST01 accuracy", True, f"all {len(indices):,} logged answers are the same")
 
     given = steps.inputs.options  # the dataset may have moved since a reused run was made
-    labels = DataSettings.of(
-        {
-            n: given.get(n) or plain.args.get(n, f.default)
-            for n, f in LabelSettings.options().items()
-        }
-    )
-    dataset = open_with_task(
-        labels, *plain.link_settings, plain.graph.classes if plain.graph else None
-    )
+    names = {*LabelSettings.options(), *OF_THE_TASK}
+    options = {name: given.get(name) or plain.args.get(name) for name in names}
+    task = TaskSettings.of({name: value for name, value in options.items() if value is not None})
+    labels = task.data
+    dataset = open_with_task(labels, task, plain.graph.classes if plain.graph else None)
     answers = [expected[indices], found]
     if outputs:
         dataset = dataset.for_outputs(outputs)

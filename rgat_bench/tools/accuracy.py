@@ -8,10 +8,12 @@ from pydantic import PositiveInt
 
 from rgat_bench.datasets.igbh.sizes import IGBH_SIZES, IgbhSize
 from rgat_bench.datasets.registry import (
+    OF_THE_TASK,
     DataSettings,
+    IdSettings,
     LabelSettings,
     LinkSettings,
-    RecommendingSettings,
+    TaskSettings,
 )
 from rgat_bench.errors import InputError
 from rgat_bench.files.disk import require_no_input
@@ -25,6 +27,7 @@ from rgat_bench.runtime.result import RESULTS_FILE, own_result
 
 class AccuracySettings(Settings):
     labels: LabelSettings
+    ids: IdSettings
     links: LinkSettings
     recommend: BatchSize | None = option(None, "each response has this many recommended targets")
     mlperf_accuracy_file: Path = option(..., "LoadGen's mlperf_log_accuracy.json")
@@ -61,11 +64,14 @@ def accuracy(**options: Any) -> Score:
         data = data.model_copy(update={"task": run.args.get("task")})
     if run and not data.metric:
         data = data.model_copy(update={"metric": run.args.get("metric")})
-    links, recommending = settings.links, RecommendingSettings.of({"recommend": settings.recommend})
-    if run and links.link is None:
-        links = run.link_settings[0]
-    if run and not settings.recommend:
-        recommending = run.link_settings[1]
+    as_run = {name: run.args.get(name) for name in OF_THE_TASK} if run else {}
+    given = {
+        name: value
+        for name, value in settings.flat().items()
+        if name in OF_THE_TASK and value is not None
+    }
+    task = TaskSettings.of(as_run | given | {"nodes": data.nodes})
+    links, recommending = task.links, task.recommending
     outputs = settings.outputs or recommending.recommend or (run.logged_outputs if run else None)
     outputs = outputs or (None if links.link is None or run else 1)
     dtype = "int32" if recommending.recommend else None if outputs else settings.dtype
@@ -77,7 +83,7 @@ def accuracy(**options: Any) -> Score:
         from rgat_bench.graph.scoring import Scoring
         from rgat_bench.harness.postprocess import PostProcessIGBH
 
-        dataset = open_with_task(data, links, recommending, classes)
+        dataset = open_with_task(data, task, classes)
     results = log_file.with_name(RESULTS_FILE) if run else None
     require_no_input(text_file, "--output-file", data.nodes, results, dataset=dataset)
     if graph and graph.samples_digest != dataset.task.samples_digest():

@@ -48,13 +48,6 @@ def test_one_streams_requests_are_merged_in_order_and_anothers_are_kept_apart():
     assert all((-batch.ids).tolist() == batch.tags for batch in batches)
 
 
-def test_queries_for_an_endpoint_are_never_merged():
-    backend, stream = Recording(), Stream(print)
-    requests = (request_for(backend, ids, stream=stream) for ids in ([1], [2], [3, 4, 5, 6]))
-    drain(*requests, scheduler=Scheduler("test", merges_queries=False))
-    assert backend.seen == [[[1]], [[2]], [[3, 4, 5]], [[6]]]
-
-
 def test_the_ids_of_a_stream_that_has_failed_and_of_a_caller_that_has_gone_are_dropped():
     backend, failed = Recording(), Stream(print)
     failed.end(ValueError())

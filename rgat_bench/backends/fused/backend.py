@@ -98,6 +98,7 @@ ON_CPU = Capabilities(
     options=FusedOptions,
     check=_check_cpu,
     shards_features=True,
+    takes_times=True,
 )
 ON_GPU = Capabilities(
     devices=[GPU],

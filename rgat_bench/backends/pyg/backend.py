@@ -28,6 +28,7 @@ from rgat_bench.graph.formats import FEATURE_FORMATS, FLOAT_FORMATS
 from rgat_bench.host.devices import CPU, GPU, is_gpu
 from rgat_bench.host.limits import free_memory, has_private_limit
 from rgat_bench.importing.allocations import Allocations
+from rgat_bench.importing.loaders.plan import LoaderPlan
 from rgat_bench.importing.plans import NetworkPlan, SubgraphPlan, WholeGraphPlan
 from rgat_bench.importing.whole_graph import APPROXIMATE
 from rgat_bench.network.copies import COPY
@@ -44,6 +45,7 @@ _ON_CPU = Capabilities(
     feature_dtypes=FEATURE_FORMATS,
     operations={*ALL_OPERATIONS, COPY},
     shards_features=True,
+    takes_times=True,
 )
 
 
@@ -76,7 +78,7 @@ class PygBackend(SubgraphBackend):
         is_local = workload.model.is_local
         self.keeps_calls_apart = is_local and type(self._sampler) is NeighbourSampler
         self._whole_pass = None
-        if is_local and self._sampler.keeps_every_edge:
+        if is_local and self._sampler.keeps_every_edge and not workload.model.reads_seeds:
             self._whole_pass = WholePass(workload, self._whole_graph_forward())
 
     def answer_batch(self, batch: Batch) -> Output:
@@ -84,28 +86,29 @@ class PygBackend(SubgraphBackend):
         if batch.is_pass and self._whole_pass:
             return self._whole_pass.logits(batch.ids)
         if batch.calls is None or sampler.disjoint or sampler.keeps_every_edge:
-            return self.predict(batch.ids)
+            return self._logits(Batch(batch.ids, times=batch.times))
         with self._workload.stopwatch("sample"):
             subgraph = sampler.sample(batch.ids, batch.calls)
-            sampled = PygBatch.of(subgraph, sampler.seed_type, self._workload.device)
-        with self._streams.take() as stream, stream.batch():
-            # A seed is a repeat only within its own call.
-            return self._run(
-                sampled._replace(seeds=sampler.seed_keys(batch.ids, batch.calls)), stream
-            )
+        return self.infer(subgraph)
 
     def prefers_one_pass(self, ids: np.ndarray) -> bool:
         return self._whole_pass is not None and self._whole_pass.is_less_work(ids)
 
     def predict(self, seeds: np.ndarray) -> Tensor:
+        return self._logits(Batch(seeds))
+
+    def _logits(self, batch: Batch) -> Tensor:
+        seeds = batch.ids
         if self._sampler.disjoint and not self._workload.model.is_local and len(seeds) > 1:
-            return torch.cat([self.predict(seed) for seed in seeds[:, None]])  # or they would mix
-        if (logits := self._logits_if_they_fit(seeds)) is not None:
+            alone = np.arange(len(seeds))[:, None]  # or they would mix
+            return torch.cat([self._logits(batch.part(place)) for place in alone])
+        if (logits := self._logits_if_they_fit(batch)) is not None:
             return logits
         size = len(seeds) // 2
         if size and self._whole_pass and self._workload.device == CPU:  # halves give the same
-            return torch.cat([self.predict(seeds[:size]), self.predict(seeds[size:])])
-        while size and self._logits_if_they_fit(seeds[:size]) is None:
+            halves = slice(size), slice(size, None)
+            return torch.cat([self._logits(batch.part(half)) for half in halves])
+        while size and self._logits_if_they_fit(batch.part(slice(size))) is None:
             size //= 2
         remedy = (
             f"--max-batchsize {max(1, size // _STREAMS)} would" if size else "nor does one sample"
@@ -131,13 +134,15 @@ class PygBackend(SubgraphBackend):
 
         return forward
 
-    def _logits_if_they_fit(self, seeds: np.ndarray) -> Tensor | None:
+    def _logits_if_they_fit(self, asked: Batch) -> Tensor | None:
+        seeds = asked.ids
+        when = {} if asked.times is None else {"times": asked.times}  # only our sampler takes them
         is_limited = has_private_limit() and not is_gpu(self._workload.device)
         guard = Allocations(_require) if is_limited else nullcontext()
         with suppress(MemoryError if is_limited else torch.cuda.OutOfMemoryError), guard:
             if not self._gpu_samplers:
                 with self._workload.stopwatch("sample"):
-                    subgraph = self._sampler.sample(seeds)
+                    subgraph = self._sampler.sample(seeds, **when)
                 return self.infer(subgraph)
             with (
                 self._streams.take() as stream,
@@ -168,11 +173,11 @@ class WholeGraphBackend(PygBackend):
         self.keeps_calls_apart = True
 
     def answer_batch(self, batch: Batch) -> Tensor:
-        return self.predict(batch.ids)
+        return self._logits(batch)
 
-    def predict(self, seeds: np.ndarray) -> Tensor:
-        counts = self._sampler.graph.node_counts
-        batch = PygBatch(seeds, {name: torch.arange(n) for name, n in counts.items()}, {}, {}, {})
+    def _logits(self, asked: Batch) -> Tensor:
+        nodes = {name: torch.arange(n) for name, n in self._sampler.graph.node_counts.items()}
+        batch = PygBatch(asked.ids, nodes, {}, {}, {}, times=asked.times)
         with suppress(torch.cuda.OutOfMemoryError), self._streams.take() as stream, stream.batch():
             return self._run(batch, stream)
         raise InputError(
@@ -216,7 +221,10 @@ def _model_of(workload: Workload) -> Callable[[PygBatch, RowsByType], Tensor]:
     dtype = DTYPES[workload.dtype]
     if isinstance(model, WholeGraphPlan):
         whole = model.prepared(workload.device, dtype)
-        return lambda batch, x: whole.run(x)[batch.seeds]
+        return lambda batch, x: whole.run(x, batch.seeds, batch.times)
+    if isinstance(model, LoaderPlan):
+        loaded = model.prepared(workload.device, dtype)
+        return lambda batch, x: loaded.run(batch.subgraph, x)
     is_replaced = isinstance(model, NetworkPlan) and model.replaces_module
     if isinstance(model, SubgraphPlan) and not is_replaced:
         own = model.prepared(workload.device, dtype)

@@ -25,6 +25,8 @@ class PygBatch(NamedTuple):
     """The first `edge_counts[relation][h]` edges lead to the targets within `h` hops."""
     subgraph: Subgraph | None = None
     """GCN's weights are computed from this. A batch that the GPU sampled has none."""
+    times: np.ndarray | None = None
+    """A batch for the whole graph has its seeds' moments here."""
 
     @classmethod
     def of(cls, subgraph: Subgraph, seed_type: str, device: str) -> "PygBatch":

@@ -5,17 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rgat_bench.backends.base import Backend, Workload
+from rgat_bench.backends.base import Backend, Batch, Workload
 from rgat_bench.engine.checking.oracle import Oracle
+from rgat_bench.graph.clock import LATEST, OWN_TIME
+from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.sampling.sampler import BATCH_NUMBER, NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
 
+_MOMENTS = 5
 _Draw = tuple[np.ndarray, Subgraph]
 
 
@@ -47,7 +50,10 @@ class Comparer(NamedTuple):
 
         def answer(number: int) -> Tensor:
             BATCH_NUMBER.set(number)
-            return torch.as_tensor(self.backend.predict(batches[number].copy()))
+            seeds = batches[number].copy()
+            if (times := moments_to_try(self.sampler, seeds)) is None:
+                return torch.as_tensor(self.backend.predict(seeds))
+            return torch.as_tensor(self.backend.answer_batch(Batch(seeds, times=times)))
 
         with _watching(self.watched) as drawn, ThreadPoolExecutor(len(batches)) as threads:
             outputs = list((threads.map if at_once else map)(answer, range(len(batches))))
@@ -58,7 +64,7 @@ class Comparer(NamedTuple):
         return comparisons
 
     def _compare(self, seeds: np.ndarray, output: Tensor, drawn: list[_Draw]) -> Comparison:
-        whole = self.sampler.sample(seeds)
+        whole = self.sampler.sample(seeds, times=moments_to_try(self.sampler, seeds))
         places = self.oracle.places_to_compare(whole)
         classes = self.oracle.classes
         found = _well_formed(output, len(seeds), classes)[places]
@@ -87,6 +93,17 @@ def comparer_for(
         given.graph, given.seed_type, given.fanouts, given.disjoint, given.seed, given.fresh
     )
     return Comparer(backend, given, ours, oracle, tolerance)
+
+
+def moments_to_try(sampler: NeighbourSampler, seeds: np.ndarray) -> np.ndarray | None:
+    """Takes only a few, since each costs a pass. Only a lone seed is asked before its own time."""
+    graph = sampler.graph
+    if not graph.clock:
+        return None
+    some = np.unique(np.concatenate([t[evenly_spaced(len(t))] for t in graph.times.values()]))
+    few = np.append(some[evenly_spaced(len(some), _MOMENTS)].clip(OWN_TIME + 1), LATEST)
+    earliest = few.searchsorted(graph.node_times(sampler.seed_type, seeds)) * (len(seeds) > 1)
+    return few[np.maximum(earliest, (seeds + np.arange(len(seeds))) % len(few))]
 
 
 def largest_logits(logits: Tensor) -> Tensor:
@@ -145,8 +162,10 @@ def _watching(sampler: NeighbourSampler) -> Iterator[list[_Draw]]:
     drawn = []
     sample = sampler.sample
 
-    def noted(seeds: np.ndarray) -> Subgraph:
-        subgraph = sample(seeds)
+    def noted(seeds: np.ndarray, **when: Any) -> Subgraph:
+        subgraph = sample(seeds, **when)
+        if when:  # only our own draws are right then, and the same id may come with several times
+            return subgraph
         # These are copies, since the backend may change its own.
         nodes, edges = deepcopy((subgraph.nodes, subgraph.edges))
         drawn.append((np.array(seeds), replace(subgraph, nodes=nodes, edges=edges)))

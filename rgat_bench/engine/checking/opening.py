@@ -13,6 +13,7 @@ from rgat_bench.engine.checking.comparing import (
     Comparison,
     classes_in,
     comparer_for,
+    moments_to_try,
     relative_errors,
     typical_logit,
 )
@@ -96,7 +97,8 @@ def _damage(
         comparer = comparer_for(backend, workload, oracle, tolerance_for(choices))
         batches = comparer.compare(np.split(seeds, range(size, len(seeds), size)), at_once=False)
     task = choices.dataset.task
-    is_labelled = task.node_type == workload.sampler.seed_type and not task.wanted
+    is_by_node = not task.wanted and task.samples is task.query_nodes
+    is_labelled = is_by_node and task.node_type == workload.sampler.seed_type
     return _described(batches, tolerance_for(choices), task if is_labelled else None)
 
 
@@ -122,7 +124,9 @@ def _damage_in_store(
 def _compared(
     found: Oracle, expected: Oracle, given: NeighbourSampler, seeds: np.ndarray
 ) -> Comparison:
-    subgraph = NeighbourSampler(given.graph, given.seed_type, given.fanouts).sample(seeds)
+    is_disjoint = given.disjoint and bool(given.graph.clock)
+    sampler = NeighbourSampler(given.graph, given.seed_type, given.fanouts, is_disjoint)
+    subgraph = sampler.sample(seeds, times=moments_to_try(sampler, seeds))
     places = expected.places_to_compare(subgraph)
     theirs, ours = (oracle.logits(subgraph, places) for oracle in (found, expected))
     return Comparison(seeds, places, theirs, ours, saw_draws=True)

@@ -11,7 +11,7 @@ from rgat_bench.graph.balancing import PlainView
 from rgat_bench.graph.features import FeatureTable, RowReader
 from rgat_bench.graph.source import GraphSource
 from rgat_bench.host.limits import affordable_values
-from rgat_bench.models.base import WHOLE_GRAPH, Model
+from rgat_bench.models.base import WHOLE_GRAPH, AsOf, Model
 from rgat_bench.options.settings import EVERY_EDGE
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
@@ -24,9 +24,17 @@ _MIN_COMPARED = 8
 
 class Oracle:
     def __init__(
-        self, model: Model, features: Mapping[str, RowReader], every_node: Tensor | None = None
+        self,
+        model: Model,
+        features: Mapping[str, RowReader],
+        every_node: Tensor | None = None,
+        as_of: AsOf | None = None,
     ) -> None:
-        """`every_node` has the logits of a pass over the whole graph, which need no subgraph."""
+        """`every_node` has the logits of a pass over the whole graph, which need no subgraph.
+
+        For a graph with times, `as_of` takes its place.
+        """
+        self._as_of = as_of
         self._model = model
         self._schema = model.schema
         self._features = dict(features)
@@ -36,7 +44,7 @@ class Oracle:
 
     @property
     def ignores_draws(self) -> bool:
-        return self._every_node is not None
+        return self._every_node is not None or self._as_of is not None
 
     def places_to_compare(self, subgraph: Subgraph) -> np.ndarray:
         """Returns every seed's place or, if that would take long, evenly spaced ones."""
@@ -45,6 +53,11 @@ class Oracle:
         return np.linspace(0, seeds - 1, min(seeds, affordable), dtype=np.int64)
 
     def logits(self, subgraph: Subgraph, places: np.ndarray) -> Tensor:
+        if self._as_of:
+            seed_type = self._schema.seed_type
+            return self._as_of(
+                subgraph.seeds(seed_type)[places], subgraph.moments_of(seed_type)[places]
+            ).double()
         if self._every_node is not None:
             return self._every_node[subgraph.seeds(self._schema.seed_type)[places]].double()
         size = max(1, self._values_at_once // self._cost_of_a_seed(subgraph))
@@ -82,11 +95,21 @@ class Oracle:
         part = sampler.sample(places)
         nodes = {name: subgraph.nodes[name][rows] for name, rows in part.nodes.items()}
         placed = {r: subgraph.places[r][edges] for r, edges in part.places.items()}
-        return replace(part, graph=subgraph.graph, nodes=nodes, places=placed)
+        groups = {name: own[part.nodes[name]] for name, own in subgraph.groups.items()}
+        return replace(
+            subgraph,
+            nodes=nodes,
+            reached=part.reached,
+            edges=part.edges,
+            places=placed,
+            groups=groups,
+        )
 
 
 def oracle_for(plain: Model, dataset: GraphSource, features: Mapping[str, RowReader]) -> Oracle:
     """`plain` comes from `Model.as_oracle`."""
+    if plain.plan == WHOLE_GRAPH and dataset.clock:
+        return Oracle(plain, features, as_of=plain.outputs_as_of(dataset, features))
     if plain.plan == WHOLE_GRAPH:
         return Oracle(plain, features, plain.whole_graph_output(dataset, features))
     return Oracle(plain, features)
@@ -95,6 +118,8 @@ def oracle_for(plain: Model, dataset: GraphSource, features: Mapping[str, RowRea
 def thorough_oracle(plain: Model, dataset: GraphSource) -> Oracle:
     """Avoids subgraphs if it can, and prefers the user's own object to our tables."""
     features = given_rows(dataset)
+    if dataset.clock:
+        return Oracle(plain, features, as_of=plain.outputs_as_of(dataset, features))
     if (every_node := plain.output_as_given(dataset)) is None:
         every_node = plain.whole_graph_output(dataset, features)
     return Oracle(plain, features, every_node)

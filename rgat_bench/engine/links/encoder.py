@@ -14,7 +14,6 @@ from rgat_bench.errors import RunError
 class Encoder:
     def __init__(self, local: LocalBackend) -> None:
         self.local = local
-        self._choices = local.choices
         self._every_row: np.ndarray | None = None
         """Is kept for a module that runs on the whole graph, until the features change."""
 
@@ -22,10 +21,15 @@ class Encoder:
         self._every_row = None
 
     def rows(self, ids: np.ndarray, batch: Batch) -> np.ndarray:
-        """The batch says whose thread this is, which calls were merged, and what they add."""
-        choices = self._choices
+        """The batch says whose thread this is, which calls were merged, and what they add.
+
+        It must be settled already.
+        """
+        choices = self.local.choices
         size = choices.config.max_batchsize
         batch = replace(batch, ids=np.ascontiguousarray(ids), wanted=None)
+        if batch.times is not None:  # the backend cuts a long batch by its times
+            return self._answer(batch)
         if choices.keeps_output and not (batch.is_measured or batch.additions):
             if self._every_row is None:
                 self._every_row = self._answer(Batch(np.arange(choices.node_count), is_pass=True))
@@ -44,7 +48,7 @@ class Encoder:
 
     def _answer(self, batch: Batch) -> np.ndarray:
         rows = rows_of(self.local.answer_batch(batch), batch.ids)
-        if rows.shape[1:] != (width := self._choices.model.shape.classes,):
+        if rows.shape[1:] != (width := self.local.choices.model.shape.classes,):
             raise RunError(
                 f"links need {width:,} values for each node, and the backend gives others"
             )

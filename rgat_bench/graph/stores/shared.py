@@ -45,12 +45,14 @@ from rgat_bench.graph.stores.manifests import (
 )
 from rgat_bench.graph.stores.prepared import fingerprint
 from rgat_bench.graph.tasks import NodeTask
+from rgat_bench.graph.time_order import given_places, timed_relations
 from rgat_bench.graph.topology import Attribute, Graph, Relation, Schema
 from rgat_bench.host import numa
 from rgat_bench.records.progress import log, report_progress
 
 _ARRAYS = ("labels", "train_nodes", "validation_nodes", "query_nodes")
 _GIVEN, _WITNESSES = "given.npy", 1024
+_GIVEN_PLACE = "place in the given edge index"
 _GIVEN_LABELS = "given-labels.npy"
 _REMEDY = "drop the store and publish it again"
 _SMALL_GRAPH_EDGES = 250_000_000  # a run has time to check the structure of this many
@@ -176,7 +178,7 @@ class SharedDataset(Dataset):
         widths = {name: table.width for name, table in self.features.items()}
         self.schema = Schema(widths, tuple(adjacency), task.node_type)
         self.graph = Graph(counts, adjacency)
-        self.attributes = {
+        self.attributes: dict[Attribute, np.ndarray] = {
             attribute: np.asarray(map_array(folder / f"attribute-{number}.npy", kinds="biuf"))
             for number, attribute in enumerate(manifest.attributes)
         }
@@ -187,6 +189,8 @@ class SharedDataset(Dataset):
         for attribute, values in self.attributes.items():
             if values.shape[:1] != (lengths.get(attribute.owner),):
                 raise InputError(f"{folder} has the wrong number of rows for {attribute}")
+        places = [r for r in adjacency if Attribute(r, _GIVEN_PLACE) in self.attributes]
+        self.kept_places = {r: self.attributes.pop(Attribute(r, _GIVEN_PLACE)) for r in places}
 
     def _compare_checksums(self, seconds: float) -> None:
         if damaged := damaged_files(self._folder.rglob("*.npy"), seconds):
@@ -207,6 +211,12 @@ def publish(name: str, dataset: Dataset) -> None:
         arrays |= {
             f"attribute-{n}.npy": dataset.stored_attribute(a) for n, a in enumerate(attributes)
         }
+        if dataset.clock:  # among equal times, the order of the edges decides which are the latest
+            for relation, places in given_places(
+                dataset, timed_relations(dataset.clock, dataset.graph)
+            ).items():
+                arrays[f"attribute-{len(attributes)}.npy"] = places
+                attributes.append(Attribute(relation, _GIVEN_PLACE))
         if (labels := dataset.task.given_labels()) is not None and labels.dtype.kind in "biuf":
             arrays[_GIVEN_LABELS] = labels
         tables = list(dataset.features.values())

@@ -2,9 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 from torch import Tensor, jit, nn
@@ -13,6 +12,7 @@ from torch_geometric.data import Data, HeteroData
 from rgat_bench.errors import InputError
 from rgat_bench.graph.links import PAIRS
 from rgat_bench.graph.topology import Relation
+from rgat_bench.importing.mentions import mentions
 from rgat_bench.importing.signatures import ModelInputs
 
 _DECODER_FORMS = "table", "rows", "two tables", "two ends"
@@ -93,13 +93,22 @@ class ThenDecoded(Way):
     def scores(self, call: Call, pairs: Tensor) -> object:
         module: Any = call.module
         rows = (module.encode if self.has_encode else call.entry)(*call.arguments, **call.named)
-        decode = _part_named(module, self.decoder)
+        try:
+            return self._decoded(_part_named(module, self.decoder), rows, pairs, call.relation)
+        except TypeError as error:
+            raise InputError(
+                f"the model's {self.decoder} cannot score pairs from the encoder's rows: {error}"
+            ) from error
+
+    def _decoded(
+        self, decode: Callable[..., Any], rows: Any, pairs: Tensor, relation: Relation
+    ) -> object:
         if self.form == "table":
             return decode(rows, pairs)
         if self.form == "two ends":
             return decode(rows, pairs[0], pairs[1])
         if isinstance(rows, Mapping):
-            rows = rows[call.relation.source], rows[call.relation.target]
+            rows = rows[relation.source], rows[relation.target]
         sources, targets = (rows, rows) if isinstance(rows, Tensor) else rows
         if self.form == "rows":
             return decode(sources[pairs[0]], targets[pairs[1]])
@@ -118,7 +127,7 @@ def ways_to_give_pairs(
         return [ThenDecoded(has_encode, decoder, form) for form in _DECODER_FORMS]
     if argument := _argument_for_pairs(module, inputs):
         return [argument]
-    ways: list[Way] = [InTheGraph()] if _mentions_pairs(module) else []
+    ways: list[Way] = [InTheGraph()] if mentions(module, PAIRS) else []
     if has_encode and callable(getattr(module, "decode", None)):
         ways += [ThenDecoded(True, "decode", form) for form in _DECODER_FORMS]
     return ways
@@ -146,22 +155,3 @@ def _argument_for_pairs(module: nn.Module, inputs: ModelInputs) -> AsArgument | 
                 each.name, place if is_positional else None, each.default is each.empty
             )
     return None
-
-
-def _mentions_pairs(module: nn.Module) -> bool:
-    """Only a module whose code has that name is tried with pairs in its graph."""
-    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    own = (kind for kind in kinds if not kind.__module__.startswith(("torch.", "torch_geometric.")))
-    members = (
-        inspect.unwrap(each) for kind in own for each in vars(kind).values() if callable(each)
-    )
-    codes = (each.__code__ for each in members if inspect.isfunction(each))
-    return any(name.removesuffix("_dict") == PAIRS for code in codes for name in _names_in(code))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    for each in (*code.co_names, *code.co_consts):
-        if isinstance(each, CodeType):
-            yield from _names_in(each)
-        elif isinstance(each, str):
-            yield each

@@ -17,7 +17,7 @@ from rgat_bench.backends.base import (
     Workload,
 )
 from rgat_bench.backends.fused.cpu import driver
-from rgat_bench.backends.fused.cpu.batches import NO_IDS, NO_LIMIT, BatchRunner, Work
+from rgat_bench.backends.fused.cpu.batches import NO_IDS, BatchRunner, Work
 from rgat_bench.backends.fused.cpu.binding import BoundGraph, BoundSubgraph
 from rgat_bench.backends.fused.cpu.growth import BoundGrowth
 from rgat_bench.backends.fused.cpu.instruction_sets import InstructionSet, cpu_formats, fast_dtypes
@@ -37,6 +37,7 @@ from rgat_bench.network.own_rows import with_own_rows_in_sums
 from rgat_bench.network.planning import attribute_tables, planned_updates
 from rgat_bench.records.progress import log
 from rgat_bench.records.results import Optimisation
+from rgat_bench.sampling.kernels import NO_LIMIT
 from rgat_bench.sampling.reach import reach_of
 from rgat_bench.sampling.sampler import NeighbourSampler
 from rgat_bench.sampling.subgraph import Subgraph
@@ -106,15 +107,21 @@ class FusedCpuBackend(SubgraphBackend):
     def answer_batch(self, batch: Batch) -> np.ndarray:
         if batch.is_pass:
             return self._layer_by_layer(batch.ids, batch.after_step)
-        is_one_group = batch.calls is None and not self._sampler.disjoint
-        groups = NO_IDS if is_one_group else self._groups(batch)
+        moments = None
+        if self._sampler.graph.clock:
+            calls = batch.calls if len(batch.additions) > 1 else None
+            groups, moments = self._sampler.groups_in_time(len(batch.ids), calls, batch.times)
+        elif batch.calls is None and not self._sampler.disjoint:
+            groups = NO_IDS
+        else:
+            groups = self._groups(batch)
         if self._samples_in_python and not batch.additions:
             return self._sample_in_python(batch, groups)
         seeds = np.array(batch.ids, np.int64)
         logits = np.empty((len(seeds), self._program.classes), np.float32)
         # Only seeds that share their nodes would gain from a pass over the layers.
         max_edges = self._max_edges if groups is NO_IDS else NO_LIMIT
-        work = Work(seeds, groups, self._sampler.salt(), logits, max_edges)
+        work = Work(seeds, groups, self._sampler.salt(), logits, max_edges, moments=moments)
         if batch.additions:
             self._bind_additions(batch, work)
         if batch.must_be_brief:
@@ -156,9 +163,8 @@ class FusedCpuBackend(SubgraphBackend):
                 with self._workload.stopwatch("fetch"):
                     table.request_rows(subgraph.nodes[name])
         logits = self._new_logits(subgraph.reached[self._sampler.seed_type][0])
-        self._compute(
-            Work(NO_IDS, NO_IDS, 0, logits, subgraph=BoundSubgraph(subgraph, self._graph))
-        )
+        bound = BoundSubgraph(subgraph, self._graph)
+        self._compute(Work(NO_IDS, NO_IDS, 0, logits, subgraph=bound, moments=subgraph.moments))
         return torch.from_numpy(logits)
 
     def optimisations(self) -> list[Optimisation]:
@@ -197,14 +203,20 @@ class FusedCpuBackend(SubgraphBackend):
         # New edges may exceed fan-outs that keep every stored edge.
         if sampler.disjoint and (is_plain or min(sampler.limits) < NO_LIMIT):
             return np.arange(len(batch.ids))
-        if batch.calls is None or (is_plain and sampler.keeps_every_edge):
+        is_one_graph = len(batch.additions) == 1 and min(sampler.limits) == NO_LIMIT
+        if batch.calls is None or is_one_graph or (is_plain and sampler.keeps_every_edge):
             return NO_IDS
         return batch.calls
 
     def _sample_in_python(self, batch: Batch, groups: np.ndarray) -> np.ndarray:
         is_grouped = len(groups) and not self._sampler.disjoint
         with self._workload.stopwatch("sample"):
-            subgraph = self._sampler.sample(*([batch.ids, groups] if is_grouped else [batch.ids]))
+            if self._sampler.graph.clock:
+                subgraph = self._sampler.sample(batch.ids, times=batch.times)
+            else:
+                subgraph = self._sampler.sample(
+                    *([batch.ids, groups] if is_grouped else [batch.ids])
+                )
         return self.infer(subgraph).numpy()
 
     def _bind_additions(self, batch: Batch, work: Work) -> None:
@@ -212,8 +224,9 @@ class FusedCpuBackend(SubgraphBackend):
         group_calls = NO_IDS
         if batch.calls is not None:
             work.max_edges = _MERGED_EDGES
-            is_by_call = work.groups is batch.calls
-            group_calls = np.arange(len(batch.additions)) if is_by_call else batch.calls
+        if batch.calls is not None and len(batch.additions) > 1:
+            group_calls = np.zeros(len(batch.ids), np.int64)
+            group_calls[work.groups] = batch.calls
         work.growth = BoundGrowth(batch.additions, group_calls, self._graph)
         if work.growth.most_edges > self._runner.max_new_edges:
             self._make_room(batch, work.growth.most_edges_into_a_node())

@@ -19,8 +19,8 @@ from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.host.compiled import compile_now
 from rgat_bench.host.limits import require_memory
 from rgat_bench.records.timeline import is_recording
+from rgat_bench.sampling.kernels import NO_LIMIT
 
-NO_LIMIT = 2**62
 NO_IDS = np.empty(0, np.int64)
 _OWN_BYTES = 16 << 20
 # This many threads share a large batch. More would wait longer at the end of each layer, and fewer
@@ -41,6 +41,7 @@ class Work:
     max_cycles: int = NO_LIMIT
     growth: BoundGrowth | None = None
     subgraph: BoundSubgraph | None = None
+    moments: np.ndarray | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,7 @@ class BatchRunner:
                 buffers.state_address,
                 rows.address,
                 work.growth.address if work.growth else 0,
+                0 if work.moments is None else address_of(work.moments),
                 trace,
                 work.seeds,
                 work.groups,

@@ -73,6 +73,8 @@ class BoundGraph(Bindings):
                 target_type=self.types.index(relation.target),
                 streams=self.array([sampler.stream(relation, hop) for hop in hops]),
                 has_data=relation in graph.relations_with_data,
+                has_times=relation in graph.times,
+                times=self.array(graph.times_of(relation)[0]),
             )
             for relation, adjacency in graph.adjacency.items()
         ]
@@ -87,6 +89,7 @@ class BoundGraph(Bindings):
             seed_type=self.types.index(sampler.seed_type),
             fanouts=self.array(sampler.limits),
             hops=len(hops),
+            takes_latest=bool(graph.clock and graph.clock.takes_latest),
         )
         self.address = self.records(StoredGraph, [stored])
 
@@ -95,7 +98,11 @@ class BoundSubgraph(Bindings):
     def __init__(self, subgraph: Subgraph, graph: BoundGraph) -> None:
         super().__init__()
         nodes = [
-            Nodes(ids=self.array(subgraph.nodes[name]), reached=self.array(subgraph.reached[name]))
+            Nodes(
+                ids=self.array(subgraph.nodes[name]),
+                reached=self.array(subgraph.reached[name]),
+                keys=self.array(subgraph.keys_of(name)) if subgraph.groups else 0,
+            )
             for name in graph.types
         ]
         self.node_records = self.records(Nodes, nodes)

@@ -24,6 +24,7 @@ def answer(
     batch_address: int,
     space_address: int,
     growth_address: int,
+    moments_address: int,
     trace_address: int,
     seeds: np.ndarray,
     groups: np.ndarray,
@@ -43,6 +44,7 @@ def answer(
     batch.space = space_address
     batch.table_space = space_address
     batch.growth = growth_address
+    batch.moments = moments_address
     batch.trace = trace_address
     if batch.growth:
         find_lists(batch.growth, batch.graph)

@@ -41,7 +41,10 @@ def list_by_rules(bound: Any, scratch: Any, node: int, first: int) -> int:
         scales[edge] = weights[places[edge]] if weights else np.float32(1)
     if bound.term.self_loops:
         listed[end] = node
-        scales[end] = data.loop_weights[own] if data.loop_weights else data.loop_weight[0]
+        if bound.loop_weights:
+            scales[end] = bound.loop_weights[node]
+        else:
+            scales[end] = data.loop_weights[own] if data.loop_weights else data.loop_weight[0]
     return end - first + bound.term.self_loops
 
 

@@ -14,14 +14,17 @@ from rgat_bench.backends.fused.cpu.records import (
     WHOLE_SHARE,
     EdgeData,
 )
+from rgat_bench.graph.clock import LATEST
 from rgat_bench.graph.source import evenly_spaced
 from rgat_bench.graph.topology import Attribute, Graph, Relation
+from rgat_bench.host.compiled import kept_kernel
 from rgat_bench.network.description import Aggregator, Column, Term
 from rgat_bench.network.edges import as_rows, degree_factors
 from rgat_bench.sampling.kernels import all_inverse_roots
 
 _PIECE_EDGES = 1 << 22
 _COUNTED_EDGES = 4096
+_NO_WEIGHTS = np.empty(0, np.float32)
 _LOOP_RULES: dict[object, int] = {"sum": SUMMED_LOOP, "mean": MEAN_LOOP}
 
 
@@ -87,19 +90,58 @@ class EdgePacker:
 
     def _roots(self, term: Term, relation: Relation) -> np.ndarray:
         """Finding a node's stored self-loops during a batch would cost more than its sum does."""
+        if relation in self._graph.times:
+            return self._factors(term, relation)[0].copy()
         self._graph.require_sound()
         return all_inverse_roots(*self._graph.edges_of(relation), term.self_loops)
 
     def _factors(self, term: Term, relation: Relation) -> np.ndarray:
         self._graph.require_sound()
-        offsets = self._graph.adjacency[relation].offsets
+        offsets, sources = self._graph.adjacency[relation]
+        if relation in self._graph.times:
+            rules = term.edges
+            weights = self._column(relation, rules.weights) if rules.weights else _NO_WEIGHTS
+            drops_loops = term.self_loops and rules.stored_loops != "kept"
+            loops = (
+                float(rules.loop_weight * term.self_loops),
+                drops_loops,
+                rules.stored_loops == "last",
+            )
+            return _factors_over_time(offsets, sources, weights, *loops)
         cuts = offsets.searchsorted(np.arange(_PIECE_EDGES, offsets[-1], _PIECE_EDGES))
         pieces = np.split(np.arange(len(offsets) - 1), cuts)
-        return np.hstack(
-            [np.array(degree_factors(self._graph, term, ids)[:2], np.float32) for ids in pieces]
+        factors = (
+            degree_factors(self._graph, term, ids, np.full(len(ids), LATEST)) for ids in pieces
         )
+        return np.hstack([np.array(each[:2], np.float32) for each in factors])
 
     def _kept(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
         if key not in self._arrays:
             self._arrays[key] = np.ascontiguousarray(make(), np.float32)
         return self._arrays[key]
+
+
+@kept_kernel()
+def _factors_over_time(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    loop_weight: float,
+    drops_loops: bool,
+    takes_last_loop: bool,
+) -> np.ndarray:
+    """Gives what `degree_factors` does for each node, before its edges and after each of them."""
+    factors = np.empty((2, len(offsets) - 1 + len(sources)), np.float32)
+    for node in range(len(offsets) - 1):
+        total = 0.0
+        loop = loop_weight
+        for edge in range(offsets[node] - 1, offsets[node + 1]):
+            if edge >= offsets[node]:
+                weight = weights[edge] if len(weights) else 1.0
+                if not (drops_loops and sources[edge] == node):
+                    total += weight
+                elif takes_last_loop:
+                    loop = weight
+            factors[0, edge + node + 1] = 1 / np.sqrt(total + loop) if total + loop else 0
+            factors[1, edge + node + 1] = loop
+    return factors

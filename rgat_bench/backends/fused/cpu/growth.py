@@ -21,7 +21,10 @@ class BoundGrowth:
     def __init__(
         self, additions: Sequence[Additions | None], group_calls: np.ndarray, graph: BoundGraph
     ) -> None:
-        """Has an entry for each call. If there are several, `group_calls` gives each group's."""
+        """Has an entry for each call. If there are several, `group_calls` gives each group's.
+
+        Additions that have times or removals must be `grown` already.
+        """
         self.most_edges = 0
         """No call adds more edges than this to one relation."""
         self._additions = additions
@@ -40,10 +43,14 @@ class BoundGrowth:
             words += self._new_rows(parts, table, graph.node_counts[name])
         for relation in graph.relations:
             for each in additions:
-                if each and (edges := each.edges.get(relation)) is not None:
-                    count = edges.shape[1]
-                    self.most_edges = max(self.most_edges, count)
-                    words += Patch(new_edges=address_of(edges), new_length=count)
+                edges = each.edges.get(relation) if each else None
+                if edges is not None:
+                    self.most_edges = max(self.most_edges, edges.shape[1])
+                if each and each.grown and (keys := each.grown.patches.get(relation)) is not None:
+                    times = address_of(each.grown.times_of(relation)[1])
+                    words += Patch(ready_keys=address_of(keys), ready_length=len(keys), times=times)
+                elif edges is not None:
+                    words += Patch(new_edges=address_of(edges), new_length=edges.shape[1])
                 else:
                     words += _NO_PATCH
         self._words = array("q", words + first_rows)

@@ -11,8 +11,9 @@ from numba import njit
 
 from rgat_bench.backends.fused.cpu.memory import take
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
+from rgat_bench.graph.clock import LATEST
 from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
-from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, edges_into, prefetch
+from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, NO_LIMIT, edges_into, prefetch, span_until
 
 _PREFETCHED = 64  # of a call's new edges, so that the cache misses at their targets overlap
 
@@ -31,6 +32,10 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
     space = batch.subgraph_space
     patches = growth.patches[relation * growth.call_count]
     offsets, sources = stored_edges(batch, relation)
+    if growth.call_count == 1 and patches.ready_length:
+        patches.keys = patches.ready_keys
+        patches.length = patches.ready_length
+        return True
     total = 0
     for call in range(growth.call_count):
         patch = patches[call]
@@ -41,7 +46,7 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
         sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
         for edge in range(min(len(new), _PREFETCHED)):
             prefetch(sources, offsets[min(new[edge] >> ID_BITS, len(offsets) - 1)])
-        patch.length = patch_size(offsets, len(sources), new)
+        patch.length = patch_size(offsets, len(sources), new) + patch.ready_length
         total += patch.length
     if total > max_edges:
         return False
@@ -54,6 +59,8 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
         new = as_array(patch.keys, patch.new_length)
         patch.keys = merged
         degree = merge_keys(offsets, sources, new, as_array(merged, patch.length))
+        for edge in range(patch.ready_length):
+            merged[edge] = patch.ready_keys[edge]
         if min(degree, fanout) > batch.max_degree:
             raise IndexError
         merged = at(np.int64, merged + 8 * patch.length)
@@ -61,7 +68,7 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
 
 
 @compiled
-def find_grown_edges(batch: Any, relation: int, frontier: np.ndarray, spans: Any) -> None:
+def find_grown_edges(batch: Any, relation: int, hop: int, frontier: np.ndarray, spans: Any) -> None:
     """Does what `find_edges` does, with each node's own patch. Places count over `all_patches`."""
     offsets, sources = stored_edges(batch, relation)
     first_keys = batch.growth.patches[relation * batch.growth.call_count].keys
@@ -70,6 +77,12 @@ def find_grown_edges(batch: Any, relation: int, frontier: np.ndarray, spans: Any
         patch = _patch_record(batch, relation, frontier[row])
         keys = as_array(patch.keys, patch.length)
         first, degree = edges_into(offsets, len(sources), keys, frontier[row] & ID_MASK)
+        if batch.graph.relations[relation].has_times:
+            times, patch_times = edge_times(batch, relation, frontier[row])
+            moment = moment_of(batch, frontier[row])
+            first, degree = span_until(
+                times, patch_times, first, degree, moment, most_latest(batch, hop)
+            )
         if first >= len(sources):
             first += (patch.keys - first_keys) // 8
         spans[2 * row] = first
@@ -77,15 +90,27 @@ def find_grown_edges(batch: Any, relation: int, frontier: np.ndarray, spans: Any
 
 
 @compiled
-def number_new_nodes_apart(batch: Any, node_type: int) -> None:
-    """Keeps the keys, and turns each new node's id into that of its row among all the calls'."""
+def moment_of(batch: Any, key: int) -> int:
+    return batch.moments[key >> ID_BITS] if batch.moments else LATEST
+
+
+@compiled
+def most_latest(batch: Any, hop: int) -> int:
+    """A node draws from this many of its latest edges."""
+    return batch.graph.fanouts[hop] if batch.graph.takes_latest else NO_LIMIT
+
+
+@compiled
+def keep_keys(batch: Any, node_type: int) -> None:
+    """Also turns each new node's id into that of its row among all the calls'."""
     growth = batch.growth
     nodes = batch.nodes[node_type]
     count = nodes.reached[batch.graph.hops]
     nodes.keys = take(batch.subgraph_space, np.int64, count)
+    has_calls = bool(growth) and growth.call_count > 1
     for row in range(count):
         nodes.keys[row] = key = nodes.ids[row]
-        if key & ID_MASK >= batch.graph.node_counts[node_type]:
+        if has_calls and key & ID_MASK >= batch.graph.node_counts[node_type]:
             call = growth.group_calls[key >> ID_BITS]
             nodes.ids[row] += growth.first_rows[node_type * growth.call_count + call]
 
@@ -108,6 +133,15 @@ def patch_of(batch: Any, relation: int, key: int) -> np.ndarray:
     """Returns what `Graph.patches` would have for the call that reached this node."""
     keys = _patch_record(batch, relation, key).keys if batch.growth else at(np.int64, 0)
     return as_array(keys, _patch_record(batch, relation, key).length if batch.growth else 0)
+
+
+@njit(inline="always")
+def edge_times(batch: Any, relation: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what `Graph.times_of` would, for the call that reached this node."""
+    stored = batch.graph.relations[relation]
+    added = _patch_record(batch, relation, key).times if batch.growth else at(np.int64, 0)
+    length = _patch_record(batch, relation, key).length if batch.growth else 0
+    return as_array(stored.times, stored.edge_count), as_array(added, length)
 
 
 @njit(inline="always")

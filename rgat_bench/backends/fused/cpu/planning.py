@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rgat_bench.backends.fused.cpu.degrees import weigh_by_degree
 from rgat_bench.backends.fused.cpu.kernels.attention import HEAD_GROUP
 from rgat_bench.backends.fused.cpu.memory import take, take_zeroed
-from rgat_bench.backends.fused.cpu.patching import patch_of, stored_edges
 from rgat_bench.backends.fused.cpu.pointers import at, compiled
 from rgat_bench.backends.fused.cpu.records import (
     CACHED_BYTES,
@@ -24,7 +24,6 @@ from rgat_bench.backends.fused.cpu.records import (
     Rows,
 )
 from rgat_bench.backends.fused.cpu.tiles import ATTENTION, MATCHING, MAX, NORMALISED, OWN
-from rgat_bench.sampling.kernels import ID_MASK, edges_into, inverse_root
 
 PHASES_PER_LAYER = 2
 """Senders are projected or scored in the first, and the layer's rows are computed in the second."""
@@ -145,7 +144,7 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
     edges = 1 + edges * term.edges.wanted_share // WHOLE_SHARE
     live_targets = min(live_targets, edges)
     if term.aggregator == NORMALISED:
-        _weigh_by_degree(batch, output, bound, stored)
+        weigh_by_degree(batch, output, bound, stored)
     if term.is_projected:
         return edges * costs.projected_edge
     nodes = batch.nodes[stored.source_type]
@@ -165,38 +164,6 @@ def _plan_edges(batch: Any, output: Any, bound: Any, projections: Any) -> int:
             batch, output, bound, projections, senders, reached, nodes.places
         ).kind = SCORES
     return costs.weights + aggregating_first
-
-
-@compiled
-def _weigh_by_degree(batch: Any, output: Any, bound: Any, stored: Any) -> None:
-    nodes = batch.nodes[stored.target_type]
-    loops = bound.term.self_loops
-    count = nodes.reached[output.update.hops + 1]
-    size = count if batch.edges else batch.graph.node_counts[stored.target_type]
-    kept = bound.term.edges.inverse_roots
-    is_kept = not batch.growth  # new edges change degrees
-    if is_kept and not batch.edges:
-        bound.inverse_roots = kept
-        return
-    bound.inverse_roots = roots = take(batch.space, np.float32, size)
-    relation = bound.term.relation
-    offsets, sources = stored_edges(batch, relation)
-    keys = nodes.keys if nodes.keys else nodes.ids
-    for row in range(count):
-        node = keys[row] & ID_MASK
-        if is_kept:
-            root = kept[node]
-        else:
-            patch = patch_of(batch, relation, keys[row])
-            root = inverse_root(offsets, sources, patch, node, loops != 0)
-        roots[row if batch.edges else node] = root
-    if batch.edges:
-        bound.corrections = take(batch.space, np.float32, output.length)
-        for row in range(output.length):
-            drawn = bound.edges.offsets[row + 1] - bound.edges.offsets[row]
-            patch = patch_of(batch, relation, keys[row])
-            _, degree = edges_into(offsets, len(sources), patch, keys[row] & ID_MASK)
-            bound.corrections[row] = degree / max(1, drawn)
 
 
 @compiled

@@ -34,6 +34,10 @@ class Patch(NamedTuple):
 
     new_edges: Int64s = 0
     new_length: int = 0
+    ready_keys: Int64s = 0
+    ready_length: int = 0
+    """A patch that has been made already is given so, in place of the new edges."""
+    times: Int64s = 0
     keys: Int64s = 0
     length: int = 0
 
@@ -134,7 +138,10 @@ class EdgeData(NamedTuple):
     loop_weight: Floats = 0
     inverse_roots: Floats = 0
     loop_weights: Floats = 0
-    """With GCN's weights, these two have the whole graph's factors for each node."""
+    """With GCN's weights, these two have the whole graph's factors for each node.
+
+    Where edges have times, node `v` has one for each degree `d`, at `offsets[v] + v + d`.
+    """
     features: Address = 0
     feature_width: int = 0
     projection: Floats = 0
@@ -255,6 +262,8 @@ class StoredRelation(NamedTuple):
     streams: Int64s
     """The sampler's random stream for each hop."""
     has_data: Flag
+    has_times: Flag
+    times: Int64s
 
 
 class StoredGraph(NamedTuple):
@@ -269,6 +278,7 @@ class StoredGraph(NamedTuple):
     seed_type: int
     fanouts: Int64s
     hops: int
+    takes_latest: Flag
 
 
 class Space(NamedTuple):
@@ -289,7 +299,7 @@ class Nodes(NamedTuple):
     places: Int64s = 0
     """Where edges are read in place, this gives each id's index in `ids`, unless that is the id."""
     keys: Int64s = 0
-    """If merged calls have additions, these are the sampler's keys, which name each node's call."""
+    """If groups differ in their times or additions, these are the sampler's keys."""
 
 
 class Edges(NamedTuple):
@@ -314,6 +324,8 @@ class BoundTerm(NamedTuple):
     inverse_roots: Floats
     corrections: Floats
     """GCN's weights need a factor for each node's degree, and for each target's dropped edges."""
+    loop_weights: Floats
+    """Is set where a node's loop has a weight that depends on the time."""
     is_projected: Flag
     """Whether the source rows have been projected already."""
     source_scores: Floats
@@ -376,4 +388,6 @@ class BatchState(NamedTuple):
     tables: Annotated[int, Rows] = 0
     logits: Address = 0
     growth: Annotated[int, Growth] = 0
+    moments: Int64s = 0
+    """Has one for each group of seeds. Without them, all see the whole graph."""
     trace: Annotated[int, Trace] = 0

@@ -9,9 +9,10 @@ from rgat_bench.backends.fused.cpu.memory import give_back, take, take_zeroed
 from rgat_bench.backends.fused.cpu.patching import (
     all_patches,
     find_grown_edges,
+    keep_keys,
     make_patches,
+    most_latest,
     node_count,
-    number_new_nodes_apart,
     stored_edges,
 )
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
@@ -20,6 +21,7 @@ from rgat_bench.sampling.kernels import (
     ID_BITS,
     ID_MASK,
     find_edges,
+    keep_edges_until,
     number_in,
     pick_edges,
     read_sources,
@@ -68,8 +70,8 @@ def sample(batch: Any, seeds: np.ndarray, groups: np.ndarray, salt: int, max_edg
         for node_type in range(graph.type_count):
             _draw_sources(batch, node_type, hop, spans, salt, group_count)
     for node_type in range(graph.type_count if group_count > 1 else 0):
-        if batch.growth and batch.growth.call_count > 1:
-            number_new_nodes_apart(batch, node_type)
+        if batch.moments or (batch.growth and batch.growth.call_count > 1):
+            keep_keys(batch, node_type)
         ids = batch.nodes[node_type].ids
         for row in range(batch.nodes[node_type].reached[graph.hops]):
             ids[row] &= ID_MASK
@@ -109,11 +111,16 @@ def _find_edges(batch: Any, relation: int, hop: int) -> Any:
     spans = take(batch.subgraph_space, np.int64, 2 * (end - start))
     frontier = _frontier_keys(batch, relation, hop)
     if batch.growth:
-        find_grown_edges(batch, relation, frontier, spans)
+        find_grown_edges(batch, relation, hop, frontier, spans)
     else:
         offsets, sources = stored_edges(batch, relation)
         no_patch = all_patches(batch, relation)
-        find_edges(offsets, len(sources), no_patch, frontier, as_array(spans, 2 * len(frontier)))
+        found = as_array(spans, 2 * len(frontier))
+        find_edges(offsets, len(sources), no_patch, frontier, found)
+        if graph.relations[relation].has_times and batch.moments:
+            times = as_array(graph.relations[relation].times, len(sources))
+            moments = as_array(batch.moments, batch.nodes[graph.seed_type].reached[0])
+            keep_edges_until(times, no_patch, frontier, moments, most_latest(batch, hop), found)
     edges.offsets = ends = _extended(
         batch.subgraph_space, np.int64, edges.offsets, start + 1, end - start
     )
