@@ -5,11 +5,14 @@ liun-online/HeCo (Wang et al., KDD 2021). It writes its files to the working dir
 `pip install '.[predict,serve]' 'tritonclient[http]'`.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pyarrow.parquet as parquet
@@ -61,6 +64,47 @@ def trained(data, authors):
     return model.eval().requires_grad_(False)
 
 
+@contextmanager
+def server():
+    """Yields the address once the server is ready, and kills it afterwards."""
+    flags = "--dataset-path dblp.pt --model-name dblp_serving:Classifier --model-path state.pt"
+    flags += " --id-attribute author=key,paper= --state updates --port 0"
+    command = [sys.executable, "-m", "rgat_bench", "serve", *flags.split()]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    }
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            yield next(m[1] for line in process.stderr if (m := re.search(r"http://(\S+)", line)))
+        finally:
+            process.kill()
+
+
+def post(address, action, inputs, **more):
+    tensors = [
+        {"name": name, "datatype": datatype, "shape": np.shape(values), "data": values}
+        for name, (datatype, values) in inputs.items()
+    ]
+    body = json.dumps({"inputs": tensors, **more}).encode()
+    with urlopen(f"http://{address}/v2/models/model/{action}", body) as answer:
+        return json.load(answer)
+
+
+def add_a_paper(address, row, edges):
+    inputs = {"new_nodes.paper": ("FP32", row.tolist())}
+    inputs["new_edges.paper__written_by__author"] = "BYTES", edges
+    inputs["new_edges.author__writes__paper"] = "BYTES", edges[::-1]
+    print("The server answers the new paper with", post(address, "update", inputs, id="a paper"))
+
+
+def with_new_node(data, node_type, row, written_by):
+    data = data.clone()
+    data[node_type].x = torch.cat([data[node_type].x, row])
+    for relation, edges in ((WRITTEN_BY, written_by), (WRITES, written_by.flip(0))):
+        data[relation].edge_index = torch.cat([data[relation].edge_index, edges], 1)
+    return data
+
+
 def score_over_http(address, row, papers):
     """The new author gets an id of their own, which the edges use. Papers have only numbers."""
     import tritonclient.http as triton
@@ -109,30 +153,22 @@ def main(folder):
         assert table["id"].to_pylist() == data["author"].key
         compare(f"The outputs in {file}.parquet", np.stack(table["output"].to_numpy()), expected)
 
-    # An author who has just written three papers, first in plain PyG and then from the server.
-    row, papers = data["author"].x[:2].amax(0, keepdim=True), [10, 200, 3000]
-    new = torch.tensor([papers, [len(logits)] * len(papers)])
-    data["author"].x = torch.cat([data["author"].x, row])
-    for relation, edges in ((WRITTEN_BY, new), (WRITES, new.flip(0))):
-        data[relation].edge_index = torch.cat([data[relation].edge_index, edges], 1)
-    flags = "--dataset-path dblp.pt --model-name dblp_serving:Classifier --model-path state.pt"
-    flags += " --id-attribute author=key,paper="
-    command = [sys.executable, "-m", "rgat_bench", "serve", *flags.split()]
-    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    with subprocess.Popen(
-        [*command, "--port", "0"],
-        stderr=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"PYTHONPATH": path},
-    ) as server:
-        try:
-            address = next(
-                m[1] for line in server.stderr if (m := re.search(r"http://(\S+)", line))
-            )
-            found = score_over_http(address, row, papers)
-        finally:
-            server.terminate()
-    compare("The new author's outputs", found, model(data.x_dict, data.edge_index_dict)[-1:])
+    with server() as address:
+        # An author who has just written three papers, for one request.
+        row, papers = data["author"].x[:2].amax(0, keepdim=True), [10, 200, 3000]
+        grown = with_new_node(data, "author", row, torch.tensor([papers, [len(logits)] * 3]))
+        expected = model(grown.x_dict, grown.edge_index_dict)[-1:]
+        compare("The new author's outputs", score_over_http(address, row, papers), expected)
+
+        # A paper by the first author, which the server keeps even though it is killed.
+        row, paper = data["paper"].x[7:8], data["paper"].num_nodes
+        add_a_paper(address, row, [[str(paper)], data["author"].key[:1]])
+    with server() as address:
+        (found,) = post(address, "infer", {"ids": ("BYTES", data["author"].key[:1])})["outputs"]
+    grown = with_new_node(data, "paper", row, torch.tensor([[paper], [0]]))
+    expected = model(grown.x_dict, grown.edge_index_dict)[0]
+    print(f"The paper moves its author's outputs by {(expected - logits[0]).abs().max():.1e}")
+    compare("After a restart, those outputs", found["data"], expected)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def test_the_files_and_the_server_give_plain_pygs_outputs_on_dblp(shared):
     good, total = map(int, re.search(r"Plain PyG: (\d+) of (\d+)", printed).groups())
     differences = list(map(float, re.findall(r"plain PyG's by (\S+)", printed)))
     assert good > 0.7 * total
-    assert len(differences) == 3
+    assert len(differences) == 4
+    assert float(re.search(r"moves its author's outputs by (\S+)", printed)[1]) > 1e-2
     assert max(differences) < 1e-4
 
 

@@ -45,7 +45,10 @@ class _Names:
     def extend(self, new: dict[str, int]) -> None:
         """Other threads go on reading, and pass over numbers beyond their own counts."""
         if new:
-            self.added[min(new.values()) - len(self.ids) :] = new
+            first = min(new.values()) - len(self.ids)
+            for left_over in self.added[first:]:  # from a change that was interrupted
+                self.lookup.numbers.pop(left_over, None)
+            self.added[first:] = new
             self.lookup.numbers.update(new)
 
     @cached_property

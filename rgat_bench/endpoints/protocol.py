@@ -71,6 +71,7 @@ class _Parameters(_Part):
     binary_data_output: bool = False
     classification: int | None = None
     shared_memory_region: str | None = None
+    add_reverse: bool = False
 
 
 class _Tensor(_Part):
@@ -106,6 +107,7 @@ class InferRequest(NamedTuple):
     wants_binary: bool
     outputs: dict[str, bool]
     """Names the outputs that it asks for, if not all, and says of each whether it is binary."""
+    add_reverse: bool = False
 
     def require_among(self, outputs: Collection[str]) -> None:
         for name in self.outputs:
@@ -144,7 +146,8 @@ def read_request(body: bytes, json_length: str | None) -> InferRequest:
     for wanted in request.outputs or ():
         is_binary = wanted.parameters.binary_data if wanted.parameters else None
         outputs[wanted.name] = wants_binary if is_binary is None else is_binary
-    return InferRequest(request.id, tensors, wants_binary, outputs)
+    add_reverse = bool(request.parameters and request.parameters.add_reverse)
+    return InferRequest(request.id, tensors, wants_binary, outputs, add_reverse)
 
 
 def _require_few_marks(text: bytes) -> None:
@@ -164,6 +167,8 @@ def _require_known_keys(part: Any) -> None:
         return
     if given.classification or given.shared_memory_region:
         raise InputError("the extensions for classes and shared memory are not supported")
+    if given.add_reverse and not isinstance(part, _Request):
+        raise InputError("add_reverse is a parameter of the request, and not of a tensor")
     if unknown := given.model_extra.keys() - _IGNORED_PARAMETERS:
         raise InputError(f"there is no parameter {quoted(min(unknown))}")
 
@@ -189,9 +194,9 @@ def write_request(inputs: Mapping[str, np.ndarray], output: str | None, wants_bi
 
 
 def write_response(
-    model_name: str, request: InferRequest, outputs: Mapping[str, np.ndarray]
+    model_name: str, version: str, request: InferRequest, outputs: Mapping[str, np.ndarray]
 ) -> Body | LongBody:
-    response: dict[str, Any] = {"model_name": model_name}
+    response: dict[str, Any] = {"model_name": model_name, "model_version": version}
     if request.id is not None:
         response["id"] = request.id
     is_long = any(values.size > _PIECE_VALUES for values in outputs.values())

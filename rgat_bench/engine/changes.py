@@ -24,6 +24,7 @@ from rgat_bench.errors import explained
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.backlog import Backlog
 from rgat_bench.graph.versions import GraphStore
+from rgat_bench.host.memory import return_freed_memory
 from rgat_bench.models.base import Model
 from rgat_bench.records.progress import log
 
@@ -57,7 +58,17 @@ class Changes:
 
     def add(self, process: Process, check: Callable[[OwnIds], Checked]) -> Additions:
         """The check runs alone, so no other change can take the new nodes' numbers."""
-        change = process.batches.run_job(Job(partial(self._add, process, check)))
+        made: list[Additions] = []
+
+        def add_unless_a_timer_is_needed() -> None:
+            if process.merge_timer:  # starting a thread is not safe from Ctrl-C
+                made.append(self._add(process, check))
+
+        if not process.is_forked:
+            process.batches.run_job_if_idle(add_unless_a_timer_is_needed)
+        change = (
+            made[0] if made else process.batches.run_job(Job(partial(self._add, process, check)))
+        )
         if (recent := self._store.backlog.recent) and recent.size > _MOST_RECENT_BYTES:
             process.background.run_job(Job(partial(self.merge, process)))
         return change
@@ -98,6 +109,7 @@ class Changes:
                 log.warning("The changes could not be merged into the graph: %s", explained(error))
             self._rest = _SECONDS_AFTER_A_FAILURE
             return False
+        return_freed_memory()
         self._rest = max(_LEAST_REST_SECONDS, _RESTS_PER_MERGE * (time.monotonic() - start))
         return True
 

@@ -8,7 +8,7 @@ happens on the scheduler's own threads.
 import itertools
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,6 +27,8 @@ class _Turn:
     pieces: list[Piece]
     number: int
     job: Job | None = None
+    alone: Callable[[], object] | None = None
+    """A caller runs this in place of a job, and nothing may start meanwhile."""
     is_small = False
     caller: int | None = None
     """Identifies the thread, if it is a caller's."""
@@ -70,13 +72,25 @@ class Scheduler:
         """Answers requests that fit one batch on this thread, unless anything runs or waits."""
         if self._queue or self._running:
             return False
+        return self._run_here(_Turn(), requests, here)
+
+    def run_job_if_idle(self, function: Callable[[], object]) -> bool:
+        """Does so for a job that leaves nothing half done, wherever it is interrupted."""
+        if self._queue or self._running:
+            return False
         turn = _Turn()
+        turn.alone = function
+        return self._run_here(turn, (), "if idle")
+
+    def _run_here(self, turn: _Turn, requests: Sequence[Request], here: Here) -> bool:
         turn.caller = threading.get_ident()
         try:
             self._running.add(turn)
             # Another thread may have come meanwhile. One that comes later will see this turn.
             has_run = not (self._queue or len(self._running) > 1 or self.is_closed)
-            if has_run:
+            if has_run and turn.alone:
+                turn.alone()
+            elif has_run:
                 self._begin(turn, requests[0])
                 turn.pieces = []
                 for request in requests:
@@ -173,7 +187,7 @@ class Scheduler:
         running = self._running.copy()  # unlike `tuple`, this lets no other thread in
         if isinstance(pending, Job):
             return not running
-        if len(running) >= pending.backend.concurrency:
+        if len(running) >= pending.backend.concurrency or any(turn.alone for turn in running):
             return False
         return not (any(turn.is_small for turn in running) and _is_small(pending))
 

@@ -1,12 +1,15 @@
 """Turns a graph that has patches into a plain one. It writes only to new arrays."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numba import njit
 
-from rgat_bench.graph.patches import NO_SOURCE
+from rgat_bench.graph.patches import NO_SOURCE, patch_for
 from rgat_bench.graph.topology import Adjacency, Graph, Relation
+from rgat_bench.host.compiled import kept_kernel
 from rgat_bench.host.limits import require_memory
 
 _SURELY_FREE_BYTES = 64 << 20
@@ -42,29 +45,51 @@ def merged(grown: Graph) -> Graph:
     )
 
 
+def compile_merging() -> None:
+    """Numba compiles for a mapped graph's read-only arrays, and again for merged ones."""
+    for is_writable in (False, True):
+        offsets, sources = np.arange(2), np.zeros(1, np.int32)
+        offsets.flags.writeable = sources.flags.writeable = is_writable
+        patch = patch_for(offsets, sources, np.zeros(2, np.int64))
+        _Splice(offsets, patch)(sources, patch)
+
+
 class _Splice:
     """Puts a patch's rows in place of those of its targets' stored edges."""
 
     def __init__(self, offsets: np.ndarray, patch: np.ndarray) -> None:
         self._is_an_edge = patch & NO_SOURCE != NO_SOURCE
-        targets, firsts = np.unique(patch >> 32, return_index=True)
+        firsts = np.flatnonzero(np.diff(patch >> 32, prepend=-1))
+        targets = patch[firsts] >> 32
         degrees = np.diff(offsets)
         degrees[targets] = np.add.reduceat(self._is_an_edge, firsts, dtype=np.int64)
         self.offsets = np.append(0, degrees.cumsum())
-        self._was_unchanged = _outside(offsets, targets)
-        self._is_unchanged = _outside(self.offsets, targets)
+        self._runs = np.stack([offsets[targets], offsets[targets + 1], degrees[targets]], 1)
 
     def __call__(self, stored: np.ndarray, patched: np.ndarray) -> np.ndarray:
         if stored.nbytes > _SURELY_FREE_BYTES:
-            require_memory(2 * stored.nbytes, "merging the changes into the graph")
+            require_memory(stored.nbytes, "merging the changes into the graph")
         rows = np.empty((self.offsets[-1], *stored.shape[1:]), stored.dtype)
-        rows[self._is_unchanged] = stored[self._was_unchanged]
-        rows[~self._is_unchanged] = patched[self._is_an_edge]
+        parts = stored, patched[self._is_an_edge].astype(stored.dtype), rows
+        row_bytes = stored.itemsize * math.prod(stored.shape[1:])
+        _replace_runs(self._runs * row_bytes, *(each.ravel().view(np.uint8) for each in parts))
         return rows
 
 
-def _outside(offsets: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Marks the edges that lead into none of these ascending targets."""
-    cuts = np.stack([offsets[targets], offsets[targets + 1]], 1).ravel()
-    runs = np.diff(cuts, prepend=0, append=offsets[-1])
-    return (np.arange(len(runs)) % 2 == 0).repeat(runs)
+@kept_kernel()
+def _replace_runs(runs: np.ndarray, stored: np.ndarray, new: np.ndarray, out: np.ndarray) -> None:
+    """Each run has the start and the end of what goes, and the length of what takes its place."""
+    kept_from, taken, written = 0, 0, 0
+    for start, end, length in runs:
+        written += _copy(stored[kept_from:start], out[written:])
+        written += _copy(new[taken : taken + length], out[written:])
+        kept_from, taken = end, taken + length
+    _copy(stored[kept_from:], out[written:])
+
+
+@njit
+def _copy(values: np.ndarray, out: np.ndarray) -> int:
+    """Is many times as fast as Numba's assignment to a slice."""
+    for place in range(len(values)):
+        out[place] = values[place]
+    return len(values)

@@ -22,8 +22,8 @@ class PygSampler(NeighbourSampler):
     def sample(
         self, seeds: np.ndarray, groups: np.ndarray | None = None, times: np.ndarray | None = None
     ) -> Subgraph:
-        assert groups is None  # only our own sampler keeps calls apart
         """Splits the batch: pyg-lib misnumbers repeated seeds, and torch-sparse lacks disjoint."""
+        assert groups is times is None  # only our own sampler takes these
         self.seed_keys(seeds)  # checks their range
         parts = np.split(seeds, len(seeds)) if self.disjoint else _without_repeats(seeds)
         return join([self._sample_distinct(part) for part in parts])

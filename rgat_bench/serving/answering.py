@@ -4,22 +4,24 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rgat_bench.engine.engine import Engine
-from rgat_bench.engine.requests import Request
+if TYPE_CHECKING:  # the server answers its probes before torch has been imported
+    from rgat_bench.engine.engine import Engine
+    from rgat_bench.engine.requests import Request
 
 
 class Answerer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._arrived: list[Request] = []
         self._answered = deque[asyncio.Future[None]]()
         self._is_waking = False
 
-    async def answer(self, request: Request) -> np.ndarray:
+    async def answer(self, request: "Request") -> np.ndarray:
         answered = self._loop.create_future()
         request.on_end = partial(self._finished, answered)
         if not self._arrived:  # the requests that the loop has already read go together

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import select
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -79,7 +80,9 @@ class Connections:
             if not (transport := connection.transport):
                 self._forget(connection)
             elif not transport.get_write_buffer_size():
-                transport.close()
+                # A request may have arrived while the loop was busy.
+                if now - since >= self._idle_timeout or not _has_unread_bytes(transport):
+                    transport.close()
             elif now - since >= self._idle_timeout:  # it is not reading its answer
                 transport.abort()
 
@@ -104,6 +107,12 @@ class Connections:
         self._idle_since.pop(connection, None)
         self._spare.discard(connection)
         self._silent.pop(connection, None)
+
+
+def _has_unread_bytes(transport: asyncio.Transport) -> bool:
+    waiting = select.poll()
+    waiting.register(transport.get_extra_info("socket").fileno(), select.POLLIN)
+    return bool(waiting.poll(0))
 
 
 class _Server(web.Server):

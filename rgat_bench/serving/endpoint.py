@@ -9,88 +9,95 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from http import HTTPStatus
 from ipaddress import ip_address
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from rgat_bench import __version__
 from rgat_bench.endpoints import protocol
 from rgat_bench.endpoints.protocol import TooManyError
-from rgat_bench.engine.engine import Engine
 from rgat_bench.errors import InputError, RunError, quoted
-from rgat_bench.models.base import Model
 from rgat_bench.records.progress import log
 from rgat_bench.serving.answering import Answerer
+from rgat_bench.serving.bodies import BodyReader
 from rgat_bench.serving.connections import TOO_MANY_CONNECTIONS, Connections
+from rgat_bench.serving.grouping import UpdateQueue
+from rgat_bench.serving.logs import RefusalLog
 from rgat_bench.serving.metrics import Metrics
-from rgat_bench.serving.questions import Question, QuestionReader
+from rgat_bench.serving.refusals import RETRY_SOON, RefusalError, busy
 from rgat_bench.serving.settings import ServeSettings
+from rgat_bench.serving.state.journal import JournalError, LostStateError
 
-RETRY_SOON = {"Retry-After": "1"}
+if TYPE_CHECKING:  # the server answers its probes before torch has been imported
+    from rgat_bench.serving.questions import Question
+    from rgat_bench.serving.served import Served
+
 _PROBES = "/v2/health/live", "/v2/health/ready"
-_LARGE_BODIES = 16  # the requests in the queue may have this many times --max-body between them
 _QUEUED_OUTPUT_BYTES = 1 << 30
 _MAX_ANSWER_BYTES = 1 << 27  # in float32
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
 
-class RefusalError(Exception):
-    def __init__(
-        self, status: HTTPStatus, message: str, headers: dict[str, str] | None = None
-    ) -> None:
-        self.status = status
-        self.body = protocol.json_body({"error": message})
-        self.body.headers.update(headers or {})
+class Deployment:
+    """Counts the requests that use one version, which may be closed only once it has none."""
+
+    def __init__(self, served: "Served") -> None:
+        self.served = served
+        self.answerer = Answerer(served.engine)
+        self.requests = 0
 
 
 class Endpoint:
     def __init__(
         self,
         settings: ServeSettings,
-        engine: Engine,
-        questions: QuestionReader,
         token: str | None,
         is_loopback: bool,
         connections: Connections,
     ) -> None:
         self._settings = settings
-        self._questions = questions
         self._is_loopback = is_loopback
         self._token = token.encode() if token else None
-        self._has_workers = engine.choices.has_workers
-        self._answerer = Answerer(engine)
-        self._max_body = round(1e6 * settings.max_body)
-        self._engine = engine
-        self._models = {questions.usual_type: engine.choices.model}
-        self.queued = self._body_bytes = self._output_bytes = 0
+        self._bodies = BodyReader(settings)
+        self._refusals = RefusalLog()
+        self.deployment: Deployment | None = None
+        self.updates: UpdateQueue | None = None
+        self.queued = self._output_bytes = 0
         self._connections = connections
-        self._metrics = Metrics(lambda: self.queued, connections.count)
-        connections.on_refusal = self._metrics.refused_connections.inc
+        self.metrics = Metrics(lambda: self.queued, connections.count)
+        connections.on_refusal = self._refuse_connection
         self.stopped = asyncio.get_running_loop().create_future()
-        """Its result is None after a signal, or the error that has ended the workers."""
+        """Its result is None after a signal, or the error that has ended the serving."""
         model = f"/v2/models/{settings.name}"
-        self._infer_path = f"{model}/infer"
+        self._counters = {f"{model}/infer": self.metrics.requests_with}
         server = {
             "name": "rgat-bench",
             "version": __version__,
-            "extensions": [protocol.BINARY_EXTENSION],
+            "extensions": [protocol.BINARY_EXTENSION, "model_configuration"],
         }
-        platform = f"rgat_bench_{engine.choices.backend_name}"
-        pages: dict[str, dict] = {
-            "/v2": server,
-            _PROBES[0]: {"live": True},
-            _PROBES[1]: {"live": True, "ready": True},
-            model: {"name": settings.name, "platform": platform, **questions.tensors()},
-            f"{model}/ready": {"name": settings.name, "ready": True},
+        pages: dict[str, Callable[[], dict[str, Any]]] = {
+            "/v2": lambda: server,
+            _PROBES[0]: lambda: {"live": True},
+            _PROBES[1]: lambda: {"live": True, "ready": self._require_ready()},
+            model: lambda: self._deployed().served.metadata(),
+            f"{model}/ready": lambda: {"name": settings.name, "ready": self._require_ready()},
+            f"{model}/config": lambda: self._deployed().served.triton_config(),
         }
         self.application = web.Application()
         router = self.application.router
-        router.add_post(self._infer_path, self._infer, expect_handler=_continue_later)
-        router.add_get("/metrics", partial(_show, self._metrics.body))
+        router.add_post(f"{model}/infer", self._infer, expect_handler=_continue_later)
+        if settings.state:
+            self._counters[f"{model}/update"] = self.metrics.updates_with
+            router.add_post(f"{model}/update", self._update, expect_handler=_continue_later)
+        router.add_get("/metrics", self._show_metrics)
         for path, page in pages.items():
             for spelling in (path, f"{path}/"):
-                router.add_get(spelling, partial(_show, partial(protocol.json_body, page)))
+                router.add_get(spelling, partial(_show, page))
+
+    async def switch_to(self, served: "Served") -> None:
+        self.deployment = Deployment(served)
+        self.metrics.model.info({"version": served.version})
 
     def stop(self, error: RunError | None = None) -> None:
         if not self.stopped.done():
@@ -101,21 +108,23 @@ class Endpoint:
 
         A spare connection is beyond the limit, and gets one answer that needs no model.
         """
-        is_inference = request.path == self._infer_path
+        counter = self._counters.get(request.path)
         is_spare = self._connections.begin_request(request.protocol)
         try:
             self._admit(request)
-            if is_spare and is_inference and request.method == "POST":
-                self._metrics.refused_connections.inc()
+            if is_spare and counter and request.method == "POST":
+                self.metrics.refused_connections.inc()
                 raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, TOO_MANY_CONNECTIONS, RETRY_SOON)
             response = await route(request)
         except Exception as error:
             refusal = self._refusal_for(error, request.path)
             response = _response(refusal.body, refusal.status)
+            if request.path not in _PROBES:
+                self._refusals.add(refusal.status, quoted(request.path)[1:-1], refusal.message)
         finally:
             self._connections.end_request(request.protocol)
-        if is_inference:
-            self._metrics.requests_with(response.status).inc()
+        if counter:
+            counter(response.status).inc()
         if is_spare or self.stopped.done():
             response.force_close()
         return response
@@ -134,47 +143,89 @@ class Endpoint:
                 raise RefusalError(
                     HTTPStatus.UNAUTHORIZED, "this needs the bearer token", challenge
                 )
+
+    def _deployed(self) -> Deployment:
+        """After a signal it goes on serving, since those who have sent a request could not know."""
+        if self.stopped.done() and self.stopped.result():
+            raise _unavailable("the server is stopping")
+        if not self.deployment:
+            raise _unavailable("the model is still loading")
+        return self.deployment
+
+    def _require_ready(self) -> bool:
         if self.stopped.done():
-            raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping", RETRY_SOON)
+            raise _unavailable("the server is stopping")
+        return bool(self._deployed())
+
+    def _refuse_connection(self) -> None:
+        self.metrics.refused_connections.inc()
+        self._refusals.add(HTTPStatus.SERVICE_UNAVAILABLE, "a connection", TOO_MANY_CONNECTIONS)
+
+    def _enqueue(self, request: web.BaseRequest) -> None:
+        self._deployed()
+        self._bodies.require_small(request.content_length or 0)
+        if self.queued >= self._settings.max_queue:
+            raise busy()
+        self.queued += 1
 
     async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
         start = time.monotonic()
-        settings = self._settings
         output_bytes = 0
-        if (request.content_length or 0) > self._max_body:
-            raise self._too_large()
-        if self.queued >= settings.max_queue:
-            raise _busy()
-        self.queued += 1
+        self._enqueue(request)
         body = bytearray()
+        deployment = None
         try:
-            await self._receive(request, body)
-            asked = protocol.read_request(bytes(body), request.headers.get(protocol.JSON_LENGTH))
-            node_type = self._questions.node_type_in(asked.inputs)
-            model = self._models.get(node_type) or await self._opened(node_type)
-            question = self._questions.read(asked.inputs, model)
+            asked = await self._bodies.read(request, body)
+            deployment = self._deployed()  # an earlier one would lack the updates since the switch
+            deployment.requests += 1
+            served = deployment.served
+            node_type = served.questions.node_type_in(asked.inputs)
+            if node_type not in served.models:  # other requests go on while its backend is prepared
+                served.models[node_type] = await asyncio.to_thread(
+                    served.engine.model_for, node_type
+                )
+            question = served.questions.read(asked, served.models[node_type], served.engine.own_ids)
             asked.require_among(question.output_names)
             self._output_bytes += (output_bytes := self._room_for_answer(question))
-            rows = await self._answerer.answer(question.request)
-            answer = protocol.write_response(settings.name, asked, question.outputs(rows))
+            rows = await deployment.answerer.answer(question.request)
+            outputs = question.outputs(rows)
+            answer = protocol.write_response(self._settings.name, served.version, asked, outputs)
             if isinstance(answer, protocol.LongBody):
                 response = await self._send_in_time(request, answer)
             else:
                 response = _response(answer)
         finally:
             self.queued -= 1
-            self._body_bytes -= len(body)
+            self._bodies.release(body)
             self._output_bytes -= output_bytes
-        self._metrics.ids.inc(len(rows))
-        self._metrics.seconds.observe(time.monotonic() - start)
+            if deployment:
+                deployment.requests -= 1
+        self.metrics.ids.inc(len(rows))
+        self.metrics.answers_by(served.version).inc()
+        self.metrics.seconds.observe(time.monotonic() - start)
         return response
 
-    async def _opened(self, node_type: str) -> Model:
-        """Other requests go on while another type's backend is prepared."""
-        self._models[node_type] = await asyncio.to_thread(self._engine.model_for, node_type)
-        return self._models[node_type]
+    async def _update(self, request: web.BaseRequest) -> web.StreamResponse:
+        if "Origin" in request.headers and not self._token:  # any web page can post to loopback
+            raise RefusalError(HTTPStatus.FORBIDDEN, "an update from a web page needs a token")
+        self._enqueue(request)
+        body = bytearray()
+        try:
+            asked = await self._bodies.read(request, body)
+            asked.require_among(())
+            assert self.updates
+            answer = await self.updates.acknowledged(asked)
+        finally:
+            self.queued -= 1
+            self._bodies.release(body)
+        return web.Response(body=answer.encode(), content_type="application/json")
 
-    def _room_for_answer(self, question: Question) -> int:
+    async def _show_metrics(self, request: web.Request) -> web.Response:
+        if self.updates:
+            self.metrics.last_change.set(self.updates.updater.last_change)
+        return _response(self.metrics.body())
+
+    def _room_for_answer(self, question: "Question") -> int:
         count = len(question.request.ids)
         if count > (most := max(1, _MAX_ANSWER_BYTES // question.row_bytes)):
             raise TooManyError(
@@ -182,38 +233,8 @@ class Endpoint:
             )
         needed = 2 * count * question.row_bytes  # the batches' outputs, and then the whole
         if self._output_bytes and self._output_bytes + needed > _QUEUED_OUTPUT_BYTES:
-            raise _busy()
+            raise busy()
         return needed
-
-    async def _receive(self, request: web.BaseRequest, body: bytearray) -> None:
-        if request.headers.get("Content-Encoding", "identity") != "identity":
-            raise InputError("a compressed body is not supported")
-        try:
-            if request.content.is_eof():
-                self._take(request.content.read_nowait(), body)
-            else:
-                await asyncio.wait_for(self._rest_of(request, body), self._settings.idle_timeout)
-        except asyncio.TimeoutError:
-            raise RefusalError(
-                HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time"
-            ) from None
-        except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
-            raise InputError("the body is cut short or malformed") from None
-
-    async def _rest_of(self, request: web.BaseRequest, body: bytearray) -> None:
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while piece := await request.content.readany():
-            self._take(piece, body)
-
-    def _take(self, piece: bytes, body: bytearray) -> None:
-        """A request is charged for the bytes that have arrived, whatever it has announced."""
-        if len(body) + len(piece) > self._max_body:
-            raise self._too_large()
-        if self._body_bytes + len(piece) > _LARGE_BODIES * self._max_body:
-            raise _busy()
-        body += piece
-        self._body_bytes += len(piece)
 
     async def _send_in_time(
         self, request: web.BaseRequest, answer: protocol.LongBody
@@ -235,34 +256,36 @@ class Endpoint:
                 request.transport.abort()
         return response
 
-    def _too_large(self) -> TooManyError:
-        return TooManyError(f"a request may have at most {self._settings.max_body:g} MB")
-
     def _refusal_for(self, error: Exception, path: str) -> RefusalError:
         if isinstance(error, RefusalError):
             return error
         if isinstance(error, web.HTTPNotFound):
-            model = f"the model is {self._settings.name}, with no versions"
+            model = f"the model is {self._settings.name}, and a URL names no version"
             message = f"there is no {quoted(path)}; {model}"
             return RefusalError(HTTPStatus.NOT_FOUND, message)
         if isinstance(error, web.HTTPMethodNotAllowed):
             methods = sorted(error.allowed_methods)
             allowed = {"Allow": ", ".join(methods)}
             return RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", allowed)
+        if isinstance(error, JournalError):
+            log.warning("An update has changed nothing, because %s.", error)
+            message = "the update could not be stored; the server's log says why"
+            return RefusalError(HTTPStatus.INSUFFICIENT_STORAGE, message)
         if isinstance(error, InputError):
             is_large = isinstance(error, TooManyError)
             status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE if is_large else HTTPStatus.BAD_REQUEST
             return RefusalError(status, str(error))
         log.warning("A request failed: %s", "".join(traceback.format_exception(error)))
-        if isinstance(error, RunError) and self._has_workers:
+        has_workers = self._settings.scale.asks_for_workers
+        if isinstance(error, LostStateError) or (isinstance(error, RunError) and has_workers):
             self.stop(error)
         return RefusalError(
             HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed; the server's log says why"
         )
 
 
-async def _show(body: Callable[[], protocol.Body], request: web.Request) -> web.Response:
-    return _response(body())
+async def _show(page: Callable[[], dict[str, Any]], request: web.Request) -> web.Response:
+    return _response(protocol.json_body(page()))
 
 
 async def _continue_later(request: web.Request) -> None:
@@ -273,8 +296,8 @@ def _response(body: protocol.Body, status: int = HTTPStatus.OK) -> web.Response:
     return web.Response(body=body.content, status=status, headers=body.headers)
 
 
-def _busy() -> RefusalError:
-    return RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the queue is full", RETRY_SOON)
+def _unavailable(message: str) -> RefusalError:
+    return RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, message, RETRY_SOON)
 
 
 @lru_cache(64)

@@ -10,6 +10,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Info,
     ProcessCollector,
     generate_latest,
 )
@@ -26,6 +27,15 @@ class Metrics:
         common: dict[str, Any] = {"namespace": "rgat_bench", "registry": registry}
         requests = Counter("requests", "Requests for inference, by status.", ["status"], **common)
         self.requests_with = cache(requests.labels)
+        updates = Counter(
+            "updates", "Requests to change the graph, by status.", ["status"], **common
+        )
+        self.updates_with = cache(updates.labels)
+        answers = Counter("answers", "Answers, by the model's version.", ["version"], **common)
+        self.answers_by = cache(answers.labels)
+        self.reloads = Counter("reloads", "Reloads of the model.", ["outcome"], **common)
+        self.model = Info("model", "The version of the model that serves.", **common)
+        self.last_change = Gauge("last_change", "The number of the latest update.", **common)
         self.refused_connections = Counter(
             "refused_connections", "Connections that were refused at the limit.", **common
         )

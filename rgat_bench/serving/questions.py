@@ -16,8 +16,11 @@ from rgat_bench.endpoints.protocol import (
     PAIRS,
     TARGETS,
     TEXT,
+    TIME,
+    InferRequest,
     K,
 )
+from rgat_bench.engine.changes import Checked, NewRows
 from rgat_bench.engine.requests import Request
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError, RunError, quoted
@@ -28,7 +31,7 @@ from rgat_bench.models.links import ONLY_SCORES, Links
 from rgat_bench.serving.new_parts import Described, NewPartsReader, ends_in, numbers_in
 from rgat_bench.serving.settings import ServeSettings
 
-_NODE_TYPE = "node_type"
+_NODE_TYPE, _ROWS = "node_type", "rows"
 _RECOMMENDED = TARGETS, "scores", "counts"
 _LOWEST = np.finfo(np.float32).min
 _BYTES_PER_PLACE = 64  # a target may be text
@@ -49,13 +52,21 @@ class Question(NamedTuple):
     outputs: Callable[[np.ndarray], Tensors] = _as_output
 
 
+class Update(NamedTuple):
+    change: Checked | None
+    new_rows: NewRows | None
+
+
 class QuestionReader:
     def __init__(self, choices: Choices, settings: ServeSettings) -> None:
         dataset = choices.dataset
         self._choices = choices
-        self._own_ids = OwnIds(dataset, settings.ids.id_attribute, dataset.node_counts)
-        self._own_ids.prepare_to_read()
-        self._new_parts = NewPartsReader(choices, self._own_ids, settings.max_ids)
+        self._clock = dataset.clock
+        self.first_ids = OwnIds(dataset, settings.ids.id_attribute, dataset.node_counts)
+        """Lacks the nodes that updates add."""
+        self.first_ids.prepare_to_read()
+        self._new_parts = NewPartsReader(choices, self.first_ids, settings.max_ids)
+        self.shape = self._new_parts.shape
         self._links = links if isinstance(links := choices.inputs.links, Links) else None
         self._gives_only_scores = choices.inputs.gives_only_scores
         self.usual_type = choices.model.schema.seed_type
@@ -63,7 +74,7 @@ class QuestionReader:
         self.usual_candidates = None
         if (listed := listed_ids(settings.recommending.candidates)) is not None:
             target = choices.links.relation.target
-            self.usual_candidates = self._own_ids.nodes(listed, target, "--candidates")
+            self.usual_candidates = self.first_ids.nodes(listed, target, "--candidates")
         self._known_inputs = dict.fromkeys(name for name, _, _ in self._inputs())
 
     def tensors(self) -> dict[str, list[dict[str, Any]]]:
@@ -79,17 +90,47 @@ class QuestionReader:
         if _NODE_TYPE not in inputs:
             return self.usual_type
         node_type = _only_value(inputs, _NODE_TYPE, "O", "text")
-        if node_type not in self._own_ids.node_counts:
-            known = ", ".join(self._own_ids.node_counts)
+        if node_type not in self.first_ids.node_counts:
+            known = ", ".join(self.first_ids.node_counts)
             raise InputError(f"the graph has no node type {quoted(node_type)}, only {known}")
         _refuse(inputs, [PAIRS, K], _NODE_TYPE)
         return node_type
 
-    def read(self, inputs: Tensors, model: Model) -> Question:
-        """Takes the model of `node_type_in`."""
+    def read(self, asked: InferRequest, model: Model, own_ids: OwnIds) -> Question:
+        """Takes the model of `node_type_in`, and the engine's latest ids."""
+        inputs = asked.inputs
         if not inputs.keys() <= self._known_inputs.keys():
             self._refuse_unknown(next(name for name in inputs if name not in self._known_inputs))
-        additions, own_ids = self._new_parts.read(inputs)
+        checked = self._new_parts.read(inputs, asked.add_reverse, own_ids)
+        question = self._question(inputs, model, *checked or (None, own_ids))
+        if self._clock and TIME in inputs:
+            question.request.times = self._clock.asked(inputs[TIME], len(question.request.ids))
+        return question
+
+    def read_update(self, asked: InferRequest, own_ids: OwnIds) -> Update:
+        """The nodes that lose edges or get other rows must exist before the update."""
+        inputs = asked.inputs
+        known = [*self._new_parts.inputs, IDS, _ROWS, _NODE_TYPE]
+        if unknown := inputs.keys() - {*known}:
+            raise InputError(
+                f"an update has no input {quoted(min(unknown))}, only {', '.join(known)}"
+            )
+        new_rows = None
+        if inputs.keys() & {IDS, _ROWS, _NODE_TYPE}:
+            node_type = self.node_type_in(inputs)
+            ids = self._ids(inputs, node_type, own_ids)
+            if _ROWS not in inputs:
+                raise InputError(f"an update that has {IDS} needs their {_ROWS}")
+            rows = self._new_parts.rows(node_type, inputs[_ROWS], _ROWS)
+            new_rows = NewRows(node_type, ids, self.shape.rows_for(node_type, ids, rows))
+        change = self._new_parts.read(inputs, asked.add_reverse, own_ids)
+        if not (change or new_rows):
+            raise InputError(f"an update needs one of the inputs {', '.join(known[:-1])}")
+        return Update(change, new_rows)
+
+    def _question(
+        self, inputs: Tensors, model: Model, additions: Additions | None, own_ids: OwnIds
+    ) -> Question:
         if self._links and (PAIRS in inputs or K in inputs):
             for encoder in self._links.encoders.values() if additions else ():
                 encoder.require_additions(additions)  # type: ignore[arg-type]
@@ -140,15 +181,17 @@ class QuestionReader:
     def _refuse_unknown(self, name: str) -> None:
         if name in (PAIRS, K):
             _ = self._choices.links  # this says why there are none
+        if name == TIME:
+            raise InputError(f"{TIME} needs a server that was started with --time-attribute")
         known = ", ".join(self._known_inputs)
         raise InputError(f"there is no input {quoted(name)}; the model has {known}")
 
     def _datatype(self, *node_types: str) -> str:
-        return TEXT if self._own_ids.named_types & {*node_types} else "INT64"
+        return TEXT if self.first_ids.named_types & {*node_types} else "INT64"
 
     def _inputs(self) -> Iterator[Described]:
         yield IDS, self._datatype(self.usual_type), [-1]
-        if len(self._own_ids.node_counts) > 1 and self._choices.given.model.module:
+        if len(self.first_ids.node_counts) > 1 and self._choices.given.model.module:
             yield _NODE_TYPE, TEXT, [1]
         if self._links:
             source, _, target = self._links.relation
@@ -156,6 +199,8 @@ class QuestionReader:
             yield K, "INT64", [1]
             yield CANDIDATES, self._datatype(target), [-1]
             yield INCLUDE_KNOWN, "BOOL", [1]
+        if self._clock:
+            yield TIME, "FP64" if self._clock.is_float else "INT64", [-1]
         yield from self._new_parts.tensors()
 
     def _outputs(self) -> Iterator[Described]:

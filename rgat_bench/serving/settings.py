@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND, BackendSettings
 from rgat_bench.datasets.registry import FileOrObject
@@ -69,10 +69,25 @@ class ServeSettings(AnswerSettings):
     idle_timeout: PositiveFloat = option(
         30.0, "the seconds for which a connection may idle, or take to send or receive a body"
     )
+    state: Path | None = option(None, "take updates to the graph, and keep them in this folder")
+    state_from: PositiveInt | None = option(
+        None, "the first change in --state that this graph lacks; earlier ones are dropped for good"
+    )
+    drain: NonNegativeFloat = option(
+        1.0, "the seconds between failing readiness and closing the port, after SIGTERM"
+    )
+    log_format: Literal["text", "json"] = option("text", "the form of the log's lines")
+    warm_up_only: bool = option(
+        False, "compile the kernels that serving needs, and exit, as when building an image"
+    )
 
     @model_validator(mode="after")
     def _check_links(self) -> "ServeSettings":
         self.refuse(["recommend"], "a server, where each request gives its own k")
+        if not self.state:
+            self.refuse(["state_from"], "a server without --state")
+        elif self.scale.asks_for_workers:
+            raise InputError("--state needs the graph in one process, and workers cannot follow it")
         return self
 
 

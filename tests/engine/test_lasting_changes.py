@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -226,6 +227,23 @@ def test_calls_see_each_change_whole_and_keep_their_own_new_nodes_while_others_a
             for caller in callers:
                 caller.result()
         wait_until(lambda: predictor._engine._store.backlog.is_empty)
+
+
+@pytest.mark.parametrize("name", ["gcn", "centred"])
+def test_a_merge_frees_the_graph_before_it_without_the_garbage_collector(merges_by_hand, name):
+    data, module = untimed(name)
+    with Predictor(dataset=data, model=module, decoder="dot", device="cpu") as predictor:
+        graphs = []
+        gc.disable()
+        try:
+            for node in range(4):
+                predictor.add(new_edges=[[0], [node]])
+                merges_by_hand(predictor)
+                predictor.recommend([0])
+                graphs.append(weakref.ref(predictor._engine._store.current.graph))
+            assert [graph() for graph in graphs[:-2]] == [None, None]
+        finally:
+            gc.enable()
 
 
 def test_answers_stay_right_if_a_merge_fails(merges_by_hand, monkeypatch, caplog):

@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rgat_bench.options.pickling import pickled
 from tests import forked
 from tests.support import wait_until
 
-INFER = "/v2/models/model/infer"
+INFER, UPDATE = "/v2/models/model/infer", "/v2/models/model/update"
 
 
 def _serve(options, environment):
@@ -64,16 +64,17 @@ def outputs(reply):
 
 
 @contextmanager
-def serving(environment=(), **options):
+def serving(environment=(), waits=True, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    given = pickled({"device": "cpu", "port": port} | options)
+    given = pickled({"device": "cpu", "port": port, "drain": 0} | options)
     server = Server(port, process := forked.started(_serve, given, dict(environment)))
 
     def is_ready():
         assert process.is_alive()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        with suppress(ConnectionError):
+            return server.ask("/v2/health/ready")[0] == 200 or not waits
+        return False
 
     try:
         wait_until(is_ready)

@@ -1,0 +1,1 @@
+"""Keeps a server's updates on disk, and applies them to its graph."""
