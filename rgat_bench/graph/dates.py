@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.errors import InputError, quoted, reading
-from rgat_bench.files.arrays import as_array
 
 _UNITS = "s", "ms", "us", "ns"
 _PLAUSIBLE_SECONDS = range(10**8, 5 * 10**9)  # from 1973 to 2128
@@ -29,6 +28,8 @@ class BadTimeError(InputError):
 
 def as_times(given: Any, where: str) -> np.ndarray:
     """Returns int64, float64 or datetime64, in the given shape. A date without a zone is in UTC."""
+    from rgat_bench.files.arrays import as_array  # --help does not need torch
+
     with reading(where, "times"):
         values = as_array(given)
     if values.dtype.kind in "OUS":
