@@ -74,30 +74,11 @@ def test_a_group_without_limits_leaves_the_hosts(monkeypatch):
     assert limits.total_memory() == psutil.virtual_memory().total
 
 
-SAMPLING = """
-import numpy as np
-from rgat_bench.graph.topology import ONLY_RELATION, Graph, compress
-from rgat_bench.sampling.sampler import NeighbourSampler
-graph = Graph({"node": 2}, {ONLY_RELATION: compress([(np.array([1]), np.array([0]))], 2)})
-assert NeighbourSampler(graph, "node").sample([0]).nodes["node"].tolist() == [0, 1]
-"""
-
-
 def python(program, **variables):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | variables
     return subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
-
-
-@pytest.mark.slow
-def test_an_emptied_kernel_cache_is_compiled_again():
-    assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
-    for damaged in "*.nbi", "*.nbc":
-        for file in (files := list(Path("kernels").rglob(damaged))):
-            file.write_bytes(b"")
-        assert not python(SAMPLING, NUMBA_CACHE_DIR="kernels").returncode
-        assert min(file.stat().st_size for file in files)
 
 
 CONSTANT = 0x1122334455667788
@@ -116,6 +97,16 @@ def added(**variables):
         Path("own.py").write_text(KERNEL)
     done = python("import own; print(own.add(0))", NUMBA_CACHE_DIR="kernels", **variables)
     return int(done.stdout or 0)
+
+
+@pytest.mark.slow
+def test_an_emptied_kernel_cache_is_compiled_again():
+    assert added() == CONSTANT
+    for damaged in "*.nbi", "*.nbc":
+        (file,) = Path("kernels").rglob(damaged)
+        file.write_bytes(b"")
+        assert added() == CONSTANT
+        assert file.stat().st_size
 
 
 @pytest.mark.slow
@@ -208,22 +199,6 @@ assert abs(njit(lambda: nanoseconds())() - time.time_ns()) < 1e12
 """
     done = python(program, NUMBA_CACHE_DIR="kernels")
     assert not done.returncode, done.stderr
-
-
-@pytest.mark.parametrize("writable", ["ours", "nowhere"])
-@pytest.mark.slow
-def test_kernels_run_where_numba_can_write_nothing(writable):
-    read_only = """
-from numba.core import caching
-def refuse(locator, make=caching._CacheLocator.ensure_cache_path):
-    if "ours" not in locator.get_cache_path():
-        raise PermissionError
-    make(locator)
-caching._CacheLocator.ensure_cache_path = refuse
-"""
-    done = python(read_only + SAMPLING, RGAT_BENCH_CACHE=writable)
-    assert not done.returncode, done.stderr
-    assert bool(list(Path().rglob("*.nbi"))) == (writable == "ours")
 
 
 def test_the_kernels_cache_key_covers_every_module_that_compiled_code_comes_from():

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,8 +26,23 @@ def cache_folder() -> Path:
     if is_writable(usual := user_cache_path("rgat-bench")):
         return usual
     for parent in filter(is_writable, _LASTING_TEMPORARY_FOLDERS):
-        return private_folder(parent / f"rgat-bench-cache-{os.getuid()}", "RGAT_BENCH_CACHE")
+        return private_folder(_stand_in(parent), "RGAT_BENCH_CACHE")
     return usual
+
+
+def earlier_cache_folders() -> list[Path]:
+    """Lists all that `cache_folder` may have given an earlier process, and makes none of them."""
+    given = os.environ.get("RGAT_BENCH_CACHE")
+    folders = [*([Path(given)] if given else []), user_cache_path("rgat-bench")]
+    for folder in map(_stand_in, _LASTING_TEMPORARY_FOLDERS):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                folders.append(folder)
+    return folders
+
+
+def _stand_in(parent: Path) -> Path:
+    return parent / f"rgat-bench-cache-{os.getuid()}"
 
 
 def prepared_folder(name: str) -> Path:
@@ -43,6 +59,17 @@ def private_folder(folder: Path, variable: str) -> Path:
     if folder.stat().st_uid != os.getuid():
         raise InputError(f"{folder} belongs to another user; {variable} names another place")
     return folder
+
+
+def is_trusted(folder: Path) -> bool:
+    """Says whether all that lies in a public place, on the way to the folder, is ours or root's."""
+    ends = folder.absolute(), Path(os.path.realpath(folder))
+    for part in {part for end in ends for part in (end, *end.parents)}:
+        with suppress(OSError):  # nothing can be read from a part that is missing or closed to us
+            is_public = part.parent.stat().st_mode & stat.S_IWOTH
+            if is_public and part.lstat().st_uid not in (0, os.getuid()):
+                return False
+    return True
 
 
 @contextmanager

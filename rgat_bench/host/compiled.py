@@ -11,11 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from numba import config, njit, types
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba import njit, types
+from numba.core import caching
 
-from rgat_bench.errors import InputError
-from rgat_bench.files.folders import cache_folder
+from rgat_bench.host.kernel_folders import folder_to_save, folders_to_load
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -62,37 +61,76 @@ def compile_now(kernel: Any) -> None:
 def with_cache(compiler: Any, function: Callable[..., Any], *dependencies: bytes) -> Any:
     """Gives a cache to Numba's dispatcher or callback for `function`, before it compiles."""
     function.__qualname__ += "_" + hashlib.sha256(b"".join(dependencies)).hexdigest()[:12]
-    try:
+    with suppress(RuntimeError):  # NUMBA_CACHE_LOCATOR_CLASSES may name only locators that refuse
         compiler._cache = _ForgivingCache(function)
-    except RuntimeError:  # none of Numba's own folders can be written
-        with suppress(RuntimeError, InputError):
-            config.CACHE_DIR = str(cache_folder() / "kernels")
-            compiler._cache = _ForgivingCache(function)
     return compiler
 
 
-class _ForgivingCache(FunctionCache):
+class _Locator(caching._SourceFileBackedLocatorMixin, caching._CacheLocator):
+    """Leaves the choice of folders to `_Folders`. Numba's locators refuse a read-only one."""
+
+    def __init__(self, function: Callable[..., Any], file: str) -> None:
+        self._py_file = file
+        self._lineno = function.__code__.co_firstlineno
+
+    def get_cache_path(self) -> str:
+        return ""
+
+    def ensure_cache_path(self) -> None:
+        pass
+
+
+class _Results(caching.CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
+class _ForgivingCache(caching.FunctionCache):
+    _impl_class = _Results
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        # Numba's own name and stamp have the function's line and the file's time.
-        file = Path(inspect.getfile(function))
-        name = f"{file.stem}.{function.__qualname__}.{sys.implementation.cache_tag}"
-        self._cache_file = _CheckedFiles(self._cache_path, name, code_in(file))
+        self._cache_file = _Folders(function)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
+        with suppress(Exception):
             return super().load_overload(signature, context)
-        except Exception:  # a damaged pickle may raise anything
-            with suppress(OSError):
-                self.flush()
-            return None
+        return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(Exception):  # saving also reads the index, which may still be damaged
+        with suppress(Exception):
             super().save_overload(signature, result)
 
 
-class _CheckedFiles(IndexDataCacheFile):
+class _Folders:
+    """Loads a function's code from any folder that has it, and saves to one that can be written."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # Numba's own name and stamp have the function's line and the file's time.
+        self._source = Path(inspect.getfile(function))
+        self._name = f"{self._source.stem}.{function.__qualname__}.{sys.implementation.cache_tag}"
+        self._stamp = code_in(self._source)
+
+    def load(self, key: object) -> Any:
+        for folder in folders_to_load(self._source):
+            with suppress(Exception):  # a damaged pickle may raise anything
+                if (data := self._files(folder).load(key)) is not None:
+                    return data
+        return None
+
+    def save(self, key: object, data: object) -> None:
+        if folder := folder_to_save(self._source):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._files(folder).save(key, data)
+
+    def flush(self) -> None:
+        if (folder := folder_to_save(self._source)) and folder.is_dir():
+            self._files(folder).flush()
+
+    def _files(self, folder: Path) -> "_CheckedFiles":
+        return _CheckedFiles(str(folder), self._name, self._stamp)
+
+
+class _CheckedFiles(caching.IndexDataCacheFile):
     """Adds a checksum of the code and of its key, which names the CPU that the code is for.
 
     Two hosts that compile at once can choose the same file, so the index alone cannot be trusted.
@@ -107,6 +145,11 @@ class _CheckedFiles(IndexDataCacheFile):
             case (bytes(checksum), bytes(pickled)) if checksum == self._checksum(key, pickled):
                 return pickle.loads(pickled)
         return None
+
+    def _load_index(self) -> Any:
+        with suppress(Exception):  # a damaged index counts as empty, so that saving replaces it
+            return super()._load_index()
+        return {}
 
     def _checksum(self, key: object, pickled: bytes) -> bytes:
         return hashlib.sha256(repr((key, self._source_stamp)).encode() + pickled).digest()

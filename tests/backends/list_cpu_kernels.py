@@ -3,8 +3,10 @@
 import re
 
 from rgat_bench.backends.fused.cpu.instruction_sets import instruction_sets_for
-from rgat_bench.backends.fused.cpu.kernels import attention, products, sums
+from rgat_bench.backends.fused.cpu.kernels import attention, compiling, products, sums
 from rgat_bench.backends.fused.cpu.kernels.compiling import compile_kernel
+
+compiling.with_cache = lambda compiler, *_: compiler  # a cached kernel has no assembly
 
 for isa in [*instruction_sets_for("int8")[:3], *instruction_sets_for("bf16")[:2]]:
     kernels = [

@@ -363,8 +363,7 @@ def test_kernels_compiled_for_an_older_cpu_are_right(cpu, features):
 
 @only_x86
 @pytest.mark.slow
-def test_the_newest_instructions_compile_on_any_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # a cached kernel has no assembly
+def test_the_newest_instructions_compile_on_any_cpu():
     needs = {feature for isa in INSTRUCTION_SETS for feature in isa.needs} - {"amx-fp16"}
     features = ",".join(f"+{feature}" for feature in sorted(needs))
     listing = python_for("sapphirerapids", features, "-m", "tests.backends.list_cpu_kernels")
