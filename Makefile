@@ -12,7 +12,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu test-arm lint gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu test-arm lint docs gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -68,6 +68,9 @@ lint: $(READY)
 	$(BIN)ruff format --check .
 	$(BIN)mypy
 	$(BIN)lint-imports
+
+docs: $(READY)
+	$(PY) -m rgat_bench.cli.reference docs/commands.md
 
 gpu: gpu-test gpu-graph gpu-speed-1024 gpu-speed-8192 gpu-accuracy
 

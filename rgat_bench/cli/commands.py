@@ -14,6 +14,8 @@ from rgat_bench.options.settings import Settings
 from rgat_bench.records.results import COMMAND, Check, counted
 from rgat_bench.runtime.result import RunResult
 
+PROGRAM = "rgat-bench"
+
 
 class Command(NamedTuple):
     """Stands for the function of the API that has the same name, which is in `tools`."""
@@ -21,6 +23,11 @@ class Command(NamedTuple):
     name: str
     about: str
     show: Callable[[Any], str]
+
+    @property
+    def program(self) -> str:
+        """Is what the user types before the flags."""
+        return PROGRAM if self is RUN else f"{PROGRAM} {self.name}"
 
     @property
     def settings(self) -> type[Settings]:
@@ -92,12 +99,20 @@ def _report(page: Path) -> str:
 
 RUN = Command(
     "run",
-    "Runs MLPerf Inference's R-GAT benchmark. With no dataset, it runs a short built-in demo.",
+    "Runs MLPerf Inference's R-GAT benchmark, or measures your own graph and model.",
     summarise,
 )
 _SUBCOMMANDS = (
-    Command("predict", "Writes outputs or embeddings for nodes to a file.", _sentence("Wrote")),
-    Command("serve", "Answers for nodes over HTTP.", lambda _: "The server has stopped."),
+    Command(
+        "predict",
+        "Writes nodes' outputs, pairs' scores or recommendations to a file.",
+        _sentence("Wrote"),
+    ),
+    Command(
+        "serve",
+        "Answers for nodes, scores pairs and recommends, over HTTP.",
+        lambda _: "The server has stopped.",
+    ),
     Command("accuracy", "Scores an accuracy log.", _score),
     Command("generate", "Writes a random graph in IGBH's layout.", _sentence("Wrote")),
     Command("train", "Trains a model and writes a checkpoint.", _trained),

@@ -12,12 +12,12 @@ from typing import TextIO
 
 from rgat_bench import __version__
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS, has_passed
+from rgat_bench.cli.help import add_help
 from rgat_bench.errors import InputError, RunError, explained
 from rgat_bench.host.limits import require_supported_system
 from rgat_bench.records.progress import log
 from rgat_bench.runtime.flags import Parser
 
-_PROGRAM = "rgat-bench"
 _SUCCESS = 0
 _FAILED = 1
 _BAD_INPUT = 2
@@ -41,18 +41,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> tuple[str, bool]:
+    command = RUN
     if arguments and not arguments[0].startswith("-"):
-        name = arguments.pop(0)
-        if not (command := SUBCOMMANDS.get(name)):
+        if (name := arguments.pop(0)) not in SUBCOMMANDS:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(SUBCOMMANDS)}")
-        parser = Parser(f"{_PROGRAM} {name}", command.settings, command.about)
-    else:
-        command = RUN
-        listing = "".join(f"\n  {name:<12}{other.about}" for name, other in SUBCOMMANDS.items())
-        parser = Parser(_PROGRAM, RUN.settings, RUN.about, f"commands, each with --help:{listing}")
+        command = SUBCOMMANDS[name]
+    parser = Parser(command.program, command.settings)
+    add_help(parser, command)
+    if command is RUN:
         parser.add_argument("--version", action="version", version=__version__)
     if not (passes_debug := "debug" in command.settings.options()):
-        parser.add_argument("--debug", action="store_true", help="show tracebacks")
+        parser.add_argument("--debug", action="store_true")
     options = parser.options(arguments)
     sys.path.append(str(Path.cwd()))  # `serve` imports `module:factory` in this process
     from rgat_bench.cli.display import showing_progress  # --help does not need rich

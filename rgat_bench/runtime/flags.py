@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -15,31 +15,31 @@ from rgat_bench.errors import InputError
 from rgat_bench.options.settings import (
     Settings,
     as_typed,
-    choices_of,
     flag,
     has_flag,
     is_operand,
     may_stand_alone,
 )
 
+Sections = dict[str, dict[str, FieldInfo]]
 _TAKE_FLAGS = ("--base", "--new")
+_HELP = {"-h", "--help", "--help-all"}
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, program: str, settings: type[Settings], about: str, more: str = "") -> None:
-        operands = [name.upper() for name, field in settings.options().items() if is_operand(field)]
+    """Only reads flags. The command line adds the help."""
+
+    def __init__(self, program: str, settings: type[Settings]) -> None:
         super().__init__(
             program,
-            usage=" ".join(["%(prog)s", *operands, "[flags]"]),
-            description=about,
-            epilog=more,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=False,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # an abbreviation would stop working when a flag is added
         )
         self._settings = settings
         self._added: dict[str, FieldInfo] = {}
-        self._headings: dict[str, Any] = {"": self}
+        self.sections: Sections = {}
+        """Holds the flags by heading. A backend's own are under its name, once it is named."""
         for heading, fields in _by_heading(settings):
             self._add(heading, fields)
 
@@ -61,17 +61,16 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
     def _add(self, heading: str, fields: dict[str, FieldInfo]) -> None:
-        if heading not in self._headings:
-            self._headings[heading] = self.add_argument_group(heading)
         for name, field in fields.items():
             if name in self._added or not has_flag(field):
                 continue
             self._added[name] = field
+            self.sections.setdefault(heading, {})[name] = field
             if is_operand(field):
                 count = "*" if get_origin(field.annotation) is tuple else "?"
-                self._headings[heading].add_argument(name, nargs=count, **_describe(name, field))
+                self.add_argument(name, nargs=count)
             else:
-                self._headings[heading].add_argument(flag(name), **_describe(name, field))
+                self.add_argument(flag(name), **_how_to_read(field))
 
     def _add_backend_flags(self, arguments: list[str]) -> None:
         """Imports a backend only for an unknown flag or for its own help, since that is slow."""
@@ -80,14 +79,14 @@ class Parser(argparse.ArgumentParser):
         named = lists[-1].split(",") if lists else []
         flags = {word for word in words if word.startswith("--") or word == "-h"}
         unknown = flags - {"--debug", "--version", *map(flag, self._added)}
-        if not (unknown if named else unknown - {"-h", "--help"}):
+        if not (unknown if named else unknown - _HELP):
             return
         from rgat_bench.backends.declarations import Declaration, built_in_options
 
         sys.path.append(str(Path.cwd()))  # for module:factory, as in the run's own process
         for name in named:
-            self._add(name.replace("%", "%%"), Declaration.of(name).option_fields)
-        if unknown - {"-h", "--help", *map(flag, self._added)}:
+            self._add(name, Declaration.of(name).option_fields)
+        if unknown - {*_HELP, *map(flag, self._added)}:
             for name, fields in built_in_options().items():  # the engine says whose they are
                 self._add(name, fields)
 
@@ -119,24 +118,7 @@ def _by_heading(settings: type[Settings]) -> Iterator[tuple[str, dict[str, Field
         yield from _by_heading(group)
 
 
-def _describe(name: str, field: FieldInfo) -> dict[str, Any]:
-    text = (field.description or "").replace("%", "%%")
+def _how_to_read(field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
-        action = argparse.BooleanOptionalAction if field.default is True else "store_true"
-        return {"action": action, "help": text}
-    if may_stand_alone(field):
-        return {"help": text, "nargs": "?", "const": True, "metavar": "NAME"}
-    if field.is_required():
-        text += " (required)"
-    elif field.default is not None:
-        text += f" (default: {as_typed(field.get_default(call_default_factory=True))})"
-    if (choices := choices_of(field)) and _takes_a_number(field.annotation):
-        choices.append("N")
-    return {
-        "help": text,
-        "metavar": "|".join(dict.fromkeys(choices)) or name.rpartition("_")[2].upper(),
-    }
-
-
-def _takes_a_number(kind: object) -> bool:
-    return kind is int or any(map(_takes_a_number, get_args(kind)))
+        return {"action": argparse.BooleanOptionalAction if field.default is True else "store_true"}
+    return {"nargs": "?", "const": True} if may_stand_alone(field) else {}

@@ -132,7 +132,7 @@ def _options(name: str, given: str | Mapping[str, Any], backend: object) -> dict
         return dict(given)
     common = ["--backend", backend] if given and isinstance(backend, str) else []  # for its flags
     try:
-        return Parser("rgat-bench", RunSettings, "").options([*common, *shlex.split(given)])
+        return Parser("rgat-bench", RunSettings).options([*common, *shlex.split(given)])
     except (ValueError, InputError) as error:
         raise InputError(f"in --{name}: {error}") from error
 

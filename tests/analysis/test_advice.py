@@ -32,7 +32,7 @@ def advise(monkeypatch):
         commands = [check.detail for check in checks if check.name != CHANGE_FIRST]
         for _, *words in map(shlex.split, commands):
             command = RUN if words[0].startswith("-") else SUBCOMMANDS[words.pop(0)]
-            command.settings.of(Parser("", command.settings, "").options(words))
+            command.settings.of(Parser("", command.settings).options(words))
         return [check.detail for check in checks if check.name == CHANGE_FIRST], commands
 
     return advise

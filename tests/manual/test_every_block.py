@@ -73,7 +73,7 @@ def test_what_is_not_run_is_still_in_the_docs_and_has_real_flags_and_extras():
     for program, *arguments in left_out:
         if program == "rgat-bench":
             command = RUN if arguments[0][0] == "-" else SUBCOMMANDS[arguments.pop(0)]
-            Parser(program, command.settings, command.about).options(arguments)
+            Parser(program, command.settings).options(arguments)
         for extras in re.findall(r"^\.\[(.*)\]$", arguments[-1]):
             for extra in extras.split(","):
                 assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
