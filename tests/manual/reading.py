@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from string import Template
 from typing import NamedTuple
 
@@ -28,9 +29,32 @@ def first_block(page, language):
 
 def commands_of(script, variables):
     """Yields each command's words. Assignments go into `variables`, which outlive the block."""
-    for line in script.replace("\\\n", " ").splitlines():
-        words = shlex.split(Template(line).substitute(variables), comments=True)
+    for words in _split(script.replace("\\\n", " "), variables):
         if len(words) == 1 and "=" in words[0]:
             variables.update([words[0].split("=", 1)])
         elif words:
             yield words
+
+
+def _split(script, variables):
+    """A command goes on over further lines while one of its quotes is open."""
+    command = ""
+    for line in script.splitlines(keepends=True):
+        command += line
+        with suppress(ValueError):
+            words = shlex.split(Template(command).substitute(variables), comments=True)
+            command = ""
+        if not command:
+            yield words
+    assert not command, f"a shell cannot read {command}"
+
+
+def shows(shown, printed):
+    """Says whether each line was printed, in order. Numbers may differ, and `...` skips lines."""
+
+    def outline(text):
+        lines = (re.sub(r"-?\d[\d,.]*(e[-+]\d+)?", "0", line).split() for line in text.splitlines())
+        return (words for words in lines if words not in ([], ["..."]))
+
+    rest = outline(printed)
+    return all(line in rest for line in outline(shown))

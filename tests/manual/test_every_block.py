@@ -11,7 +11,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from rgat_bench.cli.commands import RUN, SUBCOMMANDS
 from rgat_bench.cli.main import main
 from rgat_bench.runtime.flags import Parser
 from tests.manual import workspace
-from tests.manual.reading import PAGES, blocks_of, commands_of
+from tests.manual.reading import PAGES, blocks_of, commands_of, shows
 from tests.support import PROGRAM, ROOT, wait_until
 
 NOT_RUN = {
@@ -50,6 +51,8 @@ SHORTENED = {
 }
 """The first pattern that matches a command's arguments adds these flags after them."""
 LANGUAGES = "sh", "python", "json", "text", "mermaid"
+WITH_OUTPUT = "first-model", "why-not-fused", "time", "changing-graphs"
+"""On these pages, a text block has what the block before it prints."""
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
 REFERENCE = [*PROGRAM, "--dataset=igbh-dgl-small", "--dataset-path=graph", "--random-weights"]
 VARIABLES = {"REFERENCE": shlex.join(REFERENCE)}  # our own program takes the reference's flags
@@ -80,16 +83,20 @@ def test_what_is_not_run_is_still_in_the_docs_and_has_real_flags_and_extras():
 
 
 class Reader:
-    """Follows one page. A server that it starts runs until the page ends."""
+    """Follows one page. A server that it starts runs until the next one, or the page's end."""
 
-    def __init__(self, page, stack):
+    def __init__(self, page, stack, capture):
         self.variables, self.names = dict(VARIABLES), workspace.names_for(page)
         self.stack = stack
+        self.capture = capture
+        self.shows_output = Path(page).stem in WITH_OUTPUT
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
 
     def text(self, text):
-        """Is output or a diagram."""
+        if self.shows_output:
+            printed = self.capture.readouterr().out
+            assert shows(text, printed), printed
 
     def mermaid(self, text):
         assert text.split()[0] in ("flowchart", "sequenceDiagram")
@@ -110,13 +117,16 @@ class Reader:
                 continue
             print("$", shlex.join(words))
             match words:
-                case ["rgat-bench", "serve", *flags]:
+                case ["rgat-bench", "serve", *flags] if "--warm-up-only" not in flags:
                     self._serve(flags)
                 case ["rgat-bench", *arguments] | ["python", "main.py", *arguments]:
                     self._call(arguments)
                 case ["curl", *arguments]:
                     command = ["curl", "--fail", "--noproxy", "*", *arguments]
-                    assert json.loads(subprocess.check_output(command))["outputs"]
+                    print(answer := subprocess.check_output(command, text=True))
+                    assert json.loads(answer)
+                case ["head" | "cat" | "ls", *_]:
+                    print(subprocess.check_output(words, text=True))
                 case _:
                     pytest.fail(f"nothing runs `{shlex.join(words)}`, and NOT_RUN gives no reason")
 
@@ -127,14 +137,20 @@ class Reader:
         assert status == 0 or (status == 3 and re.match(JUDGED_BY_SPEED, line)), line
 
     def _serve(self, flags):
+        self.stack.close()
         server = subprocess.Popen([*PROGRAM, "serve", *flags, "--port", str(self.port)])
         self.stack.enter_context(server)
         self.stack.callback(server.terminate)
 
         def is_ready():
             assert server.poll() is None
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+            with (
+                suppress(ConnectionError),
+                closing(HTTPConnection("127.0.0.1", self.port)) as probe,
+            ):
+                probe.request("GET", "/v2/health/ready")
+                return probe.getresponse().status == 200
+            return False
 
         wait_until(is_ready)
 
@@ -147,7 +163,7 @@ def files(small, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)])
-def test_a_reader_can_follow_the_page(page, files, request, monkeypatch):
+def test_a_reader_can_follow_the_page(page, files, request, monkeypatch, capfd):
     shutil.copytree(files, Path(), dirs_exist_ok=True)
     for build in (Path(), Path("old")):
         build.mkdir(exist_ok=True)
@@ -157,12 +173,12 @@ def test_a_reader_can_follow_the_page(page, files, request, monkeypatch):
     monkeypatch.setenv("RGAT_BENCH_SHM", "shared")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
     monkeypatch.setattr("rgat_bench.tools.forecast.EFFORT", Effort(5000, 5000, 32, 1 << 25, 0.01))
     with ExitStack() as stack:
-        reader = Reader(page, stack)
+        reader = Reader(page, stack, capfd)
         for language, text in blocks_of(page):
             assert language in LANGUAGES, "a block must name its language"
             getattr(reader, language)(text)
-    for name in ("mine", "pieces", "my_models", "my_package", "my_package.models"):
+    for name in ("mine", "pieces", "shop", "films", "my_models", "my_package", "my_package.models"):
         sys.modules.pop(name, None)
