@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -55,7 +56,10 @@ WITH_OUTPUT = "first-model", "why-not-fused", "time", "changing-graphs"
 """On these pages, a text block has what the block before it prints."""
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
 REFERENCE = [*PROGRAM, "--dataset=igbh-dgl-small", "--dataset-path=graph", "--random-weights"]
-VARIABLES = {"REFERENCE": shlex.join(REFERENCE)}  # our own program takes the reference's flags
+VARIABLES = {
+    "REFERENCE": shlex.join(REFERENCE),  # our own program takes the reference's flags
+    "PID": "SERVER",
+}
 
 
 def is_not_run(words):
@@ -88,6 +92,7 @@ class Reader:
     def __init__(self, page, stack, capture):
         self.variables, self.names = dict(VARIABLES), workspace.names_for(page)
         self.stack = stack
+        self.server = None
         self.capture = capture
         self.shows_output = Path(page).stem in WITH_OUTPUT
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -125,6 +130,9 @@ class Reader:
                     command = ["curl", "--fail", "--noproxy", "*", *arguments]
                     print(answer := subprocess.check_output(command, text=True))
                     assert json.loads(answer)
+                case ["kill", "-HUP", "SERVER"]:
+                    self.server.send_signal(signal.SIGHUP)
+                    wait_until(lambda: 'reloads_total{outcome="done"} 1' in self._page("/metrics"))
                 case ["head" | "cat" | "ls", *_]:
                     print(subprocess.check_output(words, text=True))
                 case _:
@@ -138,21 +146,19 @@ class Reader:
 
     def _serve(self, flags):
         self.stack.close()
-        server = subprocess.Popen([*PROGRAM, "serve", *flags, "--port", str(self.port)])
-        self.stack.enter_context(server)
-        self.stack.callback(server.terminate)
+        self.server = subprocess.Popen([*PROGRAM, "serve", *flags, "--port", str(self.port)])
+        self.stack.enter_context(self.server)
+        self.stack.callback(self.server.terminate)
+        wait_until(lambda: self._page("/v2/health/ready"))
 
-        def is_ready():
-            assert server.poll() is None
-            with (
-                suppress(ConnectionError),
-                closing(HTTPConnection("127.0.0.1", self.port)) as probe,
-            ):
-                probe.request("GET", "/v2/health/ready")
-                return probe.getresponse().status == 200
-            return False
-
-        wait_until(is_ready)
+    def _page(self, path):
+        """Is empty unless the server answers with 200."""
+        assert self.server.poll() is None
+        with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", self.port)) as client:
+            client.request("GET", path)
+            if (answer := client.getresponse()).status == 200:
+                return answer.read().decode()
+        return ""
 
 
 @pytest.fixture(scope="module")
