@@ -29,6 +29,8 @@ from tests.support import PROGRAM, ROOT, wait_until
 NOT_RUN = {
     r"pip install \.$": "the quick start's own test runs it",
     r"pip install '\.\[": "tests reach no index; the extras' names are checked",
+    r"make test$": "it runs these tests",
+    r".*--device cuda --dtype fp16$": "it needs a GPU, where `make gpu` makes such runs",
     r"conda env create": "`make test-dgl` makes this environment",
     r"rgat-bench download": "tests reach only loopback, where test_download.py has its servers",
     r"rgat-bench split": "it needs IGBH-full's papers, as test_split.py gives it",
@@ -55,6 +57,7 @@ LANGUAGES = "sh", "python", "json", "text", "mermaid"
 WITH_OUTPUT = "first-model", "why-not-fused", "time", "changing-graphs"
 """On these pages, a text block has what the block before it prints."""
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
+CHECK_OF_A_REHEARSAL = "check output/submission"
 REFERENCE = [*PROGRAM, "--dataset=igbh-dgl-small", "--dataset-path=graph", "--random-weights"]
 VARIABLES = {
     "REFERENCE": shlex.join(REFERENCE),  # our own program takes the reference's flags
@@ -142,6 +145,9 @@ class Reader:
         line = shlex.join(arguments)
         more = next((flags for start, flags in SHORTENED.items() if re.match(start, line)), "")
         status = main([*arguments, *more.split()])
+        if line == CHECK_OF_A_REHEARSAL:
+            assert status == 3
+            return
         assert status == 0 or (status == 3 and re.match(JUDGED_BY_SPEED, line)), line
 
     def _serve(self, flags):
