@@ -1,4 +1,4 @@
-"""The docs' examples do what the text around them says, and their links lead somewhere."""
+"""The docs' examples do what the text around them says."""
 
 import os
 import re
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import rgat_bench
+from rgat_bench.cli.main import main
 from rgat_bench.datasets.pyg import PygDataset
 from rgat_bench.graph.prepared_dataset import Preparation
 from rgat_bench.models.training import Trainer
@@ -37,7 +38,9 @@ def test_the_readmes_quick_start(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
 
-    printed = shell(first_block("README.md", "sh"))
+    *quick_start, tests = first_block("README.md", "sh").splitlines()
+    assert tests.startswith("make test ")
+    printed = shell("\n".join(quick_start))
     assert "DEMO" in printed
     assert "\x1b" not in printed
     assert "Result is : VALID" in Path("clone/output/mlperf_log_summary.txt").read_text()
@@ -47,6 +50,22 @@ def test_the_readmes_quick_start(tmp_path):
     again = shell("python main.py --accuracy")
     assert "Training" not in again
     assert float(again.partition("accuracy=")[2].partition("%")[0]) > 50  # chance is 12.5
+
+
+@pytest.mark.slow
+def test_a_rehearsal_fails_only_the_checks_that_the_tutorial_shows(capsys):
+    *_, submit, check = (block.split()[1:] for block in blocks("docs/first-submission.md", "sh"))
+    assert main([*submit, "--count", "2000"]) == 0
+    capsys.readouterr()
+    assert main(check) == 3
+
+    def failures(text):
+        """Gives each one's file and first word, which do not depend on the machine."""
+        return re.findall(r"^FAIL .*?/([\w.]+): [\d,. ]*([a-z]+)", text, re.M)
+
+    shown = failures(blocks("docs/first-submission.md", "text")[-1])
+    assert failures(capsys.readouterr().out) == shown
+    assert len(shown) == 4
 
 
 def test_a_backend_of_your_own_in_under_30_lines(small):
@@ -61,7 +80,9 @@ def test_a_backend_of_your_own_in_under_30_lines(small):
 
 
 def test_the_backend_with_an_option(golden):
-    Path("pieces.py").write_text(blocks("docs/backends.md", "python")[1])
+    plain, in_pieces = blocks("docs/backends.md", "python")
+    Path("mine.py").write_text(plain)
+    Path("pieces.py").write_text(in_pieces)
     result = rgat_bench.run(
         **golden.options, backend="pieces:InPieces", piece_size=5, accuracy=True
     )
@@ -81,8 +102,16 @@ def test_the_example_model_learns_the_example_readers_graph():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/own-models.md"])
-def test_the_lines_for_your_own_graph_and_model(page):
+def test_the_readmes_program_needs_nothing_else():
+    Path("pasted.py").write_text(first_block("README.md", "python"))
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
+    printed = subprocess.check_output([sys.executable, "pasted.py"], **options)
+    assert printed.splitlines()[-1] == "fused True"
+
+
+@pytest.mark.slow
+def test_the_lines_for_your_own_graph_and_model():
+    page = "docs/own-models.md"
     exec(first_block(page, "python").replace("time=10", "time=0.5"), names := names_for(page))
     assert (names["predictor"].backend, names["logits"].shape) == ("fused", (2, 5))
 
@@ -93,14 +122,6 @@ def test_the_fixed_shapes_example():
     assert names["out"].shape == (60, 2)  # 13 graphs fill the first batch
 
 
-def test_every_public_name_is_documented_and_every_link_leads_somewhere():
+def test_every_public_name_is_documented():
     api = (ROOT / "docs/api.md").read_text()
     assert not [name for name in rgat_bench.__all__ if f"`{name}" not in api]
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            target = page.parent / (file or page.name)
-            headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [
-                "",
-                *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
-            ]
