@@ -12,7 +12,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba,$(shell command -v $(name))
 LOWEST = $(filter-out torch==% ray==% setuptools==%,\
 	$(shell grep -oE '"[a-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '='))
 
-.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu test-arm lint docs gpu gpu-test gpu-graph gpu-accuracy
+.PHONY: run test test-kernels test-slow test-all test-dgl test-lowest test-ipu test-pyg-lib test-arm lint docs gpu gpu-test gpu-graph gpu-accuracy
 
 run: $(READY)
 	$(PY) main.py --scenario Offline
@@ -33,7 +33,7 @@ test-kernels: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m slow
 
-test-all: test test-slow test-dgl test-lowest test-ipu
+test-all: test test-slow test-dgl test-lowest test-ipu test-pyg-lib
 
 test-dgl: .envs/dgl/ready
 	.envs/dgl/bin/python -c "import dgl.graphbolt, torch_sparse"
@@ -51,6 +51,9 @@ test-lowest: .envs/lowest/ready
 
 test-ipu: $(READY) .envs/ipu/ready
 	IPU_TEST_PYTHON=$(CURDIR)/.envs/ipu/bin/python $(PY) -m pytest tests/backends/test_fixed.py -k ipu
+
+test-pyg-lib: $(READY) .envs/pyg-lib/ready
+	$(ALONGSIDE) PYG_LIB_PYTHON=$(CURDIR)/.envs/pyg-lib/bin/python $(PY) -m pytest tests/times/test_loader.py
 
 # Needs Debian's qemu-user and mmdebstrap. The emulated CPU has every instruction that we use.
 ARM = $(CURDIR)/.envs/arm
@@ -107,5 +110,9 @@ $(READY): requirements-dev.txt pyproject.toml
 	touch $@
 
 .envs/ipu/ready: tests/ipu/environment.yml
+	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
+	touch $@
+
+.envs/pyg-lib/ready: tests/times/environment.yml
 	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/$(@D) --file $<
 	touch $@

@@ -51,3 +51,16 @@ def test_a_recommender_gets_pygs_recall_and_its_own_top_ten_in_a_file_and_a_serv
     differences = list(map(float, re.findall(r"plain PyG's by (\S+)", printed)))
     assert len(differences) == 2
     assert max(differences) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_late_hours_of_tennis_get_plain_pygs_score_without_their_future(shared):
+    file = shared / "data" / "tennis" / "twitter_tennis_rg17.json"
+    command = [sys.executable, ROOT / "examples" / "tennis_in_time.py", file]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    theirs = float(re.search(r"the RMSE is (\S+)", printed)[1])
+    assert theirs < float(re.search(r"last hour gives (\S+)", printed)[1])
+    assert float(re.search(r"rmse=([\d.]+)", printed)[1]) == pytest.approx(theirs, abs=1e-5)
+    in_time, with_the_future = map(float, re.findall(r"plain PyG's by (\S+)", printed))
+    assert in_time < 1e-4
+    assert with_the_future > 0.1

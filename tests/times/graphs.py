@@ -60,6 +60,22 @@ class Centred(nn.Module):
         return self.layers(x - x.mean(0), edge_index)
 
 
+class AsRelBenchWrites(nn.Module):
+    def __init__(self, data):
+        super().__init__()
+        self.encoders = nn.ModuleDict({t: nn.Linear(x.shape[1], 8) for t, x in data.x_dict.items()})
+        self.ages, self.shallow = nn.Linear(1, 8), nn.Embedding(NODES, 8)
+        self.gnn = pyg.to_hetero(pyg.GraphSAGE(8, 8, 2, 3), data.metadata())
+
+    def forward(self, batch, entity_table):
+        seed_time = batch[entity_table].seed_time
+        x = {name: self.encoders[name](rows) for name, rows in batch.x_dict.items()}
+        for name, when in batch.when_dict.items():
+            x[name] = x[name] + self.ages((seed_time[batch.batch_dict[name]] - when)[:, None] / 10)
+        x["user"] = x["user"] + self.shallow(batch["user"].n_id)
+        return self.gnn(x, batch.edge_index_dict)[entity_table][: batch[entity_table].batch_size]
+
+
 MODULES = {
     "sage": lambda: pyg.GraphSAGE(6, 8, 2, 3),
     "gcn": lambda: pyg.GCN(6, 8, 2, 3),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
-from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
@@ -18,6 +17,7 @@ from tests.times.graphs import (
     LAST_TIME,
     MODULES,
     NODES,
+    AsRelBenchWrites,
     as_it_stood,
     assert_close,
     case,
@@ -263,22 +263,6 @@ def test_links_have_the_neighbours_and_the_candidates_of_their_time(on):
         own[known[sources == user]] = -torch.inf
         assert_close(scores[user], own.topk(4).values)
         assert targets[user].tolist() == present["item"][own.topk(4).indices].tolist()
-
-
-class AsRelBenchWrites(nn.Module):
-    def __init__(self, data):
-        super().__init__()
-        self.encoders = nn.ModuleDict({t: nn.Linear(x.shape[1], 8) for t, x in data.x_dict.items()})
-        self.ages, self.shallow = nn.Linear(1, 8), nn.Embedding(NODES, 8)
-        self.gnn = pyg.to_hetero(pyg.GraphSAGE(8, 8, 2, 3), data.metadata())
-
-    def forward(self, batch, entity_table):
-        seed_time = batch[entity_table].seed_time
-        x = {name: self.encoders[name](rows) for name, rows in batch.x_dict.items()}
-        for name, when in batch.when_dict.items():
-            x[name] = x[name] + self.ages((seed_time[batch.batch_dict[name]] - when)[:, None] / 10)
-        x["user"] = x["user"] + self.shallow(batch["user"].n_id)
-        return self.gnn(x, batch.edge_index_dict)[entity_table][: batch[entity_table].batch_size]
 
 
 @pytest.mark.parametrize("fanouts", [None, [3, 12]])
