@@ -34,7 +34,7 @@ USAGES = {
     ),
     "serve": Usage(
         (f"{_OWN} --port 8000",),
-        usual=f"{_INPUTS} host port name max_batchsize id_attribute layer link device dtype",
+        usual=f"{_INPUTS} host port name state max_batchsize id_attribute layer link device dtype",
         unused="nodes recommend response_thread",
     ),
     "accuracy": Usage(

@@ -33,8 +33,10 @@ class NewPartsReader:
         self._names = own_ids.named_types
         self._attributes = dict(model.attributes)
         """Has an array of the form of each attribute that a request may give."""
-        for owner in sorted(clock.owners, key=str) if (clock := dataset.clock) else ():
-            self._attributes.setdefault(Attribute(owner, clock.attribute), np.empty(0, clock.dtype))
+        if clock := dataset.clock:
+            for owner in sorted(clock.owners, key=str):
+                key = Attribute(owner, clock.attribute)
+                self._attributes.setdefault(key, np.empty(0, clock.dtype))
         relations = dataset.schema.relations
         is_typed = len(dataset.node_counts) > 1
 

@@ -143,5 +143,6 @@ def test_the_log_has_times_refusals_and_reloads_as_json_and_probes_need_no_torch
     assert (refusal["event"], refusal["status"], refusal["path"]) == ("refusal", 400, INFER)
     assert datetime.fromisoformat(refusal["time"]).tzinfo
     assert process.returncode == 0
-    check = "import sys, rgat_bench.tools.serve, rgat_bench.serving.operating; exit('torch' in sys.modules)"
+    imports = "import sys, rgat_bench.tools.serve, rgat_bench.serving.operating"
+    check = f"{imports}; exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], env=environment, check=True)

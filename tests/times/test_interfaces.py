@@ -45,7 +45,8 @@ def table_in(text):
     [
         "id,time,label\n3,2024-01-02,1\n7,2024-01-03T10:00,0\n",
         "3,2024-01-02,1\n7,2024-01-03 10:00,0",
-        '\ufeffChurn;Date;Customer ID\r\n1;2024-01-02;3\r\n\r\n0; 2024-01-03T12:00+02:00;"7"\r\n;;\r\n',
+        "\ufeffChurn;Date;Customer ID\r\n1;2024-01-02;3\r\n\r\n"
+        '0; 2024-01-03T12:00+02:00;"7"\r\n;;\r\n',
         ",timestamp,node,y\n0,2024-01-02 00:00:00,3,1\n1,2024-01-03 10:00:00,7,0\n",
     ],
     ids=["clean", "no header", "a spreadsheet's", "pandas'"],
@@ -96,8 +97,9 @@ def test_loadgens_samples_are_the_tables_rows():
     assert (score.good, score.total) == ((expected.argmax(1).numpy() == table["churn"]).sum(), 50)
     log = "output/mlperf_log_accuracy.json"
     assert rgat_bench.accuracy(log, dataset=mine["dataset"], nodes="nodes.parquet") == score
+    untimed = mine | {"time_attribute": None, "ignore_edge_attributes": True}
     with pytest.raises(InputError, match="the samples have times"):
-        rgat_bench.run(**mine | {"time_attribute": None}, nodes="nodes.parquet")
+        rgat_bench.run(**untimed, nodes="nodes.parquet")
 
 
 @pytest.mark.slow

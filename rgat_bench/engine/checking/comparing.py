@@ -164,7 +164,7 @@ def _watching(sampler: NeighbourSampler) -> Iterator[list[_Draw]]:
 
     def noted(seeds: np.ndarray, **when: Any) -> Subgraph:
         subgraph = sample(seeds, **when)
-        if when:  # only our own draws are right then, and the same id may come with several times
+        if sampler.graph.clock:  # a draw that was made for the wrong time must not be trusted
             return subgraph
         # These are copies, since the backend may change its own.
         nodes, edges = deepcopy((subgraph.nodes, subgraph.edges))

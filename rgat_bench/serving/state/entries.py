@@ -58,10 +58,9 @@ class Entries:
             rows = _rows(number, _name(relation), *ends, self._are_in_graph(relation, pairs))
             write("REPLACE INTO removals VALUES (?, ?, ?, ?, ?)", rows)
         for relation, edges in change.edges.items():
-            columns = *_ends(own_ids, edges, relation), self._attributes(change, relation)
-            write(
-                "INSERT INTO edges VALUES (?, ?, ?, ?, ?)", _rows(number, _name(relation), *columns)
-            )
+            ends = _ends(own_ids, edges, relation)
+            rows = _rows(number, _name(relation), *ends, self._attributes(change, relation))
+            write("INSERT INTO edges VALUES (?, ?, ?, ?, ?)", rows)
 
     def read(self, first_ids: OwnIds, is_new_graph: bool) -> tuple[Checked, list[NewRows]]:
         """For a new graph, it also notes which of the removed edges that one has."""
@@ -99,9 +98,10 @@ class Entries:
         given = GivenChange(nodes, edges, attributes, removed=removed)
         change = self._shape.additions(given, "", first_ids.node_counts)
         new_rows = []
-        for node_type, (listed, *rows) in self._by_owner("replaced_rows", "type", "id, dtype, row"):
+        replaced = self._by_owner("replaced_rows", "type", "id, dtype, row")
+        for node_type, (listed, dtypes, rows) in replaced:
             numbers = own_ids.of_column(np.array(listed, object), node_type, "the journal")
-            values = self._shape.rows_for(node_type, numbers, _from_bytes(*rows))
+            values = self._shape.rows_for(node_type, numbers, _from_bytes(dtypes, rows))
             new_rows.append(NewRows(node_type, numbers, values))
         return (change, own_ids), new_rows
 
