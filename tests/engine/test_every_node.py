@@ -155,8 +155,8 @@ def test_a_pass_holds_two_layers_of_rows_and_nothing_for_an_edge():
 def test_a_module_that_is_not_taken_over_makes_one_pass_if_that_fits(kind, fits, monkeypatch):
     data = typed_graph() if kind == "typed" else awkward_graph()
     module = typed_sage(data) if kind == "typed" else pyg.EdgeCNN(12, 8, 2, 5).eval()
-    expected, batches, predict = whole_graph_output(module, data), [], PygBackend.predict
-    monkeypatch.setattr(PygBackend, "predict", lambda *a: (batches.append(1), predict(*a))[1])
+    expected, batches, logits = whole_graph_output(module, data), [], PygBackend._logits
+    monkeypatch.setattr(PygBackend, "_logits", lambda *a: (batches.append(1), logits(*a))[1])
     if not fits:
         edges = data.num_edges * whole_pass._BYTES_PER_EDGE  # the graph fits, and its rows do not
         monkeypatch.setattr(whole_pass, "free_memory", iter([edges, edges, *[9] * 99]).__next__)

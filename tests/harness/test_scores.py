@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,9 +80,8 @@ def test_rankings_follow_their_definitions_with_ties_and_missing_labels(seed, ou
     rng = np.random.default_rng(seed)
     truth, logits = rng.choice([0, 1, NAN], (40, outputs)), rng.integers(-3, 4, (40, outputs))
     truth[:2] = [[0], [1]]
-    found = scores_of(
-        Scoring(None, truth.shape[1], "yes or no", "roc-auc", True, truth), np.arange(40), logits
-    )
+    scoring = Scoring(SimpleNamespace(task=None), outputs, "yes or no", "roc-auc", True, truth)
+    found = scores_of(scoring, np.arange(40), logits)
     known = [(t[t >= 0], s[t >= 0]) for t, s in zip(truth.T, logits.T, strict=True)]
     assert found["roc_auc"] == pytest.approx(np.mean([pairwise_auc(*each) for each in known]))
     assert found["average_precision"] == pytest.approx(

@@ -41,7 +41,8 @@ def named_shop():
 def read(file, id_attribute="key"):
     dataset = PygObject(named_shop(), "the graph", Preparation(), Selection("user"))
     own_ids = OwnIds(dataset, id_attribute and {"": id_attribute}, dataset.node_counts)
-    return np.hstack(list(pairs_in(Path(file), Relation(*RATES), own_ids, 2))).tolist()
+    pieces = pairs_in(Path(file), Relation(*RATES), own_ids, 2, reads_times=False)
+    return np.vstack([piece[0] for piece in pieces]).T.tolist()
 
 
 @pytest.mark.parametrize(

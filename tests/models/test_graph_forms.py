@@ -162,14 +162,14 @@ def featureless_first():
 @pytest.fixture
 def reversing_the_types(monkeypatch):
     """Makes the graph that we rebuild differ from the user's."""
-    rebuild = arguments._graph_object
+    rebuild = arguments.graph_object
 
     def reversed_graph(*given):
         data = rebuild(*given)
         data._node_store_dict["user"] = data._node_store_dict.pop("user")
         return data
 
-    monkeypatch.setattr(arguments, "_graph_object", reversed_graph)
+    monkeypatch.setattr(arguments, "graph_object", reversed_graph)
 
 
 @pytest.mark.parametrize("checked_values", [10**7, 4000])
