@@ -20,7 +20,7 @@ from rgat_bench.engine.local_backend import LocalBackend
 from rgat_bench.engine.opened import Opened
 from rgat_bench.engine.process import Process
 from rgat_bench.engine.requests import Job
-from rgat_bench.errors import explained
+from rgat_bench.errors import InputError, explained
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.backlog import Backlog
 from rgat_bench.graph.versions import GraphStore
@@ -30,9 +30,7 @@ from rgat_bench.records.progress import log
 
 _LEAST_REST_SECONDS, _SECONDS_AFTER_A_FAILURE = 0.02, 10.0
 _RESTS_PER_MERGE = 3  # so merging takes at most a quarter of a core
-_MOST_RECENT_BYTES = (
-    4 << 20
-)  # each change copies these, so beyond this its caller waits for a merge
+_MOST_RECENT_BYTES = 4 << 20  # each change copies these; beyond that, it waits for a merge
 
 Checked = tuple[Additions, OwnIds]
 """Has a change that fits the latest graph, and the ids with those of its new nodes."""
@@ -51,10 +49,20 @@ class Changes:
         self._rest = _LEAST_REST_SECONDS
         self._unfinished: Callable[[], None] | None = None
 
-    def require_fit(self, change: Additions) -> None:
+    def require_fit(self, change: Additions, pending: Additions | None = None) -> None:
+        """`pending` will come before the change."""
         self._store.require_fit(change)
-        for model in self._opened.models:
+        models = self._opened.models
+        for model in models:
             model.require_additions(change)
+        if not change.removed:
+            return
+        for relation in self._store.backlog.emptied_by(pending.then(change) if pending else change):
+            if any(model.notices_lack_of(relation) for model in models):
+                raise InputError(
+                    f"the model takes other steps where {relation} has no edges, so the last of "
+                    "them cannot be removed; open it on a graph without them"
+                )
 
     def add(self, process: Process, check: Callable[[OwnIds], Checked]) -> Additions:
         """The check runs alone, so no other change can take the new nodes' numbers."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rgat_bench.errors import InputError
 from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.source import GraphSource
+from rgat_bench.graph.topology import Owner
 from rgat_bench.host.devices import CPU
 from rgat_bench.importing.algebra import UnsupportedError
 from rgat_bench.importing.arguments import Form
@@ -23,6 +24,7 @@ from rgat_bench.importing.locality.finding import Locality, find_localities
 from rgat_bench.importing.parts import Part
 from rgat_bench.importing.plans import Imported, NetworkPlan, Plan, SubgraphPlan, WholeGraphPlan
 from rgat_bench.importing.probes import Probe, agree
+from rgat_bench.importing.subgraphs import SubgraphRunner
 from rgat_bench.importing.tracing import Traced, trace
 from rgat_bench.importing.whole_graph import WholeGraph
 from rgat_bench.network.description import FEATURES, Network, Table
@@ -135,6 +137,8 @@ class _Importer:
             expected = trial.on(part.probe)
             if not subgraphs_agree(trial, part.probe, expected, locality.depth):
                 locality = Locality("its output on a subgraph differs from that on a larger graph")
+        if not (locality.obstacle or is_sampled) and (part_lacked := _lacked_early(trial, source)):
+            locality = Locality(f"it takes other steps at a time when {part_lacked} was empty")
         try:
             network = self._network(trial, fit.outputs, source)
         except (UnsupportedError, MalformedNetworkError) as error:
@@ -234,6 +238,19 @@ def _remembers(fit: Fit) -> bool:
     used = fit.caller.converted()
     used.on(probe.backwards())
     return not agree(used.on(probe), expected)
+
+
+def _lacked_early(caller: Caller, source: GraphSource) -> Owner | None:
+    """Finds a type or a relation that was once empty, if the module notices that."""
+    if not (clock := source.clock):
+        return None
+    relations = (r for r in source.schema.relations if clock.owners & {r, r.source, r.target})
+    timed_types = (name for name in source.node_counts if name in clock.owners)
+    runner = SubgraphRunner.of(caller)
+    parts: list[Owner] = [*relations, *timed_types]
+    return next(
+        (p for p in parts if p != caller.seed_type and runner.notices_lack_of(p, source)), None
+    )
 
 
 def _require_samplable(

@@ -15,7 +15,7 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.source import GraphSource
-from rgat_bench.graph.topology import Attribute, Graph, Relation
+from rgat_bench.graph.topology import Attribute, Graph, Owner, Relation
 from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.host.devices import CPU
 from rgat_bench.importing.calling import Caller, ModuleError, TooLargeError
@@ -178,6 +178,12 @@ class SubgraphPlan(Plan):
 
     def reads_whole_tables(self) -> bool:
         return self.reads_exact_rows or not all(key.is_of_edges for key in self.attributes)
+
+    def notices_lack_of(self, relation: Relation) -> bool:
+        if not self.is_local:
+            return False  # such a module sees each subgraph as it is
+        runner = SubgraphRunner.of(_with_filled(self.caller.converted(), {relation}))
+        return runner.notices_lack_of(relation, self._graph_now())
 
     def on_grown(self, version: GraphVersion) -> "SubgraphPlan":
         plan = copy.copy(self)
@@ -348,7 +354,11 @@ def _unless_fp32(dtype: torch.dtype) -> torch.dtype | None:
 
 def _on_grown(caller: Caller, version: GraphVersion) -> Caller:
     assert version.additions
-    still_empty = caller.form.empty_parts - version.additions.parts
+    return _with_filled(caller, version.additions.parts)
+
+
+def _with_filled(caller: Caller, parts: set[Owner]) -> Caller:
+    still_empty = caller.form.empty_parts - parts
     return caller._replace(form=caller.form._replace(empty_parts=still_empty))
 
 

@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from torch_geometric.nn import GCNConv, MessagePassing
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.topology import Attribute, Relation
-from rgat_bench.importing.calling import Caller
-from rgat_bench.importing.probes import Probe, spread_rows
+from rgat_bench.graph.source import GraphSource
+from rgat_bench.graph.topology import Attribute, Owner, Relation
+from rgat_bench.importing.calling import Caller, ModuleError
+from rgat_bench.importing.probes import Probe, agree, spread_rows
 from rgat_bench.network.edges import edges_for
 from rgat_bench.records.timeline import LAYER_NAMES
 from rgat_bench.sampling.subgraph import Subgraph
 
 SpareEdges = Literal["if it fails", "if few", "always"]
+_PROBE_NODES = 13
 
 
 class _Batch(NamedTuple):
@@ -105,6 +107,16 @@ class SubgraphRunner(NamedTuple):
                 return self._output(given.copied(), subgraph, 0)[places]
             return self._output(self._with_spare_edges(given), subgraph, 1)[places]
         return self._output(given, subgraph, 0)[places]
+
+    @torch.no_grad()
+    def notices_lack_of(self, part: Owner, source: GraphSource) -> bool:
+        """Says whether a local module takes other steps once this type or relation is empty."""
+        relations = (r for r in source.schema.relations if part in (r.source, r.target))
+        lacking = self.caller.probe(source, _PROBE_NODES).without({part, *relations})
+        with suppress(ModuleError):  # then it has no answer of its own
+            own = self.caller.on(lacking)
+            return not agree(self.caller.on(self._with_spare_edges(lacking))[1 : len(own) + 1], own)
+        return False
 
     def _output(self, given: Probe, subgraph: Subgraph | None, offset: int) -> Tensor:
         token = _BATCH.set(_Batch(subgraph, given.edge_index, offset))

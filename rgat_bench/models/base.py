@@ -14,7 +14,14 @@ from rgat_bench.errors import InputError
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import RowReader
 from rgat_bench.graph.source import GraphSource
-from rgat_bench.graph.topology import ONLY_RELATION, ONLY_TYPE, Attribute, Schema, relation_labels
+from rgat_bench.graph.topology import (
+    ONLY_RELATION,
+    ONLY_TYPE,
+    Attribute,
+    Relation,
+    Schema,
+    relation_labels,
+)
 from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.models.seeding import seeded
 from rgat_bench.network.copies import COPY
@@ -174,6 +181,10 @@ class Model(nn.Module, ABC):
     def require_additions(self, additions: Additions) -> None:
         for node_type, rows in additions.rows.items():
             self.require_rows(node_type, rows)
+
+    def notices_lack_of(self, relation: Relation) -> bool:
+        """Says whether its answers would be wrong once that relation had lost its last edge."""
+        return False
 
     def on_grown(self, version: GraphVersion) -> "Model":
         """A model that reads more than its subgraph then reads this version, with its additions."""

@@ -264,6 +264,31 @@ def rarely_tagged(users):
     return data
 
 
+def test_a_module_skips_a_relation_at_a_time_before_its_first_edge():
+    module = SkippingDicts(data := rarely_tagged(100))
+    marks = data.edge_types[1]
+    data[marks].when = torch.tensor([5, 6])
+    early = own_output(module, data.x_dict, data.edge_index_dict | {marks: random_edges(1, 1, 0)})
+    late = own_output(module, data.x_dict, data.edge_index_dict)
+    assert not torch.allclose(early[13], late[13], atol=1e-3)
+    mine = {"dataset": data, "model": module, "node_type": "user", "device": "cpu"}
+    with Predictor(**mine, time_attribute="when") as predictor:
+        found = predictor.predict([13, 13], time=[4, 6])
+        torch.testing.assert_close(found, torch.stack([early[13], late[13]]))
+
+
+def test_the_last_edge_of_a_relation_that_a_module_would_skip_cannot_be_removed():
+    module = SkippingDicts(data := rarely_tagged(100))
+    marks = data.edge_types[1]
+    with Predictor(dataset=data, model=module, node_type="user", device="cpu") as predictor:
+        predictor.add(new_edges={marks: [[3], [20]]})
+        predictor.remove_edges({marks: data[marks].edge_index})
+        with pytest.raises(InputError, match="the last of them cannot be removed"):
+            predictor.remove_edges({marks: [[3], [20]]})
+        left = data.edge_index_dict | {marks: torch.tensor([[3], [20]])}
+        torch.testing.assert_close(predictor.predict(), own_output(module, data.x_dict, left))
+
+
 def test_an_empty_relation_stays_empty_until_a_call_adds_to_it():
     module = SkippingDicts(data := rarely_tagged(30_000))
     expected, edge = own_output(module, data.x_dict, data.edge_index_dict), torch.tensor([[5], [7]])

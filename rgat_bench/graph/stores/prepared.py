@@ -187,7 +187,7 @@ class PreparedStore:
         require_space(
             self.folder, space_for(parts) - resumed_bytes, "preparing the dataset", _REMEDY
         )
-        log.info("Preparing %d parts of the dataset, once, in %s.", len(parts), self.folder)
+        log.info("Preparing the dataset, once, in %s.", self.folder)
 
         done = 0
         total = 1 + sum(part.size + part.scratch for part in parts)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ class _Staged(NamedTuple):
     update: Update
     own_ids: OwnIds
     """Has the ids of this update's new nodes, and of all before it."""
+    changes: Additions | None
+    """Does what this update and those before it in the group do."""
     answer: str
 
 
@@ -111,21 +113,23 @@ class Updater:
         own_ids = earlier[-1].own_ids if earlier else engine.own_ids
         update = self._served.questions.read_update(request, own_ids)
         answer: dict[str, Any] = {"change": (number := self.last_change + len(earlier) + 1)}
+        changes = earlier[-1].changes if earlier else None
         if update.change:
             change, own_ids = update.change
-            engine.changes.require_fit(change)
+            engine.changes.require_fit(change, changes)
+            changes = changes.then(change) if changes else change
             if change.rows:
                 answer["first_new_nodes"] = {
                     name: change.first_counts[name] for name in change.rows
                 }
-        return _Staged(number, request.id, update, own_ids, json.dumps(answer))
+        return _Staged(number, request.id, update, own_ids, changes, json.dumps(answer))
 
     def _commit(self, staged: list[_Staged]) -> None:
         if not staged:
             return
         engine = self._served.engine
-        changes = [each.update.change[0] for each in staged if each.update.change]
-        checked = (reduce(Additions.then, changes), staged[-1].own_ids) if changes else None
+        last = staged[-1]
+        checked = (last.changes, last.own_ids) if last.changes else None
         try:
             if new_rows := staged[0].update.new_rows:
                 engine.update(new_rows, checked, partial(self._record, staged))
