@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rgat_bench.errors import InputError
-from rgat_bench.graph.dates import as_times, counted_in, rounded_down
+from rgat_bench.graph.dates import as_times, counted_in, rounded_down, unit_of
 
 ALWAYS = np.iinfo(np.int64).min
 """Is the moment of a node or an edge that has no time."""
@@ -65,6 +65,7 @@ class Clock:
 
     def in_its_unit(self, times: np.ndarray, where: str) -> np.ndarray:
         if times.dtype.kind != "M":
+            self._require_own_unit(times, where)
             return times
         if not self.unit:
             raise InputError(
@@ -72,6 +73,17 @@ class Clock:
                 "since 1970; give numbers, or --time-unit"
             )
         return counted_in(times, self.unit, not self.is_float)
+
+    def _require_own_unit(self, numbers: np.ndarray, where: str) -> None:
+        """Milliseconds that were taken for seconds would let a seed see everything."""
+        if not (self.unit and numbers.size):
+            return
+        unit = unit_of(numbers.min().item())
+        if unit and unit != self.unit and unit == unit_of(numbers.max().item()):
+            raise InputError(
+                f"{where} seems to count {unit} since 1970, and the graph's {self.attribute} "
+                f"counts {self.unit}; give {self.unit}, or dates"
+            )
 
     def times_of(self, moments: np.ndarray) -> np.ndarray:
         """Returns int64 or float64. `LATEST` becomes the largest finite one."""

@@ -10,7 +10,7 @@ import numpy as np
 from rgat_bench.errors import InputError, quoted, reading
 
 _UNITS = "s", "ms", "us", "ns"
-_PLAUSIBLE_SECONDS = range(10**8, 5 * 10**9)  # from 1973 to 2128
+_EARLIEST_SECOND, _LATEST_SECOND = 10**8, 5 * 10**9  # in 1973 and 2128
 _INTEGER = re.compile(r"[-+]?\d{1,19}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ISO_DATE = re.compile(
@@ -46,8 +46,10 @@ def as_times(given: Any, where: str) -> np.ndarray:
 
 def unit_of(latest: float) -> str | None:
     """Only one unit since 1970 makes a graph's latest time a date of our age."""
-    seconds = (int(latest // 1000**power) for power in range(len(_UNITS)))
-    return next((u for u, s in zip(_UNITS, seconds, strict=True) if s in _PLAUSIBLE_SECONDS), None)
+    for power, unit in enumerate(_UNITS):
+        if _EARLIEST_SECOND <= latest / 1000**power < _LATEST_SECOND:
+            return unit
+    return None
 
 
 def counted_in(dates: np.ndarray, unit: str, is_whole: bool) -> np.ndarray:

@@ -90,6 +90,14 @@ def test_predict_writes_the_time_beside_the_id(suffix, workers):
     assert_close(torch.tensor(np.stack(written["output"])), expected)
 
 
+def test_milliseconds_are_not_taken_for_the_graphs_seconds():
+    mine, _, _ = dated()
+    with Predictor(**mine) as predictor:
+        with pytest.raises(InputError, match=r"seems to count ms .* counts s; give s, or dates"):
+            predictor.predict([3], time=1000 * DAY * FIRST_DAY)
+        assert_close(predictor.predict([3], time=np.inf), predictor.predict([3]))
+
+
 def test_loadgens_samples_are_the_tables_rows():
     mine, table, expected = dated()
     table.to_parquet("nodes.parquet")
