@@ -21,7 +21,12 @@ from rgat_bench.runtime.facts import graph_facts, model_facts
 from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.result import GENERATED_CAUTION, Work
 from rgat_bench.runtime.settings import RunSettings
-from rgat_bench.runtime.systems import ENDPOINT_MODEL, dataset_for_endpoint, open_system
+from rgat_bench.runtime.systems import (
+    ENDPOINT_MODEL,
+    dataset_for_endpoint,
+    open_system,
+    require_replayable,
+)
 from rgat_bench.runtime.work import needed_work
 
 
@@ -33,11 +38,15 @@ def measure_ceilings(
     hide_other_gpus(settings.machine.device)
     device = choose_device(settings.machine.device)
     config = config_for(settings, device, None)
-    if settings.backend.backend == HTTP_BACKEND:
+    dataset = None
+    model = ENDPOINT_MODEL
+    outputs = 0
+    work = {}
+    if settings.backend.replayed:
+        require_replayable(settings)
+    elif settings.backend.backend == HTTP_BACKEND:
         dataset = dataset_for_endpoint(settings)
         outputs = dataset.task.class_count
-        model = ENDPOINT_MODEL
-        work = {}
     else:
         inputs = open_inputs(settings)
         dataset = inputs.dataset
@@ -54,8 +63,8 @@ def measure_ceilings(
     system = describe_system(config.device)
     return ceilings, {
         "system": system,
-        "cautions": [GENERATED_CAUTION] if dataset.generated else [],
-        "graph": graph_facts(dataset, outputs),
+        "cautions": [GENERATED_CAUTION] if dataset and dataset.generated else [],
+        "graph": graph_facts(dataset, outputs) if dataset else None,
         "model": model,
     }
 
@@ -73,7 +82,7 @@ def measure_curve(
     system = open_system(settings.for_engine())
     runner = system.start()
     with closing(system):
-        rules = rules_for(settings, read_confs(settings), system.dataset)
+        rules = rules_for(settings, read_confs(settings), system.sample_count)
         sweep = LoadSweep(runner, rules, bound, seconds)
         points = sweep.points(rates)
         report = system.describe()

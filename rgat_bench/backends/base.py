@@ -10,6 +10,7 @@ import torch
 
 from rgat_bench.backends.capabilities import BackendConfig
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.graph.additions import Additions
 from rgat_bench.graph.features import DTYPES, FeatureTable
 from rgat_bench.graph.links import Wanted
@@ -35,6 +36,8 @@ class Workload(BackendConfig):
     sampler: NeighbourSampler
     features: dict[str, FeatureTable]
     model: Model
+    own_ids: OwnIds | None = None
+    """Only `http` gets these, since an endpoint may know the seeds by them."""
     ranking: Ranking | None = None
     """Ranks rows for a GPU or shard that cannot hold them all. None ranks them by degree."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)

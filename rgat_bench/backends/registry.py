@@ -71,6 +71,11 @@ class BackendSettings(Settings):
     )
     dtype: Dtype = option("fp32", "the number format of the matrix products")
 
+    @property
+    def replayed(self) -> Any:
+        """Returns the file of requests that an endpoint gets in place of a graph's samples."""
+        return self.backend_options().get("requests") if self.backend == HTTP_BACKEND else None
+
     def backend_options(self) -> dict[str, Any]:
         """Returns the options that were given for one backend alone."""
         return self.model_extra or {}

@@ -42,7 +42,7 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     args = result.args
     place = f" at {args['dataset_path']}" if args["dataset_path"] else ""
     data = f"store {args['store']}" if args["store"] else f"{args['dataset']}{place}"
-    yield "Dataset", demo if result.demo else data
+    yield "Dataset", demo if result.demo else result.replayed or data
     if (graph := result.graph) and graph.is_users:
         samples = graph.sample_name or f"{graph.node_type} samples"
         yield "", f"{graph}; {result.sample_count:,} {samples}"

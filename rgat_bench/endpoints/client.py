@@ -1,169 +1,132 @@
-"""Asks an endpoint of the Open Inference Protocol, so that LoadGen can measure and score it."""
+"""Reaches a model at an endpoint of the Open Inference Protocol, so that it can be measured."""
 
 import json
-import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote, urlsplit
 
-import numpy as np
 from pydantic import Field, PositiveFloat
 
 from rgat_bench.endpoints import protocol
-from rgat_bench.endpoints.client_load import ClientLoad
+from rgat_bench.endpoints.client_connections import Address, ConnectionPool, NoReply, Outcome, Reply
 from rgat_bench.errors import InputError, RunError
-from rgat_bench.graph.links import BestTargets, PairScores, Wanted
 from rgat_bench.options.settings import Settings, option
-
-if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse
 
 _OK = 200
 _UNAUTHORISED = 401
 _MAX_QUOTED = 300
+_PORTS = {"http": 80, "https": 443}
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]+)?", re.ASCII | re.IGNORECASE)
 
 
 class HttpOptions(Settings):
     url: str | None = option(None, "the endpoint, such as http://127.0.0.1:8000")
     name: str = option(protocol.DEFAULT_NAME, "the model's name at the endpoint")
+    host_header: str | None = option(
+        None, "the Host header, by which an ingress finds the endpoint (default: that of --url)"
+    )
+    requests: Path | None = option(
+        None, "replay this file's request bodies, one to a line, instead of a graph's samples"
+    )
     connections: Annotated[int, Field(gt=0, le=1024)] = option(64, "the most requests in flight")
     timeout: PositiveFloat = option(30.0, "the seconds to wait for an answer before the run fails")
 
 
-def check_url(given: str | None) -> None:
-    from urllib3.util import parse_url
+class Route:
+    """Says where requests go. It takes the values of `HttpOptions`, and refuses a bad URL."""
 
-    try:
-        url = parse_url(given or "")
-    except ValueError:
-        raise InputError("--url is not a URL") from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise InputError("--backend http needs a --url, such as http://127.0.0.1:8000")
-    if url.auth or url.query:  # results record the URL
-        raise InputError(
-            f"--url takes no password or query; put a token in {protocol.TOKEN_VARIABLE}"
-        )
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        try:
+            url = urlsplit(options["url"] or "")
+            port = url.port
+            own_host = url.netloc if url.netloc.isascii() else url.netloc.encode("idna").decode()
+        except ValueError:
+            raise InputError("--url is not a URL") from None
+        if url.scheme not in _PORTS or not url.hostname:
+            raise InputError("--backend http needs a --url, such as http://127.0.0.1:8000")
+        if "@" in url.netloc or url.query:  # results record the URL
+            raise InputError(
+                f"--url takes no password or query; put a token in {protocol.TOKEN_VARIABLE}"
+            )
+        if not _HOST.fullmatch(own_host):
+            raise InputError("--url is not a URL")
+        self.host: str = own_host if options["host_header"] is None else options["host_header"]
+        if not (named := _HOST.fullmatch(self.host)):
+            raise InputError("--host-header must be a host's name, such as model.example.com")
+        tls_name = (named[1] or named[2]) if url.scheme == "https" else None
+        self.address = Address(url.hostname, _PORTS[url.scheme] if port is None else port, tls_name)
+        prefix = quote(url.path, safe="/%:@!$&'()*+,;=")
+        self.root = prefix.rstrip("/").removesuffix("/v2") + "/v2"
+        self.model = f"{self.root}/models/{quote(options['name'], safe='')}"
 
 
 class EndpointClient:
     """It follows no redirect, uses no proxy, and never tries a request again."""
 
-    def __init__(self, options: Mapping[str, Any], wanted: Wanted | None = None) -> None:
-        """Takes the values of `HttpOptions`, and asks the endpoint for a first answer."""
-        import urllib3
-
-        self._url = options["url"]
-        self._takes_pairs = isinstance(wanted, PairScores)
-        self._other_inputs = _inputs_for(wanted) if isinstance(wanted, BestTargets) else {}
-        self._usual_output = protocol.TARGETS if self._other_inputs else protocol.OUTPUT
-        usual = {
-            "name": protocol.PAIRS if self._takes_pairs else protocol.IDS,
-            "datatype": "INT64",
-            "shape": [-1],
-        }
-        self.concurrency = options["connections"]
-        self._pool = urllib3.connection_from_url(
-            self._url, maxsize=self.concurrency, timeout=options["timeout"], retries=False
-        )
-        self._errors = urllib3.exceptions.HTTPError
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """Takes the values of `HttpOptions`, and asks the endpoint for its metadata."""
+        route = Route(options)
+        self.url: str = options["url"]
+        self.concurrency: int = options["connections"]
         token = protocol.token_from_environment()
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        root = (urllib3.util.parse_url(self._url).path or "").rstrip("/").removesuffix(
-            "/v2"
-        ) + "/v2"
-        self._model_path = f"{root}/models/{quote(options['name'], safe='')}"
-        self._load = ClientLoad(self.concurrency)
-        try:
-            self._server, model = (self._metadata(path) for path in (root, self._model_path))
-            self._wants_binary = protocol.BINARY_EXTENSION in (self._server.get("extensions") or ())
-            # KServe and MLServer list no tensors unless the model's author has described them.
-            self._input = _tensor(model.get("inputs") or [usual], str(usual["name"]), "input")
-            listed = model.get("outputs")
-            self._output_name = (
-                _tensor(listed, self._usual_output, "output")["name"] if listed else None
-            )
-            self._id_type = protocol.DATATYPES[self._input["datatype"]]
-            self._id_shape = (-1, *[1] * (len(self._input["shape"]) - 1))
-            if self._id_type.kind not in "iu":
-                raise InputError(
-                    f"{self._url} takes ids as {self._input['datatype']}, and a run sends the "
-                    "nodes' numbers; serve it without --id-attribute"
-                )
-            first = self.predict(np.zeros((1, 2) if self._takes_pairs else 1, np.int64))
-        except RunError as error:
-            raise InputError(str(error)) from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"{self._url} does not give the protocol's metadata: {error!r}"
-            ) from None
-        self.outputs = first.shape[1] if first.ndim == 2 else None
-        """The width of the endpoint's logits. It is None if the endpoint gives classes."""
+        self._headers = f"Host: {route.host}\r\nUser-Agent: {protocol.OWN_NAME}\r\n"
+        self._headers += f"Authorization: Bearer {token}\r\n" if token else ""
+        self._infer_path = f"{route.model}/infer"
+        self._infer_head = self._head("POST", self._infer_path)
+        self._infer_head += b"Content-Type: application/json\r\nContent-Length: "
+        self.pool = ConnectionPool(route.address, self.concurrency, options["timeout"])
+        with self.preparing():
+            self.server = self._metadata(route.root)
+            self.model = self._metadata(route.model)
 
-    def predict(self, seeds: np.ndarray) -> np.ndarray:
-        ids = (seeds.T if self._takes_pairs else seeds.reshape(self._id_shape)).astype(
-            self._id_type
-        )
-        name = self._output_name
-        body = protocol.write_request(
-            {self._input["name"]: ids} | self._other_inputs, name, self._wants_binary
-        )
-        start = time.monotonic()
-        response = self._send("POST", f"{self._model_path}/infer", body)
-        self._load.add_request(len(seeds), time.monotonic() - start)
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Nothing has been run yet, so a failure is one of the input. It closes the client."""
         try:
-            tensors = protocol.read_response(
-                response.data, response.headers.get(protocol.JSON_LENGTH)
-            )
-            if not name:
-                listed = [{"name": each} for each in tensors]
-                name = _tensor(listed, self._usual_output, "output")["name"]
-            output = tensors[name]
-        except (InputError, KeyError) as error:
-            raise RunError(f"{self._url} gave an answer that cannot be read: {error}") from None
-        if output.dtype.kind != "f" and not self._other_inputs:
-            return output.reshape(-1)
-        return output[:, None] if output.ndim == 1 else output
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RunError):
+                raise InputError(str(error)) from None
+            if isinstance(error, LookupError | TypeError | ValueError | AttributeError):
+                message = f"{self.url} does not give the protocol's metadata: {error!r}"
+                raise InputError(message) from None
+            raise
 
-    def take_client_limit(self) -> str | None:
-        return self._load.take_limit()
+    def message_for(self, body: bytes) -> bytes:
+        """Returns the whole inference request that has this JSON."""
+        return b"%b%d\r\n\r\n%b" % (self._infer_head, len(body), body)
+
+    def ask(self, message: bytes) -> Outcome:
+        """Waits for the outcome. Any thread but the loop's may call this."""
+        outcome = Future[Outcome]()
+        self.pool.submit(iter([(message, outcome.set_result)]))
+        return outcome.result()
+
+    def accepted(self, outcome: Outcome, path: str | None = None) -> Reply:
+        """Raises unless the request, by default one for inference, has succeeded."""
+        if isinstance(outcome, NoReply):
+            raise RunError(f"{self.url} did not answer: {outcome.cause}")
+        if outcome.status != _OK:
+            text = ascii(outcome.body[:_MAX_QUOTED].decode(errors="replace"))
+            hint = f"; set {protocol.TOKEN_VARIABLE}" if outcome.status == _UNAUTHORISED else ""
+            path = path or self._infer_path
+            raise RunError(f"{self.url} answered {path} with {outcome.status}: {text}{hint}")
+        return outcome
 
     def describe(self) -> dict[str, str]:
-        return {"endpoint": f"{self._server.get('name')} {self._server.get('version')}"}
+        return {"endpoint": f"{self.server.get('name')} {self.server.get('version')}"}
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
-    def _metadata(self, path: str) -> Any:
-        return json.loads(self._send("GET", path, protocol.Body(b"", {})).data)
+    def _metadata(self, path: str) -> dict[str, Any]:
+        outcome = self.ask(self._head("GET", path) + b"\r\n")
+        return {**json.loads(self.accepted(outcome, path).body)}
 
-    def _send(self, method: str, path: str, body: protocol.Body) -> "BaseHTTPResponse":
-        headers = self._headers | body.headers
-        try:
-            response = self._pool.urlopen(
-                method, path, body.content or None, headers, redirect=False
-            )
-        except self._errors as error:
-            raise RunError(f"{self._url} did not answer: {error}") from None
-        if response.status != _OK:
-            text = ascii(response.data[:_MAX_QUOTED].decode(errors="replace"))
-            hint = f"; set {protocol.TOKEN_VARIABLE}" if response.status == _UNAUTHORISED else ""
-            raise RunError(f"{self._url} answered {path} with {response.status}: {text}{hint}")
-        return response
-
-
-def _inputs_for(wanted: BestTargets) -> dict[str, np.ndarray]:
-    inputs = {protocol.K: np.array([wanted.k])}
-    if wanted.include_known:
-        inputs[protocol.INCLUDE_KNOWN] = np.array([True])
-    if wanted.candidates is not None:
-        inputs[protocol.CANDIDATES] = wanted.candidates
-    return inputs
-
-
-def _tensor(listed: list[dict[str, Any]], usual: str, what: str) -> dict[str, Any]:
-    named = [tensor for tensor in listed if tensor["name"] == usual] or listed
-    if len(named) != 1:
-        raise InputError(
-            f"the endpoint's model must have one {what}, or one that is called {usual}"
-        )
-    return named[0]
+    def _head(self, method: str, path: str) -> bytes:
+        return f"{method} {path} HTTP/1.1\r\n{self._headers}".encode()

@@ -24,6 +24,8 @@ PAIRS, K, CANDIDATES, INCLUDE_KNOWN = "pairs", "k", "candidates", "include_known
 TIME = "time"
 OUTPUT, TARGETS = "output", "targets"
 DEFAULT_NAME = "model"
+OWN_NAME = "rgat-bench"
+"""Our server gives this as its name."""
 TEXT = "BYTES"
 DATATYPES = {
     "BOOL": np.dtype("?"),
@@ -171,6 +173,11 @@ def _require_known_keys(part: Any) -> None:
         raise InputError("add_reverse is a parameter of the request, and not of a tensor")
     if unknown := given.model_extra.keys() - _IGNORED_PARAMETERS:
         raise InputError(f"there is no parameter {quoted(min(unknown))}")
+
+
+def check_request(body: bytes) -> None:
+    """Lets pass the fields and parameters that only another server may know."""
+    _read(_Request, "inputs", body, None)
 
 
 def read_response(body: bytes, json_length: str | None) -> dict[str, np.ndarray]:

@@ -17,9 +17,7 @@ def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
     """The batch is one call to the backend, however many queries it holds."""
     try:
         ids = np.concatenate([piece.ids for piece in pieces]) if pieces[1:] else pieces[0].ids
-        tags: list[int] = []
-        for piece in pieces:
-            tags += piece.request.tags[piece.start : piece.start + len(piece.ids)]
+        tags = tags_of(pieces)
         BATCH_NUMBER.set(number)
         first = pieces[0].request
         times = None if first.times is None else _times_of(pieces)
@@ -29,6 +27,13 @@ def answer_stream(stream: Stream, number: int, pieces: Sequence[Piece]) -> None:
         stream.receive(Answered(number, ids, tags, output))
     except BaseException as error:
         stream.end(error)
+
+
+def tags_of(pieces: Sequence[Piece]) -> list[int]:
+    tags: list[int] = []
+    for piece in pieces:
+        tags += piece.request.tags[piece.start : piece.start + len(piece.ids)]
+    return tags
 
 
 def answer_callers(number: int, pieces: Sequence[Piece], here: Here = "never") -> None:

@@ -41,6 +41,8 @@ class Engine:
     serves only streams, and counts the thread that waits for those as one of its own.
     """
 
+    has_thread_for_each_batch = True
+
     def __init__(
         self, choices: Choices, is_checked: bool = True, own_ids: OwnIds | None = None
     ) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from rgat_bench.backends.registry import NULL_BACKEND
@@ -17,7 +16,7 @@ from rgat_bench.datasets.link_tasks import link_task, relation_in
 from rgat_bench.datasets.opening import open_in_time, take_listed_nodes
 from rgat_bench.datasets.registry import DataSettings, dataset_at
 from rgat_bench.datasets.selection import SeveralFeaturesError, SeveralTypesError
-from rgat_bench.engine.look_ahead import REMEDY, require_no_look_ahead, unread_times
+from rgat_bench.engine.look_ahead import require_no_look_ahead, require_no_sample_times
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
 from rgat_bench.files.folders import locked_cache
@@ -77,14 +76,6 @@ class Inputs(NamedTuple):
         if self.dataset.task.wanted and isinstance(self.links, Links):
             return self.links.outputs
         return self.model.shape.classes
-
-    def sample_moments(self) -> np.ndarray | None:
-        """Has one for each of the task's samples, if they came with times that count."""
-        clock = self.dataset.clock
-        times = self.dataset.task.times
-        return (
-            clock.asked(times, len(times), "the samples") if clock and times is not None else None
-        )
 
     def with_model(self, model: Model) -> "Inputs":
         """Takes the model for another type, or an encoder."""
@@ -159,10 +150,8 @@ def _with_task(settings: EngineSettings, inputs: Inputs) -> Inputs:
         models = dict.fromkeys([inputs.model, *inputs.encoders])
         for model in models if settings.model.module else ():
             require_no_look_ahead(dataset, model)
-        has_times = dataset.task.times is not None
-        if has_times and (not dataset.task.wanted or unread_times(dataset, models)):
-            raise InputError(f"the samples have times. {REMEDY}")
-    inputs.sample_moments()  # this refuses dates that the graph's times cannot be compared with
+        require_no_sample_times(dataset, models)
+    dataset.sample_moments()  # this refuses dates that the graph's times cannot be compared with
     return inputs
 
 

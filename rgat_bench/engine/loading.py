@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from rgat_bench.backends.base import Workload
-from rgat_bench.backends.registry import BUILT_IN
+from rgat_bench.backends.registry import BUILT_IN, HTTP_BACKEND
 from rgat_bench.backends.stopwatch import Stopwatch
+from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.engine.resolve import Choices
 from rgat_bench.errors import InputError
 from rgat_bench.graph.balancing import PlainView
@@ -76,10 +77,14 @@ def workload_for(
     if given.machine.placement == "training":
         on_task = replace(sampler, seed_type=choices.dataset.task.node_type)
         ranking = partial(times_reached, on_task, choices.dataset.task.train_nodes)
+    own_ids = None
+    if choices.backend_name == HTTP_BACKEND:
+        own_ids = OwnIds(choices.dataset, given.ids.id_attribute, [sampler.seed_type])
     return Workload(
         sampler=sampler,
         features=features,
         model=choices.model.following(store),
+        own_ids=own_ids,
         ranking=ranking,
         stopwatch=stopwatch,
         scratch_folder=given.scratch_folder,

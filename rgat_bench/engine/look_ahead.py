@@ -6,6 +6,7 @@ import numpy as np
 
 from rgat_bench.datasets.registry import NO_TIME
 from rgat_bench.errors import InputError
+from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import Attribute
 from rgat_bench.models.base import Model
@@ -43,6 +44,13 @@ def require_no_look_ahead(source: GraphSource, model: Model) -> None:
             f"the graph has {' and '.join(sorted({key.name for key in times}))}, which the model "
             f"does not read, and {seed_type} {early[0]} would see its future. {REMEDY}"
         )
+
+
+def require_no_sample_times(dataset: Dataset, models: Iterable[Model]) -> None:
+    """Pairs may have times, unless the graph has some too that the models do not read."""
+    has_times = dataset.task.times is not None
+    if has_times and (not dataset.task.wanted or unread_times(dataset, models)):
+        raise InputError(f"the samples have times. {REMEDY}")
 
 
 def _latest_within_reach(

@@ -36,6 +36,13 @@ class Dataset(GraphSource):
         """Of several tasks, this chooses the one that has a class for each of a model's outputs."""
         return self
 
+    def sample_moments(self) -> np.ndarray | None:
+        """Has one for each of the task's samples, if they came with times that count."""
+        times = self.task.times
+        if not self.clock or times is None:
+            return None
+        return self.clock.asked(times, len(times), "the samples")
+
     def has_file(self, file: Path) -> bool:
         """Says whether this file, which exists, is one that the dataset is read from."""
         return False

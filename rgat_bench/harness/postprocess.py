@@ -18,6 +18,15 @@ from rgat_bench.records.progress import log
 CLASS_TYPE = np.dtype("<i8")
 
 
+class Unscored:
+    """Takes the place of `PostProcessIGBH` where the outputs only stand for the answers."""
+
+    no_responses = np.empty(0, CLASS_TYPE)
+
+    def __call__(self, output: Output, seeds: np.ndarray) -> np.ndarray:
+        return np.asarray(output)
+
+
 class PostProcessIGBH:
     def __init__(self, scoring: Scoring, find_cause: FindCause = lambda seeds: None) -> None:
         self.scoring = scoring
@@ -62,3 +71,6 @@ class PostProcessIGBH:
         with writing(text_file):
             text_file.write_text(f"{score}\n{hash_line}\n")
         return score
+
+
+PostProcess = PostProcessIGBH | Unscored

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Barrier, Thread
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.logs import DETAIL_LOG, DetailLog
 from rgat_bench.harness.monitors import BatchTimer, warn_when_stuck
 from rgat_bench.harness.plan import loaded_samples, planned_samples, planned_seconds, query_size
-from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.postprocess import PostProcess, PostProcessIGBH
 from rgat_bench.harness.sut import QSL, SUT
 from rgat_bench.harness.system import System
 from rgat_bench.options.settings import DEFAULT_BATCH_SIZE
@@ -46,18 +46,15 @@ class Runner:
     def __init__(
         self,
         system: System,
-        scoring: Scoring,
-        times: np.ndarray | None = None,
+        qsl: QSL,
+        post_process: PostProcess,
         has_response_thread: bool = False,
         take_client_limit: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`times` has each sample's, in the form that the system takes.
-
-        `take_client_limit` says how a client has held the system back since its last call.
-        """
+        """`take_client_limit` says how a client has held the system back since its last call."""
         self.system = system
-        self.qsl = QSL(scoring.dataset.task.samples, scoring.dataset.task.wanted, times)
-        self.post_process = PostProcessIGBH(scoring, system.find_cause)
+        self.qsl = qsl
+        self.post_process = post_process
         self._take_client_limit = take_client_limit
         self._timer = BatchTimer(system.stopwatch)
         self.first_batches: list[np.ndarray] = []
@@ -67,6 +64,13 @@ class Runner:
         self._warm_up_numbers = itertools.count(-1, -1)  # so that a test's fresh draws are new
         self._response_thread = ThreadPoolExecutor(1, "responding") if has_response_thread else None
         Thread(target=warn_when_stuck, args=[system, self._timer], daemon=True).start()
+
+    @classmethod
+    def for_task(cls, system: System, scoring: Scoring, **options: Any) -> "Runner":
+        """Takes the samples from the task that is scored."""
+        dataset = scoring.dataset
+        qsl = QSL(dataset.task.samples, dataset.task.wanted, dataset.sample_moments())
+        return cls(system, qsl, PostProcessIGBH(scoring, system.find_cause), **options)
 
     def warm_up(self, test: lg.TestSettings) -> WarmUp:
         """Runs warm-up batches outside LoadGen, at the batch size that the test will use."""
@@ -158,9 +162,10 @@ class Runner:
         return DetailLog.read(folder / DETAIL_LOG)
 
     def _time_batches(self, first: int, size: int, batches: int) -> float:
-        """Times `batches` concurrent batches. They meet at the end, so each has its own thread."""
+        """Times `batches` concurrent batches. Threads meet at the end, so none takes two."""
         start = time.perf_counter()
-        meeting = Barrier(batches)
+        meeting = Barrier(batches if self.system.has_thread_for_each_batch else 1)
+        answered: list[int] = []
         indices = np.tile(np.arange(first, first + size) % len(self.qsl), batches)
 
         def classify(batch: Answered) -> None:
@@ -168,9 +173,11 @@ class Runner:
                 self._response_thread.submit(self.post_process, batch.output, batch.ids).result()
             else:
                 self.post_process(batch.output, batch.ids)
+            answered.append(len(batch.ids))
             meeting.wait()
-            with suppress(InvalidStateError):  # another of the batches may have come first
-                done.set_result(None)
+            if sum(answered) == len(indices):
+                with suppress(InvalidStateError):  # another of the batches may have come first
+                    done.set_result(None)
 
         done = Future[None]()
         done.add_done_callback(lambda _: meeting.abort())

@@ -14,7 +14,7 @@ from rgat_bench.engine.requests import Answered, Here, Request, Stream
 from rgat_bench.graph.links import Wanted
 from rgat_bench.harness.loadgen import lg
 from rgat_bench.harness.monitors import BatchTimer
-from rgat_bench.harness.postprocess import PostProcessIGBH
+from rgat_bench.harness.postprocess import PostProcess
 from rgat_bench.harness.system import System
 
 RESPOND = "respond"
@@ -54,7 +54,7 @@ class SUT:
         self,
         system: System,
         qsl: QSL,
-        post_process: PostProcessIGBH,
+        post_process: PostProcess,
         timer: BatchTimer,
         response_thread: ThreadPoolExecutor | None,
         is_sequential: bool,

@@ -11,7 +11,9 @@ from rgat_bench.engine.requests import Here, Request, Stream
 
 class System(Protocol):
     concurrency: int
-    """This many batches may be under way at once, each on a thread of its own."""
+    """This many batches may be under way at once."""
+    has_thread_for_each_batch: bool
+    """Otherwise one thread receives all answers, and may get several batches' as one."""
     workers: int
     """This many of those are computed in parallel, each at full speed."""
     max_batchsize: int

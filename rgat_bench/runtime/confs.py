@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from rgat_bench.graph.dataset import Dataset
 from rgat_bench.harness.conf import Conf, read_conf
 from rgat_bench.harness.rules import Rules
 from rgat_bench.records.progress import log
@@ -30,7 +29,7 @@ def read_confs(settings: RunSettings) -> Confs:
     return Confs(*_user_conf(settings), *_audit_conf(settings))
 
 
-def rules_for(given: RunSettings, confs: Confs, dataset: Dataset) -> Rules:
+def rules_for(given: RunSettings, confs: Confs, sample_count: int) -> Rules:
     tuned = given.presets.tuned
     is_tuned = tuned is not None and confs.user_file == tuned / TUNED_CONF
     rules = Rules(
@@ -39,7 +38,7 @@ def rules_for(given: RunSettings, confs: Confs, dataset: Dataset) -> Rules:
         mode=given.mode,
         user_conf=confs.user,
         audit_conf=confs.audit,
-        sample_count=len(dataset.task.query_nodes),
+        sample_count=sample_count,
         is_demo=given.is_demo,
         is_tuned=is_tuned and (given.model.conf_name, "Offline", "target_qps") in confs.user.values,
     )

@@ -3,10 +3,12 @@
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 from rgat_bench import __version__
 from rgat_bench.backends.stopwatch import StageSeconds
 from rgat_bench.harness.accuracy_log import ACCURACY_LOG, ACCURACY_TEXT, AccuracyLog
+from rgat_bench.harness.postprocess import PostProcessIGBH
 from rgat_bench.harness.procedure import run_test
 from rgat_bench.harness.sut import RESPOND
 from rgat_bench.host.hardware import describe_system
@@ -33,7 +35,7 @@ def measure(
     # Resolve: make every choice, and refuse what cannot work, before the graph is loaded.
     confs = read_confs(settings)
     system = open_system(settings.for_engine(may_fall_back))
-    rules = rules_for(settings, confs, system.dataset)
+    rules = rules_for(settings, confs, system.sample_count)
 
     # Start: load the graph and make the backend, here or in workers, or else reach the endpoint.
     runner = system.start(needs_labels=rules.is_accuracy_run())
@@ -54,17 +56,23 @@ def measure(
     score = None
     invalid_reasons = detail.invalid_reasons()
     dataset = system.dataset
-    outputs = runner.post_process.scoring.outputs
-    has_outputs = runner.post_process.no_responses.ndim == 2
-    row_type = runner.post_process.scoring.row_type
-    if detail.mode == "accuracy":
-        answers = AccuracyLog.read(
-            folder / ACCURACY_LOG, *(row_type, outputs) if has_outputs else ()
-        )
-        score = runner.post_process.score_log(answers, folder / ACCURACY_TEXT)
-        if score.target and score.is_complete and not score.passed:
-            invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
+    graph = None
+    responses: Literal["classes", "float32", "int32"] = "classes"
+    if isinstance(scorer := runner.post_process, PostProcessIGBH):
+        scoring = scorer.scoring
+        graph = graph_facts(scoring.dataset, scoring.outputs)
+        if has_outputs := scorer.no_responses.ndim == 2:
+            responses = scoring.row_type
+        if detail.mode == "accuracy":
+            form = (scoring.row_type, scoring.outputs) if has_outputs else ()
+            answers = AccuracyLog.read(folder / ACCURACY_LOG, *form)
+            score = scorer.score_log(answers, folder / ACCURACY_TEXT)
+    if score and score.target and score.is_complete and not score.passed:
+        invalid_reasons.append(f"The accuracy is below the target of {score.target:.4%}.")
     facts = system.facts(runner, is_timed=not score, measures_peaks=not (score or is_trial))
+    reasons = facts.obstacles
+    if dataset:
+        reasons = list(obstacles(dataset, reasons, rules.test_settings()))
     is_on_ray = bool(settings.scale.ray_address)
     result = RunResult(
         **facts.fields,
@@ -74,15 +82,15 @@ def measure(
         args=run_args(settings, facts.options) | confs.args() | {"dtype": report.dtype},
         cmdline=command,
         demo=settings.is_demo,
-        graph=graph_facts(dataset, outputs),
+        graph=graph,
         sample_count=len(runner.qsl),
         mode="find-peak" if settings.mode.find_peak_performance else detail.mode,
         valid=not invalid_reasons,
         invalid_reasons=invalid_reasons,
-        not_submittable=list(obstacles(dataset, facts.obstacles, rules.test_settings())),
+        not_submittable=reasons,
         performance=None if score else detail.performance(),
         accuracy_results=score,
-        responses=row_type if has_outputs else "classes",
+        responses=responses,
         stage_seconds=stages.host,
         gpu_stage_seconds=stages.gpu,
         other_load=None if is_on_ray else other_load,  # Ray's workers would count as other load
@@ -90,7 +98,7 @@ def measure(
         peak_gpu_memory_bytes=report.peak_gpu_memory_bytes,
         loadgen=detail.effective_settings,
         audit=rules.audit_conf.lines() or None,
-        backend={"feature_dtype": dataset.feature_dtype} | report.facts,
+        backend=({"feature_dtype": dataset.feature_dtype} if dataset else {}) | report.facts,
         optimisations=report.optimisations,
         system=describe_system(None if is_on_ray else facts.device),
         nodes=list(report.nodes),

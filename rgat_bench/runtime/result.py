@@ -15,6 +15,8 @@ RESULTS_FILE = "results.json"
 GENERATED = "the graph is generated"
 EMBEDDED_AHEAD = "the candidates' embeddings were computed before the run"
 GENERATED_CAUTION = "The graph is generated, so its figures say nothing about IGBH."
+REQUESTS_DIGEST = "requests_digest"
+"""A run that replayed a file of requests has this among its `backend` facts."""
 _SHOWN_DIGITS = 12
 _BUSY_CPU_SHARE = 0.1
 
@@ -153,6 +155,14 @@ class RunResult(Record):
         return self.backend.get("feature_dtype") or self.args.get("feature_dtype") or "fp32"
 
     @property
+    def replayed(self) -> str | None:
+        """Names the file of requests that took the place of a dataset, if one did."""
+        digest = self.backend.get(REQUESTS_DIGEST)
+        return (
+            digest and f"the requests of {self.args['requests']}, digest {digest[:_SHOWN_DIGITS]}"
+        )
+
+    @property
     def departures(self) -> list[str]:
         """Lists `not_submittable`. For a user's own graph, only what bears on the figure counts."""
         is_users = self.graph and self.graph.is_users
@@ -197,6 +207,7 @@ class RunResult(Record):
         weights = self.model.digest if self.model else None
         return {
             "graph": (place, self.sample_count),
+            "requests": self.backend.get(REQUESTS_DIGEST),
             "model": weights or (args.get("model_name"), self.checkpoint_md5),
             "fan-outs": args.get("fanouts"),
             "task": [args.get(n) or None for n in ("decoder", "candidates", "include_known")],

@@ -51,7 +51,7 @@ class RunSettings(WorkloadSettings):
 
     @property
     def is_demo(self) -> bool:
-        return not (self.data.names_data or self.presets.profile)
+        return not (self.data.names_data or self.presets.profile or self.backend.replayed)
 
     def for_engine(self, may_fall_back: bool = False) -> EngineSettings:
         """Applies the profile and the scenario, of which the engine knows nothing."""
@@ -77,6 +77,8 @@ class RunSettings(WorkloadSettings):
         mode = self.mode
         if mode.find_peak_performance and (mode.accuracy or self.load.scenario != "Server"):
             raise InputError("--find-peak-performance needs --scenario Server and no --accuracy")
+        if self.backend.replayed and mode.accuracy:
+            raise InputError("--requests has no labels, so it cannot be scored by --accuracy")
         return self
 
 

@@ -4,17 +4,24 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rgat_bench.backends.declarations import UNKNOWN_DTYPE
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES
-from rgat_bench.datasets.opening import open_with_task
+from rgat_bench.datasets.link_tasks import LinkTask
+from rgat_bench.datasets.opening import open_with_task, take_listed_nodes
+from rgat_bench.datasets.own_ids import OwnIds
+from rgat_bench.datasets.registry import TaskSettings
 from rgat_bench.endpoints.client import EndpointClient
+from rgat_bench.endpoints.client_questions import GraphQuestions, Subject
+from rgat_bench.endpoints.client_replay import ReplayedQuestions, RequestFile
 from rgat_bench.engine.choice import checked_config
 from rgat_bench.engine.engine import Engine
 from rgat_bench.engine.inputs import data_settings
 from rgat_bench.engine.local_backend import Description
+from rgat_bench.engine.look_ahead import require_no_sample_times
 from rgat_bench.engine.resolve import Choices, chosen_data_options, resolve
 from rgat_bench.engine.settings import EngineSettings
 from rgat_bench.errors import InputError
@@ -22,13 +29,15 @@ from rgat_bench.graph.dataset import Dataset
 from rgat_bench.graph.formats import FORMATS
 from rgat_bench.graph.scoring import Scoring
 from rgat_bench.harness.endpoint import Endpoint
+from rgat_bench.harness.postprocess import Unscored
 from rgat_bench.harness.runner import Runner
+from rgat_bench.harness.sut import QSL
 from rgat_bench.host import numa
 from rgat_bench.host.devices import CPU, IPU, is_gpu
 from rgat_bench.records.progress import log
 from rgat_bench.runtime.facts import model_facts, model_obstacles
 from rgat_bench.runtime.peaks import Peaks
-from rgat_bench.runtime.result import ModelFacts, PeakRates
+from rgat_bench.runtime.result import REQUESTS_DIGEST, ModelFacts, PeakRates
 from rgat_bench.runtime.trace import trace_backend, write_trace
 from rgat_bench.runtime.work import needed_work
 
@@ -49,7 +58,9 @@ class SystemFacts(NamedTuple):
 class MeasuredSystem(ABC):
     """Making one refuses what cannot work, and reads only the labels. `start` does the rest."""
 
-    dataset: Dataset
+    dataset: Dataset | None
+    """Is None if the samples are a file's requests."""
+    sample_count: int
     name: str
     """Is the backend's name, as results give it."""
 
@@ -72,8 +83,10 @@ class MeasuredSystem(ABC):
 
 
 def open_system(settings: EngineSettings) -> MeasuredSystem:
+    if settings.backend.replayed:
+        return _EndpointOnRequests(settings)
     if settings.backend.backend == HTTP_BACKEND:
-        return _MeasuredEndpoint(settings)
+        return _EndpointOnGraph(settings)
     return _MeasuredEngine(settings)
 
 
@@ -81,6 +94,7 @@ class _MeasuredEngine(MeasuredSystem):
     def __init__(self, settings: EngineSettings) -> None:
         self._choices = resolve(settings, owns_process=True)
         self.dataset = self._choices.dataset
+        self.sample_count = len(self.dataset.task.query_nodes)
 
     def start(self, needs_labels: bool = False) -> Runner:
         scoring = self._choices.scoring()
@@ -90,8 +104,8 @@ class _MeasuredEngine(MeasuredSystem):
         self._engine = Engine(self._choices)
         self._choices = self._engine.choices  # it may have fallen back
         self.name = str(self._choices.backend_name)
-        moments = self._choices.inputs.sample_moments()
-        return Runner(self._engine, scoring, moments, self._choices.given.scale.response_thread)
+        has_response_thread = self._choices.given.scale.response_thread
+        return Runner.for_task(self._engine, scoring, has_response_thread=has_response_thread)
 
     def describe(self) -> Description:
         self._description = self._engine.describe()
@@ -141,28 +155,13 @@ class _MeasuredEngine(MeasuredSystem):
 
 class _MeasuredEndpoint(MeasuredSystem):
     name = HTTP_BACKEND
+    _endpoint: Endpoint
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._config = checked_config(settings, HTTP_BACKEND, settings.machine.device or CPU)
-        self._data = data_settings(settings)
-        self.dataset = dataset_for_endpoint(settings)
         if settings.scale.asks_for_workers:
             log.warning("One process asks an endpoint, so workers make no difference.")
-
-    def start(self, needs_labels: bool = False) -> Runner:
-        settings = self._settings
-        client = EndpointClient(self._config.options, self.dataset.task.wanted)
-        if client.outputs and not self.dataset.task.wanted:
-            self._require_outputs(client.outputs)
-            self.dataset = self.dataset.for_outputs(client.outputs)
-        scoring = Scoring.of(self.dataset, client.outputs, self._data.metric)
-        if needs_labels:
-            scoring.require_labels("an accuracy run")
-        samples = len(self.dataset.task.query_nodes)
-        self._endpoint = Endpoint(client, settings.batch_size_for(samples))
-        has_response_thread = settings.scale.response_thread
-        return Runner(self._endpoint, scoring, None, has_response_thread, client.take_client_limit)
 
     def describe(self) -> Description:
         return Description(self._endpoint.client.describe(), UNKNOWN_DTYPE, None, None)
@@ -171,12 +170,13 @@ class _MeasuredEndpoint(MeasuredSystem):
         log.warning("An endpoint's work cannot be seen from here, so there is no trace.")
 
     def facts(self, runner: Runner, is_timed: bool, measures_peaks: bool) -> SystemFacts:
-        options = self._config.options | chosen_data_options(self._data, self.dataset)
-        options |= {
+        options = self._config.options | {
             "device": self._config.device,
             "threads": self._config.threads,
             "max_batchsize": self._endpoint.max_batchsize,
         }
+        if self.dataset:
+            options |= chosen_data_options(data_settings(self._settings), self.dataset)
         fields: dict[str, Any] = {"model": ENDPOINT_MODEL, "checkpoint_md5": None}
         if is_timed:
             fields["client_limit"] = runner.client_limit
@@ -185,6 +185,71 @@ class _MeasuredEndpoint(MeasuredSystem):
 
     def close(self) -> None:
         self._endpoint.close()
+
+    def _runner_options(self) -> dict[str, Any]:
+        return {
+            "has_response_thread": self._settings.scale.response_thread,
+            "take_client_limit": self._endpoint.load.take_limit,
+        }
+
+
+class _EndpointOnRequests(_MeasuredEndpoint):
+    dataset = None
+
+    def __init__(self, settings: EngineSettings) -> None:
+        require_replayable(settings)
+        super().__init__(settings)
+        self._file = RequestFile(self._config.options["requests"])
+        self.sample_count = len(self._file.bodies)
+
+    def start(self, needs_labels: bool = False) -> Runner:
+        if needs_labels:
+            raise InputError("--requests has no labels, and a conf file asks for an accuracy run")
+        client = EndpointClient(self._config.options)
+        self._endpoint = Endpoint(client, ReplayedQuestions(client, self._file), max_batchsize=1)
+        lines = QSL(np.array(list(self._file.bodies)))
+        return Runner(self._endpoint, lines, Unscored(), **self._runner_options())
+
+    def describe(self) -> Description:
+        description = super().describe()
+        description.facts[REQUESTS_DIGEST] = self._file.digest()
+        return description
+
+
+class _EndpointOnGraph(_MeasuredEndpoint):
+    dataset: Dataset
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self.dataset = dataset_for_endpoint(settings)
+        self.sample_count = len(self.dataset.task.query_nodes)
+        if not settings.times.time_attribute:
+            require_no_sample_times(self.dataset, models=())
+
+    def start(self, needs_labels: bool = False) -> Runner:
+        settings = self._settings
+        subject = self._subject()
+        client = EndpointClient(self._config.options)
+        questions = GraphQuestions(client, subject)
+        if questions.outputs and not subject.wanted:
+            self._require_outputs(questions.outputs)
+            if (fitting := self.dataset.for_outputs(questions.outputs)) is not self.dataset:
+                take_listed_nodes(fitting, settings)
+                self.dataset = fitting
+        scoring = Scoring.of(self.dataset, questions.outputs, settings.data.metric)
+        if needs_labels:
+            scoring.require_labels("an accuracy run")
+        samples = len(self.dataset.task.query_nodes)
+        self._endpoint = Endpoint(client, questions, settings.batch_size_for(samples))
+        return Runner.for_task(self._endpoint, scoring, **self._runner_options())
+
+    def _subject(self) -> Subject:
+        task = self.dataset.task
+        node_types: tuple[str, ...] = (task.node_type,)
+        if isinstance(task, LinkTask):
+            node_types = task.relation.source, task.relation.target
+        own_ids = OwnIds(self.dataset, self._settings.ids.id_attribute, node_types)
+        return Subject(node_types, own_ids, self.dataset.clock, task.wanted)
 
     def _require_outputs(self, outputs: int) -> None:
         """A model may know classes that no node has."""
@@ -221,6 +286,14 @@ def _idle_gpu_facts(choices: Choices) -> dict[str, str]:
         return {}
     log.warning("This run leaves %d of %d GPUs idle; --workers auto uses them all.", idle, count)
     return {"idle_gpus": str(idle)}
+
+
+def require_replayable(settings: EngineSettings) -> None:
+    """Refuses the options that would have no effect on a file of requests."""
+    unused = [*TaskSettings.options(), *settings.model.options(), *settings.sampling.options()]
+    settings.refuse(unused, "--requests, whose lines are sent as they are")
+    if (settings.max_batchsize or 1) > 1:
+        raise InputError("each line of --requests is one request, so the batch size must be 1")
 
 
 def dataset_for_endpoint(settings: EngineSettings) -> Dataset:

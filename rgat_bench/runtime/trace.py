@@ -35,7 +35,7 @@ def trace_backend(local: LocalBackend, timed: Sequence[np.ndarray], overlaps: bo
     threads = min(backend.concurrency, _MAX_THREADS) if overlaps else 1
     size = int(np.median([len(batch) for batch in timed]))
     batches = task.in_batches(_BATCHES_PER_THREAD * threads, size)
-    moments = local.choices.inputs.sample_moments()
+    moments = local.choices.dataset.sample_moments()
 
     def answer_share(first: int) -> None:
         for number in range(first, len(batches), threads):

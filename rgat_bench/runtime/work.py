@@ -37,7 +37,7 @@ def needed_work(inputs: Inputs, sampling: SamplingSettings, batches: Sequence[np
     task = inputs.dataset.task
     wanted = task.wanted
     times = None
-    if (moments := inputs.sample_moments()) is not None:  # the batches have only the ids
+    if (moments := inputs.dataset.sample_moments()) is not None:  # the batches have only the ids
         numbers = task.in_batches(len(batches), max(map(len, batches)))
         batches, times = list(task.samples[numbers]), moments[numbers]
     if not wanted or isinstance(links := inputs.links, str):

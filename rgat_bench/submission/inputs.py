@@ -42,7 +42,7 @@ def _check(options: dict[str, Any], closed: bool) -> Inputs:
         raise _refusal(["the demo is not IGBH; give --dataset igbh-dgl and --dataset-path"])
     confs = read_confs(given)
     run = resolve(given.for_engine(), owns_process=True)
-    rules = rules_for(given, confs, run.dataset)
+    rules = rules_for(given, confs, len(run.dataset.task.query_nodes))
     dataset = run.dataset
     if any(key == "mode" for *_, key in rules.user_conf.values):
         raise InputError(f"{confs.user_file} sets the mode, which each step must choose itself")

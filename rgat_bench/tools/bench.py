@@ -51,7 +51,8 @@ def _benchmark(settings: BenchSettings) -> BenchResult:
     stored = configs[0].feature_dtype  # so that no other format has to be prepared
     widest = EngineSettings.of(workload | {"threads": threads, "feature_dtype": stored})
     if set(settings.backends) == {HTTP_BACKEND}:
-        widest = EngineSettings.of(widest.given() | {"backend": HTTP_BACKEND})
+        own = settings.model_extra or {}
+        widest = EngineSettings.of(widest.given() | own | {"backend": HTTP_BACKEND})
     arguments = (
         widest,
         list(settings.dtypes),

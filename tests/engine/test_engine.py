@@ -101,9 +101,9 @@ from rgat_bench.runtime.settings import RunSettings
 
 settings = RunSettings.of({"dataset_path": sys.argv[1], "backend": "null"})
 engine = Engine.open(settings.for_engine(), owns_process=True)
-rules = rules_for(settings, read_confs(settings), engine.choices.dataset)
+rules = rules_for(settings, read_confs(settings), len(engine.choices.dataset.task.samples))
 gc.disable()
-offline_rate(Runner(engine, engine.choices.scoring()), rules, 0.01)
+offline_rate(Runner.for_task(engine, engine.choices.scoring()), rules, 0.01)
 engine.close()
 engine = weakref.ref(engine)
 for thread in set(threading.enumerate()) - {threading.current_thread()}:

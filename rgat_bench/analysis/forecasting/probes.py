@@ -96,8 +96,8 @@ class ProbeGraph:
         given = settings.for_engine(may_fall_back=True)
         with closing(Engine.open(given, owns_process=True)) as engine:
             choices = engine.choices
-            runner = Runner(engine, choices.scoring())
-            rules = rules_for(settings, read_confs(settings), choices.dataset)
+            runner = Runner.for_task(engine, choices.scoring())
+            rules = rules_for(settings, read_confs(settings), len(runner.qsl))
             times = sorted(1 / offline_rate(runner, rules, seconds) for _ in range(_ROUNDS))
         work = needed_work(choices.inputs, settings.sampling, runner.first_batches)
         rows = self.reads(engine.max_batchsize, sampling == "disjoint").rows

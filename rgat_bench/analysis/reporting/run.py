@@ -99,7 +99,7 @@ class Run:
             name = "the demo" if own.demo else own.args["dataset"] or f"store {own.args['store']}"
             if own.graph and own.graph.is_users:
                 name = f"your own, {own.graph}"
-            return f"{name}{generated}, {own.sample_count:,} samples"
+            return f"{own.replayed or name}{generated}, {own.sample_count:,} samples"
         if not self.score:
             return "not recorded"
         return "IGBH-full" if self._is_official else f"{self.score.total:,} samples"
