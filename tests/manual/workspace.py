@@ -1,5 +1,6 @@
 """Makes small versions of the files and objects that the manual takes its reader to have."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch_geometric.nn import to_hetero
 
 import rgat_bench
 from tests.manual.reading import blocks_of, first_block
+from tests.serving.servers import asking
 from tests.users import plain_graph, sage, typed_graph
 
 FACTORY = "from tests.users import sage as make"
@@ -24,6 +26,7 @@ def make_files(folder, small):
     graph.key = [f"node {number}" for number in range(graph.num_nodes)]
     torch.save(graph, folder / "graph.pt")
     torch.save(sage().state_dict(), folder / "state.pt")
+    (folder / "requests.jsonl").write_text(json.dumps(asking(7, 8)))
     (folder / "my_package").mkdir()
     (folder / "my_package/models.py").write_text(FACTORY)
     (folder / "my_models.py").write_text(FACTORY)

@@ -88,3 +88,11 @@ def test_a_slow_endpoint_is_its_own_limit():
     with endpoint(0.05) as options:
         result = rgat_bench.run(**options, backend="http", scenario="SingleStream", count=70)
     assert (result.valid, result.client_limit) == (True, None)
+
+
+@pytest.mark.slow
+def test_the_wait_for_a_connection_counts_as_latency():
+    with endpoint(0.02) as options:  # the queries come in 0.1 s, and take a second in turn
+        options |= {"scenario": "Server", "qps": 500, "count": 50, "connections": 1}
+        result = rgat_bench.run(**options, backend="http", max_batchsize=4, timeout=0.7)
+    assert result.performance.latencies["99"] > 0.8
