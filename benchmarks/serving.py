@@ -1,7 +1,7 @@
 """Measures the figures in docs/serving.md: `python benchmarks/serving.py FOLDER [PART ...]`.
 
-The parts are `new-node`, `wrk` and `memory`. FOLDER receives about 4 GB of files, and wrk must be
-installed.
+The parts are `new-node`, `wrk`, `client` and `memory`. FOLDER receives about 4 GB of files, and wrk
+must be installed.
 """
 
 import json
@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from urllib.request import urlopen
@@ -25,6 +26,7 @@ from engine import ROOT, case, unpacked_release
 from engine_cases import seconds, serving_case
 from torch_geometric.nn import GraphSAGE
 
+import rgat_bench
 from rgat_bench import Predictor
 
 NODES, LIMIT_GB = 200_000, 0.75
@@ -89,27 +91,31 @@ def server(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
             process.terminate()
 
 
-def wrk(folder: Path) -> None:
-    def load(connections: int, ids: int) -> tuple[float, float]:
-        """Returns the requests a second that were answered, and those that were refused."""
-        (script := folder / "ids.lua").write_text(SCRIPT % {"ids": ids, "last": NODES - 1})
-        flags = ["-t1", f"-c{connections}", "-d5s", "--timeout", "30s", "--latency", "-s", script]
-        text = subprocess.check_output(["wrk", *flags, f"{url}/v2/models/model/infer"], text=True)
-        total, spent = map(float, re.search(r"(\d+) requests in ([\d.]+)s", text).groups())
-        refused = int((re.search(r"Non-2xx.*: (\d+)", text) or [0, 0])[1])
-        tail, errors = (
-            re.search(r"99%\s+(\S+)", text)[1],
-            "".join(re.findall("Socket errors.*", text)),
-        )
-        print(
-            f"  {connections} connections of {ids:,} ids: {(total - refused) / spent:,.0f} "
-            f"answered and {refused / spent:,.0f} refused a second; 99th percentile {tail}; "
-            f"{process.memory_info().rss / 1e9:.2f} GB {errors}",
-            flush=True,
-        )
-        return (total - refused) / spent, refused / spent
+def wrk_load(
+    folder: Path, url: str, process: psutil.Process, connections: int, ids: int
+) -> tuple[float, float]:
+    """Returns the requests a second that were answered, and those that were refused."""
+    (script := folder / "ids.lua").write_text(SCRIPT % {"ids": ids, "last": NODES - 1})
+    flags = ["-t1", f"-c{connections}", "-d5s", "--timeout", "30s", "--latency", "-s", script]
+    text = subprocess.check_output(["wrk", *flags, f"{url}/v2/models/model/infer"], text=True)
+    total, spent = map(float, re.search(r"(\d+) requests in ([\d.]+)s", text).groups())
+    refused = int((re.search(r"Non-2xx.*: (\d+)", text) or [0, 0])[1])
+    tail, errors = (
+        re.search(r"99%\s+(\S+)", text)[1],
+        "".join(re.findall("Socket errors.*", text)),
+    )
+    print(
+        f"  {connections} connections of {ids:,} ids: {(total - refused) / spent:,.0f} "
+        f"answered and {refused / spent:,.0f} refused a second; 99th percentile {tail}; "
+        f"{process.memory_info().rss / 1e9:.2f} GB {errors}",
+        flush=True,
+    )
+    return (total - refused) / spent, refused / spent
 
+
+def wrk(folder: Path) -> None:
     with server(folder) as (url, process):
+        load = partial(wrk_load, folder, url, process)
         release = unpacked_release(folder)
         pairs = [(load(64, 1)[0], case(release, "calls", "64")["64"]) for _ in range(5)]
         ratios, (ours, theirs) = (
@@ -129,6 +135,26 @@ def wrk(folder: Path) -> None:
             r'requests_total{status="(\d+)', urlopen(f"{url}/metrics").read().decode()
         )
         print(f"The statuses were {', '.join(statuses)}")
+
+
+def client(folder: Path) -> None:
+    """In Offline with batches of one, our client keeps 64 requests in flight, as wrk does."""
+    rounds = []
+    with server(folder) as (url, process):
+        options = {"dataset_path": folder / "serving.pt", "backend": "http", "url": url}
+        for _ in range(5):
+            theirs = wrk_load(folder, url, process, 64, 1)[0]
+            result = rgat_bench.run(
+                **options, max_batchsize=1, count=round(5 * theirs), output=folder / "client"
+            )
+            rounds.append((ours := result.performance.samples_per_second, theirs))
+            print(f"  our client: {ours:,.0f} a second. {result.client_limit or ''}", flush=True)
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    ratios = sorted(a / b for a, b in rounds)
+    print(
+        f"--backend http gets {ours:,.0f} samples/s, and wrk {theirs:,.0f}: "
+        f"{median(ratios):.0%} ({ratios[0]:.0%} to {ratios[-1]:.0%})"
+    )
 
 
 def large_graph(folder: Path) -> Path:
@@ -209,6 +235,6 @@ def open_links(process: psutil.Process) -> list[Path]:
 if __name__ == "__main__":
     torch.manual_seed(0)
     (where := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
-    parts = {"new-node": new_node, "wrk": wrk, "memory": memory}
+    parts = {"new-node": new_node, "wrk": wrk, "client": client, "memory": memory}
     for part in sys.argv[2:] or parts:
         parts[part](where)
