@@ -5,6 +5,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from threading import Thread
 from typing import NamedTuple, cast
 
@@ -65,9 +66,11 @@ class ConnectionPool:
         self._waiting.append(exchanges)
         if not self._is_woken:
             self._is_woken = True
-            self.loop.call_soon_threadsafe(self._wake)
+            with suppress(RuntimeError):  # LoadGen goes on issuing after a failed run has closed us
+                self.loop.call_soon_threadsafe(self._wake)
 
     def close(self) -> None:
+        """Ends the exchanges that are under way, and drops the rest."""
         self.loop.call_soon_threadsafe(self._closed.set_result, None)
         self._thread.join()
 
@@ -108,7 +111,8 @@ class ConnectionPool:
                     connection.end(f"it timed out after {self._timeout:g} s")
             oldest = min((each.start for each in self._connections if each.is_busy), default=now)
             await asyncio.wait([self._closed], timeout=oldest + self._timeout - now)
-        self._waiting.clear()
+        self._size = 0  # so that nothing more is sent
+        self._idle.clear()
         for connection in list(self._connections):
             connection.end("the client has been closed")
         await asyncio.gather(

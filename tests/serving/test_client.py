@@ -202,6 +202,20 @@ def test_queries_are_split_but_never_merged_and_fill_every_connection():
     assert sent == [[1], [7], [20], [50], [300, 4], [600]]
 
 
+def test_closing_ends_what_is_under_way_and_later_queries_raise_nothing_into_loadgen():
+    with scripted() as server:
+        client = client_for(server.url, connections=1)
+        endpoint = Endpoint(client, GraphQuestions(client, NODES), max_batchsize=1)
+        server.frame = lambda body: []
+        stream = Stream(print)
+        endpoint.submit([Request(IDS, stream=stream)])
+        wait_until(lambda: len(server.asked) == 2)
+        endpoint.close()
+        endpoint.submit([Request(IDS, stream=stream)])
+        with pytest.raises(RunError, match="the client has been closed"):
+            endpoint.wait(stream)
+
+
 def named(keys):
     data = plain_graph()
     data.key = keys
