@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.nn.functional import mse_loss
+from torch.nn.functional import l1_loss
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.utils import to_undirected
@@ -48,15 +48,15 @@ def as_of(hour):
 torch.manual_seed(0)
 model = GraphSAGE(data.num_features, 16, num_layers=2, out_channels=1)
 optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
-for hour in torch.randperm(FIRST_LATE_HOUR):
+for hour in torch.randint(FIRST_LATE_HOUR, [400]):
     optimiser.zero_grad()
-    mse_loss(as_of(hour), data.y[data.time == hour]).backward()
+    l1_loss(as_of(hour), data.y[data.time == hour]).backward()
     optimiser.step()
 model.eval().requires_grad_(False)
 outputs = torch.cat([as_of(hour) for hour in late_hours])
 truth = data.y[data.test_mask]
-print(f"Plain PyG: the RMSE is {mse_loss(outputs, truth).sqrt():.6f}")
-print(f"Repeating the last hour gives {mse_loss(mentions[data.test_mask], truth).sqrt():.6f}")
+print(f"Plain PyG: the mean absolute error is {l1_loss(outputs, truth):.6f}")
+print(f"Repeating the last hour gives {l1_loss(mentions[data.test_mask], truth):.6f}")
 
 # The rest is rgat-bench. Each node of the test mask is answered as of its own time.
 mine = {"dataset": data, "model": model}

@@ -58,9 +58,9 @@ def test_the_late_hours_of_tennis_get_plain_pygs_score_without_their_future(shar
     file = shared / "data" / "tennis" / "twitter_tennis_rg17.json"
     command = [sys.executable, ROOT / "examples" / "tennis_in_time.py", file]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    theirs = float(re.search(r"the RMSE is (\S+)", printed)[1])
+    theirs = float(re.search(r"absolute error is (\S+)", printed)[1])
     assert theirs < float(re.search(r"last hour gives (\S+)", printed)[1])
-    assert float(re.search(r"rmse=([\d.]+)", printed)[1]) == pytest.approx(theirs, abs=1e-5)
+    assert float(re.search(r"mae=([\d.]+)", printed)[1]) == pytest.approx(theirs, abs=1e-5)
     in_time, with_the_future = map(float, re.findall(r"plain PyG's by (\S+)", printed))
     assert in_time < 1e-4
     assert with_the_future > 0.1

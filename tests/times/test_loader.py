@@ -50,7 +50,7 @@ def batches(tmp_path_factory):
     cases = {}
     for key in CASES:
         data, _, _, options = question(*key)
-        cases[key] = data.to_dict(), options
+        cases[key] = data.contiguous().to_dict(), options  # as pyg-lib demands
     torch.save(cases, folder / "cases.pt")
     subprocess.run([PYTHON, loader.__file__, "cases.pt", "batches.pt"], cwd=folder, check=True)
     return torch.load(folder / "batches.pt")
