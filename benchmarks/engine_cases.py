@@ -1,7 +1,4 @@
-"""Times one side of `benchmarks/engine.py`, and prints JSON: `engine_cases.py CASE [ARGUMENT]`.
-
-It uses only public names, so PYTHONPATH can point it at an earlier release.
-"""
+"""Times one case of `benchmarks/engine.py`, and prints JSON: `engine_cases.py CASE [ARGUMENT]`."""
 
 import os
 

@@ -79,25 +79,46 @@ def embeddings(data: HeteroData, model: Dot) -> tuple[torch.Tensor, torch.Tensor
     return z["user"], z["item"]
 
 
-def dot() -> None:
+def indexed(items: torch.Tensor) -> faiss.Index:
+    """The search is exact, as ours is."""
+    index = faiss.IndexFlatIP(WIDTH)
+    index.add(items.numpy())
+    return index
+
+
+@torch.no_grad()
+def seconds_for_every_user() -> list[float]:
+    """Returns our time, faiss's and torch's. Only ours includes the embeddings."""
     model = Dot(data := shop())
     users, items = embeddings(data, model)
-    (index := faiss.IndexFlatIP(WIDTH)).add(items.numpy())
-    ceiling = Peaks("cpu", torch.get_num_threads()).operations_per_second("fp32")
+    index = indexed(items)
     with opened(data, model) as predictor:
-        ours, flat, blocked = seconds(
+        return seconds(
             predictor.recommend,
             lambda: index.search(users.numpy(), 10),
             lambda: [(block @ items.T).topk(10) for block in users.split(256)],
         )
-        share = 2 * USERS * ITEMS * WIDTH / ours / ceiling
-        print(f"Every user: {min(flat, blocked) / ours:.1f} times, {share:.0%} of the ceiling")
-        print(f"    {ours:.2f} s, against faiss's {flat:.2f} s and torch's {blocked:.2f} s")
+
+
+def every_user() -> None:
+    ceiling = Peaks("cpu", torch.get_num_threads()).operations_per_second("fp32")
+    ours, flat, blocked = seconds_for_every_user()
+    share = 2 * USERS * ITEMS * WIDTH / ours / ceiling
+    print(f"Every user: {USERS / ours:,.0f} users/s, {share:.0%} of the ceiling")
+    for name, theirs in (("faiss", flat), ("torch", blocked)):
+        print(f"    {theirs / ours:.1f} times {name}'s {USERS / theirs:,.0f}")
+
+
+def one_user() -> None:
+    model = Dot(data := shop())
+    users, items = embeddings(data, model)
+    index = indexed(items)
+    with opened(data, model) as predictor:
         ours, flat = seconds(
             lambda: [predictor.recommend([user]) for user in range(500)],
             lambda: [index.search(user, 10) for user in users[:500, None].numpy()],
         )
-        print(f"One user: {flat / ours:.1f} times, {2 * ours:.2f} ms against {2 * flat:.2f} ms")
+    print(f"One user: {flat / ours:.1f} times, {500 / ours:,.0f} calls/s against {500 / flat:,.0f}")
 
 
 def perceptron() -> None:
@@ -135,7 +156,8 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
+    cases = {case.__name__: case for case in (every_user, one_user, perceptron, pairs, growth)}
     torch.manual_seed(0)
     with torch.no_grad():
-        for case in sys.argv[1:] or ["dot", "perceptron", "pairs", "growth"]:
-            globals()[case]()
+        for name in sys.argv[1:] or cases:
+            cases[name]()
