@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ratios import Bounds, Comparison
 
-ROOT, RELEASE = Path(__file__).resolve().parents[1], "5a470f8"
+ROOT = Path(__file__).resolve().parents[1]
 CALLS = {
     "batches": "Full batches",
     "1": "One thread of single ids",
@@ -25,20 +25,11 @@ CALLS = {
 }
 
 
-def case(code: Path, *arguments: object) -> dict:
+def case(*arguments: object) -> dict:
     """Each case has a process of its own, so that it inherits no other's memory."""
     command = [sys.executable, ROOT / "benchmarks" / "engine_cases.py", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(code)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return json.loads(subprocess.check_output(command, env=environment))
-
-
-def unpacked_release(folder: Path) -> Path:
-    """Only `serving.py` needs this."""
-    if not (release := folder / RELEASE).exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        release.mkdir(parents=True)
-        subprocess.run(["tar", "x"], cwd=release, input=archive, check=True)
-    return release
 
 
 def every_node(bounds: Bounds, tolokers: Path | None) -> None:
@@ -48,20 +39,20 @@ def every_node(bounds: Bounds, tolokers: Path | None) -> None:
 
     graphs = {"arxiv's size": []} | ({"Tolokers": [tolokers]} if tolokers else {})
     for graph, arguments in graphs.items():
-        for model, found in case(ROOT, "every_node", *arguments).items():
+        for model, found in case("every_node", *arguments).items():
             report(0.5, f"{model}, {graph}", found)
-    report(1.2, "not taken over", case(ROOT, "not_taken_over"))
+    report(1.2, "not taken over", case("not_taken_over"))
 
 
 def growth() -> None:
-    small, large = (case(ROOT, "growth", scale) for scale in (1, 10))
+    small, large = (case("growth", scale) for scale in (1, 10))
     for name, unit, size in (("seconds", "s", 1), ("bytes", "GB", 1e9)):
         found = Comparison([large[name] / size], [small[name] / size], unit)
         print(f"Ten times the graph: {found}", flush=True)
 
 
 def calls() -> None:
-    for key, rate in case(ROOT, "calls", *CALLS).items():
+    for key, rate in case("calls", *CALLS).items():
         print(f"{CALLS[key]}: {rate:,.0f} samples/s", flush=True)
 
 

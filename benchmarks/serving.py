@@ -22,7 +22,7 @@ from urllib.request import urlopen
 import numpy as np
 import psutil
 import torch
-from engine import ROOT, case, unpacked_release
+from engine import ROOT
 from engine_cases import seconds, serving_case
 from torch_geometric.nn import GraphSAGE
 
@@ -116,16 +116,7 @@ def wrk_load(
 def wrk(folder: Path) -> None:
     with server(folder) as (url, process):
         load = partial(wrk_load, folder, url, process)
-        release = unpacked_release(folder)
-        pairs = [(load(64, 1)[0], case(release, "calls", "64")["64"]) for _ in range(5)]
-        ratios, (ours, theirs) = (
-            sorted(a / b for a, b in pairs),
-            map(median, zip(*pairs, strict=True)),
-        )
-        print(
-            f"One id each: {ours:,.0f} samples/s, against {theirs:,.0f} from 64 threads in the "
-            f"release: {median(ratios):.1f} times ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-        )
+        print(f"One id each: {median(load(64, 1)[0] for _ in range(5)):,.0f} samples/s")
         capacity = load(16, 1024)[0]
         print(
             f"Overloaded, it was offered {sum(load(900, 1024)) / capacity:.0f} times its capacity"

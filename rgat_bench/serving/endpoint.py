@@ -72,7 +72,7 @@ class Endpoint:
         model = f"/v2/models/{settings.name}"
         self._counters = {f"{model}/infer": self.metrics.requests_with}
         server = {
-            "name": "rgat-bench",
+            "name": protocol.OWN_NAME,
             "version": __version__,
             "extensions": [protocol.BINARY_EXTENSION, "model_configuration"],
         }
