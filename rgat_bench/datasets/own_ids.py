@@ -19,6 +19,7 @@ from rgat_bench.graph.topology import Relation
 from rgat_bench.host.forks import cached_property
 
 _INTEGER = re.compile(r"-?[0-9]+")
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _MAX_DIGITS = 18
 
 
@@ -121,6 +122,12 @@ class OwnIds:
             )
             if ids.shape != (len(numbers),) or ids.dtype.kind not in "iuOU":
                 raise InputError(f"new_ids needs one id for each new {node_type}")
+            are_numbers = ids.dtype.kind in "iu" and not self._names[node_type].lookup.are_integers
+            if are_numbers and ids.tolist() != list(numbers):
+                raise InputError(
+                    f"the ids of {node_type} are text, so an integer would name a node by its "
+                    "number; give new_ids as text"
+                )
             new = dict(zip(map(str, ids.tolist()), numbers, strict=True))
             if len(new) < len(numbers) or any(self.has(name, node_type) for name in new):
                 raise InputError(f"each new {node_type} needs an id of its own, in new_ids")
@@ -200,7 +207,7 @@ class OwnIds:
         own = {number: text for text, number in self._new.get(node_type, {}).items()}
         texts = (own[n] if n in own else names.added[n - len(names.ids)] for n in numbers[is_new])
         new: Any = list(texts)
-        if ids.dtype.kind in "iu" and all(map(_INTEGER.fullmatch, new)):
+        if ids.dtype.kind in "iu" and all(_is_integer_like(text, ids) for text in new):
             ids, new = ids.astype(object), list(map(int, new))
         else:
             ids = ids.astype(str).astype(object)
@@ -248,6 +255,12 @@ def checked_additions(
 
 def _as_number(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
+
+
+def _is_integer_like(text: str, others: np.ndarray) -> bool:
+    """An id such as 007 would be another if it were written as an integer."""
+    limits = np.iinfo(np.uint64 if others.dtype == np.uint64 else np.int64)
+    return bool(_PLAIN_INTEGER.fullmatch(text)) and limits.min <= int(text) <= limits.max
 
 
 def _ids_in(given: Any, where: str) -> np.ndarray:

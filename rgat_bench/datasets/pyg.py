@@ -159,12 +159,6 @@ class PygDataset(PreparedDataset):
     def times_of_pairs(self, relation: Relation) -> Any:
         return stores_with_pairs(self._data)[relation].get("edge_label_time")
 
-    def graph_digest(self) -> str:
-        edges = [source.origin for source in self.edge_sources().values()]
-        features = [source.origin for source in self._feature_sources.values()]
-        described = self.schema.widths, list(map(tuple, self.schema.relations)), edges, features
-        return hashlib.sha256(repr(described).encode()).hexdigest()
-
     def edge_sources(self) -> dict[Relation, EdgeSource]:
         return {
             relation: EdgeSource(edges.shape[1], pieces_of(*edges), origin_of(edges))

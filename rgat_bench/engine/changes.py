@@ -49,12 +49,20 @@ class Changes:
         self._rest = _LEAST_REST_SECONDS
         self._unfinished: Callable[[], None] | None = None
 
+    @property
+    def needs_passes(self) -> bool:
+        return any(model.may_not_fit_changes for model in self._opened.models)
+
     def require_fit(self, change: Additions, pending: Additions | None = None) -> None:
-        """`pending` will come before the change."""
+        """`pending` will come before the change. If `needs_passes`, this must run alone."""
         self._store.require_fit(change)
         models = self._opened.models
         for model in models:
             model.require_additions(change)
+            if model.may_not_fit_changes:
+                self._require_pass(model, pending.then(change) if pending else change)
+            elif change.rows or change.attributes:
+                model.require_to_run(change.rows, change.attributes)
         if not change.removed:
             return
         for relation in self._store.backlog.emptied_by(pending.then(change) if pending else change):
@@ -89,6 +97,7 @@ class Changes:
         self.finish()
         for model in self._opened.models:
             model.require_rows(new.node_type, new.rows)
+            model.require_to_run({new.node_type: new.rows}, {})
         if new.ids.max(initial=0) >= store.current.node_counts[new.node_type]:
             self._merge(process)
         update = store.prepare(*new)
@@ -127,6 +136,15 @@ class Changes:
             self._opened.kept_outputs.clear()
             commit()
             self._unfinished = None
+
+    def _require_pass(self, model: Model, change: Additions) -> None:
+        earlier = self._store.backlog.changes
+        grown = replace(self._store.current, additions=earlier.then(change) if earlier else change)
+        rows = {name: grown.given_rows(name) for name in grown.node_counts}
+        try:
+            model.on_grown(grown).whole_graph_output(grown, rows)
+        except InputError as error:
+            raise InputError(f"the change was not made, since with it {error}") from None
 
     def _commit(self, repeatable: Callable[[], None]) -> None:
         self._unfinished = repeatable

@@ -133,6 +133,14 @@ class Engine:
         process = self._process_to_wait_for()
         process.background.run_job(Job(partial(self.changes.update, process, new, change, record)))
 
+    def require_fit(self, change: Additions, pending: Additions | None = None) -> None:
+        """Is for a caller that alone makes changes, and checks each some time before."""
+        check = partial(self.changes.require_fit, change, pending)
+        if self.changes.needs_passes:
+            self._process_to_wait_for().batches.run_job(Job(check))
+        else:
+            check()
+
     def merge_now(self) -> None:
         process = self._process_to_wait_for()
         process.background.run_job(Job(partial(self.changes.merge, process)))

@@ -37,17 +37,12 @@ class Clock:
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
-    @property
-    def no_time(self) -> float | int:
-        """Means the same as NaN does, and can be written wherever a time can."""
-        return -np.finfo(np.float64).max if self.is_float else ALWAYS
-
     def stored(self, times: np.ndarray) -> np.ndarray:
         """Takes the attribute's own values. NaN means no time."""
         if not self.is_float:
             return times.astype(np.int64).reshape(-1)
         values = times.astype(np.float64).reshape(-1)
-        return np.where(values > self.no_time, _in_order((values + 0.0).view(np.int64)), ALWAYS)
+        return np.where(values > -np.inf, _in_order((values + 0.0).view(np.int64)), ALWAYS)
 
     def asked(self, given: Any, count: int, where: str = "time") -> np.ndarray:
         """Takes one time or one for each seed. No rounding lets a later edge count."""

@@ -80,10 +80,6 @@ class Dataset(GraphSource):
         """Returns the time of each of `given_pairs`, or else None."""
         return None
 
-    def graph_digest(self) -> str:
-        """Identifies the nodes, their features and the edges, as far as it can without the task."""
-        return self.digest()
-
     def verify(self) -> None:
         """Checks all that was stored for this dataset, and rebuilds or refuses what is damaged."""
 

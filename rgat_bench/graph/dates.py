@@ -26,7 +26,7 @@ class BadTimeError(InputError):
         self.place = place
 
 
-def as_times(given: Any, where: str) -> np.ndarray:
+def as_times(given: Any, where: str, may_lack: bool = False) -> np.ndarray:
     """Returns int64, float64 or datetime64, in the given shape. A date without a zone is in UTC."""
     from rgat_bench.files.arrays import as_array  # --help does not need torch
 
@@ -37,7 +37,7 @@ def as_times(given: Any, where: str) -> np.ndarray:
     kind = values.dtype.kind
     if kind not in "iufM":
         raise InputError(f"{where} must have numbers, timestamps or ISO dates, not {values.dtype}")
-    if kind in "fM" and (is_missing := np.isnan(values)).any():
+    if kind in "fM" and not may_lack and (is_missing := np.isnan(values)).any():
         raise BadTimeError(f"{where} lacks a time", int(is_missing.argmax()))
     if values.dtype == np.uint64:
         values = values.clip(max=_LARGEST)

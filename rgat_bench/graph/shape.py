@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rgat_bench.errors import InputError, reading
 from rgat_bench.files.arrays import as_array, check_range
@@ -42,6 +43,10 @@ class GraphShape:
         self.clock = dataset.clock
         self._flat_types = dataset.form.flat_types
         self._wide_types = set(dataset.form.wide_features)
+        examples = (
+            {} if dataset.is_igbh else {t: dataset.example_rows(t) for t in dataset.node_counts}
+        )
+        self._wide_integers = {name for name, row in examples.items() if row.dtype == torch.int64}
         self.node_counts = dict(dataset.node_counts)
         self.schema = dataset.schema
         self.featureless = dataset.form.featureless
@@ -76,6 +81,10 @@ class GraphShape:
                 f"{where} must be rows of {width:,} features for the type {node_type}, not "
                 f"{rows.dtype} {list(rows.shape)}"
             )
+        if node_type in self._wide_integers:  # joined to rows of floats, others would be rounded
+            with np.errstate(invalid="ignore"):
+                whole = rows.astype(np.int64)
+            return whole if (whole == rows).all() else rows
         return rows
 
     def rows_for(self, node_type: str, nodes: np.ndarray, given: Any) -> np.ndarray:
@@ -146,12 +155,15 @@ class GraphShape:
             edges, origins = with_mirrors(additions.edges, self.schema.relations)
             additions = additions._replace(edges=edges)
 
+        taken: set[Attribute] = set()
+
         def gathered(attribute: Attribute, read: Any) -> np.ndarray:
             values = named.get(attribute.name)
             parts = []
             for owner, places in origins.get(attribute.owner, [(attribute.owner, slice(None))]):
                 own = values.get(owner) if isinstance(values, dict) else values
                 parts.append(read(attribute, own, lengths[owner])[places])
+                taken.add(Attribute(owner, attribute.name))
             return np.concatenate(parts)
 
         owners = lengths.keys() | origins.keys()
@@ -163,6 +175,7 @@ class GraphShape:
                 additions.times[owner] = gathered(
                     Attribute(owner, self.clock.attribute), self._moments
                 )
+        _require_taken(named, taken)
         return additions
 
     def _named_attributes(self, given: Any) -> dict[str, Any]:
@@ -192,13 +205,20 @@ class GraphShape:
         return _rows_like(stored, values, count, f"the new {attribute}")
 
     def _moments(self, attribute: Attribute, values: Any, count: int) -> np.ndarray:
-        """What is given no time always counts."""
-        if values is None or not self.clock:
-            return np.full(count, ALWAYS)
+        """What is given no time, or NaN, always counts."""
+        moments = np.full(count, ALWAYS)
+        if values is None or not (clock := self.clock):
+            return moments
         where = f"the new {attribute}"
-        times = self.clock.in_its_unit(as_times(values, where), where).reshape(-1)
-        like = np.empty(0, np.float64 if self.clock.is_float else np.int64)
-        return self.clock.stored(_rows_like(like, times, count, where))
+        times = as_times(values, where, may_lack=True).reshape(-1)
+        if len(times) != count:
+            raise InputError(f"{where} must have {count:,} times, not {len(times):,}")
+        has_time = ~np.isnan(times)
+        times = clock.in_its_unit(times[has_time], where)
+        # They are rounded as the graph's own were.
+        like = np.empty(0, clock.dtype if clock.is_float else np.int64)
+        moments[has_time] = clock.stored(_rows_like(like, times, len(times), where))
+        return moments
 
     def by_relation(self, given: Any, where: str = "new_edges") -> list[tuple[Relation, Any]]:
         relations = self.schema.relations
@@ -215,6 +235,18 @@ class GraphShape:
 def by_type(given: Any, node_type: str) -> dict[str, Any]:
     """What is not in a dict is of this node type."""
     return given if isinstance(given, dict) else {} if given is None else {node_type: given}
+
+
+def _require_taken(named: dict[str, Any], taken: set[Attribute]) -> None:
+    """A time that was dropped would let its edge count too early."""
+    for name, values in named.items():
+        owners = {key.owner for key in taken if key.name == name}
+        for owner, rows in values.items() if isinstance(values, dict) else [(None, values)]:
+            if not (owner in owners if owner else owners) and _array_of(rows, name).size:
+                raise InputError(
+                    f"new_attributes has {name}{f' for {owner}' if owner else ''}, and none of the "
+                    "given nodes or edges takes it; a mirror takes that of the edge it mirrors"
+                )
 
 
 def _array_of(given: Any, where: str) -> np.ndarray:

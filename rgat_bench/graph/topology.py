@@ -1,7 +1,7 @@
 """A typed graph, stored for sampling over incoming edges."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,6 +87,11 @@ class Adjacency(NamedTuple):
         """Returns the edges as a row of sources above a row of targets."""
         targets = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
         return np.stack([self.sources, targets])
+
+    def pieces(self, size: int = 1 << 20) -> Iterator[EdgeList]:
+        for start in range(0, len(self.sources), size):
+            places = np.arange(start, min(start + size, len(self.sources)))
+            yield self.sources[start : start + size], self.offsets.searchsorted(places, "right") - 1
 
     def edges_into(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the places of these targets' edges, and each one's target. A new one has none."""

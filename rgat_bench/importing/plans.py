@@ -18,11 +18,14 @@ from rgat_bench.graph.source import GraphSource
 from rgat_bench.graph.topology import Attribute, Graph, Owner, Relation
 from rgat_bench.graph.versions import GraphStore, GraphVersion
 from rgat_bench.host.devices import CPU
+from rgat_bench.host.forks import cached_property
 from rgat_bench.importing.calling import Caller, ModuleError, TooLargeError
-from rgat_bench.importing.categories import X, categories_of, category_fault
+from rgat_bench.importing.categories import X, categories_of, category_fault, types_of
 from rgat_bench.importing.own_pass import own_output
+from rgat_bench.importing.probes import FITTING_NODES, Probe
 from rgat_bench.importing.propagations import NORMALISING
 from rgat_bench.importing.subgraphs import SpareEdges, SubgraphRunner, counts_degrees
+from rgat_bench.importing.trials import ValueTrials, runs_on
 from rgat_bench.importing.whole_graph import WholeGraph
 from rgat_bench.models.base import WHOLE_GRAPH, AsOf, Model, Shape
 from rgat_bench.network.description import Network
@@ -72,6 +75,7 @@ class Plan(Model):
         self.convolution_names = tuple(dict.fromkeys(type(each).__name__ for each in layers))
         self._plan_for_type = imported.plan_for_type
         self._source: GraphSource | GraphStore = imported.source
+        self._trials = ValueTrials()
 
     def prepared(self: _Plan, device: str, dtype: torch.dtype) -> _Plan:
         """Returns the plan with its own copy of the module. In fp32, that keeps its own types."""
@@ -99,6 +103,13 @@ class Plan(Model):
                     f"the model takes {node_type}'s features in {kind}, and these are not"
                 )
 
+    def require_to_run(
+        self, rows: Mapping[str, np.ndarray], attributes: Mapping[Attribute, np.ndarray]
+    ) -> None:
+        new = {Attribute(name, X): each for name, each in rows.items()}
+        new |= {key: each for key, each in attributes.items() if key in self.caller.attributes}
+        self._trials.require(self.caller, new, self._graph_for_trials)
+
     def as_network(self) -> Network:
         raise InputError(f"the model has no description, because {self.obstacle}")
 
@@ -113,6 +124,9 @@ class Plan(Model):
     def _calling(self: _Plan, caller: Caller) -> _Plan:
         """Returns the plan with this caller, whose module nobody else runs."""
         raise NotImplementedError
+
+    def _graph_for_trials(self, nodes: int) -> Probe:
+        return self.caller.full_probe(self._graph_now(), max(nodes, FITTING_NODES))
 
     def _graph_now(self) -> GraphSource:
         return self._source.current if isinstance(self._source, GraphStore) else self._source
@@ -230,6 +244,7 @@ class NetworkPlan(SubgraphPlan):
         super().__init__(imported, fanouts, drops_edges, obstacle=None)
         self._categories = categories_of(network, self.schema.seed_type)
         self.reads_categories = any(key.name == X for key, _ in self._categories)
+        self._categories |= types_of(network, self.schema.seed_type)
         self.replaces_module = _needs_whole_degrees(self.caller, self.operations())
         """Is true if the module would count degrees on a subgraph, which lacks edges."""
         has_other_types = len(self.schema.widths) > 1  # their plans may have no description
@@ -262,6 +277,13 @@ class NetworkPlan(SubgraphPlan):
         super().require_additions(additions)
         for attribute, rows in additions.attributes.items():
             self._require_categories(attribute, rows)
+
+    def require_to_run(
+        self, rows: Mapping[str, np.ndarray], attributes: Mapping[Attribute, np.ndarray]
+    ) -> None:
+        """The description has every category, but for those that only other types' outputs read."""
+        if len(self.schema.widths) > 1:
+            super().require_to_run(rows, attributes)
 
     def _require_categories(self, attribute: Attribute, rows: np.ndarray) -> None:
         if fault := category_fault(self._categories, attribute, rows):
@@ -322,6 +344,26 @@ class WholeGraphPlan(Plan):
         plan._source = version
         plan._whole = self._whole.grown(version.additions)
         return plan
+
+    @cached_property
+    def may_not_fit_changes(self) -> bool:
+        """It may have a row for each node or edge, or need the edges in some order."""
+        source = self._graph_now()
+        nodes = source.node_counts.values()
+        counts = {*nodes, *(len(edges.sources) for edges in source.graph.adjacency.values())}
+        named = [*self.module.named_parameters(), *self.module.named_buffers()]
+        followed = {key.name for key in self.caller.own_tables}
+        sizes = {size for name, each in named if name not in followed for size in each.shape}
+        if sizes & counts or max(sizes, default=0) > max(nodes):
+            return True
+        probe = super()._graph_for_trials(0)
+        backwards = {r: torch.arange(e.shape[1]).flip(0) for r, e in probe.edge_index.items()}
+        return not runs_on(self.caller, probe.with_edges(backwards))
+
+    def _graph_for_trials(self, nodes: int) -> Probe:
+        if self.may_not_fit_changes:
+            return self._whole.with_rows(self._every_row(CPU))
+        return super()._graph_for_trials(nodes)
 
     def as_oracle(self, source: GraphSource) -> "WholeGraphPlan":
         """The module's own pass is the definition, so there is nothing more exact."""

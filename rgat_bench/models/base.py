@@ -97,6 +97,8 @@ class Model(nn.Module, ABC):
     """A user's module computes up to this many values for one node or edge."""
     convolution_names: tuple[str, ...] = ()
     weights_digest: str | None = None
+    may_not_fit_changes = False
+    """Says that only a pass over the changed graph can show whether it runs there."""
     """This and `convolution_names` identify a user's module, which may have no checkpoint."""
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
@@ -181,6 +183,11 @@ class Model(nn.Module, ABC):
     def require_additions(self, additions: Additions) -> None:
         for node_type, rows in additions.rows.items():
             self.require_rows(node_type, rows)
+
+    def require_to_run(
+        self, rows: Mapping[str, np.ndarray], attributes: Mapping[Attribute, np.ndarray]
+    ) -> None:
+        """Refuses values that are about to last, if later calls would fail on them."""
 
     def notices_lack_of(self, relation: Relation) -> bool:
         """Says whether its answers would be wrong once that relation had lost its last edge."""

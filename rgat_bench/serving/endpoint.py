@@ -27,7 +27,7 @@ from rgat_bench.serving.logs import RefusalLog
 from rgat_bench.serving.metrics import Metrics
 from rgat_bench.serving.refusals import RETRY_SOON, RefusalError, busy
 from rgat_bench.serving.settings import ServeSettings
-from rgat_bench.serving.state.journal import JournalError, LostStateError
+from rgat_bench.serving.state.journal import JournalError
 
 if TYPE_CHECKING:  # the server answers its probes before torch has been imported
     from rgat_bench.serving.questions import Question
@@ -211,12 +211,14 @@ class Endpoint:
         self._enqueue(request)
         body = bytearray()
         try:
-            asked = await self._bodies.read(request, body)
+            try:
+                asked = await self._bodies.read(request, body)
+            finally:
+                self.queued -= 1  # updates have a queue of their own, since a reload holds them up
             asked.require_among(())
             assert self.updates
             answer = await self.updates.acknowledged(asked)
         finally:
-            self.queued -= 1
             self._bodies.release(body)
         return web.Response(body=answer.encode(), content_type="application/json")
 
@@ -277,7 +279,7 @@ class Endpoint:
             return RefusalError(status, str(error))
         log.warning("A request failed: %s", "".join(traceback.format_exception(error)))
         has_workers = self._settings.scale.asks_for_workers
-        if isinstance(error, LostStateError) or (isinstance(error, RunError) and has_workers):
+        if isinstance(error, RunError) and has_workers:
             self.stop(error)
         return RefusalError(
             HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed; the server's log says why"

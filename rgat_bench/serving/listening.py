@@ -3,8 +3,8 @@
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import closing, suppress
 from ipaddress import ip_address
 from threading import Thread
 from typing import Any
@@ -35,7 +35,12 @@ class Listener:
         self.endpoint = started.result()
 
     def call(self, work: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        """Does nothing once the loop has stopped."""
+        with closing(work), suppress(RuntimeError, CancelledError):
+            done = asyncio.run_coroutine_threadsafe(work, self._loop)
+            wait([done, self.ended], return_when=FIRST_COMPLETED)
+            if done.done():
+                done.result()
 
     def stop(self) -> None:
         """Any thread or signal handler may call this."""

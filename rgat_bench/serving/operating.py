@@ -33,7 +33,7 @@ def run_server(settings: ServeSettings) -> None:
         listener = operator.listener
         listener.ended.add_done_callback(lambda _: wake_ups.put(None))
         operator.start()
-        stack.enter_context(_handling(listener.stop, signal.SIGTERM, signal.SIGINT))
+        stack.enter_context(_handling(operator.stop, signal.SIGTERM, signal.SIGINT))
         host = f"[{listener.host}]" if ":" in listener.host else listener.host
         log.info("Serving %s on http://%s:%d", settings.name, host, listener.port)
         while wake_ups.get() is None and not listener.ended.done():
@@ -43,9 +43,14 @@ def run_server(settings: ServeSettings) -> None:
         log.info("The server has stopped.")
 
 
+class _Stopped(KeyboardInterrupt):
+    """Gives up a reload. Loading cleans up after Ctrl-C, and so after this."""
+
+
 class _Operator:
     def __init__(self, settings: ServeSettings) -> None:
         self._settings = settings
+        self._is_reloading = False
         self.listener = Listener(settings)
         self._endpoint = self.listener.endpoint
         log.info("Listening on port %d. The model is loading.", self.listener.port)
@@ -54,16 +59,27 @@ class _Operator:
         if folder := self._settings.state:
             from rgat_bench.serving.state.updating import Updater
 
-            self._endpoint.updates = UpdateQueue(Updater(folder))
-        version = self._deploy(self._settings.state_from)
+            limit = self._settings.max_queue
+            self._endpoint.updates = UpdateQueue(Updater(folder), limit, self._endpoint.stop)
+        version = self._deploy(_loaded(self._settings), self._settings.state_from)
         log.info("The model's version is %s.", version, extra=_fields("start", version=version))
+
+    def stop(self) -> None:
+        """Is a signal's handler, so it runs on the thread that reloads."""
+        self.listener.stop()
+        if self._is_reloading:
+            self._is_reloading = False
+            raise _Stopped
 
     def reload(self) -> None:
         earlier = self._endpoint.deployment
         assert earlier
         log.info("Reloading the model.", extra=_fields("reload"))
         try:
-            version = self._deploy(None)
+            version = self._deploy(self._reloaded(), None)
+        except _Stopped:
+            log.info("The reload was given up, because the server is stopping.")
+            return
         except Exception as error:
             self._endpoint.metrics.reloads.labels("failed").inc()
             version = earlier.served.version
@@ -89,9 +105,14 @@ class _Operator:
             deployment.served.engine.close()
         gc.unfreeze()
 
-    def _deploy(self, first_change: int | None) -> str:
-        served = _loaded(self._settings)
+    def _reloaded(self) -> "Served":
+        self._is_reloading = True
+        try:
+            return _loaded(self._settings)
+        finally:
+            self._is_reloading = False
 
+    def _deploy(self, served: "Served", first_change: int | None) -> str:
         def switch() -> None:
             gc.freeze()  # scanning torch's objects would stall every request for 0.3 s
             self.listener.call(self._endpoint.switch_to(served))

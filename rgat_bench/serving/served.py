@@ -90,13 +90,11 @@ class Served:
 
     def _some_change(self) -> Additions:
         shape = self.questions.shape
-        relations = (
-            r
-            for r in shape.schema.relations
-            if shape.node_counts[r.source] and shape.node_counts[r.target]
-        )
+        counts = shape.node_counts
+        relations = [r for r in shape.schema.relations if counts[r.source] and counts[r.target]]
         zeros: dict[str, dict] = {}
         for (owner, name), rows in shape.attributes.items():
-            zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
+            if owner in relations:
+                zeros.setdefault(name, {})[owner] = np.zeros((1, *rows.shape[1:]))
         given = GivenChange(None, dict.fromkeys(relations, np.zeros((2, 1), np.int64)), zeros)
-        return shape.additions(given, self.engine.node_type, shape.node_counts)
+        return shape.additions(given, self.engine.node_type, counts)

@@ -11,6 +11,7 @@ from tests.support import ROOT
 PAGES = [
     str(page.relative_to(ROOT)) for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 ]
+_NUMBER = re.compile(r"\b[0-9a-f]{12}\b|-?\d[\d,.]*(e[-+]\d+)?")  # the first is a model's version
 
 
 class Block(NamedTuple):
@@ -53,7 +54,7 @@ def shows(shown, printed):
     """Says whether each line was printed, in order. Numbers may differ, and `...` skips lines."""
 
     def outline(text):
-        lines = (re.sub(r"-?\d[\d,.]*(e[-+]\d+)?", "0", line).split() for line in text.splitlines())
+        lines = (_NUMBER.sub("0", line).split() for line in text.splitlines())
         return (words for words in lines if words not in ([], ["..."]))
 
     rest = outline(printed)

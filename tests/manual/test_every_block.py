@@ -58,11 +58,7 @@ WITH_OUTPUT = "first-model", "why-not-fused", "time", "changing-graphs"
 """On these pages, a text block has what the block before it prints."""
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
 CHECK_OF_A_REHEARSAL = "check output/submission"
-REFERENCE = [*PROGRAM, "--dataset=igbh-dgl-small", "--dataset-path=graph", "--random-weights"]
-VARIABLES = {
-    "REFERENCE": shlex.join(REFERENCE),  # our own program takes the reference's flags
-    "PID": "SERVER",
-}
+VARIABLES = {"PID": "SERVER"}
 
 
 def is_not_run(words):

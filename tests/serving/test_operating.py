@@ -26,6 +26,7 @@ MINE = {"dataset_path": "graph.pt", "model_path": "state.pt", "model_name": f"{_
 
 def for_graph(data):
     while Path("wait").exists():
+        Path("waiting").touch()
         threading.Event().wait(0.01)
     return pyg.GraphSAGE(data.num_features, 8, 2, 3)
 
@@ -94,6 +95,17 @@ def test_sighup_switches_to_the_new_weights_with_no_request_dropped_or_else_keep
     for node, caller in enumerate(callers):
         for version, found in caller.result():
             np.testing.assert_allclose(found, expected[version][node], atol=1e-5)
+
+
+def test_sigterm_does_not_wait_for_a_reload():
+    saved_model()
+    with serving(**MINE) as server:
+        Path("wait").touch()
+        os.kill(server.process.pid, signal.SIGHUP)
+        wait_until(Path("waiting").exists)
+        server.process.terminate()
+        server.process.join(30)
+        assert server.process.exitcode == 0
 
 
 def test_after_sigterm_readiness_fails_first_and_every_whole_request_is_answered():

@@ -1,13 +1,15 @@
 """`serve --state` keeps every change that it has acknowledged."""
 
+import asyncio
 import os
 import random
 import shutil
 import signal
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,7 +19,12 @@ from torch_geometric.data import Data
 
 import rgat_bench
 from rgat_bench import InputError
+from rgat_bench.datasets.own_ids import OwnIds
+from rgat_bench.engine.resolve import resolve
+from rgat_bench.engine.settings import EngineSettings
+from rgat_bench.serving.grouping import UpdateQueue
 from rgat_bench.serving.state import journal
+from rgat_bench.serving.state.identity import graph_digest
 from tests.serving.servers import INFER, UPDATE, asking, outputs, serving, tensor
 from tests.support import ROOT, wait_until
 from tests.times.graphs import NODES, Weighted, assert_close, case, own_answers, times
@@ -148,6 +155,81 @@ def test_a_journal_goes_to_another_graph_only_from_a_change_that_the_user_names(
     for first in (3, None):
         with serving(**exported, state_from=first) as server:
             assert sums(server, "abez") == AFTER_FOUR_CHANGES
+
+
+def test_a_graph_is_another_if_any_one_row_edge_or_time_is_and_not_for_its_labels():
+    def digest(change):
+        torch.manual_seed(0)
+        data = Data(torch.randn(3000, 2), torch.randint(3000, (2, 9000)), y=torch.ones(3000).long())
+        data.edge_time, data.test_mask = torch.arange(9000), torch.rand(3000) < 0.5
+        change(data)
+        dataset = resolve(EngineSettings.of({"dataset": data, "model": pyg.SAGEConv(2, 3)})).dataset
+        return graph_digest(dataset, OwnIds(dataset, None, ()))
+
+    usual = digest(lambda data: None)
+    assert digest(lambda data: data.y.zero_()) == usual
+    assert digest(lambda data: data.test_mask.logical_not_()) == usual
+    assert digest(lambda data: data.x[1234].add_(1)) != usual
+    assert digest(lambda data: data.edge_index[0, 4321].zero_()) != usual
+    assert digest(lambda data: data.edge_time[4321].zero_()) != usual
+
+
+def test_odd_ids_and_far_dates_come_back_as_they_were_given():
+    mine = ring([(0, 2)]) | {"time_attribute": "edge_time", "ignore_edge_attributes": True}
+    mine["dataset"].key = torch.arange(8)
+    mine["dataset"].edge_time = torch.full([9], 1_700_000_000)
+    ids = ["007", "-0", "9" * 30]
+    far = tensor("new_attributes.edge_time", ["9999-12-31"], "BYTES")
+
+    def asked(server):
+        inputs = [tensor("ids", ["7", *ids], "BYTES"), tensor("time", [1_800_000_000])]
+        return outputs(server.ask(INFER, {"inputs": inputs})).ravel().tolist()
+
+    with serving(**mine) as server:
+        update(server, rows("new_nodes", [[0], [0], [0]]), tensor("new_ids", ids, "BYTES"))
+        update(server, edges("new_edges", [["3"], ["007"]]), far)
+        assert asked(server) == [64, 0, 0, 0]
+        assert sums(server, ["007"]) == [8]
+    with serving(**mine) as server:
+        assert asked(server) == [64, 0, 0, 0]
+        assert sums(server, ["007"]) == [8]
+
+
+class Parity(torch.nn.Module):
+    def forward(self, x, edge_index, edge_time):
+        ages = pyg.SimpleConv()(torch.ones(len(x), 1), edge_index, edge_time.sign())
+        return (x % 2).float() + 10 * ages
+
+
+def test_large_integers_and_rounded_times_give_the_same_answers_after_a_restart():
+    data = Data(torch.arange(8)[:, None], ring()["dataset"].edge_index, edge_time=torch.ones(8))
+    mine = {"dataset": data, "model": Parity(), "state": "state", "time_attribute": "edge_time"}
+    late = tensor("new_attributes.edge_time", [2**24 + 1], "FP64")  # float32 has only 2**24
+    question = {"inputs": [tensor("ids", [8]), tensor("time", [2**24])]}
+    with serving(**mine) as server:
+        update(server, tensor("new_nodes", [[2**53 + 1]], shape=[1, 1]))
+        update(server, rows("new_nodes", [[2]]), edges("new_edges", [[0], [8]]), late)
+        assert outputs(server.ask(INFER, question)).item() == 11
+    with serving(**mine) as server:
+        assert outputs(server.ask(INFER, question)).item() == 11
+
+
+def test_a_stored_change_that_cannot_be_applied_stops_the_server_though_its_client_has_gone():
+    stops = []
+    lost = journal.LostStateError("lost")
+    done = Future()
+    updater = SimpleNamespace(submit=lambda requests: done, lost=lost)
+
+    async def send_and_leave():
+        queue = UpdateQueue(updater, 1, stops.append)
+        waiting = asyncio.create_task(queue.acknowledged(None))
+        await asyncio.sleep(0.01)
+        waiting.cancel()
+        done.set_result([lost])
+        await asyncio.sleep(0.01)
+
+    asyncio.run(send_and_leave())
+    assert stops == [lost]
 
 
 def test_a_journal_keeps_no_edge_that_has_gone_and_only_the_latest_ids(monkeypatch):

@@ -96,7 +96,7 @@ def edge_part(
         return not reads_values or adjacency.is_sound(sources)
 
     def matches_source(folder: Path) -> bool:
-        return edge_digest(pieces()) == edge_digest(_stored_pieces(map_adjacency(folder, targets)))
+        return edge_digest(pieces()) == edge_digest(map_adjacency(folder, targets).pieces())
 
     kind = "plain-edges" if is_within_type and not self_loops else "edges"
     return StorePart(
@@ -142,7 +142,7 @@ def edge_data_part(
         stored = map_array(folder / EDGE_VALUES, kinds="biuf")
         size = max(1, min(_PIECE_EDGES, _PIECE_BYTES * len(values) // (8 * values.nbytes)))
         given = edge_digest(source.pieces(size), values)
-        return given == edge_digest(_stored_pieces(adjacency, size), stored)
+        return given == edge_digest(adjacency.pieces(size), stored)
 
     return StorePart(
         name=f"edge-data-{quote(label, safe='')}",
@@ -154,13 +154,6 @@ def edge_data_part(
         files=[*source.files, *files] if source.files else (),  # or else the origin has a checksum
         matches_source=matches_source,
     )
-
-
-def _stored_pieces(adjacency: Adjacency, size: int = _PIECE_EDGES) -> Iterator[EdgeList]:
-    offsets, sources = adjacency
-    for start in range(0, len(sources), size):
-        places = np.arange(start, min(start + size, len(sources)))
-        yield sources[start : start + size], offsets.searchsorted(places, "right") - 1
 
 
 def with_self_loops(pieces: Iterator[EdgeList], node_count: int, size: int) -> Iterator[EdgeList]:

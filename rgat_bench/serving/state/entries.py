@@ -1,7 +1,9 @@
 """Writes an update as rows of the journal, and reads all the rows back as one change."""
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import repeat
 from sqlite3 import Connection
@@ -26,7 +28,9 @@ class Entries:
     def __init__(self, sql: Connection, shape: GraphShape, first_graph: Graph) -> None:
         """`first_graph` is the one that was opened, with none of the changes."""
         self._sql = sql
-        self._shape = shape
+        self._shape = copy.copy(shape)
+        # The journal's times are in the graph's unit, whichever they may look like.
+        self._shape.clock = shape.clock and replace(shape.clock, unit=None)
         self._graph = first_graph
 
     def write(self, number: int, update: Update, own_ids: OwnIds) -> None:
@@ -172,7 +176,8 @@ class Entries:
                 )
             values = [row[name] for row in rows]
             if clock and name == clock.attribute:
-                values = [clock.no_time if value is None else value for value in values]
+                no_time = np.nan if clock.is_float else ALWAYS
+                values = [no_time if value is None else value for value in values]
             found.setdefault(name, {})[owner] = values
 
     def _relation(self, name: str) -> Relation:

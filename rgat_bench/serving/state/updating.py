@@ -1,6 +1,5 @@
 """Takes updates in groups, each of which is synced to the journal before any request sees it."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from rgat_bench.records.progress import log
 from rgat_bench.serving.questions import Update
 from rgat_bench.serving.served import Served
 from rgat_bench.serving.state.entries import Entries
+from rgat_bench.serving.state.identity import graph_digest
 from rgat_bench.serving.state.journal import Journal, LostStateError
 
 _MAX_ID_LENGTH = 256
@@ -41,10 +41,13 @@ class Updater:
         self._journal = Journal(folder)
         self._thread = ThreadPoolExecutor(1, "updates")
         self.last_change = self._journal.last_change
+        self.lost: LostStateError | None = None
+        """Once this is set, the graph lags the journal, so no further update is taken."""
 
     def follow(self, served: Served, first_change: int | None, switch: Callable[[], None]) -> None:
         """Applies the journal to a new engine, and calls `switch` before any further update."""
-        self._thread.submit(self._follow, served, first_change, switch).result()
+        graph = graph_digest(served.engine.choices.dataset, served.engine.own_ids)
+        self._thread.submit(self._follow, served, graph, first_change, switch).result()
 
     def submit(self, requests: list[InferRequest]) -> Future[list[Outcome]]:
         return self._thread.submit(self._outcomes, requests)
@@ -53,17 +56,17 @@ class Updater:
         self._thread.shutdown()
         self._journal.close()
 
-    def _follow(self, served: Served, first_change: int | None, switch: Callable[[], None]) -> None:
+    def _follow(
+        self, served: Served, graph: str, first_change: int | None, switch: Callable[[], None]
+    ) -> None:
         engine = served.engine
-        dataset = engine.choices.dataset
-        digest = hashlib.sha256(dataset.graph_digest().encode() + engine.own_ids.digest())
-        entries = Entries(self._journal.sql, served.questions.shape, dataset.graph)
+        entries = Entries(self._journal.sql, served.questions.shape, engine.choices.dataset.graph)
         with self._journal.transaction():
-            is_new_graph = self._journal.bind(digest.hexdigest(), first_change)
+            is_new_graph = self._journal.bind(graph, first_change)
             try:
                 checked, replaced = entries.read(engine.own_ids, is_new_graph)
                 if (change := checked[0]).parts or change.removed:
-                    engine.changes.require_fit(change)
+                    engine.require_fit(change)
                     engine.add(lambda _: checked)
                     engine.merge_now()
                 for new_rows in replaced:
@@ -82,6 +85,8 @@ class Updater:
         return outcomes
 
     def _next_group(self, requests: list[InferRequest]) -> list[Outcome]:
+        if self.lost:
+            return [self.lost] * len(requests)
         staged: list[_Staged] = []
         found: list[Outcome | _Staged] = []
         for request in requests:
@@ -116,7 +121,7 @@ class Updater:
         changes = earlier[-1].changes if earlier else None
         if update.change:
             change, own_ids = update.change
-            engine.changes.require_fit(change, changes)
+            engine.require_fit(change, changes)
             changes = changes.then(change) if changes else change
             if change.rows:
                 answer["first_new_nodes"] = {
@@ -139,9 +144,8 @@ class Updater:
         except Exception as error:
             if self.last_change < staged[-1].number:
                 raise
-            raise LostStateError(
-                f"a stored change could not be applied: {explained(error)}"
-            ) from error
+            self.lost = LostStateError(f"a stored change could not be applied: {explained(error)}")
+            raise self.lost from error
 
     def _record(self, staged: list[_Staged]) -> None:
         with self._journal.transaction():
