@@ -117,7 +117,7 @@ class Changes:
     def merge(self, process: Process) -> bool:
         """Runs in the background. If it fails, the backlog stays, and answers are still right."""
         self.finish()
-        start = time.monotonic()
+        start = time.thread_time()
         try:
             if not self._merge(process):
                 return True
@@ -127,7 +127,7 @@ class Changes:
             self._rest = _SECONDS_AFTER_A_FAILURE
             return False
         return_freed_memory()
-        self._rest = max(_LEAST_REST_SECONDS, _RESTS_PER_MERGE * (time.monotonic() - start))
+        self._rest = max(_LEAST_REST_SECONDS, _RESTS_PER_MERGE * (time.thread_time() - start))
         return True
 
     def finish(self) -> None:

@@ -112,8 +112,8 @@ class Additions(NamedTuple):
                 if has_data or relation in self.removed:
                     self._patch_with_data(grown, relation)
                 else:
-                    edges = self.edges[relation].ravel()
-                    grown.patches[relation] = patch_for(*graph.adjacency[relation], edges)
+                    new = np.sort(edge_keys(*self.edges[relation]))
+                    grown.patches[relation] = patch_for(*graph.adjacency[relation], new)
             except (IndexError, ValueError):
                 raise damaged_edges(relation) from None
         return grown

@@ -27,7 +27,7 @@ def merged(grown: Graph) -> Graph:
         if (patch := grown.patches.get(relation)) is None or not len(patch):
             continue
         splice = _Splice(offsets, patch)
-        adjacency[relation] = Adjacency(splice.offsets, splice(sources, patch & NO_SOURCE))
+        adjacency[relation] = Adjacency(splice.offsets, splice(sources, patch.astype(np.int32)))
         for key, rows in grown.added_rows.items():
             if key.owner == relation:
                 attributes[key] = splice(attributes[key], rows)
@@ -50,40 +50,53 @@ def compile_merging() -> None:
     for is_writable in (False, True):
         offsets, sources = np.arange(2), np.zeros(1, np.int32)
         offsets.flags.writeable = sources.flags.writeable = is_writable
-        patch = patch_for(offsets, sources, np.zeros(2, np.int64))
-        _Splice(offsets, patch)(sources, patch)
+        patch = patch_for(offsets, sources, np.zeros(1, np.int64))
+        _Splice(offsets, patch)(sources, patch.astype(np.int32))
 
 
 class _Splice:
     """Puts a patch's rows in place of those of its targets' stored edges."""
 
     def __init__(self, offsets: np.ndarray, patch: np.ndarray) -> None:
-        self._is_an_edge = patch & NO_SOURCE != NO_SOURCE
-        firsts = np.flatnonzero(np.diff(patch >> 32, prepend=-1))
-        targets = patch[firsts] >> 32
-        degrees = np.diff(offsets)
-        degrees[targets] = np.add.reduceat(self._is_an_edge, firsts, dtype=np.int64)
-        self.offsets = np.append(0, degrees.cumsum())
-        self._runs = np.stack([offsets[targets], offsets[targets + 1], degrees[targets]], 1)
+        self.offsets = np.empty_like(offsets)
+        runs = np.empty((min(len(patch), len(offsets)), 4), np.int64)
+        self._runs = runs[: _find_runs(offsets, patch, self.offsets, runs)]
 
     def __call__(self, stored: np.ndarray, patched: np.ndarray) -> np.ndarray:
         if stored.nbytes > _SURELY_FREE_BYTES:
             require_memory(stored.nbytes, "merging the changes into the graph")
         rows = np.empty((self.offsets[-1], *stored.shape[1:]), stored.dtype)
-        parts = stored, patched[self._is_an_edge].astype(stored.dtype), rows
+        parts = stored, patched.astype(stored.dtype, copy=False), rows
         row_bytes = stored.itemsize * math.prod(stored.shape[1:])
         _replace_runs(self._runs * row_bytes, *(each.ravel().view(np.uint8) for each in parts))
         return rows
 
 
 @kept_kernel()
+def _find_runs(offsets: np.ndarray, patch: np.ndarray, out: np.ndarray, runs: np.ndarray) -> int:
+    """Writes the new offsets, and a run for each of the patch's targets. Returns their number."""
+    count = place = out[0] = 0
+    for target in range(len(offsets) - 1):
+        degree = offsets[target + 1] - offsets[target]
+        first = place
+        while place < len(patch) and patch[place] >> 32 == target:
+            place += 1
+        if place > first:
+            degree = place - first - (patch[first] & NO_SOURCE == NO_SOURCE)
+            runs[count] = offsets[target], offsets[target + 1], first, first + degree
+            count += 1
+        out[target + 1] = out[target] + degree
+    return count
+
+
+@kept_kernel()
 def _replace_runs(runs: np.ndarray, stored: np.ndarray, new: np.ndarray, out: np.ndarray) -> None:
-    """Each run has the start and the end of what goes, and the length of what takes its place."""
-    kept_from, taken, written = 0, 0, 0
-    for start, end, length in runs:
+    """Each run has the start and the end of what goes, and then those of what takes its place."""
+    kept_from, written = 0, 0
+    for start, end, new_start, new_end in runs:
         written += _copy(stored[kept_from:start], out[written:])
-        written += _copy(new[taken : taken + length], out[written:])
-        kept_from, taken = end, taken + length
+        written += _copy(new[new_start:new_end], out[written:])
+        kept_from = end
     _copy(stored[kept_from:], out[written:])
 
 

@@ -9,30 +9,11 @@ NO_SOURCE = (1 << 32) - 1
 
 
 @kept_kernel()
-def patch_for(offsets: np.ndarray, sources: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Takes the new edges' sources and then their targets. Raises IndexError for damaged ones."""
-    new = np.empty(len(edges) // 2, np.int64)
-    sort_keys(edges, new)
+def patch_for(offsets: np.ndarray, sources: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Takes the new edges' keys, sorted. Raises IndexError if the stored edges are damaged."""
     keys = np.empty(patch_size(offsets, len(sources), new), np.int64)
     merge_keys(offsets, sources, new, keys)
     return keys
-
-
-@njit
-def sort_keys(edges: np.ndarray, keys: np.ndarray) -> None:
-    """Writes the edges' keys, and sorts them by Shell's method, which needs no memory."""
-    for place in range(len(keys)):
-        keys[place] = edges[len(keys) + place] << 32 | edges[place]
-    gap = len(keys)
-    while gap > 1:
-        gap = gap // 3 | 1
-        for end in range(gap, len(keys)):
-            key = keys[end]
-            place = end
-            while place >= gap and keys[place - gap] > key:
-                keys[place] = keys[place - gap]
-                place = place - gap
-            keys[place] = key
 
 
 @njit

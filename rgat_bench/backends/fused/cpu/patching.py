@@ -12,7 +12,7 @@ from numba import njit
 from rgat_bench.backends.fused.cpu.memory import take
 from rgat_bench.backends.fused.cpu.pointers import as_array, at, compiled
 from rgat_bench.graph.clock import LATEST
-from rgat_bench.graph.patches import merge_keys, patch_size, sort_keys
+from rgat_bench.graph.patches import merge_keys, patch_size
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, NO_LIMIT, edges_into, prefetch, span_until
 
 _PREFETCHED = 64  # of a call's new edges, so that the cache misses at their targets overlap
@@ -43,7 +43,7 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
         new = as_array(patch.keys, patch.new_length)
         for edge in range(min(len(new), _PREFETCHED)):
             prefetch(offsets, patch.new_edges[len(new) + edge])
-        sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
+        _sort_keys(as_array(patch.new_edges, 2 * len(new)), new)
         for edge in range(min(len(new), _PREFETCHED)):
             prefetch(sources, offsets[min(new[edge] >> ID_BITS, len(offsets) - 1)])
         patch.length = patch_size(offsets, len(sources), new) + patch.ready_length
@@ -65,6 +65,23 @@ def make_patches(batch: Any, relation: int, max_edges: int) -> bool:
             raise IndexError
         merged = at(np.int64, merged + 8 * patch.length)
     return True
+
+
+@compiled
+def _sort_keys(edges: np.ndarray, keys: np.ndarray) -> None:
+    """Writes the edges' keys, and sorts them by Shell's method, which needs no memory."""
+    for place in range(len(keys)):
+        keys[place] = edges[len(keys) + place] << 32 | edges[place]
+    gap = len(keys)
+    while gap > 1:
+        gap = gap // 3 | 1
+        for end in range(gap, len(keys)):
+            key = keys[end]
+            place = end
+            while place >= gap and keys[place - gap] > key:
+                keys[place] = keys[place - gap]
+                place = place - gap
+            keys[place] = key
 
 
 @compiled
