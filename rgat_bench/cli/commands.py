@@ -111,7 +111,7 @@ _SUBCOMMANDS = (
     Command(
         "serve",
         "Answers for nodes, scores pairs and recommends, over HTTP.",
-        lambda _: "The server has stopped.",
+        lambda _: "",  # its log says all
     ),
     Command("accuracy", "Scores an accuracy log.", _score),
     Command("generate", "Writes a random graph in IGBH's layout.", _sentence("Wrote")),

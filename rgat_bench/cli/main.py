@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"failed: {error}", _FAILED)
     except KeyboardInterrupt:
         return _fail("Interrupted.", _INTERRUPTED)
-    print(_fitted(text, sys.stdout))
+    if text:
+        print(_fitted(text, sys.stdout))
     return _SUCCESS if is_passed else _NOT_PASSED
 
 

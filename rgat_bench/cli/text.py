@@ -10,6 +10,7 @@ from rgat_bench.analysis.bench_result import BenchResult, LoadCurve
 from rgat_bench.analysis.compare_result import CompareResult
 from rgat_bench.analysis.forecasting.result import ForecastResult
 from rgat_bench.analysis.verify_result import VerifyResult
+from rgat_bench.backends.declarations import UNKNOWN_DTYPE
 from rgat_bench.harness.result import Performance, Score
 from rgat_bench.records.results import as_percentages, shares_of
 from rgat_bench.runtime.result import RunResult
@@ -22,10 +23,9 @@ _BAR_WIDTH = 30
 def summarise(result: RunResult) -> str:
     args = result.args
     model = result.model.name if result.model else args["model_name"]
-    title = (
-        f"{model} {args['scenario']}, {result.mode}: {result.runtime} on "
-        f"{args['device']}, {args['dtype']}, batch {args['max_batchsize']:,}"
-    )
+    settings = args["device"], args["dtype"], f"batch {args['max_batchsize']:,}"
+    known = ", ".join(each for each in settings if each != UNKNOWN_DTYPE)
+    title = f"{model} {args['scenario']}, {result.mode}: {result.runtime} on {known}"
     return "\n".join(["", title, *(f"  {label:<16} {text}" for label, text in _rows(result))])
 
 

@@ -129,7 +129,12 @@ class OwnIds:
                     "number; give new_ids as text"
                 )
             new = dict(zip(map(str, ids.tolist()), numbers, strict=True))
-            if len(new) < len(numbers) or any(self.has(name, node_type) for name in new):
+            for taken in (name for name in new if self.has(name, node_type)):
+                raise InputError(
+                    f"there is a {node_type} with the id {quoted(taken)} already, and a new one "
+                    "needs an id of its own, in new_ids"
+                )
+            if len(new) < len(numbers):
                 raise InputError(f"each new {node_type} needs an id of its own, in new_ids")
             grown._new[node_type] = self._new.get(node_type, {}) | new
         return grown

@@ -73,9 +73,8 @@ class LocalBackend:
         self._files = choices.dataset.mapped_files
         self._passing = Lock()
         self._uses_torch = (choices.backend_name, workload.device) != ("fused", CPU)
-        log.info(
-            "Preparing the %s backend; its first use may compile kernels.", choices.backend_name
-        )
+        message = "Preparing the %s backend for each %s; its first use may compile kernels."
+        log.info(message, choices.backend_name, choices.model.schema.seed_type)
         self.backend = sharding.backend(workload, self.make) if sharding else self.make(workload)
         self.concurrency = self.backend.concurrency
         self.takes_any_thread = self.backend.takes_any_thread

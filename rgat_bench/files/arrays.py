@@ -1,5 +1,6 @@
 """Opens array files without running code from them, and checks what they hold."""
 
+import errno
 import pickle
 import re
 from pathlib import Path
@@ -21,6 +22,10 @@ def load_tensors(file: Path, mapped: bool = False, builders: Builders | None = N
             is_zip = stream.read(len(_ZIP_START)) == _ZIP_START  # as torch itself decides
         try:
             return torch.load(str(file), "cpu", weights_only=True, mmap=mapped and is_zip)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            raise InputError(f"{file} is incomplete; it may still be being written") from error
         except pickle.UnpicklingError as error:
             if is_zip:
                 return load_safely(file, mapped, builders or {})

@@ -46,7 +46,9 @@ def chosen_relation(
     """Takes a relation's three parts, its name alone, or nothing for the default."""
     every = list(dict.fromkeys([*relations, *with_pairs]))
     fitting = [each for each in every if tuple(named) in (each, (each.name,))]
-    fitting = fitting if named else list(with_pairs) or every
+    mirrors = {each.reversed() for each in every}
+    originals = [each for each in every if each not in mirrors]
+    fitting = fitting if named else list(with_pairs) or originals
     if len(fitting) == 1:
         return fitting[0]
     listed = "; ".join(",".join(each) for each in fitting or every)

@@ -76,5 +76,8 @@ def category_fault(
             values = as_rows(rows)[:, column]
             limit = min(count, _MAX_CATEGORIES)
             if not ((values >= 0) & (values < limit)).all():
-                return f"column {column} of {attribute} has a category outside 0 to {limit - 1:,}"
+                return (
+                    f"column {column} of {attribute} has a category outside 0 to {limit - 1:,}, "
+                    "for which the model has learned no weights"
+                )
     return None

@@ -138,7 +138,7 @@ def numbers_in(ids: np.ndarray, node_type: str, own_ids: OwnIds, name: str) -> n
 
 def ends_in(values: np.ndarray, relation: Relation, own_ids: OwnIds, name: str) -> np.ndarray:
     if values.ndim != 2 or len(values) != 2:
-        raise InputError(f"{name} must have the shape [2, edges], with sources above targets")
+        raise InputError(f"{name} must have the shape [2, n], with sources above targets")
     if name == _EDGES and not own_ids.named_types:  # `GraphShape` checks these, and faster
         return values
     ends = zip(values, (relation.source, relation.target), strict=True)

@@ -93,7 +93,7 @@ class QuestionReader:
         if node_type not in self.first_ids.node_counts:
             known = ", ".join(self.first_ids.node_counts)
             raise InputError(f"the graph has no node type {quoted(node_type)}, only {known}")
-        _refuse(inputs, [PAIRS, K], _NODE_TYPE)
+        _refuse(inputs, [PAIRS, K], f"another {_NODE_TYPE}; --link sets the types of a link's ends")
         return node_type
 
     def read(self, asked: InferRequest, model: Model, own_ids: OwnIds) -> Question:
@@ -112,8 +112,11 @@ class QuestionReader:
         inputs = asked.inputs
         known = [*self._new_parts.inputs, IDS, _ROWS, _NODE_TYPE]
         if unknown := inputs.keys() - {*known}:
+            name = min(unknown)
+            may_be_times = name.startswith("new_attributes") and not self._clock
+            advice = "; times need a server with --time-attribute" if may_be_times else ""
             raise InputError(
-                f"an update has no input {quoted(min(unknown))}, only {', '.join(known)}"
+                f"an update has no input {quoted(name)}, only {', '.join(known)}{advice}"
             )
         new_rows = None
         if inputs.keys() & {IDS, _ROWS, _NODE_TYPE}:

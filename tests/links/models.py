@@ -8,8 +8,14 @@ from torch.nn import functional as F
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data, HeteroData
 
+from rgat_bench import Predictor
+
 RATES, RATED_BY = ("user", "rates", "item"), ("item", "rev_rates", "user")
 USERS, ITEMS, NODES, WIDTH = 40, 150, 90, 8
+
+
+def opened(model, data, **options):
+    return Predictor(dataset=data, model=model, device="cpu", **options)
 
 
 def random_pairs(sources, targets, count):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 
-from rgat_bench import InputError, Predictor
+from rgat_bench import InputError
 from rgat_bench.engine.links.encoder import Encoder
 from tests.links.models import (
     DECODERS,
@@ -23,15 +23,12 @@ from tests.links.models import (
     assert_close,
     citations,
     dot,
+    opened,
     own_scores,
     random_pairs,
     shop,
     with_new_user,
 )
-
-
-def opened(model, data, **options):
-    return Predictor(dataset=data, model=model, device="cpu", **options)
 
 
 @pytest.mark.parametrize("decoder", ["dot", "perceptron", "of products"])

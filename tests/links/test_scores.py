@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch_geometric import nn as pyg
 
-from rgat_bench import InputError, Predictor
+from rgat_bench import InputError
 from tests.links.models import (
     ITEMS,
     NODES,
@@ -20,15 +20,12 @@ from tests.links.models import (
     assert_close,
     citations,
     dot,
+    opened,
     own_scores,
     random_pairs,
     shop,
     with_new_user,
 )
-
-
-def opened(model, data, **options):
-    return Predictor(dataset=data, model=model, device="cpu", **options)
 
 
 @pytest.mark.parametrize("backend", ["fused", "pyg"])
@@ -244,5 +241,8 @@ def test_what_cannot_be_decided_is_refused_by_name():
     with pytest.raises(InputError, match="no relation buys, only user,rates,item"):
         opened(model, data, decoder="dot", link="buys")
     del data[RATES].edge_label_index
+    with opened(model, data, decoder="dot") as predictor:  # its mirror is no rival
+        assert predictor.score([[USERS - 1], [ITEMS - 1]]).shape == (1,)
+    data["user", "follows", "user"].edge_index = random_pairs(USERS, USERS, 9)
     with pytest.raises(InputError, match="choose the relation"):
         opened(model, data, decoder="dot")

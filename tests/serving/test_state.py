@@ -59,10 +59,14 @@ def sums(server, ids):
     return outputs(reply).ravel().tolist()
 
 
-def make_four_changes(server):
+def make_first_change(server):
     new_node = rows("new_nodes", [[256]]), tensor("new_ids", ["z"], "BYTES")
     first = update(server, *new_node, edges("new_edges", [["z", "c"], ["a", "z"]]), id="first")
     assert first == {"change": 1, "first_new_nodes": {"node": 8}}
+
+
+def make_four_changes(server):
+    make_first_change(server)
     update(server, edges("new_edges", [["a"], ["e"]]), parameters={"add_reverse": True})
     update(server, edges("removed_edges", [["a", "e"], ["b", "a"]]))
     assert update(server, tensor("ids", ["z"], "BYTES"), rows("rows", [[512]])) == {"change": 4}
@@ -81,7 +85,9 @@ def test_changes_survive_a_kill_and_one_that_is_sent_again_counts_once():
     with serving(**ring()) as server:
         assert sums(server, "abez") == AFTER_FOUR_CHANGES
         edge = edges("new_edges", [["a"], ["b"]])
-        assert update(server, edge, id="first")["change"] == 1
+        make_first_change(server)
+        status, _, answer = server.ask(UPDATE, {"inputs": [edge], "id": "first"})
+        assert (status, answer["error"]) == (400, "another update has had the id 'first'")
         with ThreadPoolExecutor(12) as threads:
             answers = threads.map(lambda n: update(server, edge, id=str(n % 3)), range(24))
             assert {answer["change"] for answer in answers} == {5, 6, 7}
@@ -93,7 +99,7 @@ def test_the_journal_of_format_1_opens_whole():
     shutil.copytree(FROZEN_JOURNAL, "state")
     with serving(**ring()) as server:
         assert sums(server, "abez") == AFTER_FOUR_CHANGES
-        assert update(server, edges("new_edges", [["a"], ["b"]]), id="first")["change"] == 1
+        make_first_change(server)
 
 
 def test_a_bad_update_changes_nothing_and_a_full_disk_loses_nothing():
@@ -148,7 +154,7 @@ def test_a_journal_goes_to_another_graph_only_from_a_change_that_the_user_names(
     for first, cause in [
         (None, "changes 1 to 4, which were made to another graph"),
         (6, "must be 1 to 5"),
-        (1, "cannot be applied: each new node needs an id"),
+        (1, "cannot be applied: there is a node with the id 'z' already"),
     ]:
         with pytest.raises(InputError, match=cause):
             rgat_bench.serve(**exported, state_from=first, port=0)
@@ -243,9 +249,9 @@ def test_a_journal_keeps_no_edge_that_has_gone_and_only_the_latest_ids(monkeypat
         assert kept.sql.execute("SELECT is_in_graph FROM removals").fetchall() == [(0,)]
         with kept.transaction():
             for change in (41, 42, 43):
-                kept.remember(change, str(change), "{}")
+                kept.remember(change, str(change), b"", "{}")
             kept.advance_to(43)
-        assert list(map(kept.answer_to, ["41", "42", "43"])) == [None, "{}", "{}"]
+        assert list(map(kept.answer_to, ["41", "42", "43"])) == [None, (b"", "{}"), (b"", "{}")]
     with closing(sqlite3.connect("state/journal.sqlite")) as database:
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(InputError, match="has format 2: upgrade"):

@@ -181,7 +181,8 @@ class PreparedStore:
                 source = entry.source or self._source
                 if source != self._source and Path(source).exists():
                     raise InputError(f"{self.folder} is the prepared store of {source}{_REMEDY}")
-                log.warning("%s is out of date or damaged, so it is prepared again.", part.name)
+                message = "%s no longer matches its source, so it is prepared again."
+                log.warning(message, part.name)
         self._list(listed)
         resumed_bytes = sum(self._clear(part) for part in parts)
         require_space(

@@ -1,4 +1,4 @@
-"""Identifies the graph of a journal. Journals keep this digest, so its method cannot change."""
+"""Identifies a graph or an update. Journals keep these digests, so the methods cannot change."""
 
 import hashlib
 import zlib
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rgat_bench.datasets.own_ids import OwnIds
+from rgat_bench.endpoints.protocol import InferRequest
 from rgat_bench.graph.source import GraphSource, evenly_spaced
 from rgat_bench.graph.stores.freshness import edge_digest
 
@@ -28,6 +29,12 @@ def graph_digest(source: GraphSource, own_ids: OwnIds) -> str:
     ]
     described = repr([sorted(edges), sorted(nodes), sorted(attributes)])
     return hashlib.sha256(described.encode() + own_ids.digest()).hexdigest()
+
+
+def update_digest(request: InferRequest) -> bytes:
+    """Is the same whether the tensors came as JSON or as binary data."""
+    inputs = sorted((name, each.shape, each.tolist()) for name, each in request.inputs.items())
+    return hashlib.sha256(repr((inputs, request.add_reverse)).encode()).digest()[:16]
 
 
 def _rows(source: GraphSource, node_type: str) -> Iterator[np.ndarray]:

@@ -32,7 +32,7 @@ CREATE INDEX removals_from_graph ON removals (relation) WHERE is_in_graph;
 CREATE TABLE replaced_rows (
     change INTEGER, type TEXT, id, dtype TEXT, row BLOB, PRIMARY KEY (type, id)
 );
-CREATE TABLE answers (change INTEGER PRIMARY KEY, request TEXT UNIQUE, answer TEXT);
+CREATE TABLE answers (change INTEGER PRIMARY KEY, request TEXT UNIQUE, digest BLOB, answer TEXT);
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -80,13 +80,15 @@ class Journal:
         with self._explaining():
             return self.sql.execute("SELECT last_change FROM journal").fetchone()[0]
 
-    def answer_to(self, request: str) -> str | None:
+    def answer_to(self, request: str) -> tuple[bytes, str] | None:
+        """Also returns the digest of what the request with that id had."""
         with self._explaining():
-            found = self.sql.execute("SELECT answer FROM answers WHERE request = ?", [request])
-            return next((answer for (answer,) in found.fetchall()), None)
+            query = "SELECT digest, answer FROM answers WHERE request = ?"
+            return next(iter(self.sql.execute(query, [request]).fetchall()), None)
 
-    def remember(self, change: int, request: str, answer: str) -> None:
-        self.sql.execute("INSERT INTO answers VALUES (?, ?, ?)", [change, request, answer])
+    def remember(self, change: int, request: str, digest: bytes, answer: str) -> None:
+        row = change, request, digest, answer
+        self.sql.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", row)
 
     def advance_to(self, change: int) -> None:
         self.sql.execute("UPDATE journal SET last_change = ?", [change])
@@ -98,8 +100,8 @@ class Journal:
         if first_change is None and own != graph and first <= last:
             raise InputError(
                 f"{self.file} has the changes {first} to {last}, which were made to another graph. "
-                f"Give that graph, or --state-from with the first change that this one lacks, "
-                f"which is {last + 1} if it has them all"
+                "Put that graph back, or start the server with --state-from and the first change "
+                f"that this one lacks, which is {last + 1} if it has them all"
             )
         first_change = first_change or first
         if not first <= first_change <= last + 1:

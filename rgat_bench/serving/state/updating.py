@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from rgat_bench.datasets.own_ids import OwnIds
 from rgat_bench.endpoints.protocol import InferRequest
-from rgat_bench.errors import InputError, explained
+from rgat_bench.errors import InputError, explained, quoted
 from rgat_bench.graph.additions import Additions
 from rgat_bench.records.progress import log
 from rgat_bench.serving.questions import Update
 from rgat_bench.serving.served import Served
 from rgat_bench.serving.state.entries import Entries
-from rgat_bench.serving.state.identity import graph_digest
+from rgat_bench.serving.state.identity import graph_digest, update_digest
 from rgat_bench.serving.state.journal import Journal, LostStateError
 
 _MAX_ID_LENGTH = 256
@@ -26,6 +26,7 @@ Outcome = str | Exception
 class _Staged(NamedTuple):
     number: int
     request: str | None
+    digest: bytes
     update: Update
     own_ids: OwnIds
     """Has the ids of this update's new nodes, and of all before it."""
@@ -108,12 +109,15 @@ class Updater:
 
     def _staged(self, request: InferRequest, earlier: list[_Staged]) -> _Staged | str:
         """An update whose id has come before gets that one's answer."""
+        digest = update_digest(request) if request.id else b""
         if request.id:
             if len(request.id) > _MAX_ID_LENGTH:
                 raise InputError(f"an update's id may have at most {_MAX_ID_LENGTH} characters")
             same = next((each for each in earlier if each.request == request.id), None)
-            if answered := same or self._journal.answer_to(request.id):
-                return answered
+            if known := (same.digest, same) if same else self._journal.answer_to(request.id):
+                if known[0] != digest:
+                    raise InputError(f"another update has had the id {quoted(request.id)}")
+                return known[1]
         engine = self._served.engine
         own_ids = earlier[-1].own_ids if earlier else engine.own_ids
         update = self._served.questions.read_update(request, own_ids)
@@ -127,7 +131,7 @@ class Updater:
                 answer["first_new_nodes"] = {
                     name: change.first_counts[name] for name in change.rows
                 }
-        return _Staged(number, request.id, update, own_ids, changes, json.dumps(answer))
+        return _Staged(number, request.id, digest, update, own_ids, changes, json.dumps(answer))
 
     def _commit(self, staged: list[_Staged]) -> None:
         if not staged:
@@ -152,6 +156,6 @@ class Updater:
             for each in staged:
                 self._entries.write(each.number, each.update, each.own_ids)
                 if each.request:
-                    self._journal.remember(each.number, each.request, each.answer)
+                    self._journal.remember(each.number, each.request, each.digest, each.answer)
             self._journal.advance_to(staged[-1].number)
         self.last_change = staged[-1].number
