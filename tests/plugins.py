@@ -389,3 +389,11 @@ class RefusesThirteen(Plain):
         if 13 in seeds:
             raise InputError("this batch needs too much memory")
         return super().predict(seeds)
+
+
+class Switched(Plain):
+    class Options(BaseModel):
+        is_on: bool = True
+        is_off: bool = False
+
+    capabilities = Capabilities(devices=["cpu"], dtypes=["fp32"], options=Options)

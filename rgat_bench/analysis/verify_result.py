@@ -105,9 +105,10 @@ class VerifyResult(Record):
         return [unit, *filter(applies.get, applies), f"{self.describe_worst()}."]
 
     def headline(self) -> str:
+        error = f"its largest error is {self.largest_error:.2g} (tolerance {self.tolerance:g})"
         return (
-            f"{self.backend} in {self.dtype} {'is right' if self.passed else 'is WRONG'}: its "
-            f"largest error is {self.largest_error:.2g} (tolerance {self.tolerance:g}), and "
+            f"{self.backend} in {self.dtype} {'is right' if self.passed else 'is WRONG'}: "
+            f"{error if self.gives_logits else 'it gives no logits to compare'}, and "
             f"{self.agreement:.1%} of its {_ANSWERS[self.task]} agree with the reference model's."
         )
 

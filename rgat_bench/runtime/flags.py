@@ -91,15 +91,26 @@ class Parser(argparse.ArgumentParser):
                 self._add(name, fields)
 
 
-def as_flags(options: Mapping[str, Any]) -> list[str]:
-    """Spells options as they would be typed."""
+def as_flags(options: Mapping[str, Any], backend: object = None) -> list[str]:
+    """Spells options as they would be typed. They may be those of the backend that they name."""
     words = []
     for name, value in options.items():
         if value is True:
             words.append(flag(name))
-        elif value is not None and value is not False:
+        elif value is False:
+            if _is_on_by_default(name, options.get("backend", backend)):
+                words.append(flag(f"no_{name}"))
+        elif value is not None:
             words += [flag(name), as_typed(value)]
     return words
+
+
+def _is_on_by_default(name: str, backend: object) -> bool:
+    """Only a backend's own options can be."""
+    from rgat_bench.backends.declarations import Declaration
+
+    field = Declaration.of(backend).option_fields.get(name) if isinstance(backend, str) else None
+    return field is not None and field.default is True
 
 
 def _with_values_joined(arguments: list[str]) -> list[str]:

@@ -85,8 +85,9 @@ class Subgraph:
                 attributes[attribute] = self.graph.attributes[attribute][:1]
         return Graph(counts, self._edges_for(counts), attributes=attributes)
 
-    def edges_within(self, relation: Relation, hops: int) -> Adjacency:
+    def edges_within(self, relation: tuple[str, str, str], hops: int) -> Adjacency:
         """Returns the edges into the targets that lie within `hops` hops."""
+        relation = Relation(*relation)
         return self.edges[relation].first(self.reached[relation.target][hops])
 
     def edge_index(self, relation: Relation, hops: int) -> np.ndarray:

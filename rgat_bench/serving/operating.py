@@ -32,8 +32,11 @@ def run_server(settings: ServeSettings) -> None:
         operator = stack.enter_context(closing(_Operator(settings)))
         listener = operator.listener
         listener.ended.add_done_callback(lambda _: wake_ups.put(None))
-        operator.start()
+        served = operator.open()
+        # A signal must not end the process from the moment that it is ready.
         stack.enter_context(_handling(operator.stop, signal.SIGTERM, signal.SIGINT))
+        operator.start(served)
+        del served  # a reload frees it
         host = f"[{listener.host}]" if ":" in listener.host else listener.host
         log.info("Serving %s on http://%s:%d", settings.name, host, listener.port)
         while wake_ups.get() is None and not listener.ended.done():
@@ -55,13 +58,16 @@ class _Operator:
         self._endpoint = self.listener.endpoint
         log.info("Listening on port %d. The model is loading.", self.listener.port)
 
-    def start(self) -> None:
+    def open(self) -> "Served":
         if folder := self._settings.state:
             from rgat_bench.serving.state.updating import Updater
 
             limit = self._settings.max_queue
             self._endpoint.updates = UpdateQueue(Updater(folder), limit, self._endpoint.stop)
-        version = self._deploy(_loaded(self._settings), self._settings.state_from)
+        return _loaded(self._settings)
+
+    def start(self, served: "Served") -> None:
+        version = self._deploy(served, self._settings.state_from)
         log.info("The model's version is %s.", version, extra=_fields("start", version=version))
 
     def stop(self) -> None:

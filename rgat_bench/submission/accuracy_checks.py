@@ -91,7 +91,7 @@ def _check_score(scope: Scope, file: Path) -> int | None:
     below = f"{stated}, is below the closed division's {target}"
     remedy = "use the official checkpoint, or a wider --dtype"
     if require(file, reaches, below, remedy, Rule.OURS.unless(scope.is_open)):
-        scope.findings.add(file, True if score else None, f"{stated}; the target is {target}")
+        scope.findings.add(file, True if score else None, f"{stated}; IGBH-full needs {target}")
     return score.total if score else None
 
 

@@ -41,7 +41,8 @@ def _check_speed(
     findings = scope.findings
     require = scope.findings.require
     with findings.reading(file, _RUN_AGAIN):
-        cause = ", as its run is INVALID" if audited and not audited.is_valid else ""
+        is_invalid = audited and not audited.is_valid
+        cause = ", as its run is INVALID, which a rehearsal's always is" if is_invalid else ""
         problem = f"does not say {_PASS}{cause}"
         rule = Rule.THEIRS.unless(scope.is_open)
         require(file, _PASS in scope.text(file), problem, _RUN_AGAIN, rule)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rgat_bench.analysis.trials import verified
 from rgat_bench.analysis.verify_result import VERIFY_FILE
-from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
+from rgat_bench.backends.registry import BUILT_IN, HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.errors import InputError
 from rgat_bench.harness.conf import Conf
 from rgat_bench.harness.official import SECONDS
@@ -96,6 +96,9 @@ def make_submission(
     checks = [answers_check, *check_result(ours, CURRENT, tree, is_rehearsal)]
     if not answers.passed:  # it scored every answer; the tree scores each sample's first
         checks.append(answers._replace(passed=False if is_closed else None))
+    if (backend := run.backend.backend) and backend not in BUILT_IN:
+        detail = f"the tree lacks the code of {backend}, unless you have copied it here"
+        checks.append(Check(str(CURRENT.source), None, detail))
     return Submission(tree, steps.folder, checks, is_rehearsal)
 
 

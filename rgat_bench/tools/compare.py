@@ -116,13 +116,15 @@ def _with_our_flags(command: str, common: dict[str, Any]) -> str:
     """Completes the command of another build of rgat-bench, which takes the same flags."""
     named = {word.partition("=")[0].replace("_", "-") for word in command.split()}
     options = {name: value for name, value in common.items() if flag(name) not in named}
-    flags = shlex.join(as_flags(options | {"user_conf": os.devnull, "audit_conf": os.devnull}))
+    options |= {"user_conf": os.devnull, "audit_conf": os.devnull}
+    flags = shlex.join(as_flags(options, common.get("backend")))
     literal = f"{command} {flags}".replace("{", "{{").replace("}", "}}")
     return f"{literal} --count {{count}} --output {{output}}"
 
 
 def _label(given: str | Mapping[str, Any], result: RunResult | None) -> str:
-    text = given.strip() if isinstance(given, str) else shlex.join(as_flags(given))
+    backend = result and result.args.get("backend")
+    text = given.strip() if isinstance(given, str) else shlex.join(as_flags(given, backend))
     label = text or "the common flags alone"
     return f"{label} ({result.runtime})" if result else label
 

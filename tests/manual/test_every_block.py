@@ -19,8 +19,10 @@ from pathlib import Path
 import pytest
 
 from rgat_bench.analysis.forecasting.result import Effort
+from rgat_bench.backends.registry import find_backend
 from rgat_bench.cli.commands import RUN, SUBCOMMANDS
 from rgat_bench.cli.main import main
+from rgat_bench.host.versions import tomllib
 from rgat_bench.runtime.flags import Parser
 from tests.manual import workspace
 from tests.manual.reading import PAGES, blocks_of, commands_of, shows
@@ -37,6 +39,7 @@ NOT_RUN = {
     r"ray start": "it needs several machines; test_scaling.py has two nodes on loopback",
     r"source poplar_sdk|.*--backend poptorch": "it needs Graphcore's SDK",
     r".*--workers \w+ --shard-features": "it needs GPUs; test_cuda_shards.py has two workers",
+    r"python -m submission_checker": "it is MLCommons' checker, which test_submit.py runs",
     r"python tools/accuracy_igbh": "it is MLCommons' script, which test_submit.py runs",
 }
 OF_OTHER_MACHINES = {"/data/": "", "--disk /data": "--disk .", "HEAD:6379": "local"}
@@ -53,7 +56,7 @@ SHORTENED = {
     r"--(?!.*--accuracy)": "--count 500",
 }
 """The first pattern that matches a command's arguments adds these flags after them."""
-LANGUAGES = "sh", "python", "json", "text", "mermaid"
+LANGUAGES = "sh", "python", "json", "toml", "text", "mermaid"
 WITH_OUTPUT = "first-model", "why-not-fused", "time", "changing-graphs"
 """On these pages, a text block has what the block before it prints."""
 JUDGED_BY_SPEED = r"compare|.*--scenario Server"
@@ -107,6 +110,12 @@ class Reader:
 
     def json(self, text):
         json.loads(text)
+
+    def toml(self, text):
+        """It registers backends."""
+        (group, entries), *_ = tomllib.loads(text)["project"]["entry-points"].items()
+        assert group == "rgat_bench.backends"
+        assert all(map(find_backend, entries.values()))
 
     def python(self, code):
         if file := re.match(r"# (\w+\.py)\n", code):
@@ -188,5 +197,14 @@ def test_a_reader_can_follow_the_page(page, files, request, monkeypatch, capfd):
         for language, text in blocks_of(page):
             assert language in LANGUAGES, "a block must name its language"
             getattr(reader, language)(text)
-    for name in ("mine", "pieces", "shop", "films", "my_models", "my_package", "my_package.models"):
+    for name in (
+        "mine",
+        "pieces",
+        "layers",
+        "shop",
+        "films",
+        "my_models",
+        "my_package",
+        "my_package.models",
+    ):
         sys.modules.pop(name, None)

@@ -155,6 +155,15 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     assert redone(count=60, seed=1) == {"target", "performance", "accuracy", "TEST01"}
 
 
+def test_the_tree_has_a_plugins_option_that_was_switched_off_and_asks_for_its_code(small):
+    mine = {"backend": "tests.plugins:Switched", "is_on": False, "is_off": False}
+    checks = submit(**small, **OPEN, **mine, count=50, quick=True).checks
+    command = Path("out", RESULT, "README.md").read_text()
+    assert " --no-is-on" in command
+    assert "is-off" not in command
+    assert "lacks the code of tests.plugins:Switched" in checks[-1].detail
+
+
 def test_a_tuned_dataset_is_no_rehearsal_and_a_short_run_is_warned_of(small, caplog):
     save_as_tuned(small | {"backend": "tests.plugins:Sleepy"})
     Path("user.conf").write_text("*.*.target_qps = 1")
