@@ -4,8 +4,8 @@ import gc
 import signal
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager
-from queue import SimpleQueue
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,9 @@ from rgat_bench.serving.settings import ServeSettings
 if TYPE_CHECKING:
     from rgat_bench.serving.served import Served
 
+# A signal does not end a wait if it comes just before it, or goes to another thread.
+_SIGNAL_SECONDS = 0.1
+
 
 def run_server(settings: ServeSettings) -> None:
     """The address is taken first, so that a mistake there does not wait for the graph to load."""
@@ -27,11 +30,10 @@ def run_server(settings: ServeSettings) -> None:
             _loaded(settings).engine.close()
             log.info("The kernels have been compiled.")
             return
-        wake_ups = SimpleQueue[None]()
-        stack.enter_context(_handling(lambda: wake_ups.put(None), signal.SIGHUP))
+        hang_ups: list[None] = []  # a handler must take no lock, which rules out an Event
+        stack.enter_context(_handling(lambda: hang_ups.append(None), signal.SIGHUP))
         operator = stack.enter_context(closing(_Operator(settings)))
         listener = operator.listener
-        listener.ended.add_done_callback(lambda _: wake_ups.put(None))
         served = operator.open()
         # A signal must not end the process from the moment that it is ready.
         stack.enter_context(_handling(operator.stop, signal.SIGTERM, signal.SIGINT))
@@ -39,8 +41,9 @@ def run_server(settings: ServeSettings) -> None:
         del served  # a reload frees it
         host = f"[{listener.host}]" if ":" in listener.host else listener.host
         log.info("Serving %s on http://%s:%d", settings.name, host, listener.port)
-        while wake_ups.get() is None and not listener.ended.done():
-            if wake_ups.empty() and not listener.endpoint.stopped.done():  # one reload serves all
+        while not wait([listener.ended], _SIGNAL_SECONDS).done:
+            if hang_ups and not listener.endpoint.stopped.done():
+                hang_ups.clear()
                 operator.reload()
         listener.ended.result()
         log.info("The server has stopped.")

@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch_geometric import nn as pyg
@@ -104,6 +105,19 @@ def test_sigterm_does_not_wait_for_a_reload():
         os.kill(server.process.pid, signal.SIGHUP)
         wait_until(Path("waiting").exists)
         server.process.terminate()
+        server.process.join(30)
+        assert server.process.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can signal a thread by its id")
+def test_signals_that_go_to_another_thread_are_obeyed():
+    saved_model()
+    with serving(**MINE) as server:
+        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
+        other = min(threads - {server.process.pid})
+        os.kill(other, signal.SIGHUP)
+        wait_until(lambda: 'outcome="done"' in server.ask("/metrics")[2])
+        os.kill(other, signal.SIGTERM)
         server.process.join(30)
         assert server.process.exitcode == 0
 
