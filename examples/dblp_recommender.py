@@ -56,8 +56,8 @@ def trained(data, links):
     """Scores each link against one from the same author to a random paper."""
     model = Recommender()
     model(data.x_dict, data.edge_index_dict, links)  # sets the sizes of the lazy layers
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=1e-3)
-    for _ in range(40):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.005)
+    for _ in range(100):
         optimiser.zero_grad()
         others = torch.stack([links[0], torch.randint_like(links[1], data["paper"].num_nodes)])
         scores = model(data.x_dict, data.edge_index_dict, torch.cat([links, others], 1))
