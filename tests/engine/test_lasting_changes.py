@@ -138,6 +138,32 @@ def test_with_fanouts_old_and_new_edges_are_drawn_alike(merges_by_hand, time):
         assert_close(predictor.predict(), expected)
 
 
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_thousands_of_unmerged_edges_give_the_modules_own_answers(merges_by_hand, is_timed):
+    """A long patch is searched in another way. Some nodes gain no edge, and one loses all."""
+    data, module = case("gcn", "edges") if is_timed else untimed("gcn")
+    time = {"time_attribute": "when"} if is_timed else {}
+    count = len(data.x)
+    edges = torch.randint(count, (2, 9000))
+    edges = edges[:, edges[1] % 3 != 1]
+    new = {"when": times(edges.shape[1])} if is_timed else {}
+    with Predictor(dataset=data, model=module, backend="fused", device="cpu", **time) as predictor:
+        predictor.add(new_edges=edges, new_attributes=new)
+        data = data.clone()
+        data.edge_index = torch.cat([data.edge_index, edges], 1)
+        data.update({name: torch.cat([data[name], values]) for name, values in new.items()})
+        predictor.remove_edges(lost := data.edge_index[:, data.edge_index[1] == 2])
+        data = without(data, lost)
+        for ids in torch.arange(6), torch.arange(count - 6, count):
+            at = times(6) if is_timed else None
+            expected = (
+                own_answers(module, data, ids, at)
+                if is_timed
+                else forward(module, typed(data))["node"][ids]
+            )
+            assert_close(predictor.predict(ids, time=at), expected)
+
+
 @pytest.mark.parametrize("name", ["gcn", "centred"])
 def test_recommendations_follow_the_changes(merges_by_hand, name):
     data, module = untimed(name)

@@ -16,6 +16,7 @@ from rgat_bench.graph.patches import merge_keys, patch_size
 from rgat_bench.sampling.kernels import ID_BITS, ID_MASK, NO_LIMIT, edges_into, prefetch, span_until
 
 _PREFETCHED = 64  # of a call's new edges, so that the cache misses at their targets overlap
+_CACHED_KEYS = 4096  # a search of a longer patch mostly waits for memory
 
 
 @compiled
@@ -88,12 +89,17 @@ def _sort_keys(edges: np.ndarray, keys: np.ndarray) -> None:
 def find_grown_edges(batch: Any, relation: int, hop: int, frontier: np.ndarray, spans: Any) -> None:
     """Does what `find_edges` does, with each node's own patch. Places count over `all_patches`."""
     offsets, sources = stored_edges(batch, relation)
-    first_keys = batch.growth.patches[relation * batch.growth.call_count].keys
+    first_patch = batch.growth.patches[relation * batch.growth.call_count]
+    is_narrowed = batch.growth.call_count == 1 and first_patch.length > _CACHED_KEYS
+    if is_narrowed:
+        _narrow_searches(as_array(first_patch.keys, first_patch.length), frontier, spans)
     for row in range(len(frontier)):
         prefetch(offsets, frontier[min(row + _PREFETCHED, len(frontier) - 1)] & ID_MASK)
         patch = _patch_record(batch, relation, frontier[row])
-        keys = as_array(patch.keys, patch.length)
+        low, high = (spans[2 * row], spans[2 * row + 1] + 1) if is_narrowed else (0, patch.length)
+        keys = as_array(at(np.int64, patch.keys + 8 * low), high - low)
         first, degree = edges_into(offsets, len(sources), keys, frontier[row] & ID_MASK)
+        first += low * (first >= len(sources))
         if batch.graph.relations[relation].has_times:
             times, patch_times = edge_times(batch, relation, frontier[row])
             moment = moment_of(batch, frontier[row])
@@ -101,9 +107,26 @@ def find_grown_edges(batch: Any, relation: int, hop: int, frontier: np.ndarray, 
                 times, patch_times, first, degree, moment, most_latest(batch, hop)
             )
         if first >= len(sources):
-            first += (patch.keys - first_keys) // 8
+            first += (patch.keys - first_patch.keys) // 8
         spans[2 * row] = first
         spans[2 * row + 1] = degree
+
+
+@compiled
+def _narrow_searches(keys: np.ndarray, frontier: np.ndarray, spans: Any) -> None:
+    """Writes a first and a last place for each node, between which lie all of its keys.
+
+    The binary searches take each step together, so that their cache misses overlap.
+    """
+    for bound in range(2 * len(frontier)):
+        spans[bound] = 0
+    count = len(keys)
+    while count > 1:
+        half = count >> 1
+        for bound in range(2 * len(frontier)):
+            limit = (frontier[bound >> 1] & ID_MASK) + (bound & 1) << ID_BITS
+            spans[bound] += half * (keys[np.uint64(spans[bound] + half)] < limit)
+        count -= half
 
 
 @compiled
