@@ -16,8 +16,6 @@ from rgat_bench.options.pickling import PickledOption
 from rgat_bench.options.settings import flag, validated
 
 _PARSERS_OWN = ("help", "version")
-UNKNOWN_DTYPE = "unknown"
-"""A result has this `dtype` if the backend declares no number formats and never required one."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from rgat_bench.analysis.bench_result import BenchResult, LoadCurve
 from rgat_bench.analysis.compare_result import CompareResult
 from rgat_bench.analysis.forecasting.result import ForecastResult
 from rgat_bench.analysis.verify_result import VerifyResult
-from rgat_bench.backends.declarations import UNKNOWN_DTYPE
 from rgat_bench.harness.result import Performance, Score
-from rgat_bench.records.results import as_percentages, shares_of
+from rgat_bench.records.results import UNKNOWN_DTYPE, as_percentages, shares_of
 from rgat_bench.runtime.result import RunResult
 from rgat_bench.runtime.tuned import TuneResult
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rgat_bench.backends.base import Backend, Batch, Output, SubgraphBackend, Workload
-from rgat_bench.backends.declarations import UNKNOWN_DTYPE, Declaration
+from rgat_bench.backends.declarations import Declaration
 from rgat_bench.backends.registry import find_backend
 from rgat_bench.backends.stopwatch import Stopwatch
 from rgat_bench.engine.answers import not_finite_feature, on_the_host
@@ -25,7 +25,7 @@ from rgat_bench.host.memory import peak_gpu_memory, return_freed_memory
 from rgat_bench.host.precision import TRUE_FP32
 from rgat_bench.models.base import WHOLE_GRAPH
 from rgat_bench.records.progress import log
-from rgat_bench.records.results import Optimisation
+from rgat_bench.records.results import UNKNOWN_DTYPE, Optimisation
 from rgat_bench.sampling.kernels import ID_BITS
 
 _MAX_CONCURRENCY = 1024

@@ -5,6 +5,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+UNKNOWN_DTYPE = "unknown"
+"""A result has this `dtype` if the backend declares no number formats and never required one."""
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)

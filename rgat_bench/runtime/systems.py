@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rgat_bench.backends.declarations import UNKNOWN_DTYPE
 from rgat_bench.backends.registry import HTTP_BACKEND, NULL_BACKEND
 from rgat_bench.datasets.generated.demo import DEMO_CLASSES
 from rgat_bench.datasets.link_tasks import LinkTask
@@ -35,6 +34,7 @@ from rgat_bench.harness.sut import QSL
 from rgat_bench.host import numa
 from rgat_bench.host.devices import CPU, IPU, is_gpu
 from rgat_bench.records.progress import log
+from rgat_bench.records.results import UNKNOWN_DTYPE
 from rgat_bench.runtime.facts import model_facts, model_obstacles
 from rgat_bench.runtime.peaks import Peaks
 from rgat_bench.runtime.result import REQUESTS_DIGEST, ModelFacts, PeakRates

@@ -80,7 +80,7 @@ def test_a_backend_of_your_own_in_under_30_lines(small):
 
 
 def test_the_backend_with_an_option(golden):
-    plain, in_pieces = blocks("docs/backends.md", "python")
+    plain, in_pieces, _ = blocks("docs/backends.md", "python")
     Path("mine.py").write_text(plain)
     Path("pieces.py").write_text(in_pieces)
     result = rgat_bench.run(
