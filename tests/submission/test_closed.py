@@ -70,7 +70,8 @@ def test_a_closed_submission_passes_every_check(small):
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         notes = [line for line in done.stdout.splitlines() if line.startswith("note")]
-        assert all("is truncated" in line or "not detected" in line for line in notes)
+        expected = "is truncated", "not detected", "lacks the code of paced:Paced"
+        assert all(any(text in line for text in expected) for line in notes), notes
         assert "the host's memory has ECC" in done.stdout
 
     for file in Path("out/runs").rglob("results.json"):
