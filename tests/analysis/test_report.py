@@ -66,6 +66,7 @@ def test_sets_runs_side_by_side_and_users_text_stays_text(small):
     assert all(f"| {row} |" in markdown for row in ("sample", "Peak memory", "Accuracy", "99.9"))
 
 
+@pytest.mark.slow
 def test_only_valid_runs_of_the_same_work_are_ranked(small):
     timed = small | {"backend": "tests.plugins:Timed", "max_batchsize": 50, "count": 100}
     for name, rate in {"slow-1": 1000, "slow-2": 1100, "quick": 2100}.items():
@@ -100,6 +101,7 @@ def test_only_valid_runs_of_the_same_work_are_ranked(small):
     assert set(differing) - {"|", "---"} == {"fanouts", "time", "qps", "seconds", r"min\_duration"}
 
 
+@pytest.mark.slow
 def test_server_shows_its_tail_its_bound_and_its_ceilings(small):
     result = run(**small, scenario="Server", qps=300, max_latency=2, time=0.3, device="cpu")
     markdown = report("output").with_suffix(".md").read_text()

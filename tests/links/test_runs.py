@@ -85,6 +85,7 @@ def test_recommendations_get_pygs_recall_ndcg_and_mrr(workers):
     )
 
 
+@pytest.mark.slow
 def test_a_commands_task_is_links_only_if_something_says_so(capsys):
     data, model = citations(), gae()
     torch.save(data, "graph.pt")

@@ -59,6 +59,7 @@ def test_with_every_edge_it_is_pygs_model_on_the_whole_graph(workload, backend):
     assert_allclose(logits, pygs_logits(workload)[seeds], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_and_fused_serves_what_it_learnt(small, tmp_path, monkeypatch):
     data, sage = {"dataset_path": small["dataset_path"]}, {"model_name": "sage", "device": "cpu"}
     training = {"hidden": 32, "epochs": 4, "num_classes": 19, "learning_rate": 0.01}

@@ -199,6 +199,7 @@ def test_a_script_that_imports_itself_into_its_run_does_not_start_runs_for_ever(
         run(backend="looping:make", count=8)
 
 
+@pytest.mark.slow
 def test_args_repeat_a_run_whose_objects_are_passed_again(mine):
     first = run(**mine, count=32)
     assert run(**first.args | mine).args == first.args

@@ -146,6 +146,7 @@ def test_without_a_folder_there_is_no_route_and_with_one_it_needs_the_token():
         rgat_bench.serve(**ring(), workers=2)
 
 
+@pytest.mark.slow
 def test_a_journal_goes_to_another_graph_only_from_a_change_that_the_user_names():
     shutil.copytree(FROZEN_JOURNAL, "state")
     exported = ring([(8, 0), (2, 8), (0, 4), (4, 0)])  # after the second change
@@ -180,6 +181,7 @@ def test_a_graph_is_another_if_any_one_row_edge_or_time_is_and_not_for_its_label
     assert digest(lambda data: data.edge_time[4321].zero_()) != usual
 
 
+@pytest.mark.slow
 def test_odd_ids_and_far_dates_come_back_as_they_were_given():
     mine = ring([(0, 2)]) | {"time_attribute": "edge_time", "ignore_edge_attributes": True}
     mine["dataset"].key = torch.arange(8)

@@ -155,6 +155,7 @@ def test_resumes_at_the_first_unfinished_step_and_redoes_what_changed(small):
     assert redone(count=60, seed=1) == {"target", "performance", "accuracy", "TEST01"}
 
 
+@pytest.mark.slow
 def test_the_tree_has_a_plugins_option_that_was_switched_off_and_asks_for_its_code(small):
     mine = {"backend": "tests.plugins:Switched", "is_on": False, "is_off": False}
     checks = submit(**small, **OPEN, **mine, count=50, quick=True).checks
