@@ -24,7 +24,7 @@ def work_of(edges, counts, model_name, official=False, disjoint=False):
     adjacency = {Relation(source, n, "a"): compress([e], counts["a"]) for n, e in edges.items()}
     graph, name = Graph(counts, adjacency), "disjoint" if disjoint else "shared"
     sizes = {"labels": range(FULL_PAPERS * official), "query_nodes": range(SAMPLES)}
-    task = SimpleNamespace(class_count=2983, wanted=None, times=None, **sizes)
+    task = SimpleNamespace(class_count=2983, wanted=None, **sizes)
     dataset = SimpleNamespace(graph=graph, task=task, generated=False, is_users=False, clock=None)
     dataset.sample_moments = lambda: None
     inputs = Inputs(None, dataset, model_for(graph, SHAPE, model_name), None, (9,))
